@@ -1,0 +1,2914 @@
+#!/usr/bin/env python3
+"""See, undo and bound what Claude Code does to your files.
+
+    python3 agentdoc_hooks.py install     register this file as Claude Code's hook
+    python3 agentdoc_hooks.py log         show what the agent changed
+    python3 agentdoc_hooks.py --help      list every command
+
+Stable between releases: the names in `__all__`, the commands with their flags and JSON fields, the
+settings, and everything stored on disk. The rest is internal.
+
+A section uses only those above it; `grep '^# == '` prints them with their line numbers.
+
+    Basics        Errors and limits | Text | Files | Locks | Programs and git | Settings
+    Pure logic    Line diff | Globs | Secrets | Tool calls | Cards | Card layout
+    Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Events
+    The parts     Record: file tools | Record: turns and sessions
+    Edges         Dispatch | Terminal | Commands: history | Installer: what is registered | Installer: commands
+                  | Doctor | Command line
+"""
+
+from __future__ import annotations
+
+# A hook starts afresh for every tool call, so anything else is imported where it is used,
+# and patterns stay strings until `re` compiles them on first use.
+import json
+import os
+import re
+import sys
+import time
+
+__version__ = "0.1.0"
+__all__: list[str] = []
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from typing import Any, BinaryIO, NoReturn, TypeVar
+    from typing import NamedTuple as Record
+
+    Json = dict[str, Any]
+    T = TypeVar("T")
+    StateType = TypeVar("StateType", bound="State")
+else:
+
+    class Record(tuple):
+        """A named tuple that takes microseconds to define; the standard one compiles code for each class."""
+
+        def __init_subclass__(cls):
+            from operator import itemgetter  # Loaded already, by `json`.
+
+            cls._fields = cls.__match_args__ = tuple(cls.__annotations__)
+            cls._field_defaults = {name: vars(cls)[name] for name in cls._fields if name in vars(cls)}
+            for place, name in enumerate(cls._fields):
+                setattr(cls, name, property(itemgetter(place)))
+
+        def __new__(cls, *values, **named):
+            if named or len(values) != len(cls._fields):
+                rest, known = cls._fields[len(values) :], {**cls._field_defaults, **named}
+                values += tuple(known[name] for name in rest if name in known)
+                if len(values) != len(cls._fields) or named.keys() - rest:
+                    raise TypeError(f"{cls.__name__} takes the fields {', '.join(cls._fields)}")
+            return tuple.__new__(cls, values)
+
+        def __getnewargs__(self):
+            return tuple(self)
+
+        def __repr__(self):
+            return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._asdict().items())})"
+
+        def _asdict(self):
+            return dict(zip(self._fields, self))
+
+        def _replace(self, **named):
+            return type(self)(**{**self._asdict(), **named})
+
+        @classmethod
+        def _make(cls, values):
+            return cls(*values)
+
+
+# == Errors and limits =================================================================================================
+
+FORMAT = 1  # The version in every record and state file that we write.
+MB = 2**20
+MAX_PAYLOAD_BYTES = 64 * MB
+MAX_SNAPSHOT_BYTES = 5 * MB  # The agent waits while we copy, so keep it small.
+MAX_SETTINGS_BYTES = MB
+MAX_CONTEXT_CHARS = 9000  # The client moves a longer reply to a file and shows the model only a preview.
+HOOK_TIMEOUT = 10  # Seconds, as registered with the client.
+EVENT_SECONDS = 5.0  # What we allow ourselves of that,
+HANDLER_SECONDS = 3.0  # and any one part of it.
+
+
+class Problem(Exception):
+    """Something could not be done: what happened, the next step, and a stable code for programs."""
+
+    status = 3
+
+    def __init__(self, what: str, fix: str = "", code: str = "error") -> None:
+        super().__init__(f"{what}; {fix}" if fix else what)
+        self.code = code
+
+
+class Refusal(Problem):
+    """Something could have been done, but must not be."""
+
+    status = 1
+
+
+class OutOfTime(Exception):
+    """A `TimeLimit` ran out. It is no `Problem`, so that code which shrugs those off still stops."""
+
+
+class TimeLimit:
+    """Raise `OutOfTime` inside the block after `seconds`, even from a blocked read. The sooner of nested limits holds.
+
+    It does nothing where there is no alarm signal: on Windows, and off the main thread.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.signal: Any = __import__("_signal")  # `signal` proper spends 2 ms on building enums.
+        self.outer: tuple[Any, float] | None = None
+
+    def __enter__(self) -> None:
+        signal = self.signal
+        try:
+            handler = signal.signal(signal.SIGALRM, self.expire)
+        except (AttributeError, ValueError):
+            return
+        left = signal.getitimer(signal.ITIMER_REAL)[0]
+        self.outer = handler, (time.monotonic() + left if left else 0)
+        signal.setitimer(signal.ITIMER_REAL, min(self.seconds, left or self.seconds))
+
+    def __exit__(self, *_: object) -> None:
+        if self.outer:
+            signal, (handler, end) = self.signal, self.outer
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, handler)
+            if end:
+                signal.setitimer(signal.ITIMER_REAL, max(end - time.monotonic(), 0.05))
+
+    def expire(self, *_: object) -> NoReturn:
+        raise OutOfTime(f"gave up after {self.seconds:g} s")
+
+
+def attempt(action: Callable[..., object], *arguments: object) -> bool:
+    """Run a file operation whose failure needs no report, and say whether it worked."""
+    try:
+        action(*arguments)
+    except (OSError, ValueError):  # A path with a NUL in it raises the latter.
+        return False
+    return True
+
+
+# == Text ==============================================================================================================
+
+BOM = "\ufeff"
+# What a terminal would obey or hide: controls, direction overrides, and bytes that were not UTF-8.
+UNPRINTABLE = "[\0-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
+
+
+def decode(data: bytes) -> str:
+    """Read UTF-8 so that `encode` gives back the same bytes, whatever they were."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    try:
+        return text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:  # Half a surrogate pair, which JSON can spell.
+        return text.encode("utf-8", "replace")
+
+
+def plain(text: str) -> str:
+    """Drop a byte-order mark and make every line end in LF."""
+    return text.removeprefix(BOM).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_saved(data: bytes) -> str:
+    r"""Read text as people's editors save it: UTF-8, UTF-16 behind its mark, or else Windows-1252.
+
+    >>> decode_saved(b"\xef\xbb\xbfa\r\n"), decode_saved("é".encode("utf-16")), decode_saved(b"\xe9")
+    ('a\n', 'é', 'é')
+    """
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return plain(data.decode("utf-16", "replace"))
+    try:
+        return plain(data.decode())
+    except UnicodeDecodeError:
+        damaged = data.decode("utf-8", "replace")
+        partly_utf8 = not damaged.replace("\ufffd", "").isascii()
+        return plain(damaged if partly_utf8 else data.decode("cp1252", "replace"))
+
+
+def as_text(data: bytes) -> str | None:
+    """Return the text, or None for binary data: a NUL in the first 8 KiB, or invalid UTF-8."""
+    try:
+        return None if b"\0" in data[:8192] else data.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def split_lines(text: str) -> list[str]:
+    r"""Split after each LF, keeping it. `str.splitlines` would also split at form feeds and U+2028.
+
+    >>> split_lines("a\r\nb\fc")
+    ['a\r\n', 'b\x0cc']
+    """
+    *whole, last = text.split("\n")
+    return [line + "\n" for line in whole] + ([last] if last else [])
+
+
+def visible(text: str) -> str:
+    r"""Spell out the characters that a terminal would obey.
+
+    >>> print(visible("a\x1b[2J\n"))
+    a\x1b[2J\n
+    """
+    if text.isprintable():
+        return text
+    return re.sub(UNPRINTABLE, lambda found: ascii(found[0])[1:-1].replace("\\udc", "\\x"), text)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def first_line(text: str, limit: int) -> str:
+    line, more, _ = text.strip().partition("\n")
+    return shorten(line.rstrip() + (" …" if more else ""), limit)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shell_quote(word: str) -> str:
+    safe = word.isascii() and word.translate(dict.fromkeys(b"/._-+=:@,")).isalnum()
+    return word if safe else "'" + word.replace("'", "'\\''") + "'"
+
+
+def digest(data: bytes | str) -> str:
+    """Return 32 hex digits that only equal data shares."""
+    try:
+        from _blake2 import blake2b  # What `hashlib` hands out, without the 5 ms of loading OpenSSL.
+    except ImportError:
+        from hashlib import blake2b
+    return blake2b(encode(data) if isinstance(data, str) else data, digest_size=16).hexdigest()
+
+
+def parse_object(data: bytes) -> Json | None:
+    """Return the JSON object in `data`, or None if it holds anything else."""
+    try:
+        value = json.loads(decode(data).removeprefix(BOM))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def field(source: Json, key: str, default: T) -> T:
+    """Return `source[key]` if it has the default's type. JSON from outside may hold anything anywhere."""
+    value = source.get(key)
+    return value if type(value) is type(default) else default
+
+
+def object_at(source: Json, key: str) -> Json:
+    return field(source, key, {})
+
+
+def objects_at(source: Json, key: str) -> list[Json]:
+    items = source.get(key)
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def remember(table: dict[str, T], key: str, value: T, most: int) -> None:
+    """Make `key` the table's newest entry and forget the oldest beyond `most`, so that state stays small."""
+    table.pop(key, None)
+    table[key] = value
+    while len(table) > most:
+        del table[next(iter(table))]
+
+
+# == Files =============================================================================================================
+
+FILE_TYPE, REGULAR, SYMLINK = 0o170000, 0o100000, 0o120000  # Parts of `st_mode`; git uses the same.
+RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must not hang us, nor Windows translate.
+
+
+class Content(Record):
+    """What a path held at one moment. A symlink's data is its target."""
+
+    kind: str  # "file" has data; "absent" has none; "toolarge", "secret" and "error" say why we do not have it.
+    data: bytes = b""
+    mode: int = 0
+
+    @property
+    def exact(self) -> bool:
+        """Whether this is enough to put the path back as it was."""
+        return self.kind in ("file", "absent")
+
+
+ABSENT, UNREADABLE = Content("absent"), Content("error")
+
+
+def open_regular(path: str) -> BinaryIO:
+    """Open a regular file for reading. A FIFO, device or folder raises `OSError` without being opened."""
+    if os.stat(path).st_mode & FILE_TYPE != REGULAR:
+        raise OSError(0, "not a regular file", path)
+    return open(os.open(path, os.O_RDONLY | RAW), "rb")
+
+
+def read_file(path: str, limit: int = MAX_SNAPSHOT_BYTES, follow: bool = True) -> Content:
+    """Read a path without raising, hanging, or holding more than `limit` bytes."""
+    try:
+        if not follow and os.path.islink(path):
+            return Content("file", encode(os.readlink(path)), SYMLINK)
+        with open_regular(path) as file:
+            status = os.fstat(file.fileno())
+            data = file.read(status.st_size + 1) if status.st_size <= limit else b""
+            if len(data) > status.st_size:  # It is growing, or like those in /proc it has no size.
+                data += file.read(limit)
+    except (FileNotFoundError, NotADirectoryError):
+        return ABSENT
+    except (OSError, ValueError):
+        return UNREADABLE
+    if max(status.st_size, len(data)) > limit:
+        return Content("toolarge", b"", status.st_mode)
+    return Content("file", data, status.st_mode)
+
+
+def require_file(path: str, limit: int) -> Content:
+    """Read a file that may be absent, but must otherwise be readable and within the limit."""
+    content = read_file(path, limit)
+    if content.kind == "toolarge":
+        raise Problem(f"{path} is over the limit of {limit // MB} MB", code="too-large")
+    if content.kind == "error":
+        raise Problem(f"{path} is not a readable file", "check its type and permissions", "unreadable")
+    return content
+
+
+def temporary_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".agentdoc-{os.getpid()}-{os.urandom(4).hex()}.tmp")
+
+
+def make_private(folder: str) -> None:
+    """Create a folder and its missing parents for this user alone; `os.makedirs` would protect only the last."""
+    if not os.path.isdir(folder):
+        if os.path.dirname(folder) != folder:
+            make_private(os.path.dirname(folder))
+        os.makedirs(folder, 0o700, exist_ok=True)
+
+
+def stage(path: str, data: bytes, mode: int | None) -> str:
+    """Write `data` to a temporary file beside `path`, ready to be renamed over it, and return its name.
+
+    With a mode (0 for the default) it is the person's file, and must survive a power cut. Without, it is ours.
+    """
+    temporary = temporary_beside(path)
+    try:
+        if mode and mode & FILE_TYPE == SYMLINK:
+            os.symlink(decode(data), temporary)
+            return temporary
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | RAW
+        with open(os.open(temporary, flags, 0o666 if mode == 0 else 0o600), "wb") as file:
+            file.write(data)
+            if mode is not None:
+                file.flush()
+                os.fsync(file.fileno())
+        if mode:
+            if hasattr(os, "chown") and os.path.exists(path):
+                attempt(os.chown, temporary, os.stat(path).st_uid, os.stat(path).st_gid)
+            os.chmod(temporary, mode & ~FILE_TYPE)
+    except BaseException:
+        attempt(os.unlink, temporary)
+        raise
+    return temporary
+
+
+def write_private(path: str, data: bytes) -> None:
+    """Write one of our own files, atomically."""
+    make_private(os.path.dirname(path))
+    os.replace(stage(path, data, None), path)
+
+
+class Change(Record):
+    """One path going from one content to another, whether it was seen or is planned."""
+
+    path: str
+    before: Content
+    after: Content
+    doubt: str = ""  # Why the agent may not be its only author. With a doubt, a change is *uncertain*.
+
+
+def write_changes(changes: Sequence[Change]) -> None:
+    """Change the person's files: each atomically, all or none, and only if each still holds its `before`."""
+    staged: dict[str, str] = {}
+    folders: list[str] = []
+    begun: list[Change] = []
+    try:
+        for path, _, after, _ in changes:
+            if after.kind == "file":
+                make_parents(path, folders)
+                staged[path] = stage(path, after.data, after.mode)
+        for path, before, _, _ in changes:
+            if read_file(path, len(before.data), follow=False)[:2] != before[:2]:
+                raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
+        # Removals go last: even a kill halfway then leaves a renamed file under one of its names.
+        for change in sorted(changes, key=lambda change: change.after == ABSENT):
+            begun.append(change)
+            put_in_place(change.path, staged.get(change.path))
+    except BaseException:
+        for temporary in staged.values():
+            attempt(os.unlink, temporary)
+        for change in reversed(begun):
+            attempt(roll_back, change)
+        for folder in reversed(folders):
+            attempt(os.rmdir, folder)
+        raise
+
+
+def make_parents(path: str, made: list[str]) -> None:
+    folder = os.path.dirname(path)
+    if folder != path and not os.path.isdir(folder):
+        make_parents(folder, made)
+        os.mkdir(folder)
+        made.append(folder)
+
+
+def put_in_place(path: str, staged: str | None) -> None:
+    if staged:
+        os.replace(staged, path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def roll_back(change: Change) -> None:
+    path, before, after, _ = change
+    if read_file(path, len(after.data), follow=False)[:2] == after[:2]:
+        put_in_place(path, stage(path, before.data, before.mode) if before.kind == "file" else None)
+
+
+def list_folder(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (OSError, ValueError):
+        return []
+
+
+def status_of(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def age(path: str) -> float:
+    """Return the seconds since `path` was written, or 0 if it is gone."""
+    status = status_of(path)
+    return time.time() - status.st_mtime if status else 0
+
+
+def remove_tree(path: str) -> None:
+    """Remove as much of `path` as can be removed, never following a symlink."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        attempt(os.unlink, path)
+        return
+    for name in list_folder(path):
+        remove_tree(os.path.join(path, name))
+    attempt(os.rmdir, path)
+
+
+def resolve(path: str, cwd: str = "") -> str:
+    """Return the absolute path with symlinks followed, or "" for something that cannot be a path."""
+    try:
+        return os.path.realpath(os.path.join(cwd, path)) if path and "\0" not in path else ""
+    except (OSError, ValueError):
+        return ""
+
+
+def inside(path: str, folder: str) -> bool:
+    return bool(folder) and (path == folder or path.startswith(folder.rstrip(os.sep) + os.sep))
+
+
+def relative(path: str, folder: str) -> str:
+    """Return `path` as seen from `folder`, with forward slashes, or unchanged if it lies outside."""
+    if not inside(path, folder):
+        return path
+    return path[len(folder) :].lstrip(os.sep).replace(os.sep, "/") or "."
+
+
+def home() -> str:
+    return os.environ.get("HOME") or os.environ.get("USERPROFILE", "")
+
+
+def own_folder(variable: str, default: str) -> str:
+    for base in (os.environ.get(variable, ""), os.path.join(home(), default)):
+        if os.path.isabs(base):
+            return os.path.join(base, "agentdoc")
+    raise Problem(f"neither HOME nor {variable} is set to an absolute path", "set one of them", "no-home")
+
+
+def state_path(*names: str) -> str:
+    return os.path.join(own_folder("XDG_STATE_HOME", os.path.join(".local", "state")), *names)
+
+
+def cache_path(*names: str) -> str:
+    return os.path.join(own_folder("XDG_CACHE_HOME", ".cache"), *names)
+
+
+def claude_folder() -> str:
+    """Return the user's Claude Code folder, or "" if there is no telling."""
+    return os.environ.get("CLAUDE_CONFIG_DIR") or (home() and os.path.join(home(), ".claude"))
+
+
+def read_state(path: str) -> Json:
+    """Read one of our JSON files. One that is missing or damaged reads as empty."""
+    return parse_object(read_file(path, MAX_PAYLOAD_BYTES).data) or {}
+
+
+def write_state(path: str, data: Json) -> None:
+    write_private(path, json.dumps({"format": FORMAT, **data}).encode())
+
+
+def safe_name(identifier: str) -> str:
+    """Return an id as a file name that cannot leave its folder or end in one of our suffixes.
+
+    >>> safe_name("toolu_01-a"), safe_name("../x")[:2]
+    ('toolu_01-a', 'h-')
+    """
+    harmless = identifier.isascii() and identifier.replace("-", "a").replace("_", "a").isalnum()
+    return identifier if harmless and len(identifier) <= 128 else "h-" + digest(identifier)
+
+
+# == Locks =============================================================================================================
+
+
+class Lock:
+    """A lock directory that holds one file, which gives its owner's pid. `with` yields whether it was got in time.
+
+    The directory is built aside and renamed into place, which succeeds only where there is none or an empty one,
+    so a lock is never seen without its owner. The owner's file has a name of its own, and a dead owner is evicted
+    by deleting that name: of two takers that both try, neither can remove the other's fresh lock.
+    """
+
+    def __init__(self, path: str, patience: float = 1.0, lease: float = EVENT_SECONDS + 1) -> None:
+        self.path, self.patience, self.lease = path, patience, lease
+        self.claim = temporary_beside(path)
+        self.owner = os.path.basename(self.claim)
+
+    def __enter__(self) -> bool:
+        try:
+            return self.acquire()
+        except OSError:  # A full or read-only disk: the caller finds out for itself.
+            return False
+        finally:
+            remove_tree(self.claim)
+
+    def __exit__(self, *_: object) -> None:
+        if attempt(os.unlink, os.path.join(self.path, self.owner)):
+            attempt(os.rmdir, self.path)
+
+    def acquire(self) -> bool:
+        make_private(self.claim)
+        owner = os.path.join(self.claim, self.owner)
+        with open(os.open(owner, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(b"%d" % os.getpid())
+        end, pause = time.monotonic() + self.patience, 0.001
+        while not attempt(os.rename, self.claim, self.path):
+            if time.monotonic() > end or os.path.isfile(self.path):  # A file is another program's kind of lock.
+                return False
+            if not self.evict():
+                time.sleep(pause)
+                pause = min(pause * 1.5, 0.02)
+            os.utime(owner)  # The lease runs from when the lock is got.
+        return True
+
+    def evict(self) -> bool:
+        """Clear the lock if its owner is dead or has outstayed its lease, as one with a reused pid will."""
+        for name in list_folder(self.path):
+            owner = os.path.join(self.path, name)
+            pid = read_file(owner, 20).data.strip()
+            if not (pid.isdigit() and is_running(int(pid))) or age(owner) > self.lease:
+                attempt(os.unlink, owner)
+        return attempt(os.rmdir, self.path)
+
+
+def is_running(pid: int) -> bool:
+    if os.name == "nt":  # There, any signal would end the process.
+        return True
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    killed_but_not_reaped = read_file(f"/proc/{pid}/stat", 4096).data.rpartition(b") ")[2].startswith(b"Z")
+    return not killed_but_not_reaped
+
+
+# == Programs and git ==================================================================================================
+
+# Only look: no index refresh, no file-system monitor, and a path is never a pattern.
+GIT_OPTIONS = ("--no-optional-locks", "--literal-pathspecs", "-c", "core.fsmonitor=false")
+GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX")
+
+
+class Job:
+    """A program that starts at once, so that several can run side by side. A `TimeLimit` kills it.
+
+    It is spawned directly, because importing `subprocess` takes longer than most of our git calls.
+    """
+
+    def __init__(self, argv: Sequence[str], env: dict[str, str], stdin: bytes = b"") -> None:
+        self.argv, self.env, self.unsent = argv, env, memoryview(stdin)
+        self.result: tuple[int, bytes, bytes] | None = None
+        try:
+            self.spawn() if hasattr(os, "posix_spawnp") else self.run_portably()
+        except (OSError, ValueError) as error:
+            raise Problem(f"cannot run {argv[0]}: {error}", "check that it is installed", "no-program") from None
+
+    def spawn(self) -> None:
+        (source, self.stdin), (self.stdout, out), (self.stderr, err) = os.pipe(), os.pipe(), os.pipe()
+        wiring = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((source, out, err))]
+        try:
+            self.pid = os.posix_spawnp(self.argv[0], list(self.argv), self.env, file_actions=wiring, setpgroup=0)
+        finally:
+            for end in (source, out, err):
+                os.close(end)
+        os.set_blocking(self.stdin, False)
+        self.send()
+
+    def run_portably(self) -> None:
+        import subprocess
+
+        try:
+            done = subprocess.run(self.argv, input=bytes(self.unsent), env=self.env, capture_output=True, timeout=60)
+        except subprocess.TimeoutExpired as error:
+            raise OutOfTime(str(error)) from None
+        self.result = done.returncode, done.stdout, done.stderr
+
+    def send(self) -> None:
+        try:
+            self.unsent = self.unsent[os.write(self.stdin, self.unsent) :]
+        except BrokenPipeError:
+            self.unsent = self.unsent[:0]
+        if not self.unsent:
+            os.close(self.stdin)
+
+    def finish(self) -> tuple[int, bytes, bytes]:
+        """Wait, and return the exit status, the output and the error output."""
+        import select
+
+        if self.result is None:
+            chunks: dict[int, list[bytes]] = {self.stdout: [], self.stderr: []}
+            reading = list(chunks)
+            try:
+                while reading:
+                    readable, writable, _ = select.select(reading, [self.stdin] if self.unsent else [], [])
+                    if writable:
+                        self.send()
+                    for end in readable:
+                        chunks[end].append(os.read(end, 65536))
+                        if not chunks[end][-1]:
+                            reading.remove(end)
+                status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            except BaseException:
+                attempt(os.killpg, self.pid, 9)
+                raise
+            finally:
+                for end in [*chunks, self.stdin] if self.unsent else chunks:
+                    os.close(end)
+            self.result = status, b"".join(chunks[self.stdout]), b"".join(chunks[self.stderr])
+        return self.result
+
+    def output(self) -> bytes:
+        """Return the output of a program that has to succeed."""
+        status, out, err = self.finish()
+        if status:
+            raise Problem(f"{self.argv[0]} failed: {first_line(decode(err), 200) or f'exit status {status}'}")
+        return out
+
+    def answer(self) -> str:
+        """Return the output as text, or "" if the program failed."""
+        status, out, _ = self.finish()
+        return "" if status else decode(out).removesuffix("\n")
+
+
+class Repo(Record):
+    root: str  # The top of the work tree.
+    folder: str  # That work tree's own git folder.
+    common: str  # The git folder that all of the repository's work trees share.
+
+    def git(self, *arguments: str, stdin: bytes = b"", **env: str) -> Job:
+        inherited = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+        return Job(["git", "-C", self.root, *GIT_OPTIONS, *arguments], {**inherited, **env}, stdin)
+
+
+def find_repo(start: str) -> Repo | None:
+    """Find the work tree around a resolved path, as git would but without starting it."""
+    root, previous = start, ""
+    while os.path.isabs(root) and root != previous:
+        folder = os.path.join(root, ".git")
+        if os.path.isfile(folder):
+            folder = resolve(decode(read_file(folder, 8192).data).removeprefix("gitdir:").strip(), root)
+        if folder and os.path.exists(os.path.join(folder, "HEAD")):
+            common = decode(read_file(os.path.join(folder, "commondir"), 8192).data).strip()
+            return Repo(root, folder, resolve(common or ".", folder))
+        root, previous = os.path.dirname(root), root
+    return None
+
+
+# == Settings ==========================================================================================================
+
+
+class Setting(Record):
+    default: Any
+    kind: str | tuple[str, ...]  # A key of SETTING_KINDS, or the words allowed.
+    user_only: bool = False  # A cloned repository is untrusted, and may not set this.
+
+
+def is_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) and "\0" not in item for item in value)
+
+
+def is_project_path(value: object) -> bool:
+    return isinstance(value, str) and value[:1] not in "/\\~" and ".." not in value.replace("\\", "/").split("/")
+
+
+SETTING_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "count": ("a whole number above zero", lambda value: type(value) is int and 0 < value < 10**12),
+    "percent": ("a number from 1 to 100", lambda value: type(value) in (int, float) and 1 <= value <= 100),
+    "ref": ("a branch or commit", lambda value: isinstance(value, str) and value[:1] not in "-"),
+    "command": ("a command, as text or a list of words", lambda value: isinstance(value, str) or is_texts(value)),
+    "path": ("a relative path inside the project", is_project_path),
+    "paths": ("a list of patterns inside the project", lambda v: is_texts(v) and all(map(is_project_path, v))),
+    "globs": ("a list of patterns", is_texts),
+}
+
+SETTINGS = {
+    "record.mode": Setting("on", ("on", "off"), user_only=True),
+    "record.secrets": Setting([], "globs"),
+    "record.not_secrets": Setting([], "globs", user_only=True),
+    "record.keep_days": Setting(2, "count", user_only=True),
+    "record.max_megabytes": Setting(1024, "count", user_only=True),
+}
+
+
+class Settings:
+    """The user's settings overlaid with the project's, by dotted name."""
+
+    def __init__(self) -> None:
+        self.values: Json = {}
+        self.from_project: set[str] = set()
+        self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
+        self.warnings: list[str] = []  # Single keys that were.
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values.get(name, SETTINGS[name].default)
+
+    def is_on(self, part: str) -> bool:
+        return bool(self[part + ".mode"] != "off")
+
+    def add_file(self, path: str, trusted: bool = False) -> None:
+        try:
+            self.add_json(path, require_file(path, MAX_SETTINGS_BYTES).data, trusted)
+        except Problem as problem:
+            self.errors.append(str(problem))
+
+    def add_json(self, path: str, data: bytes, trusted: bool = False) -> None:
+        text = decode_saved(data)
+        self.add(path, text, load_json(path, text), trusted)
+
+    def add(self, path: str, text: str, tree: Json, trusted: bool = False) -> None:
+        """Take in one file's values: all of them or, raising `Problem`, none."""
+        taken = {}
+        for name, value in dotted(tree):
+            setting = SETTINGS.get(name)
+            if any(known.startswith(name + ".") for known in SETTINGS):
+                raise Problem(f"{where(path, text, name)}: {name} must be a group of settings")
+            if not setting:
+                self.warnings.append(f"{where(path, text, name)}: unknown setting {name}{suggestion(name, SETTINGS)}")
+            elif setting.user_only and not trusted:
+                self.warnings.append(f"{where(path, text, name)}: {name} is ignored outside your own agentdoc.json")
+            else:
+                taken[name] = checked(setting, value, f"{where(path, text, name)}: {name}")
+        for name, value in taken.items():
+            # Patterns add up, so that a project cannot take away the user's.
+            self.values[name] = self[name] + value if isinstance(SETTINGS[name].default, list) else value
+        if not trusted:
+            self.from_project.update(taken)
+
+
+def load_json(path: str, text: str) -> Json:
+    """Parse a file that a person wrote, which must hold an object or nothing."""
+
+    def refuse(word: str) -> NoReturn:
+        raise json.JSONDecodeError(f"{word} is not a JSON value", text, text.find(word))
+
+    try:
+        tree = json.loads(text, parse_constant=refuse) if text.strip() else {}
+    except json.JSONDecodeError as error:
+        cause = error.msg
+        if text[error.pos :].startswith(("//", "/*", "#")):
+            cause = "JSON allows no comments"
+        elif text[: error.pos].rstrip().endswith(",") and text[error.pos :].startswith(("}", "]")):
+            cause = "JSON allows no comma after the last item"
+        raise Problem(f"{path}, line {error.lineno}: {cause}") from None
+    except (ValueError, RecursionError):
+        raise Problem(f"{path}, line 1: a value is too long or too deeply nested") from None
+    if not isinstance(tree, dict):
+        raise Problem(f"{path}, line 1: the file must hold one JSON object")
+    return tree
+
+
+def dotted(tree: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Flatten groups of settings. A null, and a key such as "$schema" or "//", sets nothing."""
+    for key, value in tree.items():
+        name = prefix + key.strip().lower().replace("-", "_")
+        if isinstance(value, dict) and name not in SETTINGS and name.count(".") < 2:
+            yield from dotted(value, name + ".")
+        elif value is not None and not key.startswith(("$", "//")):
+            yield name, value
+
+
+def checked(setting: Setting, value: Any, label: str) -> Any:
+    if isinstance(setting.kind, tuple):
+        wanted, value = "one of " + ", ".join(setting.kind), value.strip().lower() if isinstance(value, str) else value
+        fits = value in setting.kind
+    else:
+        wanted, test = SETTING_KINDS[setting.kind]
+        fits = test(value)
+    if not fits:
+        shown = "a group" if isinstance(value, dict) else shorten(repr(value), 60)
+        raise Problem(f"{label} must be {wanted}, not {shown}")
+    return value
+
+
+def where(path: str, text: str, name: str) -> str:
+    """Name the line of a dotted key: each of its words is looked for after the one before."""
+    place, folded = 0, text.lower().replace("-", "_")
+    for word in name.split("."):
+        found = [at for mark in ('"', ":", " :") if (at := folded.find(word + mark, place)) >= 0]
+        place = min(found, default=place)
+    return f"{path}, line {folded.count(chr(10), 0, place) + 1}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word[:100], list(known), 1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def user_settings_path() -> str:
+    return claude_folder() and os.path.join(claude_folder(), "agentdoc.json")
+
+
+def load_settings(project: str) -> Settings:
+    settings, own = Settings(), user_settings_path()
+    theirs = os.path.join(project, ".claude", "agentdoc.json")
+    if own and os.path.exists(own):
+        settings.add_file(own, trusted=True)
+    if project and os.path.exists(theirs) and resolve(theirs) != resolve(own):
+        settings.add_file(theirs)
+    return settings
+
+
+def find_project(start: str) -> str:
+    """Return the folder whose settings govern `start`: the nearest with any, else its work tree, else itself."""
+    repo, folder = find_repo(start), start
+    while folder != os.path.dirname(folder) and folder != resolve(home()):
+        if (repo and folder == repo.root) or os.path.exists(os.path.join(folder, ".claude", "agentdoc.json")):
+            return folder
+        folder = os.path.dirname(folder)
+    return repo.root if repo else start
+
+
+# == Line diff =========================================================================================================
+
+MAX_EXACT_EDITS = 120  # A shortest diff costs the square of its length; past this many steps, a good one will do.
+
+
+class Span(Record):
+    """Lines `start:end` of the old side give way to lines `new_start:new_end` of the new."""
+
+    start: int
+    end: int
+    new_start: int
+    new_end: int
+
+
+class Row(Record):
+    """One line of a diff. Its numbers count the lines that come before it on each side."""
+
+    tag: str  # " ", "-" or "+"
+    old: int
+    new: int
+    text: str
+
+
+def line_diff(old: Sequence[str], new: Sequence[str]) -> list[Span]:
+    """Return what differs, in order. The result is always correct, and the time close to linear in the lines.
+
+    It is a shortest diff unless many lines moved. `difflib` has no such bound: it takes 8 s on a lock file.
+
+    >>> line_diff("abcd", "axcde")
+    [Span(start=1, end=2, new_start=1, new_end=2), Span(start=4, end=4, new_start=4, new_end=5)]
+    """
+    head, tail = common_ends(old, new)
+    old_end, new_end = len(old) - tail, len(new) - tail
+    # A line that only one side has cannot be matched, and most changed lines are such. Leave them out.
+    shared = set(old[head:old_end]).intersection(new[head:new_end])
+    old_at = [i for i in range(head, old_end) if old[i] in shared]
+    new_at = [j for j in range(head, new_end) if new[j] in shared]
+    pairs = Matcher([old[i] for i in old_at], [new[j] for j in new_at]).pairs()
+    spans, i, j = [], head, head
+    for x, y in [*((old_at[x], new_at[y]) for x, y in pairs), (old_end, new_end)]:
+        if x > i or y > j:
+            spans.append(Span(i, x, j, y))
+        i, j = x + 1, y + 1
+    return spans
+
+
+def common_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
+    """Return how many items the two share at the start, and how many of the rest at the end."""
+    most = min(len(old), len(new))
+    head = next((i for i, (a, b) in enumerate(zip(old, new)) if a != b), most)
+    tail = next((i for i, (a, b) in enumerate(zip(reversed(old), reversed(new))) if a != b), most)
+    return head, min(tail, most - head)
+
+
+class Matcher:
+    """Pairs up equal lines, in order, within a fixed amount of work per line."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        self.old, self.new = old, new
+        self.found: list[tuple[int, int]] = []
+        self.effort = 50_000 + 8 * (len(old) + len(new))
+
+    def pairs(self) -> list[tuple[int, int]]:
+        ends = len(self.old), len(self.new)
+        if self.old == self.new:
+            return [(i, i) for i in range(ends[0])]
+        if self.advance(0, 0, *ends, MAX_EXACT_EDITS) == ends:
+            return self.found
+        self.found, i, j = [], 0, 0
+        for x, y in [*self.anchors(), ends]:
+            while i < x and j < y and self.effort > 0:
+                i, j = self.advance(i, j, x, y, 30)
+            self.found.append((x, y))
+            i, j = x + 1, y + 1
+        return self.found[:-1]
+
+    def advance(self, i: int, j: int, old_end: int, new_end: int, steps: int) -> tuple[int, int]:
+        """Follow the shortest diff from (i, j) for `steps` edits (Myers), keep its pairs, and say where it got."""
+        old, new = self.old, self.new
+        # For each diagonal, the furthest point reached, with the runs of matches behind it as a linked list.
+        following: dict[int, tuple[int, int, Any]] = {i - j: (i, j, None)}
+        for _ in range(steps + 1):
+            starts, following, paths = following, {}, {}
+            for diagonal, (x, y, runs) in starts.items():
+                first = x
+                while x < old_end and y < new_end and old[x] == new[y]:
+                    x, y = x + 1, y + 1
+                self.effort -= 1 + (x - first) // 4
+                runs = (first, x, diagonal, runs) if x > first else runs
+                paths[diagonal] = x, y, runs
+                if x < old_end and following.get(diagonal + 1, (-1,))[0] <= x:
+                    following[diagonal + 1] = x + 1, y, runs
+                if y < new_end and following.get(diagonal - 1, (-1,))[0] < x:
+                    following[diagonal - 1] = x, y + 1, runs
+            if paths.get(old_end - new_end, (-1,))[0] == old_end or self.effort <= 0:
+                break
+        x, y, runs = max(paths.values(), key=lambda path: path[0] + path[1])
+        backwards: list[tuple[int, int]] = []
+        while runs:
+            first, last, diagonal, runs = runs
+            backwards += [(k, k - diagonal) for k in range(last - 1, first - 1, -1)]
+        self.found += reversed(backwards)
+        return x, y
+
+    def anchors(self) -> list[tuple[int, int]]:
+        """Return the longest ordered chain of lines that occur once on each side (as patience diff does)."""
+        from bisect import bisect_left
+
+        old_at, new_at = places_of(self.old), places_of(self.new)
+        tops: list[int] = []
+        chains: list[Any] = [None]
+        for line, places in old_at.items():
+            if len(places) == len(new_at[line]) == 1:
+                length = bisect_left(tops, new_at[line][0])
+                tops[length : length + 1] = new_at[line]
+                chains[length + 1 : length + 2] = [((places[0], new_at[line][0]), chains[length])]
+        chain, backwards = chains[-1], []
+        while chain:
+            pair, chain = chain
+            backwards.append(pair)
+        return backwards[::-1]
+
+
+def places_of(lines: Iterable[str]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for number, line in enumerate(lines):
+        places.setdefault(line, []).append(number)
+    return places
+
+
+def diff_hunks(old: Sequence[str], new: Sequence[str], context: int = 3) -> list[list[Row]]:
+    """Return the differences as hunks, each with up to `context` unchanged lines around it."""
+    hunks: list[list[Row]] = []
+    done = shift = 0
+
+    def unchanged(start: int, end: int) -> list[Row]:
+        return [Row(" ", i, i + shift, old[i]) for i in range(start, end)]
+
+    for start, end, new_start, new_end in line_diff(old, new):
+        if not hunks or start - done > 2 * context:
+            if hunks:
+                hunks[-1] += unchanged(done, done + context)
+            hunks.append([])
+            done = max(start - context, 0)
+        hunks[-1] += unchanged(done, start)
+        hunks[-1] += [Row("-", i, new_start, old[i]) for i in range(start, end)]
+        hunks[-1] += [Row("+", end, j, new[j]) for j in range(new_start, new_end)]
+        done, shift = end, new_end - end
+    if hunks:
+        hunks[-1] += unchanged(done, min(done + context, len(old)))
+    return hunks
+
+
+def hunk_header(hunk: Sequence[Row]) -> str:
+    def extent(first: int, other_tag: str) -> str:
+        length = sum(row.tag != other_tag for row in hunk)
+        return f"{first + 1}" if length == 1 else f"{first + bool(length)},{length}"
+
+    return f"@@ -{extent(hunk[0].old, '+')} +{extent(hunk[0].new, '-')} @@"
+
+
+NO_NEWLINE = "\\ No newline at end of file"
+
+
+def unified(hunks: Iterable[Sequence[Row]], old_name: str, new_name: str) -> str:
+    lines = [f"--- {old_name}\n+++ {new_name}\n"]
+    for hunk in hunks:
+        lines.append(hunk_header(hunk) + "\n")
+        lines += [tag + text + ("" if text.endswith("\n") else f"\n{NO_NEWLINE}\n") for tag, _, _, text in hunk]
+    return "".join(lines)
+
+
+def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted: bool) -> str:
+    """Write one file's hunks under the headers that git would give them."""
+
+    def header(prefix: str) -> str:
+        path = prefix + name.lstrip("/")
+        if path.isprintable() and '"' not in path and "\\" not in path:
+            return path + "\t" * (" " in path)
+        return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in encode(path)) + '"'
+
+    return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
+
+
+# == Globs =============================================================================================================
+
+
+def wildcard_match(pattern: Sequence[str], items: Sequence[str], star: str, fits: Callable[[str, str], bool]) -> bool:
+    """Match a sequence in which `star` stands for any run of items. Unlike a regex, it never backtracks far."""
+    p = i = 0
+    retry: tuple[int, int] | None = None
+    while i < len(items):
+        if p < len(pattern) and pattern[p] == star:
+            p += 1
+            retry = p, i
+        elif p < len(pattern) and fits(pattern[p], items[i]):
+            p, i = p + 1, i + 1
+        elif retry:
+            p, i = retry = retry[0], retry[1] + 1
+        else:
+            return False
+    return all(rest == star for rest in pattern[p:])
+
+
+def has_wildcard(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
+
+
+def name_matches(pattern: str, name: str) -> bool:
+    """Match one file name against `*`, `?` and `[a-z]`."""
+    if not has_wildcard(pattern):
+        return pattern == name
+    parts = re.findall(r"(?s)\[[!^]?.[^\]]{0,99}\]|.", pattern) if "[" in pattern else pattern
+    return wildcard_match(parts, name, "*", character_matches)
+
+
+def character_matches(part: str, character: str) -> bool:
+    if len(part) == 1:
+        return part in (character, "?")
+    negated = part[1] in "!^" and len(part) > 3
+    ranges = re.findall(r"(?s)(.)(?:-(.))?", part[1 + negated : -1])
+    return any(low <= character <= (high or low) for low, high in ranges) != negated
+
+
+def glob_matches(pattern: str, path: str) -> bool:
+    """Match a whole relative path. `*` stops at a slash, `**/` is any number of folders, and `dir/` is `dir/**`.
+
+    >>> glob_matches("docs/**/*.md", "docs/a.md"), glob_matches("*.md", "docs/a.md")
+    (True, False)
+    """
+    parts = pattern.removeprefix("./").lstrip("/").split("/")
+    if parts[-1] in ("", "**"):
+        parts[-1:] = ["**", "*"]
+    return wildcard_match(parts, path.lstrip("/").split("/"), "**", name_matches)
+
+
+# == Secrets ===========================================================================================================
+
+SECRET_NAMES = """
+    .env .env.* *.env .envrc .netrc _netrc .npmrc .pypirc .pgpass .my.cnf .htpasswd .git-credentials .dev.vars
+    .vault-token .s3cfg .boto id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.jks *.keystore
+    *.ppk *.kdbx *.tfvars *.tfstate credentials credentials.toml credentials.y*ml *credentials.json kubeconfig
+    secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json service?account*.json
+"""
+SECRET_PATHS = (".kube/config", ".docker/config.json", ".config/gh/hosts.yml")
+PUBLIC_ENDINGS = (".example", ".sample", ".template", ".dist", ".pub")
+PRIVATE_KEY = rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,80}(?:[A-Za-z0-9+/]{12}|[\w-]{1,20}: )"
+
+REDACTED = "[redacted]"
+SECRET_WORD = r"(?:secret|token|passw(?:or)?d|passphrase|pwd|(?:api|access|private)[_-]?key|[_-]key|_pass|credential)"
+SECRET_VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'&;|]+)"""
+# In each pattern the first group is kept, and what follows it is the secret.
+SECRETS_IN_COMMANDS = (
+    rf"""(?i)({SECRET_WORD}[\w-]{{0,40}}["']?[ \t]{{0,3}}[=:][ \t]{{0,3}}){SECRET_VALUE}""",
+    rf"(?i)((?:--[\w-]{{0,30}}|aws_[a-z_]{{0,20}}){SECRET_WORD} {{1,3}}){SECRET_VALUE}",
+    r"""(?i)(\b(?:bearer|authorization: {0,3}(?:basic|token)) {1,3}|(?:cookie|x-auth[\w-]{0,20}): {0,3})[^\s"']+""",
+    r"(://[^\s/:@]{0,100}:)[^\s/]{1,200}(?=@)",
+    rf"(\bcurl\b.{{0,200}} (?:-u ?|--user[ =])[^\s:]{{1,100}}:){SECRET_VALUE}",
+    rf"(\b(?:mysql\w{{0,9}}\b.{{0,200}} -p|(?:sshpass|docker login)\b.{{0,200}}? -p ?)){SECRET_VALUE}",
+    r"()\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_|pypi-|hf_|AKIA|ASIA|AIza|eyJ)[\w.-]{12,}",
+    r"(PRIVATE KEY-----).+",
+)
+
+
+def is_secret_path(path: str, settings: Settings) -> bool:
+    """Say whether a file's name marks it as holding secrets, in any letter case."""
+    path = path.lower().replace(os.sep, "/")
+    name = path.rpartition("/")[2]
+
+    def listed(setting: str) -> bool:
+        return any(glob_matches("**/" + pattern.lower().lstrip("/"), path) for pattern in settings[setting])
+
+    if listed("record.not_secrets"):
+        return False
+    usual = path.endswith(SECRET_PATHS) or any(name_matches(pattern, name) for pattern in SECRET_NAMES.split())
+    return (usual and not name.endswith(PUBLIC_ENDINGS)) or listed("record.secrets")
+
+
+def holds_private_key(data: bytes) -> bool:
+    return b"PRIVATE KEY" in data and bool(re.search(PRIVATE_KEY, data))
+
+
+def is_secret(path: str, data: bytes, settings: Settings) -> bool:
+    return is_secret_path(path, settings) or holds_private_key(data)
+
+
+def label_for(text: str, limit: int = 120) -> str:
+    """Return the start of a command or prompt, fit to be stored: one line, without recognisable secrets.
+
+    >>> label_for("API_TOKEN=abc123 make deploy")
+    'API_TOKEN=[redacted] make deploy'
+    """
+    line = first_line(text, 1000)
+    for pattern in SECRETS_IN_COMMANDS:
+        line = re.sub(pattern, r"\1" + REDACTED, line)
+    return shorten(line, limit)
+
+
+# == Tool calls ========================================================================================================
+
+FILE_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
+STRAIGHT_QUOTES = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}
+
+
+def named_file(arguments: Json) -> str:
+    return field(arguments, "file_path", "") or field(arguments, "notebook_path", "")
+
+
+def replacements(arguments: Json) -> list[tuple[str, str, bool]]:
+    """Return an Edit's or MultiEdit's old strings, new strings and `replace_all` flags."""
+    return [
+        (edit["old_string"], edit["new_string"], edit.get("replace_all") is True)
+        for edit in objects_at(arguments, "edits") or [arguments]
+        if isinstance(edit.get("old_string"), str) and isinstance(edit.get("new_string"), str)
+    ]
+
+
+def proposed(tool: str, arguments: Json, current: bytes) -> bytes | None:
+    """Return what a file tool would leave in a file that holds `current`, or None if there is no telling."""
+    if tool == "Write":
+        return encode(arguments["content"]) if isinstance(arguments.get("content"), str) else None
+    if tool == "NotebookEdit":
+        return edited_notebook(arguments, current)
+    text, edits = decode(current), replacements(arguments)
+    for old, new, everywhere in edits:
+        if "\r\n" in text and "\r" not in old + new and (old not in text or "\n" not in old):
+            old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
+        if old not in text:  # The client takes straight quotes for curly ones.
+            at = text.translate(STRAIGHT_QUOTES).find(old.translate(STRAIGHT_QUOTES))
+            if at < 0:
+                return None
+            old = text[at : at + len(old)]
+        if old and not new and not old.endswith("\n"):  # Deleting a line's text takes its ending too.
+            old += next((ending for ending in ("\n", "\r\n") if old + ending in text), "")
+        text = text.replace(old, new, -1 if everywhere and old else 1)
+    return encode(text) if edits else None
+
+
+def edited_notebook(arguments: Json, current: bytes) -> bytes | None:
+    notebook = parse_object(current) or {}
+    cells, wanted = objects_at(notebook, "cells"), field(arguments, "cell_id", "")
+    mode, source = field(arguments, "edit_mode", "replace"), field(arguments, "new_source", "")
+    at = next((i for i, cell in enumerate(cells) if wanted in (cell.get("id"), f"cell-{i}")), -1)
+    blank: Json = {"execution_count": None, "outputs": []}
+    if mode == "insert":
+        kind = field(arguments, "cell_type", "code")
+        cell = {"cell_type": kind, "id": "00000000", "source": source, "metadata": {}}
+        cells.insert(at + 1, {**cell, **blank} if kind == "code" else cell)
+    elif at < 0:
+        return None
+    elif mode == "delete":
+        del cells[at]
+    else:
+        cells[at].update(blank if cells[at].get("cell_type") == "code" else {}, source=source)
+    return encode(json.dumps({**notebook, "cells": cells}, indent=1, ensure_ascii=False))
+
+
+def notebook_source(text: str) -> str | None:
+    """Return a notebook's cells as plain text, or None if it is not a notebook."""
+    notebook = parse_object(encode(text)) or {}
+    if text and "cells" not in notebook:
+        return None
+    parts = []
+    for cell in objects_at(notebook, "cells"):
+        source = "".join(cell["source"]) if is_texts(cell.get("source")) else field(cell, "source", "")
+        title = f"# %% [{field(cell, 'cell_type', 'code')}] {field(cell, 'id', '')}".rstrip()
+        parts.append(title + "\n" + source.removesuffix("\n") + "\n")
+    return "".join(parts)
+
+
+# == Cards =============================================================================================================
+
+MAX_CARD_LINES = 500
+
+
+class Entry(Record):
+    """A recorded change, without its text."""
+
+    id: str
+    session: str
+    call: str  # The name of its snapshots: the tool call's id, with a number if the call changed several files.
+    ts: int
+    tool: str
+    agent: str
+    agent_id: str
+    path: str
+    root: str  # The work tree that it was made from.
+    detail: Json  # What our records add to diffier's; see docs/storage.md.
+    place: tuple[BinaryIO, int] | None = None  # Where the whole record is.
+
+    @property
+    def name(self) -> str:
+        return relative(self.path, self.root)
+
+    @property
+    def doubt(self) -> str:
+        return field(self.detail, "uncertain", "")
+
+
+class Card(Record):
+    """A recorded change, ready to show."""
+
+    entry: Entry
+    kind: str
+    hunks: Sequence[Sequence[Row]] = ()
+    notes: Sequence[str] = ()
+
+    def total(self, tag: str) -> int:
+        return sum(row.tag == tag for hunk in self.hunks for row in hunk)
+
+
+def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str] = ()) -> Card:
+    """Compare the two sides of a change."""
+    kinds = (before.kind, after.kind)
+    if "secret" in kinds:
+        return Card(entry, "secret", (), [*notes, "looks like a secret: it changed, but its text is not stored"])
+    if "toolarge" in kinds:
+        return Card(entry, "too-large", (), [*notes, f"over {MAX_SNAPSHOT_BYTES // MB} MB: its text is not stored"])
+    if after == ABSENT and before.kind != "file":
+        return Card(entry, "missing", (), [*notes, "the file is missing after the change"])
+    if "error" in kinds:
+        side = "before" if before.kind == "error" else "after"
+        return Card(entry, "error", (), [*notes, f"no diff: the text {side} the change is not stored"])
+    old, new = as_text(before.data), as_text(after.data)
+    if old is None or new is None:
+        sizes = [counted(len(side.data), "byte") if side.kind == "file" else "no file" for side in (before, after)]
+        return Card(entry, "binary", (), [*notes, f"binary file: {sizes[0]} → {sizes[1]}"])
+    if entry.path.lower().endswith(".ipynb"):
+        old_cells, new_cells = notebook_source(old), notebook_source(new)
+        if old_cells is not None and new_cells is not None and old_cells != new_cells:
+            old, new = old_cells, new_cells
+    kind = "created" if before == ABSENT else "deleted" if after == ABSENT else "modified"
+    hunks = diff_hunks(split_lines(old), split_lines(new))
+    if SYMLINK in (before.mode, after.mode):
+        notes = [*notes, "symbolic link"]
+    elif before.mode and after.mode and before.mode != after.mode:
+        notes = [*notes, f"mode {before.mode & 0o7777:o} → {after.mode & 0o7777:o}"]
+    elif not hunks:
+        notes = [*notes, "unchanged" if kind == "modified" else "empty file"]
+    return Card(entry, kind, hunks, notes)
+
+
+def card_json(card: Card) -> Json:
+    entry = card.entry
+    diff = file_diff(card.hunks, entry.name, card.kind == "created", card.kind == "deleted") if card.hunks else None
+    return {
+        "id": entry.id,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.ts // 1000)) if entry.ts else None,
+        "session": entry.session or None,
+        "agent": entry.agent or None,
+        "tool": entry.tool,
+        "path": entry.path,
+        "kind": card.kind,
+        "added": card.total("+"),
+        "removed": card.total("-"),
+        "diff": diff,
+        "command": field(entry.detail, "command", "") or None,
+        "uncertain": bool(entry.doubt),
+        "notes": list(card.notes),
+    }
+
+
+# == Card layout =======================================================================================================
+
+if TYPE_CHECKING:
+    Line = list[tuple[str, str]]  # Pieces of text, each with the name of its style.
+
+ANSI_STYLES = {
+    "title": "1",
+    "dim": "2",
+    "note": "33",
+    "hunk": "36",
+    "agent": "35",
+    "prompt": "1;34",
+    "+": "32",
+    "-": "31",
+    "+word": "32;7",
+    "-word": "31;7",
+}
+
+
+class Layout(Record):
+    width: int = 0  # 0 leaves long lines to the terminal.
+    split: bool = False
+    wrap: bool = True
+    numbers: bool = False
+    tags: bool = False  # Whether to name each card's session.
+    root: str = ""  # The work tree that the person is looking from.
+
+
+def cell_width(character: str) -> int:
+    import unicodedata
+
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def line_width(line: Line) -> int:
+    return sum(len(text) if text.isascii() else sum(map(cell_width, text)) for text, _ in line)
+
+
+def fit(line: Line, width: int, wrap: bool) -> list[Line]:
+    """Break a line into rows of at most `width` cells or, without `wrap`, cut it with an ellipsis."""
+    if width <= 0 or line_width(line) <= width:
+        return [line]
+    rows: list[Line] = [[]]
+    room = width if wrap else width - 1
+    for text, style in line:
+        start = 0
+        for at, character in enumerate(text):
+            cells = 1 if character < "\x80" else cell_width(character)
+            if cells > room and (room < width or not wrap):
+                rows[-1].append((text[start:at], style))
+                if not wrap:
+                    return [[*rows[0], ("…", "dim")]]
+                rows.append([])
+                start, room = at, width
+            room -= cells
+        rows[-1].append((text[start:], style))
+    return rows
+
+
+def padded(line: Line, width: int) -> Line:
+    return [*line, (" " * (width - line_width(line)), "")]
+
+
+def session_tag(entry: Entry, root: str) -> str:
+    worktree = os.path.basename(entry.root) + ":" if entry.root != root else ""
+    return worktree + (entry.session[-6:] or "none")
+
+
+def card_header(card: Card, layout: Layout) -> Line:
+    entry = card.entry
+    clock = "%H:%M:%S" if time.time() - entry.ts / 1000 < 20 * 3600 else "%b %d %H:%M"
+    pieces = [
+        (f"[{session_tag(entry, layout.root)}]" if layout.tags else "", "hunk"),
+        (entry.name, "title"),
+        (f"+{card.total('+')}" if card.hunks else "", "+"),
+        (f"-{card.total('-')}" if card.hunks else "", "-"),
+        (card.kind, "dim" if card.kind == "modified" else "note"),
+        (entry.tool, ""),
+        (f"({entry.agent})" if entry.agent else "", "agent"),
+        (time.strftime(clock, time.localtime(entry.ts // 1000)) if entry.ts else "", "dim"),
+        (entry.id, "dim"),
+    ]
+    return [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
+
+
+def card_lines(card: Card, layout: Layout) -> list[Line]:
+    """Lay out a card: one line of header, its command and notes, then the diff, cut at MAX_CARD_LINES."""
+    lines = fit(card_header(card, layout), layout.width, wrap=False)
+    command = field(card.entry.detail, "command", "")
+    for text, style in [(f"$ {command}", "dim")] * bool(command) + [(note, "note") for note in card.notes]:
+        lines += [[("  ", ""), *row] for row in fit([(visible(text), style)], layout.width - 2, layout.wrap)]
+    last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
+    digits, room = len(str(max(last.old, last.new) + 1)), MAX_CARD_LINES
+    for number, hunk in enumerate(card.hunks):
+        if room > 0:
+            if number or not layout.numbers:
+                lines.append([("⋮".rjust(digits), "dim")] if layout.numbers else [(hunk_header(hunk), "hunk")])
+            lines += (split_rows if layout.split else unified_rows)(hunk[:room], layout, digits)
+        room -= len(hunk)
+    if room < 0:
+        lines.append([(f"… {counted(-room, 'more line')}", "note")])
+    return lines
+
+
+def paired(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
+    """Group a hunk into its unchanged rows, as both sides, and each run of removed rows with the added after it."""
+    start = 0
+    for end in range(1, len(rows) + 1):
+        if end == len(rows) or rows[end - 1].tag + rows[end].tag not in ("--", "-+", "++"):
+            group, start = rows[start:end], end
+            yield [row for row in group if row.tag != "+"], [row for row in group if row.tag != "-"]
+
+
+def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], list[Line]]:
+    """Style a group of rows, marking the changed words where a line was edited rather than replaced."""
+    # A CR at the end of a line is only worth showing where it is part of what changed.
+    with_cr = len({row.text.endswith("\r\n") for row in (*old, *new) if row.text.endswith("\n")}) > 1
+
+    def styled(row: Row) -> Line:
+        text = row.text.removesuffix("\n")
+        return [(visible(text if with_cr else text.removesuffix("\r")), row.tag.strip())]
+
+    left, right = [styled(row) for row in old], [styled(row) for row in new]
+    for number, (a, b) in enumerate(zip(left, right)):
+        if a[0][0] != b[0][0] and len(a[0][0]) + len(b[0][0]) < 4000:
+            left[number], right[number] = changed_words(a[0][0], b[0][0])
+    return left, right
+
+
+def changed_words(old: str, new: str) -> tuple[Line, Line]:
+    a, b = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
+    left: Line = []
+    right: Line = []
+    i = j = 0
+    for start, end, new_start, new_end in [*line_diff(a, b), Span(len(a), len(a), len(b), len(b))]:
+        same = "".join(a[i:start])
+        lone_space = "word" if i and same == " " and end > start and new_end > new_start else ""
+        left += [(same, "-" + lone_space), ("".join(a[start:end]), "-word")]
+        right += [("".join(b[j:new_start]), "+" + lone_space), ("".join(b[new_start:new_end]), "+word")]
+        i, j = end, new_end
+    kept = sum(len(text.strip()) for text, style in left if style == "-")
+    if 3 * kept < min(len(old.strip()), len(new.strip())):  # With so little in common, marks are only noise.
+        return [(old, "-")], [(new, "+")]
+    return left, right
+
+
+def row_lines(row: Row, text: Line, gutter: str, layout: Layout, width: int) -> list[Line]:
+    sign = (row.tag, row.tag.strip())
+    if width:
+        text = [(piece.replace("\t", "    "), style) for piece, style in text]
+    first, *rest = fit(text, max(width - len(gutter) - 1, 2) if width else 0, layout.wrap)
+    lines = [[(gutter, "dim"), sign, *first], *([(" " * (len(gutter) + 1), ""), *more] for more in rest)]
+    if not row.text.endswith("\n"):
+        lines += fit([(" " * len(gutter) + NO_NEWLINE, "dim")], width, wrap=False)
+    return lines
+
+
+def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
+    lines = []
+    for old, new in paired(rows):
+        left, right = styled_sides(old, new)
+        for row, text in [*zip(old, left), *(pair for pair in zip(new, right) if pair[0].tag == "+")]:
+            numbers = [str(n + 1) * (row.tag != other) for n, other in ((row.old, "+"), (row.new, "-"))]
+            gutter = "".join(number.rjust(digits) + " " for number in numbers) if layout.numbers else ""
+            lines += row_lines(row, text, gutter, layout, layout.width)
+    return lines
+
+
+def split_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
+    from itertools import zip_longest
+
+    width, lines = (layout.width - 2) // 2, []
+    for old, new in paired(rows):
+        left, right = styled_sides(old, new)
+        old_cells = [row_lines(r, text, f"{r.old + 1:{digits}} ", layout, width) for r, text in zip(old, left)]
+        new_cells = [row_lines(r, text, f"{r.new + 1:{digits}} ", layout, width) for r, text in zip(new, right)]
+        for one, other in zip_longest(old_cells, new_cells):
+            for a, b in zip_longest(one or [], other or []):
+                lines.append([*padded(a or [], width), ("│ ", "dim"), *(b or [])])
+    return lines
+
+
+def painted(line: Line, colour: bool) -> str:
+    return "".join(f"\x1b[{ANSI_STYLES[s]}m{text}\x1b[0m" if colour and s and text else text for text, s in line)
+
+
+# == Snapshot store ====================================================================================================
+
+MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in for a copy.
+BYTECODE, INTERPRETER = ".bytecode", ".python"  # The launcher's two entries in the cache; no session can be so named.
+
+
+def shielded(content: Content, settings: Settings, *paths: str) -> Content:
+    """Withhold the text of a secret file. Everything that is stored passes through here."""
+    if content != ABSENT and any(is_secret(path, content.data, settings) for path in paths):
+        return Content("secret", b"", content.mode)
+    return content
+
+
+def snapshot_path(session: str, call: str, root: str = "") -> str:
+    return os.path.join(root or cache_path(), safe_name(session), safe_name(call))
+
+
+def save_snapshot(path: str, content: Content) -> Content:
+    """Store one side of a change, and return what was in fact stored."""
+    if content.kind == "file":
+        if attempt(write_private, path, content.data):
+            return content
+        content = UNREADABLE
+    if content == ABSENT or not path.endswith(".after"):
+        attempt(write_private, f"{path}.{content.kind}", b"")
+    return content
+
+
+def load_snapshot(path: str) -> Content | None:
+    content = read_file(path)
+    if content.kind == "file":
+        return Content("file", content.data)
+    return next((Content(kind) for kind in MARKERS if os.path.exists(f"{path}.{kind}")), None)
+
+
+def drop_snapshot(path: str) -> None:
+    for suffix in ("", *("." + kind for kind in MARKERS)):
+        attempt(os.unlink, path + suffix)
+
+
+def files_in(folder: str) -> list[tuple[int, int, str]]:
+    """Return the time of writing, size and path of each file in a folder."""
+    paths = (os.path.join(folder, name) for name in list_folder(folder))
+    return [(status.st_mtime_ns, status.st_size, path) for path in paths if (status := status_of(path))]
+
+
+def prune_store(settings: Settings) -> None:
+    """Delete the sessions that are too old, then the oldest snapshots until the rest fit the size cap."""
+    oldest, ledger = settings["record.keep_days"] * 86400, state_path("usage.json")
+    for folder in (state_path(), state_path("sessions"), state_path("keys")):
+        for name in list_folder(folder):
+            if (folder != state_path() or name.endswith(".tmp")) and age(os.path.join(folder, name)) > oldest:
+                remove_tree(os.path.join(folder, name))
+    known, usage = object_at(read_state(ledger), "folders"), {}
+    for name in list_folder(cache_path()):
+        status = status_of(cache_path(name))
+        if name.startswith(".") or not status or os.path.islink(cache_path(name)):
+            continue
+        if time.time() - status.st_mtime > oldest:
+            remove_tree(cache_path(name))
+        elif known.get(name, [0])[0] == status.st_mtime_ns:  # Files are only added and removed, which would show.
+            usage[name] = known[name]
+        else:
+            usage[name] = [status.st_mtime_ns, sum(size for _, size, _ in files_in(cache_path(name)))]
+    excess = sum(size for _, size in usage.values()) - settings["record.max_megabytes"] * MB
+    if excess > 0:
+        for _, size, path in sorted(file for name in usage for file in files_in(cache_path(name))):
+            if excess > 0 and attempt(os.unlink, path):
+                excess -= size
+    if usage != known:
+        write_state(ledger, {"folders": usage})
+
+
+# == Spool: writing ====================================================================================================
+
+MAX_SPOOL_BYTES = 50 * MB
+MAX_RECORD_BYTES = 128 * 1024
+# A wrong type in one of these makes diffier skip the whole line.
+TEXT_FIELDS = "hook_event_name session_id cwd tool_name tool_use_id agent_id agent_type prompt_id source"
+BULKY_FIELDS = "content structuredPatch original_file updated_file oldString newString old_source new_source gitDiff"
+
+
+def spool_path() -> str:
+    return state_path("events.jsonl")
+
+
+def append_line(path: str, line: bytes, limit: int, lock: str) -> None:
+    """Append a line in one write, first moving a file that is over `limit` to `<path>.1`."""
+    with Lock(lock) as locked:
+        status = status_of(path)
+        if locked and status and status.st_size > limit:  # Two unlocked rotations could overwrite history.
+            os.replace(path, path + ".1")
+        make_private(os.path.dirname(path))
+        with open(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | RAW, 0o600), "r+b", buffering=0) as file:
+            if file.seek(0, os.SEEK_END):
+                file.seek(-1, os.SEEK_END)
+                line = line if file.read(1) == b"\n" else b"\n" + line  # Close off what a killed writer left.
+            if file.write(line) != len(line):
+                raise OSError(0, "the disk is full", path)
+
+
+def record_line(payload: Json, detail: Json, keep_text: bool) -> bytes:
+    """Return the fullest form of a payload that is valid JSON and fits in a record."""
+    head = {key: payload[key][:4096] for key in TEXT_FIELDS.split() if isinstance(payload.get(key), str)}
+    stamp = {"ts": int(time.time() * 1000), "agentdoc": {"format": FORMAT, **detail}}
+    arguments, response = object_at(payload, "tool_input"), object_at(payload, "tool_response")
+    names = {key: arguments[key][:4096] for key in ("file_path", "notebook_path") if field(arguments, key, "")}
+    forms: list[Json] = [{"tool_input": names} if names else {}]
+    if keep_text:
+        checked = {*TEXT_FIELDS.split(), "tool_input", "tool_response"}
+        rest = {key: value for key, value in payload.items() if key not in checked}
+        for bulky in ([*BULKY_FIELDS.split(), "originalFile"], BULKY_FIELDS.split()):
+            parts = {"tool_input": arguments, "tool_response": response}
+            slim = {key: {k: v for k, v in part.items() if k not in bulky} for key, part in parts.items() if part}
+            forms.append({**rest, **slim})
+    if detail.get("before") == "file":
+        del forms[2:]  # The snapshot makes `originalFile` redundant.
+    for form in reversed(forms):
+        try:
+            line = json.dumps({**head, **form, **stamp}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        except (ValueError, RecursionError):
+            continue
+        data = line.encode("utf-8", "replace") + b"\n"
+        if len(data) <= MAX_RECORD_BYTES and not holds_private_key(data):
+            break
+    return data
+
+
+def append_record(payload: Json, detail: Json, keep_text: bool = True) -> None:
+    append_line(spool_path(), record_line(payload, detail, keep_text), MAX_SPOOL_BYTES, state_path("spool.lock"))
+
+
+def log_fault(where: str, error: BaseException) -> None:
+    """Add a line to the error log that `doctor` shows. It never raises."""
+    trace = error.__traceback__
+    while trace and trace.tb_next and trace.tb_next.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    origin = "" if isinstance(error, Problem) or not trace else f" ({type(error).__name__}, line {trace.tb_lineno})"
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {where}: {visible(shorten(str(error), 300))}{origin}\n"
+    try:
+        append_line(state_path("errors.log"), encode(line), 64 * 1024, state_path("errors.lock"))
+    except (OSError, Problem):
+        return
+
+
+# == Spool: reading ====================================================================================================
+
+BLOCK_BYTES = MB  # The spool is read in pieces, so its size costs no memory.
+MAX_LINE_BYTES = 64 * MB  # diffier's records have no cap; a longer line than this is skipped.
+RECORDS_WITHOUT_BOUNDARY = 200
+
+
+def blocks_backward(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
+    """Yield runs of whole lines with their offsets, last run first. An unterminated last line is held back."""
+    size = 64 * 1024
+    while end > 0:
+        start = max(end - size, 0)
+        file.seek(start)
+        block = file.read(end - start)
+        first, last = (block.find(b"\n") + 1 if start else 0), block.rfind(b"\n") + 1
+        if first < last:
+            yield start + first, block[first:last]
+        if first < last or not start or size > MAX_LINE_BYTES:
+            end, size = start + first - (first == len(block)), min(size * 4, BLOCK_BYTES)
+        else:
+            size *= 4
+
+
+def feed_of(folder: str) -> str:
+    """Name the feed that a folder belongs to, which a repository's work trees and subfolders all share."""
+    real = resolve(folder)
+    repo = find_repo(real)
+    return repo.common if repo else real
+
+
+def is_boundary(record: Json) -> bool:
+    return record.get("hook_event_name") == "SessionStart" and record.get("source") != "compact"
+
+
+class History:
+    """The spool and snapshots as seen from one folder. It holds the spool open, so a rotation loses nothing."""
+
+    def __init__(self, folder: str, spool: str = "", snapshots: str = "") -> None:
+        self.path, self.snapshots = spool or spool_path(), snapshots or cache_path()
+        repo = find_repo(folder)
+        self.root = repo.root if repo else folder
+        self.feeds = {feed_of(folder), feed_of(find_project(folder))}
+        self.settings = load_settings(find_project(folder))
+        self.folders: dict[str, tuple[str, str]] = {}
+        self.listed: set[str] = set()
+        self.files: list[tuple[BinaryIO, int]] = []  # Newest first, each with how far it has been read.
+        for file in self.unopened():
+            last = next(blocks_backward(file, os.fstat(file.fileno()).st_size), (0, b""))
+            self.files.append((file, last[0] + len(last[1])))
+
+    def unopened(self) -> list[BinaryIO]:
+        """Open the generations of the spool that are new to us, newest first."""
+        found: list[BinaryIO] = []
+        for path in (self.path, self.path + ".1"):
+            try:
+                file = open_regular(path)
+            except OSError:
+                continue
+            if any(os.path.sameopenfile(file.fileno(), f.fileno()) for f in [*found, *dict(self.files)]):
+                file.close()
+            else:
+                found.append(file)
+        return found
+
+    def locate(self, cwd: str) -> tuple[str, str]:
+        """Return the feed and the work tree of a record's folder."""
+        if cwd not in self.folders:
+            repo = find_repo(resolve(cwd))
+            self.folders[cwd] = feed_of(cwd), repo.root if repo else resolve(cwd)
+        return self.folders[cwd]
+
+    def belongs(self, record: Json) -> bool:
+        cwd, feeds = field(record, "cwd", ""), object_at(record, "agentdoc").get("feeds")
+        if isinstance(feeds, list) and any(feed in feeds for feed in self.feeds):
+            return True
+        return os.path.isabs(cwd) and self.locate(cwd)[0] in self.feeds
+
+    def backward(self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False) -> Iterator[tuple[Json, Any]]:
+        """Yield this feed's records, newest first, with their places. Only lines that hold a needle are parsed.
+
+        The caller may change `needles` as it goes.
+        """
+        foreign: set[bytes] = set()
+        origin_of = re.compile(rb'"session_id":.{0,500}?"cwd": ?"[^"\\]*"').search
+        for file, end in list(self.files):
+            for offset, block in blocks_backward(file, end):
+                if not any(needle in block for needle in needles):
+                    continue
+                offset += len(block)
+                for line in reversed(block[:-1].split(b"\n")):
+                    offset -= len(line) + 1
+                    origin = origin_of(line, 0, 1000)
+                    if (origin and origin[0] in foreign) or not any(needle in line for needle in needles):
+                        continue
+                    record = parse_object(line)
+                    if record and (anywhere or self.belongs(record)):
+                        yield record, (file, offset)
+                    elif record and origin and field(record, "cwd", ""):
+                        foreign.add(origin[0])
+
+    def current(self) -> Iterator[tuple[Json, Any]]:
+        """Like `backward`, but only the session that started last and those active since, each from its own start."""
+        from itertools import islice
+
+        if not any(is_boundary(record) for record, _ in self.backward([b'"SessionStart"'])):
+            yield from islice(self.backward(), RECORDS_WITHOUT_BOUNDARY)
+            return
+        needles, sessions, past_boundary = [b"{"], set(), False
+        for record, place in self.backward(needles):
+            session = field(record, "session_id", "")
+            if not past_boundary:
+                sessions.add(session)
+            if session in sessions and is_boundary(record):
+                sessions.remove(session)
+                needles[:] = [name.encode() if name == safe_name(name) else b"{" for name in sessions]
+                past_boundary = True
+                if not sessions:
+                    return
+            elif session in sessions:
+                yield record, place
+
+    def entries(self, everything: bool = False) -> Iterator[Entry]:
+        """Yield the recorded changes, newest first."""
+        for record, place in self.backward([b'"PostToolUse"', b'"FileChange"']) if everything else self.current():
+            yield from self.entry(record, place)
+
+    def news(self) -> Iterator[Entry]:
+        """Yield the changes recorded since the last look, oldest first."""
+        # Open before draining: whatever the old file is still to get was written before the new one appeared.
+        fresh = self.unopened()
+        self.files[:0] = [(file, 0) for file in fresh]
+        for number in reversed(range(min(len(fresh) + 1, len(self.files)))):
+            file, offset = self.files[number]
+            offset = offset if offset <= os.fstat(file.fileno()).st_size else 0
+            while file.seek(offset) >= 0 and (line := file.readline()).endswith(b"\n"):
+                record = parse_object(line)
+                if record and self.belongs(record):
+                    yield from self.entry(record, (file, offset))
+                offset += len(line)
+            self.files[number] = file, offset
+
+    def entry(self, record: Json, place: tuple[BinaryIO, int]) -> Iterator[Entry]:
+        """Yield the change that a record stands for, unless it stands for none or that was listed before."""
+        event, tool = record.get("hook_event_name"), field(record, "tool_name", "")
+        if event != "FileChange" and not (event == "PostToolUse" and tool in FILE_TOOLS):
+            return
+        detail, cwd = object_at(record, "agentdoc"), field(record, "cwd", "")
+        session, call = field(record, "session_id", ""), field(record, "tool_use_id", "")
+        identity = digest(f"{session} {call}" if call else f"{place[1]} {record.get('ts')!r}")
+        if identity in self.listed:
+            return
+        self.listed.add(identity)
+        path = unpacked_path(detail) or named_file(object_at(record, "tool_input"))
+        path = path or self.path_at_start(call, place) or field(object_at(record, "tool_response"), "filePath", "")
+        ts, agent_id = record.get("ts"), field(record, "agent_id", "")
+        yield Entry(
+            id=identity[:8],
+            session=session,
+            call=call,
+            ts=int(ts) if isinstance(ts, (int, float)) and 0 < ts < 1e14 else 0,
+            tool=tool,
+            agent=field(record, "agent_type", "") or ("subagent" if agent_id else ""),
+            agent_id=agent_id,
+            path=os.path.normpath(os.path.join(cwd, path)),
+            root=field(detail, "root", "") or self.locate(cwd)[1],
+            detail=detail,
+            place=place,
+        )
+
+    @staticmethod
+    def path_at_start(call: str, place: tuple[BinaryIO, int]) -> str:
+        """Look a short way back for the file that a call's PreToolUse named."""
+        for line in next(blocks_backward(*place), (0, b""))[1].split(b"\n"):
+            record = parse_object(line) if call and encode(call) in line else None
+            if record and record.get("tool_use_id") == call:
+                return named_file(object_at(record, "tool_input"))
+        return ""
+
+    @staticmethod
+    def record_of(entry: Entry) -> Json:
+        if not entry.place:
+            return {}
+        file, offset = entry.place
+        file.seek(offset)
+        return parse_object(file.readline()) or {}
+
+    def stored(self, entry: Entry, side: str) -> Content | None:
+        """Return the "before" or "after" of a change exactly as it was recorded, or None if it is not kept."""
+        kind = field(entry.detail, side, "file")
+        if kind in MARKERS:
+            return Content(kind)
+        path = snapshot_path(entry.session, entry.call, self.snapshots) + (".after" if side == "after" else "")
+        content = load_snapshot(path) if entry.session and entry.call else None
+        if content and content.kind == "file":
+            return content._replace(mode=field(entry.detail, side + "_mode", 0))
+        return content
+
+    def card(self, entry: Entry) -> Card:
+        """Build a change's card from the best that is left of each side, and say where that is not a snapshot."""
+        detail = entry.detail
+        notes = [*detail["notes"]] if is_texts(detail.get("notes")) else []
+        notes += [f"uncertain: {entry.doubt}"] * bool(entry.doubt)
+        if "summary" in detail:
+            return Card(entry, field(detail, "kind", "modified"), (), [field(detail, "summary", ""), *notes])
+        record = self.record_of(entry)
+        response, edits = object_at(record, "tool_response"), replacements(object_at(record, "tool_input"))
+        notes += ["you changed this edit before accepting it"] * (response.get("userModified") is True)
+        before, after = self.stored(entry, "before") or UNREADABLE, self.stored(entry, "after")
+        if before.kind in ("error", "toolarge") and isinstance(response.get("originalFile"), str):
+            before = Content("file", encode(response["originalFile"]))
+        if not after:
+            after = read_file(entry.path)._replace(mode=0)
+            notes += ["no snapshot after the change: compared with the file as it is now"] * before.exact
+        before, after = (shielded(side, self.settings, entry.path) for side in (before, after))
+        card = make_card(entry, before, after, notes)
+        if edits and (card.kind in ("error", "too-large") or (card.kind == "missing" and before != ABSENT)):
+            sides = [[split_lines(text.removesuffix("\n") + "\n" * bool(text)) for text in edit[:2]] for edit in edits]
+            hunks = [hunk for old, new in sides for hunk in diff_hunks(old, new)]
+            reason = "the file is too large to store" if card.kind == "too-large" else "no snapshot is kept"
+            kind = "too-large" if card.kind == "too-large" else "modified"
+            return Card(entry, kind, hunks, [*notes, f"{reason}: showing the edit's own strings, not file lines"])
+        return card
+
+
+def packed_path(path: str) -> Json:
+    """Spell a path for a record, which may hold only valid UTF-8."""
+    return {"path": path} if as_text(encode(path)) is not None else {"path_hex": encode(path).hex()}
+
+
+def unpacked_path(detail: Json) -> str:
+    spelled = field(detail, "path_hex", "")
+    return decode(bytes.fromhex(spelled)) if re.fullmatch("(?:[0-9a-f]{2})+", spelled) else field(detail, "path", "")
+
+
+# == Sessions ==========================================================================================================
+
+MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
+
+
+class State:
+    """A state file, locked while the block runs and saved at its end if it changed."""
+
+    def __init__(self, path: str, patience: float = 2.0) -> None:
+        self.path, self.lock = path, Lock(path + ".lock", patience)
+        self.data: Json = {}
+
+    def __enter__(self: StateType) -> StateType:
+        self.lock.__enter__()  # Out of patience, go on regardless: a lost update beats a held-up tool call.
+        self.data = read_state(self.path)
+        self.saved = json.dumps(self.data)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if json.dumps(self.data) != self.saved:
+                write_state(self.path, self.data)
+        finally:
+            self.lock.__exit__()
+
+    def table(self, name: str) -> Json:
+        return table_in(self.data, name)
+
+
+def table_in(owner: Json, name: str) -> Json:
+    owner[name] = table = object_at(owner, name)
+    return table
+
+
+def first_time(owner: Json, what: str) -> bool:
+    """Say whether this is the first that `owner` hears of `what`, and make sure that it is the last."""
+    heard = table_in(owner, "once")
+    new = what not in heard
+    remember(heard, what, 1, MAX_REMEMBERED)
+    return new
+
+
+class Session(State):
+    """What is known about one conversation. Its lock makes a session's events happen one at a time."""
+
+    def __init__(self, identifier: str) -> None:
+        super().__init__(state_path("sessions", safe_name(identifier) + ".json"))
+        self.id = identifier
+
+    @property
+    def calls(self) -> dict[str, Json]:
+        """The tool calls that have begun and not been seen to end, by id."""
+        return self.table("calls")
+
+    def agent(self, agent_id: str) -> Json:
+        """Return one agent's own state; the main agent's id is ""."""
+        agents = self.table("agents")
+        main = object_at(agents, "")
+        remember(agents, agent_id, object_at(agents, agent_id), 16)
+        agents.setdefault("", main)
+        return object_at(agents, agent_id)
+
+    def store(self, path: str, content: Content) -> Content:
+        self.data["stored"] = field(self.data, "stored", 0) + len(content.data)
+        return save_snapshot(path, content)
+
+    def record(self, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> None:
+        """Store both sides of a change, then append its record, so that a reader never finds one without the other."""
+        path, before, after, doubt = change
+        call, files = field(payload, "tool_use_id", ""), self.table("files")
+        notes = list(detail.get("notes", ()))
+        if before.exact and files.get(path) and files[path] != fingerprint(before):
+            notes.append("something else changed this file since its last recorded change")
+        remember(files, path, fingerprint(after), MAX_REMEMBERED)
+        if self.id and call:
+            snapshot = snapshot_path(self.id, call)
+            before = before if before_is_stored else self.store(snapshot, before)
+            after = self.store(snapshot + ".after", after)
+        facts = {"before": before.kind, "after": after.kind, "before_mode": before.mode, "after_mode": after.mode}
+        facts.update(notes=notes, uncertain=doubt, **packed_path(path))
+        detail = {key: value for key, value in {**detail, **facts}.items() if value}
+        append_record(payload, detail, keep_text="secret" not in (before.kind, after.kind))
+
+
+def fingerprint(content: Content) -> str:
+    """Return a short text that only the same content shares, or "" if the content is not known."""
+    return digest(content.data) if content.kind == "file" else "absent" if content == ABSENT else ""
+
+
+def signature(path: str) -> str:
+    """Return a text that changes whenever the file does, without reading it."""
+    status = status_of(path)
+    return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}" if status else "absent"
+
+
+# == Events ============================================================================================================
+
+
+class Reply(Record):
+    """What one handler has to say."""
+
+    context: str = ""  # To the model.
+    message: str = ""  # To the person.
+    decision: str = ""  # "deny" or "ask"; never "allow", which would skip the person's own prompt.
+    reason: str = ""
+    answer: Json | None = None  # To the bridge.
+
+
+class Event:
+    """One hook payload with its fields checked, and what the handlers share while they deal with it."""
+
+    def __init__(self, name: str, payload: Json, session: Session) -> None:
+        self.name, self.payload, self.session = name, {**payload, "hook_event_name": name}, session
+        self.tool, self.call = field(payload, "tool_name", ""), field(payload, "tool_use_id", "")
+        self.arguments, self.response = object_at(payload, "tool_input"), object_at(payload, "tool_response")
+        self.agent_id = field(payload, "agent_id", "")
+        # The bridge's events come without the variable, so the session keeps it.
+        project = resolve(os.environ.get("CLAUDE_PROJECT_DIR") or field(session.data, "project", ""))
+        self.cwd = resolve(field(payload, "cwd", "")) or project or resolve(".")
+        self.repo = find_repo(self.cwd)
+        if os.environ.get("CLAUDE_PROJECT_DIR"):
+            session.data["project"] = project
+        self.project = find_project(project or self.cwd)
+        self.settings = load_settings(self.project)
+        self.path = resolve(named_file(self.arguments), self.cwd) if self.tool in FILE_TOOLS else ""
+        self.changes: list[Change] = []  # What recording saw this agent's call do, for the parts that run after it.
+
+    @property
+    def agent(self) -> Json:
+        return self.session.agent(self.agent_id)
+
+    @property
+    def prompt(self) -> str:
+        """What the person typed, or "" if the client submitted this prompt by itself."""
+        prompt = field(self.payload, "prompt", "")
+        return "" if prompt.lstrip().startswith(INJECTED_PROMPTS) else prompt
+
+    def origin(self) -> Json:
+        """Return the fields that say whose call this is, for records that are written after the event."""
+        keys = ("session_id", "tool_name", "tool_use_id", "agent_id", "agent_type")
+        known = {key: self.payload[key] for key in keys if field(self.payload, key, "")}
+        return {"hook_event_name": "FileChange", "cwd": self.cwd, **known}
+
+    def detail(self) -> Json:
+        """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
+        return {
+            "root": self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd,
+            "feeds": sorted({self.repo.common if self.repo else self.cwd, feed_of(self.project)}),
+            "turn": field(self.payload, "prompt_id", "")[:100] or field(self.session.data, "turn", ""),
+            "prompt": field(self.session.data, "prompt", ""),
+        }
+
+
+INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
+
+
+# == Record: file tools ================================================================================================
+
+OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
+
+
+def capture(event: Event) -> Content:
+    return shielded(read_file(event.path), event.settings, event.path, named_file(event.arguments))
+
+
+def begin_edit(event: Event) -> None:
+    """Copy the file that a tool is about to change."""
+    session = event.session
+    if event.tool not in FILE_TOOLS or event.call in session.calls or event.call in session.table("ended"):
+        return
+    if session.id and event.call and event.path:
+        stamp = signature(event.path)
+        before = session.store(snapshot_path(session.id, event.call), capture(event))
+        call = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
+        call.update(path=event.path, mode=before.mode, signature=stamp)
+        remember(session.calls, event.call, call, MAX_REMEMBERED)
+    secret = any(is_secret_path(path, event.settings) for path in (event.path, named_file(event.arguments)))
+    secret = secret or os.path.exists(snapshot_path(session.id, event.call) + ".secret")
+    append_record(event.payload, event.detail(), keep_text=not secret)
+
+
+def end_edit(event: Event) -> None:
+    """Record what a file tool did."""
+    session = event.session
+    if event.tool not in FILE_TOOLS or event.call in session.table("ended"):
+        return
+    call = session.calls.pop(event.call, {})
+    event.path = event.path or call.get("path") or resolve(field(event.response, "filePath", ""), event.cwd)
+    if not event.path:
+        return
+    if event.call:
+        remember(session.table("ended"), event.call, 1, 50)
+    after = capture(event)
+    before = load_snapshot(snapshot_path(session.id, event.call)) or UNREADABLE
+    truer = text_at_write(event, before, after)
+    before = truer or before
+    if before.kind == "file":
+        before = before._replace(mode=call.get("mode", after.mode))
+    elif before.kind == "error" and (after.kind == "secret" or is_secret_path(event.path, event.settings)):
+        before = Content("secret")
+    change = Change(event.path, before, after)
+    session.record(event.payload, event.detail(), change, before_is_stored=not truer)
+    event.changes.append(change)
+    written = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
+    table_in(event.agent, "written")[event.path] = {**written, "signature": signature(event.path)}
+
+
+def text_at_write(event: Event, before: Content, after: Content) -> Content | None:
+    """Return the true "before" if the file was saved between our copy and the edit, as while a dialog is open."""
+    original = event.response.get("originalFile")
+    if event.tool == "Write" and before == UNREADABLE and event.response.get("type") == "create":
+        return ABSENT
+    if event.tool != "Edit" or before.kind != "file" or after.kind != "file" or not isinstance(original, str):
+        return None
+    if plain(original) == plain(decode(before.data)):
+        return None
+    for text in (original, original.replace("\n", "\r\n")):
+        data = encode(BOM * after.data.startswith(encode(BOM)) + text.removeprefix(BOM))
+        if proposed("Edit", event.arguments, data) == after.data and not holds_private_key(data):
+            return Content("file", data)
+    return None
+
+
+def settle_edit(event: Event, call_id: str) -> None:
+    """Close a file tool's call that never reported back: it was denied, it failed, or it was interrupted."""
+    session = event.session
+    call, snapshot = session.calls.pop(call_id), snapshot_path(session.id, call_id)
+    path, before = call["path"], load_snapshot(snapshot) or UNREADABLE
+    after = shielded(read_file(path), event.settings, path)
+    known = fingerprint(after) and fingerprint(after) in (fingerprint(before), session.table("files").get(path))
+    if known or signature(path) == call["signature"]:
+        drop_snapshot(snapshot)
+        return
+    doubt = "the call did not report back, so someone else may have made this change"
+    change = Change(path, before._replace(mode=call["mode"]), Content("secret") if before.kind == "secret" else after)
+    session.record(call["origin"], call["detail"], change._replace(doubt=doubt), before_is_stored=True)
+    remember(session.table("ended"), call_id, 1, 50)
+
+
+def look_again(event: Event) -> None:
+    """Record what happened to this step's files after we looked: a formatter hook runs at the same time as ours."""
+    session = event.session
+    for path, call in event.agent.pop("written", {}).items():
+        if signature(path) == call["signature"] or any(other.get("path") == path for other in session.calls.values()):
+            continue
+        name = field(call["origin"], "tool_use_id", "")
+        before = load_snapshot(snapshot_path(session.id, name) + ".after")
+        after = shielded(read_file(path), event.settings, path)
+        if before and fingerprint(after) != fingerprint(before) == session.table("files").get(path):
+            late = last_written(path) > call["began"] + OWN_WRITE_SECONDS
+            change = Change(path, before._replace(mode=after.mode), after, "written well after the edit" * late)
+            detail = {**call["detail"], "notes": ["changed just after the edit, perhaps by a formatter hook"]}
+            session.record({**call["origin"], "tool_use_id": name + "-later"}, detail, change)
+
+
+def last_written(path: str) -> float:
+    """Return when a path last changed. For one that is gone, its nearest folder tells."""
+    status = status_of(path)
+    if status:
+        return max(status.st_mtime, status.st_ctime)
+    return last_written(os.path.dirname(path)) if os.path.dirname(path) != path else 0
+
+
+# == Record: turns and sessions ========================================================================================
+
+
+def start_session(event: Event) -> None:
+    repeated = field(event.session.data, "last", "") == event.name and age(event.session.path) < 2
+    if not repeated or event.session.data.get("source") != event.payload.get("source"):
+        event.session.data["source"] = field(event.payload, "source", "")
+        append_record(event.payload, event.detail())
+
+
+def start_turn(event: Event) -> None:
+    if event.prompt:
+        event.session.data["turn"] = field(event.payload, "prompt_id", "")[:100] or os.urandom(8).hex()
+        event.session.data["prompt"] = label_for(event.prompt)
+
+
+def is_over(event: Event, call_id: str, call: Json) -> bool:
+    """Say whether this event shows that an open call will never report back."""
+    agent_id = call["origin"].get("agent_id", "")
+    if event.name == "PostToolUseFailure":
+        return call_id == event.call
+    if event.name == "PostToolBatch":
+        return bool(agent_id == event.agent_id)
+    if event.name == "SessionStart" and event.payload.get("source") == "compact":
+        return False
+    if event.name == "UserPromptSubmit" and event.payload.get("prompt_id", 0) == call["detail"]["turn"]:
+        return False  # Typed in the middle of the turn.
+    if event.name in ("UserPromptSubmit", "Stop"):
+        return not agent_id or not event.session.data.get("busy")  # A subagent may be at work in the background.
+    return True
+
+
+def settle_calls(event: Event) -> None:
+    if event.name == "Stop":
+        event.session.data["busy"] = bool(event.payload.get("background_tasks"))
+    for call_id, call in list(event.session.calls.items()):
+        if is_over(event, call_id, call):
+            settle_edit(event, call_id)
+
+
+def keep_store_small(event: Event) -> None:
+    """Prune when a session starts, and again whenever it has stored a twentieth of the cap."""
+    stored = field(event.session.data, "stored", 0)
+    if event.name == "SessionStart" or stored > event.settings["record.max_megabytes"] * MB // 20:
+        event.session.data["stored"] = 0
+        prune_store(event.settings)
+
+
+# == Dispatch ==========================================================================================================
+
+TWIN_SECONDS = 30.0
+
+
+def report_settings(event: Event) -> Reply | None:
+    """Tell the person, once a session, what is wrong with their settings."""
+    faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in event.settings.errors]
+    fresh = [fault for fault in (faults + event.settings.warnings)[:5] if first_time(event.session.data, fault)]
+    return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
+
+
+def note_interpreter(_: Event) -> None:
+    """Leave word of a working Python for launchers that name none, or one that an upgrade has removed."""
+    path = cache_path(INTERPRETER)
+    if not os.path.isfile(decode(read_file(path, 4096).data).strip()):
+        write_private(path, encode(real_interpreter() + "\n"))
+
+
+def real_interpreter() -> str:
+    """Return this Python itself: not a version manager's shim, which is slow, nor a virtual environment's link."""
+    return os.path.realpath(sys.executable)
+
+
+# Each event's handlers in the order they run, under the part whose `mode` switches them off.
+HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
+    "SessionStart": [
+        ("record", settle_calls),
+        ("record", start_session),
+        ("", keep_store_small),
+        ("", note_interpreter),
+    ],
+    "UserPromptSubmit": [("record", settle_calls), ("record", start_turn)],
+    "PreToolUse": [("record", begin_edit)],
+    "PostToolUse": [("record", end_edit), ("record", keep_store_small)],
+    "PostToolUseFailure": [("record", settle_calls)],
+    "PostToolBatch": [("record", settle_calls), ("record", look_again)],
+    "Stop": [("record", settle_calls)],
+    "SessionEnd": [("record", settle_calls)],
+}
+# The client's other events. Someone may register us for one by hand; that is no usage error.
+IDLE_EVENTS = """
+    ConfigChange CwdChanged Elicitation ElicitationResult FileChanged InstructionsLoaded Interrupt Notification
+    PermissionDenied PermissionRequest PostCompact PreCompact Setup StopFailure SubagentStart SubagentStop
+    TaskCompleted TaskCreated TeammateIdle WorktreeCreate WorktreeRemove
+"""
+
+
+def event_named(word: str) -> str:
+    """Return the event that a command-line word spells, in any letter case and with any `-` and `_`."""
+    bare = word.lower().replace("-", "").replace("_", "")
+    return next((name for name in [*HANDLERS, *IDLE_EVENTS.split()] if name.lower() == bare), "")
+
+
+def is_twin(session: Session, data: bytes) -> bool:
+    """Say whether another copy of this program, such as a vendored one, has just had the same payload."""
+    delivered, key, copy = session.table("delivered"), digest(data)[:16], digest(__file__)[:8]
+    other, when = delivered.get(key, (copy, 0))
+    if other != copy and time.time() - when < TWIN_SECONDS:
+        return True
+    remember(delivered, key, (copy, int(time.time())), 32)
+    return False
+
+
+def run_handlers(event: Event, deadline: float) -> list[Reply]:
+    """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
+    replies = []
+    for part, handler in [*HANDLERS[event.name], ("", report_settings)]:
+        if part and not event.settings.is_on(part):
+            continue
+        try:
+            with TimeLimit(min(HANDLER_SECONDS, max(deadline - time.monotonic(), 0.2))):
+                replies.append(handler(event))
+        except Exception as error:
+            log_fault(f"{event.name} {handler.__name__}", error)
+    return [reply for reply in replies if reply]
+
+
+def merged(name: str, replies: Sequence[Reply]) -> Json:
+    """Merge the replies into the one object that the client reads."""
+    output: Json = {key: value for reply in replies for key, value in (reply.answer or {}).items()}
+    specific: Json = {}
+    context = "\n\n".join(reply.context for reply in replies if reply.context)
+    if context and name not in ("Stop", "SessionEnd"):  # On Stop it would restart the turn.
+        specific["additionalContext"] = shorten(context, MAX_CONTEXT_CHARS)
+    for decision in ("ask", "deny"):  # The stricter comes last, and stands.
+        reason = "\n\n".join(reply.reason for reply in replies if reply.decision == decision)
+        if reason:
+            specific.update(permissionDecision=decision, permissionDecisionReason=shorten(reason, MAX_CONTEXT_CHARS))
+    if specific:
+        output["hookSpecificOutput"] = {"hookEventName": name, **specific}
+    message = "\n".join(visible(line) for reply in replies for line in reply.message.splitlines())
+    if message:
+        output["systemMessage"] = shorten(message, MAX_CONTEXT_CHARS)
+    return output
+
+
+def read_payload() -> bytes:
+    """Read stdin to its end, so that the client never writes into a closed pipe, but keep no more than the limit."""
+    chunks, size = [], 0
+    with TimeLimit(HANDLER_SECONDS):
+        while not os.isatty(0) and (chunk := os.read(0, MB)):
+            size += len(chunk)
+            chunks += [chunk] * (size <= MAX_PAYLOAD_BYTES)
+    if size > MAX_PAYLOAD_BYTES:
+        raise Problem(f"ignored a payload of {size:,} bytes: the limit is {MAX_PAYLOAD_BYTES // MB} MB")
+    return b"".join(chunks)
+
+
+def handle_event(fallback: str) -> bool:
+    """Deal with the event on stdin, and say whether there was one. This is the boundary: it never raises."""
+    deadline, name, replies = time.monotonic() + EVENT_SECONDS, "", []
+    disabled = os.environ.get("AGENTDOC_DISABLE", "").lower() not in ("", "0", "false", "no")
+    try:
+        data = read_payload()
+        payload = parse_object(data)
+        if payload is None and data.strip():
+            raise Problem(f"ignored {counted(len(data), 'byte')} on stdin: not a JSON object")
+        name = field(payload or {}, "hook_event_name", "") or fallback
+        if payload and name in HANDLERS and not disabled:
+            with Session(field(payload, "session_id", "")) as session:
+                if not is_twin(session, data):
+                    replies = run_handlers(Event(name, payload, session), deadline)
+                    session.data["last"] = name
+    except (Exception, KeyboardInterrupt) as error:
+        if not disabled:
+            log_fault(name or fallback or "event", error)
+    output = merged(name, replies)
+    if output:
+        attempt(os.write, 1, json.dumps(output).encode() + b"\n")
+    return bool(name)
+
+
+# == Terminal ==========================================================================================================
+
+
+def in_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def terminal_width() -> int:
+    import shutil
+
+    return shutil.get_terminal_size((160, 24)).columns
+
+
+def say(text: str = "", aside: bool = False) -> None:
+    """Print text that may hold file names or contents, to stderr if it is an aside."""
+    print("\n".join(map(visible, text.split("\n"))), file=sys.stderr if aside else sys.stdout)
+
+
+def say_json(value: Json) -> None:
+    print(json.dumps(value))
+
+
+def say_lines(lines: Iterable[Line]) -> None:
+    colour = in_colour()
+    sys.stdout.write("".join(painted(line, colour) + "\n" for line in lines))
+
+
+def confirmed(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", flush=True)
+    answer = sys.stdin.readline()
+    if not sys.stdin.isatty():
+        print()
+    return answer.strip().lower() in ("y", "yes")
+
+
+def working_folder() -> str:
+    try:
+        return os.path.realpath(os.getcwd())
+    except OSError:
+        raise Problem("the working directory no longer exists", "change to one that does") from None
+
+
+def own_command(path: str = "") -> str:
+    """Return what to type to run this program."""
+    return "python3 " + shell_quote(path or os.path.abspath(__file__))
+
+
+# == Commands: history =================================================================================================
+
+
+def open_history(options: Namespace) -> History:
+    if options.spool and not os.path.isfile(options.spool) and options.command == "log":
+        raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
+    return History(working_folder(), options.spool, options.snapshots)
+
+
+def wanted(entry: Entry, options: Namespace) -> bool:
+    """Apply the filters that `log` and `watch` share."""
+    session, agent = options.session, options.agent.lower()
+    return (
+        (entry.session.startswith(session) or entry.session.endswith(session))
+        and agent in ("", entry.agent.lower() or "main", entry.agent_id.lower())
+        and (not options.path or inside(entry.path, options.path) or inside(resolve(entry.path), options.path))
+    )
+
+
+def print_card(card: Card, layout: Layout, options: Namespace) -> None:
+    if options.json:
+        say_json(card_json(card))
+    elif options.stat:
+        say_lines([card_header(card, layout)])
+    else:
+        say_lines([*card_lines(card, layout), []])
+
+
+def printed_layout(history: History, entries: Sequence[Entry], options: Namespace) -> Layout:
+    width = max(terminal_width(), 40) if options.side_by_side else 0
+    tags = len({entry.session for entry in entries}) > 1
+    return Layout(width, split=options.side_by_side, numbers=options.side_by_side, tags=tags, root=history.root)
+
+
+def command_log(options: Namespace) -> int:
+    history = open_history(options)
+    everything = options.all or bool(options.session)
+    entries = [entry for entry in history.entries(everything) if wanted(entry, options)][::-1]
+    layout = printed_layout(history, entries, options)
+    for entry in entries:
+        print_card(history.card(entry), layout, options)
+    if not entries and not options.json:
+        hint = "" if everything else " in the current session; --all shows earlier ones"
+        say(f"No changes are recorded for {history.root}{hint}.", aside=True)
+    return 0
+
+
+def stored_bytes(folder: str) -> int:
+    return sum(size for parent, _, _ in os.walk(folder) for _, size, path in files_in(parent) if os.path.isfile(path))
+
+
+def command_purge(options: Namespace) -> int:
+    folders = [cache_path(), state_path()]
+    size = f"{sum(map(stored_bytes, folders)) / MB:.1f} MB"
+    question = f"Delete all recorded changes and state ({size})? None of them can be undone afterwards."
+    if not options.yes and sys.stdin.isatty() and not confirmed(question):
+        raise Refusal("nothing was deleted")
+    for folder in folders:
+        for name in list_folder(folder):  # The folder itself may be a link to another disk.
+            remove_tree(os.path.join(folder, name))
+        attempt(os.rmdir, folder)
+        if list_folder(folder):
+            raise Problem(f"could not empty {folder}", "check its permissions")
+    say(f"Deleted {size} from {folders[0]} and {folders[1]}.")
+    return 0
+
+
+# == Installer: what is registered =====================================================================================
+
+MODULE_NAME = "agentdoc_hooks.py"
+USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
+PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
+TOOL_EVENTS = ("PreToolUse", "PostToolUse", "PostToolUseFailure")
+
+# Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
+# kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
+LOADER = (
+    "import os,sys;from importlib.machinery import SourceFileLoader as L;os.umask(63);"
+    '_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=None;'
+    'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
+)
+
+
+def launcher(module: str, interpreter: str = "") -> str:
+    """Return the shell command to register for `module`, which is already quoted. It exits 0 whatever happens."""
+    return "; ".join([
+        f"exec 2>/dev/null; f={module}; p={shell_quote(interpreter)}",
+        '[ -f "$f" ] || { cat >/dev/null; exit 0; }',
+        'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
+        f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
+        '[ -x "$p" ] || p=python3',
+        f"""\"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}" || python3 -I -S "$f" hook --reset""",
+        "exit 0",
+    ])  # fmt: skip
+
+
+def hook_entries(command: str) -> Json:
+    hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
+    matcher = {"matcher": "|".join(FILE_TOOLS)}
+    return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in HANDLERS}
+
+
+def is_our_hook(hook: object) -> bool:
+    """Recognise our launcher, and a direct call of this file for an event; not a command of the user's own."""
+    command = field(hook, "command", "") if isinstance(hook, dict) else ""
+    if MODULE_NAME in command and '"__name__":"agentdoc_hooks"' in command:
+        return True
+    direct = re.fullmatch(r"""[^;&|]*(?<![\w.-])agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command.strip())
+    return bool(direct and (not direct[1] or event_named(direct[1])))
+
+
+def our_hooks(tree: Json) -> dict[str, str]:
+    """Return our command for each event that has one."""
+    hooks = object_at(tree, "hooks")
+    groups = [(name, group) for name in hooks for group in objects_at(hooks, name)]
+    return {name: hook["command"] for name, group in groups for hook in objects_at(group, "hooks") if is_our_hook(hook)}
+
+
+def without_our_hooks(tree: Json) -> Json:
+    """Return the settings less our entries, and less any list that only they filled."""
+    hooks = dict(object_at(tree, "hooks"))
+    for name in our_hooks(tree):
+        groups = []
+        for group in hooks[name]:
+            if isinstance(group, dict) and any(map(is_our_hook, objects_at(group, "hooks"))):
+                others = [hook for hook in group["hooks"] if not is_our_hook(hook)]
+                groups += [{**group, "hooks": others}] * bool(others)
+            else:
+                groups.append(group)
+        hooks[name] = groups
+        if not groups:
+            del hooks[name]
+    if not our_hooks(tree):
+        return tree
+    return {key: hooks if key == "hooks" else value for key, value in tree.items() if key != "hooks" or hooks}
+
+
+def with_our_hooks(tree: Json, command: str) -> Json:
+    entries, present = hook_entries(command), object_at(tree, "hooks")
+    if our_hooks(tree).keys() == entries.keys() and all(
+        [group for group in objects_at(present, name) if any(map(is_our_hook, objects_at(group, "hooks")))] == groups
+        for name, groups in entries.items()
+    ):
+        return tree
+    hooks = dict(object_at(without_our_hooks(tree), "hooks"))
+    for name, groups in entries.items():
+        hooks[name] = [*(hooks.get(name) or ()), *groups]
+    return {**tree, "hooks": hooks}
+
+
+def in_style_of(original: bytes, tree: Json) -> bytes:
+    """Write JSON with the indentation, line endings and byte-order mark of the file that it replaces."""
+    indent = re.search(r'\n([ \t]+)"', decode_saved(original))
+    text = json.dumps(tree, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
+    text = BOM * original.startswith(encode(BOM)) + text.replace("\n", "\r\n" if b"\r\n" in original else "\n")
+    return text.encode("utf-8", "backslashreplace")
+
+
+# == Installer: commands ===============================================================================================
+
+
+class Site:
+    """Where a copy is installed: the user's Claude Code folder, or a project's."""
+
+    def __init__(self, project: str | None) -> None:
+        self.project = "" if project is None else resolve(project) or find_project(working_folder())
+        if self.project and not os.path.isdir(self.project):
+            raise Problem(f"{self.project} is not a folder", "give --project the project's top folder")
+        if not self.project and not claude_folder():
+            raise Problem("neither HOME nor CLAUDE_CONFIG_DIR is set", "set one, or use --project")
+        self.folder = os.path.join(self.project, ".claude") if self.project else os.path.abspath(claude_folder())
+        self.module = os.path.join(self.folder, "hooks", MODULE_NAME)
+        self.settings = os.path.join(self.folder, "settings.json")
+        # Backups lie beside the user's settings, but would only litter a repository.
+        stem = state_path("backups", digest(self.project)[:12], "settings.json") if self.project else self.settings
+        self.backup_stem = stem + ".agentdoc-backup"
+
+    def command(self) -> str:
+        return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
+
+    def target(self, path: str) -> str:
+        """Follow symlinks, so that one stays a symlink, but never out of a project, which may be a stranger's."""
+        real = resolve(path)
+        if self.project and not inside(real, self.project):
+            raise Refusal(f"{path} leads out of the project, to {real}", "replace the symlink with a real path")
+        return real
+
+    def put(self, path: str, data: bytes | None, mode: int = 0) -> list[Change]:
+        """Plan to make `path` hold `data`, or to remove it. There is nothing to do if that is so already."""
+        real = self.target(path)
+        before = require_file(real, MAX_PAYLOAD_BYTES)
+        after = ABSENT if data is None else Content("file", data, before.mode or mode)
+        return [Change(real, before, after)] if before != after else []
+
+    def read_settings(self) -> tuple[bytes, Json]:
+        data = require_file(self.settings, MAX_SETTINGS_BYTES * 16).data
+        try:
+            if as_text(data) is None:
+                raise Problem(f"{self.settings} is not saved as UTF-8")
+            tree = load_json(self.settings, decode_saved(data))
+        except Problem as problem:
+            raise Refusal(str(problem), "nothing was changed; mend the file and run this again") from None
+        hooks = tree.get("hooks") or {}
+        if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name) or [], list) for name in HANDLERS):
+            raise Refusal(f'"hooks" in {self.settings} must map each event to a list', "nothing was changed")
+        return data, tree
+
+    def backups(self) -> list[str]:
+        folder, stem = os.path.split(self.backup_stem)
+        return [os.path.join(folder, name) for name in list_folder(folder) if name.startswith(stem)]
+
+    def back_up(self, data: bytes) -> None:
+        if not any(read_file(path, len(data))[:2] == ("file", data) for path in self.backups()):
+            path = f"{self.backup_stem}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(data)[:4]}"
+            write_private(path, data)
+            say(f"Saved the old settings as {path}")
+
+
+def carry_out(site: Site, changes: Sequence[Change], dry_run: bool) -> None:
+    for path, before, _, _ in changes:
+        if path == resolve(site.settings) and before.kind == "file" and not dry_run:
+            site.back_up(before.data)
+    if not dry_run:
+        write_changes(changes)
+    for path, before, after, _ in changes:
+        verb = "remove" if after == ABSENT else "create" if before == ABSENT else "update"
+        say(f"Would {verb} {path}" if dry_run else f"{verb.capitalize()}d {path}")
+
+
+def command_install(options: Namespace) -> int:
+    site = Site(options.project)
+    data, tree = site.read_settings()
+    changes = site.put(site.module, require_file(__file__, MAX_PAYLOAD_BYTES).data, REGULAR | 0o755)
+    registered = with_our_hooks(tree, site.command())
+    if registered != tree:
+        changes += site.put(site.settings, in_style_of(data, registered))
+    carry_out(site, changes, options.dry_run)
+    if not options.dry_run:
+        fault = try_sample_edit(site.command(), site.project)
+        if fault:
+            raise Problem(f"installed, but {fault}", f"run {own_command(site.module)} doctor")
+        say("A sample edit went through the registered command. New Claude Code sessions will use it.")
+        say(f"\nTo see what the agent changes, run this in your project:\n\n  {own_command(site.module)} log")
+    return 0
+
+
+def restored_settings(site: Site, data: bytes, tree: Json) -> bytes | None:
+    """Return the settings without us: the very bytes from before the install, if nothing else has changed."""
+    for path in reversed(site.backups()):
+        earlier = read_file(path, MAX_PAYLOAD_BYTES).data
+        was = parse_object(earlier if earlier.strip() else b"{}")
+        if was is not None and not our_hooks(was) and with_our_hooks(was, "") == with_our_hooks(tree, ""):
+            return earlier
+    remaining = without_our_hooks(tree)
+    return in_style_of(data, remaining) if remaining or os.path.islink(site.settings) else None
+
+
+def command_uninstall(options: Namespace) -> int:
+    site = Site(options.project)
+    data, tree = site.read_settings()
+    changes = site.put(site.settings, restored_settings(site, data, tree)) if our_hooks(tree) else []
+    for path in [site.module]:
+        # A link is removed, not what it points to, which may be someone's checkout.
+        path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
+        changes += [Change(path, read_file(path, follow=False), ABSENT)] * os.path.lexists(path)
+    carry_out(site, changes, options.dry_run)
+    if not options.dry_run:
+        for path, _, after, _ in changes:
+            while after == ABSENT and inside(path := os.path.dirname(path), resolve(site.folder)):
+                attempt(os.rmdir, path)
+    say("Recorded changes are kept; `purge` deletes them." if changes else f"Nothing is installed in {site.folder}.")
+    return 0
+
+
+def try_sample_edit(command: str, project: str) -> str:
+    """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as scratch, TimeLimit(60):
+        scratch = resolve(scratch)
+        path = os.path.join(scratch, "sample.txt")
+        env = {**os.environ, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
+        env.update(AGENTDOC_DISABLE="", CLAUDE_PROJECT_DIR=project or scratch)
+        call = {"session_id": "sample", "cwd": scratch, "tool_name": "Edit", "tool_use_id": "sample"}
+        arguments = {"file_path": path, "old_string": "before", "new_string": "after"}
+        for name, text in (("SessionStart", b""), ("PreToolUse", b"before\n"), ("PostToolUse", b"after\n")):
+            write_private(path, text)
+            payload = {"hook_event_name": name, **call, "tool_input": arguments}
+            status = Job(["sh", "-c", command], env, json.dumps(payload).encode()).finish()[0]
+            if status:
+                return f"the registered command exited with {status} on {name}"
+        if not list_folder(scratch + "/state/agentdoc/sessions"):
+            return "the registered command did not run: its Python or its file is missing or broken"
+        history = History(scratch, scratch + "/state/agentdoc/events.jsonl", scratch + "/cache/agentdoc")
+        recorded = [history.card(entry).total("+") for entry in history.entries()] == [1]
+        return "" if recorded or not history.settings.is_on("record") else "the sample edit was not recorded"
+
+
+# == Doctor ============================================================================================================
+
+
+class Finding(Record):
+    name: str
+    ok: bool
+    detail: str
+
+
+def examine_site(site: Site) -> Iterator[Finding]:
+    name, again = ("project hooks", "install --project") if site.project else ("user hooks", "install")
+    try:
+        tree = site.read_settings()[1]
+    except Problem as problem:
+        yield Finding(name, False, str(problem))
+        return
+    commands = our_hooks(tree)
+    if not commands:
+        return
+    missing = [event for event in hook_entries("") if event not in commands]
+    same = read_file(site.module).data == read_file(__file__).data
+    if missing:
+        yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
+    elif tree.get("disableAllHooks") is True:
+        yield Finding(name, False, f"disableAllHooks is set in {site.settings}")
+    elif site.project and not os.path.isfile(site.module):
+        yield Finding(name, False, f"{site.module} is missing; run {again}")
+    elif site.project and not (same and commands["PreToolUse"] == site.command()):
+        # A clone's command is a stranger's program until the person runs it themselves.
+        yield Finding(name, True, f"registered, but not tried: it differs from this copy; {again} updates it")
+    else:
+        faults = [try_sample_edit(command, site.project) for command in {commands[event] for event in TOOL_EVENTS}]
+        fault = next(filter(None, faults), "")
+        yield Finding(name, not fault, f"{fault}; run {again}" if fault else f"working, in {site.settings}")
+
+
+def examine_store() -> Iterator[Finding]:
+    for name, folder in (("snapshots", cache_path()), ("state", state_path())):
+        existing = folder
+        while not os.path.lexists(existing):
+            existing = os.path.dirname(existing)
+        probe = temporary_beside(os.path.join(existing, "probe"))
+        writable = attempt(write_private, probe, b"probe") and attempt(os.unlink, probe)
+        yield Finding(
+            name, writable, f"{stored_bytes(folder) / MB:.1f} MB in {folder}" + ": not writable" * (not writable)
+        )
+    sessions = [file for file in files_in(state_path("sessions")) if file[2].endswith(".json")]
+    when, _, path = max(sessions, default=(0, 0, ""))
+    moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when / 1e9))
+    yield Finding("last event", True, f"{moment} {field(read_state(path), 'last', '')}" if when else "none yet")
+    errors = decode(read_file(state_path("errors.log")).data).splitlines()
+    yield Finding("last error", True, errors[-1] if errors else "none")
+
+
+def command_doctor(options: Namespace) -> int:
+    project = find_project(working_folder())
+    sites = [Site(None)] if claude_folder() else []
+    sites += [Site(project)] if resolve(os.path.join(project, ".claude")) != resolve(claude_folder()) else []
+    findings = [finding for site in sites for finding in examine_site(site)]
+    findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
+    if os.environ.get("AGENTDOC_DISABLE"):
+        findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
+    settings = load_settings(project)
+    findings += [Finding("settings", False, fault) for fault in settings.errors + settings.warnings]
+    findings += [Finding(name[:-5], True, settings[name]) for name in SETTINGS if name.endswith(".mode")]
+    findings += examine_store()
+    ok = all(finding.ok for finding in findings)
+    if options.json:
+        say_json({"ok": ok, "version": __version__, "checks": [finding._asdict() for finding in findings]})
+    else:
+        say(f"agentdoc_hooks {__version__}, Python {sys.version.split()[0]}")
+        for name, fine, detail in findings:
+            say_lines([[("ok   ", "+") if fine else ("FAIL ", "-"), (f"{name:15}", "title"), (visible(detail), "")]])
+    return 0 if ok else 1
+
+
+# == Command line ======================================================================================================
+
+
+class Command(Record):
+    run: Callable[[Namespace], int]
+    summary: str
+    example: str
+    options: Sequence[tuple[str, str]] = ()  # Each as its usage would show it, with its help.
+
+
+FILTERS = (
+    ("[PATH]", "only this file or folder"),
+    ("--all", "every session that is kept, not only the current one"),
+    ("--session S", "only the session whose id starts or ends with S"),
+    ("--agent A", "only this type or id of agent; `main` is the main one"),
+    ("--json", "one JSON object a line"),
+    ("--stat", "one line a change, without the diff"),
+    ("--side-by-side", "old and new in two columns"),
+    ("--spool FILE", "read this spool instead, such as diffier's events.jsonl"),
+    ("--snapshots DIR", "read this snapshot folder instead"),
+)
+SITE = (("--project [DIR]", "in a project's .claude folder, not your own"), ("--dry-run", "only say what would change"))
+
+COMMANDS = {
+    "install": Command(command_install, "Register the hooks with Claude Code, or upgrade them.", "--project", SITE),
+    "uninstall": Command(command_uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", SITE),
+    "doctor": Command(command_doctor, "Check that everything works.", "--json", [("--json", "one JSON object")]),
+    "log": Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", FILTERS),
+    "purge": Command(command_purge, "Delete all stored data.", "--yes", [("--yes", "do not ask")]),
+}
+OPTION_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float}
+
+
+def command_parser(name: str) -> ArgumentParser:
+    import argparse
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:  # argparse would exit 2, which to Claude Code means "block".
+            raise Refusal(message, f"see `{self.prog} --help`", "usage")
+
+    _, summary, example, options = COMMANDS[name]
+    prog = f"{program_name()} {name}"
+    parser = Parser(prog, description=summary, epilog=f"example: {prog} {example}", allow_abbrev=False)
+    parser.set_defaults(command=name)
+    for usage, text in options:
+        flag, _, value = usage.partition(" ")
+        if not flag.startswith("--"):
+            word = flag.strip("[]")
+            parser.add_argument(word.lower(), metavar=word, nargs="?" if word != flag else None, default="", help=text)
+        elif not value:
+            parser.add_argument(flag, action="store_true", help=text)
+        elif value.startswith("["):
+            parser.add_argument(flag, metavar=value.strip("[]"), nargs="?", const="", help=text)
+        elif value in OPTION_TYPES:
+            parser.add_argument(flag, metavar=value, type=OPTION_TYPES[value], help=text)
+        else:
+            parser.add_argument(flag, metavar=value, default="", help=text)
+    return parser
+
+
+def program_name() -> str:
+    return "agentdoc-hooks" if os.path.basename(sys.argv[0]).startswith("agentdoc-hooks") else MODULE_NAME
+
+
+def overview() -> str:
+    commands = "\n".join(f"  {name:11}{command.summary}" for name, command in COMMANDS.items())
+    return (
+        f"usage: {program_name()} COMMAND [--help]\n\nSee, undo and bound what Claude Code does to your files.\n\n"
+        f"{commands}\n\nWith an event's name in place of a command, it is the hook, and reads the payload on stdin.\n"
+        f"Exit status: 0 done, 1 refused or wrong usage, 3 could not run.\n\nexample: {program_name()} log --stat"
+    )
+
+
+def run_command(name: str, arguments: Sequence[str]) -> int:
+    """Run a command for a person: a failure is one line with its cause and an exit status, never a traceback."""
+    failure: Problem
+    try:
+        options = command_parser(name).parse_args(arguments)
+        if getattr(options, "path", ""):
+            options.path = resolve(options.path, working_folder())
+        status = COMMANDS[name].run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except KeyboardInterrupt:
+        return 1
+    except Problem as problem:
+        failure = problem
+    except OutOfTime as error:
+        failure = Problem(str(error), code="timeout")
+    except OSError as error:
+        failure = Problem(f"{error.filename2 or error.filename or name}: {error.strerror or error}", code="io")
+    except Exception as error:
+        log_fault(name, error)
+        failure = Problem(
+            f"internal error: {error!r}", f"please report it, with the output of `{own_command()} doctor`"
+        )
+    if "--json" in arguments:
+        say_json({"success": False, "error": str(failure), "code": failure.code})
+    say(f"agentdoc: {failure}", aside=True)
+    return failure.status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command or handle an event, and return the exit status."""
+    word, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # No file of ours may take a closed stream's number.
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    if argv is None and os.name == "posix" and sys.getfilesystemencoding() != "utf-8":
+        # Paths arrive as UTF-8 whatever the locale says, and only a fresh start can tell Python so.
+        attempt(os.execv, sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", __file__, *sys.argv[1:]])
+    if word == "hook" or event_named(word) or not (word or os.isatty(0)):
+        if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
+            reset_launcher_cache()
+        handle_event(event_named(word))
+        return 0
+    sys.stdin, sys.stdout, sys.stderr = (s or open(os.devnull, "r+") for s in (sys.stdin, sys.stdout, sys.stderr))
+    for stream in (sys.stdout, sys.stderr):
+        getattr(stream, "reconfigure", dict)(encoding="utf-8", errors="surrogateescape")
+    if word in COMMANDS:
+        return run_command(word, rest)
+    if word in ("", "-h", "--help", "help", "--version"):
+        say(f"agentdoc_hooks {__version__}" if word == "--version" else overview())
+        return 0
+    if handle_event(""):
+        return 0
+    say(f"agentdoc: unknown command {word}{suggestion(word, COMMANDS)}; see `{program_name()} --help`", aside=True)
+    return 1
+
+
+def reset_launcher_cache() -> None:
+    try:
+        for name in (BYTECODE, INTERPRETER):
+            remove_tree(cache_path(name))
+    except Problem:
+        return
+
+
+if __name__ == "__main__":
+    sys.exit(main())

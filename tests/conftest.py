@@ -1,0 +1,54 @@
+import os
+
+import client as real_client
+import pytest
+from sandbox import Sandbox
+
+
+@pytest.fixture(scope="session")
+def bytecode(tmp_path_factory):
+    return tmp_path_factory.mktemp("bytecode")
+
+
+@pytest.fixture(autouse=True)
+def no_real_home(monkeypatch, tmp_path_factory):
+    """Even a function that is called directly must not find the real user's files."""
+    monkeypatch.setenv("HOME", str(tmp_path_factory.getbasetemp() / "unused-home"))
+    for name in list(os.environ):
+        if name.startswith(("XDG_", "CLAUDE", "AGENTDOC_", "ANTHROPIC_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def box(tmp_path, bytecode):
+    """A sandbox. A fault that the product swallowed fails the test."""
+    sandbox = Sandbox(tmp_path / "box", bytecode)
+    yield sandbox
+    assert sandbox.errors() == ""
+
+
+@pytest.fixture
+def rough_box(tmp_path, bytecode):
+    """A sandbox in which faults are expected."""
+    return Sandbox(tmp_path / "box", bytecode)
+
+
+@pytest.fixture(scope="session")
+def client_binary():
+    try:
+        return real_client.install()
+    except real_client.Unavailable as reason:
+        return (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+
+
+@pytest.fixture
+def client(box, client_binary):
+    """The real client, in a sandbox where the hooks are installed."""
+    box.run("install")
+    return real_client.Client(box, client_binary)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "client_binary" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.client)

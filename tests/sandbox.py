@@ -1,0 +1,188 @@
+"""A scratch HOME and project, and the product run inside them with an otherwise empty environment."""
+
+import copy
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+MODULE = ROOT / "agentdoc_hooks.py"
+PYTHON = os.path.realpath(sys.executable)
+# One payload of each kind, as Claude Code 2.1.358 sent it. test_client_record.py checks that it still does.
+PAYLOADS = json.loads((ROOT / "tests" / "payloads.json").read_text(encoding="utf-8"))
+# Imports the module, so that its bytecode is cached between tests, and runs a test's prelude before `main`.
+RUNNER = """
+import json, os, sys
+sys.path.insert(0, sys.argv.pop(1)); sys.pycache_prefix = sys.argv.pop(1)
+import agentdoc_hooks as hooks
+sys.pycache_prefix = None
+exec(sys.argv.pop(1))
+sys.exit(hooks.main())
+"""
+
+
+class Sandbox:
+    def __init__(self, root, bytecode):
+        self.root, self.bytecode = root.resolve(), bytecode
+        self.home, self.project = self.root / "home", self.root / "project"
+        self.claude = self.home / ".claude"
+        self.state, self.cache = self.home / ".local/state/agentdoc", self.home / ".cache/agentdoc"
+        self.spool = self.state / "events.jsonl"
+        for folder in (self.home, self.project, self.root / "tmp"):
+            folder.mkdir(parents=True)
+        self.env = {
+            "HOME": str(self.home),
+            "PATH": f"{os.path.dirname(PYTHON)}:/usr/local/bin:/usr/bin:/bin",
+            "TMPDIR": str(self.root / "tmp"),
+            "LANG": "C.UTF-8",
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        self.session, self.turn = "session-1", "turn-0"
+        self.numbers = itertools.count(1)
+
+    # Files
+
+    def write(self, name, content):
+        path = self.project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    def read(self, name):
+        return (self.project / name).read_bytes().decode()
+
+    def tree(self):
+        """Every file in the project, with its bytes and mode."""
+        paths = [path for path in self.project.rglob("*") if ".git" not in path.parts and path.is_file()]
+        return {str(path.relative_to(self.project)): (path.read_bytes(), path.stat().st_mode) for path in paths}
+
+    def configure(self, where="user", **parts):
+        self.write((self.claude if where == "user" else self.project / ".claude") / "agentdoc.json", json.dumps(parts))
+
+    def stored(self):
+        """Everything that the product has stored, as one run of bytes."""
+        paths = [path for folder in (self.state, self.cache) for path in folder.rglob("*") if path.is_file()]
+        return b"\n".join(path.read_bytes() for path in paths if ".bytecode" not in path.parts)
+
+    def records(self):
+        return [json.loads(line) for line in self.spool.read_bytes().splitlines()]
+
+    def errors(self):
+        log = self.state / "errors.log"
+        return log.read_text(encoding="utf-8") if log.exists() else ""
+
+    # Programs
+
+    def spawn(self, argv, stdin=b"", env=None, cwd=None, **options):
+        env = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
+        stdin = stdin if isinstance(stdin, bytes) else stdin.encode()
+        done = subprocess.run(
+            argv, input=stdin, env=env, cwd=cwd or self.project, capture_output=True, timeout=120, **options
+        )
+        done.out, done.err = (data.decode("utf-8", "replace") for data in (done.stdout, done.stderr))
+        return done
+
+    def argv(self, *arguments, prelude=""):
+        return [PYTHON, "-I", "-S", "-c", RUNNER, str(ROOT), str(self.bytecode), prelude, *map(str, arguments)]
+
+    def run(self, *arguments, status=0, prelude="", **options):
+        done = self.spawn(self.argv(*arguments, prelude=prelude), **options)
+        assert status is None or done.returncode == status, done.out + done.err
+        assert "Traceback" not in done.err and "internal error" not in done.err, done.err
+        return done
+
+    def git(self, *arguments, **options):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]
+        done = self.spawn(["git", *identity, *map(str, arguments)], **options)
+        assert done.returncode == 0, done.err
+        return done.out
+
+    def commit(self, files=None):
+        if not (self.project / ".git").exists():
+            self.git("init", "-q", "-b", "main")
+        for name, content in (files or {}).items():
+            self.write(name, content)
+        self.git("add", "-A")
+        self.git("commit", "-q", "--allow-empty", "-m", "commit")
+
+    def log(self, *arguments, **options):
+        return [json.loads(line) for line in self.run("log", "--json", *arguments, **options).out.splitlines()]
+
+    def registered(self, folder=None):
+        settings = json.loads(((folder or self.claude) / "settings.json").read_text(encoding="utf-8-sig"))
+        return settings["hooks"]["PreToolUse"][-1]["hooks"][0]["command"]
+
+    # Events
+
+    def payload(self, name, tool=None, **fields):
+        real = PAYLOADS.get(f"{name} {tool}") or PAYLOADS.get(name) or PAYLOADS[f"{name} Bash"]
+        payload = copy.deepcopy(real)
+        payload.update(session_id=self.session, cwd=str(self.project), transcript_path=str(self.root / "chat.jsonl"))
+        payload.update({"prompt_id": self.turn} if "prompt_id" in real else {})
+        return {**payload, **({"tool_name": tool} if tool else {}), **fields}
+
+    def send(self, name, tool=None, env=None, prelude="", **fields):
+        """Deliver one event, and return the reply with its `hookSpecificOutput` flattened into it."""
+        stdin = json.dumps(self.payload(name, tool, **fields))
+        done = self.run(name, stdin=stdin, env=env, prelude=prelude)
+        assert done.err == ""
+        reply = json.loads(done.out) if done.out else {}
+        return {**reply.pop("hookSpecificOutput", {}), **reply}
+
+    def prompt(self, text="go"):
+        self.turn = f"turn-{next(self.numbers)}"
+        return self.send("UserPromptSubmit", prompt=text)
+
+    def begin(self, tool, arguments, **fields):
+        call = Call(self, tool, {"tool_use_id": f"toolu_{next(self.numbers)}", "tool_input": arguments, **fields})
+        call.reply = self.send("PreToolUse", tool, **call.fields)
+        return call
+
+    def tool_write(self, name, content, **fields):
+        path = self.project / name
+        text = content if isinstance(content, str) else "binary"
+        call = self.begin("Write", {"file_path": str(path), "content": text}, **fields)
+        response = {"type": "update" if path.exists() else "create", "filePath": str(path), "content": text}
+        self.write(name, content)
+        return call.end(response)
+
+    def tool_edit(self, name, old, new, **fields):
+        path, original = self.project / name, self.read(name)
+        call = self.begin("Edit", {"file_path": str(path), "old_string": old, "new_string": new}, **fields)
+        assert old in original
+        self.write(name, original.replace(old, new, 1))
+        return call.end({"filePath": str(path), "oldString": old, "newString": new, "originalFile": original})
+
+    def tool_bash(self, command, **fields):
+        call = self.begin("Bash", {"command": command}, **fields)
+        status = self.spawn(["bash", "-c", command], env={"CLAUDE_CODE_SESSION_ID": self.session}).returncode
+        return call.fail(f"Exit code {status}") if status else call.end({"stdout": "", "interrupted": False})
+
+
+class Call:
+    """A tool call whose PreToolUse has been sent."""
+
+    def __init__(self, box, tool, fields):
+        self.box, self.tool, self.fields, self.id = box, tool, fields, fields["tool_use_id"]
+        self.reply = self.result = None
+
+    def end(self, response=None):
+        self.result = self.box.send("PostToolUse", self.tool, **self.fields, tool_response=response or {})
+        return self
+
+    def fail(self, error):
+        self.result = self.box.send("PostToolUseFailure", self.tool, **self.fields, error=error)
+        return self
+
+    def batch(self, response="done"):
+        own = {key: self.fields[key] for key in ("tool_input", "tool_use_id")}
+        agent = {key: value for key, value in self.fields.items() if key.startswith("agent_")}
+        calls = [{"tool_name": self.tool, **own, "tool_response": response}]
+        return self.box.send("PostToolBatch", tool_calls=calls, **agent)
+
+
+def changed_lines(card):
+    return [line for line in (card["diff"] or "").split("\n")[2:] if line[:1] in ("+", "-")]

@@ -1,0 +1,78 @@
+"""The module keeps the shape that makes it quick to start and easy to read."""
+
+import ast
+import pickle
+import re
+import symtable
+
+import pytest
+from sandbox import MODULE
+
+import agentdoc_hooks as hooks
+
+SOURCE = MODULE.read_text(encoding="utf-8")
+TREE = ast.parse(SOURCE)
+PARTS = re.split(r"(?m)^# == (.*?) =+$", SOURCE)
+SECTIONS = dict(zip(["Preamble", *PARTS[1::2]], PARTS[::2]))
+
+
+def defined(source):
+    symbols = symtable.symtable(source, "section", "exec").get_symbols()
+    return {s.get_name() for s in symbols if s.is_assigned() or s.is_imported() or s.is_namespace()}
+
+
+def used(source):
+    def walk(table):
+        yield from (s.get_name() for s in table.get_symbols() if s.is_referenced() and s.is_global())
+        for child in table.get_children():
+            yield from walk(child)
+
+    return set(walk(symtable.symtable(source, "section", "exec")))
+
+
+def test_a_section_uses_only_those_above_it():
+    titles = list(SECTIONS)
+    for number, title in enumerate(titles):
+        below = set().union(*(defined(SECTIONS[later]) for later in titles[number + 1 :]))
+        assert used(SECTIONS[title]) & below == set(), title
+
+
+def test_nothing_is_defined_twice_or_unused():
+    names = [getattr(node, "name", None) or getattr(node, "targets", [node])[0] for node in TREE.body]
+    names = [name if isinstance(name, str) else name.id for name in names if isinstance(name, (str, ast.Name))]
+    assert len(names) == len(set(names))
+    needed = set().union(*map(used, SECTIONS.values()), hooks.__all__, ["__all__", "USER_MODULE"])
+    assert set(names) - needed == set()
+
+
+def test_the_docstring_maps_the_sections():
+    listing = hooks.__doc__.partition("line numbers.")[2]
+    titles = [title.strip() for line in listing.splitlines() for title in line[18:].split("|")]
+    assert list(filter(None, titles)) == list(SECTIONS)[1:]
+
+
+def test_sections_and_functions_stay_small():
+    assert [title for title, source in SECTIONS.items() if source.count("\n") > 500] == []
+    functions = [node for node in ast.walk(TREE) if isinstance(node, ast.FunctionDef)]
+    assert [node.name for node in functions if node.end_lineno - node.lineno > 50] == []
+
+
+def test_the_imports_at_the_top():
+    imports = [alias.name for node in TREE.body if isinstance(node, ast.Import) for alias in node.names]
+    assert imports == ["json", "os", "re", "sys", "time"]
+
+
+@pytest.mark.parametrize("command", hooks.COMMANDS)
+def test_every_command_has_help_with_an_example(box, command):
+    assert f"example: agentdoc_hooks.py {command}" in box.run(command, "--help").out
+    assert f"  {command} " in box.run("--help").out
+
+
+def test_a_record_behaves_as_a_named_tuple():
+    content = hooks.Content("file", mode=1)
+    assert content == ("file", b"", 1) == pickle.loads(pickle.dumps(content)) == hooks.Content._make(content)
+    assert content._replace(data=b"x")._asdict() == {"kind": "file", "data": b"x", "mode": 1}
+    assert repr(content) == "Content(kind='file', data=b'', mode=1)"
+    for values, named in [((), {}), ((1, 2, 3, 4), {}), ((1,), {"kind": 1}), ((1,), {"other": 1})]:
+        with pytest.raises(TypeError):
+            hooks.Content(*values, **named)
