@@ -11,11 +11,13 @@ settings, and everything stored on disk. The rest is internal.
 A section uses only those above it; `grep '^# == '` prints them with their line numbers.
 
     Basics        Errors and limits | Text | Files | Locks | Programs and git | Settings
-    Pure logic    Line diff | Globs | Secrets | Tool calls | Cards | Card layout
+    Pure logic    Line diff | Globs | Secrets | Tool calls | Patches: reading | Patches: comparing lines |
+                  Patches: searching | Patches: placing | Patches: applying | Patches: repairing an Edit | Cards
+                  | Card layout
     Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Events
-    The parts     Record: file tools | Record: turns and sessions
-    Edges         Dispatch | Terminal | Commands: history | Installer: what is registered | Installer: commands
-                  | Doctor | Command line
+    The parts     Record: file tools | Record: turns and sessions | Patch: failed Edits
+    Edges         Dispatch | Terminal | Commands: history | Commands: apply | Installer: what is registered |
+                  Installer: the bridge | Installer: commands | Doctor | Command line
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ import sys
 import time
 
 __version__ = "0.1.0"
-__all__: list[str] = []
+__all__ = ["DiffResult", "apply_diff", "get_tool_description"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -742,6 +744,7 @@ SETTINGS = {
     "record.not_secrets": Setting([], "globs", user_only=True),
     "record.keep_days": Setting(2, "count", user_only=True),
     "record.max_megabytes": Setting(1024, "count", user_only=True),
+    "patch.mode": Setting("repair", ("repair", "hint", "off")),
 }
 
 
@@ -849,6 +852,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
     close = difflib.get_close_matches(word[:100], list(known), 1)
     return f" (did you mean {close[0]}?)" if close else ""
+
+
+def is_disabled() -> bool:
+    return os.environ.get("AGENTDOC_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
 def user_settings_path() -> str:
@@ -1026,6 +1033,10 @@ def diff_hunks(old: Sequence[str], new: Sequence[str], context: int = 3) -> list
     if hunks:
         hunks[-1] += unchanged(done, min(done + context, len(old)))
     return hunks
+
+
+def total(hunks: Iterable[Sequence[Row]], tag: str) -> int:
+    return sum(row[0] == tag for hunk in hunks for row in hunk)
 
 
 def hunk_header(hunk: Sequence[Row]) -> str:
@@ -1245,6 +1256,1478 @@ def notebook_source(text: str) -> str | None:
     return "".join(parts)
 
 
+# == Patches: reading ==================================================================================================
+
+MAX_PATCH_BYTES = 32 * MB  # For the patch, and for each file that it changes.
+HUNK_NUMBERS = r"@@+ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d{1,9}(?:,(\d{1,9}))?"
+SEARCH_MARK = r"(?i)(<{5,9}|-{5,9}) ?SEARCH>?\s*"
+REPLACE_MARK = r"(?i)(?:>{5,9}|\+{5,9}) ?REPLACE\s*"
+PATCH_ACTION = r"(?i)\*\*\* (Add File:|Update File:|Delete File:|Move to:|End of File|Begin Patch|End Patch)(.*)"
+
+
+class PatchError(Refusal):
+    """Why a patch is refused. `quote` is the part of the explanation that shows the file's own text."""
+
+    def __init__(self, code: str, what: str, fix: str, quote: str = "", **details: object) -> None:
+        super().__init__(what, fix, code)
+        self.what, self.fix, self.quote, self.details = what, fix, quote, details
+
+    def explain(self, quoting: bool = True) -> str:
+        return "\n".join(filter(None, [self.what + ".", self.quote * quoting, self.fix]))
+
+
+def malformed(what: str) -> PatchError:
+    return PatchError("malformed", what, "Send the whole patch again, in the form that `apply --describe` gives.")
+
+
+class Hunk(Record):
+    """One change in the form that every dialect is read into."""
+
+    lines: Sequence[tuple[str, str]]  # Each with its tag: " ", "-", "+", or "=" for what may divide a block.
+    hint: int | None = None  # How many lines the patch says come before it.
+    scopes: Sequence[str] = ()  # Lines, such as `class A:`, that it is said to lie under.
+    counts: tuple[int, int] | None = None  # The old and new lengths that its header claims.
+    unended: str = ""  # The tags of the lines marked as having no final newline.
+    at_end: bool = False
+    block: bool = False  # It came as SEARCH and REPLACE, so its tags are ours to derive.
+
+    def side(self, other_tag: str) -> list[str]:
+        return [text for tag, text in self.lines if tag != other_tag]
+
+    @property
+    def old(self) -> list[str]:
+        return self.side("+")
+
+    @property
+    def new(self) -> list[str]:
+        return self.side("-")
+
+    @property
+    def counts_are_right(self) -> bool:
+        return self.counts == (len(self.old), len(self.new))
+
+
+class FilePatch:
+    """The hunks for one file, and what else is to happen to it. A name is "" where the patch gives none."""
+
+    def __init__(self, old: str = "", new: str = "", action: str = "update") -> None:
+        self.old, self.new, self.action = old, new, action  # Or "create", "delete", "rename", "copy".
+        self.hunks: list[Hunk] = []
+        self.mode = 0
+        self.unseen = False  # A deletion that does not list what it deletes.
+
+
+def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
+    """Read a patch, whatever prose or fence surrounds it, and say which dialect it was read in."""
+    lines = diff.removeprefix(BOM).split("\n")
+    # The first marker decides, because a later one may be content. It also shows what happened to the whole patch.
+    marks = {"multi-search-replace": SEARCH_MARK + "$", "begin-patch": PATCH_ACTION, "new-unified": "@@|diff --git "}
+    found = ((name, line) for line in lines for name, mark in marks.items() if re.match(mark, line.lstrip(" \t")))
+    dialect, first = next(found, ("new-unified", lines[0].lstrip()))
+    if first.endswith("\r"):
+        lines = [line.removesuffix("\r") for line in lines]
+    if indent := indent_of(first):
+        lines = [line.removeprefix(indent) for line in lines]
+    if not lines[-1]:
+        lines.pop()
+    dialect = dialect if strategy == "auto" else strategy
+    read = {"multi-search-replace": read_blocks, "begin-patch": read_begin_patch}.get(dialect, read_unified)
+    patches = [patch for patch in read(lines) if patch.hunks or patch.action != "update" or patch.mode]
+    if not patches:
+        raise malformed("The patch holds no change" + (f" in the {strategy} format" if strategy != "auto" else ""))
+    return dialect, patches
+
+
+def indent_of(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t\xa0"))]
+
+
+def is_file_header(lines: Sequence[str], at: int) -> bool:
+    return at + 1 < len(lines) and lines[at].startswith("--- ") and lines[at + 1].startswith("+++ ")
+
+
+def read_unified(lines: Sequence[str]) -> list[FilePatch]:
+    patches, at = [FilePatch()], 0
+    begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)
+    named_by_git = False
+    while at < len(lines):
+        line, patch = lines[at], patches[-1]
+        if line.startswith("diff --git "):
+            patches.append(FilePatch(*git_names(line[11:])))
+            named_by_git = True
+        elif is_file_header(lines, at):
+            if not named_by_git:
+                patches.append(FilePatch())
+            name_files(patches[-1], file_name(line[4:]), file_name(lines[at + 1][4:]))
+            at, named_by_git, begun = at + 1, False, True
+        elif line.startswith(("GIT binary patch", "Binary files ")):
+            raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
+        elif line.startswith("@@") or (begun and starts_bare_hunk(lines, at)):
+            hunk, at = read_hunk(lines, at)
+            patch.hunks += [hunk] * (hunk.old != hunk.new or bool(hunk.unended.strip()))
+            named_by_git, begun = False, True
+            continue
+        elif named_by_git:
+            read_git_header(patch, line)
+        at += 1
+    return patches
+
+
+def is_change(line: str) -> bool:
+    """Tell a removed or added line from a bullet, a rule or a mail signature in the prose around a patch."""
+    return line.startswith(("+", "-")) and not re.match(r"- \S|--+\s*$", line)
+
+
+def starts_bare_hunk(lines: Sequence[str], at: int) -> bool:
+    """Say whether a hunk begins here without an `@@` line. Passing over one would apply half a patch."""
+    if at and (lines[at - 1].startswith(" ") or not lines[at]):
+        return False
+    after_header = at >= 2 and is_file_header(lines, at - 2)
+    while at < len(lines) - 1 and lines[at][:1] in ("", " "):
+        at += 1
+    fits = is_change(lines[at]) or (after_header and not lines[at].startswith(("@@", "diff ", "```", "Index: ")))
+    return fits and not is_file_header(lines, at)
+
+
+def read_hunk(lines: Sequence[str], at: int) -> tuple[Hunk, int]:
+    """Read the hunk at a line, and say where it ends. Its counts only settle what the lines leave open."""
+    header = lines[at] if lines[at].startswith("@@") else ""
+    numbers, start = re.match(HUNK_NUMBERS, header), at + bool(header)
+    counts = (int(numbers[2] or 1), int(numbers[3] or 1)) if numbers else None
+    end, old, new, counted_end = start, 0, 0, None
+    while end < len(lines) and not lines[end].startswith(("@@", "```", "~~~", "diff --git ")):
+        if is_file_header(lines, end) and counts != (old + 1, new + 1):  # Else `-- a` is replaced by `++ b`.
+            if counted_end or not header or "".join(lines[end + 2 : end + 3]).startswith("@@"):
+                break
+        tag, end = lines[end][:1], end + 1
+        old, new = old + (tag not in ("+", "\\")), new + (tag not in ("-", "\\"))
+        counted_end = end if counts == (old, new) else counted_end
+    rest = lines[counted_end or end : end]
+    unrelated = not rest or rest[0] == "-- " or not "".join(rest).strip() or is_prose(next(filter(None, rest)))
+    body = lines[start:counted_end] if counted_end and unrelated and not any(map(is_change, rest)) else None
+    hunk = tagged(without_prose(lines[start:end]) if body is None else body)
+    if numbers:  # A hunk with no old lines gives the line that it follows, not the one it starts at.
+        return hunk._replace(hint=max(int(numbers[1]) - bool(hunk.old or numbers[2] != "0"), 0), counts=counts), end
+    return hunk._replace(scopes=scopes_in(header)), max(end, at + 1)
+
+
+def is_prose(line: str) -> bool:
+    return line[:1] not in " \t+-\\"
+
+
+def without_prose(body: Sequence[str]) -> Sequence[str]:
+    """Drop what follows a hunk. A line with no tag is context, if a change comes after it."""
+    last = max((at for at, line in enumerate(body) if is_change(line)), default=0)
+    end = next((at for at in range(last, len(body)) if is_prose(body[at])), len(body))
+    if end < len(body) and not re.match(r"[A-Z*#<]\S* ?\S* ?\S", body[end]):  # No sentence: code without its space.
+        end = next((at + 1 for at in range(len(body) - 1, end, -1) if body[at].startswith("-")), end)
+    while end and not body[end - 1]:
+        end -= 1
+    return body[:end]
+
+
+def tagged(body: Sequence[str]) -> Hunk:
+    lines: list[tuple[str, str]] = []
+    unended = ""
+    for line in body:
+        if line.startswith("\\ ") and lines:
+            unended += lines[-1][0]
+        else:
+            lines.append((line[0], line[1:]) if line.startswith((" ", "+", "-")) else (" ", line))
+    return Hunk(lines, unended=unended, at_end=bool(unended))
+
+
+def scopes_in(header: str) -> list[str]:
+    scope = re.sub(r"^@@+(?:[ .…\d,+-]*@@+)?", "", header).strip().removesuffix("@@").strip()
+    return [scope] if re.search(r"[^\W\d]", scope) else []
+
+
+def file_name(text: str) -> str:
+    """Read a name from a diff header: without its timestamp, and without git's quoting."""
+    quoted = re.match(r'"((?:[^"\\]|\\.)*)"', text)
+    if not quoted:
+        return re.sub(r" \d{4}-\d\d-\d\d[ T]\d\d:.*", "", text.partition("\t")[0]).strip()
+    escapes = dict(zip(b"abtnvfr", b"\a\b\t\n\v\f\r"))
+
+    def unescape(found: re.Match[bytes]) -> bytes:
+        return bytes([int(found[1], 8) if len(found[1]) == 3 else escapes.get(found[1][0], found[1][0])])
+
+    return decode(re.sub(rb"\\([0-3][0-7][0-7]|.)", unescape, encode(quoted[1])))
+
+
+def git_names(both: str) -> tuple[str, str]:
+    """Read `a/name b/name`. Where the two differ, other headers give them again, so halving will do."""
+    old, new = file_name(both[: len(both) // 2]), file_name(both[len(both) // 2 + 1 :])
+    return (old, new) if old == new else (old.partition("/")[2], new.partition("/")[2])
+
+
+def name_files(patch: FilePatch, old: str, new: str) -> None:
+    patch.action = "create" if old == "/dev/null" else "delete" if new == "/dev/null" else patch.action
+    if old.startswith(("a/", "/dev/null")) and new.startswith(("b/", "/dev/null")):
+        old, new = old.removeprefix("a/"), new.removeprefix("b/")
+    if not patch.old:
+        patch.old, patch.new = (new if old == "/dev/null" else old), (old if new == "/dev/null" else new)
+
+
+def read_git_header(patch: FilePatch, line: str) -> None:
+    if found := re.match(r"(rename|copy) (from|to) (.+)", line):
+        patch.action = found[1]
+        setattr(patch, "old" if found[2] == "from" else "new", file_name(found[3]))
+    elif found := re.match(r"(new file mode|new mode|deleted file mode|index \S+) ([0-7]{6})", line):
+        if not found[2].startswith("100"):
+            raise PatchError("unsupported", "The patch changes a symlink or a submodule", "Use git apply for it.")
+        patch.action = {"new file mode": "create", "deleted file mode": "delete"}.get(found[1], patch.action)
+        patch.mode = int(found[2], 8) if found[1].startswith("new") else patch.mode
+
+
+def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
+    patches: list[FilePatch] = []
+    body: list[str] = []
+    scopes: list[str] = []
+    opened = reading = False
+    for line in lines:
+        action = re.match(PATCH_ACTION, line)
+        word, name = (action[1].split()[0].lower(), action[2].strip()) if action else ("", "")
+        if not action and not (line.startswith("@@") and reading):
+            body += [line] * reading
+            continue
+        while body and not body[-1]:
+            body.pop()
+        if body:
+            if patches[-1].action == "create":  # A blank line has often lost its plus.
+                body = [text or "+" for text in body]
+            hunk = tagged(body)._replace(scopes=scopes, at_end=name == "" and "of file" in line.lower())
+            patches[-1].hunks += [hunk] * (hunk.old != hunk.new)
+            body, scopes = [], []
+        if not action:
+            scopes += scopes_in(line)
+        elif word in ("add", "update", "delete"):
+            patches.append(FilePatch(name, name, "create" if word == "add" else word))
+            patches[-1].unseen, opened, reading, scopes = word == "delete", True, True, []
+        elif word == "move" and patches:
+            patches[-1].new, patches[-1].action = name, "rename"
+        elif "patch" in line.lower():
+            opened, reading = word == "begin", False
+    if opened:
+        raise malformed("The patch has no `*** End Patch`, so it may have been cut short")
+    return patches
+
+
+def read_blocks(lines: Sequence[str]) -> list[FilePatch]:
+    patches = {"": FilePatch()}
+    name, start, depth = "", 0, 0
+    for at, line in enumerate(lines):
+        if re.fullmatch(SEARCH_MARK, line):
+            start, depth = (start if depth else at), depth + 1  # A block inside a block is content.
+        elif re.fullmatch(REPLACE_MARK, line):
+            if not depth:
+                raise malformed(f"Line {at + 1} of the patch closes a block that was never opened")
+            depth -= 1
+            if not depth:
+                name = name_above(lines[max(start - 3, 0) : start]) or name
+                patches.setdefault(name, FilePatch(name, name)).hunks.append(read_block(lines[start:at]))
+    if depth:
+        raise malformed(f"The block at line {start + 1} of the patch has no `>>>>>>> REPLACE`")
+    return list(patches.values())
+
+
+def name_above(lines: Sequence[str]) -> str:
+    above = [line.strip() for line in lines if line.strip() not in ("", "<diff>") and not line.startswith("```")]
+    name = re.sub(r"(?i)^(?:<path>|file:|path:|#+ )|</path>$", "", above[-1][:500] if above else "").strip("`*: ")
+    return name if re.fullmatch(r"[\w./@+-]+", name) and re.search(r"[./]\w|file$", name) else ""
+
+
+def read_block(lines: Sequence[str]) -> Hunk:
+    opener, *body = lines
+    hint, numbered = None, False
+    while body and (found := re.fullmatch(r":(start|end)_line: *(\d{0,9}).*", body[0].strip())):
+        hint = max(int(found[2]) - 1, 0) if found[1] == "start" and found[2] else hint
+        body, numbered = body[1:], True
+    if body and body[0].strip() == "-------" and (numbered or body.count(body[0]) == 1):
+        body = body[1:]
+    divider = "=" * len(opener.split()[0].upper().removesuffix("SEARCH"))
+    if divider not in map(str.rstrip, body):
+        divider = next((line.rstrip() for line in body if re.fullmatch(r"={5,9}\s*", line)), "")
+    if not divider:
+        raise malformed("A block has no `=======` between its SEARCH and its REPLACE")
+    escaped = r"^\\(?=<{7}|={7}|>{7}|-{7}|:(?:start|end)_line:)"
+    tags = ["=" if line.rstrip() == divider else " " for line in body]
+    return Hunk([(tag, re.sub(escaped, "", line)) for tag, line in zip(tags, body)], hint, block=True)
+
+
+def derived(old: Sequence[str], new: Sequence[str]) -> list[tuple[str, str]]:
+    """Tag two versions of a text, so that the lines that they share are context."""
+    rows = diff_hunks(old, new, context=len(old))
+    return [(row.tag, row.text) for row in rows[0]] if rows else [(" ", text) for text in old]
+
+
+def unnumbered(hunk: Hunk) -> Iterator[Hunk]:
+    """Yield the readings of a hunk whose old lines all start with a pasted line number, if they do."""
+    first = re.match(r" *(\d{1,9})(\t|→| ?\||:)", next(filter(str.strip, hunk.old), ""))
+    if not first:
+        return
+    for gap in [" ", ""] if first[2][-1] in "|:" else [""]:
+        prefix = re.compile(rf" *(\d{{1,9}})(?:{re.escape(first[2])}(?:{gap}|$)|\s*$)")
+        numbers = [found and int(found[1]) for found in map(prefix.match, filter(str.strip, hunk.old))]
+        known = [number for number in numbers if number is not None]
+        if known != numbers or known != sorted(set(known)):
+            continue
+        # New lines may or may not be numbered, and one that is not may start with a number of its own.
+        all_numbered = all(prefix.match(text) for text in hunk.new if text.strip())
+        near, lines = range(known[0], known[-1] + len(hunk.new) + 1), []
+        for tag, text in hunk.lines:
+            found = prefix.match(text)
+            own = not found or (
+                tag == "+" and not (int(found[1]) in near or (all_numbered and found.end() < len(text)))
+            )
+            lines.append((tag, text[found.end() :] if found and not own else text))
+        yield hunk._replace(lines=lines, hint=known[0] - 1 if hunk.hint is None else hunk.hint)
+
+
+# == Patches: comparing lines ==========================================================================================
+
+LOOK_ALIKES = {
+    **STRAIGHT_QUOTES,
+    **dict.fromkeys((0x201A, 0x201B, 0x2032), "'"),
+    **dict.fromkeys((0x201E, 0x201F, 0x2033), '"'),
+    **dict.fromkeys((*range(0x2010, 0x2016), 0x2212), "-"),
+    **dict.fromkeys((0xA0, *range(0x2002, 0x200B), 0x202F, 0x3000), " "),
+    **dict.fromkeys((0xAD, 0x200B, 0x2060, 0xFEFF), ""),
+    0x2026: "...",
+}
+COMMENT = r"\s*(?:#(?:[ #!:]|$)|//|/\*|\*(?:[ /]|$)|-- |;|<!--|% )"
+# Lines that give a name to what follows them: a function, a class, a section, a heading, a key that opens a block.
+DEFINITIONS = (
+    r"(?:[a-z]+(?:\(\w+\))? ){0,3}(?:def|class|function\*?|fn|func(?: \([^)]*\))?|sub|impl|struct|enum|interface|trait"
+    r"|module|namespace) +([\w$:.]+)(?=[(<\[:{]| *(?:[({<]|extends|implements|for|$))",
+    r"(?:export )?(?:const|let|var) ([\w$]+) = (?:async )?(?:function|\([^()]*\) =>|\{$)",
+    r"(?!(?:if|for|while|switch|else|return|catch|with|do)\b)(?:[\w:<>\[\],*&]+ +){0,6}\**([\w:~$]+) ?\([^;]*\{$",
+    r"\[+([^\]]+)\]+$",
+    r"##+ (.+)",
+    r"""(?!(?:else|try|finally|except|default)\b)["']?([\w.-]+)["']?:(?: ?[{\[])?$""",
+)
+
+
+def folded(text: str) -> str:
+    """Replace each look-alike character with the plain one, and compose accents."""
+    if text.isascii():
+        return text
+    import unicodedata
+
+    return unicodedata.normalize("NFC", text).translate(LOOK_ALIKES)
+
+
+def line_key(line: str) -> str:
+    """Return what two lines share if they differ only in white space and look-alike characters."""
+    return "".join(folded(line).split())
+
+
+def tokens_of(line: str) -> list[str]:
+    return re.findall(r""""[^"]{0,200}"|'[^']{0,200}'|\w+|\S""", folded(line))
+
+
+def same_meaning(one: str, other: str) -> bool:
+    """For lines with one key: is their spacing also the same where it counts, in strings and between words?"""
+    return one.strip() == other.strip() or tokens_of(one) == tokens_of(other)
+
+
+def defined_name(line: str) -> str:
+    text = re.split(r" #| //| /\*", line.strip()[:300])[0].rstrip()
+    return next((found[1] for pattern in DEFINITIONS if (found := re.match(pattern, text))), "")
+
+
+def similarity(one: str, other: str) -> float:
+    import difflib
+
+    return difflib.SequenceMatcher(None, line_key(one)[:200], line_key(other)[:200], autojunk=False).ratio()
+
+
+def resembles(ours: str, theirs: str) -> bool:
+    return line_key(ours) in line_key(theirs) or similarity(ours, theirs) >= 0.8
+
+
+def is_slip(one: str, other: str) -> bool:
+    """Say whether two lines differ only in a typing slip or a comment: never in a number, string or operator."""
+    code = [line_key(re.split(r"\s(?:#|//|/\*)", line.strip())[0]) for line in (one, other)]
+    if code[0] == code[1]:
+        return True
+    if re.match(COMMENT, one) and re.match(COMMENT, other):
+        return similarity(one, other) > 0.8 and re.findall(r"\d+", one) == re.findall(r"\d+", other)
+    a, b = folded(one).strip(), folded(other).strip()
+    head, tail = common_ends(a, b)
+    x, y = a[head : len(a) - tail], b[head : len(b) - tail]
+    in_string = (a.count('"', 0, head) + a.count("'", 0, head)) % 2
+    if in_string or (max(len(x), len(y)) > 1 and not (len(x) == 2 and x == y[::-1])):
+        return False
+    if not (x and y) and x + y in ",;:.()":
+        return not a[head - 1 : head].isdigit() or x + y != "."
+    # In a word of one or two letters, a different letter makes a different name.
+    rest_of_word = re.split(r"[\W\d_]", a[max(head - 2, 0) : head])[-1] + re.split(r"[\W\d_]", a[len(a) - tail :])[0]
+    return (x + y).isalpha() and len(rest_of_word) >= 2
+
+
+def first_difference(wanted: str, found: str) -> str:
+    """Say where two lines part, past any indentation, naming by code point what cannot be told by eye."""
+    if line_key(wanted) != line_key(found):
+        wanted = indent_of(found) + wanted.lstrip()
+    at = common_ends(wanted, found)[0]
+
+    def named(character: str) -> str:
+        if not character:
+            return "the end of the line"
+        clear = character.isascii() and character.isprintable() and character != " "
+        return f"'{character}'" if clear else f"U+{ord(character):04X}"
+
+    return f"at column {at + 1} the file has {named(found[at : at + 1])} and you have {named(wanted[at : at + 1])}"
+
+
+class Indentation(Record):
+    """A way in which a patch's indentation differs from its file's."""
+
+    tab: int = 0  # The width of a tab, or 0 to leave tabs and spaces as they are.
+    shift: int = 0
+    tabs: bool = False  # Whether the file indents with tabs.
+    scale: float = 1.0
+    added: str = ""
+    dropped: str = ""
+
+    def apply(self, indent: str) -> str | None:
+        if not self.tab:
+            return self.added + indent[len(self.dropped) :] if indent.startswith(self.dropped) else None
+        width = len(indent.expandtabs(self.tab)) * self.scale + self.shift
+        tabs, spaces = divmod(int(width), self.tab) if self.tabs else (0, int(width))
+        return "\t" * tabs + " " * spaces if width >= 0 and width == int(width) else None
+
+
+def find_indentation(pairs: Iterable[tuple[str, str]], new_indents: Sequence[str] = ()) -> Indentation | None:
+    """Return the simplest mapping that takes each patch indent to its file indent, or None if none does."""
+    distinct = sorted(set(pairs), key=lambda pair: (len(pair[0]), pair))
+    if all(ours == theirs for ours, theirs in distinct):
+        return Indentation()
+    (ours, theirs), (deepest, deepest_theirs) = distinct[0], distinct[-1]
+    patch_uses, file_uses = {*"".join([*dict(distinct), *new_indents])}, {*"".join(b for _, b in distinct)}
+    prefix = Indentation(added=theirs[: len(theirs) - len(ours)], dropped=ours[: max(len(ours) - len(theirs), 0)])
+    prefix = prefix._replace(added="") if prefix.dropped else prefix
+    # A patch indented with spaces shows its own step, which is the likeliest width for the file's tab.
+    widths = sorted({len(indent) for indent in [*dict(distinct), *new_indents]})
+    step = min((b - a for a, b in zip(widths, widths[1:]) if b - a in (2, 4, 8)), default=4)
+    tabs, sizes = "\t" in file_uses, [step, 4, 8, 2, 3]
+
+    def shifted(tab: int, scale: float = 1.0) -> Indentation:
+        return Indentation(tab, int(len(theirs.expandtabs(tab)) - len(ours.expandtabs(tab)) * scale), tabs, scale)
+
+    restyled = [*(Indentation(tab, 0, tabs) for tab in sizes), *map(shifted, sizes)]
+    mixed = "\t" in patch_uses | file_uses and " " in patch_uses | file_uses
+    own_style = not mixed or patch_uses == file_uses or (tabs and "\t" in patch_uses)
+    ways = [prefix, *restyled] if own_style else [*restyled, prefix]
+    if not mixed and len(deepest) > len(ours) and len(deepest_theirs) > len(theirs):
+        ways.append(shifted(4, (len(deepest_theirs) - len(theirs)) / (len(deepest) - len(ours))))
+    # A scale that is fitted to two levels fits anything, so it counts only where it needs no shift as well.
+    ways = [way for way in ways if way.scale == 1 or (way.scale in (0.5, 2) and not way.shift)]
+    return next((way for way in ways if all(way.apply(a) == b for a, b in distinct)), None)
+
+
+# == Patches: searching ================================================================================================
+
+MAX_DRIFT = 6  # How many lines a window may be longer or shorter than its hunk.
+MAX_WINDOWS = 8
+# What each kind of mismatch costs, in lines.
+CHANGED_LINE, UNSEEN_LINE, SLIP, COMMENT_LINE = 1.0, 0.6, 0.4, 0.2
+
+
+class Target:
+    """A file's lines, indexed for searching, with a limit on the work that one patch may cause."""
+
+    def __init__(self, text: str, first: int | None = None, last: int | None = None) -> None:
+        self.lines = split_lines(text)
+        self.keys = list(map(line_key, self.lines))
+        self.index = places_of(self.keys)
+        self.solid = [at for at, key in enumerate(self.keys) if key]  # The lines that are not blank.
+        self.rank = {at: rank for rank, at in enumerate(self.solid)}
+        self.first, self.last = (first or 1) - 1, last or len(self.lines)
+        self.effort = 2_000_000 + 100 * len(self.lines)
+
+    def text(self, at: int) -> str:
+        return self.lines[at].removesuffix("\n").removesuffix("\r")
+
+    def spend(self, effort: int) -> None:
+        self.effort -= effort
+        if self.effort < 0:
+            fix = "Send fewer hunks at a time, each with its right line number or more distinctive context."
+            raise PatchError("too-complex", "The file is too repetitive to search for this patch", fix)
+
+    def holds(self, at: int | None, keys: Sequence[str]) -> bool:
+        return at is not None and at >= 0 and self.keys[at : at + len(keys)] == keys
+
+    def keys_after(self, at: int) -> list[str]:
+        """Return the key of the next non-blank line, if there is one near."""
+        return [key for key in self.keys[at + 1 : at + MAX_DRIFT] if key][:1]
+
+    def find(self, keys: Sequence[str]) -> list[int]:
+        """Return every place where the lines occur, by trying those of the rarest."""
+        offset = min(range(len(keys)), key=lambda i: len(self.index.get(keys[i], ())))
+        places = self.index.get(keys[offset], [])
+        self.spend(len(places) * (1 + len(keys) // 8))
+        return [at - offset for at in places if self.holds(at - offset, keys)]
+
+    def windows(self, keys: Sequence[str], hint: int | None) -> list[int]:
+        """Let the hunk's non-blank lines vote, rarest first, for the ranks at which it may start."""
+        from bisect import bisect_left
+        from collections import Counter
+
+        votes: Counter[int] = Counter()
+        allowed, rank = 3 * len(self.lines) + 1000, self.rank
+        for offset in sorted(range(len(keys)), key=lambda i: len(self.index.get(keys[i], ()))):
+            places = self.index.get(keys[offset], [])
+            allowed -= len(places)
+            if allowed < 0:
+                break
+            self.spend(len(places))
+            low, high = self.first - len(keys) - MAX_DRIFT, self.last + len(keys) + MAX_DRIFT
+            votes.update([rank[at] - offset for at in places if low <= at <= high])
+        # A line too many or too few splits a place's votes between two neighbours.
+        leaders = [start for start, _ in votes.most_common(8 * MAX_WINDOWS)]
+        leaders.sort(key=lambda start: -2 * votes[start] - votes[start - 1] - votes[start + 1])
+        hinted = [] if hint is None else [bisect_left(self.solid, hint)]
+        return hinted + leaders[:MAX_WINDOWS]
+
+    def align(self, keys: Sequence[str], start: int) -> list[int | None]:
+        """Pair each non-blank hunk line with a file line near rank `start`, or with none, at the least cost."""
+        self.spend(len(keys) * 4 * MAX_DRIFT)
+        band = range(-MAX_DRIFT, MAX_DRIFT + 1)
+        # For each drift from the expected line, the cost so far, and the pairs as a linked list.
+        best: dict[int, tuple[float, Any]] = {drift: (abs(drift) / 1000, None) for drift in band}
+        for i, key in enumerate(keys):
+            following: dict[int, tuple[float, Any]]
+            following = {drift - 1: (cost + 1.1, (None, pairs)) for drift, (cost, pairs) in best.items()}
+            carried: tuple[float, Any] = (1e9, None)
+            for drift in band:
+                rank = start + i + drift
+                carried = cost, pairs = min(best.get(drift, carried), carried, key=lambda path: path[0])
+                if 0 <= rank < len(self.solid):
+                    at = self.solid[rank]
+                    paired = cost + (0 if self.keys[at] == key else 1.05 - (self.keys[at][:4] == key[:4]) / 50)
+                    if paired <= following.get(drift, (1e9,))[0]:
+                        following[drift] = paired, (at, pairs)
+                    carried = cost + (0.3 if self.keys[at][0] in "#/*" else 0.6), pairs
+            best = following
+        pairs, backwards = min(best.values(), key=lambda path: path[0])[1], []
+        while pairs:
+            at, pairs = pairs
+            backwards.append(at)
+        return backwards[::-1]
+
+    def reach(self, scopes: Sequence[str]) -> list[range]:
+        """Return where a hunk under these headings may start: from each to the next definition as far out."""
+        regions = [range(len(self.lines) + 1)]
+        for scope in scopes:
+            name, key = defined_name(scope), line_key(scope)
+            self.spend(len(self.lines) // 4)
+            heads = self.index.get(key) or [
+                at for at, line in enumerate(self.lines) if name and name in line and defined_name(line) == name
+            ]
+            if name and not heads:
+                raise PatchError("not-found", f"The file has no `{shorten(scope, 80)}`", "Read the file again.")
+            inner = [at for at in heads[:200] if any(at in region for region in regions)]
+            regions = [self.block_from(at) if name else range(at, len(self.lines) + 1) for at in inner] or regions
+        return regions
+
+    def block_from(self, head: int) -> range:
+        depth, end = len(indent_of(self.lines[head])), head + 1
+        while end < len(self.lines) and (len(indent_of(self.lines[end])) > depth or not defined_name(self.lines[end])):
+            end += 1
+        self.spend(end - head)
+        return range(head, end + 1)
+
+
+class Alignment:
+    """A hunk laid over one place in a file, with what that costs and the first rule that it breaks."""
+
+    def __init__(self, target: Target, hunk: Hunk, at: dict[int, int]) -> None:
+        self.target, self.at = target, at  # For each of the hunk's old lines that has one, its line in the file.
+        self.old, self.tags = hunk.old, [tag for tag, _ in hunk.lines if tag != "+"]
+        self.keys = list(map(line_key, self.old))
+        self.same = {i for i, line in at.items() if self.keys[i] == target.keys[line]}
+        self.start, self.end = min(at.values(), default=0), max(at.values(), default=-1) + 1
+        self.removed = {key for key, tag in zip(self.keys, self.tags) if tag == "-"}
+        self.cost, self.fault = 0.0, ("", "")
+        self.changed = self.unlike = False  # Whether a line of code differs, and whether one differs a lot.
+        first = next(n for n, (tag, _) in enumerate(hunk.lines) if tag != " ")
+        self.first_change, self.depth = first, len(indent_of(hunk.lines[first][1]))
+        self.last_change = len(self.old) - next(n for n, (tag, _) in enumerate(reversed(hunk.lines)) if tag != " ")
+        for i, key in enumerate(self.keys):
+            if key and (i not in self.same or not same_meaning(self.old[i], target.lines[at[i]])):
+                self.mismatch(i)
+        paired = set(at.values())
+        self.unseen = [line for line in range(self.start, self.end) if target.keys[line] and line not in paired]
+        for line in self.unseen:
+            self.extra(line)
+        far_from_hint = hunk.hint is not None and abs(hunk.hint - self.start) > 10
+        if self.unlike and (far_from_hint or self.cost > CHANGED_LINE):  # Such is a near twin's look.
+            self.refuse("context-differs", "its context differs in more ways than one")
+
+    def refuse(self, code: str, why: str) -> None:
+        self.fault = self.fault if self.fault[0] else (code, why)
+
+    def mismatch(self, i: int) -> None:
+        ours, theirs = self.old[i], self.target.text(self.at[i]) if i in self.at else ""
+        self.same.discard(i)
+        if self.tags[i] == "-":
+            self.cost, self.changed = self.cost + CHANGED_LINE, True
+            self.fault = "removed-line-differs", "a line that it removes is different in the file"
+            return
+        slip, names = is_slip(ours, theirs) if theirs else re.match(COMMENT, ours), {*map(defined_name, (ours, theirs))}
+        if len(names) > 1 and not (slip and "" in names):
+            self.refuse("scope-differs", "the closest place is in or beside another function, class or section")
+        elif slip:
+            self.cost += SLIP
+            return
+        elif i < self.first_change and len(indent_of(ours)) < self.depth and ours.rstrip().endswith((":", "{")):
+            self.refuse("scope-differs", "the closest place is in a block that opens differently")
+        elif not theirs and self.keys[i] in self.removed:
+            self.refuse("ambiguous", "it is unclear which of two equal lines is meant")
+        self.cost, self.changed = self.cost + CHANGED_LINE, True
+        self.unlike |= not self.fault[0] and not resembles(ours, theirs)
+
+    def extra(self, line: int) -> None:
+        text = self.target.text(line)
+        comment = bool(re.match(COMMENT, text))
+        self.cost += COMMENT_LINE if comment else UNSEEN_LINE / (2 if line - 1 in self.unseen[:99] else 1)
+        self.changed |= not comment
+        if not comment and defined_name(text) and any(i < self.last_change and at > line for i, at in self.at.items()):
+            self.refuse("scope-differs", "another function, class or section begins inside its context")
+
+    def allowance(self) -> float:
+        """Return how much may miss: little, and less where few or only short lines vouch for the place."""
+        evidence = sum(min(len(self.keys[i]) / 8, 1) for i in self.same)
+        context = [i for i, key in enumerate(self.keys) if key and self.tags[i] == " "]
+        by_context = max(len(context) / 3.5, CHANGED_LINE + COMMENT_LINE if len(self.same & {*context}) > 1 else 0.6)
+        return min(evidence / 2.4, 1 + evidence / 8, by_context, 2 * CHANGED_LINE + COMMENT_LINE)
+
+    def confidence(self) -> float:
+        if not self.fault[0] and self.cost <= self.allowance():
+            return round(0.98 - 0.03 * self.cost / (self.allowance() or 1), 3)
+        return round(min(0.94, len(self.same) / (len(self.same) + self.cost + 0.5)), 2)
+
+    def error(self, code: str, why: str) -> PatchError:
+        """Explain a refusal by the closest lines, and the first of them that differs."""
+        target, fix = self.target, "Copy the lines exactly as the file has them now, and try again."
+        differing = [i for i, key in enumerate(self.keys) if key and i not in self.same and i in self.at]
+        differing.sort(key=lambda i: self.tags[i] != "-")
+        differing += [i for i, line in self.at.items() if self.old[i].removesuffix("\r") != target.text(line)]
+        focus = self.at[differing[0]] if differing else self.unseen[0] if self.unseen else self.start
+        shown = range(max(self.start, focus - 6), min(self.end, focus + 7))
+        quote = ["The closest lines are:", *(f"{n + 1:6}\t{shorten(target.text(n), 200)}" for n in shown)]
+        difference = f"Line {focus + 1} is not in your text." if self.unseen else ""
+        if differing:
+            difference = f"In line {focus + 1}, {first_difference(self.old[differing[0]], target.text(focus))}."
+        details = {"closest": self.start + 1, "difference": difference, "confidence": min(self.confidence(), 0.94)}
+        return PatchError(code, why, fix, "\n".join([*quote, difference]).rstrip(), **details)
+
+
+# == Patches: placing ==================================================================================================
+
+CLEAR_LEAD = 0.95  # The best place must cost about one whole line less than the next.
+
+
+class Splice(Record):
+    """Lines `start:end` give way to `added`."""
+
+    start: int
+    end: int
+    added: Sequence[str]
+
+
+class Placement(Record):
+    """Where a hunk goes, and how sure that is."""
+
+    hunk: Hunk
+    at: dict[int, int]  # For each old line that is in the file, the line that it is.
+    splices: Sequence[Splice]
+    match: str  # "exact", "normalised" or "anchored"
+    confidence: float
+    start: int
+    changed: bool = False  # Whether a line of code in its context is not as the hunk has it.
+
+    def indents(self, target: Target) -> list[tuple[str, str]]:
+        old = self.hunk.old
+        return [(indent_of(old[i]), indent_of(target.lines[line])) for i, line in self.at.items() if old[i].strip()]
+
+
+def splices_of(hunk: Hunk) -> list[Splice]:
+    """Return a hunk's changes, numbered by its own old lines."""
+    splices: list[Splice] = []
+    at, previous = 0, " "
+    for tag, text in hunk.lines:
+        if tag != " ":
+            start, _, added = Splice(at, at, []) if previous + tag in (" -", " +", "+-") else splices.pop()
+            if tag == "+" and isinstance(added, list):
+                added.append(text)
+            splices.append(Splice(start, at + (tag == "-"), added))
+        at, previous = at + (tag != "+"), tag
+    return splices
+
+
+def ambiguous(places: Iterable[int]) -> PatchError:
+    lines = sorted({at + 1 for at in places})
+    listed = ", ".join(map(str, lines[:8])) + (", …" if len(lines) > 8 else "")
+    fix = "Add surrounding lines that only the intended place has."
+    return PatchError("ambiguous", f"it fits {len(lines)} places, at lines {listed}", fix, rivals=lines[:50])
+
+
+def already_applied(at: int) -> PatchError:
+    fix = "Leave it out, or read the file again."
+    return PatchError("already-applied", f"the file already has this change, at line {at + 1}", fix, closest=at + 1)
+
+
+def place_bare_insertion(target: Target, hunk: Hunk) -> Placement:
+    """Place a hunk that has no old lines, and so nothing to search for."""
+    at = len(target.lines) if hunk.at_end or not target.lines else hunk.hint
+    trusted = hunk.block or hunk.counts_are_right or hunk.at_end or not target.lines
+    if at is None or at > len(target.lines) or not trusted:
+        fix = "Include the lines that it goes between, or the right line number."
+        raise PatchError("no-context", "it only adds lines, and nothing says where", fix)
+    keys = list(map(line_key, hunk.new))
+    if any(keys) and (target.holds(at, keys) or (hunk.at_end and target.holds(at - len(keys), keys))):
+        raise already_applied(at)
+    return Placement(hunk, {}, [Splice(at, at, hunk.new)], "exact", 1.0, at)
+
+
+def place_whole(target: Target, hunk: Hunk) -> Placement | None:
+    """Place a hunk whose old lines are all in the file, in one run, or return None if they are nowhere."""
+    old, splices = [text.removesuffix("\r") for text in hunk.old], splices_of(hunk)
+    keys, first, last = list(map(line_key, old)), splices[0].start, splices[-1].end
+
+    def distance(at: int) -> int:
+        """0: exact; 1: but for trailing space and look-alikes; 2: but for other white space; 3: not the same."""
+        target.spend(len(old) // 4)
+        pairs = [(ours, theirs) for i, ours in enumerate(old) if ours != (theirs := target.text(at + i))]
+        if all(folded(ours).rstrip() == folded(theirs).rstrip() for ours, theirs in pairs):
+            return 1 if pairs else 0
+        return 2 if all(same_meaning(*pair) for pair in pairs) else 3
+
+    def in_range(at: int) -> bool:
+        return target.first <= at + first and at + last <= target.last
+
+    hint = hunk.hint
+    if hint is not None and target.holds(hint, keys) and in_range(hint) and distance(hint) < 3:
+        at = hint
+    else:
+        regions = target.reach(hunk.scopes)
+        places = [at for at in target.find(keys) if in_range(at) and any(at + first in region for region in regions)]
+        places = [at for at in places if hunk.at_end and at + len(old) == len(target.lines)] or places
+        if len(places) > 200:
+            raise ambiguous(places)
+        distances = {at: distance(at) for at in places}
+        best = [at for at in places if distances[at] == min(distances.values()) < 3]
+        if len(best) != 1:
+            if best:
+                raise ambiguous(best)
+            return None
+        at = best[0]
+    check_not_applied(target, hunk, at, distance(at))
+    moved = [Splice(start + at, end + at, added) for start, end, added in splices]
+    match, confidence = ("normalised", 1 - distance(at) / 100) if distance(at) else ("exact", 1.0)
+    return Placement(hunk, {i: at + i for i in range(len(old))}, moved, match, confidence, at)
+
+
+def check_not_applied(target: Target, hunk: Hunk, at: int, distance: int) -> None:
+    """Refuse a hunk whose old lines are at `at` only because its change has been made, there or at its twin."""
+    old, new = ([line_key(text) for text in side] for side in (hunk.old, hunk.new))
+    splices = splices_of(hunk)
+    lead, trail = old[: splices[0].start], old[splices[-1].end :]
+    if old == new:  # Only white space changes.
+        if distance and all(text.removesuffix("\r") == target.text(at + i) for i, text in enumerate(hunk.new)):
+            raise already_applied(at)
+        return
+    target.spend(max(len(new) - len(old), 0) * (1 + len(new) // 500))
+    for start in range(max(at + len(old) - len(new), 0), at + 1):
+        if target.keys[start] == new[0] and target.holds(start, new):
+            # In text that repeats itself, an exact diff may well add one more of the same.
+            repeats = set(new) == {*lead, *trail} or 2 * len(set(new)) <= len(new)
+            whole_context = len(trail if start == at else lead) >= 3 or len(trail) >= 3
+            if not (at == hunk.hint and hunk.counts_are_right and repeats and whole_context):
+                raise already_applied(start)
+    hint = hunk.hint
+    if hint is None or abs(at - hint) < len(old):
+        return
+    if sum(map(len, new)) >= 8 and target.holds(hint, new):
+        raise already_applied(hint)
+    if sum(len(key) >= 8 for key in lead + trail) >= 2 and lead and trail and target.holds(hint, lead):
+        if target.holds(hint + len(old) - len(trail), trail):  # The line number and the context agree on another place.
+            raise ambiguous([hint, at])
+
+
+def place_anchored(target: Target, hunk: Hunk) -> Placement:
+    """Place a hunk whose context is not quite the file's, if one place is clearly the best and breaks no rule."""
+    old = list(map(line_key, hunk.old))
+    solid = [i for i, key in enumerate(old) if key]
+    keys, regions, found = [old[i] for i in solid], target.reach(hunk.scopes), []
+    for start in target.windows(keys, hunk.hint) if keys else ():
+        at = {i: line for i, line in zip(solid, target.align(keys, start)) if line is not None}
+        fit = Alignment(target, hunk, at)
+        if fit.same and any(fit.start in region or fit.end - 1 in region for region in regions):
+            found.append(fit)
+    found.sort(key=lambda fit: (fit.cost, not starts_at_hint(target, hunk, fit.start)))
+    check_new_side_absent(target, hunk, found[0] if found else None)
+    if not found:
+        raise nothing_like(target, hunk)
+    best = found[0]
+    if best.fault[0]:
+        raise best.error(*best.fault)
+    if best.cost > best.allowance():
+        raise best.error("context-differs", "too much of its context is not in the file")
+    rivals = [fit for fit in found if fit.cost < best.cost + CLEAR_LEAD and not fit.at.items() & best.at.items()]
+    if rivals and not starts_at_hint(target, hunk, best.start):
+        raise ambiguous(fit.start for fit in [best, *rivals])
+    splices = [moved for splice in splices_of(hunk) for moved in move_splice(best, splice, hunk.block)]
+    if not (target.first <= splices[0].start and splices[-1].end <= target.last):
+        raise best.error("not-found", "it fits only outside the given lines")
+    if any(a.end > b.start for a, b in zip(splices, splices[1:])):
+        raise best.error("context-differs", "its blank lines are not the file's")
+    at = {i: line for i, line in best.at.items() if i in best.same}
+    return Placement(hunk, at, splices, "anchored", best.confidence(), best.start, best.changed)
+
+
+def check_new_side_absent(target: Target, hunk: Hunk, best: Alignment | None) -> None:
+    """Refuse a hunk whose old lines are not in the file as they stand, while its new lines are."""
+    new = list(map(line_key, hunk.new))
+    only_one_side_of_context = "+" not in dict(hunk.lines) and "-" in (hunk.lines[0][0], hunk.lines[-1][0])
+    if not any(new) or only_one_side_of_context:  # That much would be in the file either way.
+        return
+    for at in target.find(new):
+        overlaps = best and at < best.end and best.start < at + len(new)
+        better_explained = best and best.fault[0] and best.cost <= CHANGED_LINE
+        telling = sum(map(len, new)) >= 24 and not better_explained
+        if target.first <= at + len(new) and at < target.last and (overlaps or telling):
+            raise already_applied(at)
+
+
+def starts_at_hint(target: Target, hunk: Hunk, start: int) -> bool:
+    return hunk.hint is not None and 0 <= start - hunk.hint <= 3 and not any(target.keys[hunk.hint : start])
+
+
+def nothing_like(target: Target, hunk: Hunk) -> PatchError:
+    """No line of the hunk is in the file. Point to the line most like its longest, if any comes near."""
+    from bisect import bisect_left
+
+    why = "none of its lines is in the file" + (" there" if hunk.scopes or target.first else "")
+    i = max(range(len(hunk.old)), key=lambda i: len(hunk.old[i].strip()))
+    key, keys = line_key(hunk.old[i]), sorted(target.index)
+    near = keys[max(bisect_left(keys, key) - 5, 0) :][:10] + [k for k in keys if k.endswith(key[-8:])][:10]
+    closest = max(near, key=lambda other: similarity(key, other), default="")
+    if not closest or similarity(key, closest) < 0.6:
+        return PatchError("not-found", why, "Check that this is the right file, and read it again.", confidence=0.0)
+    fit = Alignment(target, hunk, {i: target.index[closest][0]})
+    return fit.error(*fit.fault) if len(hunk.old) == 1 and fit.fault[0] else fit.error("not-found", why)
+
+
+def move_splice(fit: Alignment, splice: Splice, block: bool) -> Iterator[Splice]:
+    """Renumber one change by the file's lines, refusing if anything unseen makes its place unclear."""
+    target, (start, end, added) = fit.target, splice
+    solid = [i for i in range(start, end) if fit.keys[i]]
+    unseen = {target.keys[line] for line in fit.unseen}
+    if not solid:
+        at = insertion_point(fit, splice)
+        keys = list(map(line_key, added))
+        if any(keys) and (target.holds(at, keys) or target.holds(at - len(keys), keys)):
+            raise already_applied(at)
+        yield Splice(at, at + end - start, added)
+    elif unseen & {fit.keys[solid[0]], fit.keys[solid[-1]]}:
+        raise fit.error("ambiguous", "it is unclear which of two equal lines it removes")
+    elif target.holds(at := fit.at[solid[0]] - (solid[0] - start), fit.keys[start:end]):
+        # A block's tags are guesses: its first new lines may be an insertion from above a line that it left out.
+        gap_above = start and fit.keys[start - 1] and fit.at.get(start - 1, at - 1) != at - 1
+        if block and gap_above and len(added) > end - start and similarity(fit.old[start], added[0]) < 0.7:
+            raise fit.error("unseen-lines", "it is unclear on which side of a line that it leaves out the new ones go")
+        yield Splice(at, at + end - start, added)
+    elif block and len(solid) == end - start == len(added) and not unseen_between(fit, solid[0], solid[-1]):
+        # Lines that are each edited in place: the blank lines between them simply stay.
+        if any(similarity(fit.old[i], text) < 0.5 for i, text in zip(solid, added)):
+            raise fit.error("unseen-lines", "the file has blank lines among those that it removes")
+        yield from (Splice(fit.at[i], fit.at[i] + 1, [text]) for i, text in zip(solid, added))
+    else:
+        raise fit.error("unseen-lines", "the file has other lines among those that it removes")
+
+
+def unseen_between(fit: Alignment, first: int, last: int) -> bool:
+    return any(fit.at[first] < line < fit.at[last] for line in fit.unseen)
+
+
+def insertion_point(fit: Alignment, splice: Splice) -> int:
+    """Find the line for a change that removes nothing but blank lines. Its neighbours must be adjacent."""
+    target, keys, (start, end, added) = fit.target, fit.keys, splice
+    above = next((i for i in range(start - 1, -1, -1) if keys[i]), None)
+    below = next((i for i in range(end, len(keys)) if keys[i]), None)
+    unclear = fit.error("unseen-lines", "the lines on either side of an insertion are not adjacent in the file")
+    nearby = {*target.keys[max(fit.start - MAX_DRIFT, 0) : fit.end + MAX_DRIFT]}
+    for i in (above, below):
+        if i is not None and i in fit.same and any(target.keys[line] == keys[i] for line in fit.unseen):
+            raise unclear
+        if i is not None and i not in fit.same:
+            if i not in fit.at or keys[i] in nearby or similarity(fit.old[i], target.text(fit.at[i])) < 0.6:
+                raise unclear
+    # Count from each neighbour, and keep a count only if the lines on both sides of the point are the hunk's.
+    points = set()
+    if above is not None and target.holds(fit.at[above] + 1, keys[above + 1 : end + (below != end)]):
+        at = fit.at[above] + start - above
+        points |= {at} if below != end or fit.at[end] == at + end - start else set()
+    first = max(start - (above != start - 1), 0)
+    if below is not None and target.holds(fit.at[below] - (below - first), keys[first:below]):
+        at = fit.at[below] - (below - start)
+        points |= {at} if above != start - 1 or fit.at[start - 1] == at - 1 else set()
+    if above is None or below is None:
+        # Blank lines have been dropped from this hunk, so one may have been dropped on its open side too.
+        dropped = target.keys[fit.start : fit.end].count("") > keys.count("")
+        beyond = [at - 1 if above is None else at + end - start for at in points]
+        unsure = dropped and any(target.holds(line, [""]) for line in beyond)
+    else:
+        gap = target.keys[fit.at[above] + 1 : fit.at[below]]
+        unsure = not any(gap) and len(gap) != below - above - 1
+        if unsure and not "".join(added).strip() and len(gap) >= below - above - 1:
+            return fit.at[above] + 1  # Blank lines among blank lines: every place gives the same.
+    if unsure or len(points) != 1:
+        raise unclear
+    return points.pop()
+
+
+def place_one(target: Target, hunk: Hunk, fuzzy: bool) -> Placement | None:
+    if not hunk.old:
+        return place_bare_insertion(target, hunk)
+    placement = place_whole(target, hunk) or (place_anchored(target, hunk) if fuzzy else None)
+    return with_indentation(target, placement) if placement else None
+
+
+def with_indentation(target: Target, placement: Placement) -> Placement:
+    """Check that one mapping of indentation fits, allowing for context lines that lost their leading space."""
+    hunk = placement.hunk
+    mapping = find_indentation(placement.indents(target))
+    spaced = [(tag, " " + text if tag == " " and text[:1] == " " else text) for tag, text in hunk.lines]
+    other = placement._replace(hunk=hunk._replace(lines=spaced))
+    odd = mapping and len(mapping.added + mapping.dropped) % 2 and " " in mapping.added + mapping.dropped
+    even_additions = all(len(indent_of(text)) % 2 == 0 for tag, text in hunk.lines if tag == "+" and text.strip())
+    if not hunk.block and (not mapping or (odd and even_additions)) and find_indentation(other.indents(target)):
+        return other
+    if not mapping:
+        why = "its indentation differs from the file's in no consistent way"
+        raise Alignment(target, hunk, placement.at).error("indentation", why)
+    return placement
+
+
+def readings(target: Target, hunk: Hunk) -> list[Hunk]:
+    """Return the hunk as written, then without pasted line numbers, with a block's tags worked out."""
+    if not hunk.block:
+        return [hunk, *unnumbered(hunk)]
+    texts = [text for _, text in hunk.lines]
+    dividers = [at for at, (tag, _) in enumerate(hunk.lines) if tag == "="]
+    if dividers:  # A row of equals signs that the file has at that point is content, not the divider.
+        cut = next((at for at in dividers[:50] if not target.find([*map(line_key, texts[: at + 1])])), dividers[-1])
+        hunk = hunk._replace(lines=[*(("-", text) for text in texts[:cut]), *(("+", t) for t in texts[cut + 1 :])])
+    return [one._replace(lines=derived(one.old, one.new)) for one in [hunk, *unnumbered(hunk)]]
+
+
+def place(target: Target, hunk: Hunk) -> list[Placement]:
+    """Locate a hunk by the whole cascade: exact, normalised, anchored, and last as a hunk that jumps ahead."""
+    options = [one for one in readings(target, hunk) if one.old != one.new or one.unended.strip()]
+    if not options:
+        return []
+    whole = [placement for one in options[:1] if (placement := place_one(target, one, fuzzy=False))]
+    whole = whole or [placement for one in options[1:] if (placement := place_one(target, one, fuzzy=False))]
+    if whole:
+        return [max(whole, key=lambda placement: placement.confidence)]
+    hunk = options[1] if options[1:] and not target.index.keys() & set(map(line_key, hunk.old)) - {""} else options[0]
+    try:
+        return [with_indentation(target, place_anchored(target, hunk))]
+    except PatchError as error:
+        may_jump = len(splices_of(hunk)) > 1 and error.code not in ("already-applied", "too-complex")
+        pieces = place_pieces(target, hunk) if may_jump else None
+        if not pieces:
+            raise
+    return [piece._replace(match="anchored", confidence=min(piece.confidence, 0.97)) for piece in pieces]
+
+
+def place_pieces(target: Target, hunk: Hunk) -> list[Placement] | None:
+    """Place a hunk that jumps ahead: cut it within its context, and place each piece by itself, in order."""
+    first, pieces = target.first, []
+    try:
+        while True:
+            head, rest = leading_piece(target, hunk)
+            if not head:
+                return None
+            pieces.append(head)
+            if not rest:
+                return pieces
+            hunk, target.first = rest, head.splices[-1].end
+    finally:
+        target.first = first
+
+
+def leading_piece(target: Target, hunk: Hunk) -> tuple[Placement | None, Hunk | None]:
+    """Place the longest start of a hunk that is in the file in one run, and return the rest of the hunk."""
+    lines = list(hunk.lines)
+    changes = [at for at, (tag, _) in enumerate(lines) if tag != " "]
+    # Each piece keeps context on the side of the cut, so that no change is placed by its own lines alone.
+    cuts = [cut for a, b in zip(changes, changes[1:]) for cut in range(a + 2, b)]
+    best: tuple[Placement | None, Hunk | None] = None, None
+    for fuzzy in (False, True):
+        for cut in [*cuts, len(lines)]:
+            target.spend(cut)
+            head = hunk._replace(lines=lines[:cut], counts=None)
+            head = head if cut == len(lines) else head._replace(unended="", at_end=False)
+            rest = lines[cut + 1 :] if lines[cut : cut + 1] in ([(" ", "...")], [(" ", "…")]) else lines[cut:]
+            try:
+                placement = place_one(target, head, fuzzy)
+            except PatchError as error:
+                if error.code == "too-complex":
+                    raise
+                continue
+            if not placement and not fuzzy:
+                break
+            following = [key for tag, text in rest[:3] if tag == " " and (key := line_key(text))][:1]
+            if placement and following and target.keys_after(max(placement.at.values())) == following:
+                continue  # The text goes on here, so this is no jump.
+            vouched = any(tag == " " and len(text.strip()) > 3 for tag, text in head.lines)
+            if placement and vouched and (not best[0] or placement.confidence >= best[0].confidence):
+                best = placement, hunk._replace(lines=rest, hint=None, scopes=(), counts=None) if rest else None
+        if best[0]:
+            break
+    return best
+
+
+# == Patches: applying =================================================================================================
+
+STRATEGIES = ("auto", "new-unified", "multi-search-replace", "unified", "begin-patch")
+
+
+class DiffResult(Record):
+    """The outcome of `apply_diff`. `content` is None on failure, and `error` on success."""
+
+    success: bool
+    content: str | None
+    error: str | None
+    details: Json
+
+
+class PatchOptions(Record):
+    strategy: str = "auto"
+    threshold: float = 0.95
+    start_line: int | None = None
+    end_line: int | None = None
+
+    def check(self) -> None:
+        lines = [line for line in (self.start_line, self.end_line) if line is not None]
+        if self.strategy not in STRATEGIES:
+            what = f"There is no strategy {self.strategy!r}; the strategies are {', '.join(STRATEGIES)}"
+        elif not (isinstance(self.threshold, (int, float)) and 0 <= self.threshold <= 1):
+            what = f"The threshold must be from 0 to 1, not {self.threshold!r}"
+        elif not all(isinstance(line, int) and line > 0 for line in lines) or lines != sorted(lines):
+            what = "The start and end lines must be whole numbers from 1, in that order"
+        else:
+            return
+        raise PatchError("bad-argument", what, "")
+
+
+def apply_diff(
+    original: str,
+    diff: str,
+    *,
+    strategy: str = "auto",
+    threshold: float = 0.95,
+    start_line: int | None = None,
+    end_line: int | None = None,
+) -> DiffResult:
+    r"""Apply a patch to a text, wholly or not at all. It is pure, and no input makes it raise.
+
+    A threshold of 1 admits only exact matches, and none admits a place that is ambiguous or whose removed lines
+    differ. `details` has `hunks` (`line`, `match`, `confidence`) or, on failure, a stable `code`.
+
+    >>> apply_diff("if a:\r\n\tb()\r\n", "@@ ... @@\n if a:\n-    b()\n+    c()\n").content
+    'if a:\r\n\tc()\r\n'
+    >>> apply_diff("timeout = 60\n", "@@ ... @@\n-timeout = 30\n+timeout = 90\n").details["code"]
+    'removed-line-differs'
+    """
+    options = PatchOptions(strategy, threshold, start_line, end_line)
+    try:
+        options.check()
+        if not (isinstance(original, str) and isinstance(diff, str)):
+            raise PatchError("bad-argument", "The original and the patch must both be text", "")
+        if max(len(original), len(diff)) > MAX_PATCH_BYTES:
+            raise PatchError("too-large", f"The text or the patch is over {MAX_PATCH_BYTES // MB} MB", "")
+        dialect, patches = parse_patch(diff, strategy)
+        content, hunks = patch_text(original, as_one_file(patches), options)
+    except PatchError as error:
+        return DiffResult(False, None, error.explain(), {"code": error.code, **error.details})
+    return DiffResult(True, content, None, {"strategy": dialect, "hunks": hunks})
+
+
+def as_one_file(patches: Sequence[FilePatch]) -> FilePatch:
+    names = sorted({patch.new for patch in patches} - {""})
+    if len(names) > 1:
+        what = f"The patch is for {len(names)} files ({shorten(', '.join(names), 200)}), not one"
+        raise PatchError("several-files", what, "Send each file's part by itself, or name no file.")
+    whole = FilePatch(patches[0].old, patches[0].new, patches[0].action)
+    whole.mode, whole.unseen = patches[0].mode, patches[0].unseen
+    whole.hunks = [hunk for patch in patches for hunk in patch.hunks]
+    return whole
+
+
+def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[str, list[Json]]:
+    """Return the patched text and how each hunk matched, or raise `PatchError`."""
+    if patch.action == "create" and original.removeprefix(BOM):
+        raise PatchError("exists", "The patch creates a file that already has content", "Send a change to it instead.")
+    if patch.unseen:
+        return "", []
+    # A byte-order mark belongs to the file, not to its first line, unless the patch itself deals with it.
+    mentioned = any(text.startswith(BOM) for hunk in patch.hunks if not hunk.hint for text in hunk.old[:1])
+    bom = BOM if original.startswith(BOM) and not mentioned else ""
+    target = Target(original[len(bom) :], options.start_line, options.end_line)
+    placements = place_all(target, patch.hunks, options)
+    content = spliced(target, placements)
+    content = content if content.startswith(BOM) else bom + content
+    if patch.action == "delete":
+        if content.removeprefix(bom):
+            raise PatchError("not-empty", "The file has lines that its deletion does not list", "Read it again.")
+        content = ""
+    elif content == original and patch.action == "update" and not patch.mode:
+        raise PatchError("already-applied", "The patch changes nothing", "Leave it out, or read the file again.")
+    return content, [{"line": p.start + 1, "match": p.match, "confidence": p.confidence} for p in placements]
+
+
+def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> list[Placement]:
+    """Locate every hunk in the original text."""
+    placed: list[tuple[int, Placement]] = []
+    number = 0
+    try:
+        for number, hunk in enumerate(hunks, 1):
+            if hunk.hint is None and options.start_line and len(hunks) == 1:
+                hunk = hunk._replace(hint=options.start_line - 1)
+            for placement in place_strictly(target, hunk) if options.strategy == "unified" else place(target, hunk):
+                if placement.confidence < options.threshold:
+                    error = Alignment(target, placement.hunk, placement.at).error("low-confidence", "it is not exact")
+                    error.details["confidence"] = placement.confidence
+                    raise error
+                placed.append((number, placement))
+        shifted = False
+        for number, placement in sorted(placed, key=lambda pair: pair[1].start):  # noqa: B007 (the handler needs it)
+            hunk = placement.hunk
+            on_its_line = starts_at_hint(target, hunk, placement.start)
+            if shifted and on_its_line:  # The numbers have proved wrong, so this hunk must do without its own.
+                if [p.start for p in place(target, hunk._replace(hint=None))] != [placement.start]:
+                    raise ambiguous([placement.start, *target.find([*map(line_key, hunk.old)])])
+            shifted |= hunk.hint is not None and not on_its_line
+    except PatchError as error:
+        confidence = error.details.get("confidence")
+        against = f" (confidence {confidence:.2f}, {options.threshold:g} needed)" if confidence is not None else ""
+        what = f"Hunk {number} of {len(hunks)} was refused{against}, and nothing was changed: {error.what}"
+        raise PatchError(error.code, what, error.fix, error.quote, hunk=number, **error.details) from None
+    ordered = sorted((splice[:2], number) for number, placement in placed for splice in placement.splices)
+    for (one, first), (other, second) in zip(ordered, ordered[1:]):
+        if first != second and (one[1] > other[0] or one == other):
+            what = f"Hunks {min(first, second)} and {max(first, second)} both change line {other[0] + 1}"
+            raise PatchError("overlap", what, "Join them into one hunk.", hunk=second, closest=other[0] + 1)
+    return [placement for _, placement in placed]
+
+
+def place_strictly(target: Target, hunk: Hunk) -> list[Placement]:
+    fix = "Make the diff again from the file as it is, or use the new-unified strategy."
+    if not hunk.counts_are_right or hunk.hint is None:
+        raise PatchError("malformed", "its header does not give its right line numbers and counts", fix)
+    placement = place_one(target, hunk, fuzzy=False) if target.holds(hunk.hint, [*map(line_key, hunk.old)]) else None
+    if not placement or placement.match != "exact" or placement.start != hunk.hint:
+        at = {i: line for i in range(len(hunk.old)) if (line := hunk.hint + i) < len(target.lines)}
+        raise Alignment(target, hunk, at).error("not-found", f"its text is not exactly that at line {hunk.hint + 1}")
+    return [placement]
+
+
+def added_lines(target: Target, placement: Placement, shared: Indentation | None) -> Iterator[Splice]:
+    """Give a placement's new lines the file's indentation and line endings."""
+    hunk, lines = placement.hunk, target.lines
+    old, new = hunk.old, [text for splice in placement.splices for text in splice.added if text.strip()]
+    pairs = placement.indents(target)
+    mapping = find_indentation(pairs, [*map(indent_of, new)]) or Indentation()
+    # Lines at the margin say nothing of tabs or spaces, but the patch's other hunks may.
+    mapping = shared if shared and not any(ours or theirs for ours, theirs in pairs) else mapping
+    matched = [(old[i], lines[line]) for i, line in placement.at.items()]
+    ended = [ours.endswith("\r") == theirs.endswith("\r\n") for ours, theirs in matched if theirs.endswith("\n")]
+    own_endings = all(ended) if ended else any(text.endswith("\r") for text in hunk.new) or len(lines) == len(old)
+    solid = [(ours.rstrip("\r"), theirs.rstrip("\r\n")) for ours, theirs in matched if ours.strip()]
+    padded = len(solid) > 1 and all(ours[-1] in " \t" and theirs[-1:] not in " \t" for ours, theirs in solid)
+    # A block's line that only moves is context by another name, and so is taken from the file.
+    moved = {ours: theirs.rstrip("\r\n") for ours, theirs in matched} if hunk.block else {}
+    for start, end, added in placement.splices:
+        texts = []
+        for number, text in enumerate(added):
+            body, own = text.removesuffix("\r"), "\r\n" if text.endswith("\r") else "\n"
+            body = body.rstrip(" \t") if padded else body
+            indent = mapping.apply(indent_of(body)) if body else ""
+            if indent is None and body.strip():
+                why = "A new line is indented less than the file allows at that place"
+                raise PatchError("indentation", why, "Indent every line as the file does.")
+            beside = min(start + number, end - 1) if end > start else start - 1
+            ending = own if own_endings else ending_near(lines, beside)
+            texts.append(moved.get(text, (indent or "") + body[len(indent_of(body)) :]) + ending)
+        yield Splice(start, end, texts)
+
+
+def ending_near(lines: Sequence[str], at: int) -> str:
+    ended = [line for line in lines[max(at - 1, 0) : max(at, 0) + 1] if line.endswith("\n")]
+    return "\r\n" if ended and ended[-1].endswith("\r\n") else "\n"
+
+
+def fitted_splices(target: Target, placements: Sequence[Placement]) -> list[Splice]:
+    shared = find_indentation(pair for placement in placements for pair in placement.indents(target))
+    splices = [splice for placement in placements for splice in added_lines(target, placement, shared)]
+    return sorted(splices, key=lambda splice: splice[:2])
+
+
+def spliced(target: Target, placements: Sequence[Placement]) -> str:
+    """Make the changes. Context is never written from the patch, so no other byte moves."""
+    lines, result, done = list(target.lines), [], 0
+    unended = bool(lines) and not lines[-1].endswith("\n")
+    own_ending = ending_near(lines, len(lines) - 1)
+    if unended:  # Let the last line end like any other while lines are put after it.
+        lines[-1] += own_ending
+    for start, end, added in fitted_splices(target, placements):
+        result += [*lines[done:start], *added]
+        done = end
+    marks = "".join(p.hunk.unended for p in placements if p.splices[-1].end == len(lines))
+    result += lines[done:]
+    if result and ("+" in marks or (unended and "-" not in marks)):
+        untouched = bool(lines) and result[-1] is lines[-1]
+        ending = own_ending if untouched else "\r\n" if result[-1].endswith("\r\n") else "\n"
+        kept_cr = "+" in marks and any(p.hunk.new[-1].endswith("\r") for p in placements if "+" in p.hunk.unended)
+        result[-1] = result[-1].removesuffix("\n" if kept_cr else ending)
+    return "".join(result)
+
+
+DIALECT_GUIDES = {
+    "new-unified": """Write a unified diff. Hunks are found by their content, so `@@ ... @@` needs no numbers.
+
+--- a/app.py
++++ b/app.py
+@@ ... @@
+ def connect(host):
+-    timeout = 30
++    timeout = 60
+     return dial(host, timeout)
+
+Start each line with a space (unchanged), `-` (removed) or `+` (added). Begin a new hunk for each place.
+Put /dev/null as the old name to create a file, or as the new name to delete one.""",
+    "multi-search-replace": """Write one block for each place, under the file's name. The line number is optional.
+
+app.py
+<<<<<<< SEARCH
+:start_line: 1
+-------
+def connect(host):
+    timeout = 30
+=======
+def connect(host):
+    timeout = 60
+>>>>>>> REPLACE
+
+SEARCH holds whole lines. An empty SEARCH inserts before `:start_line:`, or fills an empty file.
+Put a backslash before a line of content that looks like one of the markers.""",
+    "unified": """Write a unified diff exactly as `diff -u` would. Any wrong number, count or character is refused.
+
+--- a/app.py
++++ b/app.py
+@@ -1,3 +1,3 @@
+ def connect(host):
+-    timeout = 30
++    timeout = 60
+     return dial(host, timeout)""",
+    "begin-patch": """Write a patch between these markers. After `@@` you may name a hunk's function or class.
+
+*** Begin Patch
+*** Update File: app.py
+@@ def connect(host):
+-    timeout = 30
++    timeout = 60
+     return dial(host, timeout)
+*** End Patch
+
+`*** Add File: name` is followed by `+` lines, and `*** Delete File: name` by nothing.
+`*** Move to: name` may follow an Update File line, and `*** End of File` a hunk that ends the file.""",
+}
+PATCH_ADVICE = """Copy removed lines exactly, and give about three unchanged lines on each side, or as many as make the
+place unique. Describe every hunk against the file as it is now, and let no two overlap. If one hunk is refused,
+nothing is changed: mend what the message names, and send the whole patch again."""
+
+
+def get_tool_description(strategy: str = "auto") -> str:
+    """Return the instructions that teach a model to write patches for a strategy."""
+    if strategy not in STRATEGIES:
+        raise ValueError(f"there is no strategy {strategy!r}; the strategies are {', '.join(STRATEGIES)}")
+    if strategy != "auto":
+        return f"{DIALECT_GUIDES[strategy]}\n\n{PATCH_ADVICE}\n"
+    guides = [f"## {name}\n{guide}" for name, guide in DIALECT_GUIDES.items() if name != "unified"]
+    return "\n\n".join(["Use any one of these forms; which it is will be detected.", *guides, PATCH_ADVICE]) + "\n"
+
+
+# == Patches: repairing an Edit ========================================================================================
+
+
+class Repair(Record):
+    """Strings that make a near-miss Edit succeed."""
+
+    old: str
+    new: str
+    line: int
+    adjusted: str  # In words, what was different.
+
+
+def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repair:
+    r"""Find what an Edit's `old` was meant to match in `text`, or raise `PatchError`.
+
+    It is stricter than a patch: a line of code that differs is refused even as context.
+
+    >>> repair_edit("if a:\n\tb(1)\n", "    b(1)", "    b(2)")
+    Repair(old='\tb(1)\n', new='\tb(2)\n', line=2, adjusted='indentation')
+    """
+    text = text.removeprefix(BOM)
+    target, (hunk, whole_start, whole_end) = Target(text), edit_as_hunk(old, new)
+    for reading in (hunk, *unnumbered(hunk)):
+        numbered = reading is not hunk
+        hunks = list(completions(target, reading, whole_start or numbered, whole_end))
+        hunks = [one for one in hunks if numbered and one.hint == reading.hint and not everywhere] or hunks
+        if hunks:
+            break
+    if len(hunks) > 1 and not everywhere:
+        raise ambiguous(one.hint or 0 for one in hunks)
+    placements = [placement for one in hunks or [hunk] for placement in place(target, one)]
+    for placement in placements:
+        if placement.changed or len(placements) > len(hunks or [hunk]) or (everywhere and not hunks):
+            fit = Alignment(target, placement.hunk, dict(enumerate_solid(target, placement)))
+            raise fit.error("context-differs", "some of its lines are different in the file")
+    splices = fitted_splices(target, placements)
+    if not splices or any(a.end > b.start for a, b in zip(splices, splices[1:])):
+        raise PatchError("overlap", "it would change nothing, or one line twice", "Read the file again.")
+    before, after = unique_strings(target, spliced(target, placements))
+    adjusted = adjustments(target, placements[0]) + ["pasted line numbers"] * (bool(hunks) and numbered)
+    return Repair(before, after, splices[0].start + 1, ", ".join(adjusted) or "white space")
+
+
+def enumerate_solid(target: Target, placement: Placement) -> Iterator[tuple[int, int]]:
+    """Pair a placed hunk's lines with the file's again, this time with those that differ."""
+    keys = list(map(line_key, placement.hunk.old))
+    solid = [i for i, key in enumerate(keys) if key]
+    lines = target.align([keys[i] for i in solid], target.rank.get(placement.start, 0))
+    return ((i, line) for i, line in zip(solid, lines) if line is not None)
+
+
+def edit_as_hunk(old: str, new: str) -> tuple[Hunk, bool, bool]:
+    """Split an Edit's strings into lines, and say whether they surely start and end with a whole line."""
+    before, after = (text.replace("\r\n", "\n").split("\n") for text in (old, new))
+    whole = []
+    for edge in (0, -1):
+        whole.append(len(before) > 1 and not before[edge].strip())
+        if whole[-1] and new and (len(after) < 2 or after[edge].strip()):
+            raise PatchError("not-found", "it is not in the file as written", "Copy it exactly, and try again.")
+        if whole[-1]:
+            before.pop(edge)
+            after = after and (after[1:] if edge == 0 else after[:-1])
+    if not "".join(before).strip():
+        raise PatchError("no-context", "it is only white space", "Include a line of text.")
+    lines = [*(("-", text) for text in before), *(("+", text) for text in (after if new else ()))]
+    return Hunk(lines, block=True), whole[0], whole[1]
+
+
+def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) -> Iterator[Hunk]:
+    """Yield the Edit in whole lines for each place where it is, give or take white space and look-alikes."""
+    old, new = hunk.old, hunk.new
+    solid = [i for i, text in enumerate(old) if line_key(text)]
+    needle = "\n".join(line_key(old[i]) for i in solid)
+    haystack = "\n".join(target.keys[at] for at in target.solid)
+    whole_start |= not old[0].strip() or indent_of(old[0]) not in ("", " ")
+    whole_end |= not old[-1].strip()
+    rank = counted_to = 0
+    found = haystack.find(needle) if needle else -1
+    while found >= 0:
+        target.spend(1000 + len(needle))
+        rank, counted_to = rank + haystack.count("\n", counted_to, found), found
+        lines = target.solid[rank : rank + len(solid)]
+        skipped = found - haystack.rfind("\n", 0, found) - 1
+        taken = len(needle.rpartition("\n")[2]) + (skipped if len(solid) == 1 else 0)
+        first, last = target.text(lines[0]), target.text(lines[-1])
+        head = first[: column_of(first, skipped)]
+        tail = last[len(last[: column_of(last, taken)].rstrip()) :]
+        found = haystack.find(needle, found + 1)
+        if (whole_start and head.strip()) or (whole_end and tail.strip()):
+            continue
+        if cuts_a_value(head, old[0], new[:1], tail, old[-1], new[-1:]):
+            continue
+        pairs = [(indent_of(target.lines[at]), indent_of(old[i])) for i, at in zip(solid[1:], lines[1:])]
+        if whole_start or (not head.strip() and indent_of(old[0])):
+            head = ""
+        else:  # Indent the rest of the first line as the Edit would have, going by its other lines.
+            indent = (find_indentation(pairs) or Indentation()).apply(indent_of(head))
+            head = (indent or "") + head.lstrip()
+        yield completed(hunk, head, tail)._replace(hint=max(lines[0] - solid[0], 0))
+
+
+def column_of(line: str, count: int) -> int:
+    """Return the length of the longest start of a line that holds `count` characters of its key."""
+    low, high = 0, len(line)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if len(line_key(line[:middle])) <= count else (low, middle - 1)
+    return low
+
+
+def cuts_a_value(head: str, first: str, new_first: list[str], tail: str, last: str, new_last: list[str]) -> bool:
+    """Say whether a match begins or ends inside a word or number that the Edit changes: `= 3` is not `= 30`."""
+    joined_before = re.fullmatch(r"\w\w|[.-]\d", head[-1:] + first.lstrip()[:1])
+    joined_after = re.match(r"\w\w|\d[.,]\d", last.rstrip()[-1:] + tail[:2])
+    same_start = re.findall(r"\w*", first)[0] == re.findall(r"\w*", "".join(new_first))[0] and not first[:1].isspace()
+    same_end = re.findall(r"\w*", last[::-1])[0] == re.findall(r"\w*", "".join(new_last)[::-1])[0]
+    numeric = last.rstrip()[-1:].isdigit() or last[-1:].isspace()
+    return bool(
+        (joined_before and (not same_start or first[:1].isdigit())) or (joined_after and (not same_end or numeric))
+    )
+
+
+def completed(hunk: Hunk, head: str, tail: str) -> Hunk:
+    """Put the rest of the first and last lines around both of an Edit's strings."""
+    old, new = hunk.old, hunk.new or [""] * bool(head.strip() or tail.strip())
+    # Where the Edit's own strings have space at a cut, the file's space there is that same space.
+    head = head.rstrip() if head.strip() and old[0][:1].isspace() else head
+    if last_space := old[-1][len(old[-1].rstrip()) :]:
+        spaced = tail[:1].isspace() or not tail
+        if not spaced:
+            old[-1], new[-1] = old[-1].rstrip(), new[-1].removesuffix(last_space)
+        tail = tail.lstrip()
+    for side in filter(None, (old, new)):
+        side[0] = head + side[0] if side[0] or head.strip() else ""
+        side[-1] += tail
+    return hunk._replace(lines=[*(("-", text) for text in old), *(("+", text) for text in new)])
+
+
+def unique_strings(target: Target, result: str) -> tuple[str, str]:
+    """Return the fewest whole lines that occur once in the file and cover the change, before and after it."""
+    lines, new = target.lines, split_lines(result)
+    text, (head, tail), margin = "".join(lines).replace("\r\n", "\n"), common_ends(lines, new), 0
+    while True:
+        start, kept = max(head - margin, 0), max(tail - margin, 0)
+        before, after = "".join(lines[start : len(lines) - kept]), "".join(new[start : len(new) - kept])
+        sought = before.replace("\r\n", "\n")
+        if (before.strip() and text.find(sought) == text.rfind(sought)) or not (start or kept):
+            return before, after
+        margin = margin * 2 + 1
+
+
+def adjustments(target: Target, placement: Placement) -> list[str]:
+    old = placement.hunk.old
+    pairs = [(old[i], target.text(line)) for i, line in placement.at.items() if old[i].strip()]
+    found = {
+        "indentation": any(indent_of(ours) != indent_of(theirs) for ours, theirs in pairs),
+        "trailing space": any(a[len(a.rstrip()) :] != b[len(b.rstrip()) :] for a, b in pairs),
+        "look-alike characters": any(a.strip() != b.strip() and not (a + b).isascii() for a, b in pairs),
+        "blank lines or unchanged context": placement.match == "anchored",
+    }
+    return [name for name, seen in found.items() if seen]
+
+
 # == Cards =============================================================================================================
 
 MAX_CARD_LINES = 500
@@ -1283,7 +2766,7 @@ class Card(Record):
     notes: Sequence[str] = ()
 
     def total(self, tag: str) -> int:
-        return sum(row.tag == tag for hunk in self.hunks for row in hunk)
+        return total(self.hunks, tag)
 
 
 def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str] = ()) -> Card:
@@ -2215,6 +3698,83 @@ def keep_store_small(event: Event) -> None:
         prune_store(event.settings)
 
 
+# == Patch: failed Edits ===============================================================================================
+
+NOT_FOUND = "String to replace not found"
+
+
+def failed_edit(arguments: Json, cwd: str) -> tuple[str, str, tuple[str, str, bool]] | None:
+    """Return the path, its text and the strings of an Edit that we can look into."""
+    path, edits = resolve(named_file(arguments), cwd), replacements(arguments)
+    text = as_text(read_file(path).data)
+    return (path, text, edits[0]) if text and len(edits) == 1 else None
+
+
+def repair_failed_edit(event: Event) -> Reply | None:
+    """Answer the bridge, whose Edit has failed, with strings that will succeed."""
+    failed = failed_edit(event.arguments, event.cwd)
+    if not failed or event.settings["patch.mode"] != "repair" or NOT_FOUND not in field(event.payload, "error", ""):
+        return None
+    _, text, edit = failed
+    try:
+        repair = repair_edit(text, *edit)
+    except PatchError:
+        return None  # `hint_at_failures` explains, with or without a bridge.
+    remember(event.session.table("repairs"), event.call, repair.adjusted, 20)
+    note = f"agentdoc: old_string was not exact; applied at line {repair.line} after adjusting {repair.adjusted}."
+    # The client matches against the file with LF endings, and puts CRLF back itself.
+    old, new = (string.replace("\r\n", "\n") for string in (repair.old, repair.new))
+    retry = {"old_string": old, "new_string": new, "replace_all": False}
+    return Reply(answer={"retry": retry, "note": note})
+
+
+def note_acquaintance(event: Event) -> None:
+    """Keep track of the files that this agent has read or written, the only ones that a hint may quote."""
+    seen = [event.arguments] if event.tool in ("Read", *FILE_TOOLS) else []
+    for call in objects_at(event.payload, "tool_calls"):
+        response = call.get("tool_response")
+        # A denial is free text, so go by what success looks like: numbered lines, or a structure.
+        shown = response.lstrip()[:1].isdigit() if isinstance(response, str) else bool(response)
+        seen += [object_at(call, "tool_input")] * (call.get("tool_name") == "Read" and shown)
+    for arguments in seen:
+        remember(table_in(event.agent, "seen"), digest(resolve(named_file(arguments), event.cwd))[:12], 1, 300)
+    if event.tool and event.call in event.session.table("repairs"):
+        adjusted = event.session.table("repairs").pop(event.call)
+        append_record({**event.origin(), "hook_event_name": "EditRepaired"}, {"adjusted": adjusted})
+
+
+def hint_at_failures(event: Event) -> Reply | None:
+    """Tell the model why an Edit's string was not found, or where its rivals are."""
+    hints = []
+    for call in objects_at(event.payload, "tool_calls"):
+        response, arguments = field(call, "tool_response", "")[:200], object_at(call, "tool_input")
+        missed = "<tool_use_error>" in response and (NOT_FOUND in response or " matches" in response)
+        failed = failed_edit(arguments, event.cwd) if missed and call.get("tool_name") == "Edit" else None
+        if not failed or digest(failed[0])[:12] not in table_in(event.agent, "seen"):
+            continue
+        path, text, (old, new, everywhere) = failed
+        if first_time(event.agent, digest(f"hint {path} {digest(text)} {old}")[:12]):
+            secret = any(is_secret(name, encode(text), event.settings) for name in (path, named_file(arguments)))
+            hint = edit_hint(text, old, new, everywhere, quoting=not secret)
+            hints.append(f"agentdoc: about the failed Edit of {visible(relative(path, event.project))}: {hint}")
+    return Reply("\n\n".join(hints[:3])) if hints else None
+
+
+def edit_hint(text: str, old: str, new: str, everywhere: bool, quoting: bool) -> str:
+    from itertools import accumulate
+
+    try:
+        if old and text.count(old) > 1:
+            pieces = text.split(old, 1000)[:-1]
+            ends = accumulate(piece.count("\n") + old.count("\n") for piece in pieces)
+            raise ambiguous(end - old.count("\n") for end in ends)
+        repair = repair_edit(text, old, new, everywhere)
+    except PatchError as error:
+        return error.explain(quoting)
+    exact = f" The file has exactly:\n{shorten(plain(repair.old), 1500)}" if quoting else " Read it again."
+    return f"it would match at line {repair.line} but for its {repair.adjusted}.{exact}"
+
+
 # == Dispatch ==========================================================================================================
 
 TWIN_SECONDS = 30.0
@@ -2223,6 +3783,8 @@ TWIN_SECONDS = 30.0
 def report_settings(event: Event) -> Reply | None:
     """Tell the person, once a session, what is wrong with their settings."""
     faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in event.settings.errors]
+    if event.name not in CLIENT_EVENTS or event.name == "SessionEnd":  # Nobody would see it.
+        return None
     fresh = [fault for fault in (faults + event.settings.warnings)[:5] if first_time(event.session.data, fault)]
     return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
 
@@ -2249,12 +3811,19 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     ],
     "UserPromptSubmit": [("record", settle_calls), ("record", start_turn)],
     "PreToolUse": [("record", begin_edit)],
-    "PostToolUse": [("record", end_edit), ("record", keep_store_small)],
+    "PostToolUse": [("record", end_edit), ("record", keep_store_small), ("patch", note_acquaintance)],
     "PostToolUseFailure": [("record", settle_calls)],
-    "PostToolBatch": [("record", settle_calls), ("record", look_again)],
+    "PostToolBatch": [
+        ("record", settle_calls),
+        ("record", look_again),
+        ("patch", note_acquaintance),
+        ("patch", hint_at_failures),
+    ],
     "Stop": [("record", settle_calls)],
     "SessionEnd": [("record", settle_calls)],
+    "BridgeEditFailed": [("patch", repair_failed_edit)],
 }
+CLIENT_EVENTS = [name for name in HANDLERS if not name.startswith("Bridge")]
 # The client's other events. Someone may register us for one by hand; that is no usage error.
 IDLE_EVENTS = """
     ConfigChange CwdChanged Elicitation ElicitationResult FileChanged InstructionsLoaded Interrupt Notification
@@ -2327,7 +3896,7 @@ def read_payload() -> bytes:
 def handle_event(fallback: str) -> bool:
     """Deal with the event on stdin, and say whether there was one. This is the boundary: it never raises."""
     deadline, name, replies = time.monotonic() + EVENT_SECONDS, "", []
-    disabled = os.environ.get("AGENTDOC_DISABLE", "").lower() not in ("", "0", "false", "no")
+    disabled = is_disabled()
     try:
         data = read_payload()
         payload = parse_object(data)
@@ -2462,6 +4031,180 @@ def command_purge(options: Namespace) -> int:
     return 0
 
 
+# == Commands: apply ===================================================================================================
+
+
+class Workspace:
+    """The files that a patch changes, as they were and as they would be. Nothing is written here."""
+
+    def __init__(self, options: Namespace) -> None:
+        self.folder = working_folder()
+        self.settings = load_settings(find_project(self.folder))
+        threshold = PatchOptions().threshold if options.threshold is None else options.threshold
+        self.options = PatchOptions(options.strategy or "auto", threshold, options.start_line, options.end_line)
+        self.options.check()
+        self.changes: dict[str, Change] = {}
+        self.hunks: dict[str, list[Json]] = {}
+
+    def named(self, name: str) -> str:
+        """Resolve a path that the patch gave, which must stay in the working directory and out of git's own files."""
+        if not name:
+            raise PatchError("no-file", "The patch does not say which file it is for", "Give the file as an argument.")
+        if name.startswith(("a/", "b/")) and not os.path.lexists(os.path.join(self.folder, name[0])):
+            name = name[2:] if os.path.lexists(os.path.join(self.folder, name[2:])) else name
+        path = resolve(name, self.folder)
+        if not inside(path, self.folder) or ".git" in relative(path, self.folder).lower().split("/"):
+            what = f"The patch names {shorten(name, 200)}, which is outside the working directory or inside .git"
+            raise PatchError("outside", what, "Nothing was changed.")
+        return path
+
+    def content(self, path: str) -> Content:
+        return self.changes[path].after if path in self.changes else require_file(path, MAX_PATCH_BYTES)
+
+    def put(self, path: str, seen: Content, content: Content) -> None:
+        self.changes[path] = Change(path, self.changes[path].before if path in self.changes else seen, content)
+
+    def add_named(self, patch: FilePatch) -> None:
+        new = self.named(patch.new)
+        if patch.action in ("rename", "copy"):
+            old = self.named(patch.old)
+        else:  # `diff -u a.orig a` gives two names for one file.
+            old = new = new if self.content(new) != ABSENT or patch.action == "create" else self.named(patch.old)
+        if patch.action in ("rename", "delete") and os.path.islink(os.path.join(self.folder, patch.old)):
+            raise PatchError("unsupported", f"{patch.old} is a symlink", "Move or remove it yourself.")
+        self.add(patch, old, new)
+
+    def add(self, patch: FilePatch, old: str, new: str) -> None:
+        name, source = relative(old, self.folder), self.content(old)
+        if source == ABSENT and (patch.action in ("delete", "rename", "copy") or any(h.old for h in patch.hunks)):
+            if not (patch.action == "update" and all(hunk.block and hunk.lines[0][0] == "=" for hunk in patch.hunks)):
+                raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
+        if new != old and self.content(new) != ABSENT:
+            raise PatchError("exists", f"{relative(new, self.folder)} exists already", "Nothing was changed.")
+        if source.data.startswith((b"\xff\xfe", b"\xfe\xff")) and patch.hunks:
+            raise PatchError("encoding", f"{name} is saved as UTF-16", "Convert it to UTF-8 first.")
+        try:
+            text, hunks = patch_text(decode(source.data), patch, self.options)
+        except PatchError as error:
+            secret = any(is_secret(path, source.data, self.settings) for path in (old, patch.old))
+            details = {key: value for key, value in error.details.items() if not (secret and key == "difference")}
+            quote = "" if secret else error.quote
+            raise PatchError(error.code, f"{name}: {error.what}", error.fix, quote, file=name, **details) from None
+        mode = source.mode
+        if patch.mode and bool(patch.mode & 0o100) != bool(mode & 0o100):  # Like git, go only by the executable bit.
+            mode = mode or REGULAR | 0o644
+            mode = mode | (mode & 0o444) >> 2 if patch.mode & 0o100 else mode & ~0o111
+        if patch.action == "delete" or (patch.action == "rename" and new != old):
+            self.put(old, source, ABSENT)
+        if patch.action != "delete":
+            self.put(new, source if new == old else ABSENT, Content("file", encode(text), mode))
+        self.hunks.setdefault(new, []).extend(hunks)
+
+    def report(self, change: Change) -> Json:
+        path, before, after, _ = change
+        name, created, deleted = relative(path, self.folder), before == ABSENT, after == ABSENT
+        hunks = diff_hunks(split_lines(decode(before.data)), split_lines(decode(after.data)))
+        secret = any(is_secret(path, side.data, self.settings) for side in (before, after))
+        return {
+            "path": name,
+            "action": "created" if created else "deleted" if deleted else "modified",
+            "added": total(hunks, "+"),
+            "removed": total(hunks, "-"),
+            "hunks": self.hunks.get(path, []),
+            "diff": None if secret else file_diff(hunks, name, created, deleted),
+        }
+
+
+def read_patch(path: str) -> str:
+    if path in ("", "-"):
+        if sys.stdin.isatty():
+            raise Refusal("there is no patch on stdin", "pipe one in, or give --diff PATH", "usage")
+        data = sys.stdin.buffer.read(MAX_PATCH_BYTES + 1)
+    else:
+        with open(path, "rb") as file:  # It may be a pipe, as from `<(git diff)`.
+            data = file.read(MAX_PATCH_BYTES + 1)
+    if len(data) > MAX_PATCH_BYTES:
+        raise Refusal(f"the patch is over the limit of {MAX_PATCH_BYTES // MB} MB", "split it", "too-large")
+    return decode_saved(data) if data.startswith((b"\xff\xfe", b"\xfe\xff")) else decode(data)
+
+
+def plan_patch(diff: str, options: Namespace) -> tuple[Json, list[Change]]:
+    """Work out the outcome of `apply` and the changes that bring it about."""
+    try:
+        workspace = Workspace(options)
+        dialect, patches = parse_patch(diff, workspace.options.strategy)
+        if options.file:
+            workspace.add(as_one_file(patches), *[resolve(options.file, workspace.folder)] * 2)
+        for patch in [] if options.file else by_file(patches):
+            workspace.add_named(patch)
+    except PatchError as error:
+        return {"success": False, "error": error.explain(), "code": error.code, "details": error.details}, []
+    changes = [change for change in workspace.changes.values() if change.before != change.after]
+    files = [workspace.report(change) for change in changes]
+    return {"success": True, "dry_run": options.dry_run, "strategy": dialect, "files": files}, changes
+
+
+def by_file(patches: Sequence[FilePatch]) -> list[FilePatch]:
+    """Join the parts that update one file, so that all of its hunks are located in the original."""
+    groups: dict[object, list[FilePatch]] = {}
+    for number, patch in enumerate(patches):
+        groups.setdefault(patch.new if patch.action == "update" else number, []).append(patch)
+    return [as_one_file(group) for group in groups.values()]
+
+
+def apply_once(diff: str, options: Namespace) -> Json:
+    """Apply a patch unless its key has been used. The outcome is stored first, so a kill cannot make it run twice."""
+    request = [options.file, options.strategy, options.threshold, options.start_line, options.end_line]
+    asked = digest(json.dumps([diff, *request]))
+    path = state_path("keys", digest(f"{working_folder()}\0{options.key}") + ".json")
+    with Lock(path + ".lock", options.timeout, lease=options.timeout + 60) as locked:
+        earlier = read_state(path)
+        if not locked:
+            raise Problem(f"cannot keep the key in {os.path.dirname(path)}", "check that it is writable", "io")
+        if earlier and earlier.get("request") != asked:
+            raise Refusal(f"the key {options.key} was used for a different request", "choose a new key", "key-reused")
+        if earlier and all(fingerprint(read_file(p, MAX_PATCH_BYTES)) == f for p, f in earlier["pending"].items()):
+            return {**earlier["outcome"], "replayed": True}
+        outcome, changes = plan_patch(diff, options)
+        kept = {**outcome, "files": [{**file, "diff": None} for file in outcome["files"]]} if changes else outcome
+        pending = {change.path: fingerprint(change.after) for change in changes}
+        write_state(path, {"request": asked, "outcome": kept, "pending": pending})
+        write_changes(changes)
+        attempt(write_state, path, {"request": asked, "outcome": kept, "pending": {}})
+        return kept
+
+
+def command_apply(options: Namespace) -> int:
+    if options.describe is not None:
+        PatchOptions(options.describe or options.strategy or "auto").check()
+        say(get_tool_description(options.describe or options.strategy or "auto").rstrip())
+        return 0
+    options.timeout = 60.0 if options.timeout is None else options.timeout
+    if not 0 < options.timeout <= 86400:
+        raise Refusal("--timeout must be above 0 and at most 86400 seconds", code="usage")
+    with TimeLimit(options.timeout):
+        diff = read_patch(options.diff)
+        if options.key and not options.dry_run:
+            outcome = apply_once(diff, options)
+        else:
+            outcome, changes = plan_patch(diff, options)
+            write_changes([] if options.dry_run else changes)
+    if options.json:
+        say_json(outcome)
+    elif not outcome["success"]:
+        say(f"agentdoc: {outcome['error']}", aside=True)
+    for file in [] if options.json else outcome.get("files", []):
+        inexact = sum(hunk["match"] != "exact" for hunk in file["hunks"])
+        summary = f"{file['path']} +{file['added']} -{file['removed']}" + f" ({inexact} inexact)" * bool(inexact)
+        if not options.dry_run:
+            say(f"{file['action']} {summary}")
+        elif file["diff"] is None:
+            say(f"{summary}: it looks like a secret, so the diff is not shown")
+        else:
+            say(file["diff"].removesuffix("\n")) if sys.stdout.isatty() else print(file["diff"], end="")
+    return 0 if outcome["success"] else 1
+
+
 # == Installer: what is registered =====================================================================================
 
 MODULE_NAME = "agentdoc_hooks.py"
@@ -2494,7 +4237,7 @@ def launcher(module: str, interpreter: str = "") -> str:
 def hook_entries(command: str) -> Json:
     hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
     matcher = {"matcher": "|".join(FILE_TOOLS)}
-    return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in HANDLERS}
+    return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in CLIENT_EVENTS}
 
 
 def is_our_hook(hook: object) -> bool:
@@ -2553,6 +4296,62 @@ def in_style_of(original: bytes, tree: Json) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
+# == Installer: the bridge =============================================================================================
+
+# No settings hook sees a failed Edit or the changed-on-disk notice. This plugin hands both to the launcher, as
+# events of our own, and applies the answer. If anything goes wrong, the client goes on as if it were not there.
+BRIDGE_SCRIPT = """\
+// Written by `agentdoc_hooks.py install`. It only forwards; the Python file decides.
+const LAUNCHER = %s;
+
+async function ask($, event, e, fields) {
+  try {
+    const payload = {
+      hook_event_name: event,
+      session_id: await $.session.id(),
+      cwd: await $.session.cwd(),
+      agent_id: e.agentId,
+      ...fields,
+    };
+    const options = { stdin: JSON.stringify(payload), timeoutMs: %d };
+    const { stdout } = await $.process.run(["sh", "-c", LAUNCHER, "sh", $.plugin.root], options);
+    return JSON.parse(stdout) ?? {};
+  } catch {
+    return {};
+  }
+}
+
+export function register(on) {
+  on("tool.call", { tool: "Edit" }, async ($, e, next) => {
+    const first = await next(e);
+    if (!first.isError) return first;
+    const call = { tool_name: "Edit", tool_use_id: e.tool_use_id, tool_input: e, error: first.text };
+    const { retry, note } = await ask($, "BridgeEditFailed", e, call);
+    if (!retry) return first;
+    const second = await next({ ...e, ...retry });
+    return second.isError ? second : { ...second, context: [...(second.context ?? []), note] };
+  });
+
+  on("prompt.attachment", { type: "edited_text_file" }, async ($, e, next) => {
+    const { text } = await ask($, "BridgeNotice", e, { text: e.text });
+    return next(text ? { ...e, text } : e);
+  });
+}
+"""
+BESIDE_BRIDGE = '"${1%/skills/*}/hooks/agentdoc_hooks.py"'  # A vendored bridge is told its own folder, not the project.
+
+
+def bridge_files(command: str) -> dict[str, bytes]:
+    """Return the plugin's files by name. A user's and a vendored copy share a name, so the client runs only one."""
+    about = "Repairs near-miss Edits, and shortens the notice about the agent's own Bash edits."
+    manifest = {"name": "agentdoc", "version": __version__, "description": about}
+    return {
+        os.path.join(".claude-plugin", "plugin.json"): encode(json.dumps(manifest, indent=2) + "\n"),
+        os.path.join("hooks", "hooks.json"): b'{"modules": ["./bridge.js"]}\n',
+        os.path.join("hooks", "bridge.js"): encode(BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000)),
+    }
+
+
 # == Installer: commands ===============================================================================================
 
 
@@ -2568,12 +4367,16 @@ class Site:
         self.folder = os.path.join(self.project, ".claude") if self.project else os.path.abspath(claude_folder())
         self.module = os.path.join(self.folder, "hooks", MODULE_NAME)
         self.settings = os.path.join(self.folder, "settings.json")
+        self.bridge = os.path.join(self.folder, "skills", "agentdoc")
         # Backups lie beside the user's settings, but would only litter a repository.
         stem = state_path("backups", digest(self.project)[:12], "settings.json") if self.project else self.settings
         self.backup_stem = stem + ".agentdoc-backup"
 
     def command(self) -> str:
         return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
+
+    def bridge_command(self) -> str:
+        return launcher(BESIDE_BRIDGE) if self.project else self.command()
 
     def target(self, path: str) -> str:
         """Follow symlinks, so that one stays a symlink, but never out of a project, which may be a stranger's."""
@@ -2598,7 +4401,7 @@ class Site:
         except Problem as problem:
             raise Refusal(str(problem), "nothing was changed; mend the file and run this again") from None
         hooks = tree.get("hooks") or {}
-        if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name) or [], list) for name in HANDLERS):
+        if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name) or [], list) for name in CLIENT_EVENTS):
             raise Refusal(f'"hooks" in {self.settings} must map each event to a list', "nothing was changed")
         return data, tree
 
@@ -2625,12 +4428,18 @@ def carry_out(site: Site, changes: Sequence[Change], dry_run: bool) -> None:
 
 
 def command_install(options: Namespace) -> int:
-    site = Site(options.project)
-    data, tree = site.read_settings()
-    changes = site.put(site.module, require_file(__file__, MAX_PAYLOAD_BYTES).data, REGULAR | 0o755)
-    registered = with_our_hooks(tree, site.command())
-    if registered != tree:
-        changes += site.put(site.settings, in_style_of(data, registered))
+    site, changes = Site(options.project), []
+    if not options.bridge_only:
+        changes += site.put(site.module, require_file(__file__, MAX_PAYLOAD_BYTES).data, REGULAR | 0o755)
+        data, tree = site.read_settings()
+        registered = with_our_hooks(tree, site.command())
+        changes += site.put(site.settings, in_style_of(data, registered)) if registered != tree else []
+    elif not os.path.isfile(site.module):
+        if site.project:
+            raise Problem(f"the bridge needs {site.module}", "copy this file there, or leave out --bridge-only")
+        site.module = os.path.abspath(__file__)  # Copied by hand to a place of the user's choosing.
+    for name, data in bridge_files(site.bridge_command()).items():
+        changes += site.put(os.path.join(site.bridge, name), data)
     carry_out(site, changes, options.dry_run)
     if not options.dry_run:
         fault = try_sample_edit(site.command(), site.project)
@@ -2656,7 +4465,7 @@ def command_uninstall(options: Namespace) -> int:
     site = Site(options.project)
     data, tree = site.read_settings()
     changes = site.put(site.settings, restored_settings(site, data, tree)) if our_hooks(tree) else []
-    for path in [site.module]:
+    for path in [site.module, *(os.path.join(site.bridge, name) for name in bridge_files(""))]:
         # A link is removed, not what it points to, which may be someone's checkout.
         path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
         changes += [Change(path, read_file(path, follow=False), ABSENT)] * os.path.lexists(path)
@@ -2712,7 +4521,7 @@ def examine_site(site: Site) -> Iterator[Finding]:
     commands = our_hooks(tree)
     if not commands:
         return
-    missing = [event for event in hook_entries("") if event not in commands]
+    missing = [event for event in CLIENT_EVENTS if event not in commands]
     same = read_file(site.module).data == read_file(__file__).data
     if missing:
         yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
@@ -2727,6 +4536,26 @@ def examine_site(site: Site) -> Iterator[Finding]:
         faults = [try_sample_edit(command, site.project) for command in {commands[event] for event in TOOL_EVENTS}]
         fault = next(filter(None, faults), "")
         yield Finding(name, not fault, f"{fault}; run {again}" if fault else f"working, in {site.settings}")
+
+
+def examine_bridge(sites: Sequence[Site]) -> Finding:
+    """Look at the bridge that the client would load: the user's, or else the project's."""
+    without = "failed Edits get hints but no repair, and notices stay whole; run install --bridge-only"
+    for site in sites:
+        found = {name: read_file(os.path.join(site.bridge, name)) for name in bridge_files("")}
+        if all(content == ABSENT for content in found.values()):
+            continue
+        script = plain(decode(found[os.path.join("hooks", "bridge.js")].data))
+        named = re.search(r'(?m)^const LAUNCHER = (".*");$', script)
+        command = field(parse_object(encode(f'{{"it": {named[1]}}}')) or {}, "it", "") if named else ""
+        if ABSENT in found.values() or script != BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000):
+            return Finding("bridge", False, f"damaged or outdated in {site.bridge}: {without}")
+        if not site.project and try_sample_edit(command, ""):
+            return Finding("bridge", False, f"its Python or its file is missing: {without}")
+        return Finding(
+            "bridge", True, f"in {site.bridge}" + "; it loads once the project is trusted" * bool(site.project)
+        )
+    return Finding("bridge", True, f"missing: {without}")
 
 
 def examine_store() -> Iterator[Finding]:
@@ -2753,7 +4582,8 @@ def command_doctor(options: Namespace) -> int:
     sites += [Site(project)] if resolve(os.path.join(project, ".claude")) != resolve(claude_folder()) else []
     findings = [finding for site in sites for finding in examine_site(site)]
     findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
-    if os.environ.get("AGENTDOC_DISABLE"):
+    findings.append(examine_bridge(sites))
+    if is_disabled():
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
     settings = load_settings(project)
     findings += [Finding("settings", False, fault) for fault in settings.errors + settings.warnings]
@@ -2791,12 +4621,27 @@ FILTERS = (
     ("--snapshots DIR", "read this snapshot folder instead"),
 )
 SITE = (("--project [DIR]", "in a project's .claude folder, not your own"), ("--dry-run", "only say what would change"))
+INSTALL = (*SITE, ("--bridge-only", "add only the plugin, to hooks that were set up by hand"))
+APPLY = (
+    ("[FILE]", "the file to patch; without it, the files that the patch names"),
+    ("--diff PATH", "read the patch from here, not from stdin"),
+    ("--dry-run", "show the diff that would result, and write nothing"),
+    ("--strategy NAME", f"one of {', '.join(STRATEGIES)}"),
+    ("--threshold X", "the least confidence to accept, 0.95 by default; 1 admits only exact matches"),
+    ("--start-line N", "change nothing above this line"),
+    ("--end-line N", "change nothing below this line"),
+    ("--describe [STRATEGY]", "print the instructions for a model"),
+    ("--json", "give the result or the error as one JSON object"),
+    ("--timeout X", "give up after this many seconds, 60 by default"),
+    ("--key K", "a repeat of the request with this key gives the first outcome and changes nothing"),
+)
 
 COMMANDS = {
-    "install": Command(command_install, "Register the hooks with Claude Code, or upgrade them.", "--project", SITE),
+    "install": Command(command_install, "Register the hooks with Claude Code, or upgrade them.", "--project", INSTALL),
     "uninstall": Command(command_uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", SITE),
     "doctor": Command(command_doctor, "Check that everything works.", "--json", [("--json", "one JSON object")]),
     "log": Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", FILTERS),
+    "apply": Command(command_apply, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", APPLY),
     "purge": Command(command_purge, "Delete all stored data.", "--yes", [("--yes", "do not ask")]),
 }
 OPTION_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float}

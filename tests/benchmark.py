@@ -5,9 +5,12 @@ the floor, `python3 -I -S -c "import json, os"`, and a figure is the ratio of th
 """
 
 import difflib
+import functools
+import itertools
 import json
 import os
 import platform
+import random
 import statistics
 import sys
 import tempfile
@@ -16,6 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import corpus
 from sandbox import PYTHON, Sandbox
 
 import agentdoc_hooks as hooks
@@ -105,6 +109,52 @@ def line_diff(_):
     old, new = lock_file(0), lock_file(1)
     ours, theirs = best(lambda: hooks.diff_hunks(old, new)), seconds(lambda: list(difflib.unified_diff(old, new)))
     row("20,000-line lock file, every fifth line changed", f"{ours:5.2f} s, {ours / theirs:.3f} × difflib")
+
+
+def peer_outcome(bench, argv, case):
+    path = bench.write("file", case.original)
+    refused = bench.spawn(argv, case.diff).returncode
+    return corpus.outcome(case, None if refused else bench.read(path))
+
+
+@group
+def patch_accuracy(bench):
+    def tally(name, cases, judge):
+        outcomes = [judge(case) for case in cases]
+        appliable = [outcome for case, outcome in zip(cases, outcomes) if case.expected is not None]
+        right = f"{appliable.count('right') / len(appliable):6.1%} right of {len(appliable)}"
+        row(name, f"{right}, {outcomes.count('wrong')} wrong of {len(cases)}")
+
+    def ours(case):
+        return corpus.outcome(case, hooks.apply_diff(case.original, case.diff).content)
+
+    for dialect in corpus.DIALECTS:
+        cases = list(corpus.cases(2026, 40, [dialect]))
+        tally(f"apply_diff, {dialect}", cases, ours)
+        if dialect == "numbered":
+            for peer in ("patch -p1 --batch --forward --no-backup-if-mismatch -r -", "git apply --recount"):
+                tally(f"  {peer[:19]}", cases, functools.partial(peer_outcome, bench, peer.split()))
+
+
+@group
+def patch_speed(_):
+    rng = random.Random(0)
+    shapes = {
+        "distinct lines": lambda n: f"    value_{n} = compute({n}, 'item')",
+        "ten lines shuffled": lambda n: f"    value_{rng.randrange(10)} = compute('item')",
+        "one line repeated": lambda n: "    value = compute('item')",
+    }
+    for (shape, line), tag in itertools.product(shapes.items(), " -"):
+        times = []
+        for size in (20_000, 200_000):
+            lines = [line(n) for n in range(size)]
+            hunk = [" -"[n == 9] + text for n, text in enumerate(lines[size // 2 :][:20])]
+            spoiled = 3 if tag == " " else 9
+            hunk[spoiled] = hunk[spoiled].replace("compute", "compte")
+            text, diff = "\n".join([*lines, ""]), "\n".join(["@@", *hunk, ""])
+            times.append(best(functools.partial(hooks.apply_diff, text, diff)))
+        figure = f"{times[0] * 1000:5.0f} ms in 20,000 lines, {times[1] / times[0]:.1f} × that in 200,000"
+        row(f"{'fuzzy' if tag == ' ' else 'failing'} hunk, {shape}", figure)
 
 
 def main(words):

@@ -159,7 +159,7 @@ class Client:
         trusted = {"projects": {str(self.box.project): {"hasTrustDialogAccepted": True}}}
         (self.box.home / ".claude.json").write_text(json.dumps(trusted))
 
-    def play(self, *steps, prompt="work", flags=(), tokens=1000, env=None):
+    def play(self, *steps, prompt="work", flags=(), tokens=1000, env=None, expect_hook_errors=False):
         """Run one turn to its end, and return the model."""
         self.model = model = Model(steps, tokens)
         watching = ["--output-format", "stream-json", "--verbose", "--include-hook-events"]
@@ -172,5 +172,5 @@ class Client:
         assert done.returncode == 0 and not model.steps, done.out[-2000:] + done.err
         model.output = [json.loads(line) for line in done.out.split("\n") if line]
         failed = [line for line in model.output if line.get("outcome", "success") != "success"]
-        assert not failed, failed
+        assert expect_hook_errors or not failed, failed
         return model

@@ -1,0 +1,172 @@
+"""Finding what a failed Edit meant, and the hint when that cannot be done."""
+
+import random
+
+import corpus
+import pytest
+
+import agentdoc_hooks as hooks
+
+CODE = "def f(a):\n    x = a - 1\n\n    return x\n"
+# The file, the Edit's two strings, and the file afterwards. The real client is given these too.
+REPAIRS = {
+    "spaces for tabs": ("if a:\n\tb()\n", "if a:\n    b()", "if a:\n    c()\n    d()", "if a:\n\tc()\n\td()\n"),
+    "tabs for spaces": (CODE, "\tx = a - 1", "\tif a:\n\t\tx = 0", CODE.replace("x = a - 1", "if a:\n        x = 0")),
+    "an extra indent": (
+        CODE,
+        "    def f(a):\n        x = a - 1",
+        "    def f(b):\n        x = b",
+        "def f(b):\n    x = b\n\n    return x\n",
+    ),
+    "a lost indent": (
+        CODE,
+        "x = a - 1\n\nreturn x",
+        "x = a\n\nif x:\n    return x",
+        "def f(a):\n    x = a\n\n    if x:\n        return x\n",
+    ),
+    "trailing space in the Edit": (CODE, "def f(a):  \n    x", "def f(a):\n    y", CODE.replace("x =", "y =")),
+    "trailing space in the file": (
+        "a = 1  \nb = 2\t\nc\n",
+        "a = 1\nb = 2\nc",
+        "a = 1\nb = 2\nd",
+        "a = 1  \nb = 2\t\nd\n",
+    ),
+    "trailing space between changes": ("a1\nb  \nc1\n", "a1\nb\nc1", "a2\nb\nc2", "a2\nb  \nc2\n"),
+    "a dropped blank line": (
+        CODE,
+        "    x = a - 1\n    return x",
+        "    x = a - 1\n    return -x",
+        CODE.replace("n x", "n -x"),
+    ),
+    "a dropped blank between changes": (
+        CODE,
+        "x = a - 1\n    return x",
+        "y = a - 1\n    return y",
+        CODE.replace("x", "y"),
+    ),
+    "a dash": (CODE, "a – 1", "a + 1", CODE.replace("-", "+")),
+    "a no-break space": ("say(a,\xa0b) # c\n", "a, b", "b, a", "say(b, a) # c\n"),
+    "NFD in the file": ("x = 'cafe\u0301' + y\n", "'café'", "'thé'", "x = 'thé' + y\n"),
+    "a pasted line number": (CODE, "2\t    x = a - 1", "    x = a", CODE.replace(" - 1", "")),
+    "pasted numbers on both sides": ("a\nb\na\n", "3\ta", "3\tc\n4\td", "a\nb\nc\nd\n"),
+    "mid-line at both ends": (
+        "\tf(a,\n\t\tb) # c\n",
+        "a,\n        b)",
+        "a,\n        b,\n        d)",
+        "\tf(a,\n\t\tb,\n\t\td) # c\n",
+    ),
+    "starting after the indent": (
+        "\tif a:\n\t\tb\n",
+        "if a:\n        b",
+        "if c:\n        b\n    d",
+        "\tif c:\n\t\tb\n\td\n",
+    ),
+    "a deletion": ("a\n\tb\nc\n", "    b\n", "", "a\nc\n"),
+    "CRLF and a mark": (
+        "\ufeffif a:\r\n\tb\r\n",
+        "if a:\n    b\n",
+        "if c:\n    b\n    d\n",
+        "\ufeffif c:\r\n\tb\r\n\td\r\n",
+    ),
+    "no final newline": ("a\n\tb", "    b", "    c", "a\n\tc"),
+    "a changed line that occurs twice": ("a:\n\tx\nb:\n\tx\n", "b:\n  x", "b:\n  y", "a:\n\tx\nb:\n\ty\n"),
+}
+REFUSALS = {
+    "a changed value": (CODE, "    x = a - 2", "    x = 0", "the file has '1' and you have '2'"),
+    "a longer value": ("\tx = 30\n", "    x = 3", "    x = 4", "the file has '0'"),
+    "a changed value in the context": (
+        "limit = 60\nfirst_line()\nsecond_line()\nthird_line()\nlast()\n",
+        "limit = 30\nfirst_line()\nsecond_line()\nthird_line()\nlast()",
+        "limit = 30\nfirst_line()\nsecond_line()\nthird_line()\nend()",
+        "the file has '6' and you have '3'",
+    ),
+    "two places": ("a:\n\tx()\nb:\n\t\tx()\n", "    x()", "    y()", "at lines 2, 4"),
+    "a line that is commented out": ("#\tx = 1\n", "    x = 1", "    x = 2", "the file has '#'"),
+    "a text that is elsewhere": (CODE, "import os", "import sys", "none of its lines"),
+}
+
+
+def repaired(text, old, new, everywhere=False):
+    repair = hooks.repair_edit(text, old, new, everywhere)
+    assert text.count(repair.old) == 1
+    return text.replace(repair.old, repair.new)
+
+
+@pytest.mark.parametrize("name", REPAIRS)
+def test_repaired(name):
+    text, old, new, expected = REPAIRS[name]
+    assert old not in text and repaired(text, old, new) == expected
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_refused(name):
+    text, old, new, explanation = REFUSALS[name]
+    with pytest.raises(hooks.PatchError) as refusal:
+        repaired(text, old, new)
+    assert explanation in refusal.value.explain()
+
+
+def test_replace_all_repairs_every_place():
+    assert repaired("f(a – b)\nx\n  g(a – b)\n", "a - b", "c", True) == "f(c)\nx\n  g(c)\n"
+
+
+def test_a_damaged_edit_of_a_real_file_gives_what_the_clean_one_would():
+    rng, outcomes = random.Random(3), []
+    damages = [
+        lambda text: text.replace("\n", " \n"),
+        lambda text: text.replace("-", "–").replace(", ", ",\xa0"),
+        lambda text: "\n".join(line.replace("    ", "\t") for line in text.split("\n")),
+    ]
+    while len(outcomes) < 300:
+        text = rng.choice(corpus.source_files()[0]).read_text(encoding="utf-8")
+        words = [at for at in range(1, len(text)) if text[at - 1] in " \n" and text[at].isalpha()]
+        start = rng.randrange(len(words) - 12)
+        first, middle, last = words[start], words[start + 4], words[start + 11] + 1
+        old, new = text[first:last], text[first:middle] + "CHANGED " + text[middle:last]
+        damage = rng.choice(damages)
+        inner_spaces = any("    " in line.strip() for line in old.split("\n"))
+        if "".join(text.split()).count("".join(old.split())) == 1 and damage(old) not in text and not inner_spaces:
+            try:
+                result = repaired(text, damage(old), damage(new) if damage is damages[2] else new)
+                outcomes.append(result == text.replace(old, new) or (damage(old), result))
+            except hooks.PatchError:
+                outcomes.append(None)
+    assert [outcome for outcome in outcomes if outcome not in (True, None)] == []
+    assert outcomes.count(True) >= 294
+
+
+def fail_edit(box, name, old, error="String to replace not found in file.", **agent):
+    call = {"tool_name": "Edit", "tool_use_id": f"failed-{next(box.numbers)}"}
+    call["tool_input"] = {"file_path": str(box.project / name), "old_string": old, "new_string": "new"}
+    call["tool_response"] = f"<tool_use_error>{error}</tool_use_error>"
+    return box.send("PostToolBatch", tool_calls=[call], **agent).get("additionalContext", "")
+
+
+def read(box, name, response="1\ttext"):
+    call = {"tool_name": "Read", "tool_input": {"file_path": str(box.project / name)}, "tool_response": response}
+    box.send("PostToolBatch", tool_calls=[call])
+
+
+def test_a_hint_quotes_only_what_this_agent_has_seen_and_comes_once(box):
+    box.write("a.py", CODE)
+    assert fail_edit(box, "a.py", "x = a - 2") == ""
+    read(box, "a.py", "PreToolUse:Read hook error: not for you")
+    assert fail_edit(box, "a.py", "x = a - 2") == ""
+    read(box, "a.py")
+    assert fail_edit(box, "a.py", "x = a - 2", agent_id="other") == ""
+    assert "     2\t    x = a - 1" in fail_edit(box, "a.py", "x = a - 2")
+    assert fail_edit(box, "a.py", "x = a - 2") == ""
+
+
+def test_a_hint_lists_rival_places_and_never_quotes_a_secret(box):
+    box.tool_write(".env", "A=1\nPASSWORD=hunter2\nA=1\n")
+    assert "at lines 1, 3" in fail_edit(box, ".env", "A=1", "Found 2 matches of the string to replace")
+    for old in ("PASSWORD=hunter3", "  PASSWORD=hunter2"):
+        hint = fail_edit(box, ".env", old)
+        assert hint and "hunter" not in hint and "'2'" not in hint
+
+
+def test_mode_off_gives_no_hint(box):
+    box.configure(patch={"mode": "off"})
+    box.tool_write("a.py", CODE)
+    assert fail_edit(box, "a.py", "x = a - 2") == ""

@@ -1,0 +1,187 @@
+"""Each rule of the engine, by a small example."""
+
+import pytest
+
+from agentdoc_hooks import STRATEGIES, apply_diff, get_tool_description
+
+FILE = """\
+class Client:
+    def open(self):
+        self.log("starting")
+        self.timeout = 30
+
+        # Tell the others.
+        self.notify()
+        return self.state
+
+    def close(self):
+        self.log("stopping")
+        self.timeout = 30
+        return None
+"""
+FIRST, SECOND = FILE.replace("30", "60", 1), FILE.replace("30\n        return", "60\n        return")
+CHANGE = "-        self.timeout = 30\n+        self.timeout = 60\n"
+
+
+def block(old, new, head=""):
+    return f"<<<<<<< SEARCH\n{head}{old}=======\n{new}>>>>>>> REPLACE\n"
+
+
+def envelope(body, action="Update File: f"):
+    return f"*** Begin Patch\n*** {action}\n{body}*** End Patch\n"
+
+
+LANDS = {
+    "no header at all": (FILE, f'         self.log("starting")\n{CHANGE}', FIRST),
+    "an exact number among equals": (FILE, f"@@ -12 +12 @@\n{CHANGE}", SECOND),
+    "a named function": (FILE, envelope(f"@@ class Client:\n@@     def close(self):\n{CHANGE}"), SECOND),
+    "a function named loosely": (FILE, envelope(f"@@ def open\n{CHANGE}"), FIRST),
+    "context without its space": (
+        FILE,
+        '@@\n        self.log("stopping")\n+        self.flush()\n        self.timeout = 30\n',
+        FILE.replace('stopping")\n', 'stopping")\n        self.flush()\n'),
+    ),
+    "a patch indented as a whole": ("a\nb\n", "1. Do:\n   ```\n   @@\n    a\n   -b\n   +c\n   ```\n", "a\nc\n"),
+    "prose and bullets without a fence": ("a\nb\n", "@@\n a\n-b\n+c\n\nThis does the following:\n- one\n", "a\nc\n"),
+    "a mail signature": ("a\nb\n", "Subject: x\n---\n@@ -1,2 +1,2 @@\n a\n-b\n+c\n-- \n2.39\n", "a\nc\n"),
+    "a second fence without a header": ("a\nb\n", "```\n@@\n-a\n+A\n```\nAnd:\n```\n-b\n+B\n```\n", "A\nB\n"),
+    "counts that are too small": ("a\nb\nc\n", "@@ -1 +1 @@\n-a\n+A\nb\n-c\n+C\n", "A\nb\nC\n"),
+    "a removed line like a bullet": ("a\n b\nc\n", "@@\n a\n- b\n c\n", "a\nc\n"),
+    "removed lines like bullets, after bare context": ("a\nb\n c\n", "@@\n-a\nb\n- c\n", "b\n"),
+    "content like a file header": ("-- a\nx\n", "@@ -1 +1 @@\n--- a\n+++ b\n@@ -2 +2 @@\n-x\n+y\n", "++ b\ny\n"),
+    "content like a divider": ("T\n=======\na\n", block("T\n=======\na\n", "T\n=======\nb\n"), "T\n=======\nb\n"),
+    "a divider only in the new text": ("a\n", block("a\n", "T\n=======\n"), "T\n=======\n"),
+    "escaped markers": ("=======\n", block("\\=======\n", "\\>>>>>>> REPLACE\n"), ">>>>>>> REPLACE\n"),
+    "a merge conflict": (
+        "<<<<<<< HEAD\na\n=======\nb\n>>>>>>> other\n",
+        block("<<<<<<< HEAD\na\n=======\nb\n>>>>>>> other\n", "b\n"),
+        "b\n",
+    ),
+    "an empty search at a line": ("a\nb\n", block("", "x\n", ":start_line: 2\n-------\n"), "a\nx\nb\n"),
+    "an empty search in an empty file": ("", block("", "x\n"), "x\n"),
+    "an insertion by number alone": ("a\r\nb\r\n", "@@ -1,0 +2 @@\n+x\n", "a\r\nx\r\nb\r\n"),
+    "creation": ("", "--- /dev/null\n+++ b/f\n@@ -0,0 +1,2 @@\n+a\n+b\n", "a\nb\n"),
+    "creation in an envelope": ("", envelope("+a\n\n+b\n", "Add File: f"), "a\n\nb\n"),
+    "deletion": ("a\n", "--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", ""),
+    "the end of the file": ("a\nb\na\n", envelope("@@\n-a\n+c\n*** End of File\n"), "a\nb\nc\n"),
+    "appending to an unended line": ("a\r\nb", "@@\n b\n+c\n", "a\r\nb\r\nc"),
+    "replacing an unended line": ("a\nb", block("b\n", "c\n"), "a\nc"),
+    "a first line behind a mark": ("\ufeffa\nb\n", "@@\n+x\n a\n b\n", "\ufeffx\na\nb\n"),
+    "two spaces for four": ("a:\n    b\n", "@@\n a:\n   b\n+  c:\n+    d\n", "a:\n    b\n    c:\n        d\n"),
+    "tabs, dedented": (
+        "\t\tif a:\n\t\t\tb\n",
+        "@@\n if a:\n-    b\n+    if c:\n+        d\n",
+        "\t\tif a:\n\t\t\tif c:\n\t\t\t\td\n",
+    ),
+    "spacing around an operator": ("x=1\n", "@@\n-x = 1\n+x = 2\n", "x = 2\n"),
+    "numbers pasted on both sides": ("a\nb\n", block("1 | a\n2 | b\n", "1 | a\n2 | c\n3 | d\n"), "a\nc\nd\n"),
+    "lines that really start with numbers": ("1\ta\n2\tb\n", "@@\n 1\ta\n-2\tb\n+2\tc\n", "1\ta\n2\tc\n"),
+    "a jump marked by dots": (
+        "first()\na = 1\nsecond()\n" + "x\n" * 9 + "third()\nb = 1\n",
+        "@@\n-a = 1\n+a = 2\n second()\n ...\n third()\n-b = 1\n+b = 2\n",
+        "first()\na = 2\nsecond()\n" + "x\n" * 9 + "third()\nb = 2\n",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LANDS)
+def test_lands(name):
+    original, diff, expected = LANDS[name]
+    result = apply_diff(original, diff)
+    assert (result.error, result.content, result.success) == (None, expected, True)
+
+
+REFUSED = {
+    "equal places": (FILE, f"@@\n{CHANGE}", "ambiguous"),
+    "equal places and a near number": (FILE, f"@@ -11 +11 @@\n{CHANGE}", "ambiguous"),
+    "a number that an earlier hunk discredits": (
+        FILE,
+        f"@@ -5 +5 @@\n-class Client:\n+class C:\n@@ -12 +12 @@\n{CHANGE}",
+        "ambiguous",
+    ),
+    "another value": (FILE, "@@\n-        self.timeout = 31\n+        pass\n", "removed-line-differs"),
+    "another string": ('sep = " "\n', '@@\n-sep = ""\n+sep = ","\n', "removed-line-differs"),
+    "another function": (FILE, f'@@\n     def opens(self):\n         self.log("starting")\n{CHANGE}', "scope-differs"),
+    "a function that is not there": (FILE, envelope(f"@@ def reopen(self):\n{CHANGE}"), "not-found"),
+    "another section": (
+        "[test]\nhost = localhost\nport = 8080\nuser = admin\n",
+        "@@\n [production]\n host = localhost\n-port = 8080\n+port = 80\n user = admin\n",
+        "scope-differs",
+    ),
+    "applied, with a twin left": (FIRST, f"@@ -4 +4 @@\n{CHANGE}", "already-applied"),
+    "an applied append": ("a\nb\n", "@@ -1 +1,2 @@\n a\n+b\n", "already-applied"),
+    "an applied prepend": ("x\na\n", "@@ -1 +1,2 @@\n+x\n a\n", "already-applied"),
+    "an applied indent": ("    a\n", "@@\n-a\n+    a\n", "already-applied"),
+    "an applied removal of a blank": ("first()\n\nsecond()\n", "@@\n first()\n \n-\n second()\n", "already-applied"),
+    "an unseen comment in a removal": (
+        FILE,
+        '@@\n         self.log("starting")\n-        self.timeout = 30\n-\n-        self.notify()\n',
+        "unseen-lines",
+    ),
+    "parted neighbours": (FILE, "@@\n         return self.state\n+    x = 1\n     def close(self):\n", "unseen-lines"),
+    "flattened indentation": (FILE, '@@\n def open(self):\n-self.log("starting")\n+pass\n', "indentation"),
+    "overlap": ("a\nb\nc\n", block("a\nb\n", "x\n") + block("b\nc\n", "y\n"), "overlap"),
+    "an empty search": ("a\n", block("", "x\n"), "no-context"),
+    "creating what exists": ("a\n", envelope("+b\n", "Add File: f"), "exists"),
+    "deleting more than is listed": ("a\nb\n", "--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", "not-empty"),
+    "a block cut short": ("a\n", block("a\n", "b\n")[:-16], "malformed"),
+    "an envelope cut short": ("a\n", envelope("-a\n+b\n")[:-14], "malformed"),
+    "no patch": ("a\n", "I could not find it.", "malformed"),
+    "two files": ("a\n", "--- f\n+++ f\n@@\n-a\n+b\n--- g\n+++ g\n@@\n-a\n+b\n", "several-files"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("threshold", [0.95, 0])
+def test_refused_at_any_threshold(name, threshold):
+    original, diff, code = REFUSED[name]
+    result = apply_diff(original, diff, threshold=threshold)
+    assert (result.success, result.content, result.details.get("code")) == (False, None, code), result.error
+
+
+def test_details_say_how_each_hunk_matched():
+    diff = "@@\n-class Client:\n+class C:\n@@\n self.notfy()\n-return self.state\n+return 1\n@@\n-return None\n+pass\n"
+    hunks = apply_diff(FILE, diff).details["hunks"]
+    assert [(hunk["line"], hunk["match"]) for hunk in hunks] == [(1, "exact"), (7, "anchored"), (13, "normalised")]
+    assert 1 == hunks[0]["confidence"] > hunks[2]["confidence"] > hunks[1]["confidence"] >= 0.95
+    refusal = apply_diff(FILE, diff, threshold=1)
+    assert (refusal.details["code"], refusal.details["hunk"]) == ("low-confidence", 2) and "1 needed" in refusal.error
+
+
+def test_a_refusal_shows_the_closest_lines_and_the_character():
+    result = apply_diff(
+        FILE.replace("notify", "noti\u200dfy"), "@@\n-        self.notify()\n         return self.state\n"
+    )
+    assert "Hunk 1 of 1" in result.error and "     8\t        return self.state" in result.error
+    assert "In line 7, at column 18 the file has U+200D and you have 'f'." in result.error
+    assert apply_diff(FILE, f"@@\n{CHANGE}").details["rivals"] == [4, 12]
+
+
+@pytest.mark.parametrize(
+    "lines, expected", [((5, None), SECOND), ((None, 11), FIRST), ((4, None), FIRST), ((5, 9), None)]
+)
+def test_a_range_narrows_the_search(lines, expected):
+    assert apply_diff(FILE, f"@@\n{CHANGE}", start_line=lines[0], end_line=lines[1]).content == expected
+
+
+@pytest.mark.parametrize(
+    "header, space, lands",
+    [("-4 +4", "", True), ("-5 +5", "", False), ("-4,2 +4", "", False), ("...", "", False), ("-4 +4", " ", False)],
+)
+def test_the_strict_strategy(header, space, lands):
+    diff = f"@@ {header} @@\n" + CHANGE.replace("30", "30" + space)
+    assert apply_diff(FILE, diff, strategy="unified").content == (FIRST if lands else None)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"strategy": "x"}, {"threshold": float("nan")}, {"start_line": 3, "end_line": 2}]
+)
+def test_a_bad_argument_is_a_result_too(arguments):
+    assert apply_diff(FILE, f"@@\n{CHANGE}", **arguments).details == {"code": "bad-argument"}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[1:])
+def test_each_description_holds_an_example_that_works(strategy):
+    original = "def connect(host):\n    timeout = 30\n    return dial(host, timeout)\n"
+    result = apply_diff(original, get_tool_description(strategy), strategy=strategy)
+    assert result.content == original.replace("30", "60")
