@@ -12,12 +12,14 @@ A section uses only those above it; `grep '^# == '` prints them with their line 
 
     Basics        Errors and limits | Text | Files | Locks | Programs and git | Settings
     Pure logic    Line diff | Globs | Secrets | Tool calls | Patches: reading | Patches: comparing lines |
-                  Patches: searching | Patches: placing | Patches: applying | Patches: repairing an Edit | Cards
-                  | Card layout
-    Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Events
-    The parts     Record: file tools | Record: turns and sessions | Patch: failed Edits
-    Edges         Dispatch | Terminal | Commands: history | Commands: apply | Installer: what is registered |
-                  Installer: the bridge | Installer: commands | Doctor | Command line
+                  Patches: searching | Patches: placing | Patches: applying | Patches: repairing an Edit |
+                  Shell: words | Shell: commands | Shell: programs | Cards | Card layout
+    Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans | Events |
+                  Record: Bash
+    The parts     Record: file tools | Record: turns and sessions | Notice | Patch: failed Edits
+    Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: apply |
+                  Installer: what is registered | Installer: the bridge | Installer: commands | Doctor |
+                  Command line
 """
 
 from __future__ import annotations
@@ -31,7 +33,7 @@ import sys
 import time
 
 __version__ = "0.1.0"
-__all__ = ["DiffResult", "apply_diff", "get_tool_description"]
+__all__ = ["DiffResult", "apply_diff", "get_tool_description", "wrote"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -463,6 +465,20 @@ def age(path: str) -> float:
     return time.time() - status.st_mtime if status else 0
 
 
+def signature(path: str) -> str:
+    """Return a text that changes whenever the file does, without reading it."""
+    status = status_of(path)
+    return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}" if status else "absent"
+
+
+def last_written(path: str) -> float:
+    """Return when a path last changed. For one that is gone, its nearest folder tells."""
+    status = status_of(path)
+    if status:
+        return max(status.st_mtime, status.st_ctime)
+    return last_written(os.path.dirname(path)) if os.path.dirname(path) != path else 0
+
+
 def remove_tree(path: str) -> None:
     """Remove as much of `path` as can be removed, never following a symlink."""
     if os.path.islink(path) or not os.path.isdir(path):
@@ -711,6 +727,14 @@ def find_repo(start: str) -> Repo | None:
     return None
 
 
+def nul_separated(output: bytes) -> list[str]:
+    return decode(output).split("\0")[:-1]
+
+
+def empty_tree(repo: Repo) -> str:
+    return repo.git("hash-object", "-t", "tree", "--stdin").answer()
+
+
 # == Settings ==========================================================================================================
 
 
@@ -744,6 +768,7 @@ SETTINGS = {
     "record.not_secrets": Setting([], "globs", user_only=True),
     "record.keep_days": Setting(2, "count", user_only=True),
     "record.max_megabytes": Setting(1024, "count", user_only=True),
+    "notice.mode": Setting("on", ("on", "off")),
     "patch.mode": Setting("repair", ("repair", "hint", "off")),
 }
 
@@ -1070,6 +1095,29 @@ def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted:
     return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
 
 
+def replay(base: Sequence[str], changed: Sequence[str], other: Sequence[str], margin: int) -> tuple[list[str], bool]:
+    """Make the change from `base` to `changed` in `other`, another descendant of `base`; say if all of it fitted.
+
+    A piece is left out if `other` differs in the lines that it removes or, with a margin of 1, right beside them.
+
+    >>> replay("abc", "Abc", "abcd", 1), replay("abc", "Abc", "aBc", 1)
+    ((['A', 'b', 'c', 'd'], True), (['a', 'B', 'c'], False))
+    """
+    theirs, result, whole = line_diff(base, other), [], True
+    done = passed = shift = 0
+    for start, end, new_start, new_end in line_diff(base, changed):
+        while passed < len(theirs) and theirs[passed].end + margin <= start:
+            passed, shift = passed + 1, theirs[passed].new_end - theirs[passed].end
+        clash = theirs[passed] if passed < len(theirs) and theirs[passed].start < end + margin else None
+        if clash and (margin or end > start):
+            whole = False
+            continue
+        at = max(clash.new_end if clash else start + shift, done)  # An insertion among their lines goes after them.
+        result += [*other[done:at], *changed[new_start:new_end]]
+        done = at + end - start
+    return [*result, *other[done:]], whole
+
+
 # == Globs =============================================================================================================
 
 
@@ -1137,17 +1185,24 @@ PRIVATE_KEY = rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,80}(?:[A-Za-z0-9+/]{
 REDACTED = "[redacted]"
 SECRET_WORD = r"(?:secret|token|passw(?:or)?d|passphrase|pwd|(?:api|access|private)[_-]?key|[_-]key|_pass|credential)"
 SECRET_VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'&;|]+)"""
-# In each pattern the first group is kept, and what follows it is the secret.
-SECRETS_IN_COMMANDS = (
-    rf"""(?i)({SECRET_WORD}[\w-]{{0,40}}["']?[ \t]{{0,3}}[=:][ \t]{{0,3}}){SECRET_VALUE}""",
-    rf"(?i)((?:--[\w-]{{0,30}}|aws_[a-z_]{{0,20}}){SECRET_WORD} {{1,3}}){SECRET_VALUE}",
-    r"""(?i)(\b(?:bearer|authorization: {0,3}(?:basic|token)) {1,3}|(?:cookie|x-auth[\w-]{0,20}): {0,3})[^\s"']+""",
-    r"(://[^\s/:@]{0,100}:)[^\s/]{1,200}(?=@)",
-    rf"(\bcurl\b.{{0,200}} (?:-u ?|--user[ =])[^\s:]{{1,100}}:){SECRET_VALUE}",
-    rf"(\b(?:mysql\w{{0,9}}\b.{{0,200}} -p|(?:sshpass|docker login)\b.{{0,200}}? -p ?)){SECRET_VALUE}",
-    r"()\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_|pypi-|hf_|AKIA|ASIA|AIza|eyJ)[\w.-]{12,}",
-    r"(PRIVATE KEY-----).+",
-)
+# Patterns, under the words without which they are not worth compiling. The secret is what follows the first group.
+SECRETS_IN_COMMANDS = {
+    "secret token pass pwd key credential": (
+        rf"""(?i)({SECRET_WORD}[\w-]{{0,40}}["']?[ \t]{{0,3}}[=:][ \t]{{0,3}}){SECRET_VALUE}""",
+        rf"(?i)((?:--[\w-]{{0,30}}|aws_[a-z_]{{0,20}}){SECRET_WORD} {{1,3}}){SECRET_VALUE}",
+        r"(PRIVATE KEY-----).+",
+    ),
+    "bearer authorization": (r"""(?i)(\b(?:bearer|authorization: {0,3}(?:basic|token)) {1,3})[^\s"']+""",),
+    "cookie x-auth": (r"""(?i)((?:cookie|x-auth[\w-]{0,20}): {0,3})[^"']+""",),
+    "://": (r"(://[^\s/:@]{0,100}:)[^\s/]{1,200}(?=@)",),
+    "curl": (rf"""(\bcurl\b.{{0,200}}? (?:-u ?|--user[ =])["']?[^\s:]{{1,100}}:){SECRET_VALUE}""",),
+    "mysql sshpass login": (
+        rf"(\b(?:mysql\w{{0,9}}\b.{{0,200}}? -p|(?:sshpass|login)\b.{{0,200}}? -p ?)){SECRET_VALUE}",
+    ),
+    "k- k_ gh github_pat_ glpat- xox npm_ pypi- hf_ akia asia aiza eyj": (
+        r"()\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_|pypi-|hf_|AKIA|ASIA|AIza|eyJ)[\w.-]{12,}",
+    ),
+}
 
 
 def is_secret_path(path: str, settings: Settings) -> bool:
@@ -1179,8 +1234,9 @@ def label_for(text: str, limit: int = 120) -> str:
     'API_TOKEN=[redacted] make deploy'
     """
     line = first_line(text, 1000)
-    for pattern in SECRETS_IN_COMMANDS:
-        line = re.sub(pattern, r"\1" + REDACTED, line)
+    for words, patterns in SECRETS_IN_COMMANDS.items():
+        for pattern in patterns if any(word in line.lower() for word in words.split()) else ():
+            line = re.sub(pattern, r"\1" + REDACTED, line)
     return shorten(line, limit)
 
 
@@ -2728,6 +2784,746 @@ def adjustments(target: Target, placement: Placement) -> list[str]:
     return [name for name, seen in found.items() if seen]
 
 
+# == Shell: words ======================================================================================================
+
+MAX_COMMAND_CHARS = MB
+MAX_SHELL_DEPTH = 30
+MAX_VALUES = 200  # How many values one word may stand for, through loops and braces.
+# In a word's value these mark what is not plain text: unquoted wildcards, and a part that only running would tell.
+WILDCARDS, UNKNOWN = "\1\2\3", "\0"
+ACTIVE, LITERAL = str.maketrans("*?[", WILDCARDS), str.maketrans(WILDCARDS, "*?[")
+SHELL_OPERATOR = r"[0-9]?(?:<<<|<<-|<<|<>|<&|>>|>\||>&|[<>](?!\())|&>>?|&&|\|[|&]?|;;&?|[;&()\n]"
+ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+
+
+class TooComplex(Exception):
+    """A command is past a limit of size or nesting, or is not valid shell."""
+
+
+class Word:
+    """One shell word, as parts: ("bare", text), ("quoted", text), ("$", name), ('"$"', name) or ("run", tokens)."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[str, Any]] = []
+
+    @property
+    def bare(self) -> str:
+        """The word's text if it is wholly unquoted, as a keyword is."""
+        return self.parts[0][1] if len(self.parts) == 1 and self.parts[0][0] == "bare" else ""
+
+
+class Lexer:
+    """Splits shell text into words and operators in one pass. A here-document becomes its operator's word."""
+
+    def __init__(self, text: str, depth: int = 0) -> None:
+        self.text, self.at, self.depth = text, 0, depth
+
+    def take(self, pattern: str) -> str:
+        found = re.compile(pattern).match(self.text, self.at)
+        self.at = found.end() if found else self.at
+        return found[0] if found else ""
+
+    def until(self, end: str) -> str:
+        stop = self.text.find(end, self.at)
+        if stop < 0:
+            raise TooComplex
+        taken, self.at = self.text[self.at : stop], stop + len(end)
+        return taken
+
+    def tokens(self, nested: bool = False) -> list[Word | str]:
+        self.depth += 1
+        if self.depth > MAX_SHELL_DEPTH:
+            raise TooComplex
+        tokens: list[Word | str] = []
+        documents: list[tuple[Word, bool]] = []
+        open_groups = 0
+        while self.take(r"(?:[ \t\r]|\\\n|#.*)*") is not None and self.at < len(self.text):
+            if self.text.startswith("((", self.at):
+                tokens.append(self.arithmetic(Word()))
+            elif operator := self.take(SHELL_OPERATOR):
+                open_groups += (operator == "(") - (operator == ")")
+                if nested and open_groups < 0:
+                    break
+                tokens.append(operator)
+                while operator == "\n" and documents:
+                    self.here_document(*documents.pop(0))
+            else:
+                word, previous = self.word(), tokens[-1] if tokens else ""
+                if isinstance(previous, str) and previous.lstrip("0123456789") in ("<<", "<<-"):
+                    documents.append((word, previous.endswith("-")))
+                tokens.append(word)
+        self.depth -= 1
+        return tokens
+
+    def here_document(self, word: Word, strip_tabs: bool) -> None:
+        end, expands, lines = "".join(str(part) for _, part in word.parts), bool(word.bare), []
+        while self.at < len(self.text):
+            line = self.take(r".*\n?")
+            line = line.lstrip("\t") if strip_tabs else line
+            if line.rstrip("\r\n") == end:
+                break
+            lines.append(line)
+        word.parts = [] if expands else [("quoted", "".join(lines))]
+        if expands:
+            Lexer("".join(lines), self.depth).double_quoted(word, closed=False)
+
+    def word(self) -> Word:
+        word = Word()
+        while True:
+            if bare := self.take(r"""[^ \t\r\n;&|<>()'"\\$`]+"""):
+                word.parts.append(("bare", bare))
+            mark = self.text[self.at : self.at + 1]
+            if self.text.startswith(("<(", ">("), self.at):
+                self.at += 2
+                word.parts.append(("run", self.tokens(nested=True)))
+            elif mark == "(" and word.bare.endswith("="):  # An array, which we take as its words side by side.
+                self.at += 1
+                for item in self.tokens(nested=True):
+                    word.parts += [*item.parts, ("quoted", " ")] if isinstance(item, Word) else []
+            elif not mark or mark not in "'\"\\$`":
+                return word
+            else:
+                self.at += 1
+                self.special(word, mark)
+
+    def special(self, word: Word, mark: str) -> None:
+        if mark == "'":
+            word.parts.append(("quoted", self.until("'")))
+        elif mark == '"':
+            self.double_quoted(word)
+        elif mark == "\\":
+            word.parts.append(("quoted", self.text[self.at : self.at + 1].replace("\n", "")))
+            self.at += 1
+        elif mark == "$" and self.text.startswith("'", self.at):
+            quoted = self.take(r"(?s)'(?:[^'\\]|\\.)*'?")[1:-1]
+            word.parts.append(("quoted", re.sub(r"(?s)\\(.)", lambda found: ESCAPES.get(found[1], found[1]), quoted)))
+        else:
+            self.expansion(word, mark, "$")
+
+    def double_quoted(self, word: Word, closed: bool = True) -> None:
+        while True:
+            word.parts.append(("quoted", self.take(r'[^"\\$`]*')))
+            mark, self.at = self.text[self.at : self.at + 1], self.at + 1
+            if not mark and closed:
+                raise TooComplex
+            if not mark or (mark == '"' and closed):
+                return
+            if mark == "\\":
+                escaped = self.take(r'["\\$`\n]' if closed else r"[\\$`\n]")
+                word.parts.append(("quoted", escaped.strip("\n") if escaped else mark))
+            elif mark == '"':
+                word.parts.append(("quoted", mark))
+            else:
+                self.expansion(word, mark, '"$"')
+
+    def expansion(self, word: Word, mark: str, kind: str) -> None:
+        if mark == "`":
+            word.parts.append(("run", Lexer(self.until("`"), self.depth).tokens()))
+        elif self.text.startswith("((", self.at):
+            self.arithmetic(word)
+        elif self.text.startswith("(", self.at):
+            self.at += 1
+            word.parts.append(("run", self.tokens(nested=True)))
+        elif self.text.startswith("{", self.at):
+            name = self.until("}")[1:]
+            word.parts.append(("run", [Word()]) if "(" in name or "`" in name else (kind, name))
+        else:
+            name = self.take(r"[A-Za-z_]\w*|[0-9@*#?$!-]")
+            word.parts.append((kind, name) if name else ("quoted", "$"))
+
+    def arithmetic(self, word: Word) -> Word:
+        """Pass over `(( ))`, in which `>` is no redirect. A wordless command stands for anything run inside."""
+        inner = self.until("))")
+        word.parts.append(("run", [Word()] * (bool(re.search(r"[`;|]|\$\(", inner)))))
+        return word
+
+
+def with_braces(text: str) -> list[str]:
+    """Expand `{a,b}`, innermost first."""
+    done: list[str] = []
+    waiting = [text]
+    while waiting and len(done) + len(waiting) <= MAX_VALUES:
+        text = waiting.pop()
+        found = re.search(r"\{([^{},]*,[^{}]*)\}", text) if "{" in text and len(text) < 1000 else None
+        if found:
+            waiting += [text[: found.start()] + one + text[found.end() :] for one in reversed(found[1].split(","))]
+        else:
+            done.append(text)
+    return done + waiting
+
+
+def trimmed(value: str, operator: str, pattern: str) -> str:
+    """Apply `${name%pattern}` or one of its three kin."""
+    if len(value) > 300 or "$" in pattern:
+        return UNKNOWN
+    cuts = range(len(value) + 1)
+    for cut in reversed(cuts) if operator in ("%", "##") else cuts:
+        kept, dropped = (value[:cut], value[cut:]) if operator[0] == "%" else (value[cut:], value[:cut])
+        if name_matches(pattern, dropped):
+            return kept
+    return value
+
+
+def is_pattern(value: str) -> bool:
+    return "\1" in value or "\2" in value or "\3" in value
+
+
+def as_glob(value: str) -> str:
+    return value.replace("[", "[[]").replace("*", "[*]").replace("?", "[?]").translate(LITERAL)
+
+
+def shell_name_matches(value: str, name: str) -> bool:
+    """Match one part of a path as the shell does: no wildcard matches a leading dot."""
+    if not is_pattern(value):
+        return value == name
+    return (name[:1] != "." or value[0] == ".") and name_matches(as_glob(value), name)
+
+
+# == Shell: commands ===================================================================================================
+
+if TYPE_CHECKING:
+    Field = list[str]  # One argument, as each of the values that it may have.
+
+ANY_DEPTH = "\1\1"  # As a part of a path: any number of folders.
+KEYWORDS = ("if", "then", "else", "elif", "fi", "while", "until", "do", "done", "{", "}", "!", "time", "esac")
+# Programs that change no file, whatever their arguments.
+READERS = """
+    : [ [[ ack ag basename cal cat cksum cmp column comm cut date df diff dirname du echo egrep exit expand expr false
+    fgrep fold free grep head hexdump hostname id jq ls lsof md5sum nl nproc od paste pgrep printenv printf ps pwd
+    readlink realpath rev seq set sha1sum sha256sum shasum sleep stat strings tac tail test tr true type uname uptime
+    wait wc whereis which whoami file
+"""
+
+
+class Arguments:
+    """A program's arguments, sorted into options and operands."""
+
+    def __init__(self, fields: Sequence[Field], valued: str = "", attached: str = "", leading: bool = False) -> None:
+        """`attached` options take only the rest of their word, as `-i.bak` does. `leading` stops at an operand."""
+        self.options: dict[str, list[Field]] = {}
+        self.operands: list[Field] = []
+        rest, takes_value = iter(fields), valued.split()
+        for values in rest:
+            text = values[0]
+            if text == "--" or not text.startswith("-") or text == "-":
+                self.operands += [values] * (text != "--")
+                self.operands += rest if leading or text == "--" else ()
+            elif text.startswith("--"):
+                name, equals, _ = text.partition("=")
+                follows = name in takes_value and not equals
+                self.add(name, next(rest, [""]) if follows else [value[len(name) + 1 :] for value in values])
+            else:
+                for at, letter in enumerate(text[1:100], 2):
+                    follows = "-" + letter in takes_value and at == len(text)
+                    self.add("-" + letter, next(rest, [""]) if follows else [value[at:] for value in values])
+                    if "-" + letter in takes_value or letter in attached:
+                        break
+
+    def add(self, name: str, values: Field) -> None:
+        self.options.setdefault(name, []).append(values)
+
+    def has(self, names: str) -> bool:
+        return any(name in self.options for name in names.split())
+
+    def values(self, names: str) -> list[Field]:
+        return [values for name in names.split() for values in self.options.get(name, ())]
+
+
+class Shell:
+    """Follows a command as the shell would, without running any of it or looking at the disk.
+
+    Every branch is taken, and a loop's body is read once, with its variable standing for all of its values.
+    """
+
+    def __init__(self, command: str, cwd: str, home: str) -> None:
+        self.targets: dict[str, None] = {}  # Paths and patterns that it plausibly writes, in order.
+        self.named: dict[str, None] = {}  # Others that it hands to a program which might.
+        self.folders: dict[str, None] = {}  # Where such programs run.
+        self.reads_only, self.detaches = True, False
+        self.cwd, self.variables = [cwd], {"HOME": [home] if home else [UNKNOWN]}
+        self.pushed: list[Field] = []
+        self.piped: list[Field] = []  # What the command is known to get on its stdin,
+        self.printed: list[Field] = []  # and to pass on.
+        self.depth, self.effort = 0, 200_000 + 40 * len(command)
+        try:
+            self.script(command)
+        except TooComplex:
+            self.reads_only = False
+            self.folders[cwd] = None
+
+    def writes(self, path: str) -> bool:
+        parts = path.split("/")
+        patterns = (target.split("/") for target in self.targets if is_pattern(target))
+        return path in self.targets or any(wildcard_match(p, parts, ANY_DEPTH, shell_name_matches) for p in patterns)
+
+    def spend(self, effort: int) -> None:
+        self.effort -= effort
+        if self.effort < 0 or self.depth > MAX_SHELL_DEPTH:
+            raise TooComplex
+
+    def script(self, text: str) -> None:
+        self.spend(len(text) if len(text) <= MAX_COMMAND_CHARS else self.effort + 1)
+        self.subshell(Lexer(text.translate(dict.fromkeys(range(4))), self.depth).tokens())
+
+    def subshell(self, tokens: Sequence[Word | str]) -> None:
+        outer = self.cwd, self.variables, self.piped
+        self.spend(len(self.variables))
+        self.depth, self.variables = self.depth + 1, dict(self.variables)
+        groups, start = [], 0
+        for at, token in enumerate([*tokens, ";"]):
+            if isinstance(token, Word) or "<" in token or ">" in token:
+                continue
+            before = self.cwd
+            self.command(tokens[start:at])
+            self.cwd = before if token in ("|", "|&", "&") else self.cwd  # Each of those runs in a shell of its own.
+            if at > start:
+                self.piped = self.printed if token in ("|", "|&") else []
+            self.detaches |= token == "&"
+            if token == "(":
+                self.spend(len(self.variables))
+                groups.append((self.cwd, dict(self.variables)))
+            elif token == ")" and groups:
+                self.cwd, self.variables = groups.pop()
+            start = at + 1
+        self.depth -= 1
+        self.cwd, self.variables, self.piped = outer
+
+    def command(self, tokens: Sequence[Word | str]) -> None:
+        """Read one simple command: its redirects, keywords and assignments, then the program."""
+        words: list[Word] = []
+        rest = iter(tokens)
+        for token in rest:
+            if isinstance(token, Word):
+                words += [token] * bool(words or token.bare not in KEYWORDS)
+            elif isinstance(operand := next(rest, ""), Word) and not (words and words[0].bare == "[["):
+                self.redirect(token.lstrip("0123456789"), operand)
+        if words and words[0].bare in ("for", "select") and words[1:]:
+            values = [value for word in words[3:] for values in self.expand(word) for value in values]
+            self.variables[words[1].bare] = values[:MAX_VALUES] or [UNKNOWN]
+            return
+        declares = bool(words) and words[0].bare in ("export", "local", "declare", "readonly")
+        start = int(declares)
+        while start < len(words) and (name := assigned_name(words[start])):
+            values = self.expand(words[start], split=False)[0]
+            if declares or assigned_name(words[-1]):
+                values = [self.with_home(value[len(name) + 1 :]) for value in values]
+                self.variables[name] = [value if len(value) <= 4096 else UNKNOWN for value in values]
+            self.reads_only &= not name.startswith(("PATH", "LD_", "GIT_"))
+            start += 1
+        self.printed = []
+        fields = [values for word in words[start:] for values in self.expand(word)]
+        if fields:
+            self.program(fields)
+
+    def redirect(self, operator: str, word: Word) -> None:
+        fields = self.expand(word, split=not operator.startswith("<<"))
+        if operator.startswith("<<"):
+            self.piped = fields
+        elif ">" in operator and fields and not (operator == ">&" and fields[0][0].strip("0123456789") in ("", "-")):
+            if not fields[0][0].startswith("/dev/"):
+                self.unknown(())
+                self.write(fields)
+
+    def expand(self, word: Word, split: bool = True) -> list[Field]:
+        """Return the arguments that a word becomes."""
+        values, splits = [""], False
+        for kind, part in word.parts:
+            if kind == "run":
+                self.subshell(part)
+                is_pwd = len(part) == 1 and isinstance(part[0], Word) and part[0].bare == "pwd"
+                pieces = self.cwd if is_pwd else [UNKNOWN]
+            elif kind in ("bare", "quoted"):
+                pieces = [part.translate(ACTIVE) if kind == "bare" and split else part]
+            else:
+                pieces = self.variable(part)
+                if split and (kind == "$" or part.endswith("[@]")):
+                    pieces, splits = ["\n".join(piece.translate(ACTIVE).split()) for piece in pieces], True
+            values = [value + piece for value in values for piece in pieces[: MAX_VALUES // len(values)]]
+            self.spend(len(values) * (len(pieces[0]) + len(values[0]) // 100 + 1))
+        if not word.parts:
+            return [[UNKNOWN]]
+        if word.parts[0][0] == "bare":
+            values = [self.with_home(value) for value in values]
+        if split and any(kind == "bare" and "{" in part for kind, part in word.parts):
+            each = [with_braces(value) for value in values]
+        else:
+            each = [list(filter(None, value.split("\n"))) if splits else [value] for value in values]
+        self.spend(sum(len(value) for one in each for value in one))
+        same_shape = len(set(map(len, each))) == 1
+        return [list(values) for values in zip(*each)] if same_shape else [[value for one in each for value in one]]
+
+    def with_home(self, value: str) -> str:
+        return self.variables["HOME"][0] + value[1:] if value == "~" or value.startswith("~/") else value
+
+    def variable(self, expression: str) -> Field:
+        found = re.fullmatch(r"(\w+)(?:\[[@*]\])?(?:(%%?|##?|:?-)(.*))?", expression[:200])
+        if not found:
+            return [UNKNOWN]
+        name, operator, operand = found.groups()
+        values = self.cwd if name == "PWD" else self.variables.get(name, [UNKNOWN])
+        if operator in (None, "-", ":-"):
+            return values
+        self.spend(sum(len(value) ** 2 // 20 for value in values))
+        return [trimmed(value, operator, operand) for value in values]
+
+    def paths(self, fields: Iterable[Field]) -> list[str]:
+        found = []
+        for value in (value for values in fields for value in values if value and UNKNOWN not in value):
+            for cwd in ["/"] if value.startswith("/") else self.cwd:
+                self.spend(len(cwd) // 8 + 1)
+                if UNKNOWN not in cwd and len(cwd) + len(value) < 4096:
+                    found.append(os.path.normpath(os.path.join(cwd, value)))
+        return found
+
+    def write(self, fields: Iterable[Field], below: bool = False) -> None:
+        for path in self.paths(fields):
+            self.targets.update(dict.fromkeys([path, f"{path.rstrip('/')}/{ANY_DEPTH}"] if below else [path]))
+
+    def unknown(self, fields: Iterable[Field]) -> None:
+        """Note a program that may write anything, and so may write what it is given."""
+        self.reads_only = False
+        self.folders.update(dict.fromkeys(self.paths([["."]])))
+        self.named.update(dict.fromkeys(self.paths([v.rpartition("=")[2] for v in values] for values in fields)))
+
+    def enter(self, fields: Sequence[Field]) -> None:
+        for values in fields:
+            self.cwd = self.paths([values])[:MAX_VALUES] or [UNKNOWN]
+
+    def program(self, fields: Sequence[Field]) -> None:
+        self.spend(len(fields))
+        path, rest = fields[0][0].translate(LITERAL), fields[1:]
+        name = (
+            re.sub(r"(?<=python)[\d.]+$", "", path.rpartition("/")[2]) if "python" in path else path.rpartition("/")[2]
+        )
+        installed = "/" not in path or path.startswith(("/bin/", "/usr/", "/opt/"))
+        if name in ("cd", "pushd", "popd"):
+            self.change_folder(name, Arguments(rest).operands)
+        elif name in READERS.split() and installed:
+            self.detaches &= name != "wait"
+            self.printed = self.piped if name == "cat" else Arguments(rest).operands
+        else:
+            cwd, self.depth = self.cwd, self.depth + 1
+            self.reads_only &= installed
+            self.dispatch(name, path, rest)
+            self.cwd, self.depth = cwd, self.depth - 1
+
+    def change_folder(self, name: str, operands: Sequence[Field]) -> None:
+        earlier = self.cwd
+        if name == "popd":
+            self.cwd = self.pushed.pop() if self.pushed else [UNKNOWN]
+        elif operands == [["-"]]:
+            self.cwd = self.variables.get("OLDPWD", [UNKNOWN])
+        else:
+            self.enter(operands[:1] or [self.variables["HOME"]])
+        self.pushed += [earlier] * (name == "pushd")
+        self.variables["OLDPWD"] = earlier
+
+    def dispatch(self, name: str, path: str, rest: Sequence[Field]) -> None:
+        self.unknown(rest)
+
+
+def assigned_name(word: Word) -> str:
+    name, equals, _ = word.parts[0][1].partition("=") if word.parts and word.parts[0][0] == "bare" else ("", "", "")
+    return str(name) if equals and name.isidentifier() else ""
+
+
+# == Shell: programs ===================================================================================================
+
+GIT_READERS = """
+    add blame branch cat-file check-ignore describe diff diff-tree fetch for-each-ref grep log ls-files ls-remote
+    ls-tree merge-base reflog remote rev-list rev-parse shortlog show show-ref status tag
+"""
+# Programs that run the rest of their line: their options that take a value, and how many operands come first.
+WRAPPERS = {
+    "env": ("-u -C -S --unset --chdir", 0),
+    "sudo": ("-u -g -h -p -C -D --user --group --chdir", 0),
+    "timeout": ("-k -s --signal --kill-after", 1),
+    "nice": ("-n --adjustment", 0),
+    "flock": ("-w -E", 1),
+    "xargs": ("-I -n -P -d -L -s -a -E", 0),
+    **dict.fromkeys(("command", "builtin", "exec", "nohup", "stdbuf", "doas", "busybox", "npx", "uvx"), ("", 0)),
+}
+
+
+class Writer(Record):
+    """A program that writes the files given as its operands."""
+
+    valued: str = ""  # Its options that take a value.
+    needs: str = ""  # It writes only with one of these options or subcommands,
+    unless: str = ""  # and never with one of these.
+
+
+WRITERS = {
+    **dict.fromkeys(("tee", "sponge", "unlink", "dos2unix", "unix2dos", "ed"), Writer()),
+    **dict.fromkeys(("ex", "vi", "vim", "nvim"), Writer("-c -u --cmd")),
+    **dict.fromkeys(("gzip", "bzip2", "xz"), Writer(unless="-c -k -l -t --stdout --keep")),
+    **dict.fromkeys(("black", "isort", "rustfmt"), Writer("-l --config", unless="-c --check --check-only --diff")),
+    **dict.fromkeys(("prettier", "gofmt", "goimports", "shfmt", "biome"), Writer("--config", "-w --write")),
+    **dict.fromkeys(("clang-format", "autopep8", "yapf", "autoflake", "yq"), Writer("", "-i --in-place --inplace")),
+    "eslint": Writer("-c --config", "--fix"),
+    "ruff": Writer("--config", "format --fix", "--check --diff"),
+    "shred": Writer("-n -s"),
+    "truncate": Writer("-s -r --size --reference"),
+}
+SCRIPT_WRITES = (
+    r"""(?i)write|unlink|remove|rename|replace\(|truncate|dump|save|copy|move|append|inplace|["'][wa]b?\+?["']|["']>"""
+)
+# Around a name in a script, these show that it is only being read there.
+READ_BEFORE = r"""(?:\bread\w{0,9}|\bcopy\w{0,9}|require|load\w{0,9})\( ?["']$"""
+OPEN_BEFORE, OPEN_AFTER = (
+    r"""open\( ?["']$""",
+    r"""["'](?:\)|, ?["']r[bt]?["']|, ?(?:encoding|errors|newline)=[^,]*\))""",
+)
+
+
+# Each reader below notes what one kind of program writes, and returns whether it surely only reads.
+
+
+def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
+    valued, own_operands = WRAPPERS[name]
+    arguments = Arguments(fields, valued, leading=True)
+    rest = arguments.operands[own_operands:]
+    shell.enter(arguments.values("--chdir -C" if name == "env" else "--chdir -D"))
+    shell.reads_only &= not arguments.has("-S")
+    while rest and name in ("env", "sudo") and "=" in rest[0][0]:
+        rest.pop(0)
+    if name == "xargs" and rest:
+        given = [name for values in shell.piped for value in values for name in value.split()]
+        given = [*given[:MAX_VALUES], UNKNOWN]
+        marks = arguments.values("-I")
+        rest = substituted(rest, marks[0][0], given) if marks else [*rest, given]
+    if rest and not (name == "command" and arguments.has("-v -V")):
+        shell.program(rest)
+
+
+def substituted(fields: Sequence[Field], mark: str, values: Field) -> list[Field]:
+    return [[old[0].replace(mark, value, 3) for value in values] if mark in old[0] else old for old in fields]
+
+
+def texts_of(fields: Iterable[Field]) -> list[str]:
+    return [value.translate(LITERAL) for values in fields for value in values]
+
+
+def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    arguments = Arguments(fields, "-o", leading=True)
+    operands = arguments.operands
+    if name == "eval":
+        scripts = [" ".join(texts_of(values[:1] for values in fields))]
+    elif operands and not arguments.has("-c"):
+        shell.write(Arguments(operands[1:]).operands)
+        return False
+    else:
+        scripts = texts_of(operands[:1] or shell.piped)
+    shell.variables.update({str(number): values for number, values in enumerate(operands[1:11])})
+    for script in scripts:
+        shell.script(script.replace(UNKNOWN, "$_"))
+    return bool(scripts)
+
+
+def read_sed(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    # BSD's sed takes the backup's suffix as an argument of its own.
+    bsd = {at + 1 for at, values in enumerate(fields[:-1]) if re.fullmatch(r"-[a-zA-Z]*i", values[0])}
+    fields = [f for at, f in enumerate(fields) if at not in bsd or not re.fullmatch(r"|\.\w{1,9}", f[0])]
+    arguments = Arguments(fields, "-e -f -l --expression --file", attached="iI")
+    given = arguments.has("-e -f --expression --file")
+    scripts = texts_of(arguments.values("-e --expression") if given else arguments.operands[:1])
+    if arguments.has("-i -I") or any(option.startswith("--i") for option in arguments.options):
+        files = arguments.operands[not given :]
+        shell.write(files)
+        for suffix in filter(None, texts_of(arguments.values("-i --in-place"))[:1]):
+            shell.write([value + suffix for value in values] for values in files)
+        return False
+    shell.write([name] for script in scripts for name in re.findall(r"(?:^|[/;\d$ ])g?w +(\S+)", script))
+    # With the text of patterns left out, a script that has no `w` or `e` only prints.
+    bare = [re.sub(r"s/[^/\\]*/[^/\\]*/|/[^/\\]*/", "", script[:500]) for script in scripts]
+    plain_commands = all(len(text) < 500 and not text.strip("0123456789,;$!=~+ {}pdqgn") for text in bare)
+    return plain_commands and not arguments.has("-f --file") and all_known(fields)
+
+
+def all_known(fields: Iterable[Field]) -> bool:
+    """Say whether no argument could turn out to be an option."""
+    return not any(value.startswith(UNKNOWN) for values in fields for value in values)
+
+
+def read_awk(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    arguments = Arguments(fields, "-F -v -f -i --include --file", leading=True)
+    from_file = arguments.has("-f --file")
+    script = "".join(texts_of(arguments.operands[: not from_file]))
+    if any("inplace" in text for text in texts_of(arguments.values("-i --include"))):
+        shell.write(arguments.operands[not from_file :])
+    shell.write([name] for name in re.findall(r'>>? ?"([^"]{1,300})"', script))
+    return not (arguments.has("-f --file -i --include") or re.search("[>|\0]|system", script))
+
+
+def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    code = "-c" if name == "python" else "-e -p --eval --print" if name == "node" else "-e -E"
+    valued = code + {"python": " -m -W -X", "perl": " -I -M", "ruby": " -I -r", "node": " -r"}[name]
+    modules = [at for at, values in enumerate(fields[:4]) if values == ["-m"] and name == "python"]
+    if modules and fields[modules[0] + 1 :]:
+        shell.program(fields[modules[0] + 1 :])
+        return False
+    arguments = Arguments(fields, valued, attached="iF" if name in ("perl", "ruby") else "", leading=True)
+    operands, scripts = arguments.operands, texts_of(arguments.values(code))
+    if not scripts and operands and operands[0] != ["-"]:
+        if operands[0][0].endswith("agentdoc_hooks.py"):
+            return read_patcher(shell, "agentdoc-hooks", operands[1:])
+        shell.write(Arguments(operands[1:]).operands)  # A script that we cannot see may write what it is given.
+        return False
+    operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
+    if name in ("perl", "ruby") and arguments.has("-i -n -p"):
+        shell.write(operands if arguments.has("-i") else ())
+        return False
+    for script in scripts:
+        shell.spend(len(script))
+        if re.search(SCRIPT_WRITES, script):
+            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]])
+    return False
+
+
+def names_written(script: str) -> Iterator[str]:
+    """Yield the quoted strings of a script that writes something, less those that it is seen only to read."""
+    for found in re.finditer(r"""(?<=["'])[^"'\n]{1,300}(?=["'])""", script):
+        before, after = script[max(found.start() - 20, 0) : found.start()], script[found.end() : found.end() + 50]
+        opened_to_read = re.search(OPEN_BEFORE, before) and re.match(OPEN_AFTER, after)
+        if not (opened_to_read or re.search(READ_BEFORE, before) or after[1:].startswith(").read")):
+            yield found[0].lstrip(">").strip()
+
+
+def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    valued = "-t -S --target-directory" + " -m -o -g" * (name == "install")
+    arguments = Arguments(fields, "-e --exclude" if name == "rsync" else valued)
+    operands, folders = arguments.operands, [] if name == "rsync" else arguments.values("-t --target-directory")
+    sources, destinations = (operands, folders) if folders else (operands[:-1], operands[-1:])
+    if sources and not arguments.has("--dry-run"):
+        whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
+        shell.write(sources if name == "mv" else (), below=True)
+        shell.write(destinations if not folders and len(sources) == 1 else ())
+        names = [os.path.basename(value.rstrip("/")) for values in sources for value in values]
+        shell.spend(len(names) * len(destinations[0]))
+        shell.write([[f"{folder}/{name}" for folder in destinations[0] for name in names]], below=whole)
+    return False
+
+
+def read_remove(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    arguments = Arguments(fields)
+    shell.write(arguments.operands, below=arguments.has("-r -R --recursive"))
+    return False
+
+
+def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read a program that writes only where an option or a last operand tells it to."""
+    outputs = {"wget": "-O --output-document", "rg": "--pre"}.get(name, "-o --output")
+    valued = {"sort": "-k -t -S -T", "uniq": "-f -s -w", "curl": "-d -H -X -u"}.get(name, "")
+    arguments = Arguments(fields, f"{outputs} {valued}")
+    targets = arguments.values(outputs) + (arguments.operands[1:2] if name in ("uniq", "xxd") else [])
+    targets += [[value[3:] for value in values] for values in fields if name == "dd" and values[0].startswith("of=")]
+    shell.write([] if name == "rg" else [[shell.with_home(value) for value in values] for values in targets])
+    return not targets and name in ("sort", "uniq", "tree", "rg") and all_known(fields)
+
+
+def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    words = [values[0] for values in fields]
+    tests = next((at for at, word in enumerate(words) if word.startswith(("-", "(", "!"))), len(words))
+    names = [words[at + 1].translate(ACTIVE) for at, word in enumerate(words[:-1]) if word == "-name"]
+    roots = [value for values in fields[:tests] for value in values] or ["."]
+    found = [f"{root}/{ANY_DEPTH}/{name}" for root in roots[:20] for name in names[:10]] or [UNKNOWN]
+    shell.write([found] * ("-delete" in words))
+    actions = [at for at, word in enumerate(words) if word in ("-exec", "-execdir", "-ok")]
+    for at in actions[:10]:
+        end = next((end for end in range(at, len(words)) if words[end] in (";", "+")), len(words))
+        shell.program(substituted(fields[at + 1 : end], "{}", found) or [[UNKNOWN]])
+    shell.printed = [found]
+    return not actions[10:] and not any(
+        word.startswith(("-delete", "-fp", "-fls", "-okdir", UNKNOWN)) for word in words
+    )
+
+
+def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read `patch`, `git apply` or our own `apply`. A patch on stdin names its files itself."""
+    ours = name.startswith("agentdoc")
+    if ours and fields[:1] != [["apply"]]:
+        return bool(fields) and fields[0][0] in ("log", "stats", "doctor")
+    valued = "-p -i -d -o -r -F -B -z --input --directory --output --diff --strategy --threshold --key --timeout"
+    arguments = Arguments(fields[ours:], valued + " --start-line --end-line")
+    if arguments.has("--dry-run --check --stat --numstat --describe --cached"):
+        return True
+    shell.enter(arguments.values("-d --directory"))
+    names = arguments.values("-o --output") or ([] if name == "git" else arguments.operands[:1])
+    header = r"(?m)^(?:--- |\+\+\+ |\*\*\* \w+ (?:File|to): |rename \w+ )(.+)|^(\S+)\n(?:```\w*\n)?<{7} SEARCH"
+    found = [file_name(a or b) for text in texts_of(shell.piped) for a, b in re.findall(header, text)]
+    stripped = [name[2:] if name.startswith(("a/", "b/")) else name for name in found if name != "/dev/null"]
+    shell.write(names or [stripped])
+    return False
+
+
+def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    outer = Arguments(fields, "-C -c --git-dir --work-tree", leading=True)
+    shell.enter(outer.values("-C"))
+    verb, rest = "".join(texts_of(outer.operands[:1])), outer.operands[1:]
+    arguments = Arguments(rest, "-b -B -m -s --source --message --output")
+    shell.write(arguments.values("--output"))
+    if verb in GIT_READERS.split():
+        return not (arguments.has("--output -O") or outer.has("-c"))
+    if verb == "apply":
+        return read_patcher(shell, "git", rest)
+    index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
+    stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
+    if verb == "mv":
+        read_copy(shell, "mv", rest)
+    elif (verb in ("checkout", "restore", "rm", "reset", "clean") or stashes) and not index_only:
+        # `git checkout .` names no file, and is as blind as `git stash`.
+        shell.write((values for values in arguments.operands if values != ["."]), below=True)
+    return False
+
+
+PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
+    **dict.fromkeys(("sh", "bash", "zsh", "dash", "eval"), read_shell),
+    **dict.fromkeys(("sed", "gsed"), read_sed),
+    **dict.fromkeys(("awk", "gawk"), read_awk),
+    **dict.fromkeys(("python", "node", "perl", "ruby"), read_interpreter),
+    **dict.fromkeys(("cp", "mv", "ln", "install", "rsync"), read_copy),
+    **dict.fromkeys(("sort", "uniq", "tree", "rg", "xxd", "dd", "curl", "wget", "iconv"), read_output),
+    **dict.fromkeys(("patch", "apply_patch", "agentdoc-hooks", "agentdoc_hooks", "agentdoc_hooks.py"), read_patcher),
+    "rm": read_remove,
+    "find": read_find,
+    "git": read_git,
+}
+
+
+class Effects(Shell):
+    """What a command may do to files, given what is known of the programs in it."""
+
+    def dispatch(self, name: str, path: str, rest: Sequence[Field]) -> None:
+        if name in WRAPPERS:
+            read_wrapper(self, name, rest)
+        elif name in ("uv", "poetry", "pipenv", "pnpm", "bundle") and rest[1:] and rest[0] in (["run"], ["exec"]):
+            read_wrapper(self, "command", rest[1:])
+        elif name in PROGRAMS:
+            if not PROGRAMS[name](self, name, rest):
+                self.unknown(rest)
+        else:
+            self.unknown(rest)
+            valued, needs, unless = WRITERS.get(name, Writer())
+            arguments = Arguments(rest, valued)
+            asked = not needs or arguments.has(needs) or arguments.operands[:1] in ([[word]] for word in needs.split())
+            is_script = "/" in path and path.endswith((".sh", ".py", ".pl", ".js", ".rb"))
+            if (name in WRITERS or is_script) and asked and not arguments.has(unless):
+                self.write(arguments.operands)
+
+
+def wrote(
+    command: str, path: str | os.PathLike[str], *, cwd: str | os.PathLike[str], home: str | os.PathLike[str]
+) -> bool:
+    """Say whether a shell command, run in `cwd`, names a file and plausibly writes it. Nothing is run or read.
+
+    >>> [wrote(c, "/src/f", cwd="/", home="/src") for c in ("cd src && sed -i s/a/b/ f", "cp ~/f g", "date >~/f")]
+    [True, False, True]
+    """
+    folder, own = os.fspath(cwd), os.fspath(home or "")
+    effects = Effects(command, folder, own)
+    return effects.writes(os.path.normpath(os.path.join(folder, effects.with_home(os.fspath(path)))))
+
+
 # == Cards =============================================================================================================
 
 MAX_CARD_LINES = 500
@@ -3136,8 +3932,13 @@ def record_line(payload: Json, detail: Json, keep_text: bool) -> bytes:
     return data
 
 
+def append_records(lines: Sequence[bytes]) -> None:
+    if lines:
+        append_line(spool_path(), b"".join(lines), MAX_SPOOL_BYTES, state_path("spool.lock"))
+
+
 def append_record(payload: Json, detail: Json, keep_text: bool = True) -> None:
-    append_line(spool_path(), record_line(payload, detail, keep_text), MAX_SPOOL_BYTES, state_path("spool.lock"))
+    append_records([record_line(payload, detail, keep_text)])
 
 
 def log_fault(where: str, error: BaseException) -> None:
@@ -3454,7 +4255,10 @@ class Session(State):
         return save_snapshot(path, content)
 
     def record(self, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> None:
-        """Store both sides of a change, then append its record, so that a reader never finds one without the other."""
+        append_records([self.prepare(payload, detail, change, before_is_stored)])
+
+    def prepare(self, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> bytes:
+        """Store both sides of a change and return its record, so that no reader finds the record without them."""
         path, before, after, doubt = change
         call, files = field(payload, "tool_use_id", ""), self.table("files")
         notes = list(detail.get("notes", ()))
@@ -3468,7 +4272,11 @@ class Session(State):
         facts = {"before": before.kind, "after": after.kind, "before_mode": before.mode, "after_mode": after.mode}
         facts.update(notes=notes, uncertain=doubt, **packed_path(path))
         detail = {key: value for key, value in {**detail, **facts}.items() if value}
-        append_record(payload, detail, keep_text="secret" not in (before.kind, after.kind))
+        return record_line(payload, detail, keep_text="secret" not in (before.kind, after.kind))
+
+    def commands(self) -> list[Json]:
+        """Return the open Bash calls that may be writing, oldest first."""
+        return [call for call in self.calls.values() if "roots" in call]
 
 
 def fingerprint(content: Content) -> str:
@@ -3476,10 +4284,264 @@ def fingerprint(content: Content) -> str:
     return digest(content.data) if content.kind == "file" else "absent" if content == ABSENT else ""
 
 
-def signature(path: str) -> str:
-    """Return a text that changes whenever the file does, without reading it."""
-    status = status_of(path)
-    return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}" if status else "absent"
+# == Work-tree scans ===================================================================================================
+
+SCAN_SECONDS = 1.5  # For git to say what is changed,
+COPY_SECONDS = 0.25  # and for copying files that no earlier scan has copied.
+MAX_NAMED_FILES = 500
+MAX_UNTRACKED_FILES = 5000
+MAX_STORED_CHANGES = 1000  # The text of a command that changes more files than this is not kept.
+
+
+class Look(Record):
+    """What a scan saw at one path."""
+
+    signature: str
+    kind: str
+    digest: str = ""  # The name of the copy that is held.
+    mode: int = 0
+    settled: bool = True  # False if it was written so lately that another write might leave the same signature.
+
+    def same_as(self, other: Look) -> bool:
+        if self.kind == other.kind == "file":
+            return self[2:4] == other[2:4]
+        return self.signature == other.signature
+
+
+class Status(Record):
+    """What git says of a work tree."""
+
+    head: str
+    branch: str
+    ignored: list[str]  # Paths, and folders with their slash. The root itself, if there are too many untracked files.
+    dirty: dict[str, tuple[int, str]]  # For each path, its mode and blob in HEAD; the mode is 0 if it has none.
+
+
+def git_status(repo: Repo) -> Status:
+    flags = "-z --porcelain=v2 --branch --no-ahead-behind --no-renames --untracked-files=all --ignored=matching"
+    output = repo.git("status", *flags.split(), "--ignore-submodules=all").output()
+    listed: dict[str, list[str]] = {"?": [], "!": []}
+    headers, dirty = {}, {}
+    for line in nul_separated(output):
+        if line[0] == "#":
+            headers[line.split()[1]] = line.split()[2]
+        elif line[0] in listed:
+            listed[line[0]].append(os.path.join(repo.root, line[2:]))
+        else:
+            words = line.split(" ", 8 if line[0] == "1" else 10)
+            mode, blob = (words[3], words[6]) if line[0] == "1" else (words[4], words[8])
+            dirty[os.path.join(repo.root, words[-1])] = int(mode, 8), blob
+    if len(listed["?"]) > MAX_UNTRACKED_FILES:
+        listed = {"?": [], "!": [os.path.join(repo.root, "")]}
+    dirty = {**{path: (0, "") for path in listed["?"] if not path.endswith("/")}, **dirty}
+    return Status(headers["branch.oid"], headers["branch.head"], listed["!"], dirty)
+
+
+def moved_by_head(repo: Repo, old: str, new: str) -> dict[str, tuple[int, str]]:
+    """Return each path that differs between two commits, with its mode and blob in the older."""
+    trees = [empty_tree(repo) if head == "(initial)" else head for head in (old, new)]
+    words = nul_separated(repo.git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules", *trees).output())
+    rows = [(facts.split(), name) for facts, name in zip(words[::2], words[1::2])]
+    return {os.path.join(repo.root, name): (int(facts[0][1:], 8), facts[2]) for facts, name in rows}
+
+
+def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Content]:
+    """Return what files held while they were clean. That is git's copy, unless git converts them on checkout."""
+    names = [relative(path, repo.root) for path in blobs]
+    index = repo.git("ls-files", "-z", "--stage", "--eol", "--debug", "--", *names)
+    asked = "".join(blob + "\n" for _, blob in blobs.values()).encode()
+    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=asked) if len(blobs) > 1 else None
+    if sizes:  # Ask for no more than we would keep.
+        fitting = [int(size) <= MAX_SNAPSHOT_BYTES for size in sizes.output().split()]
+        asked = b"".join(line for line, fits in zip(asked.splitlines(True), fitting) if fits)
+    output, at, texts = repo.git("cat-file", "--batch", stdin=asked).output(), 0, {}
+    while at < len(output):
+        start = output.index(b"\n", at) + 1
+        blob, _, length = output[at:start].decode().split()
+        texts[blob], at = output[start : start + int(length)], start + int(length) + 1
+    # The index remembers how large each file was in the work tree, which shows whether it was converted.
+    pattern = r"(?s)\d+ (\w+) \d\ti/(\S*) +w/(\S*) [^\t]*\t([^\0]*)\0.*?size: (\d+)"
+    entries = {row[3]: (*row[:3], int(row[4])) for row in re.findall(pattern, index.answer())}
+    contents = {}
+    for name, (path, (mode, blob)) in zip(names, blobs.items()):
+        data = texts.get(blob)
+        if data is None or len(data) > MAX_SNAPSHOT_BYTES:
+            contents[path] = Content("toolarge")
+            continue
+        indexed, index_ending, tree_ending, size = entries.get(name, ("", "", "", 0))
+        with_crlf = data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
+        if indexed == blob and size:
+            data = next((text for text in (data, with_crlf) if len(text) == size), None)
+        elif (index_ending, tree_ending) == ("lf", "crlf"):
+            data = with_crlf
+        is_pointer = data and data.startswith(b"version https://git-lfs") and not size
+        contents[path] = UNREADABLE if data is None or is_pointer else Content("file", data, mode)
+    return contents
+
+
+def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str] | None:
+    """Return the paths that a shell pattern stands for now, or None if that takes looking at too many."""
+    paths, budget = ["/"], 10 * limit
+    for part in pattern.split("/")[1:]:
+        if part == ANY_DEPTH:
+            for path in paths:  # It grows as we go.
+                names = [] if os.path.islink(path) else list_folder(path)
+                paths += [os.path.join(path, name) for name in names if name != ".git"]
+                if len(paths) > budget:
+                    return None
+        elif is_pattern(part):
+            paths = [os.path.join(p, name) for p in paths for name in list_folder(p) if shell_name_matches(part, name)]
+        else:
+            paths = [os.path.join(path, part) for path in paths]
+        if len(paths) > budget:
+            return None
+    paths = [path for path in paths if os.path.isfile(path) or os.path.islink(path)]
+    return paths if len(paths) <= limit else None
+
+
+class Scanner:
+    """A session's view of the files that its commands may change, with a copy of each that git has not got.
+
+    One view serves all of a session's commands and is brought up to date by each scan, so that where commands
+    overlap every change is still found exactly once.
+    """
+
+    def __init__(self, session: Session, settings: Settings) -> None:
+        self.session, self.settings = session, settings
+        self.folder = cache_path(safe_name(session.id) + ".scan")
+        view = read_state(os.path.join(self.folder, "view.json"))
+        self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
+        self.old_repos, self.old_time = object_at(view, "repos"), field(view, "time", 0.0)
+        self.held = set(list_folder(self.folder))
+        self.new: dict[str, Look] = {}
+        self.statuses: dict[Repo, Status] = {}
+        self.notes: list[str] = []  # What this scan could not see.
+        self.summaries: list[str] = []  # What it saw, but does not list file by file.
+        self.time = self.copy_until = time.time()
+
+    def look(self, path: str, must_copy: bool = False) -> Look:
+        stamp, known = signature(path), self.old.get(path)
+        if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)):
+            return Look("absent", "absent")
+        if known and known.signature == stamp and known.settled and known.kind != "error":
+            if known.kind != "file" or known.digest in self.held:
+                return known
+        if not must_copy and time.time() > self.copy_until:
+            return Look(stamp, "error")
+        written = last_written(path)
+        settled = time.time() - written > (0.02 if written % 1 else 2)  # Some file systems count in seconds.
+        content = shielded(read_file(path, follow=False), self.settings, path)
+        name = digest(content.data) if content.kind == "file" else ""
+        if name and name not in self.held:
+            content = self.session.store(os.path.join(self.folder, name), content)
+            self.held.add(name)
+        return Look(stamp, content.kind, name, content.mode, settled)
+
+    def content(self, look: Look) -> Content:
+        if look.kind != "file":
+            return Content(look.kind)
+        copy = read_file(os.path.join(self.folder, look.digest))
+        return copy._replace(mode=look.mode) if copy.kind == "file" else UNREADABLE
+
+    def scan(self, roots: Iterable[str], named: Iterable[str]) -> None:
+        """Look at the named files, those that the session has changed, and all that git calls changed."""
+        for repo in filter(None, map(find_repo, roots)):
+            try:
+                with TimeLimit(SCAN_SECONDS):
+                    self.statuses[repo] = git_status(repo)
+            except (Problem, OutOfTime) as error:
+                self.notes.append(f"only named files were checked, because the scan of {repo.root} failed: {error}")
+        self.copy_until = time.time() + COPY_SECONDS
+        self.new.update({path: self.look(path, must_copy=True) for path in named})
+        dirty = [path for status in self.statuses.values() for path in status.dirty]
+        self.new.update(
+            {path: self.look(path) for path in [*self.session.table("files"), *dirty] if path not in self.new}
+        )
+        if any(os.path.join(repo.root, "") in status.ignored for repo, status in self.statuses.items()):
+            self.notes.append(f"untracked files were not checked: there are over {MAX_UNTRACKED_FILES:,}")
+
+    def changes(self, named: Iterable[str], created: Iterable[str]) -> list[Change]:
+        """After `scan`, return what differs from the view. A `created` file was absent, unless the view has it."""
+        self.new.update({path: self.look(path) for path in self.old if path not in self.new})
+        befores = dict.fromkeys(created, Look("absent", "absent"))
+        blobs: dict[Repo, dict[str, tuple[int, str]]] = {}
+        for repo, status in self.statuses.items():
+            if repo.root in self.old_repos:
+                self.compare_repo(repo, status, {*named}, befores, blobs.setdefault(repo, {}))
+        befores.update(self.old)
+        being_edited = {call.get("path") for call in self.session.calls.values()}  # Those calls will report them.
+        paths = [p for p, look in befores.items() if p not in being_edited and not look.same_as(self.again(p))]
+        count = len(paths) + sum(map(len, blobs.values()))
+        if count > MAX_STORED_CHANGES:
+            self.summaries.append(f"{counted(count, 'file')} changed: too many to store their text")
+            return []
+        contents = {path: self.content(befores[path]) for path in paths}
+        for repo, clean in blobs.items():
+            contents.update(checked_out(repo, clean) if clean else {})
+        found = [self.change(path, before, path not in befores) for path, before in contents.items()]
+        found = [
+            one for one in found if one.path not in being_edited and not (one.before.exact and one.before == one.after)
+        ]
+        # A deletion comes last, so that undoing a rename first brings the old name back.
+        return sorted(found, key=lambda change: (change.after == ABSENT, change.path))
+
+    def again(self, path: str) -> Look:
+        """Return this scan's look at a path, copying it after all if it has changed."""
+        look = self.new.get(path)
+        stale = not look or (look.kind == "error" and look.signature != self.old.get(path, Look("", "")).signature)
+        self.new[path] = look = self.look(path, must_copy=True) if stale or not look else look
+        return look
+
+    def compare_repo(
+        self, repo: Repo, status: Status, named: set[str], befores: dict[str, Look], blobs: dict[str, tuple[int, str]]
+    ) -> None:
+        """Find what held the files that were not in the view: nothing, something unseen, or a blob."""
+        head, branch, ignored, was_dirty = self.old_repos[repo.root]
+        moved = moved_by_head(repo, head, status.head) if head != status.head else {}
+        if moved and branch != status.branch:
+            self.summaries.append(f"switched from {branch} to {status.branch}: {counted(len(moved), 'file')} changed")
+            for path in moved.keys() - {*named, *status.dirty, *was_dirty}:
+                del moved[path]
+                self.old.pop(path, None)
+                self.session.table("files").pop(path, None)
+        if os.path.join(repo.root, "") in set(status.ignored) - set(ignored):
+            self.summaries.append(f"over {MAX_UNTRACKED_FILES:,} untracked files appeared")
+        folders, files = tuple(path for path in ignored if path.endswith("/")), set(ignored)
+        for path, (mode, blob) in {**status.dirty, **moved}.items():
+            if path in self.old:
+                continue
+            if mode:
+                blobs[path] = mode, blob
+                befores.pop(path, None)
+            elif not (path in files or path.startswith(folders)):
+                befores[path] = Look("absent", "absent")
+            elif last_written(path) > self.old_time:
+                befores.setdefault(path, Look("", "error"))
+
+    def change(self, path: str, before: Content, from_git: bool) -> Change:
+        after = self.content(self.again(path))
+        if from_git and before.mode & FILE_TYPE == REGULAR:  # Git knows only whether a file was executable.
+            alike = after.mode & FILE_TYPE == REGULAR and (after.mode ^ before.mode) & 0o100 == 0
+            before = before._replace(mode=after.mode if alike else before.mode)
+        return Change(path, shielded(before, self.settings, path), after)
+
+    def save(self) -> None:
+        """Make this scan the view, and drop the copies that it no longer needs."""
+        repos = {repo.root: [*status[:3], [*status.dirty]] for repo, status in self.statuses.items()}
+        write_state(os.path.join(self.folder, "view.json"), {"files": self.new, "repos": repos, "time": self.time})
+        for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
+            attempt(os.unlink, os.path.join(self.folder, name))
+
+
+def keep_out_of_scans(session: Session, settings: Settings, paths: Iterable[str]) -> None:
+    """Bring recorded changes into the view, so that a command which is still running is not blamed for them."""
+    if session.commands():
+        scanner = Scanner(session, settings)
+        files = {**scanner.old, **{path: scanner.look(path, must_copy=True) for path in paths}}
+        write_state(
+            os.path.join(scanner.folder, "view.json"),
+            {"files": files, "repos": scanner.old_repos, "time": scanner.old_time},
+        )
 
 
 # == Events ============================================================================================================
@@ -3512,7 +4574,9 @@ class Event:
         self.project = find_project(project or self.cwd)
         self.settings = load_settings(self.project)
         self.path = resolve(named_file(self.arguments), self.cwd) if self.tool in FILE_TOOLS else ""
-        self.changes: list[Change] = []  # What recording saw this agent's call do, for the parts that run after it.
+        # What recording learned of this agent's call, for the parts that run after it.
+        self.changes: list[Change] = []
+        self.effects: Effects | None = None
 
     @property
     def agent(self) -> Json:
@@ -3523,6 +4587,25 @@ class Event:
         """What the person typed, or "" if the client submitted this prompt by itself."""
         prompt = field(self.payload, "prompt", "")
         return "" if prompt.lstrip().startswith(INJECTED_PROMPTS) else prompt
+
+    def read_command(self, cwd: str = "") -> Effects:
+        self.effects = self.effects or Effects(field(self.arguments, "command", ""), cwd or self.cwd, home())
+        return self.effects
+
+    def names(self, path: str) -> bool:
+        """Say whether this Bash call's command names a file as one that it writes, under any of its names."""
+        effects = self.read_command()
+        return effects.writes(path) or any(
+            resolve(target) == path for target in list(effects.targets)[:MAX_NAMED_FILES]
+        )
+
+    def label(self, limit: int = 120) -> str:
+        """Return the start of this Bash call's command, fit to be stored."""
+        command = field(self.arguments, "command", "")
+        if any(is_secret_path(path, self.settings) for path in list(self.read_command().targets)[:50]):
+            # What it writes there may be right in the line, as in `echo A=1 >> .env`.
+            return label_for(command.split()[0].partition("=")[0]) + " " + REDACTED
+        return label_for(command, limit)
 
     def origin(self) -> Json:
         """Return the fields that say whose call this is, for records that are written after the event."""
@@ -3543,9 +4626,145 @@ class Event:
 INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
 
 
-# == Record: file tools ================================================================================================
+# == Record: Bash ======================================================================================================
 
 OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
+MAX_CARDS_PER_COMMAND = 100
+BACKGROUND, OVERLAP = "a background command was running", "another command ran at the same time"
+
+
+def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], list[str]]:
+    """Return the files to watch for a command, those of them that a pattern matched, and notes on any left out."""
+    literal = [path for path in effects.targets if not is_pattern(path)]
+    literal += [path for path in effects.named if inside(path, event.project) and not is_pattern(path)]
+    patterns = [path for path in effects.targets if is_pattern(path)]
+    patterns += [path for path in effects.named if inside(path, event.project) and is_pattern(path)]
+    matches = [files_matching(pattern) for pattern in patterns[:50]]
+    matched = [path for found in matches for path in found or ()][:MAX_NAMED_FILES]
+    notes = ["it names too many files to copy them all"] * (None in matches or len(literal) > MAX_NAMED_FILES)
+    off_limits = ("/dev/", "/proc/", "/sys/", os.path.join(state_path(), ""), os.path.join(cache_path(), ""))
+
+    def watched(paths: Sequence[str]) -> list[str]:
+        # A write may go through a symlink or replace it, so both are watched.
+        own = [os.path.join(resolve(os.path.dirname(path)), os.path.basename(path)) for path in paths]
+        both = dict.fromkeys([*own, *(resolve(path) for path in own if os.path.islink(path))])
+        return [path for path in both if path and not path.startswith(off_limits) and "/.git/" not in path]
+
+    return watched(literal[:MAX_NAMED_FILES] + matched), watched(matched), notes
+
+
+def begin_command(event: Event) -> None:
+    """Look at the files that a command may change. One that provably only reads costs no scan."""
+    session = event.session
+    if event.tool != "Bash" or not event.call or event.call in session.calls or event.call in session.table("ended"):
+        return
+    effects, running = event.read_command(), session.commands()
+    call: Json = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
+    if not effects.reads_only:
+        named, _, notes = named_files(event, effects)
+        folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
+        roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
+        if running:
+            notes += catch_up(event, running[0], roots, named)
+        else:
+            scanner = Scanner(session, event.settings)
+            scanner.scan(roots, named)
+            scanner.save()
+            notes += scanner.notes
+        for other in running:
+            other["doubt"] = other["doubt"] or OVERLAP
+        busy = any("task" in other for other in session.calls.values())
+        call.update(
+            folders=[path for path in named if os.path.isdir(path)],
+            roots=roots,
+            notes=notes,
+            doubt=BACKGROUND if busy else OVERLAP * bool(running),
+            count=0,
+        )
+        call["detail"]["command"], call["began"] = event.label(), time.time()
+    if not effects.reads_only or event.arguments.get("run_in_background") is True:
+        remember(session.calls, event.call, call, MAX_REMEMBERED)
+
+
+def end_command(event: Event) -> None:
+    """Record what a command changed, whether it succeeded or failed."""
+    session = event.session
+    call = session.calls.get(event.call) if event.tool == "Bash" else None
+    if not call or "task" in call or "path" in call:
+        return
+    task = field(event.response, "backgroundTaskId", "")
+    if task:  # It has only just begun, so the call stays open.
+        call["task"] = task
+        for other in session.commands():
+            other["doubt"] = BACKGROUND
+        return
+    effects = event.read_command(call["origin"]["cwd"])  # The payload's is the folder that the command ended in.
+    try:
+        if "roots" in call:
+            named, matched, notes = named_files(event, effects)
+            catch_up(event, call, (), named, () if notes or call["notes"] else matched)
+    finally:
+        if effects.detaches and "roots" in call:  # It left something running, which we allow the rest of the turn.
+            call.update(task="", doubt=BACKGROUND)
+        else:
+            del session.calls[event.call]
+        remember(session.table("ended"), event.call, 1, 50)
+
+
+def catch_up(
+    event: Event, call: Json, roots: Sequence[str] = (), named: Sequence[str] = (), matched: Sequence[str] = ()
+) -> list[str]:
+    """Record all that has changed since the last scan as the work of `call`, and return what could not be seen."""
+    session, scanner = event.session, Scanner(event.session, event.settings)
+    own = call["origin"]["tool_use_id"] == event.call
+    # What a command has made a folder of is new throughout, as after `mv old new`.
+    folders = [path for path in named if own and path in scanner.old and path not in call["folders"]]
+    folders = [path for path in folders if os.path.isdir(path) and not os.path.islink(path)]
+    created = [*matched, *(path for folder in folders for path in files_matching(f"{folder}/{ANY_DEPTH}") or ())]
+    scanner.scan({*roots, *(root for other in session.commands() for root in other["roots"])}, [*named, *created])
+    changes = scanner.changes(named, created)
+    scanner.save()
+    doubt = call["doubt"] or OVERLAP * (not own and event.name == "PreToolUse")
+    late = "it was written well after the command began, so someone else may have saved it"
+    for number, change in enumerate(changes):
+        is_late = last_written(change.path) > call["began"] + OWN_WRITE_SECONDS
+        changes[number] = change._replace(doubt=doubt or late * is_late)
+    notes = list(dict.fromkeys([*call["notes"], *scanner.notes]))
+    record_command(session, call, changes, scanner.summaries, notes)
+    event.changes += changes if own else []
+    return scanner.notes
+
+
+def record_command(
+    session: Session, call: Json, changes: Sequence[Change], summaries: list[str], notes: list[str]
+) -> None:
+    """Give each change a card or, if there are very many, fold them into one."""
+
+    def numbered() -> Json:
+        call["count"] += 1
+        return {**call["origin"], "tool_use_id": f"{call['origin']['tool_use_id']}-{call['count']}"}
+
+    def summary(origin: Json, text: str, **facts: object) -> bytes:
+        return record_line(origin, {**detail, "summary": text, "path": detail["root"], **facts}, keep_text=False)
+
+    detail = {**call["detail"], "notes": notes}
+    lines = [summary(numbered(), text) for text in summaries]
+    if len(changes) > MAX_CARDS_PER_COMMAND:
+        origin, doubt = numbered(), next((change.doubt for change in changes if change.doubt), "")
+        lines += [session.prepare(numbered(), {**detail, "group": origin["tool_use_id"]}, one) for one in changes]
+        some = ", ".join(relative(change.path, detail["root"]) for change in changes[:3])
+        text = f"{counted(len(changes), 'file')} changed: {some}, …"
+        lines.append(summary(origin, text, parts=len(changes), uncertain=doubt))
+    else:
+        lines += [session.prepare(numbered(), detail, change) for change in changes]
+    if notes and not lines and first_time(session.data, notes[0][:60]):
+        lines.append(
+            summary(numbered(), "this command, and others like it, may have changed files unseen", kind="error")
+        )
+    append_records(lines)
+
+
+# == Record: file tools ================================================================================================
 
 
 def capture(event: Event) -> Content:
@@ -3558,8 +4777,11 @@ def begin_edit(event: Event) -> None:
     if event.tool not in FILE_TOOLS or event.call in session.calls or event.call in session.table("ended"):
         return
     if session.id and event.call and event.path:
-        stamp = signature(event.path)
+        stamp, running = signature(event.path), session.commands()
         before = session.store(snapshot_path(session.id, event.call), capture(event))
+        if running and last_written(event.path) > running[0]["began"] - 0.1:
+            if fingerprint(before) != session.table("files").get(event.path):  # A running command got there first.
+                catch_up(event, running[0])
         call = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
         call.update(path=event.path, mode=before.mode, signature=stamp)
         remember(session.calls, event.call, call, MAX_REMEMBERED)
@@ -3589,6 +4811,7 @@ def end_edit(event: Event) -> None:
         before = Content("secret")
     change = Change(event.path, before, after)
     session.record(event.payload, event.detail(), change, before_is_stored=not truer)
+    keep_out_of_scans(session, event.settings, [event.path])
     event.changes.append(change)
     written = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
     table_in(event.agent, "written")[event.path] = {**written, "signature": signature(event.path)}
@@ -3623,6 +4846,7 @@ def settle_edit(event: Event, call_id: str) -> None:
     doubt = "the call did not report back, so someone else may have made this change"
     change = Change(path, before._replace(mode=call["mode"]), Content("secret") if before.kind == "secret" else after)
     session.record(call["origin"], call["detail"], change._replace(doubt=doubt), before_is_stored=True)
+    keep_out_of_scans(session, event.settings, [path])
     remember(session.table("ended"), call_id, 1, 50)
 
 
@@ -3640,14 +4864,7 @@ def look_again(event: Event) -> None:
             change = Change(path, before._replace(mode=after.mode), after, "written well after the edit" * late)
             detail = {**call["detail"], "notes": ["changed just after the edit, perhaps by a formatter hook"]}
             session.record({**call["origin"], "tool_use_id": name + "-later"}, detail, change)
-
-
-def last_written(path: str) -> float:
-    """Return when a path last changed. For one that is gone, its nearest folder tells."""
-    status = status_of(path)
-    if status:
-        return max(status.st_mtime, status.st_ctime)
-    return last_written(os.path.dirname(path)) if os.path.dirname(path) != path else 0
+            keep_out_of_scans(session, event.settings, [path])
 
 
 # == Record: turns and sessions ========================================================================================
@@ -3669,6 +4886,8 @@ def start_turn(event: Event) -> None:
 def is_over(event: Event, call_id: str, call: Json) -> bool:
     """Say whether this event shows that an open call will never report back."""
     agent_id = call["origin"].get("agent_id", "")
+    if "task" in call and event.name not in ("SessionStart", "SessionEnd"):
+        return task_has_ended(event, call["task"])
     if event.name == "PostToolUseFailure":
         return call_id == event.call
     if event.name == "PostToolBatch":
@@ -3682,12 +4901,36 @@ def is_over(event: Event, call_id: str, call: Json) -> bool:
     return True
 
 
-def settle_calls(event: Event) -> None:
+def task_has_ended(event: Event, task: str) -> bool:
+    """Say whether this event shows that a background command is over. One detached with `&` has no id."""
     if event.name == "Stop":
-        event.session.data["busy"] = bool(event.payload.get("background_tasks"))
-    for call_id, call in list(event.session.calls.items()):
-        if is_over(event, call_id, call):
-            settle_edit(event, call_id)
+        tasks = event.payload.get("background_tasks")
+        return not task or (isinstance(tasks, list) and task not in json.dumps(tasks))
+    if event.name == "UserPromptSubmit":
+        return bool(task) and not event.prompt and f"<task-id>{task}<" in field(event.payload, "prompt", "")
+    stops = [
+        call for call in objects_at(event.payload, "tool_calls") if call.get("tool_name") in ("TaskStop", "KillShell")
+    ]
+    return any(task in object_at(call, "tool_input").values() for call in stops)
+
+
+def settle_calls(event: Event) -> None:
+    """Close the calls that will never report back, and record what they did."""
+    session = event.session
+    if event.name == "Stop":
+        session.data["busy"] = bool(event.payload.get("background_tasks"))
+    over = [call_id for call_id, call in session.calls.items() if is_over(event, call_id, call)]
+    for call_id in [call_id for call_id in over if "path" in session.calls[call_id]]:
+        settle_edit(event, call_id)
+    # At the end of a turn, also show what the commands that go on running have done so far.
+    writers = [session.calls[call_id] for call_id in over if "roots" in session.calls.get(call_id, ())]
+    writers += session.commands() if event.name == "Stop" else []
+    try:
+        if writers:
+            catch_up(event, writers[0])
+    finally:
+        for call_id in over:
+            session.calls.pop(call_id, None)
 
 
 def keep_store_small(event: Event) -> None:
@@ -3696,6 +4939,55 @@ def keep_store_small(event: Event) -> None:
     if event.name == "SessionStart" or stored > event.settings["record.max_megabytes"] * MB // 20:
         event.session.data["stored"] = 0
         prune_store(event.settings)
+
+
+# == Notice ============================================================================================================
+
+NOTICE = r"(?s)Note: (.{1,4096}?) changed on disk since you last read it\. [^\n]{0,400}shown with line numbers\):\n"
+
+
+def follow_own_changes(event: Event) -> None:
+    """Keep, for each file that the agent wrote, whether its own commands explain everything that has happened since.
+
+    An entry holds what the file should now contain and, once a command has changed it, that command and its age.
+    """
+    known = table_in(event.agent, "known")
+    for path, before, after, doubt in event.changes:
+        earlier = known.pop(path, {})
+        if after.kind != "file":
+            continue
+        if event.tool in FILE_TOOLS:
+            # A formatter or an editor may have been quicker than our copy; then the agent knows another text.
+            expected = proposed(event.tool, event.arguments, before.data)
+            if expected is not None and plain(decode(expected)) == plain(decode(after.data)):
+                remember(known, path, {"holds": fingerprint(after)}, 100)
+        elif earlier.get("holds") == fingerprint(before) and not doubt and event.names(path):
+            known[path] = {"holds": fingerprint(after), "command": event.label(60), "steps": 0}
+
+
+def count_step(event: Event) -> None:
+    """Note that a model request follows. A command explains only the notice that comes with the next one."""
+    known = table_in(event.agent, "known")
+    for path, entry in list(known.items()):
+        if "steps" in entry:
+            entry["steps"] += 1
+            if entry["steps"] > 1:
+                del known[path]
+
+
+def shorten_notice(event: Event) -> Reply | None:
+    """Answer the bridge with one line in place of the notice, if the agent's own commands made all of the change."""
+    text = field(event.payload, "text", "")
+    found = re.match(NOTICE, text)
+    path = resolve(found[1], event.cwd) if found else ""
+    entry = table_in(event.agent, "known").pop(path, {})
+    if not found or "command" not in entry or entry["holds"] != fingerprint(read_file(path)):
+        return None
+    line = f"Note: your command `{visible(entry['command'])}` changed {found[1]}, so your copy of it is stale."
+    if len(line) >= len(text):
+        return None
+    append_record({**event.origin(), "hook_event_name": "NoticeShortened"}, {"saved": len(text) - len(line)})
+    return Reply(answer={"text": line})
 
 
 # == Patch: failed Edits ===============================================================================================
@@ -3809,19 +5101,40 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
         ("", keep_store_small),
         ("", note_interpreter),
     ],
-    "UserPromptSubmit": [("record", settle_calls), ("record", start_turn)],
-    "PreToolUse": [("record", begin_edit)],
-    "PostToolUse": [("record", end_edit), ("record", keep_store_small), ("patch", note_acquaintance)],
-    "PostToolUseFailure": [("record", settle_calls)],
+    "UserPromptSubmit": [
+        ("record", settle_calls),
+        ("record", start_turn),
+    ],
+    "PreToolUse": [
+        ("record", begin_edit),
+        ("record", begin_command),
+    ],
+    "PostToolUse": [
+        ("record", end_edit),
+        ("record", end_command),
+        ("record", keep_store_small),
+        ("notice", follow_own_changes),
+        ("patch", note_acquaintance),
+    ],
+    "PostToolUseFailure": [
+        ("record", end_command),
+        ("record", settle_calls),
+        ("notice", follow_own_changes),
+    ],
     "PostToolBatch": [
         ("record", settle_calls),
         ("record", look_again),
+        ("notice", count_step),
         ("patch", note_acquaintance),
         ("patch", hint_at_failures),
     ],
-    "Stop": [("record", settle_calls)],
+    "Stop": [
+        ("record", settle_calls),
+        ("notice", count_step),
+    ],
     "SessionEnd": [("record", settle_calls)],
     "BridgeEditFailed": [("patch", repair_failed_edit)],
+    "BridgeNotice": [("notice", shorten_notice)],
 }
 CLIENT_EVENTS = [name for name in HANDLERS if not name.startswith("Bridge")]
 # The client's other events. Someone may register us for one by hand; that is no usage error.
@@ -3979,6 +5292,7 @@ def wanted(entry: Entry, options: Namespace) -> bool:
     return (
         (entry.session.startswith(session) or entry.session.endswith(session))
         and agent in ("", entry.agent.lower() or "main", entry.agent_id.lower())
+        and ("group" not in entry.detail or bool(options.path))  # A summary card stands for these.
         and (not options.path or inside(entry.path, options.path) or inside(resolve(entry.path), options.path))
     )
 
@@ -4011,6 +5325,32 @@ def command_log(options: Namespace) -> int:
     return 0
 
 
+def command_stats(options: Namespace) -> int:
+    """Count what the spool holds, for every project."""
+    history = History(working_folder())
+    counts = dict.fromkeys(
+        ("changes", "bash_changes", "undone", "edits_repaired", "notices_shortened", "characters_saved"), 0
+    )
+    names = (b'"PostToolUse"', b'"FileChange"', b'"EditRepaired"', b'"NoticeShortened"')
+    for record, place in history.backward(names, anywhere=True):
+        name = record.get("hook_event_name")
+        counts["edits_repaired"] += name == "EditRepaired"
+        counts["notices_shortened"] += name == "NoticeShortened"
+        counts["characters_saved"] += field(object_at(record, "agentdoc"), "saved", 0)
+        for entry in history.entry(record, place):
+            if "summary" not in entry.detail:
+                counts["undone" if entry.tool == "undo" else "changes"] += 1
+                counts["bash_changes"] += entry.tool == "Bash"
+    if options.json:
+        say_json(counts)
+        return 0
+    say("Changes recorded   {changes:,} ({bash_changes:,} through Bash, {undone:,} undone)".format_map(counts))
+    say(f"Edits repaired     {counts['edits_repaired']:,}")
+    say(f"Notices shortened  {counts['notices_shortened']:,}")
+    say(f"Characters saved   {counts['characters_saved']:,}")
+    return 0
+
+
 def stored_bytes(folder: str) -> int:
     return sum(size for parent, _, _ in os.walk(folder) for _, size, path in files_in(parent) if os.path.isfile(path))
 
@@ -4028,6 +5368,144 @@ def command_purge(options: Namespace) -> int:
         if list_folder(folder):
             raise Problem(f"could not empty {folder}", "check its permissions")
     say(f"Deleted {size} from {folders[0]} and {folders[1]}.")
+    return 0
+
+
+# == Commands: undo ====================================================================================================
+
+
+def still_standing(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Of changes given newest first, pass over those that have been undone and not redone."""
+    undone = set()
+    for entry in entries:
+        if entry.id not in undone:
+            undone.add(field(entry.detail, "undoes", ""))
+            yield entry
+
+
+def to_undo(history: History, name: str, whole_turn: bool) -> list[Entry]:
+    """Choose the changes to reverse, newest first."""
+    standing = still_standing(history.entries(everything=True))
+    if name:
+        first = next((entry for entry in standing if name in (entry.id, entry.call)), None)
+    else:  # Undos are passed over, so that each plain `undo` walks further back.
+        first = next((entry for entry in standing if has_effect(history, entry)), None)
+    if not first:
+        what = f"{name} is not a change of this repository that still stands" if name else "there is nothing to undo"
+        raise Refusal(what, "`log --all` lists what is recorded", "not-found")
+    chosen, turn = [first], field(first.detail, "turn", "")
+    if whole_turn:  # Start again, for the turn's changes after the one that was named.
+        history.listed.clear()
+        standing = still_standing(history.entries(everything=True))
+        same = (entry for entry in standing if entry.session == first.session)
+        chosen = list(run_of(same, lambda entry: field(entry.detail, "turn", "") == turn, skipping="undoes"))
+    elif "parts" in first.detail:
+        chosen += run_of(standing, lambda entry: entry.detail.get("group") == first.call)
+    doubtful = next((entry for entry in chosen if entry.doubt and (whole_turn or not name)), None)
+    if doubtful:
+        what = f"the change to {doubtful.name} is uncertain: {doubtful.doubt}"
+        raise Refusal(what, f"check it with `log`, and if it is the agent's, run `undo {doubtful.id}`", "uncertain")
+    return [entry for entry in chosen if entry.detail.get("kind") != "error"]
+
+
+def run_of(entries: Iterable[Entry], belongs: Callable[[Entry], bool], skipping: str = "") -> Iterator[Entry]:
+    """Yield the first unbroken run of entries that belong. One with the `skipping` key does not break it."""
+    begun = False
+    for entry in entries:
+        if belongs(entry):
+            begun = True
+            yield entry
+        elif begun and skipping not in entry.detail:
+            return
+
+
+def has_effect(history: History, entry: Entry) -> bool:
+    if "undoes" in entry.detail or entry.detail.get("kind") == "error":
+        return False
+    before = history.stored(entry, "before")
+    return "summary" in entry.detail or not (before and before.exact and before == history.stored(entry, "after"))
+
+
+def reversal(history: History, entry: Entry, current: Content) -> Content:
+    """Return what a file should hold once a change is taken out of it. Later work is kept, or we refuse."""
+    before, after = history.stored(entry, "before"), history.stored(entry, "after")
+    if "summary" in entry.detail:
+        raise Refusal(f"{entry.id} cannot be undone: {entry.detail['summary']}", "use git for it", "no-text")
+    if not (before and after and before.exact and after.exact):
+        reasons = {"secret": "it looks like a secret", "toolarge": "it is too large", "error": "it could not be copied"}
+        reason = next((reasons[side.kind] for side in (before, after) if side and not side.exact), "it has been pruned")
+        raise Refusal(f"{entry.name} cannot be restored: its text is not stored, because {reason}", code="no-text")
+    mode = before.mode if current.mode == after.mode or current == ABSENT else current.mode
+    if resolve(os.path.dirname(entry.path)) == os.path.dirname(entry.path):
+        if current[:2] == before[:2] != after[:2]:
+            return current
+        if current[:2] == after[:2] and (current.mode == SYMLINK) == (after.mode == SYMLINK):
+            return before._replace(mode=mode if before.kind == "file" else 0)
+        sides = (after, before, current)
+        if all(side.kind == "file" and side.mode != SYMLINK and b"\0" not in side.data for side in sides):
+            base, changed, other = (split_lines(decode(side.data)) for side in sides)
+            lines, whole = replay(base, changed, other, margin=1)
+            if whole:
+                return Content("file", encode("".join(lines)), mode)
+    what = f"{entry.name} has changed since, and reversing {entry.id} would lose that work"
+    raise Refusal(what, "nothing was changed; undo the later change first, or edit the file by hand", "changed")
+
+
+def plan_undo(history: History, entries: Sequence[Entry]) -> tuple[list[Change], list[Change | None]]:
+    """Return the net change to each file, and the step that each entry takes; a summary takes none of its own."""
+    net: dict[str, Change] = {}
+    steps: list[Change | None] = []
+    for entry in entries:
+        if "parts" in entry.detail:
+            steps.append(None)
+            continue
+        path = entry.path
+        current = net[path].after if path in net else read_file(path, MAX_PATCH_BYTES, follow=False)
+        restored = reversal(history, entry, current)
+        net[path] = Change(path, net[path].before if path in net else current, restored)
+        steps.append(Change(path, current, restored))
+    return [change for change in net.values() if change.before != change.after], steps
+
+
+def carry_out_undo(
+    history: History, entries: Sequence[Entry], net: Sequence[Change], steps: Sequence[Change | None]
+) -> None:
+    """Restore the files, and record that as changes which can be undone in their turn."""
+    turn, folder, lines = "undo-" + os.urandom(6).hex(), working_folder(), []
+    with Session(entries[0].session) as session:
+        write_changes(net)
+        # A summary comes after its parts, as it did when it was recorded.
+        for entry, step in sorted(zip(entries, steps), key=lambda pair: pair[1] is None):
+            origin = {"hook_event_name": "FileChange", "session_id": session.id, "cwd": folder, "tool_name": "undo"}
+            origin["tool_use_id"] = f"{turn}-{entry.id}"
+            detail: Json = {"root": entry.root, "feeds": sorted(history.feeds), "turn": turn, "undoes": entry.id}
+            detail["notes"] = [f"reverses {entry.id}"]
+            summary = next((one for one in entries if one.call == entry.detail.get("group")), None)
+            detail.update({"group": f"{turn}-{summary.id}"} if summary else {})
+            if step:
+                sides = (shielded(side, history.settings, step.path) for side in step[1:3])
+                lines.append(session.prepare(origin, detail, Change(step.path, next(sides), next(sides))))
+            else:
+                parts = field(entry.detail, "parts", 0)
+                detail.update(summary=f"{counted(parts, 'file')} restored", parts=parts, path=entry.path)
+                lines.append(record_line(origin, detail, keep_text=False))
+        append_records(lines)
+        keep_out_of_scans(session, history.settings, [change.path for change in net])
+
+
+def command_undo(options: Namespace) -> int:
+    history = History(working_folder())
+    entries = to_undo(history, options.id, options.turn)
+    net, steps = plan_undo(history, entries)
+    for path, before, after, _ in net[:MAX_CARDS_PER_COMMAND]:
+        entry = next(entry for entry in entries if entry.path == path)
+        sides = [shielded(side, history.settings, path) for side in (before, after)]
+        card = make_card(entry._replace(tool="undo of", agent="", ts=0, detail={}), sides[0], sides[1])
+        say_lines([*card_lines(card, Layout()), []])
+    if net and not options.yes and not confirmed(f"Restore {counted(len(net), 'file')} as shown?"):
+        raise Refusal("nothing was changed", "answer y, or pass --yes", "declined")
+    carry_out_undo(history, entries, net, steps)
+    say(f"Restored {counted(len(net), 'file')}." if net else "That change had been reversed already.")
     return 0
 
 
@@ -4236,7 +5714,7 @@ def launcher(module: str, interpreter: str = "") -> str:
 
 def hook_entries(command: str) -> Json:
     hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
-    matcher = {"matcher": "|".join(FILE_TOOLS)}
+    matcher = {"matcher": "|".join([*FILE_TOOLS, "Bash"])}
     return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in CLIENT_EVENTS}
 
 
@@ -4622,6 +6100,12 @@ FILTERS = (
 )
 SITE = (("--project [DIR]", "in a project's .claude folder, not your own"), ("--dry-run", "only say what would change"))
 INSTALL = (*SITE, ("--bridge-only", "add only the plugin, to hooks that were set up by hand"))
+AS_JSON = ("--json", "one JSON object")
+UNDO = (
+    ("[ID]", "the change, as `log` names it; the last one by default"),
+    ("--turn", "all changes made for the same prompt, together or not at all"),
+    ("--yes", "do not ask"),
+)
 APPLY = (
     ("[FILE]", "the file to patch; without it, the files that the patch names"),
     ("--diff PATH", "read the patch from here, not from stdin"),
@@ -4639,9 +6123,11 @@ APPLY = (
 COMMANDS = {
     "install": Command(command_install, "Register the hooks with Claude Code, or upgrade them.", "--project", INSTALL),
     "uninstall": Command(command_uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", SITE),
-    "doctor": Command(command_doctor, "Check that everything works.", "--json", [("--json", "one JSON object")]),
+    "doctor": Command(command_doctor, "Check that everything works.", "--json", [AS_JSON]),
     "log": Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", FILTERS),
+    "undo": Command(command_undo, "Reverse the last change, a named one, or the last turn.", "--turn", UNDO),
     "apply": Command(command_apply, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", APPLY),
+    "stats": Command(command_stats, "Count what was recorded, repaired and saved.", "--json", [AS_JSON]),
     "purge": Command(command_purge, "Delete all stored data.", "--yes", [("--yes", "do not ask")]),
 }
 OPTION_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float}

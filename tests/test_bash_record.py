@@ -1,0 +1,211 @@
+"""What a Bash command changed."""
+
+import os
+import time
+
+import pytest
+from sandbox import changed_lines
+
+NO_GIT = "hooks.Job = None"
+
+
+def seen(box, *arguments):
+    cards = box.log(*arguments)
+    return [(os.path.relpath(card["path"], box.project), card["kind"], *changed_lines(card)) for card in cards]
+
+
+def saved_later(path, text):
+    path.write_text(text)
+    os.utime(path, (0, time.time() + 3))
+
+
+def test_named_files_outside_git(box):
+    for name in ("a.txt", "b.txt", "dir/c.md", "old/d.md"):
+        box.write(name, "one\n")
+    box.tool_bash("sed -i s/one/1/ *.txt && echo new > e && rm -r dir && mv old new\necho second line")
+    assert seen(box) == [
+        ("a.txt", "modified", "-one", "+1"),
+        ("b.txt", "modified", "-one", "+1"),
+        ("e", "created", "+new"),
+        ("new/d.md", "created", "+one"),
+        ("dir/c.md", "deleted", "-one"),
+        ("old/d.md", "deleted", "-one"),
+    ]
+    assert {(card["tool"], card["command"][-9:], card["uncertain"]) for card in box.log()} == {
+        ("Bash", "old new …", False)
+    }
+
+
+def test_a_file_that_the_session_edited_is_watched_without_being_named(box):
+    box.write("fix", "echo two >> a.txt")
+    box.tool_write("a.txt", "one\n")
+    box.tool_bash("sh fix")
+    assert seen(box)[1:] == [("a.txt", "modified", "+two")]
+
+
+SCRIPT = 'for f in clean dirty staged untracked ignored \'é "x\'; do echo more >> "$f"; done; rm gone; echo n > new'
+
+
+@pytest.mark.parametrize("ending", ["", "; exit 1", "; git add -A; git -c user.name=a -c user.email=a@b commit -qm x"])
+def test_in_a_repository_any_file_with_its_true_before(box, ending):
+    box.commit(
+        {**dict.fromkeys(["clean", "dirty", "staged", "gone", "same", 'é "x'], "old\n"), ".gitignore": "ignored"}
+    )
+    for name in ("dirty", "staged", "untracked", "ignored", "same"):
+        box.write(name, "old\nmine\n")
+    box.git("add", "staged")
+    box.tool_bash(f"sh {box.write(box.root / 'script', SCRIPT + ending)}")
+    more = [(name, "modified", "+more") for name in ("clean", "dirty", "staged", "untracked", 'é "x')]
+    assert sorted(seen(box)) == sorted([*more, ("new", "created", "+n"), ("gone", "deleted", "-old")])
+
+
+def test_discarding_uncommitted_work_is_a_change(box):
+    box.commit({"a": "old\n"})
+    box.write("a", "mine\n")
+    box.tool_bash("git reset -q --hard")
+    assert seen(box) == [("a", "modified", "-mine", "+old")]
+
+
+def test_the_before_is_what_was_on_disk_when_git_converts_endings(box):
+    box.commit({".gitattributes": "*.txt text eol=crlf", "a.txt": "one\r\ntwo\r\n"})
+    box.tool_bash("f=$(echo a.txt); sed -i s/two/2/ $f")
+    assert seen(box) == [("a.txt", "modified", "-two\r", "+2\r")]
+
+
+def test_a_file_that_stops_being_ignored_is_not_called_created(box):
+    box.commit({".gitignore": "old\n", "old": "text\n"})
+    time.sleep(0.05)
+    box.tool_bash("rm .gitignore")
+    assert seen(box) == [(".gitignore", "deleted", "-old")]
+
+
+def test_a_name_that_is_not_utf8_and_a_symlink(box):
+    box.commit({"target": "one\n"})
+    box.tool_bash("ln -s target link; printf 'x\\n' > $(printf 'caf\\351')")
+    box.tool_bash("echo two >> link")
+    assert seen(box) == [("caf\udce9", "created", "+x"), ("link", "created", "+target"), ("target", "modified", "+two")]
+
+
+def test_paths_are_resolved_from_where_the_command_began(box):
+    box.write("sub/a", "one\n")
+    call = box.begin("Bash", {"command": "cd sub && echo two >> a"})
+    box.write("sub/a", "one\ntwo\n")
+    call.fields["cwd"] = str(box.project / "sub")
+    call.end()
+    assert seen(box) == [("sub/a", "modified", "+two")]
+
+
+def test_a_command_that_only_reads_costs_no_scan(box):
+    box.commit({"a": "one\n"})
+    for name in ("PreToolUse", "PostToolUse"):
+        box.send(name, "Bash", tool_input={"command": "cat a | grep x; git status"}, prelude=NO_GIT)
+    assert not box.cache.exists()
+
+
+def test_a_scan_never_touches_the_index_or_runs_a_monitor(box):
+    box.commit({"a": "one\n", "b": "one\n"})
+    box.git("config", "core.fsmonitor", f"touch {box.root}/ran")
+    os.utime(box.project / "b", (0, 0))
+    index = (box.project / ".git/index").stat()
+    box.tool_bash("echo two >> $(echo a)")
+    assert (box.project / ".git/index").stat().st_mtime_ns == index.st_mtime_ns and not (box.root / "ran").exists()
+    assert seen(box) == [("a", "modified", "+two")]
+
+
+def test_when_git_fails_the_card_says_what_was_not_checked(box):
+    box.commit({"a": "one\n"})
+    box.write(".git/index", "damaged")
+    box.tool_bash("make 2>/dev/null; true")
+    box.tool_bash("echo two >> a")
+    first, second = box.log()
+    assert first["kind"] == "error" and changed_lines(second) == ["+two"]
+    assert all("only named files were checked" in card["notes"][-1] for card in (first, second))
+
+
+def test_a_scan_has_a_deadline(box):
+    box.commit()
+    box.write(box.root / "bin/git", "#!/bin/sh\nsleep 60").chmod(0o755)
+    slow = {"env": {"PATH": f"{box.root}/bin:/usr/bin"}, "prelude": "hooks.SCAN_SECONDS = 0.1"}
+    for name in ("PreToolUse", "PostToolUse"):
+        box.send(name, "Bash", tool_input={"command": "make"}, **slow)
+    assert "gave up after 0.1 s" in box.log()[0]["notes"][-1]
+
+
+def test_a_branch_switch_is_one_card(box):
+    box.commit({f"f{number}": "main\n" for number in range(5)})
+    box.git("checkout", "-qb", "other")
+    box.commit({f"f{number}": "other\n" for number in range(5)})
+    box.tool_bash("git checkout -q main")
+    assert [card["notes"] for card in box.log()] == [["switched from other to main: 5 files changed"]]
+    assert "use git" in box.run("undo", "--yes", status=1).err
+
+
+@pytest.mark.parametrize("count, cards, undoable", [(100, 100, True), (101, 1, True), (1001, 1, False)])
+def test_very_many_changes_are_one_card(box, count, cards, undoable):
+    box.commit({f"src/{number}": f"{number}\n" for number in range(count)})
+    before = box.tree()
+    box.tool_bash("rm -r $(echo src)")
+    assert len(box.log()) == cards and (cards > 1 or f"{count:,} files changed" in box.log()[0]["notes"][0])
+    box.run("undo", "--yes", *["--turn"] * (cards > 1), status=0 if undoable else 1)
+    assert (box.tree() == before) == undoable and len(box.log()) == cards * (1 + undoable)
+
+
+def test_an_interrupted_command_is_recorded_at_the_next_prompt(box):
+    box.begin("Bash", {"command": "echo one > a; sleep 100"})
+    box.write("a", "one\n")
+    box.prompt()
+    assert seen(box) == [("a", "created", "+one")] and not box.log()[0]["uncertain"]
+
+
+def test_a_late_write_is_uncertain(box):
+    box.commit({"a": "one\n", "b": "one\n"})
+    call = box.begin("Bash", {"command": "sed -i s/one/1/ a b && pytest"})
+    box.write("a", "1\n")
+    saved_later(box.project / "b", "1\nmine\n")
+    call.end()
+    assert [card["uncertain"] for card in box.log()] == [False, True]
+    assert "uncertain: it was written well after" in box.run("log").out
+
+
+def test_overlapping_commands_and_edits_record_each_change_once(box):
+    box.commit({"a": "0\n", "b": "0\n"})
+    slow = box.begin("Bash", {"command": "make"}, agent_id="helper")
+    box.write("a", "1\n")
+    box.tool_edit("a", "1", "2")
+    box.tool_bash("echo 1 > b")
+    box.write("a", "3\n")
+    slow.end()
+    assert [(card["tool"], card["command"], card["uncertain"], *changed_lines(card)) for card in box.log()] == [
+        ("Bash", "make", True, "-0", "+1"),
+        ("Edit", None, False, "-1", "+2"),
+        ("Bash", "echo 1 > b", True, "-0", "+1"),
+        ("Bash", "make", True, "-2", "+3"),
+    ]
+
+
+@pytest.mark.parametrize("command", ["make watch", "sleep 100"])
+@pytest.mark.parametrize("ending", ["notification", "stop"])
+def test_changes_are_uncertain_just_while_a_background_command_runs(box, command, ending):
+    box.begin("Bash", {"command": command, "run_in_background": True}).end({"backgroundTaskId": "b1"}).batch()
+    box.send("Stop", background_tasks=[{"id": "b1"}])
+    box.tool_bash("echo 1 > a")
+    box.prompt("<task-notification>\n<task-id>b1</task-id>") if ending == "notification" else box.send("Stop")
+    box.tool_bash("echo 2 > a")
+    assert [card["uncertain"] for card in box.log()] == [True, False]
+
+
+def test_a_background_commands_own_writes_are_recorded(box):
+    box.commit()
+    box.begin("Bash", {"command": "make", "run_in_background": True}).end({"backgroundTaskId": "b1"}).batch()
+    box.write("out", "built\n")
+    box.send("Stop", background_tasks=[{"id": "b1"}])
+    assert [(card["command"], card["kind"], card["uncertain"]) for card in box.log()] == [("make", "created", True)]
+
+
+def test_secrets_reach_neither_the_label_nor_the_store(box):
+    box.commit({"tracked.pem": "hunter2\n", "script": "echo $TOKEN | tee -a tracked.pem x.key"})
+    box.write("x.key", "hunter2\n")
+    box.tool_bash("echo A=hunter2 >> .env")
+    box.tool_bash("TOKEN=hunter2 sh script")
+    assert seen(box) == [(".env", "secret"), ("tracked.pem", "secret"), ("x.key", "secret")]
+    assert b"hunter2" not in box.stored()
