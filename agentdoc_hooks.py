@@ -10,16 +10,17 @@ settings, and everything stored on disk. The rest is internal.
 
 A section uses only those above it; `grep '^# == '` prints them with their line numbers.
 
-    Basics        Errors and limits | Text | Files | Locks | Programs and git | Settings
+    Basics        Errors and limits | Text | Files | Locks | Programs and git | YAML | Settings
     Pure logic    Line diff | Globs | Secrets | Tool calls | Patches: reading | Patches: comparing lines |
                   Patches: searching | Patches: placing | Patches: applying | Patches: repairing an Edit |
-                  Shell: words | Shell: commands | Shell: programs | Cards | Card layout
-    Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans | Events |
-                  Record: Bash
-    The parts     Record: file tools | Record: turns and sessions | Notice | Patch: failed Edits
-    Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: apply |
-                  Installer: what is registered | Installer: the bridge | Installer: commands | Doctor |
-                  Command line
+                  Shell: words | Shell: commands | Shell: programs | Budget rules | Cards | Card layout
+    Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans |
+                  Measuring a change | A change and its budget | Events | Record: Bash
+    The parts     Record: file tools | Record: turns and sessions | Notice | Patch: failed Edits | Budget |
+                  Context fill
+    Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: budget | Commands: apply
+                  | Installer: what is registered | Installer: the bridge | Installer: the git hook |
+                  Installer: commands | Doctor | Command line
 """
 
 from __future__ import annotations
@@ -198,6 +199,12 @@ def decode_saved(data: bytes) -> str:
         return plain(damaged if partly_utf8 else data.decode("cp1252", "replace"))
 
 
+def saved_like(original: bytes, text: str) -> bytes:
+    """Encode plain text as UTF-8, with the line endings and byte-order mark of the file that it replaces."""
+    text = BOM * original.startswith(encode(BOM)) + text.replace("\n", "\r\n" if b"\r\n" in original else "\n")
+    return text.encode("utf-8", "backslashreplace")
+
+
 def as_text(data: bytes) -> str | None:
     """Return the text, or None for binary data: a NUL in the first 8 KiB, or invalid UTF-8."""
     try:
@@ -214,6 +221,10 @@ def split_lines(text: str) -> list[str]:
     """
     *whole, last = text.split("\n")
     return [line + "\n" for line in whole] + ([last] if last else [])
+
+
+def indent_of(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t\xa0"))]
 
 
 def visible(text: str) -> str:
@@ -238,6 +249,10 @@ def first_line(text: str, limit: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def iso_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def shell_quote(word: str) -> str:
@@ -541,6 +556,11 @@ def write_state(path: str, data: Json) -> None:
     write_private(path, json.dumps({"format": FORMAT, **data}).encode())
 
 
+def own_command(path: str = "") -> str:
+    """Return what to type to run this program."""
+    return "python3 " + shell_quote(path or os.path.abspath(__file__))
+
+
 def safe_name(identifier: str) -> str:
     """Return an id as a file name that cannot leave its folder or end in one of our suffixes.
 
@@ -708,9 +728,9 @@ class Repo(Record):
     folder: str  # That work tree's own git folder.
     common: str  # The git folder that all of the repository's work trees share.
 
-    def git(self, *arguments: str, stdin: bytes = b"", **env: str) -> Job:
+    def git(self, *arguments: str, stdin: bytes = b"", env: dict[str, str] | None = None) -> Job:
         inherited = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
-        return Job(["git", "-C", self.root, *GIT_OPTIONS, *arguments], {**inherited, **env}, stdin)
+        return Job(["git", "-C", self.root, *GIT_OPTIONS, *arguments], {**inherited, **(env or {})}, stdin)
 
 
 def find_repo(start: str) -> Repo | None:
@@ -733,6 +753,152 @@ def nul_separated(output: bytes) -> list[str]:
 
 def empty_tree(repo: Repo) -> str:
     return repo.git("hash-object", "-t", "tree", "--stdin").answer()
+
+
+# == YAML ==============================================================================================================
+
+MAX_YAML_DEPTH = 20
+YAML_TOKEN = (
+    r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'|(?<!\S)#.*|[][{},]|:(?!\S)"""  # Quoted text, a comment, punctuation,
+    r"|[^][{},\s](?:[^][{},:#\n]|:(?=\S)|(?<! )#)*"  # or plain text.
+)
+YAML_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+
+
+class Yaml:
+    r"""Reads the part of YAML that people type in settings, and names the line of anything else.
+
+    >>> Yaml("f", "a: [1, 'b'] # c\nd:\n- >\n  e\n  f").read()
+    {'a': [1, 'b'], 'd': ['e f']}
+    """
+
+    def __init__(self, path: str, text: str) -> None:
+        self.path, self.at = path, 0
+        lines = [(indent_of(line), line.strip()) for line in text.split("\n")]
+        self.lines = [(len(indent.expandtabs(4)), line) for indent, line in lines]
+
+    def fail(self, what: str) -> NoReturn:
+        raise Problem(f"{self.path}, line {min(self.at + 1, len(self.lines))}: {what}")
+
+    def peek(self) -> tuple[int, str]:
+        """Return the indent and text of the next line that says something; the indent is -1 at the end."""
+        while self.at < len(self.lines) and self.lines[self.at][1][:1] in ("", "#"):
+            self.at += 1
+        return self.lines[self.at] if self.at < len(self.lines) else (-1, "")
+
+    def read(self) -> Json:
+        self.at += self.peek()[1] == "---"
+        tree = self.block(0, 0) if self.peek()[1] not in ("", "---", "...") else {}
+        self.at += self.peek()[1] in ("---", "...")
+        if self.peek()[0] >= 0 or not isinstance(tree, dict):
+            self.fail("expected `key: value`, indented like the lines above it")
+        return tree
+
+    def block(self, least: int, depth: int) -> Any:
+        """Read the list, mapping or text whose lines are indented by at least `least`."""
+        indent, line = self.peek()
+        if depth > MAX_YAML_DEPTH:
+            self.fail(f"it is nested more than {MAX_YAML_DEPTH} deep")
+        if indent < least:
+            return None
+        if line.split()[0] == "-":
+            return self.items(indent, depth)
+        return self.mapping(indent, depth) if self.key_of(line) else self.value(line, least)
+
+    def items(self, indent: int, depth: int) -> list[Any]:
+        items = []
+        while self.peek()[0] == indent and (line := self.peek()[1]).split()[0] == "-":
+            rest = line[1:].lstrip()
+            self.lines[self.at] = indent + len(line) - len(rest), rest  # What follows the dash is a block of its own.
+            items.append(self.block(indent + 1, depth + 1))
+        return items
+
+    @staticmethod
+    def key_of(line: str) -> re.Match[str] | None:
+        return re.match(r"""(?:"([^"]*)"|'([^']*)'|([^"'\[{#:&*!][^:#]{0,200}))[ \t]{0,9}:(?:\s+|$)""", line)
+
+    def mapping(self, indent: int, depth: int) -> Json:
+        tree: Json = {}
+        while self.peek()[0] == indent and (line := self.peek()[1]) not in ("---", "..."):
+            found = self.key_of(line) or self.fail("expected `key: value`, with a space after the colon")
+            key, rest = (found[1] or found[2] or found[3] or "").strip(), line[found.end() :]
+            if key in tree:
+                self.fail(f"{shorten(key, 40)} is given twice")
+            if rest and rest[0] != "#":
+                tree[key] = self.value(rest, indent + 1)
+            else:
+                self.at += 1
+                is_list = self.peek()[1].split()[:1] == ["-"]  # Which may be level with its key.
+                tree[key] = self.block(indent + (not is_list), depth + 1)
+        return tree
+
+    def value(self, first: str, least: int) -> Any:
+        """Read a value that begins on the current line and takes in the more indented lines below it."""
+        start, end = self.at, self.at + 1
+        while end < len(self.lines) and (self.lines[end][0] >= least or self.lines[end][1][:1] in ("", "]", "}")):
+            end += 1
+        more = [line for _, line in self.lines[start + 1 : end]]
+        if first[0] in "|>":
+            value: Any = ("\n" if first[0] == "|" else " ").join(filter(None, more))
+        elif first[0] in "\"'[{":
+            tokens = re.findall(YAML_TOKEN, "\n".join([first, *more]))
+            tokens = [token for token in reversed(tokens) if token[0] != "#"]
+            value = self.flow(tokens, 0)
+            if tokens:
+                self.fail(f"unexpected {shorten(tokens[-1], 40)} after the value")
+        else:
+            for self.at, line in enumerate(more, start + 1):
+                if self.key_of(line):
+                    self.fail("this key is indented more than the one above it")
+            self.at = start
+            value = self.scalar(
+                " ".join(filter(None, (re.split(r"(?<!\S)#", line)[0].strip() for line in [first, *more])))
+            )
+        self.at = end
+        return value
+
+    def flow(self, tokens: list[str], depth: int) -> Any:
+        """Read one quoted, `[...]` or `{...}` value off the end of reversed tokens."""
+        if not tokens or tokens[-1] in ",:]}" or depth > MAX_YAML_DEPTH:
+            self.fail("a bracket is not closed, or a value is missing")
+        token = tokens.pop()
+        if token not in ("[", "{"):
+            return self.scalar(token.strip())
+        items = []
+        while tokens[-1:] != ["]" if token == "[" else "}"]:
+            item = self.flow(tokens, depth + 1)
+            if token == "{":
+                item = (str(item), self.flow(tokens, depth + 1)) if tokens and tokens.pop() == ":" else self.flow([], 0)
+            items.append(item)
+            if not tokens or tokens[-1] not in ",]}":
+                self.fail("a comma or a closing bracket is missing")
+            del tokens[len(tokens) - (tokens[-1] == ",") :]
+        tokens.pop()
+        return items if token == "[" else dict(items)
+
+    def scalar(self, text: str) -> Any:
+        if text[:1] in ("'", '"'):
+            if len(text) < 2 or text[-1] != text[0]:
+                self.fail("a quote is not closed")
+            text = text.replace("\n", " ")
+            quoted = parse_object(encode(f'{{"it": {text.expandtabs(1)}}}')) or {}
+            return text[1:-1].replace("''", "'") if text[0] == "'" else field(quoted, "it", text[1:-1])
+        if text[:1] in ("&", "!") or (text[:1] == "*" and text[1:].isidentifier()):
+            self.fail("anchors, aliases and tags are not supported; put the text in quotes")
+        if text[:1] in ("“", "‘"):
+            self.fail("these are curly quotes; type straight ones")
+        digits = text.removeprefix("-").removeprefix("+").replace("_", "")
+        if digits.isascii() and digits.isdigit() and len(digits) < 19:
+            return int(digits) * (-1 if text[0] == "-" else 1)
+        return YAML_WORDS.get(text.lower(), text)
+
+
+def frontmatter(text: str) -> list[str] | None:
+    """Return the lines between a first line of `---` and the next such line, or None if there are none."""
+    if text.partition("\n")[0].rstrip() != "---":
+        return None
+    lines = text.split("\n")
+    return next((lines[1:at] for at in range(1, len(lines)) if lines[at].rstrip() == "---"), None)
 
 
 # == Settings ==========================================================================================================
@@ -770,7 +936,28 @@ SETTINGS = {
     "record.max_megabytes": Setting(1024, "count", user_only=True),
     "notice.mode": Setting("on", ("on", "off")),
     "patch.mode": Setting("repair", ("repair", "hint", "off")),
+    "budget.mode": Setting("warn", ("warn", "enforce", "off")),
+    "budget.base": Setting("", "ref"),
+    "budget.brief": Setting("", "path"),
+    "budget.defaults.files": Setting(5, "count"),
+    "budget.defaults.loc": Setting(400, "count"),
+    "budget.yellow.files": Setting(10, "count"),
+    "budget.yellow.loc": Setting(800, "count"),
+    "budget.red.files": Setting(11, "count"),
+    "budget.red.loc": Setting(801, "count"),
+    "budget.exempt_paths": Setting([], "globs"),
+    "budget.reviewer": Setting("", "command", user_only=True),
+    "budget.review_seconds": Setting(300, "count", user_only=True),
+    "context.mode": Setting("warn", ("warn", "enforce", "off")),
+    "context.window": Setting(0, "count"),
+    "context.plan": Setting("PLAN.md", "path"),
+    "context.mark_at": Setting(40, "percent"),
+    "context.compact_at": Setting(60, "percent"),
+    "context.plan_at": Setting(80, "percent"),
 }
+
+
+PROJECT_SETTINGS = (".ravenclaude/diff-budget.yaml", ".claude/agentdoc.json")
 
 
 class Settings:
@@ -778,7 +965,6 @@ class Settings:
 
     def __init__(self) -> None:
         self.values: Json = {}
-        self.from_project: set[str] = set()
         self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
         self.warnings: list[str] = []  # Single keys that were.
 
@@ -788,15 +974,20 @@ class Settings:
     def is_on(self, part: str) -> bool:
         return bool(self[part + ".mode"] != "off")
 
-    def add_file(self, path: str, trusted: bool = False) -> None:
+    def is_enforced(self, part: str) -> bool:
+        return self[part + ".mode"] == "enforce" and not self.errors
+
+    def add_file(self, path: str, read: Callable[[str], Content], trusted: bool = False) -> None:
         try:
-            self.add_json(path, require_file(path, MAX_SETTINGS_BYTES).data, trusted)
+            content = read(path)
+            text = decode_saved(content.data)
+            if path.endswith(".json"):
+                self.add(path, text, load_json(path, text), trusted)
+            elif content != ABSENT:
+                self.add(path, text, {"budget": Yaml(path, text).read()})
+                self.values.setdefault("budget.mode", "enforce")
         except Problem as problem:
             self.errors.append(str(problem))
-
-    def add_json(self, path: str, data: bytes, trusted: bool = False) -> None:
-        text = decode_saved(data)
-        self.add(path, text, load_json(path, text), trusted)
 
     def add(self, path: str, text: str, tree: Json, trusted: bool = False) -> None:
         """Take in one file's values: all of them or, raising `Problem`, none."""
@@ -814,8 +1005,8 @@ class Settings:
         for name, value in taken.items():
             # Patterns add up, so that a project cannot take away the user's.
             self.values[name] = self[name] + value if isinstance(SETTINGS[name].default, list) else value
-        if not trusted:
-            self.from_project.update(taken)
+        if not trusted and any(name.startswith("budget.") for name in taken):  # A project with a budget means it.
+            self.values.setdefault("budget.mode", "enforce")
 
 
 def load_json(path: str, text: str) -> Json:
@@ -856,6 +1047,8 @@ def checked(setting: Setting, value: Any, label: str) -> Any:
         fits = value in setting.kind
     else:
         wanted, test = SETTING_KINDS[setting.kind]
+        is_quoted_number = setting.kind in ("count", "percent") and isinstance(value, str) and value.isdecimal()
+        value = int(value[:20]) if is_quoted_number else value
         fits = test(value)
     if not fits:
         shown = "a group" if isinstance(value, dict) else shorten(repr(value), 60)
@@ -887,13 +1080,18 @@ def user_settings_path() -> str:
     return claude_folder() and os.path.join(claude_folder(), "agentdoc.json")
 
 
-def load_settings(project: str) -> Settings:
+def read_settings_file(path: str) -> Content:
+    return require_file(path, MAX_SETTINGS_BYTES)
+
+
+def load_settings(project: str, read: Callable[[str], Content] = read_settings_file) -> Settings:
+    """Read the user's settings, then the project's, which `read` may take from a commit instead of the disk."""
     settings, own = Settings(), user_settings_path()
-    theirs = os.path.join(project, ".claude", "agentdoc.json")
-    if own and os.path.exists(own):
-        settings.add_file(own, trusted=True)
-    if project and os.path.exists(theirs) and resolve(theirs) != resolve(own):
-        settings.add_file(theirs)
+    if own:
+        settings.add_file(own, read_settings_file, trusted=True)
+    for path in (os.path.join(project, name) for name in PROJECT_SETTINGS if project):
+        if path != own and not (os.path.exists(path) and resolve(path) == resolve(own)):
+            settings.add_file(path, read)
     return settings
 
 
@@ -901,7 +1099,7 @@ def find_project(start: str) -> str:
     """Return the folder whose settings govern `start`: the nearest with any, else its work tree, else itself."""
     repo, folder = find_repo(start), start
     while folder != os.path.dirname(folder) and folder != resolve(home()):
-        if (repo and folder == repo.root) or os.path.exists(os.path.join(folder, ".claude", "agentdoc.json")):
+        if (repo and folder == repo.root) or any(os.path.exists(f"{folder}/{name}") for name in PROJECT_SETTINGS):
             return folder
         folder = os.path.dirname(folder)
     return repo.root if repo else start
@@ -1392,10 +1590,6 @@ def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
     if not patches:
         raise malformed("The patch holds no change" + (f" in the {strategy} format" if strategy != "auto" else ""))
     return dialect, patches
-
-
-def indent_of(line: str) -> str:
-    return line[: len(line) - len(line.lstrip(" \t\xa0"))]
 
 
 def is_file_header(lines: Sequence[str], at: int) -> bool:
@@ -3039,6 +3233,7 @@ class Shell:
         self.targets: dict[str, None] = {}  # Paths and patterns that it plausibly writes, in order.
         self.named: dict[str, None] = {}  # Others that it hands to a program which might.
         self.folders: dict[str, None] = {}  # Where such programs run.
+        self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
         self.reads_only, self.detaches = True, False
         self.cwd, self.variables = [cwd], {"HOME": [home] if home else [UNKNOWN]}
         self.pushed: list[Field] = []
@@ -3204,6 +3399,7 @@ class Shell:
         else:
             cwd, self.depth = self.cwd, self.depth + 1
             self.reads_only &= installed
+            self.runs.append([values[0] for values in fields])
             self.dispatch(name, path, rest)
             self.cwd, self.depth = cwd, self.depth - 1
 
@@ -3524,6 +3720,127 @@ def wrote(
     return effects.writes(os.path.normpath(os.path.join(folder, effects.with_home(os.fspath(path)))))
 
 
+# == Budget rules ======================================================================================================
+
+DEFAULT_BRIEF = ".claude/brief.md"
+EXEMPT_PATTERNS = (
+    *("docs/**/*.md", "**/*.snap", "**/CHANGELOG.md", DEFAULT_BRIEF, *PROJECT_SETTINGS, ".claude/settings.json"),
+    *(".claude/hooks/agentdoc_hooks.py", ".claude/skills/agentdoc/", ".ravenclaude/runs/diff-budget/"),
+)
+LOCK_FILES = """
+    Cargo.lock Gemfile.lock Package.resolved Pipfile.lock Podfile.lock bun.lock bun.lockb composer.lock deno.lock
+    flake.lock go.sum gradle.lockfile mix.lock npm-shrinkwrap.json package-lock.json packages.lock.json pdm.lock
+    pixi.lock pnpm-lock.yaml poetry.lock pubspec.lock uv.lock yarn.lock
+"""
+
+
+class Size(Record):
+    files: int
+    loc: int  # Lines added plus lines deleted.
+
+    def __str__(self) -> str:
+        return f"{counted(self.files, 'file')} and {counted(self.loc, 'line')}"
+
+    def exceeds(self, other: Size) -> bool:
+        return self.files > other.files or self.loc > other.loc
+
+
+class Limits(Record):
+    """The largest change of each tier."""
+
+    green: Size
+    yellow: Size
+
+    def tier(self, size: Size) -> str:
+        return "red" if size.exceeds(self.yellow) else "yellow" if size.exceeds(self.green) else "green"
+
+    def with_green(self, green: Size) -> Limits:
+        return Limits(green, Size(*map(max, green, self.yellow)))
+
+
+def configured_limits(settings: Settings) -> Limits:
+    green, yellow = [], []
+    for figure in Size._fields:
+        given = [settings.values.get(f"budget.{tier}.{figure}") for tier in ("yellow", "red")]
+        ceilings = [value - is_red for is_red, value in enumerate(given) if value]  # Red names its own first value.
+        usual = max(settings[f"budget.yellow.{figure}"], settings[f"budget.defaults.{figure}"])
+        yellow.append(min(ceilings, default=usual))
+        green.append(min(settings[f"budget.defaults.{figure}"], yellow[-1]))
+    return Limits(Size(*green), Size(*yellow))
+
+
+class Brief(Record):
+    """What a task's brief says of its size."""
+
+    limit: Size | None = None
+    rationale: str = ""
+    approved: bool = False
+    task: str = ""
+    scope: Sequence[str] = ()
+    ignored: str = ""  # Why its limits do not apply.
+
+
+def parse_brief(path: str, text: str, green: Size) -> Brief:
+    """Read a brief's frontmatter. It raises `Problem` if that is not YAML, but only sets aside limits it refuses."""
+    lines = frontmatter(text)
+    if lines is None and "diff_budget" in text.lower():
+        if text.startswith("---"):
+            raise Problem(f"{path}, line 1: the frontmatter has no closing `---` line")
+        return Brief(ignored=f"{where(path, text, 'diff_budget')}: diff_budget must be in the frontmatter")
+    values = dict(dotted(Yaml(path, "\n".join(["", *(lines or ())])).read()))
+    own = {name.partition(".")[2]: value for name, value in values.items() if name.split(".")[0] == "diff_budget"}
+    task, scope = (own.get(key, values.get(key, "")) for key in ("task", "scope"))
+    brief = Brief(task=" ".join(str(task).split()), scope=scope if is_texts(scope) else [str(scope)] * bool(scope))
+    rationale, label = " ".join(field(own, "rationale", "").split()), where(path, text, "diff_budget")
+    try:
+        for key in own.keys() - {*Size._fields, "rationale", "verdict", "task", "scope"}:
+            raise Problem(
+                f"{label}: diff_budget takes files, loc and rationale, not {shorten(key or str(own[key]), 40)}"
+            )
+        figures = [(f"diff_budget.{key}", own.get(key, usual)) for key, usual in green._asdict().items()]
+        limit = Size(*(checked(Setting(0, "count"), n, f"{where(path, text, name)}: {name}") for name, n in figures))
+        if limit.exceeds(green) and not rationale:
+            raise Problem(f"{label}: a raise needs a rationale")
+    except Problem as problem:
+        return brief._replace(ignored=str(problem))
+    return brief._replace(limit=limit if own else None, rationale=rationale, approved=own.get("verdict") == "approved")
+
+
+def with_budget_block(text: str, block: Sequence[str]) -> str:
+    """Return a brief with `block` in place of its `diff_budget`, and all else as it was."""
+    old = frontmatter(text)
+    kept, dropping = [], False
+    for line in old or ():
+        if line[:1] not in ("", " ", "\t"):
+            dropping = line.lower().replace("-", "_").lstrip("\"'").startswith("diff_budget")
+        kept += [line] * (not dropping)
+    body = text if old is None else "\n".join(text.split("\n")[len(old) + 2 :])
+    return "\n".join(["---", *kept, *block, "---", body])
+
+
+def rationale_in(description: str) -> str:
+    """Find the rationale in a pull request's description, in the paragraph that `--markdown` writes."""
+    text = re.sub(r"(?s)<!--.*?(?:-->|$)", "", plain(description))
+    paragraph = next((part for part in text.split("\n\n") if "diff budget" in part.lower()), "")
+    rationale = re.split(r"(?i)rationale\W{0,3}:\**", paragraph + " ", maxsplit=1)[1:]
+    written = re.split(r"(?i)\**verdict\W{0,3}:", "".join(rationale))[0].strip(" \n_*")
+    return "" if written.lower().startswith("none given") else " ".join(written.split())
+
+
+def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
+    """Return the context in use by the end of a transcript, or None if this much of it does not say."""
+    for line in reversed(tail.split(b"\n")):
+        record = (parse_object(line) or {}) if b'"usage"' in line or b"compact_boundary" in line else {}
+        if record.get("subtype") == "compact_boundary":
+            return field(object_at(record, "compactMetadata"), "postTokens", 0)
+        if record.get("type") == "assistant" and (is_subagent or not record.get("isSidechain")):
+            usage = object_at(object_at(record, "message"), "usage")
+            kinds = ("input", "cache_creation_input", "cache_read_input", "output")
+            if tokens := sum(field(usage, kind + "_tokens", 0) for kind in kinds):  # The client's own notes have none.
+                return tokens
+    return None
+
+
 # == Cards =============================================================================================================
 
 MAX_CARD_LINES = 500
@@ -3601,7 +3918,7 @@ def card_json(card: Card) -> Json:
     diff = file_diff(card.hunks, entry.name, card.kind == "created", card.kind == "deleted") if card.hunks else None
     return {
         "id": entry.id,
-        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.ts // 1000)) if entry.ts else None,
+        "time": iso_time(entry.ts // 1000) if entry.ts else None,
         "session": entry.session or None,
         "agent": entry.agent or None,
         "tool": entry.tool,
@@ -3853,10 +4170,10 @@ def files_in(folder: str) -> list[tuple[int, int, str]]:
 def prune_store(settings: Settings) -> None:
     """Delete the sessions that are too old, then the oldest snapshots until the rest fit the size cap."""
     oldest, ledger = settings["record.keep_days"] * 86400, state_path("usage.json")
-    for folder in (state_path(), state_path("sessions"), state_path("keys")):
-        for name in list_folder(folder):
-            if (folder != state_path() or name.endswith(".tmp")) and age(os.path.join(folder, name)) > oldest:
-                remove_tree(os.path.join(folder, name))
+    for folder, limit in (("", 3600), ("sessions", oldest), ("keys", oldest), ("branches", 30 * 86400)):
+        for name in list_folder(state_path(folder)):
+            if (folder or name.endswith(".tmp")) and age(state_path(folder, name)) > limit:
+                remove_tree(state_path(folder, name))
     known, usage = object_at(read_state(ledger), "folders"), {}
     for name in list_folder(cache_path()):
         status = status_of(cache_path(name))
@@ -4222,11 +4539,11 @@ def table_in(owner: Json, name: str) -> Json:
     return table
 
 
-def first_time(owner: Json, what: str) -> bool:
+def first_time(owner: Json, what: str, most: int = 50) -> bool:
     """Say whether this is the first that `owner` hears of `what`, and make sure that it is the last."""
     heard = table_in(owner, "once")
     new = what not in heard
-    remember(heard, what, 1, MAX_REMEMBERED)
+    remember(heard, what, 1, most)
     return new
 
 
@@ -4265,6 +4582,8 @@ class Session(State):
         if before.exact and files.get(path) and files[path] != fingerprint(before):
             notes.append("something else changed this file since its last recorded change")
         remember(files, path, fingerprint(after), MAX_REMEMBERED)
+        if detail.get("root") in detail.get("feeds", ()) and path not in self.table("firsts"):
+            remember(self.table("firsts"), path, call, MAX_REMEMBERED)  # Outside git, a budget counts from here.
         if self.id and call:
             snapshot = snapshot_path(self.id, call)
             before = before if before_is_stored else self.store(snapshot, before)
@@ -4544,6 +4863,288 @@ def keep_out_of_scans(session: Session, settings: Settings, paths: Iterable[str]
         )
 
 
+# == Measuring a change ================================================================================================
+
+MEASURE_SECONDS = 2.0
+CI_TARGETS = """
+    GITHUB_BASE_REF CI_MERGE_REQUEST_TARGET_BRANCH_NAME BITBUCKET_PR_DESTINATION_BRANCH
+    SYSTEM_PULLREQUEST_TARGETBRANCH BUILDKITE_PULL_REQUEST_BASE_BRANCH CHANGE_TARGET
+"""
+USUAL_BASES = ("origin/HEAD", "main", "master", "origin/main", "origin/master")
+NUMSTAT = "diff --numstat -z -M -l3000 --no-ext-diff --no-textconv --diff-algorithm=myers --ignore-submodules=dirty"
+
+
+class Base(Record):
+    name: str
+    commit: str = ""  # Where the change forked from it.
+    tip: str = ""  # Where it is now; "" if there is no true base, and `name` stands in for one.
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.commit[:7]})" if self.commit else self.name
+
+
+def find_base(repo: Repo, wanted: str) -> Base:
+    """Find what a change is measured from. A name that was asked for and is missing raises `Problem`."""
+    target = next(filter(None, map(os.environ.get, CI_TARGETS.split())), "").removeprefix("refs/heads/")
+    names = [wanted] if wanted else [f"origin/{target}", target] if target else list(USUAL_BASES)
+    asked = "".join(f"{' '.join(name.split())}^{{commit}}\n" for name in ["HEAD", "MERGE_HEAD", *names])
+    answers = repo.git("cat-file", "--batch-check=%(objectname)", stdin=encode(asked)).output().splitlines()
+    head, merging, *tips = (answer.decode() if b" " not in answer else "" for answer in answers)
+    name, tip = next(((name, tip) for name, tip in zip(names, tips) if tip), ("", ""))
+    if wanted and not tip:
+        raise Problem(f"the base {wanted} is not a commit of this repository", "fetch it, or name another", "no-base")
+    if not head:
+        return Base("the empty tree", empty_tree(repo))
+    # During a merge, what the other side brings from the base is not this change's.
+    fork = tip if tip in ("", head) else repo.git("merge-base", tip, head, *filter(None, [merging])).answer()
+    return Base(name, fork, tip) if fork else Base("HEAD", head)
+
+
+class Scratch:
+    """A throw-away index and object store, so that git can be asked "what if" without a write to the repository."""
+
+    def __init__(self, repo: Repo) -> None:
+        temporary = os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp"
+        self.repo, self.folder = repo, temporary_beside(os.path.join(os.path.abspath(temporary), ""))
+        self.index = os.path.join(self.folder, "index")
+
+    def __enter__(self) -> Scratch:
+        os.mkdir(self.folder, 0o700)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        remove_tree(self.folder)
+
+    def copy_index(self) -> None:
+        source = os.path.join(self.repo.folder, "index")
+        if status := status_of(source):
+            write_private(self.index, require_file(source, 1024 * MB).data)
+            os.utime(self.index, ns=(status.st_atime_ns, status.st_mtime_ns))  # Git trusts entries by this time.
+
+    def git(self, *arguments: str, stdin: bytes = b"") -> Job:
+        objects = os.path.join(self.repo.common, "objects").replace("\\", "\\\\").replace('"', '\\"')
+        env = {"GIT_OBJECT_DIRECTORY": self.folder, "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{objects}"'}
+        quiet = ("-c", "core.splitIndex=false", "-c", f"core.hooksPath={os.devnull}", "-c", "core.safecrlf=false")
+        return self.repo.git(*quiet, *arguments, stdin=stdin, env={**env, "GIT_INDEX_FILE": self.index})
+
+
+def line_counts(numstat: bytes) -> dict[str, int]:
+    counts, words = {}, iter(nul_separated(numstat))
+    for word in words:
+        added, removed, name = word.split("\t", 2)
+        name = name or [next(words), next(words)][1]  # A rename gives both its names.
+        counts[name] = 0 if added == "-" else int(added) + int(removed)
+    return counts
+
+
+def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tuple[Base, dict[str, int]]:
+    """Have git count from the base to the work tree, as if all untracked files were added and the proposals made."""
+    with Scratch(repo) as scratch:
+        listing = repo.git("ls-files", "-z", "--others", "--exclude-standard")
+        planned = {relative(change.path, repo.root): change.after for change in proposals}
+        blobs = {
+            name: scratch.git("hash-object", "-w", "--stdin", f"--path={name}", stdin=content.data)
+            for name, content in planned.items()
+            if content != ABSENT
+        }
+        scratch.copy_index()
+        base = find_base(repo, wanted)
+        untracked = [name for name in nul_separated(listing.output()) if name[-1] != "/" and name not in planned]
+        # An entry with a made-up blob and no times makes git read the file; one "assumed unchanged", the blob.
+        unknown = "1" * len(base.commit)
+        entries = [f"100644 {unknown}\t{name}\0" for name in untracked[:MAX_UNTRACKED_FILES]]
+        entries += [f"0 {unknown}\t{name}\0" for name in planned if name not in blobs]
+        update = []
+        for name, blob in blobs.items():
+            mode = "100755" if planned[name].mode & 0o100 else "100644"
+            update += [
+                "--cacheinfo",
+                f"{mode},{blob.output().decode().strip()},{name}",
+                "--assume-unchanged",
+                f"./{name}",
+            ]
+        if entries or update:
+            scratch.git("update-index", "--add", *update, "-z", "--index-info", stdin=encode("".join(entries))).output()
+        numstat = scratch.git("-c", "diff.autoRefreshIndex=true", *NUMSTAT.split(), base.commit, "--").output()
+    return base, {**dict.fromkeys(untracked[MAX_UNTRACKED_FILES:], 0), **line_counts(numstat)}
+
+
+def count_recorded(firsts: dict[str, Content], root: str, proposals: Sequence[Change]) -> dict[str, int]:
+    """Count without git: from what each file held before its first recorded change to what it holds now."""
+    planned = {change.path: change for change in proposals}
+    counts = {}
+    for path, before in {**{path: change.before for path, change in planned.items()}, **firsts}.items():
+        after = planned[path].after if path in planned else read_file(path, follow=False)
+        if before[:2] != after[:2] or not before.exact:
+            old, new = (as_text(side.data) if side.exact else None for side in (before, after))
+            spans = line_diff(split_lines(old), split_lines(new)) if old is not None and new is not None else []
+            counts[relative(path, root)] = sum(b - a + d - c for a, b, c, d in spans)
+    return counts
+
+
+def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str) -> set[str]:
+    asked = encode("".join(name + "\0" for name in names))
+    words = nul_separated(git("check-attr", *options, "-z", "--stdin", "linguist-generated", stdin=asked).output())
+    return {name for name, value in zip(words[::3], words[2::3]) if value in ("set", "true")}
+
+
+def is_ignored(repo: Repo, path: str) -> bool:
+    return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
+
+
+# == A change and its budget ===========================================================================================
+
+TOLD_DAYS = 14  # A long-lived branch such as main carries many changes, so "once" does not last for ever.
+
+
+class Tally(Record):
+    """A measured change, and the limits that it is held to."""
+
+    base: Base
+    counts: dict[str, int]  # The lines of each file that counts, largest first.
+    exempt: list[str]
+    limits: Limits
+    brief: Brief
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.counts), sum(self.counts.values()))
+
+    @property
+    def tier(self) -> str:
+        return self.limits.tier(self.size)
+
+
+class Budget:
+    """The budget of the change under way in one work tree or, outside git, in one session."""
+
+    def __init__(self, repo: Repo | None, project: str, settings: Settings, session: str = "") -> None:
+        self.repo, self.settings = repo, settings
+        self.root = repo.root if repo else project
+        self.project = project if inside(project, self.root) else self.root
+        self.base, self.firsts = settings["budget.base"], dict[str, Content]()
+        chosen = os.environ.get("AGENTDOC_BRIEF") or settings["budget.brief"]
+        self.brief_path = os.path.join(self.project, chosen or DEFAULT_BRIEF)
+        self.brief_is_named = bool(chosen)
+        self.read: Callable[[str], Content] = read_settings_file
+        head = decode(read_file(os.path.join(repo.folder, "HEAD"), 4096).data).strip() if repo else session
+        self.branch = head.removeprefix("ref: refs/heads/") if head.startswith("ref:") or not repo else "detached HEAD"
+        self.state_path = state_path("branches", digest(f"{repo.common if repo else project} {self.branch}") + ".json")
+        self.state = read_state(self.state_path) if age(self.state_path) < TOLD_DAYS * 86400 else {}
+
+    def update(self, **facts: object) -> None:
+        self.state.update(facts)
+        write_state(self.state_path, self.state)
+
+    def own_files(self) -> list[str]:
+        """Return the files that set the limits."""
+        paths = [os.path.join(folder, name) for folder in {self.project, self.root} for name in PROJECT_SETTINGS]
+        paths += [self.brief_path, user_settings_path()]
+        return list(filter(None, {*paths, *map(resolve, paths)}))
+
+    def is_exempt(self, name: str) -> bool:
+        path = os.path.join(self.root, name)
+        if path in (self.brief_path, os.path.join(self.project, self.settings["context.plan"])):
+            return True
+        patterns = (*EXEMPT_PATTERNS, *self.settings["budget.exempt_paths"])
+        names = {name, relative(path, self.project)}
+        return os.path.basename(name) in LOCK_FILES.split() or any(glob_matches(p, n) for p in patterns for n in names)
+
+    def measure(self, proposals: Sequence[Change] = (), exactly: bool = True) -> Tally:
+        """Measure up to the work tree. Unless `exactly`, a green change is not worth a search for generated files."""
+        if not self.repo:
+            firsts = {path: content for path, content in self.firsts.items() if inside(path, self.root)}
+            return self.tally(Base("the start of the session"), count_recorded(firsts, self.root, proposals), set())
+        base, counts = count_work_tree(self.repo, self.base, proposals)
+        tally = self.tally(base, counts, set())
+        if exactly or tally.tier != "green":
+            return self.tally(base, counts, generated_files(self.repo.git, tally.counts))
+        return tally
+
+    def tally(self, base: Base, counts: dict[str, int], generated: set[str]) -> Tally:
+        exempt = {name for name in counts if name in generated or self.is_exempt(name)}
+        kept = sorted(counts.keys() - exempt, key=lambda name: (-counts[name], name))
+        limits = configured_limits(self.settings)
+        # A brief that was merged long ago must not raise the limits of every later branch.
+        applies = self.brief_is_named or not self.repo or relative(self.brief_path, self.root) in counts
+        brief = self.brief(limits.green) if applies else Brief()
+        approval = object_at(self.state, "approval")  # For where the brief cannot be seen, as in an ignored folder.
+        if approval.get("fork") == base.commit and not brief.limit:
+            brief = brief._replace(limit=Size(*approval["limit"]), rationale=approval["why"], approved=True)
+        limits = limits.with_green(brief.limit) if brief.limit else limits
+        return Tally(base, {name: counts[name] for name in kept}, sorted(exempt), limits, brief)
+
+    def brief(self, green: Size) -> Brief:
+        name = relative(self.brief_path, self.root)
+        try:
+            if inside(self.brief_path, self.root) and not inside(resolve(self.brief_path), self.root):
+                raise Problem(f"{name} is a symlink that leads out of the project")
+            return parse_brief(name, decode_saved(self.read(self.brief_path).data), green)
+        except Problem as problem:
+            self.settings.errors += [str(problem)] * (str(problem) not in self.settings.errors)
+            return Brief()
+
+    def growth(self, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> Tally | None:
+        """Return the change as the proposals would make it, if that matters and they raise either figure."""
+        proposals = [one for one in proposals if inside(one.path, self.root) and "/.git/" not in one.path]
+        proposals = [one for one in proposals if not self.is_exempt(relative(one.path, self.root))]
+        tally = self.measure(proposals, exactly=False) if proposals else None
+        if not tally or not matters(tally):
+            return None
+        kept = [one for one in proposals if not (self.repo and is_ignored(self.repo, one.path))]
+        if kept != proposals:
+            return self.growth(kept, matters)
+        return tally if tally.size.exceeds(self.measure().size) else None
+
+    def log(self, what: str, tally: Tally, **facts: object) -> None:
+        """Add a trip or a verdict to the log, which is in the project if it has a folder for it."""
+        line = {
+            "format": FORMAT,
+            "time": iso_time(time.time()),
+            "event": what,
+            "branch": self.branch,
+            "tier": tally.tier,
+        }
+        line.update(tally.size._asdict(), base=tally.base.name, **facts)
+        path = resolve(os.path.join(self.project, ".ravenclaude", "runs", "diff-budget", "trips.jsonl"))
+        if not (os.path.isdir(os.path.join(self.project, ".ravenclaude")) and inside(path, self.project)):
+            path, line["project"] = state_path("trips.jsonl"), self.project
+        attempt(append_line, path, json.dumps(line).encode() + b"\n", 5 * MB, state_path("trips.lock"))
+
+    def signs(self, tally: Tally) -> Iterator[str]:
+        """Yield what suggests that a change has lost its way."""
+        folders = {found[0] for name in tally.counts if (found := re.match(r"(?:.*/)?(?:utils|lib|helpers)/", name))}
+        for folder in sorted(folders)[:3]:
+            if self.repo and not self.repo.git("ls-tree", tally.base.commit, "--", folder).answer():
+                yield f"{folder} is a new folder; does the project have such helpers already?"
+        green = tally.limits.green
+        if tally.size.files <= green.files and tally.size.loc > 2 * green.loc:
+            yield "few files but very many lines; has the scope grown inside them?"
+
+    def escalation(self, tally: Tally, wall: str = "") -> str:
+        """Describe a change that is over its budget, and the ways out."""
+
+        def listed(items: Sequence[str]) -> str:
+            return visible(", ".join(shorten(item, 120) for item in items[:5])) + ", …" * (len(items) > 5)
+
+        scope = [pattern for given in tally.brief.scope for pattern in (given, given.rstrip("/") + "/")]
+        stray = [name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)]
+        request = f"--files {max(tally.size.files, 1)} --loc {max(tally.size.loc, 1)} --why 'the reason'"
+        lines = [
+            wall and f"First, a wall: {wall} keeps failing with the same error. That may be why the change has grown.",
+            f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.",
+            "Largest: " + listed([f"{name} ({lines:,})" for name, lines in tally.counts.items()]),
+            tally.brief.task and f"Task: {visible(shorten(tally.brief.task, 300))}",
+            stray and f"Outside the task's scope: {listed(stray)}",
+            *(f"Sign: {visible(sign)}" for sign in self.signs(tally)),
+            tally.brief.ignored and f"The brief's limits are ignored: {visible(tally.brief.ignored)}",
+            "Ways out: shrink it (an edit that adds to neither figure is always allowed); split it, moving a part to"
+            f" another branch; or get a verdict, with `{own_command()} budget review {request}`, or by asking the user"
+            " to run that with `approve` in place of `review`.",
+        ]
+        return "\n".join(line for line in lines if isinstance(line, str) and line)
+
+
 # == Events ============================================================================================================
 
 
@@ -4576,6 +5177,7 @@ class Event:
         self.path = resolve(named_file(self.arguments), self.cwd) if self.tool in FILE_TOOLS else ""
         # What recording learned of this agent's call, for the parts that run after it.
         self.changes: list[Change] = []
+        self.changed_any = False  # True also for changes too many to list.
         self.effects: Effects | None = None
 
     @property
@@ -4732,6 +5334,7 @@ def catch_up(
     notes = list(dict.fromkeys([*call["notes"], *scanner.notes]))
     record_command(session, call, changes, scanner.summaries, notes)
     event.changes += changes if own else []
+    event.changed_any = bool(changes or scanner.summaries)
     return scanner.notes
 
 
@@ -5067,6 +5670,193 @@ def edit_hint(text: str, old: str, new: str, everywhere: bool, quoting: bool) ->
     return f"it would match at line {repair.line} but for its {repair.adjusted}.{exact}"
 
 
+# == Budget ============================================================================================================
+
+WALL_FAILURES = 3
+WALL_NOTE = (
+    "agentdoc: {tool} has failed with the same error three times running. Stop retrying it: reread the task, then try"
+    " another way, or ask the user."
+)
+
+
+def budget_for(event: Event, path: str = "") -> Budget | None:
+    """Return the budget that a file counts towards, or None if it lies outside the project."""
+    repo = find_repo(os.path.dirname(path)) if path else event.repo
+    if repo and repo != event.repo and repo.common != feed_of(event.project) and not inside(repo.root, event.project):
+        return None
+    budget = Budget(repo, event.project, event.settings, event.session.id)
+    for first, call in {} if repo else event.session.table("firsts").items():
+        if not budget.is_exempt(relative(first, budget.root)):
+            budget.firsts[first] = load_snapshot(snapshot_path(event.session.id, call)) or UNREADABLE
+    return budget
+
+
+def is_news(budget: Budget, tally: Tally) -> bool:
+    return tally.tier != "green" and budget.state.get("told") not in (tally.tier, "red")
+
+
+def warn_once(event: Event, budget: Budget, tally: Tally) -> Reply:
+    budget.update(told=tally.tier)
+    budget.log("warned", tally)
+    headline = f"agentdoc: the diff budget is {tally.tier}"
+    enforced = event.settings.is_enforced("budget")
+    if tally.tier == "red":
+        text = f"{headline}{', so edits that add to it will be denied' * enforced}.\n"
+        text += budget.escalation(tally, wall_of(event))
+    else:
+        text = f"{headline}: {tally.size} from {tally.base}, and red begins past {tally.limits.yellow}."
+        text += " A review and a rationale are due before it is merged." if enforced else " Keep it to the task."
+    return Reply(text, f"{headline}: {tally.size}.")
+
+
+def note_ignored_brief(event: Event, tally: Tally) -> None:
+    event.settings.warnings += [f"{tally.brief.ignored}, so the brief's limits are ignored"] * bool(tally.brief.ignored)
+
+
+def check_edit(event: Event) -> Reply | None:
+    """Measure the change as it would be after this edit, before the edit lands."""
+    budget = budget_for(event, event.path) if event.path else None
+    if not budget or (budget.state.get("told") == "red" and not event.settings.is_enforced("budget")):
+        return None
+    current = read_file(event.path, MAX_PATCH_BYTES)
+    data = proposed(event.tool, event.arguments, current.data) if current.exact else None
+    if data is None:
+        return None
+
+    def stops(tally: Tally) -> bool:
+        return tally.tier == "red" and event.settings.is_enforced("budget")
+
+    def matters(tally: Tally) -> bool:
+        note_ignored_brief(event, tally)
+        return stops(tally) or is_news(budget, tally)
+
+    with TimeLimit(MEASURE_SECONDS):
+        tally = budget.growth([Change(event.path, current, Content("file", data, current.mode))], matters)
+    if not tally or not stops(tally):
+        return warn_once(event, budget, tally) if tally else None
+    budget.log("denied", tally, path=relative(event.path, budget.root))
+    reason = "agentdoc: this edit would put the diff budget in the red.\n" + budget.escalation(tally, wall_of(event))
+    return Reply(decision="deny", reason=reason)
+
+
+def check_command(event: Event) -> Reply | None:
+    """Report growth through Bash, which can only be known afterwards."""
+    if event.tool != "Bash":
+        return None
+    may_have_grown = event.changed_any if event.settings.is_on("record") else not event.read_command().reads_only
+    budget = budget_for(event) if may_have_grown else None
+    if not budget or budget.state.get("told") == "red":
+        return None
+    with TimeLimit(MEASURE_SECONDS):
+        tally = budget.measure(exactly=False)
+    note_ignored_brief(event, tally)
+    return warn_once(event, budget, tally) if is_news(budget, tally) else None
+
+
+def guard_limits(event: Event) -> Reply | None:
+    """Leave it to the person whether the agent may change its own limits."""
+    if not event.settings.is_enforced("budget") or not (event.path or event.tool == "Bash"):
+        return None
+    own = Budget(event.repo, event.project, event.settings, event.session.id).own_files()
+    touched = [path for path in own if (event.path == path if event.path else event.read_command().writes(path))]
+    runs = [] if event.path else event.read_command().runs
+    if any("budget" in words and "approve" in words[words.index("budget") :] for words in runs):
+        return Reply(decision="ask", reason="agentdoc: only the user can approve a larger diff budget.")
+    if touched:
+        name = visible(relative(touched[0], event.project))
+        return Reply(
+            decision="ask", reason=f"agentdoc: {name} sets the diff budget, so changing it needs the user's word."
+        )
+    return None
+
+
+def wall_of(event: Event) -> str:
+    return field(object_at(event.agent, "streak"), "wall", "")
+
+
+def watch_for_walls(event: Event) -> Reply | None:
+    """Say so, once, when one tool fails in one way again and again. A failure may reach us by two events."""
+    streak, note = table_in(event.agent, "streak"), ""
+    own = [{**event.payload, "tool_response": event.payload.get("error")}] * (event.name == "PostToolUseFailure")
+    for call in own or objects_at(event.payload, "tool_calls"):
+        tool, error = field(call, "tool_name", ""), field(call, "tool_response", "")
+        if call.get("tool_use_id") and not first_time(streak, field(call, "tool_use_id", ""), most=30):
+            continue
+        if call.get("is_interrupt") or not (own or error.startswith(("<tool_use_error>", "Exit code ", "PreToolUse:"))):
+            streak["count"] = 0
+            if tool == streak.get("wall"):
+                del streak["wall"]
+            continue
+        # A bare exit status says too little to call two commands' errors the same; a duration never is.
+        says_little = error.startswith("Exit code ") and "\n" not in error.strip()
+        command = field(object_at(call, "tool_input"), "command", "") * says_little
+        key = digest(tool + command + re.sub(r"\d\.\d{1,9} ?m?s", "", error[:20_000]))
+        streak.update(count=streak.get("count", 0) + 1 if streak.get("key") == key else 1, key=key)
+        if streak["count"] == WALL_FAILURES:
+            streak["wall"] = visible(shorten(tool, 80))
+            note = WALL_NOTE.format(tool=streak["wall"])
+    return Reply(note) if note else None
+
+
+# == Context fill ======================================================================================================
+
+TAIL_BYTES = (32 * 1024, MB, 8 * MB)  # How much of a transcript's end to read, until it shows the context in use.
+BANDS = ("context.mark_at", "context.compact_at", "context.plan_at")
+BAND_NOTES = (
+    "Mark what you no longer need as a candidate for compaction.",
+    "A compaction is near. Preserve the decisions made, the errors still open, and the diffs in progress.",
+    "Write your plan to {plan} now, with the decisions made, the open errors and the diffs in progress; then go on.",
+)
+
+
+def context_fill(event: Event, state: Json) -> float:
+    """Return the percentage of this agent's window that is in use, or 0 if that is not known."""
+    state["size"] = field(object_at(event.payload, "context_window"), "context_window_size", 0) or state.get("size", 0)
+    size, path = state["size"] or event.settings["context.window"], field(event.payload, "transcript_path", "")
+    if event.agent_id:
+        path = os.path.join(path.removesuffix(".jsonl"), "subagents", f"agent-{safe_name(event.agent_id)}.jsonl")
+    if size <= 0 or not os.path.isfile(path):
+        return 0
+    with open_regular(path) as file:
+        for length in TAIL_BYTES:
+            start = file.seek(max(os.fstat(file.fileno()).st_size - length, 0))
+            tail = file.read(length)
+            tokens = tokens_in_use(tail, bool(event.agent_id))
+            if tokens is not None or not start:
+                break
+    boundary = max(tail.rfind(b'"subtype":"compact_boundary"'), tail.rfind(b'"subtype": "compact_boundary"'))
+    if start + boundary > state.get("boundary", -1) and boundary >= 0:
+        state.update(boundary=start + boundary, band=0)
+    return float(100 * (tokens or 0) / size)
+
+
+def forget_bands(event: Event) -> None:
+    if event.payload.get("source") in ("compact", "clear"):
+        table_in(event.agent, "context")["band"] = 0
+
+
+def watch_context(event: Event) -> Reply | None:
+    """Speak once for each band that the context passes and, if asked to, hold edits until the plan is written."""
+    enforced = event.settings.is_enforced("context")
+    if event.name == "PreToolUse" and not (enforced and event.path):
+        return None
+    state, plan = table_in(event.agent, "context"), event.settings["context.plan"]
+    fill, plan_path = context_fill(event, state), resolve(plan, event.project)
+    told = field(state, "band", 0)
+    band = max((number for number, name in enumerate(BANDS, 1) if fill >= event.settings[name]), default=0)
+    headline = f"agentdoc: the context is {min(fill, 100):.0f}% full."
+    note = f"{headline} {BAND_NOTES[band - 1].format(plan=visible(plan))}"
+    reply = Reply()
+    if band > told:
+        state.update(band=band, plan=signature(plan_path))
+        asks_to_compact = told < 2 <= band and not event.agent_id
+        reply = Reply(note, f"{headline} Run /compact at the next good moment." * asks_to_compact)
+    unwritten = band == len(BANDS) and state.get("plan") == signature(plan_path) and inside(plan_path, event.project)
+    if event.name == "PreToolUse" and unwritten and event.path != plan_path:
+        return reply._replace(context="", decision="deny", reason=f"{note} Other edits are denied until you have.")
+    return reply
+
+
 # == Dispatch ==========================================================================================================
 
 TWIN_SECONDS = 30.0
@@ -5077,7 +5867,7 @@ def report_settings(event: Event) -> Reply | None:
     faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in event.settings.errors]
     if event.name not in CLIENT_EVENTS or event.name == "SessionEnd":  # Nobody would see it.
         return None
-    fresh = [fault for fault in (faults + event.settings.warnings)[:5] if first_time(event.session.data, fault)]
+    fresh = [fault for fault in (faults + event.settings.warnings)[:8] if first_time(event.session.data, fault)]
     return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
 
 
@@ -5098,6 +5888,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "SessionStart": [
         ("record", settle_calls),
         ("record", start_session),
+        ("context", forget_bands),
         ("", keep_store_small),
         ("", note_interpreter),
     ],
@@ -5108,6 +5899,9 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "PreToolUse": [
         ("record", begin_edit),
         ("record", begin_command),
+        ("budget", guard_limits),
+        ("budget", check_edit),
+        ("context", watch_context),
     ],
     "PostToolUse": [
         ("record", end_edit),
@@ -5115,11 +5909,15 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
         ("record", keep_store_small),
         ("notice", follow_own_changes),
         ("patch", note_acquaintance),
+        ("budget", check_command),
+        ("context", watch_context),
     ],
     "PostToolUseFailure": [
         ("record", end_command),
         ("record", settle_calls),
         ("notice", follow_own_changes),
+        ("budget", watch_for_walls),
+        ("budget", check_command),
     ],
     "PostToolBatch": [
         ("record", settle_calls),
@@ -5127,6 +5925,8 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
         ("notice", count_step),
         ("patch", note_acquaintance),
         ("patch", hint_at_failures),
+        ("budget", watch_for_walls),
+        ("context", watch_context),
     ],
     "Stop": [
         ("record", settle_calls),
@@ -5270,11 +6070,6 @@ def working_folder() -> str:
         return os.path.realpath(os.getcwd())
     except OSError:
         raise Problem("the working directory no longer exists", "change to one that does") from None
-
-
-def own_command(path: str = "") -> str:
-    """Return what to type to run this program."""
-    return "python3 " + shell_quote(path or os.path.abspath(__file__))
 
 
 # == Commands: history =================================================================================================
@@ -5509,6 +6304,233 @@ def command_undo(options: Namespace) -> int:
     return 0
 
 
+# == Commands: budget ==================================================================================================
+
+VERDICTS = {"approve": "approved", "reject": "rejected", "defer": "deferred"}
+TIER_STYLES = {"green": "+", "yellow": "note", "red": "-"}
+
+
+def budget_here(folder: str, settings: Settings) -> Budget:
+    repo, project = find_repo(folder), find_project(folder)
+    if repo:
+        return Budget(repo, project, settings)
+    history = History(folder)
+    entries = [entry for entry in history.entries() if "summary" not in entry.detail]
+    budget = Budget(None, project, settings, entries[0].session if entries else "")
+    firsts = {entry.path: entry for entry in entries}  # The oldest comes last, and stays.
+    budget.firsts = {path: history.stored(entry, "before") or UNREADABLE for path, entry in firsts.items()}
+    return budget
+
+
+def reader_at(repo: Repo, revision: str, env: dict[str, str] | None = None) -> Callable[[str], Content]:
+    """Return a way to read files from a commit or, given no revision, from the index."""
+
+    def read(path: str) -> Content:
+        status, data, _ = repo.git("cat-file", "blob", f"{revision}:{relative(path, repo.root)}", env=env).finish()
+        return ABSENT if status else Content("file", data[:MAX_SETTINGS_BYTES])
+
+    return read
+
+
+def measure_staged(budget: Budget, repo: Repo) -> Tally:
+    # `git commit -a` stages into an index of its own, and names it to its hooks.
+    env = {"GIT_INDEX_FILE": os.path.abspath(os.environ.get("GIT_INDEX_FILE") or os.path.join(repo.folder, "index"))}
+    base = find_base(repo, budget.base)
+    counts = line_counts(repo.git(*NUMSTAT.split(), "--cached", base.commit, "--", env=env).output())
+    budget.read = budget.read if budget.brief_is_named else reader_at(repo, "", env)
+    return budget.tally(base, counts, generated_files(repo.git, counts))
+
+
+def measure_for_merge(repo: Repo, options: Namespace) -> tuple[Budget, Tally]:
+    """Measure HEAD by the base's own rules, so that a change cannot bring its own."""
+    base = find_base(repo, options.base)
+    if not base.tip and (named := load_settings(repo.root)["budget.base"]) and not options.base:
+        base = find_base(repo, named)
+    if not base.tip:
+        fix = "fetch the target branch with its history (on GitHub, `fetch-depth: 0`), or name it with --base"
+        raise Problem("there is no base to measure from, or the clone is too shallow to reach it", fix, "no-base")
+    settings = load_settings(repo.root, reader_at(repo, base.tip))
+    if settings["budget.base"] and not options.base:
+        return measure_for_merge(repo, type(options)(**{**vars(options), "base": settings["budget.base"]}))
+    budget = with_options(Budget(repo, repo.root, settings), options)
+    budget.read = budget.read if budget.brief_is_named else reader_at(repo, "HEAD")
+    counts = line_counts(repo.git(*NUMSTAT.split(), base.commit, "HEAD", "--").output())
+    with Scratch(repo) as scratch:
+        scratch.git("read-tree", base.tip).output()
+        return budget, budget.tally(base, counts, generated_files(scratch.git, counts, "--cached"))
+
+
+def with_options(budget: Budget, options: Namespace) -> Budget:
+    budget.base = options.base or budget.base
+    if options.brief:
+        budget.brief_path, budget.brief_is_named = resolve(options.brief, working_folder()), True
+        if not os.path.isfile(budget.brief_path) and not options.action:
+            raise Problem(f"there is no brief at {options.brief}", "check the path")
+    return budget
+
+
+def pull_request_text(path: str) -> str:
+    if path:
+        with open(0 if path == "-" else path, "rb") as file:
+            return decode_saved(file.read(MAX_SETTINGS_BYTES))
+    event = parse_object(read_file(os.environ.get("GITHUB_EVENT_PATH", "")).data) or {}
+    return field(object_at(event, "pull_request"), "body", "") or os.environ.get("CI_MERGE_REQUEST_DESCRIPTION", "")
+
+
+def budget_json(tally: Tally, rationale: str, verdict: str) -> Json:
+    return {
+        "tier": tally.tier,
+        **tally.size._asdict(),
+        "base": tally.base.name,
+        "merge_base": tally.base.commit or None,
+        "limits": {name: size._asdict() for name, size in tally.limits._asdict().items()},
+        "changed": [{"path": name, "loc": lines} for name, lines in tally.counts.items()],
+        "exempt": tally.exempt,
+        "task": tally.brief.task or None,
+        "rationale": rationale or None,
+        "verdict": verdict or None,
+        "brief_ignored": tally.brief.ignored or None,
+    }
+
+
+def budget_lines(tally: Tally, rationale: str, verdict: str) -> Iterator[Line]:
+    tier, size = tally.tier, tally.size
+    yield [(tier.upper(), TIER_STYLES[tier]), (f"  {size} from {visible(str(tally.base))}", "title")]
+    limit = tally.limits.green if tier == "green" else tally.limits.yellow
+    gap = Size(*(max(b - a if tier != "red" else a - b, 0) for a, b in zip(size, limit)))
+    following = "yellow" if tier == "green" else "red"
+    headroom = f"{gap} over the most allowed, {limit}" if tier == "red" else f"room for {gap} more before {following}"
+    yield [(f"  {headroom}", "")]
+    for name, lines in list(tally.counts.items())[:10]:
+        yield [(f"  {lines:7,}  ", "dim"), (visible(name), "")]
+    if size.files > 10:
+        yield [(f"           … and {size.files - 10:,} more", "dim")]
+    exempt = ", ".join(tally.exempt[:10]) + f" and {len(tally.exempt) - 10:,} more" * (len(tally.exempt) > 10)
+    facts = {"exempt": exempt, "rationale": rationale, "verdict": verdict, "brief ignored": tally.brief.ignored}
+    yield from ([(f"  {label}: ", "dim"), (visible(text), "")] for label, text in facts.items() if text)
+
+
+def budget_markdown(tally: Tally, rationale: str, verdict: str) -> str:
+    written = re.sub(r"([\\`<\[])", r"\\\1", rationale) or "none given"
+    figures = f"{tally.size} from `{tally.base.name}`; green is up to {tally.limits.green}"
+    return f"**Diff budget: {tally.tier}.** {figures}.\nRationale: {written}\nVerdict: {verdict or 'none'}"
+
+
+def command_budget(options: Namespace) -> int:
+    folder = working_folder()
+    repo = find_repo(folder)
+    if (options.staged and options.ci) or (options.json and options.markdown):
+        raise Refusal("give only one of --staged and --ci, and one of --json and --markdown", code="usage")
+    if not repo and (options.staged or options.ci):
+        raise Problem(f"{folder} is not in a git repository", "run this in one")
+    if repo and options.ci:
+        budget, tally = measure_for_merge(repo, options)
+    else:
+        budget = with_options(budget_here(folder, load_settings(find_project(folder))), options)
+        tally = measure_staged(budget, repo) if repo and options.staged else budget.measure()
+    settings = budget.settings
+    if settings.errors and (options.ci or options.action):
+        raise Problem(settings.errors[0], "mend it, and run this again", "bad-settings")
+    for fault in settings.errors + settings.warnings:
+        say(f"agentdoc: {fault}", aside=True)
+    return give_verdict(budget, tally, options) if options.action else report_budget(budget, tally, options)
+
+
+def report_budget(budget: Budget, tally: Tally, options: Namespace) -> int:
+    described = rationale_in(pull_request_text(options.pr_body)) if options.ci or options.pr_body else ""
+    rationale = " ".join(options.rationale.split()) or tally.brief.rationale or described
+    verdict = "approved" if tally.brief.approved else field(budget.state, "verdict", "").replace("approved", "")
+    unexplained = options.ci and tally.tier == "yellow" and not (rationale or tally.brief.approved)
+    is_gate = options.staged or options.ci
+    waived = not budget.settings.is_on("budget") or budget.settings.errors or (options.staged and is_disabled())
+    fails = bool((tally.tier == "red" or unexplained) and not waived)
+    if options.json:
+        say_json(budget_json(tally, rationale, verdict))
+    elif options.markdown:
+        say(budget_markdown(tally, rationale, verdict))
+    elif not (options.staged and tally.tier == "green"):
+        say_lines(budget_lines(tally, rationale, verdict))
+    if is_gate and tally.tier != "green":
+        budget.log("failed" if fails else "warned", tally, gate="ci" if options.ci else "commit")
+        advice = (
+            "a review and a rationale are due before merge: add the paragraph of `budget --markdown --rationale TEXT`"
+        )
+        advice += " to the pull request"
+        if tally.tier == "red":
+            advice = (
+                "shrink or split the change, or commit the brief that `budget approve --files N --loc N --why TEXT`"
+            )
+            advice += " writes" + "; `git commit --no-verify` skips this check" * options.staged
+        say(f"agentdoc: {advice}", aside=True) if fails or options.staged else None
+    return int(fails)
+
+
+def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[str, str]:
+    """Return the reviewer's verdict and its reason. Whatever is not a clear answer is a deferral."""
+    command = budget.settings["budget.reviewer"]
+    if not command:
+        return "defer", f"no budget.reviewer is set in {user_settings_path()}; ask the user to run `budget approve`"
+    request = {
+        "question": "Should this change exceed its budget? Answer approve, reject or defer, then give the reason.",
+        "request": {**limit._asdict(), "why": why},
+        "change": budget_json(tally, tally.brief.rationale, ""),
+        "escalation": budget.escalation(tally),
+    }
+    env = {**{name: value for name, value in os.environ.items() if name != "CLAUDECODE"}, "AGENTDOC_DISABLE": "1"}
+    try:
+        with TimeLimit(budget.settings["budget.review_seconds"]):
+            argv = ["sh", "-c", command] if isinstance(command, str) else command
+            output = Job(argv, env, json.dumps(request).encode()).output()
+    except (Problem, OutOfTime) as error:
+        return "defer", f"the reviewer did not answer: {error}"
+    answer = parse_object(output[output.find(b"{") : output.rfind(b"}") + 1]) or {}
+    text = f"{answer['verdict']}: {field(answer, 'reason', '')}" if "verdict" in answer else decode(output)
+    found = re.match(r"(?is)[\s*]*(approve|reject|defer)(?:d|ed|red)?\** *(?:$|[\n:.,—–-])(.*)", text)
+    return (found[1].lower(), first_line(found[2], 500)) if found else ("defer", "the reviewer's answer was unclear")
+
+
+def write_brief(budget: Budget, block: Sequence[str]) -> None:
+    path = resolve(budget.brief_path)
+    if inside(budget.brief_path, budget.root) and not inside(path, budget.root):
+        raise Refusal(f"{budget.brief_path} leads out of the project", "replace the symlink with a real path")
+    old = read_settings_file(path)
+    text = with_budget_block(decode_saved(old.data), block)
+    write_changes([Change(path, old, Content("file", saved_like(old.data, text), old.mode))])
+    say(f"Wrote {relative(path, budget.root)}; commit it, so that it reaches CI.", aside=True)
+    if budget.repo and inside(path, budget.root) and is_ignored(budget.repo, path):
+        say("Git ignores that file: add it with `git add -f`.", aside=True)
+
+
+def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
+    action, why, reason = options.action, " ".join(options.why.split()), ""
+    if action not in ("review", *VERDICTS):
+        raise Refusal(f"unknown action {action}{suggestion(action, ['review', *VERDICTS])}", "see --help", "usage")
+    asked = (options.files, options.loc)
+    limit = Size(*(max(now, green) if n is None else n for n, now, green in zip(asked, tally.size, tally.limits.green)))
+    if action in ("review", "approve") and (
+        not why or asked == (None, None) or not 0 < min(limit) <= max(limit) < 10**12
+    ):
+        raise Refusal(f"{action} needs limits above zero and a reason", "give --files N --loc N --why TEXT", "usage")
+    if action == "review":
+        action, reason = ask_reviewer(budget, tally, limit, why)
+    if action == "approve":
+        given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {json.dumps(why, ensure_ascii=False)}"]
+        write_brief(budget, ["diff_budget:", *(f"  {line}" for line in given), "  verdict: approved"])
+        unseen = budget.repo and inside(budget.brief_path, budget.root) and is_ignored(budget.repo, budget.brief_path)
+        budget.update(approval={"limit": limit, "why": why, "fork": tally.base.commit} if unseen else {}, told="")
+    elif options.action == "reject" and tally.brief.approved:  # The person takes an approval back; a reviewer cannot.
+        write_brief(budget, [])
+        budget.update(approval={})
+    budget.update(verdict=VERDICTS[action])
+    budget.log(VERDICTS[action], tally, request=limit._asdict(), why=why, reason=reason, by=options.action)
+    if options.json:
+        say_json({"verdict": VERDICTS[action], "reason": reason or None, **limit._asdict()})
+    else:
+        outcome = f"Approved: up to {limit}" if action == "approve" else f"{VERDICTS[action].title()}: no raise"
+        say(f"{outcome}. {reason}".rstrip())
+    return int(options.action == "review" and action != "approve")
+
+
 # == Commands: apply ===================================================================================================
 
 
@@ -5615,11 +6637,30 @@ def plan_patch(diff: str, options: Namespace) -> tuple[Json, list[Change]]:
             workspace.add(as_one_file(patches), *[resolve(options.file, workspace.folder)] * 2)
         for patch in [] if options.file else by_file(patches):
             workspace.add_named(patch)
+        changes = [change for change in workspace.changes.values() if change.before != change.after]
+        check_budget(changes, workspace.folder, workspace.settings)
     except PatchError as error:
         return {"success": False, "error": error.explain(), "code": error.code, "details": error.details}, []
-    changes = [change for change in workspace.changes.values() if change.before != change.after]
     files = [workspace.report(change) for change in changes]
     return {"success": True, "dry_run": options.dry_run, "strategy": dialect, "files": files}, changes
+
+
+def check_budget(changes: Sequence[Change], folder: str, settings: Settings) -> None:
+    """Refuse what would be denied to an Edit. As there, a failure to measure stops nothing."""
+    if not settings.is_enforced("budget") or is_disabled():
+        return
+    budget = budget_here(folder, settings)
+    for path in {change.path for change in changes}.intersection(budget.own_files()):
+        fix = "Use the Edit tool, which asks the user, or edit it by hand."
+        raise PatchError("budget", f"{relative(path, folder)} sets the diff budget", fix)
+    try:
+        tally = budget.growth(changes, lambda tally: tally.tier == "red" and settings.is_enforced("budget"))
+    except Problem as error:
+        log_fault("apply", error)
+        return
+    if tally:
+        budget.log("denied", tally)
+        raise PatchError("budget", "The patch would put the diff budget in the red", budget.escalation(tally))
 
 
 def by_file(patches: Sequence[FilePatch]) -> list[FilePatch]:
@@ -5688,7 +6729,7 @@ def command_apply(options: Namespace) -> int:
 MODULE_NAME = "agentdoc_hooks.py"
 USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
 PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
-TOOL_EVENTS = ("PreToolUse", "PostToolUse", "PostToolUseFailure")
+TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that change files.
 
 # Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
 # kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
@@ -5769,9 +6810,7 @@ def with_our_hooks(tree: Json, command: str) -> Json:
 def in_style_of(original: bytes, tree: Json) -> bytes:
     """Write JSON with the indentation, line endings and byte-order mark of the file that it replaces."""
     indent = re.search(r'\n([ \t]+)"', decode_saved(original))
-    text = json.dumps(tree, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
-    text = BOM * original.startswith(encode(BOM)) + text.replace("\n", "\r\n" if b"\r\n" in original else "\n")
-    return text.encode("utf-8", "backslashreplace")
+    return saved_like(original, json.dumps(tree, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n")
 
 
 # == Installer: the bridge =============================================================================================
@@ -5828,6 +6867,44 @@ def bridge_files(command: str) -> dict[str, bytes]:
         os.path.join("hooks", "hooks.json"): b'{"modules": ["./bridge.js"]}\n',
         os.path.join("hooks", "bridge.js"): encode(BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000)),
     }
+
+
+# == Installer: the git hook ===========================================================================================
+
+
+def git_hook_changes(project: str, vendored: str, wanted: bool) -> list[Change]:
+    """Plan to add our line to the repository's pre-commit hook, or to take it out, leaving any other hook working."""
+    repo = find_repo(project)
+    if not repo:
+        if wanted:
+            raise Refusal("--pre-commit needs --project and a git repository", code="usage")
+        return []
+    folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
+    path, aside = os.path.join(folder, "pre-commit"), os.path.join(folder, "pre-commit.before-agentdoc")
+    # A folder that other repositories use too must not run whatever a clone has put in our place.
+    shared = not (inside(folder, repo.root) or inside(folder, repo.common))
+    module = shell_quote(relative(vendored, repo.root))
+    run = f"python3 -I -S {module}"
+    guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && ' * shared + f"[ -f {module} ]"
+    line = encode(
+        f"if {guard}; then {run} budget --staged || [ $? != 1 ] || ! {run} --version >/dev/null || exit 1; fi\n"
+    )
+    chain = b'[ ! -x "$0.before-agentdoc" ] || exec "$0.before-agentdoc" "$@"\n'
+    old, moved = read_file(path, MAX_PAYLOAD_BYTES, follow=False), read_file(aside, MAX_PAYLOAD_BYTES, follow=False)
+    if (line in old.data) == wanted:
+        return []
+    if not wanted:
+        rest = old.data.replace(line, b"")
+        if rest == b"#!/bin/sh\n" + chain:
+            return [Change(path, old, moved)] + [Change(aside, moved, ABSENT)] * (moved != ABSENT)
+        return [Change(path, old, old._replace(data=rest))]
+    shebang, _, body = old.data.partition(b"\n")
+    if old.mode & 0o100 and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
+        return [Change(path, old, old._replace(data=shebang + b"\n" + line + body))]
+    if not old.exact or moved != ABSENT:
+        raise Refusal(f"cannot add to {path}", f"add `{run} budget --staged` to it yourself")
+    own = Content("file", b"#!/bin/sh\n" + line + chain, REGULAR | 0o755)
+    return [Change(aside, ABSENT, old)] * (old != ABSENT) + [Change(path, old, own)]
 
 
 # == Installer: commands ===============================================================================================
@@ -5918,7 +6995,11 @@ def command_install(options: Namespace) -> int:
         site.module = os.path.abspath(__file__)  # Copied by hand to a place of the user's choosing.
     for name, data in bridge_files(site.bridge_command()).items():
         changes += site.put(os.path.join(site.bridge, name), data)
-    carry_out(site, changes, options.dry_run)
+    carry_out(
+        site,
+        changes + (git_hook_changes(site.project, site.module, True) if options.pre_commit else []),
+        options.dry_run,
+    )
     if not options.dry_run:
         fault = try_sample_edit(site.command(), site.project)
         if fault:
@@ -5947,6 +7028,7 @@ def command_uninstall(options: Namespace) -> int:
         # A link is removed, not what it points to, which may be someone's checkout.
         path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
         changes += [Change(path, read_file(path, follow=False), ABSENT)] * os.path.lexists(path)
+    changes += git_hook_changes(site.project, site.module, False)
     carry_out(site, changes, options.dry_run)
     if not options.dry_run:
         for path, _, after, _ in changes:
@@ -6099,12 +7181,30 @@ FILTERS = (
     ("--snapshots DIR", "read this snapshot folder instead"),
 )
 SITE = (("--project [DIR]", "in a project's .claude folder, not your own"), ("--dry-run", "only say what would change"))
-INSTALL = (*SITE, ("--bridge-only", "add only the plugin, to hooks that were set up by hand"))
+INSTALL = (
+    *SITE,
+    ("--bridge-only", "add only the plugin, to hooks that were set up by hand"),
+    ("--pre-commit", "with --project, also check the diff budget before each commit"),
+)
 AS_JSON = ("--json", "one JSON object")
 UNDO = (
     ("[ID]", "the change, as `log` names it; the last one by default"),
     ("--turn", "all changes made for the same prompt, together or not at all"),
     ("--yes", "do not ask"),
+)
+BUDGET = (
+    ("[ACTION]", "review (ask the reviewer for a raise), approve, reject or defer; without one, report"),
+    ("--staged", "measure up to the index, as a pre-commit hook"),
+    ("--ci", "measure up to HEAD by the base's settings, as the gate before a merge"),
+    ("--base REF", "measure from where the change left this branch"),
+    ("--brief FILE", "take the task's limits from this brief"),
+    ("--rationale TEXT", "why a yellow change is as large as it is"),
+    ("--pr-body FILE", "look for the rationale in this pull request description"),
+    AS_JSON,
+    ("--markdown", "the paragraph for a pull request"),
+    ("--files N", "with an action: how many files to allow"),
+    ("--loc N", "with an action: how many lines to allow"),
+    ("--why TEXT", "with an action: the reason"),
 )
 APPLY = (
     ("[FILE]", "the file to patch; without it, the files that the patch names"),
@@ -6127,6 +7227,7 @@ COMMANDS = {
     "log": Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", FILTERS),
     "undo": Command(command_undo, "Reverse the last change, a named one, or the last turn.", "--turn", UNDO),
     "apply": Command(command_apply, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", APPLY),
+    "budget": Command(command_budget, "Measure the change, gate it, or give a verdict on it.", "--ci", BUDGET),
     "stats": Command(command_stats, "Count what was recorded, repaired and saved.", "--json", [AS_JSON]),
     "purge": Command(command_purge, "Delete all stored data.", "--yes", [("--yes", "do not ask")]),
 }

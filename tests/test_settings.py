@@ -9,7 +9,7 @@ CLEAN = '{\n  "record": {\n    "mode": "off",\n    "secrets": ["clé.txt"]\n  }\
 
 def loaded(data, trusted=True):
     settings = hooks.Settings()
-    settings.add_json("agentdoc.json", data, trusted)
+    settings.add_file("agentdoc.json", lambda _: hooks.Content("file", data), trusted)
     return settings
 
 
@@ -43,8 +43,8 @@ def test_a_file_as_people_save_it(data):
     ids=lambda text: text[:30],
 )
 def test_a_bad_file_is_named_with_its_line(text, message):
-    with pytest.raises(hooks.Problem, match=message):
-        loaded(text.encode())
+    settings = loaded(text.encode())
+    assert len(settings.errors) == 1 and message in settings.errors[0] and settings.values == {}
 
 
 def test_an_unknown_key_gets_a_suggestion_and_the_rest_applies():

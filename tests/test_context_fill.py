@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+BOUNDARY = {"type": "system", "subtype": "compact_boundary", "compactMetadata": {"postTokens": 9000}}
+
+
+def add(box, *records, name="chat.jsonl"):
+    path = box.root / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as transcript:
+        transcript.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def used(percent):
+    kinds = ("input", "cache_creation_input", "cache_read_input", "output")
+    return {"type": "assistant", "message": {"usage": {f"{kind}_tokens": percent * 2500 for kind in kinds}}}
+
+
+def step(box, *records, **fields):
+    add(box, *records)
+    return box.send("PostToolBatch", tool_calls=[], **fields)
+
+
+def test_each_band_speaks_once_and_again_after_a_compaction(box):
+    notes = [step(box, used(percent)).get("additionalContext", "") for percent in (39, 40, 59, 60, 79, 80, 95)]
+    assert [bool(note) for note in notes] == [False, True, False, True, False, True, False]
+    assert "candidate" in notes[1] and "decisions" in notes[3] and "PLAN.md" in notes[5]
+    assert step(box, BOUNDARY) == {} and "45%" in step(box, used(45))["additionalContext"]
+    assert "/compact" in step(box, used(85))["systemMessage"] and step(box) == {}
+
+
+def test_the_size_is_never_assumed(box):
+    assert step(box, used(10), context_window=None) == {}
+    box.configure(context={"window": 200_000})
+    assert "50%" in step(box, context_window=None)["additionalContext"]
+
+
+@pytest.mark.parametrize(
+    "noise", [used(0), {**used(90), "isSidechain": True}, {"type": "user", "text": "x" * 2_000_000}]
+)
+def test_other_lines_at_the_end_are_passed_over(box, noise):
+    assert "45%" in step(box, used(45), noise)["additionalContext"]
+
+
+def test_a_subagent_has_its_own_transcript(box):
+    add(box, used(65), name="chat/subagents/agent-a1.jsonl")
+    assert step(box, used(10), agent_id="a1").keys() == {"hookEventName", "additionalContext"}
+    assert step(box) == {}
+
+
+@pytest.mark.parametrize("mode, decision", [("enforce", "deny"), ("warn", None)])
+def test_under_enforce_edits_wait_for_the_plan(box, mode, decision):
+    def decided(name):
+        return box.begin("Write", {"file_path": str(box.project / name), "content": ""}).reply.get("permissionDecision")
+
+    box.configure(context={"mode": mode, "plan": "notes/plan.md", "plan_at": 70})
+    box.write("notes/plan.md", "an old plan")
+    add(box, used(71))
+    assert (decided("a"), decided("notes/plan.md"), decided("a")) == (decision, None, decision)
+    box.tool_write("notes/plan.md", "the plan")
+    assert decided("a") is None
