@@ -13,14 +13,16 @@ A section uses only those above it; `grep '^# == '` prints them with their line 
     Basics        Errors and limits | Text | Files | Locks | Programs and git | YAML | Settings
     Pure logic    Line diff | Globs | Secrets | Tool calls | Patches: reading | Patches: comparing lines |
                   Patches: searching | Patches: placing | Patches: applying | Patches: repairing an Edit |
-                  Shell: words | Shell: commands | Shell: programs | Budget rules | Cards | Card layout
+                  Shell: words | Shell: commands | Shell: programs | Budget rules | Documents: markdown |
+                  Documents: line tests | Documents: diffs | Documents: prompts and edits | Documents: requests
+                  | Documents: the report | Cards | Card layout
     Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans |
-                  Measuring a change | A change and its budget | Events | Record: Bash
+                  Measuring a change | A change and its budget | Document store | Events | Record: Bash
     The parts     Record: file tools | Record: turns and sessions | Notice | Patch: failed Edits | Budget |
-                  Context fill
+                  Context fill | Documents
     Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: budget | Commands: apply
-                  | Installer: what is registered | Installer: the bridge | Installer: the git hook |
-                  Installer: commands | Doctor | Command line
+                  | Commands: documents | Installer: what is registered | Installer: the bridge |
+                  Installer: the git hook | Installer: commands | Doctor | Command line
 """
 
 from __future__ import annotations
@@ -32,9 +34,61 @@ import os
 import re
 import sys
 import time
+from enum import Enum  # Loaded already, by `re`.
 
 __version__ = "0.1.0"
-__all__ = ["DiffResult", "apply_diff", "get_tool_description", "wrote"]
+__all__ = [
+    "DiffClassification",
+    "DiffResult",
+    "DiffType",
+    "OrchestrationRequest",
+    "OrchestrationRequestMode",
+    "ParsedSlashCommands",
+    "Problem",
+    "PromptBearingChange",
+    "PromptBearingChangeKind",
+    "annotate_diff",
+    "apply_diff",
+    "change_is_managed_state_only",
+    "classify_diff",
+    "classify_prompt_bearing_changes",
+    "compute",
+    "detect_exchange_compaction_request",
+    "detect_orchestration_request",
+    "detect_prompt_preset_requests",
+    "detect_queue_trigger",
+    "diff_contains_imperative_directive",
+    "extract_imperative_directives",
+    "extract_inline_annotations",
+    "extract_prompt_preset_requests_from_text",
+    "extract_required_response_blocks",
+    "first_bare_prompt_prefix_target",
+    "format_prompt_bearing_changes",
+    "format_required_response_targets",
+    "get_tool_description",
+    "is_builtin_command",
+    "is_stale_snapshot",
+    "line_looks_like_fresh_prompt_after_response",
+    "line_looks_like_markdown_list_item",
+    "line_looks_like_plain_response_after_prompt",
+    "line_looks_like_prompt_prefix_repair_start",
+    "line_looks_like_targeted_prompt_prefix_repair_start",
+    "looks_truncated",
+    "parse_slash_command_only_added_diff",
+    "parse_slash_commands",
+    "parse_slash_commands_classified",
+    "prompt_change_is_already_answered",
+    "prompt_change_is_answered_by_later_response",
+    "prompt_prefix_normalization_targets",
+    "run",
+    "strip_comments",
+    "suppress_inactive_queue_additions",
+    "synthetic_added_lines_diff",
+    "text_line_looks_like_prompt_target",
+    "unified_diff_from_contents",
+    "wait_for_stable_content",
+    "wrote",
+]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -954,6 +1008,8 @@ SETTINGS = {
     "context.mark_at": Setting(40, "percent"),
     "context.compact_at": Setting(60, "percent"),
     "context.plan_at": Setting(80, "percent"),
+    "documents.mode": Setting("on", ("on", "off")),
+    "documents.paths": Setting([], "paths"),
 }
 
 
@@ -1143,10 +1199,17 @@ def line_diff(old: Sequence[str], new: Sequence[str]) -> list[Span]:
     old_at = [i for i in range(head, old_end) if old[i] in shared]
     new_at = [j for j in range(head, new_end) if new[j] in shared]
     pairs = Matcher([old[i] for i in old_at], [new[j] for j in new_at]).pairs()
-    spans, i, j = [], head, head
+    spans: list[Span] = []
+    i = j = head
     for x, y in [*((old_at[x], new_at[y]) for x, y in pairs), (old_end, new_end)]:
         if x > i or y > j:
-            spans.append(Span(i, x, j, y))
+            gap = i - spans[-1].end if spans else 0
+            side, start, end = (new, j, y) if x == i else (old, i, x)
+            if gap and (x == i or y == j) and side[start - gap : start] == side[end - gap : end]:
+                # It can slide up to the span before it: one block of text, cut at a line that happened to match.
+                spans[-1] = spans[-1]._replace(end=x - gap, new_end=y - gap)
+            else:
+                spans.append(Span(i, x, j, y))
         i, j = x + 1, y + 1
     return spans
 
@@ -1256,6 +1319,15 @@ def diff_hunks(old: Sequence[str], new: Sequence[str], context: int = 3) -> list
     if hunks:
         hunks[-1] += unchanged(done, min(done + context, len(old)))
     return hunks
+
+
+def paired(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
+    """Group a hunk into its unchanged rows, as both sides, and each run of removed rows with the added after it."""
+    start = 0
+    for end in range(1, len(rows) + 1):
+        if end == len(rows) or rows[end - 1].tag + rows[end].tag not in ("--", "-+", "++"):
+            group, start = rows[start:end], end
+            yield [row for row in group if row.tag != "+"], [row for row in group if row.tag != "-"]
 
 
 def total(hunks: Iterable[Sequence[Row]], tag: str) -> int:
@@ -3841,6 +3913,835 @@ def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
     return None
 
 
+# == Documents: markdown ===============================================================================================
+
+MAX_STRIP_PASSES = 50
+MARKER_START = r"<!--[ \t]*/?agent:[^\W_]"
+QUEUE_NAMES = ("queue", "run")
+
+
+class Fences:
+    """Follows fenced code through a text, a line at a time."""
+
+    def __init__(self) -> None:
+        self.opener = ""
+
+    def holds(self, line: str) -> bool:
+        """Take the next line, and say whether it is fenced, as the delimiters are too."""
+        text = line.strip()
+        if self.opener:
+            if text.startswith(self.opener) and not text.strip(self.opener[0]):
+                self.opener = ""
+            return True
+        if text.startswith(("```", "~~~")):
+            rest = text.lstrip(text[0])
+            self.opener = "" if text[0] == "`" and "`" in rest else text[: len(text) - len(rest)]
+        return bool(self.opener)
+
+
+def lines_of(text: str) -> list[str]:
+    """Split at LF alone; a final one adds no line."""
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def unfenced(text: str) -> list[str]:
+    """Return the trimmed lines of a text, with "```" standing for each one that is fenced and not blank."""
+    fences = Fences()
+    return ["```" if fences.holds(line) and line.strip() else line.strip() for line in lines_of(text)]
+
+
+def marker_in(line: str) -> str:
+    """Return what a marker line says, such as "/agent:queue", or "" for any other line."""
+    text = line.strip()
+    is_marker = text.startswith("<!--") and re.match(MARKER_START, text) and text.find("-->") == len(text) - 3
+    return text[4:-3].strip().lower() if is_marker else ""
+
+
+def component_of(line: str) -> str:
+    return "".join(marker_in(line).partition(":")[2].split()[:1])
+
+
+class CommentFinder:
+    """Finds a text's HTML comments in one pass. Whichever of fence, code span and comment opens first wins."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.close = self.marker = -1  # The next `-->`, and the start of the marker that it ends, if it ends one.
+
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        text, fences, at = self.text, Fences(), 0
+        while at < len(text):
+            end = text.find("\n", at) + 1 or len(text)
+            line = text[at:end]
+            if not at or text[at - 1] == "\n":
+                if fences.holds(line):
+                    line = ""
+                elif (
+                    line.lstrip().startswith("[//]: # (")
+                    and line.rstrip().endswith(")")
+                    and not re.search(MARKER_START, line)
+                ):
+                    yield at, at + len(line.rstrip())
+                    line = ""
+            for start, stop in self.within(at, end) if "<!--" in line else ():
+                yield start, stop
+                end = max(end, stop)
+            at = end
+
+    def within(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Yield the comments that open in one line."""
+        tokens = list(re.compile("`+|<!--").finditer(self.text, start, end))
+        following: dict[str, int] = {}
+        span_ends = []
+        for token in reversed(tokens):
+            span_ends.append(following.get(token[0], 0))
+            following[token[0]] = token.end()
+        for token, span_end in zip(tokens, reversed(span_ends)):
+            if token.start() < start:
+                continue
+            if token[0] != "<!--":
+                start = span_end
+            elif stop := self.comment_end(token.start()):
+                start = stop
+                yield token.start(), stop
+
+    def comment_end(self, start: int) -> int:
+        """Return where the comment that opens here ends, or 0 for a marker and for a `<!--` that is only text."""
+        text = self.text
+        if self.close < start + 4:
+            self.close = close if (close := text.find("-->", start + 4)) >= 0 else len(text) + 4
+            markers = re.compile(MARKER_START).finditer(
+                text, max(text.rfind("\n", start, self.close), start), self.close
+            )
+            self.marker = max((marker.start() for marker in markers), default=-1)
+        return self.close + 3 if self.close < len(text) and self.marker < start else 0
+
+
+def strip_comments(content: str) -> str:
+    r"""Remove `<!-- -->` and `[//]: # ( )` comments, but not code or markers. Doing it twice changes nothing more.
+
+    >>> strip_comments("a <!-- b --> c\n  <!-- d -->\ne\n")
+    'a  c\ne\n'
+    """
+    text = content
+    for _ in range(MAX_STRIP_PASSES):  # What is left may join up into a new comment.
+        stripped = without_comments(plain(text))
+        if stripped == text:
+            return text
+        text = stripped
+    return content
+
+
+def without_comments(text: str) -> str:
+    kept: list[str] = []
+    at, indent, blank_so_far = 0, 0, True
+    for start, end in CommentFinder(text).ranges() if "<!--" in text or "[//]" in text else ():
+        head, newline, last = text[at:start].rpartition("\n")
+        indent, blank_so_far = (len(kept) + 1, True) if newline else (indent, blank_so_far)
+        kept += [head + newline, last]
+        blank_so_far &= not last.strip()
+        rest = re.compile(r"[^\S\n]*(?:\n|\Z)").match(text, end) if blank_so_far else None
+        if rest:  # Alone on its lines, it takes them with it.
+            del kept[indent:]
+        at = rest.end() if rest else end
+    return "".join(kept) + text[at:]
+
+
+def document_keys(text: str) -> dict[str, str]:
+    """Return the frontmatter's keys and values, in lower case. A line scan is enough."""
+    pairs = (line.lower().partition(":") for line in frontmatter(plain(text)) or ())
+    return {key.strip(): value.partition(" #")[0].strip(" \t\"'") for key, colon, value in pairs if colon}
+
+
+def opts_in(text: str) -> bool:
+    return any(key.startswith("agent_doc_") for key in document_keys(text))
+
+
+def is_template(text: str) -> bool:
+    keys = document_keys(text)
+    form = keys.get("agent_doc_format") or keys.get("agent_doc_mode")
+    if form in ("template", "inline", "append"):
+        return form == "template"
+    return "agent:exchange" in text and "exchange" in map(component_of, unfenced(plain(text)))
+
+
+def queues_in(content: str) -> list[tuple[int, list[str]]]:
+    """Return each closed queue of the stripped text: its first line's number, and its lines with their markers."""
+    text = strip_comments(content)
+    queues: list[tuple[int, list[str]]] = []
+    start, lines = None, lines_of(text)
+    for number, line in enumerate(unfenced(text) if "agent:" in text.lower() else ()):
+        if component_of(line) in QUEUE_NAMES:
+            closes = marker_in(line).startswith("/")
+            queues += [(start + 1, lines[start : number + 1])] if closes and start is not None else []
+            start = None if closes else number
+    return queues
+
+
+# == Documents: line tests =============================================================================================
+
+# The words that the tests go by, in one place so that they can be extended or translated.
+WORDS = {
+    "approval": "go, yes, y, yep, yeah, ok, okay, sure, do, continue, proceed, approve, approved, lgtm",
+    "report label": "verification, plan, summary, what changed, follow-up, backlog, commit / push, commit/push",
+    "work verb": "add, audit, benchmark, build, check, clean, commit, delete, deploy, document, explain, fix, "
+    "implement, install, investigate, merge, push, refactor, remove, rename, rerun, revert, review, run, test, "
+    "update, verify, write",
+    "polite request": "please, can you, could you, would you",
+    "past tense": "done, ran, wrote, made, found, built, left",
+    "question mark": "?, ？, ؟",
+    "queue trigger": "do queue, run queue",
+    "compaction": "compact exchange, compact the exchange",
+    "dag": "depends on, dependency, blocked by, prerequisite, after #",
+    "parallel": "in parallel, concurrently, simultaneously, at the same time, fan out",
+    "sequential": "in order, one by one, one at a time, sequentially, orchestrate",
+    "managed component": "queue, run, backlog, pending, review, done",
+    "builtin command": "add-dir, agents, bug, clear, compact, config, context, cost, doctor, exit, export, help, "
+    "hooks, init, login, logout, mcp, memory, model, permissions, plugin, release-notes, resume, rewind, status, "
+    "terminal-setup, vim",
+}
+LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])\s+(?=\S)"
+SENTENCE_ENDS = ".!?:;)]\"'`*>|-。！？؟…」）”’"
+
+
+def words(kind: str) -> list[str]:
+    return WORDS[kind].split(", ")
+
+
+def starts_with_words(kind: str, text: str, then: str = r"(?![\w-])") -> bool:
+    lowered = " ".join(text[:200].lower().split())
+    return any(lowered.startswith(phrase) and re.match(then, lowered[len(phrase) :]) for phrase in words(kind))
+
+
+def trim(line: str) -> str:
+    return plain(line).strip()
+
+
+def unprefixed(line: str) -> str:
+    return trim(line).removeprefix("❯").lstrip()
+
+
+def core(line: str) -> str:
+    return re.sub(rf"^(?:{LIST_MARKER})?(?:\[ \]\s*)?(?:\[#[^\]\s]{{1,200}}\]\s*)?", "", unprefixed(line))
+
+
+def is_question(line: str) -> bool:
+    return line.strip().endswith(tuple(words("question mark")))
+
+
+def is_approval(line: str) -> bool:
+    return unprefixed(line).rstrip(".!").lower() in words("approval")
+
+
+def is_slash_command(line: str) -> bool:
+    return bool(re.match(r"/[a-z][a-z0-9:_-]*(?!\S)", unprefixed(line)))
+
+
+def is_response_heading(line: str) -> bool:
+    return bool(re.match(r"(?i)## assistant(?: \(head\))?$|#{2,6} re:", line.strip()))
+
+
+def is_user_heading(line: str) -> bool:
+    return line.strip().lower() == "## user"
+
+
+def is_response_label(line: str) -> bool:
+    bare = re.sub(rf"^{LIST_MARKER}|[*_]", "", unprefixed(line)[:200])
+    return not is_question(line) and starts_with_words("report label", bare, then=":")
+
+
+def is_directive(line: str) -> bool:
+    text = re.sub(r"^please,?\s+", "", core(line).lower())
+    verb = "".join(text.split(None, 1)[:1]).rstrip(".,!")
+    asks = text.startswith(("do #", "do [#")) or verb in words("work verb")
+    return asks and not is_question(line) and not is_response_label(line)
+
+
+def is_order(line: str) -> bool:
+    """Say whether a line tells the agent to do something, as opposed to asking it something."""
+    polite = starts_with_words("polite request", unprefixed(line))
+    return polite or is_slash_command(line) or is_approval(line) or is_directive(line)
+
+
+def are_similar(one: str, other: str) -> bool:
+    shorter = min(len(one.strip()), len(other.strip()))
+    return shorter >= 3 and 5 * sum(common_ends(one.strip(), other.strip())) > 3 * shorter
+
+
+def line_looks_like_markdown_list_item(line: str) -> bool:
+    """Say whether a line is a bullet or a numbered item, with some text."""
+    return bool(re.match(LIST_MARKER, unprefixed(line)))
+
+
+def is_marked_prompt(line: str) -> bool:
+    return trim(line).startswith("❯") and bool(unprefixed(line)) and not line_looks_like_markdown_list_item(line)
+
+
+def text_line_looks_like_prompt_target(line: str) -> bool:
+    """Say whether a line reads as something to answer: marked with ❯, a question, an approval or an order."""
+    text = trim(line)
+    if not text or text.startswith("<!--") or Fences().holds(text) or is_response_heading(text):
+        return False
+    return (is_marked_prompt(text) or is_question(text) or is_order(text)) and not is_response_label(text)
+
+
+def line_looks_like_plain_response_after_prompt(line: str) -> bool:
+    """Say whether a line reads as the agent's: a report label, a list item, or a report of work done."""
+    if is_response_label(line) or text_line_looks_like_prompt_target(line):
+        return is_response_label(line)
+    verb = "".join(unprefixed(line).lower().removeprefix("i ").split(None, 1)[:1]).strip(".,:;!*_")
+    reports = (verb.endswith("ed") and not verb.endswith("eed")) or verb in words("past tense")
+    return reports or line_looks_like_markdown_list_item(line)
+
+
+def line_looks_like_fresh_prompt_after_response(line: str) -> bool:
+    """Say whether a line inside an answer reads as the person's next prompt."""
+    introduces = trim(line).endswith(":") and not trim(line).startswith("❯")
+    return not introduces and not line_looks_like_markdown_list_item(line) and text_line_looks_like_prompt_target(line)
+
+
+def line_looks_like_prompt_prefix_repair_start(line: str, is_target: bool) -> bool:
+    """Say whether the person's text may resume at this line; `is_target` says that the caller suspects so."""
+    text = unprefixed(line)
+    if not text or line_looks_like_plain_response_after_prompt(text):
+        return False
+    return is_target or line_looks_like_fresh_prompt_after_response(text)
+
+
+def line_looks_like_targeted_prompt_prefix_repair_start(line: str, is_target: bool) -> bool:
+    """The strict form, for use inside an answer, where a bare question is not enough."""
+    possible = is_target and line_looks_like_prompt_prefix_repair_start(line, True)
+    return possible and not line_looks_like_markdown_list_item(line) and (is_marked_prompt(line) or is_order(line))
+
+
+def looks_truncated(line: str) -> bool:
+    """Say whether a line seems to have been saved in the middle of typing it."""
+    text = trim(line)
+    if len(text) <= 1 or text.startswith(("#", "/", "<!--")) or Fences().holds(text):
+        return len(text) == 1
+    *before, last = text.rsplit(None, 1)
+    if last.lower().startswith(("http://", "https://", "www.")) and last.endswith((".", "//")):
+        return True
+    return bool(before) and text[-1] not in SENTENCE_ENDS
+
+
+def is_builtin_command(cmd: str) -> bool:
+    """Say whether Claude Code handles a slash command itself, so that the person has to type it."""
+    name = "".join(trim(cmd).split(None, 1)[:1])
+    return name.startswith("/") and name[1:] in words("builtin command")
+
+
+# == Documents: diffs ==================================================================================================
+
+
+class DiffType(str, Enum):
+    APPROVAL = "approval"
+    SIMPLE_QUESTION = "simple_question"
+    BOUNDARY_ARTIFACT = "boundary_artifact"
+    ANNOTATION = "annotation"
+    STRUCTURAL_CHANGE = "structural_change"
+    MULTI_TOPIC = "multi_topic"
+    CONTENT_ADDITION = "content_addition"
+
+
+class DiffClassification(Record):
+    diff_type: DiffType
+    diff_type_reason: str
+
+
+class DiffLine:
+    """One body line of a diff, with all that the functions below need to know of where it stands."""
+
+    fenced = False
+    commented = False  # It starts inside an HTML comment.
+    bookkeeping = False  # It is a boundary marker, or either side of a heading whose (HEAD) moved.
+
+    def __init__(self, tag: str, text: str, source: int, hunk: int, number: int) -> None:
+        self.tag, self.text, self.trimmed = tag, text, text.strip()
+        self.source, self.hunk, self.number = source, hunk, number  # Its place in the diff, and in the new text.
+
+    @property
+    def live(self) -> bool:
+        return self.tag == "+" and not (self.fenced or self.commented or self.trimmed.startswith((">", "<!--")))
+
+    @property
+    def structure(self) -> str:
+        """ "marker", "user" or "response" for a line that divides a document, else ""."""
+        if self.fenced or self.trimmed[:1] not in ("<", "#"):
+            return ""
+        kinds = {"marker": marker_in, "user": is_user_heading, "response": is_response_heading}
+        return next((kind for kind, test in kinds.items() if test(self.trimmed)), "")
+
+
+def read_diff(diff: str) -> list[DiffLine]:
+    """Read a diff in one pass. After the header only a line's first character counts, and hunks' counts never do."""
+    source = lines_of(plain(diff))
+    first = next((at for at, line in enumerate(source) if line.startswith("@@")), 2 * is_file_header(source, 0))
+    hunks: list[list[DiffLine]] = [[]]
+    fences, number = Fences(), 1
+    for at, text in enumerate(source[first:], first):
+        if text.startswith("@@"):
+            start = re.search(r"\+(\d{1,9})", text)
+            fences, number = Fences(), int(start[1]) if start else 1
+            hunks.append([])
+        elif not text.startswith("\\"):
+            tag, text = (text[0], text[1:]) if text.startswith(("+", "-", " ")) else (" ", text)
+            hunks[-1].append(line := DiffLine(tag, text, at, len(hunks), number))
+            if tag != "-":
+                line.fenced, number = fences.holds(text), number + 1
+    for hunk in hunks if "<!--" in diff else ():
+        mark_comments([line for line in hunk if line.tag != "-"])
+    lines = [line for hunk in hunks for line in hunk]
+    mark_bookkeeping([line for line in lines if line.trimmed[:1] in ("<", "#") and not line.fenced])
+    return lines
+
+
+def mark_comments(lines: Sequence[DiffLine]) -> None:
+    text, at, passed = "\n".join(line.text for line in lines), 0, 0
+    for start, end in CommentFinder(text).ranges():
+        passed += text.count("\n", at, start)
+        inner = text.count("\n", start, end)
+        for line in lines[passed + 1 : passed + 1 + inner]:
+            line.commented = True
+        at, passed = end, passed + inner
+
+
+def mark_bookkeeping(lines: Sequence[DiffLine]) -> None:
+    removed: dict[str, list[DiffLine]] = {}
+    for line in lines:
+        line.bookkeeping = marker_in(line.trimmed).startswith("agent:boundary:")
+        if line.tag == "-" and re.match(r"#{1,6}\s", line.trimmed):
+            removed.setdefault(line.trimmed, []).append(line)
+    for line in lines if removed else ():
+        other = line.trimmed[:-7] if line.trimmed.endswith(" (HEAD)") else line.trimmed + " (HEAD)"
+        if line.tag == "+" and removed.get(other):
+            line.bookkeeping = removed[other].pop().bookkeeping = True
+
+
+def runs_of(lines: Sequence[DiffLine]) -> list[list[DiffLine]]:
+    """Return the stretches of consecutive added lines."""
+    from itertools import groupby
+
+    return [list(run) for (tag, _), run in groupby(lines, lambda line: (line.tag, line.hunk)) if tag == "+"]
+
+
+def compared_lines(text: str) -> list[str]:
+    return [line.rstrip() + "\n" for line in lines_of(strip_comments(text))]
+
+
+def unified_diff_from_contents(previous: str, current: str, context: int | None = 5) -> str | None:
+    """Diff two texts without comments or trailing space, or return None if only those and blank lines differ.
+
+    `context=None` gives the whole document as one hunk, in which a fence cannot be mistaken for its other end.
+    """
+    old, new = compared_lines(previous), compared_lines(current)
+    if [line for line in old if line != "\n"] == [line for line in new if line != "\n"]:
+        return None
+    return unified(diff_hunks(old, new, len(old) if context is None else max(context, 0)), "snapshot", "document")
+
+
+def synthetic_added_lines_diff(body: str, target: str) -> str:
+    """Present text from elsewhere, such as a queue item, as a diff that adds all of it."""
+    lines = lines_of(plain(body)) or [""]
+    header = f"--- snapshot\n+++ {' '.join(lines_of(plain(target)))}\n@@ -0,0 +1,{len(lines)} @@\n"
+    return header + "".join(f"+{line}\n" for line in lines)
+
+
+def suppress_inactive_queue_additions(diff: str, current_content: str) -> str:
+    """Drop the added lines that lie in a closed queue component. The caller decides whether it is inactive."""
+    queued = {start + offset for start, lines in queues_in(current_content) for offset in range(len(lines))}
+    if not queued:
+        return diff
+    dropped = {line.source for line in read_diff(diff) if line.tag == "+" and line.number in queued}
+    return "".join(line for at, line in enumerate(split_lines(plain(diff))) if at not in dropped)
+
+
+def is_stale_snapshot(snapshot: str, document: str) -> bool:
+    """Say whether an inline document is its snapshot plus finished exchanges, ending in an empty `## User`."""
+    old, new = strip_comments(snapshot).rstrip(), strip_comments(document)
+    if not new.startswith(old) or is_template(new):
+        return False
+    rest = list(filter(None, unfenced(new)[old.count("\n") + bool(old) :]))
+    return "## assistant" in map(str.lower, rest) and is_user_heading(rest[-1])
+
+
+def annotate_diff(diff_text: str) -> str | None:
+    """Tag each line of a diff `[agent]` (unchanged), `[user+]`, `[user-]` or `[user~]` (edited)."""
+    from itertools import groupby
+
+    tagged_lines = []
+    for _, hunk in groupby(read_diff(diff_text), lambda line: line.hunk):
+        for old, new in paired([Row(line.tag, 0, 0, line.text) for line in hunk]):
+            for a, b in zip(old, new):
+                if a.tag == " " or are_similar(a.text, b.text):
+                    tagged_lines.append(f"[{'agent' if a.tag == ' ' else 'user~'}] {b.text}")
+                else:
+                    tagged_lines += [f"[user-] {a.text}", f"[user+] {b.text}"]
+            tagged_lines += [f"[user{row.tag}] {row.text}" for row in (*old[len(new) :], *new[len(old) :])]
+    return "\n".join(tagged_lines) or None
+
+
+def classify_diff(diff_text: str) -> DiffClassification:
+    """Say what kind of change a diff is, and why."""
+    from collections import Counter
+
+    lines = [line for line in read_diff(diff_text) if line.trimmed]
+    added, removed = ([line for line in lines if line.tag == tag and not line.bookkeeping] for tag in "+-")
+    alone = added[0].trimmed if len(added) == 1 and not removed and not added[0].fenced else ""
+    if not added and not removed and any(line.tag != " " for line in lines):
+        return DiffClassification(DiffType.BOUNDARY_ARTIFACT, "only a boundary marker or (HEAD) moved")
+    if not Counter(line.trimmed for line in added) - Counter(line.trimmed for line in removed):
+        return DiffClassification(DiffType.STRUCTURAL_CHANGE, "lines were only removed or moved")
+    if is_approval(alone):
+        return DiffClassification(DiffType.APPROVAL, f'one approval: "{alone[:80]}"')
+    if is_question(alone):
+        return DiffClassification(DiffType.SIMPLE_QUESTION, f'one question: "{alone[:80]}"')
+    if len(added) == len(removed) and all(are_similar(a.text, b.text) for a, b in zip(added, removed)):
+        return DiffClassification(DiffType.ANNOTATION, f"{counted(len(added), 'line')} edited in place")
+    parted = added[0].hunk != added[-1].hunk
+    parted |= any(line.tag == " " and added[0].source < line.source < added[-1].source for line in lines)
+    topics = [number for number, line in enumerate(added) if line.fenced or line.trimmed != "---"]
+    if parted or (topics and topics[-1] - topics[0] >= len(topics)):
+        return DiffClassification(DiffType.MULTI_TOPIC, "text was added in several places or on several topics")
+    return DiffClassification(DiffType.CONTENT_ADDITION, f"{counted(len(added), 'line')} added")
+
+
+# == Documents: prompts and edits ======================================================================================
+
+PREAMBLE = (
+    "Changes the user made to the document, oldest first.",
+    "Do not stop at the newest question: the turn is finished only when every prompt_target has an answer.",
+    "Take each content_edit as a correction. recovery_artifact and boundary_artifact entries are bookkeeping and need"
+    " no reply.",
+)
+
+
+class PromptBearingChangeKind(str, Enum):
+    PROMPT_TARGET = "prompt_target"  # It needs an answer.
+    CONTENT_EDIT = "content_edit"  # A correction to take in.
+    RECOVERY_ARTIFACT = "recovery_artifact"  # An answer that the snapshot missed.
+    BOUNDARY_ARTIFACT = "boundary_artifact"  # Bookkeeping.
+
+
+class PromptBearingChange(Record):
+    kind: PromptBearingChangeKind
+    text: str
+
+
+Kind = PromptBearingChangeKind
+
+
+class Block(Record):
+    """Added lines that belong together."""
+
+    kind: Kind
+    lines: list[DiffLine]
+    in_prompt_position: bool = False
+    answered: bool = False
+
+    @property
+    def text(self) -> str:
+        solid = [at for at, line in enumerate(self.lines) if line.trimmed]
+        return "\n".join(line.text for line in self.lines[solid[0] : solid[-1] + 1])
+
+
+def cut_run(run: Sequence[DiffLine]) -> list[list[DiffLine]]:
+    groups: list[list[DiffLine]] = []
+    inside_of = ""  # "answer", "text", or "" between blocks.
+    for line in run:
+        if line.bookkeeping or line.structure:
+            groups += [[line]] * (line.structure != "user")
+            inside_of = "answer" if line.structure == "response" and not line.bookkeeping else ""
+            continue
+        if line.fenced or not line.trimmed:
+            continues = bool(inside_of)
+        elif inside_of == "answer":
+            continues = not line_looks_like_fresh_prompt_after_response(line.text)
+        else:
+            is_marked = line.trimmed.startswith("❯") and not line_looks_like_markdown_list_item(line.text)
+            continues = bool(inside_of and groups[-1][-1].trimmed) and not is_marked
+        if continues:
+            groups[-1].append(line)
+        elif line.trimmed:
+            groups.append([line])
+            inside_of = "text"
+    return groups
+
+
+def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
+    """Cut a diff's added lines into typed blocks. Where text was typed counts for more than how it is worded."""
+    followers: dict[int, DiffLine | None] = {}
+    follower = None
+    for line in reversed(lines):
+        follower = followers[line.source] = follower if follower and follower.hunk == line.hunk else None
+        if line.trimmed and (line.tag == " " or (line.tag == "+" and line.structure)):
+            follower = follower if line.bookkeeping and line.structure == "marker" else line
+    for group in (group for run in runs_of(lines) for group in cut_run(run)):
+        first, after = group[0], followers[group[-1].source]
+        if first.bookkeeping:
+            yield Block(Kind.BOUNDARY_ARTIFACT, group)
+        elif first.structure:
+            yield Block(Kind.RECOVERY_ARTIFACT if first.structure == "response" else Kind.CONTENT_EDIT, group)
+        else:
+            before_answer = bool(after and after.structure == "response")
+            at_end = not after or (not after.fenced and marker_in(after.text) == "/agent:exchange")
+            asks = at_end or before_answer
+            asks = asks or any(text_line_looks_like_prompt_target(line.text) for line in group if not line.fenced)
+            answered = before_answer and bool(after and after.tag == "+" and not after.bookkeeping)
+            yield Block(Kind.PROMPT_TARGET if asks else Kind.CONTENT_EDIT, group, at_end or before_answer, answered)
+
+
+def classify_prompt_bearing_changes(diff: str) -> list[PromptBearingChange]:
+    """Return what a diff adds as typed blocks, in document order, less the prompts that it also answers."""
+    return [PromptBearingChange(block.kind, block.text) for block in blocks_of(read_diff(diff)) if not block.answered]
+
+
+def extract_required_response_blocks(diff: str) -> list[str]:
+    """Return the texts that need an answer."""
+    return [text for kind, text in classify_prompt_bearing_changes(diff) if kind is Kind.PROMPT_TARGET]
+
+
+def extract_inline_annotations(annotated_diff: str) -> list[str]:
+    """From the output of `annotate_diff`, return what the person wrote in the midst of the text."""
+    tags = {"[user+]": "+", "[user~]": "+", "[user-]": "-", "[agent]": " "}
+    body = [tags[line[:7]] + line[8:] if line[:7] in tags else " " + line for line in lines_of(plain(annotated_diff))]
+    blocks = blocks_of(read_diff("\n".join(["@@", *body])))
+    return [b.text for b in blocks if not (b.in_prompt_position or b.lines[0].structure or b.lines[0].bookkeeping)]
+
+
+def enclosed(tag: str, attributes: str, text: str) -> str:
+    """Put the person's text between tags that it cannot close."""
+    return f"<{tag}{attributes}>\n" + text.replace(f"</{tag}>", f"<\\/{tag}>") + f"\n</{tag}>\n"
+
+
+def format_prompt_bearing_changes(diff: str) -> str | None:
+    """Write the typed changes out for a model, or return None if there are none."""
+    changes = enumerate(classify_prompt_bearing_changes(diff), 1)
+    entries = [enclosed("change", f' index="{index}" kind="{kind.value}"', text) for index, (kind, text) in changes]
+    return "\n".join([*PREAMBLE, "", *entries]) if entries else None
+
+
+def format_required_response_targets(diff: str) -> str | None:
+    """Write out only the texts that need an answer, or return None if there are none."""
+    targets = enumerate(extract_required_response_blocks(diff), 1)
+    entries = [enclosed("target", f' index="{index}"', text) for index, text in targets]
+    return "\n".join([*PREAMBLE[:2], "", *entries]) if entries else None
+
+
+def prompt_prefix_normalization_targets(diff: str) -> list[str]:
+    """Return the lines of prompts, answered ones too, that lack their ❯."""
+    lines = (line for block in blocks_of(read_diff(diff)) if block.kind is Kind.PROMPT_TARGET for line in block.lines)
+    bare = (line.text for line in lines if line.trimmed[:1] not in ("", "❯") and not line.fenced)
+    return [text for text in dict.fromkeys(bare) if not line_looks_like_markdown_list_item(text)]
+
+
+def first_bare_prompt_prefix_target(diff: str) -> str | None:
+    """Return the first line of a prompt that lacks its ❯."""
+    return next(iter(prompt_prefix_normalization_targets(diff)), None)
+
+
+def prompt_change_is_already_answered(change_text: str) -> bool:
+    """Say whether a text holds a prompt, a response heading after it, and no new prompt after that."""
+    lines = unfenced(plain(change_text))
+    last = max((at for at, line in enumerate(lines) if is_response_heading(line)), default=0)
+    asked = any(map(text_line_looks_like_prompt_target, lines[:last]))
+    return asked and not any(map(line_looks_like_fresh_prompt_after_response, lines[last + 1 :]))
+
+
+def prompt_change_is_answered_by_later_response(changes: Sequence[PromptBearingChange], idx: int) -> bool:
+    """Say whether the prompt at an index is followed by an answer before any other prompt."""
+    if not 0 <= idx < len(changes) or changes[idx][0] != Kind.PROMPT_TARGET:
+        return False
+    for kind, text in changes[idx + 1 :]:
+        answers = kind == Kind.RECOVERY_ARTIFACT and is_response_heading(trim(text).partition("\n")[0])
+        if answers or kind == Kind.PROMPT_TARGET:
+            return answers
+    return False
+
+
+def change_is_managed_state_only(change: PromptBearingChange) -> bool:
+    """Say whether a change only keeps the queue, backlog, review or done list. It goes by the text alone."""
+
+    def is_managed(line: str) -> bool:
+        if not line_looks_like_markdown_list_item(line):
+            return component_of(line) in words("managed component") or line.lower().startswith("queue_active:")
+        item = unprefixed(line).split(None, 1)[1]
+        is_task = item.lower().startswith("do ") and not is_question(item)
+        return is_task or bool(re.match(r"~.+~$|\[[ xX/?-]\]|\d{4}-\d\d-\d\d(?!\d)", item))
+
+    lines = [line.strip() for line in lines_of(plain(change[1])) if line.strip()]
+    return bool(lines) and all(map(is_managed, lines))
+
+
+# == Documents: requests ===============================================================================================
+
+
+class OrchestrationRequestMode(str, Enum):
+    SEQUENTIAL = "sequential"
+    PARALLEL = "parallel"
+    DAG = "dag"
+
+
+class ParsedSlashCommands(Record):
+    skill_commands: list[str]
+    builtin_commands: list[str]
+
+
+class OrchestrationRequest(Record):
+    mode: OrchestrationRequestMode
+    trigger_text: str
+    task_count: int
+
+
+def live_lines(diff: str) -> list[str]:
+    """Return the added lines that are not in code, a quotation or a comment; only those can ask for anything."""
+    return [line.trimmed for line in read_diff(diff) if line.live and line.trimmed]
+
+
+def parse_slash_commands(diff: str) -> list[str]:
+    """Return each added slash command, with its arguments."""
+    return [unprefixed(line) for line in live_lines(diff) if is_slash_command(line)]
+
+
+def parse_slash_commands_classified(diff: str) -> ParsedSlashCommands:
+    """Return the added slash commands, parted into those that the agent can run and those it cannot."""
+    commands = parse_slash_commands(diff)
+    skills = [command for command in commands if not is_builtin_command(command)]
+    return ParsedSlashCommands(skills, list(filter(is_builtin_command, commands)))
+
+
+def parse_slash_command_only_added_diff(diff: str) -> list[str] | None:
+    """Return the slash commands if a diff adds nothing else."""
+    commands = parse_slash_commands(diff)
+    only = len(commands) == sum(line.tag == "+" and bool(line.trimmed) for line in read_diff(diff))
+    return commands if commands and only else None
+
+
+def detect_prompt_preset_requests(diff: str) -> list[str]:
+    """Return the names in added lines such as `presets quick and docs`, each once."""
+    found: list[str] = []
+    for line in live_lines(diff):
+        if "preset" in line.lower() and (asked := re.match(r"(?is)presets?\s(.+)", core(line))):
+            names = [name.strip().rstrip(".:;") for name in re.split(r"(?i),|(?<!\S)and(?!\S)", asked[1])]
+            found += [] if any(len(name.split()) > 1 for name in names) else filter(None, names)
+    return list(dict.fromkeys(found))
+
+
+def extract_prompt_preset_requests_from_text(text: str) -> list[str]:
+    """Return the presets that a plain text asks for."""
+    return detect_prompt_preset_requests(synthetic_added_lines_diff(text, "text"))
+
+
+def extract_imperative_directives(diff: str) -> list[str]:
+    """Return each added order to do some work, without its list marker, checkbox, id or full stop."""
+    return [core(line).rstrip(".!") for line in live_lines(diff) if is_directive(line)]
+
+
+def diff_contains_imperative_directive(diff: str) -> bool:
+    """Say whether a diff adds a directive or an approval."""
+    return any(is_directive(line) or is_approval(line) for line in live_lines(diff))
+
+
+def detect_queue_trigger(diff: str) -> bool:
+    """Say whether a diff adds `do queue` or `run queue`."""
+    lines = (unprefixed(line) for line in live_lines(diff))
+    return any(starts_with_words("queue trigger", line, then=r"$|[ .,!;:]") for line in lines)
+
+
+def detect_exchange_compaction_request(diff: str) -> bool:
+    """Say whether a diff adds `compact exchange`, other than as a list item for later."""
+    return any(starts_with_words("compaction", unprefixed(line)) for line in live_lines(diff))
+
+
+def detect_orchestration_request(diff: str) -> OrchestrationRequest | None:
+    """Find the first added list of tasks that comes with a word on the order to do them in."""
+    lines = read_diff(diff)
+    runs = [run for run in runs_of(lines) if sum(line_looks_like_markdown_list_item(line.text) for line in run) > 1]
+    answers = (block for block in (blocks_of(lines) if runs else ()) if block.kind is Kind.RECOVERY_ARTIFACT)
+    in_answer = {line.source for block in answers for line in block.lines}
+    for run in runs:
+        texts = [line.trimmed for line in run if line.live and line.trimmed and line.source not in in_answer]
+        items = list(filter(line_looks_like_markdown_list_item, texts))
+        trigger = " ".join([text for text in texts if not line_looks_like_markdown_list_item(text)] or items)
+        searched = re.sub(r"\bin order to\b", "", " ".join(trigger.lower().split()))
+        for mode in reversed(OrchestrationRequestMode) if len(items) > 1 else ():
+            if any(re.search(rf"\b{cue}" + r"\b" * cue[-1].isalpha(), searched) for cue in words(mode.value)):
+                return OrchestrationRequest(mode, trigger, len(items))
+    return None
+
+
+# == Documents: the report =============================================================================================
+
+ANSWER_PLACES = {
+    True: "Answer in {name}: under a `### Re: topic` heading, at the end of its exchange component.",
+    False: "Answer in {name}: append `## Assistant`, your answer, and a new empty `## User`.",
+}
+
+
+class Report(Record):
+    """What the person changed in a document."""
+
+    kind: DiffClassification
+    whole: str  # The diff with all of its context, which is what is classified,
+    brief: str  # and with five lines of it, which is what is shown.
+    document: str
+
+    def detected(self) -> Json:
+        diff = synthetic_added_lines_diff("\n".join(live_lines(self.whole)), "")  # Spares a long document's context.
+        commands, orchestration = parse_slash_commands_classified(diff), detect_orchestration_request(self.whole)
+        return {
+            **commands._asdict(),
+            "directives": extract_imperative_directives(diff),
+            "presets": detect_prompt_preset_requests(diff),
+            "queue": detect_queue_trigger(diff),
+            "compaction": detect_exchange_compaction_request(diff),
+            "orchestration": orchestration and {**orchestration._asdict(), "mode": orchestration.mode.value},
+        }
+
+    def also(self) -> str:
+        """Return one line on the requests that were detected, or "" if there are none."""
+        found = self.detected()
+        queued = [line for _, lines in queues_in(self.document) for line in lines[1:-1]] if found["queue"] else []
+        waiting = [core(line) for line in queued if line.strip() and not core(line).startswith("~")]
+        listed = {
+            "slash commands": found["skill_commands"],
+            "slash commands that only the user can type": found["builtin_commands"],
+            "directives": found["directives"],
+            "presets": found["presets"],
+            "a request to run the queue": (waiting or ["it is empty"]) * found["queue"],
+        }
+        parts = [f"{label}: {shorten(' | '.join(items), 240)}" for label, items in listed.items() if items]
+        parts += ["a request to compact the exchange"] * found["compaction"]
+        parts += [
+            "a request to orchestrate {task_count} tasks, {mode}".format_map(o) for o in [found["orchestration"]] if o
+        ]
+        return f"Also detected: {'; '.join(parts)}." if parts else ""
+
+    def parts(self, name: str) -> tuple[str, str, str]:
+        """Return the report's opening, its body, which may be cut, and its close."""
+        opening = f"agentdoc: the user changed {name} ({self.kind.diff_type.value}; {self.kind.diff_type_reason})."
+        body = [format_prompt_bearing_changes(self.whole), enclosed("diff", "", self.brief.removesuffix("\n"))]
+        close = [self.also(), ANSWER_PLACES[is_template(self.document)].format(name=name)]
+        return opening, "\n".join(filter(None, body)), "\n".join(filter(None, close))
+
+
+def make_report(snapshot: str, document: str) -> Report | None:
+    """Compare a document with its snapshot, or return None if there is nothing to tell."""
+    whole = unified_diff_from_contents(snapshot, document, None) if snapshot != document else None
+    if not whole:
+        return None
+    brief, queues = unified_diff_from_contents(snapshot, document) or "", queues_in(document)
+    always_on = any("auto" in marker_in(lines[0]).split() for _, lines in queues)
+    if queues and not (
+        always_on or document_keys(document).get("queue_active") == "true" or detect_queue_trigger(whole)
+    ):
+        whole, brief = (suppress_inactive_queue_additions(diff, document) for diff in (whole, brief))
+        if not any(line.tag != " " and line.trimmed for line in read_diff(brief)):
+            return None
+    kind = classify_diff(whole)
+    return Report(kind, whole, brief, document) if kind.diff_type is not DiffType.BOUNDARY_ARTIFACT else None
+
+
 # == Cards =============================================================================================================
 
 MAX_CARD_LINES = 500
@@ -4037,15 +4938,6 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
     if room < 0:
         lines.append([(f"… {counted(-room, 'more line')}", "note")])
     return lines
-
-
-def paired(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
-    """Group a hunk into its unchanged rows, as both sides, and each run of removed rows with the added after it."""
-    start = 0
-    for end in range(1, len(rows) + 1):
-        if end == len(rows) or rows[end - 1].tag + rows[end].tag not in ("--", "-+", "++"):
-            group, start = rows[start:end], end
-            yield [row for row in group if row.tag != "+"], [row for row in group if row.tag != "-"]
 
 
 def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], list[Line]]:
@@ -5145,6 +6037,126 @@ class Budget:
         return "\n".join(line for line in lines if isinstance(line, str) and line)
 
 
+# == Document store ====================================================================================================
+
+MARKDOWN_ENDINGS = (".md", ".markdown", ".mdx")
+
+
+class Document:
+    """A markdown file, with its snapshot: the text that the agent is known to have seen, comments included.
+
+    During a turn there is also a baseline: the text as it was reported, which is to become the snapshot.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = resolve(os.fspath(path))
+        stem = state_path("documents", digest(self.path))
+        self.snapshot, self.baseline, self.report = stem + ".snapshot", stem + ".baseline", stem + ".report"
+
+    def read(self) -> str:
+        content = require_file(self.path, MAX_SNAPSHOT_BYTES)
+        if content == ABSENT:
+            raise Refusal(f"{self.path} does not exist", "if it was renamed, `doc add` the new name", "missing")
+        text = decode_saved(content.data)
+        if "\0" in text:
+            raise Refusal(f"{self.path} is not a text file", code="binary")
+        return text
+
+    @staticmethod
+    def stored(path: str) -> str | None:
+        content = read_file(path, MAX_PAYLOAD_BYTES)
+        return decode(content.data) if content.kind == "file" else None
+
+    def seen(self) -> str:
+        return self.stored(self.snapshot) or ""
+
+    def mark_seen(self, text: str) -> None:
+        write_private(self.snapshot, encode(text))
+
+    def take_in(self, before: str, after: str) -> None:
+        """Make one of the agent's own edits in the snapshot and the baseline, and nothing else that is in the file."""
+        old, new = lines_of(before), lines_of(after)
+        answers = adds_answer(before, after) and os.path.exists(self.baseline)
+        for path in (self.snapshot, self.baseline):
+            text = self.stored(self.baseline if answers else path)
+            if text is not None or path == self.snapshot:
+                lines, _ = replay(old, new, lines_of(text or ""), margin=0)
+                write_private(path, encode("".join(line + "\n" for line in lines)))
+
+    def compare(self, wait: bool) -> tuple[str, str]:
+        """Return the snapshot and the document, after bringing up to date a snapshot that missed an answer."""
+        stamp, seen = signature(self.snapshot), self.seen()
+        text = wait_for_stable_content(self.path, seen) if wait else self.read()
+        if is_stale_snapshot(seen, text) and not os.path.exists(self.baseline) and signature(self.snapshot) == stamp:
+            self.mark_seen(text)
+            return text, text
+        return seen, text
+
+
+def adds_answer(before: str, after: str) -> bool:
+    old, new = (
+        sum(is_response_heading(line) for line in unfenced(text) if line[:1] == "#") for text in (before, after)
+    )
+    return new > old
+
+
+class Followed(State):
+    """The documents that are followed in one project, each with what is under way for it."""
+
+    def __init__(self, project: str) -> None:
+        super().__init__(state_path("documents", f"project-{digest(project)}.json"))
+
+    def paths(self) -> list[str]:
+        """Return the documents. It needs no lock, and in a project with none it costs one failed look."""
+        documents = object_at(self.data or read_state(self.path), "documents")
+        return [path for path, facts in documents.items() if not facts.get("forgotten")]
+
+    def follow(self, path: str) -> Json:
+        facts = table_in(self.table("documents"), path)
+        facts.pop("forgotten", None)
+        return facts
+
+
+def wait_for_stable_content(
+    doc: str | os.PathLike[str], previous: str, interval: float = 0.5, max_rechecks: int = 12
+) -> str:
+    """Return a document's text once its last added line looks complete, or it rests, or the rechecks run out."""
+    document = Document(doc)
+    text, unchanged = document.read(), 0
+    for _ in range(max_rechecks):
+        lines = read_diff(unified_diff_from_contents(previous, text) or "")
+        added = [line.text for line in lines if line.tag == "+" and line.trimmed]
+        if unchanged == 3 or not added or not looks_truncated(added[-1]):
+            break
+        time.sleep(interval)
+        earlier, text = text, document.read()
+        unchanged = unchanged + 1 if text == earlier else 0
+    return text
+
+
+def compute(doc: str | os.PathLike[str], wait: bool = True) -> str | None:
+    """Return the diff from a document's snapshot to its text, or None if it holds nothing to respond to.
+
+    It writes only to bring a stale snapshot up to date. A file that cannot be read raises `Problem`.
+    """
+    seen, text = Document(doc).compare(wait)
+    whole = unified_diff_from_contents(seen, text, None)
+    if not whole or classify_diff(whole).diff_type is DiffType.BOUNDARY_ARTIFACT:
+        return None
+    return unified_diff_from_contents(seen, text)
+
+
+def run(file: str | os.PathLike[str], wait: bool) -> int:
+    """Print what `compute` returns, and return an exit status."""
+    try:
+        diff = compute(file, wait)
+    except Problem as problem:
+        print(f"agentdoc: {visible(str(problem))}", file=sys.stderr)
+        return 1
+    print(diff or "No changes.\n", end="", file=sys.stdout if diff else sys.stderr)
+    return 0
+
+
 # == Events ============================================================================================================
 
 
@@ -5857,6 +6869,162 @@ def watch_context(event: Event) -> Reply | None:
     return reply
 
 
+# == Documents =========================================================================================================
+
+MAX_REPORTS = 6  # For one prompt. Any other changed document waits for the next.
+
+
+def is_document(path: str, event: Event) -> bool:
+    patterns = event.settings["documents.paths"] if inside(path, event.project) else ()
+    if not path.lower().endswith(MARKDOWN_ENDINGS) or not os.path.isfile(path) or is_secret_path(path, event.settings):
+        return False
+    if any(glob_matches(pattern, relative(path, event.project)) for pattern in patterns):
+        return True
+    try:
+        with open_regular(path) as file:
+            return opts_in(decode_saved(file.read(16 * 1024)))
+    except OSError:
+        return False
+
+
+def named_in_prompt(event: Event) -> Iterator[str]:
+    """Yield the markdown files that a prompt names. A name may hold spaces, so try each place where it could start."""
+    prompt = event.prompt.replace("\\ ", " ")
+    mentions = ".md" in prompt.lower() or ".markdown" in prompt.lower()
+    for found in list(re.finditer(r"(?i)\.(?:mdx?|markdown)\b", prompt))[:30] if mentions else ():
+        line = prompt[max(found.end() - 400, 0) : found.end()].rpartition("\n")[2]
+        names = [line[at:] for at in range(len(line)) if not at or line[at - 1] in " \t@\"'`([<*:,=“‘"][-12:]
+        names = [home() + name[1:] if name.startswith("~/") else name for name in names]
+        paths = (os.path.join(folder, name) for name in names for folder in (event.cwd, event.project))
+        yield from [resolve(path) for path in [next(filter(os.path.isfile, paths), "")] if path]
+
+
+def listed_in_settings(event: Event) -> Iterator[str]:
+    """Yield the files in the folders that `documents.paths` names. No tree is walked, so `**` is taken as no folder."""
+    for pattern in event.settings["documents.paths"][:50]:
+        shallow = (pattern + "*" * pattern.endswith("/")).replace("**/", "").replace("**", "*").translate(ACTIVE)
+        yield from map(resolve, files_matching(os.path.normpath(os.path.join(event.project, shallow)), 100) or ())
+
+
+def come_across(event: Event, paths: Iterable[str]) -> None:
+    """Follow documents that the person has not named. They may be a stranger's, so their text so far is no news."""
+    followed = Followed(event.project)
+    paths = [path for path in paths if path.lower().endswith(MARKDOWN_ENDINGS) and inside(path, event.project)]
+    known = object_at(read_state(followed.path), "documents") if paths else {}
+    for document in [Document(path) for path in paths if path not in known and is_document(path, event)]:
+        try:
+            if not os.path.exists(document.snapshot):
+                document.mark_seen(document.read())
+        except Problem:
+            continue
+        with followed:
+            followed.follow(document.path)
+
+
+def report_documents(event: Event) -> Reply | None:
+    """Tell the agent what the person has changed. No snapshot moves yet, so an interrupted turn is reported again."""
+    followed, turn = Followed(event.project), [event.session.id, field(event.payload, "prompt_id", "")]
+    named = [path for path in named_in_prompt(event) if is_document(path, event)]
+    come_across(event, (path for path in listed_in_settings(event) if path not in named))
+    if not named and not followed.paths():
+        return None
+    reports: list[tuple[Document, Report]] = []
+    troubles = []
+    with followed:
+        for document in map(Document, dict.fromkeys([*named, *followed.paths()])):
+            facts = followed.follow(document.path)
+            if not event.prompt:  # The client's own prompt must not finish off a turn that was interrupted.
+                if facts.get("turn", turn)[0] == turn[0] and facts.get("turn", turn) != turn:
+                    del facts["turn"]
+            elif len(reports) < MAX_REPORTS:
+                try:
+                    reports += [(document, report) for report in [news_in(document, facts)] if report]
+                except Problem as problem:
+                    troubles += [f"agentdoc: {visible(str(problem))}."] * (facts.get("trouble") != problem.code)
+                    facts["trouble"] = problem.code
+        texts = [fitted_report(event, *pair, (MAX_CONTEXT_CHARS - 600) // len(reports)) for pair in reports]
+        for document, report in reports:
+            write_private(document.baseline, encode(report.document))
+            followed.follow(document.path)["turn"] = turn
+    return Reply("\n\n".join([*texts, *troubles]), "\n".join(troubles))
+
+
+def news_in(document: Document, facts: Json) -> Report | None:
+    seen, text = document.seen(), document.read()
+    report = make_report(seen, text)
+    facts.pop("trouble", None)
+    if not report:
+        facts.pop("turn", None)
+        attempt(os.unlink, document.baseline)
+        if text != seen:  # Only comments or the like, which need not be looked through again.
+            document.mark_seen(text)
+    return report
+
+
+def fitted_report(event: Event, document: Document, report: Report, limit: int) -> str:
+    opening, body, close = report.parts(visible(relative(document.path, event.project)))
+    whole = f"{opening}\n{body}\n{close}"
+    limit //= 1 + (max(whole) > "\uffff")  # The client counts such a character as two.
+    if len(whole) <= limit:
+        return whole
+    write_private(document.report, encode(whole))
+    close = f"[Cut short. Read the whole report before you answer: {document.report}]\n{close}"
+    return f"{opening}\n{body[: max(limit - len(opening) - len(close) - 2, 0)]}\n{close}"[:limit]
+
+
+def own_edits(event: Event) -> Iterator[tuple[str, bytes, bytes]]:
+    """Yield each markdown file that this call surely changed, as it was before and as the call alone left it."""
+    changes = event.changes
+    if event.path and not event.settings.is_on("record"):
+        original = Content("file", encode(field(event.response, "originalFile", "")))
+        changes = [Change(event.path, original, read_file(event.path))]
+    for path, before, after, doubt in changes:
+        if doubt or not (path.lower().endswith(MARKDOWN_ENDINGS) and before.exact and after.kind == "file"):
+            continue
+        if event.tool != "Bash":  # The person may have saved between the edit and our copy of its result.
+            yield path, before.data, proposed(event.tool, event.arguments, before.data) or after.data
+        elif event.names(path) or any(words[0] == "git" for words in event.read_command().runs):
+            yield path, before.data, after.data
+        elif adds_answer(decode_saved(before.data), decode_saved(after.data)):
+            yield path, before.data, after.data  # Short of that, it may be the person typing while tests ran.
+
+
+def follow_agents_edits(event: Event) -> None:
+    """Move the snapshots by what the agent wrote, and start to follow the documents that it reads or writes."""
+    followed, edits = Followed(event.project), list(own_edits(event))
+    for path, before, after in edits:
+        if path in followed.paths():
+            with followed:
+                Document(path).take_in(decode_saved(before), decode_saved(after))
+    calls = objects_at(event.payload, "tool_calls") or [event.payload]
+    read = [named_file(object_at(call, "tool_input")) for call in calls if call.get("tool_name") == "Read"]
+    come_across(event, [*(path for path, _, _ in edits), *(resolve(name, event.cwd) for name in read)])
+
+
+def finish_documents(event: Event) -> Reply | None:
+    """At the end of a turn, make each baseline the snapshot, and tell the person of text that is still waiting."""
+    followed, waiting = Followed(event.project), []
+    if not followed.paths():
+        return None
+    with followed:
+        for document in map(Document, followed.paths()):
+            facts = followed.follow(document.path)
+            if facts.get("turn", [None])[0] == event.session.id:
+                attempt(os.replace, document.baseline, document.snapshot)
+                del facts["turn"]
+            try:
+                if make_report(document.seen(), document.read()) and "turn" not in facts:
+                    waiting.append(relative(document.path, event.project))
+            except Problem:  # The next prompt says what is wrong.
+                continue
+    names = ", ".join(waiting)
+    return (
+        Reply(message=f"agentdoc: the agent has not seen your latest text in {names}; send any prompt.")
+        if names
+        else None
+    )
+
+
 # == Dispatch ==========================================================================================================
 
 TWIN_SECONDS = 30.0
@@ -5895,6 +7063,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "UserPromptSubmit": [
         ("record", settle_calls),
         ("record", start_turn),
+        ("documents", report_documents),
     ],
     "PreToolUse": [
         ("record", begin_edit),
@@ -5909,6 +7078,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
         ("record", keep_store_small),
         ("notice", follow_own_changes),
         ("patch", note_acquaintance),
+        ("documents", follow_agents_edits),
         ("budget", check_command),
         ("context", watch_context),
     ],
@@ -5916,6 +7086,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
         ("record", end_command),
         ("record", settle_calls),
         ("notice", follow_own_changes),
+        ("documents", follow_agents_edits),
         ("budget", watch_for_walls),
         ("budget", check_command),
     ],
@@ -5924,6 +7095,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
         ("record", look_again),
         ("notice", count_step),
         ("patch", note_acquaintance),
+        ("documents", follow_agents_edits),
         ("patch", hint_at_failures),
         ("budget", watch_for_walls),
         ("context", watch_context),
@@ -5931,6 +7103,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "Stop": [
         ("record", settle_calls),
         ("notice", count_step),
+        ("documents", finish_documents),
     ],
     "SessionEnd": [("record", settle_calls)],
     "BridgeEditFailed": [("patch", repair_failed_edit)],
@@ -6724,6 +7897,77 @@ def command_apply(options: Namespace) -> int:
     return 0 if outcome["success"] else 1
 
 
+# == Commands: documents ===============================================================================================
+
+NEW_DOCUMENTS = {
+    "inline": "## User\n\n",
+    "template": "<!-- agent:exchange patch=append -->\n\n<!-- /agent:exchange -->\n\n"
+    "<!-- agent:queue -->\n<!-- /agent:queue -->\n\n<!-- agent:backlog -->\n<!-- /agent:backlog -->\n",
+}
+
+
+def command_diff(options: Namespace) -> int:
+    document = Document(options.file)
+    report = make_report(*document.compare(options.wait))
+    if options.json:
+        result: Json = {"path": document.path, "changed": bool(report), "diff": None, "changes": []}
+        if report:
+            changes = [change._asdict() for change in classify_prompt_bearing_changes(report.whole)]
+            result.update(report.kind._asdict(), diff=report.brief, changes=changes, **report.detected())
+            result.update({"annotated": annotate_diff(report.brief)} if options.annotate else {})
+        say_json(result)
+    elif not report:
+        say(f"No changes in {options.file}.", aside=True)
+    else:
+        say(annotate_diff(report.brief) or "" if options.annotate else "\n".join(report.parts(options.file)))
+    return 0
+
+
+def document_state(document: Document) -> str:
+    try:
+        return "changed" if make_report(document.seen(), document.read()) else "unchanged"
+    except Problem as problem:
+        return problem.code
+
+
+def start_document(document: Document, form: str) -> None:
+    if form not in NEW_DOCUMENTS:
+        raise Refusal(f"--format must be inline or template, not {form}", code="usage")
+    if os.path.lexists(document.path):
+        raise Refusal(f"{document.path} exists already", "`doc add` follows it as it is", "exists")
+    text = f"---\nagent_doc_session: {os.urandom(8).hex()}\nagent_doc_format: {form}\n---\n\n{NEW_DOCUMENTS[form]}"
+    write_changes([Change(document.path, ABSENT, Content("file", encode(text)))])
+    document.mark_seen(text)
+
+
+def command_doc(options: Namespace) -> int:
+    project = find_project(working_folder())
+    followed, action = Followed(project), options.action
+    if action == "list":
+        for path in followed.paths():
+            say(f"{document_state(Document(path)):10} {relative(path, project)}")
+        return 0
+    if action not in ("new", "add", "forget") or not options.file:
+        raise Refusal("give `list`, or `new`, `add` or `forget` and a file", "see --help", "usage")
+    document = Document(options.file)
+    if action == "forget" and document.path not in followed.paths():
+        raise Refusal(f"{options.file} is not followed in {project}", "`doc list` shows what is", "not-found")
+    if not document.path.lower().endswith(MARKDOWN_ENDINGS):
+        raise Refusal(f"{options.file} is not markdown", f"its name must end in one of {', '.join(MARKDOWN_ENDINGS)}")
+    if action != "forget":
+        start_document(document, options.format or "inline") if action == "new" else document.read()
+    with followed:
+        facts = followed.follow(document.path)
+        if action == "forget":  # Marked, so that the agent's reading it does not bring it back.
+            facts.clear()
+            facts["forgotten"] = True
+            for path in (document.snapshot, document.baseline, document.report):
+                attempt(os.unlink, path)
+    next_step = "Write in it, save, and send any prompt."
+    say(f"No longer following {options.file}." if action == "forget" else f"Following {options.file}. {next_step}")
+    return 0
+
+
 # == Installer: what is registered =====================================================================================
 
 MODULE_NAME = "agentdoc_hooks.py"
@@ -7206,6 +8450,17 @@ BUDGET = (
     ("--loc N", "with an action: how many lines to allow"),
     ("--why TEXT", "with an action: the reason"),
 )
+DIFF = (
+    ("FILE", "the document"),
+    ("--wait", "first wait, for up to 6 seconds, while the last line looks half typed"),
+    ("--annotate", "tag each line of the diff as unchanged, added, removed or edited"),
+    AS_JSON,
+)
+DOC = (
+    ("ACTION", "new, add, list or forget"),
+    ("[FILE]", "the document"),
+    ("--format FORM", "with new: inline, the default, or template"),
+)
 APPLY = (
     ("[FILE]", "the file to patch; without it, the files that the patch names"),
     ("--diff PATH", "read the patch from here, not from stdin"),
@@ -7228,6 +8483,8 @@ COMMANDS = {
     "undo": Command(command_undo, "Reverse the last change, a named one, or the last turn.", "--turn", UNDO),
     "apply": Command(command_apply, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", APPLY),
     "budget": Command(command_budget, "Measure the change, gate it, or give a verdict on it.", "--ci", BUDGET),
+    "diff": Command(command_diff, "Show what you changed in a document since the agent saw it.", "plan.md", DIFF),
+    "doc": Command(command_doc, "Start, follow, list or forget documents.", "new plan.md", DOC),
     "stats": Command(command_stats, "Count what was recorded, repaired and saved.", "--json", [AS_JSON]),
     "purge": Command(command_purge, "Delete all stored data.", "--yes", [("--yes", "do not ask")]),
 }
