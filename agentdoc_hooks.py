@@ -21,8 +21,9 @@ A section uses only those above it; `grep '^# == '` prints them with their line 
     The parts     Record: file tools | Record: turns and sessions | Notice | Patch: failed Edits | Budget |
                   Context fill | Documents
     Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: budget | Commands: apply
-                  | Commands: documents | Installer: what is registered | Installer: the bridge |
-                  Installer: the git hook | Installer: commands | Doctor | Command line
+                  | Commands: documents | Viewer: layout and keys | Viewer: the terminal |
+                  Installer: what is registered | Installer: the bridge | Installer: the git hook |
+                  Installer: commands | Doctor | Command line
 """
 
 from __future__ import annotations
@@ -347,7 +348,7 @@ def objects_at(source: Json, key: str) -> list[Json]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
-def remember(table: dict[str, T], key: str, value: T, most: int) -> None:
+def remember(table: dict[Any, T], key: object, value: T, most: int) -> None:
     """Make `key` the table's newest entry and forget the oldest beyond `most`, so that state stays small."""
     table.pop(key, None)
     table[key] = value
@@ -4745,6 +4746,7 @@ def make_report(snapshot: str, document: str) -> Report | None:
 # == Cards =============================================================================================================
 
 MAX_CARD_LINES = 500
+OUTSIDE_CHANGE = "something else changed this file between two of its recorded changes"
 
 
 class Entry(Record):
@@ -4761,6 +4763,7 @@ class Entry(Record):
     root: str  # The work tree that it was made from.
     detail: Json  # What our records add to diffier's; see docs/storage.md.
     place: tuple[BinaryIO, int] | None = None  # Where the whole record is.
+    since: Any = None  # For the net of several changes, the first of them.
 
     @property
     def name(self) -> str:
@@ -4839,6 +4842,7 @@ def card_json(card: Card) -> Json:
 if TYPE_CHECKING:
     Line = list[tuple[str, str]]  # Pieces of text, each with the name of its style.
 
+MAX_LINE_CHARS = 2000  # A minified file is one line of megabytes.
 ANSI_STYLES = {
     "title": "1",
     "dim": "2",
@@ -4850,6 +4854,12 @@ ANSI_STYLES = {
     "-": "31",
     "+word": "32;7",
     "-word": "31;7",
+    "selected": "1;36",
+    "bar": "7",
+    "alert": "1;33;7",
+    "green": "32;7",
+    "yellow": "33;7",
+    "red": "31;7",
 }
 
 
@@ -4884,12 +4894,13 @@ def fit(line: Line, width: int, wrap: bool) -> list[Line]:
         start = 0
         for at, character in enumerate(text):
             cells = 1 if character < "\x80" else cell_width(character)
-            if cells > room and (room < width or not wrap):
-                rows[-1].append((text[start:at], style))
-                if not wrap:
-                    return [[*rows[0], ("…", "dim")]]
+            if cells > room and not wrap:
+                return [[*rows[0], (text[:at], style), ("…", "dim")]]
+            if cells > room and room < width:
+                cut = text.rfind(" ", max(start, at - width // 6), at) + 1 or at  # Between words, if that is near.
+                rows[-1].append((text[start:cut], style))
                 rows.append([])
-                start, room = at, width
+                start, room = cut, width - line_width([(text[cut:at], "")])
             room -= cells
         rows[-1].append((text[start:], style))
     return rows
@@ -4918,7 +4929,11 @@ def card_header(card: Card, layout: Layout) -> Line:
         (time.strftime(clock, time.localtime(entry.ts // 1000)) if entry.ts else "", "dim"),
         (entry.id, "dim"),
     ]
-    return [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
+    line = [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
+    excess, at = line_width(line) - layout.width, 1 + layout.tags
+    if layout.width and excess > 0 and len(name := line[at][0]) > 18:  # The start of a long path matters least.
+        line[at] = " …" + name[-max(len(name) - excess - 2, 16) :], "title"
+    return line
 
 
 def card_lines(card: Card, layout: Layout) -> list[Line]:
@@ -4926,14 +4941,16 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
     lines = fit(card_header(card, layout), layout.width, wrap=False)
     command = field(card.entry.detail, "command", "")
     for text, style in [(f"$ {command}", "dim")] * bool(command) + [(note, "note") for note in card.notes]:
-        lines += [[("  ", ""), *row] for row in fit([(visible(text), style)], layout.width - 2, layout.wrap)]
+        rows = fit([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
+        lines += [[("  ", ""), *row] for row in rows]
+    rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
     last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
-    digits, room = len(str(max(last.old, last.new) + 1)), MAX_CARD_LINES
+    digits, room = max(len(str(max(last.old, last.new) + 1)), 3), MAX_CARD_LINES
     for number, hunk in enumerate(card.hunks):
         if room > 0:
             if number or not layout.numbers:
                 lines.append([("⋮".rjust(digits), "dim")] if layout.numbers else [(hunk_header(hunk), "hunk")])
-            lines += (split_rows if layout.split else unified_rows)(hunk[:room], layout, digits)
+            lines += rows_of(hunk[:room], layout, digits)
         room -= len(hunk)
     if room < 0:
         lines.append([(f"… {counted(-room, 'more line')}", "note")])
@@ -4947,7 +4964,9 @@ def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], li
 
     def styled(row: Row) -> Line:
         text = row.text.removesuffix("\n")
-        return [(visible(text if with_cr else text.removesuffix("\r")), row.tag.strip())]
+        text = text if with_cr else text.removesuffix("\r")
+        more = f"… {len(text) - MAX_LINE_CHARS:,} more characters" * (len(text) > MAX_LINE_CHARS)
+        return [(visible(text[:MAX_LINE_CHARS]) + more, row.tag.strip())]
 
     left, right = [styled(row) for row in old], [styled(row) for row in new]
     for number, (a, b) in enumerate(zip(left, right)):
@@ -5296,7 +5315,7 @@ class History:
         self.files[:0] = [(file, 0) for file in fresh]
         for number in reversed(range(min(len(fresh) + 1, len(self.files)))):
             file, offset = self.files[number]
-            offset = offset if offset <= os.fstat(file.fileno()).st_size else 0
+            offset = offset if offset <= file.seek(0, os.SEEK_END) else 0  # It has been emptied.
             while file.seek(offset) >= 0 and (line := file.readline()).endswith(b"\n"):
                 record = parse_object(line)
                 if record and self.belongs(record):
@@ -5360,6 +5379,23 @@ class History:
             return content._replace(mode=field(entry.detail, side + "_mode", 0))
         return content
 
+    def net(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Of changes given oldest first, make one for each file, from its first "before" to its last "after"."""
+        by_path: dict[str, list[Entry]] = {}
+        for entry in entries:
+            by_path.setdefault(entry.path, []).extend([entry] * ("summary" not in entry.detail))
+        found = []
+        for group in filter(None, by_path.values()):
+            first, last = group[0], group[-1]
+            before = self.stored(first, "before")
+            if not (before and before.exact and before == self.stored(last, "after")):
+                gaps = [OUTSIDE_CHANGE] * any(OUTSIDE_CHANGE in str(entry.detail.get("notes")) for entry in group[1:])
+                detail = {key: value for key, value in last.detail.items() if key.startswith("after")}
+                detail.update(notes=gaps, uncertain=next((entry.doubt for entry in group if entry.doubt), ""))
+                tool = counted(len(group), "change")
+                found.append(last._replace(tool=tool, agent="", detail=detail, place=None, since=first))
+        return found
+
     def card(self, entry: Entry) -> Card:
         """Build a change's card from the best that is left of each side, and say where that is not a snapshot."""
         detail = entry.detail
@@ -5370,7 +5406,7 @@ class History:
         record = self.record_of(entry)
         response, edits = object_at(record, "tool_response"), replacements(object_at(record, "tool_input"))
         notes += ["you changed this edit before accepting it"] * (response.get("userModified") is True)
-        before, after = self.stored(entry, "before") or UNREADABLE, self.stored(entry, "after")
+        before, after = self.stored(entry.since or entry, "before") or UNREADABLE, self.stored(entry, "after")
         if before.kind in ("error", "toolarge") and isinstance(response.get("originalFile"), str):
             before = Content("file", encode(response["originalFile"]))
         if not after:
@@ -5472,7 +5508,7 @@ class Session(State):
         call, files = field(payload, "tool_use_id", ""), self.table("files")
         notes = list(detail.get("notes", ()))
         if before.exact and files.get(path) and files[path] != fingerprint(before):
-            notes.append("something else changed this file since its last recorded change")
+            notes.append(OUTSIDE_CHANGE)
         remember(files, path, fingerprint(after), MAX_REMEMBERED)
         if detail.get("root") in detail.get("feeds", ()) and path not in self.table("firsts"):
             remember(self.table("firsts"), path, call, MAX_REMEMBERED)  # Outside git, a budget counts from here.
@@ -7248,6 +7284,9 @@ def working_folder() -> str:
 # == Commands: history =================================================================================================
 
 
+MAX_PLAIN_CARDS = 500  # More than anyone scrolls through, and it keeps a plain `log` quick on a full spool.
+
+
 def open_history(options: Namespace) -> History:
     if options.spool and not os.path.isfile(options.spool) and options.command == "log":
         raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
@@ -7260,7 +7299,7 @@ def wanted(entry: Entry, options: Namespace) -> bool:
     return (
         (entry.session.startswith(session) or entry.session.endswith(session))
         and agent in ("", entry.agent.lower() or "main", entry.agent_id.lower())
-        and ("group" not in entry.detail or bool(options.path))  # A summary card stands for these.
+        and ("group" not in entry.detail or bool(options.path or options.net))  # A summary card stands for these.
         and (not options.path or inside(entry.path, options.path) or inside(resolve(entry.path), options.path))
     )
 
@@ -7280,15 +7319,27 @@ def printed_layout(history: History, entries: Sequence[Entry], options: Namespac
     return Layout(width, split=options.side_by_side, numbers=options.side_by_side, tags=tags, root=history.root)
 
 
-def command_log(options: Namespace) -> int:
-    history = open_history(options)
+def print_replay(history: History, options: Namespace) -> list[Entry]:
+    """Print the recorded changes that the options ask for, oldest first, and return them."""
+    from itertools import islice
+
     everything = options.all or bool(options.session)
-    entries = [entry for entry in history.entries(everything) if wanted(entry, options)][::-1]
+    found = (entry for entry in history.entries(everything) if wanted(entry, options))
+    is_plain = not (everything or options.json or options.stat or options.net)
+    entries = list(islice(found, MAX_PLAIN_CARDS if is_plain else None))[::-1]
+    if next(found, None):
+        say(f"Showing the last {MAX_PLAIN_CARDS} changes; --all shows the earlier ones too.", aside=True)
+    entries = history.net(entries) if options.net else entries
     layout = printed_layout(history, entries, options)
     for entry in entries:
         print_card(history.card(entry), layout, options)
-    if not entries and not options.json:
-        hint = "" if everything else " in the current session; --all shows earlier ones"
+    return entries
+
+
+def command_log(options: Namespace) -> int:
+    history = open_history(options)
+    if not print_replay(history, options) and not options.json:
+        hint = "" if options.all or options.session else " in the current session; --all shows earlier ones"
         say(f"No changes are recorded for {history.root}{hint}.", aside=True)
     return 0
 
@@ -7968,6 +8019,379 @@ def command_doc(options: Namespace) -> int:
     return 0
 
 
+# == Viewer: layout and keys ===========================================================================================
+
+MIN_SPLIT_WIDTH = 100
+OLDER_AT_A_TIME = 200
+KEY_HELP = (
+    ("j k  ↓ ↑", "one line; going up pauses, and reaching the end follows again"),
+    ("Ctrl-d Ctrl-u", "half a page"),
+    ("PgDn PgUp", "a page"),
+    ("g G", "the top; the end, and follow"),
+    ("p", "pause, or follow"),
+    ("n N", "the next card, the previous card"),
+    ("Enter z", "fold this card, fold all"),
+    ("v", f"two columns, from {MIN_SPLIT_WIDTH} wide, or one"),
+    ("w", "wrap long lines, or cut them"),
+    ("Tab", "all sessions, then each in turn"),
+    ("d", "the net diff of each file, or each change"),
+    ("u", "undo this card, after asking"),
+    ("q Esc Ctrl-c", "quit"),
+)
+
+
+class Viewer:
+    """What `watch` shows and how keys change it. It does no I/O: cards and older entries come from its arguments.
+
+    A position is a card's index and a line within it, so only the cards on the screen are ever diffed.
+    """
+
+    def __init__(self, history: History, older: Iterator[Entry], split: bool = True, net: bool = False) -> None:
+        self.history, self.older = history, older
+        self.entries: list[Entry] = []  # Oldest first.
+        self.shown: list[Entry] = []  # Those of them in the current view.
+        self.sessions: list[str] = []
+        self.laid_out: dict[tuple[object, ...], list[Line]] = {}
+        self.width, self.height = 80, 24
+        self.top, self.selected = (0, 0), 0
+        self.following, self.split, self.wrap, self.net = True, split, True, net
+        self.fold_all, self.toggled = False, set[str]()
+        self.session: str | None = None
+        self.helping, self.message = False, ""
+        self.confirming: Entry | None = None
+        self.budget: Line = []
+        self.load_older(None if net else OLDER_AT_A_TIME)
+
+    def load_older(self, count: int | None) -> None:
+        from itertools import islice
+
+        self.entries[:0] = reversed(list(islice(self.older, count)))
+        self.refresh()
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        self.entries += entries
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Work out which cards are in view, keeping the top and the selection on the same ones where possible."""
+        anchors = [self.shown[at].id if self.shown else "" for at in (self.top[0], self.selected)]
+        self.sessions = list(dict.fromkeys(entry.session for entry in self.entries))
+        chosen = [entry for entry in self.entries if self.session in (None, entry.session)]
+        self.shown = (
+            self.history.net(chosen) if self.net else [entry for entry in chosen if "group" not in entry.detail]
+        )
+        places = {entry.id: at for at, entry in enumerate(self.shown)}
+        self.top = (places[anchors[0]], self.top[1]) if anchors[0] in places else (0, 0)
+        self.selected = places.get(anchors[1], self.top[0])
+
+    @property
+    def page(self) -> int:
+        return max(self.height - 1, 1)
+
+    @property
+    def layout(self) -> Layout:
+        split = self.split and self.width >= MIN_SPLIT_WIDTH
+        return Layout(self.width, split, self.wrap, numbers=True, tags=len(self.sessions) > 1, root=self.history.root)
+
+    def heading(self, at: int) -> list[Line]:
+        """Return the line that names a card's prompt, if it is the first card of its turn."""
+        entry, previous = self.shown[at], self.shown[at - 1]
+        prompt = field(entry.detail, "prompt", "")
+        same = at and (entry.session, entry.detail.get("turn")) == (previous.session, previous.detail.get("turn"))
+        return fit([(f"❯ {visible(prompt)}", "prompt")], self.width, wrap=False) if prompt and not same else []
+
+    def lines(self, at: int) -> list[Line]:
+        entry = self.shown[at]
+        key = (entry.id, entry.tool, self.layout)
+        lines = self.laid_out.get(key) or card_lines(self.history.card(entry), self.layout)
+        remember(self.laid_out, key, lines, 100)
+        rule = " " + "─" * (self.width - line_width(lines[0]) - 1)
+        header = [*lines[0], (rule if len(rule) > 2 else "", "dim")]
+        if at == self.selected:
+            header = [("▶", "selected"), *((text, "selected" if s == "title" else s) for text, s in header[1:])]
+        is_folded = self.fold_all != (entry.id in self.toggled)
+        return [*self.heading(at), header, *([] if is_folded else [*lines[1:], []])]
+
+    def moved(self, position: tuple[int, int], lines: int) -> tuple[int, int]:
+        at, offset = position[0], position[1] + lines
+        while offset < 0 < at:
+            at -= 1
+            offset += len(self.lines(at))
+        while at < len(self.shown) - 1 and offset >= len(self.lines(at)):
+            at, offset = at + 1, offset - len(self.lines(at))
+        return at, max(offset, 0)
+
+    def bottom(self) -> tuple[int, int]:
+        last = len(self.shown) - 1
+        return self.moved((last, len(self.lines(last))), -self.page)
+
+    def scroll(self, lines: int) -> None:
+        self.top = self.moved(self.top, lines)
+        self.following = lines > 0 and self.top >= self.bottom()
+        self.selected = self.top[0]
+
+    def select(self, at: int) -> None:
+        self.selected = max(min(at, len(self.shown) - 1), 0)
+        self.top, self.following = (self.selected, 0), False
+
+    def screen(self, width: int, height: int) -> list[Line]:
+        """Return exactly `height` lines, none wider than `width`."""
+        self.width, self.height = max(width, 1), height
+        rows: list[Line] = [[], [("  Waiting for the agent to change something. Press ? for the keys.", "dim")]]
+        if self.helping:
+            rows = [[], *([(f"  {keys:15}", "title"), (meaning, "")] for keys, meaning in KEY_HELP)]
+        elif self.shown:
+            self.selected = len(self.shown) - 1 if self.following else self.selected
+            self.top = self.bottom() if self.following else min(self.moved(self.top, 0), self.bottom())
+            at, offset = self.top
+            rows = self.lines(at)[offset:]
+            if offset > len(self.heading(at)) and self.page > 2 and len(rows) > 1:  # Keep its header in sight.
+                rows[0] = self.lines(at)[len(self.heading(at))]
+            while len(rows) < self.page and (at := at + 1) < len(self.shown):
+                rows += self.lines(at)
+        status = self.status()
+        rows = [*rows, *[[]] * height][: max(height - len(status), 0)] + status
+        rows = [[(text.replace("\t", " "), style) for text, style in row] for row in rows[:height]]
+        return [fit(row, self.width, wrap=False)[0] for row in rows]
+
+    def status(self) -> list[Line]:
+        """Return the bar at the bottom, or the question or message that has taken its place."""
+        if self.confirming or self.message:
+            asking = self.confirming and f"Undo the change to {self.confirming.name}? [y/N]"
+            rows = fit([(f" {visible(asking or self.message)}", "alert")], self.width, wrap=True)
+            return [[*row, (" " * (self.width - line_width(row)), "alert")] for row in rows]
+        facts = [
+            "following" if self.following else "PAUSED",
+            f"{self.selected + 1}/{len(self.shown)}" if self.shown else "no cards",
+            "net" * self.net,
+            "" if self.session is None else f"session {self.session[-6:]}",
+            "? keys",
+            os.path.basename(self.history.root),
+            "split" if self.layout.split else "unified",
+        ]
+        room = self.width - line_width(self.budget)
+        for kept in range(len(facts), 0, -1):  # A narrow window does without the last few.
+            left = [(f" {visible(' │ '.join(filter(None, facts[:kept])))} ", "bar")]
+            if line_width(left) <= room:
+                break
+        return [[*left, (" " * (room - line_width(left)), "bar"), *self.budget]]
+
+    def press(self, key: str) -> str | Entry | None:
+        """Act on a key. Return "quit", an entry to undo, or None."""
+        confirming, helping = self.confirming, self.helping
+        self.confirming, self.helping, self.message = None, False, ""
+        if confirming or helping:
+            return confirming if key in ("y", "Y") else "quit" if helping and key == "q" else None
+        if key in ("q", "Esc"):
+            return "quit"
+        self.helping = key == "?"
+        self.following ^= key == "p"
+        self.split ^= key == "v"
+        self.wrap ^= key == "w"
+        if key == "v" and self.width < MIN_SPLIT_WIDTH:
+            self.message = f"Two columns need a window {MIN_SPLIT_WIDTH} wide."
+        if key in ("d", "Tab"):
+            self.change_view(key)
+        elif self.shown:
+            self.move(key)
+        return None
+
+    def change_view(self, key: str) -> None:
+        self.net ^= key == "d"
+        self.following = True
+        self.load_older(None)
+        if key == "Tab":
+            choices = [None, *self.sessions]
+            self.session = choices[(choices.index(self.session) + 1) % len(choices)]
+            self.refresh()
+
+    def move(self, key: str) -> None:
+        half = max(self.page // 2, 1)
+        steps = {"j": 1, "Down": 1, "Ctrl-d": half, "PgDn": self.page, " ": self.page}
+        steps.update({"k": -1, "Up": -1, "Ctrl-u": -half, "PgUp": -self.page})
+        if key in ("g", "Home") or self.top[0] < self.page:
+            self.load_older(None if key in ("g", "Home") else OLDER_AT_A_TIME)
+        if key in steps:
+            self.scroll(steps[key])
+        elif key in ("n", "N", "g", "Home"):
+            self.select({"n": self.selected + 1, "N": self.selected - 1}.get(key, 0))
+        elif key in ("G", "End"):
+            self.following = True
+        elif key == "Enter":
+            self.toggled ^= {self.shown[self.selected].id}
+            self.top = min(self.top, (self.selected, 0))
+        elif key == "z":
+            self.fold_all, self.toggled, self.top = not self.fold_all, set(), (self.selected, 0)
+        elif key == "u" and self.net:
+            self.message = "Press d to go back to single changes, which can be undone."
+        elif key == "u":
+            self.confirming = self.shown[self.selected]
+
+
+# == Viewer: the terminal ==============================================================================================
+
+POLL_SECONDS = 0.1
+GAUGE_SECONDS = 60.0  # With no new card, the budget is measured this seldom.
+CONTROL_KEYS = {4: "Ctrl-d", 21: "Ctrl-u", 9: "Tab", 10: "Enter", 13: "Enter", 27: "Esc"}
+CURSES_KEYS = {
+    "DOWN": "Down",
+    "UP": "Up",
+    "NPAGE": "PgDn",
+    "PPAGE": "PgUp",
+    "HOME": "Home",
+    "END": "End",
+    "ENTER": "Enter",
+}
+
+
+class Gauge:
+    """The budget's figures for the status bar, measured on a thread so that git never holds up the screen."""
+
+    def __init__(self) -> None:
+        self.line: Line = []
+        self.thread: Any = None
+        self.due = 0.0
+
+    def tick(self) -> None:
+        import threading
+
+        if time.monotonic() >= self.due and not (self.thread and self.thread.is_alive()):
+            self.due = time.monotonic() + GAUGE_SECONDS
+            self.thread = threading.Thread(target=self.measure, daemon=True)
+            self.thread.start()
+
+    def measure(self) -> None:
+        try:
+            settings = load_settings(find_project(working_folder()))
+            if settings.is_on("budget"):
+                tally = budget_here(working_folder(), settings).measure()
+                (files, loc), most = tally.size, tally.limits.green if tally.tier == "green" else tally.limits.yellow
+                self.line = [(f" {tally.tier} {files}/{most.files} files {loc}/{most.loc} lines ", tally.tier)]
+        except (Problem, OSError):
+            self.line = [(" budget unknown ", "bar")]
+
+
+def curses_attributes(curses: Any) -> dict[str, int]:
+    """Translate the ANSI styles. A terminal without colour still has bold, dim and reverse."""
+    coloured = curses.has_colors() and not os.environ.get("NO_COLOR")
+    codes = {"1": curses.A_BOLD, "2": curses.A_DIM, "7": curses.A_REVERSE}
+    try:
+        curses.curs_set(0)
+        for colour in range(1, 7) if coloured else ():
+            curses.use_default_colors()
+            curses.init_pair(colour, colour, -1)
+            codes[f"3{colour}"] = curses.color_pair(colour)
+    except curses.error:  # It cannot do one of those; what it can do will serve.
+        pass
+    return {style: sum(codes.get(code, 0) for code in ansi.split(";")) for style, ansi in ANSI_STYLES.items()}
+
+
+def draw(curses: Any, window: Any, lines: Sequence[Line], attributes: dict[str, int]) -> None:
+    window.erase()
+    for y, line in enumerate(lines):
+        try:
+            window.move(y, 0)
+            for text, style in line:
+                window.addstr(text, attributes.get(style, 0))
+        except curses.error:  # The last cell of the screen, or a window that has just shrunk.
+            continue
+    window.refresh()
+
+
+def undo_from_viewer(entry: Entry, options: Namespace) -> str:
+    if options.spool or options.snapshots:
+        return "A change in another store cannot be undone."
+    try:
+        history = History(working_folder())
+        entries = to_undo(history, entry.id, whole_turn=False)
+        carry_out_undo(history, entries, *plan_undo(history, entries))
+    except (Problem, OSError) as problem:
+        return str(problem)
+    return f"Restored {entry.name}."
+
+
+def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -> None:
+    def is_wanted(entry: Entry) -> bool:  # The viewer folds a summary's parts itself.
+        return wanted(entry._replace(detail={}), options)
+
+    older = filter(is_wanted, history.entries(options.all or bool(options.session)))
+    viewer, gauge = Viewer(history, older, not options.unified, options.net), Gauge()
+    attributes = curses_attributes(curses)
+    keys = {**CONTROL_KEYS, **{getattr(curses, f"KEY_{name}"): key for name, key in CURSES_KEYS.items()}}
+    window.timeout(int(POLL_SECONDS * 1000))
+    changed = True
+    try:
+        while True:
+            if changed or viewer.budget != gauge.line:
+                viewer.budget = gauge.line
+                draw(curses, window, viewer.screen(*window.getmaxyx()[::-1]), attributes)
+            gauge.tick()
+            code = window.getch()
+            columns, rows = os.get_terminal_size(1)
+            if rows and curses.is_term_resized(rows, columns):  # curses misses a resize that comes as it starts.
+                curses.resizeterm(rows, columns)
+            is_key = code not in (-1, curses.KEY_RESIZE)
+            action = viewer.press(keys.get(code) or chr(code)) if is_key else None
+            if action == "quit":
+                return
+            if isinstance(action, Entry):
+                viewer.message = undo_from_viewer(action, options)
+            if news := list(filter(is_wanted, history.news())):
+                viewer.add(news)
+                gauge.due = 0
+            changed = code != -1 or bool(news)
+    finally:
+        if gauge.thread:
+            gauge.thread.join(1)  # Let it clear up after itself.
+
+
+def full_screen() -> Any:
+    """Return the `curses` module, made ready, or None where cards can only be streamed."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        return None
+    try:
+        import curses
+        import locale
+    except ImportError:
+        return None
+    for name in ("", "C.UTF-8", "en_US.UTF-8"):
+        try:
+            locale.setlocale(locale.LC_CTYPE, name)
+            if locale.nl_langinfo(locale.CODESET) == "UTF-8":
+                break
+        except locale.Error:
+            continue
+    os.environ.setdefault("ESCDELAY", "25")
+    try:
+        curses.setupterm()
+    except curses.error:
+        return None
+    return curses if curses.tigetstr("cup") else None
+
+
+def stream_cards(history: History, options: Namespace) -> NoReturn:
+    by_session = {entry.session: entry for entry in print_replay(history, options)}
+    while True:
+        sys.stdout.flush()
+        time.sleep(POLL_SECONDS)
+        for entry in (entry for entry in history.news() if wanted(entry, options)):
+            by_session[entry.session] = entry
+            print_card(history.card(entry), printed_layout(history, list(by_session.values()), options), options)
+
+
+def command_watch(options: Namespace) -> int:
+    import signal
+
+    history = open_history(options)
+    curses = None if options.json or options.stat else full_screen()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the terminal is restored then, too.
+    try:
+        curses.wrapper(run_viewer, curses, history, options) if curses else stream_cards(history, options)
+    except KeyboardInterrupt:
+        pass
+    return 0
+
+
 # == Installer: what is registered =====================================================================================
 
 MODULE_NAME = "agentdoc_hooks.py"
@@ -8420,6 +8844,7 @@ FILTERS = (
     ("--agent A", "only this type or id of agent; `main` is the main one"),
     ("--json", "one JSON object a line"),
     ("--stat", "one line a change, without the diff"),
+    ("--net", "one diff for each file, from before its first change to after its last"),
     ("--side-by-side", "old and new in two columns"),
     ("--spool FILE", "read this spool instead, such as diffier's events.jsonl"),
     ("--snapshots DIR", "read this snapshot folder instead"),
@@ -8480,6 +8905,7 @@ COMMANDS = {
     "uninstall": Command(command_uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", SITE),
     "doctor": Command(command_doctor, "Check that everything works.", "--json", [AS_JSON]),
     "log": Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", FILTERS),
+    "watch": Command(command_watch, "Show the changes live.", "--unified", (*FILTERS, ("--unified", "one column"))),
     "undo": Command(command_undo, "Reverse the last change, a named one, or the last turn.", "--turn", UNDO),
     "apply": Command(command_apply, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", APPLY),
     "budget": Command(command_budget, "Measure the change, gate it, or give a verdict on it.", "--ci", BUDGET),

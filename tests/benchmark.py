@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import corpus
 from sandbox import PYTHON, Sandbox
+from terminal import Terminal
 
 import agentdoc_hooks as hooks
 
@@ -155,6 +156,132 @@ def patch_speed(_):
             times.append(best(functools.partial(hooks.apply_diff, text, diff)))
         figure = f"{times[0] * 1000:5.0f} ms in 20,000 lines, {times[1] / times[0]:.1f} × that in 200,000"
         row(f"{'fuzzy' if tag == ' ' else 'failing'} hunk, {shape}", figure)
+
+
+def repository(bench, count):
+    """A branch with a few changes, as in the middle of a task, and every part on."""
+    files = {f"src/{n // 100}/{n}.py": f"value = {n}\n" for n in range(count)}
+    bench.commit({**files, "a.txt": TEXT_20_KB, ".ravenclaude/diff-budget.yaml": "defaults:\n  loc: 400\n"})
+    bench.git("checkout", "-qb", "work")
+    bench.commit({"src/0/0.py": "changed\n"})
+    bench.write("untracked.py", "new\n")
+    time.sleep(1)  # Git looks harder at files that are as young as its index.
+    bench.git("status")
+    usage = {"type": "assistant", "message": {"usage": {"input_tokens": 1000}, "content": "x" * 2000}}
+    bench.write(bench.root / "chat.jsonl", (json.dumps(usage) + "\n") * 100)
+    bench.run("doc", "new", "docs/chat.md")
+
+
+def tool_steps(bench, rounds=ROUNDS):
+    bench.measure("Edit", bench.edit_step, rounds)
+    bench.measure("Bash that reads", lambda _: bench.tool_bash("grep -n x a.txt | head -5").batch(), rounds)
+    bench.measure("Bash, no change", lambda _: bench.tool_bash("make -v").batch(), rounds)
+    bench.measure("Bash that writes", lambda n: bench.tool_bash(f"sed -i 1s/^/{n}/ a.txt").batch(), rounds)
+
+
+@group
+def events_in_1000_files(bench):
+    repository(bench, 1000)
+    bench.measure("Turn", lambda _: (bench.send("SessionStart"), bench.prompt("Now fix it."), bench.send("Stop")))
+    tool_steps(bench)
+
+
+@group
+def events_in_50000_files(bench):
+    repository(bench, 50_000)
+    tool_steps(bench, rounds=5)
+
+
+def fill_spool(bench, megabytes, boundary_every):
+    """Repeat a real Edit's records under new ids, in both generations of the spool."""
+    bench.write("a.txt", TEXT_20_KB)
+    call = bench.tool_edit("a.txt", "line 00300", "LINE 00300")
+    start, *_, pre, post = bench.spool.read_bytes().splitlines(True)
+    copies, numbers = bench.cache / bench.session, itertools.count()
+    for path in (bench.spool.with_suffix(".jsonl.1"), bench.spool):
+        with path.open("wb") as spool:
+            while spool.tell() < megabytes * 2**19 - 5000:
+                number = next(numbers)
+                edit = (pre + post).replace(call.id.encode(), b"call%d" % number)
+                spool.write(start * (number % boundary_every == 0) + edit)
+    for late, suffix in itertools.product(range(number - 600, number + 1), ("", ".after")):
+        os.link(copies / f"{call.id}{suffix}", copies / f"call{late}{suffix}")
+
+
+@group
+def flat_cost(bench):
+    """The same step after a tenfold growth of everything that a long day makes grow."""
+    bench.write("a.txt", TEXT_20_KB)
+    line = json.dumps({"type": "assistant", "message": {"usage": {"input_tokens": 1000}, "content": "x" * 1000}})
+    for scale in (1, 10):
+        bench.write(bench.root / "chat.jsonl", (line + "\n") * 10_000 * scale)
+        bench.spool.write_bytes(bench.spool.read_bytes().partition(b"\n")[0].ljust(999) + b"\n")
+        bench.spool.write_bytes(bench.spool.read_bytes() * 4000 * scale)
+        for number in range(2000 * scale):
+            bench.write(bench.cache / f"old-{number // 200}" / str(number), "copy")
+        steps = [bench.payload(name, "Write") for name in ("PreToolUse", "PostToolUse")]
+        bench.run("hook", stdin=json.dumps(steps), prelude=LONG_SESSION % (100 * scale))
+        bench.write("a.txt", TEXT_20_KB)
+        print(f"  {10 * scale} MB transcript, {4 * scale} MB spool, {2000 * scale:,} snapshots, {100 * scale} edits")
+        bench.measure("  Edit", bench.edit_step)
+        bench.measure("  Start", lambda _: bench.send("SessionStart"))
+
+
+LONG_SESSION = """
+steps = json.load(sys.stdin)
+for number in range(%d):
+    for step in steps:
+        path = os.path.abspath(f"f{number}")
+        step.update(tool_use_id=os.urandom(8).hex() if step is steps[0] else steps[0]["tool_use_id"])
+        step["tool_input"] = {"file_path": path, "content": "x"}
+        hooks.read_payload = lambda: json.dumps(step).encode()
+        hooks.handle_event("")
+        open(path, "w").write("x")
+os._exit(0)
+"""
+
+
+@group
+def full_spool(bench):
+    module = [PYTHON, str(bench.claude / "hooks/agentdoc_hooks.py")]
+    for title, boundary_every in (("sessions of 200 edits", 200), ("one session", 10**9)):
+        fill_spool(bench, 100, boundary_every)
+        took = best(lambda: bench.spawn([*module, "log"]))
+        row(f"100 MB, {title}: log", f"{took:5.2f} s, {bench.peak_megabytes([*module, 'log']):.0f} MB")
+        start = time.perf_counter()
+        with Terminal(bench, [*module, "watch"]) as terminal:
+            terminal.wait_for("following")
+            row(
+                f"100 MB, {title}: watch's first screen",
+                f"{time.perf_counter() - start:5.2f} s, {terminal.peak():.0f} MB",
+            )
+            time.sleep(1)
+            busy = terminal.cpu_seconds()
+            time.sleep(3)
+            row("  idle", f"{(terminal.cpu_seconds() - busy) / 3:6.1%} of a core")
+            waits = []
+            for number in range(7):
+                bench.tool_write(f"new{next(bench.numbers)}", f"{chr(97 + number) * 9}\n")
+                terminal.wait_for(chr(97 + number) * 9)
+                waits.append(time.time() - bench.spool.stat().st_mtime)
+            row("  from a record to its card, at worst", f"{max(waits) * 1000:5.0f} ms")
+        bench.run("purge")
+        bench.send("SessionStart")
+
+
+@group
+def long_document(_):
+    times = []
+    for size in (20_000, 200_000):
+        old = "".join(
+            f"Line {n} of the text. <!-- note -->\n" if n % 20 == 0 else f"Line {n} of the text.\n" for n in range(size)
+        )
+        new = old.replace("00 of", "00, edited, of") + "And why?\n"
+        times.append(best(lambda old=old, new=new: hooks.make_report(old, new).parts("chat.md")))
+    row(
+        "a report on 20,000 lines, one in 100 edited",
+        f"{times[0]:5.2f} s, {times[1] / times[0]:.1f} × that for 200,000",
+    )
 
 
 def main(words):
