@@ -5447,14 +5447,14 @@ class State:
 
     def __enter__(self: StateType) -> StateType:
         self.lock.__enter__()  # Out of patience, go on regardless: a lost update beats a held-up tool call.
-        self.data = read_state(self.path)
-        self.saved = json.dumps(self.data)
+        self.saved = read_file(self.path, MAX_PAYLOAD_BYTES).data
+        self.data = parse_object(self.saved) or {"format": FORMAT}
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            if json.dumps(self.data) != self.saved:
-                write_state(self.path, self.data)
+            if (data := json.dumps(self.data).encode()) != self.saved:
+                write_private(self.path, data)
         finally:
             self.lock.__exit__()
 
@@ -5511,7 +5511,9 @@ class Session(State):
             notes.append(OUTSIDE_CHANGE)
         remember(files, path, fingerprint(after), MAX_REMEMBERED)
         if detail.get("root") in detail.get("feeds", ()) and path not in self.table("firsts"):
-            remember(self.table("firsts"), path, call, MAX_REMEMBERED)  # Outside git, a budget counts from here.
+            remember(
+                self.table("firsts"), path, {"call": call}, MAX_REMEMBERED
+            )  # Outside git, a budget counts from here.
         if self.id and call:
             snapshot = snapshot_path(self.id, call)
             before = before if before_is_stored else self.store(snapshot, before)
@@ -5897,17 +5899,13 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
     return base, {**dict.fromkeys(untracked[MAX_UNTRACKED_FILES:], 0), **line_counts(numstat)}
 
 
-def count_recorded(firsts: dict[str, Content], root: str, proposals: Sequence[Change]) -> dict[str, int]:
-    """Count without git: from what each file held before its first recorded change to what it holds now."""
-    planned = {change.path: change for change in proposals}
-    counts = {}
-    for path, before in {**{path: change.before for path, change in planned.items()}, **firsts}.items():
-        after = planned[path].after if path in planned else read_file(path, follow=False)
-        if before[:2] != after[:2] or not before.exact:
-            old, new = (as_text(side.data) if side.exact else None for side in (before, after))
-            spans = line_diff(split_lines(old), split_lines(new)) if old is not None and new is not None else []
-            counts[relative(path, root)] = sum(b - a + d - c for a, b, c, d in spans)
-    return counts
+def lines_changed(before: Content, after: Content) -> int | None:
+    """Count as git would, or return None if there is no change. What is not text has no lines."""
+    if before.exact and before[:2] == after[:2]:
+        return None
+    old, new = (as_text(side.data) if side.exact else None for side in (before, after))
+    spans = line_diff(split_lines(old), split_lines(new)) if old is not None and new is not None else []
+    return sum(end - start + new_end - new_start for start, end, new_start, new_end in spans)
 
 
 def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str) -> set[str]:
@@ -5950,7 +5948,9 @@ class Budget:
         self.repo, self.settings = repo, settings
         self.root = repo.root if repo else project
         self.project = project if inside(project, self.root) else self.root
-        self.base, self.firsts = settings["budget.base"], dict[str, Content]()
+        self.base: str = settings["budget.base"]
+        self.session = session
+        self.firsts: dict[str, Json] = {}  # Outside git: each file's first recorded call, and its latest count.
         chosen = os.environ.get("AGENTDOC_BRIEF") or settings["budget.brief"]
         self.brief_path = os.path.join(self.project, chosen or DEFAULT_BRIEF)
         self.brief_is_named = bool(chosen)
@@ -5981,13 +5981,26 @@ class Budget:
     def measure(self, proposals: Sequence[Change] = (), exactly: bool = True) -> Tally:
         """Measure up to the work tree. Unless `exactly`, a green change is not worth a search for generated files."""
         if not self.repo:
-            firsts = {path: content for path, content in self.firsts.items() if inside(path, self.root)}
-            return self.tally(Base("the start of the session"), count_recorded(firsts, self.root, proposals), set())
+            return self.tally(Base("the start of the session"), self.count_recorded(proposals), set())
         base, counts = count_work_tree(self.repo, self.base, proposals)
         tally = self.tally(base, counts, set())
         if exactly or tally.tier != "green":
             return self.tally(base, counts, generated_files(self.repo.git, tally.counts))
         return tally
+
+    def count_recorded(self, proposals: Sequence[Change]) -> dict[str, int]:
+        """Count without git: from what each file held before its first recorded change to what it holds now."""
+
+        def at_first(path: str) -> Content:
+            return load_snapshot(snapshot_path(self.session, self.firsts[path]["call"])) or UNREADABLE
+
+        counts = {p: lines_changed(at_first(p) if p in self.firsts else was, will) for p, was, will, _ in proposals}
+        for path, first in self.firsts.items():
+            if path not in counts and inside(path, self.root):
+                if first.get("signature") != (stamp := signature(path)):
+                    first.update(signature=stamp, lines=lines_changed(at_first(path), read_file(path, follow=False)))
+                counts[path] = first["lines"]
+        return {relative(path, self.root): lines for path, lines in counts.items() if lines is not None}
 
     def tally(self, base: Base, counts: dict[str, int], generated: set[str]) -> Tally:
         exempt = {name for name in counts if name in generated or self.is_exempt(name)}
@@ -6733,9 +6746,7 @@ def budget_for(event: Event, path: str = "") -> Budget | None:
     if repo and repo != event.repo and repo.common != feed_of(event.project) and not inside(repo.root, event.project):
         return None
     budget = Budget(repo, event.project, event.settings, event.session.id)
-    for first, call in {} if repo else event.session.table("firsts").items():
-        if not budget.is_exempt(relative(first, budget.root)):
-            budget.firsts[first] = load_snapshot(snapshot_path(event.session.id, call)) or UNREADABLE
+    budget.firsts = event.session.table("firsts")
     return budget
 
 
@@ -7535,14 +7546,10 @@ TIER_STYLES = {"green": "+", "yellow": "note", "red": "-"}
 
 
 def budget_here(folder: str, settings: Settings) -> Budget:
-    repo, project = find_repo(folder), find_project(folder)
-    if repo:
-        return Budget(repo, project, settings)
-    history = History(folder)
-    entries = [entry for entry in history.entries() if "summary" not in entry.detail]
-    budget = Budget(None, project, settings, entries[0].session if entries else "")
-    firsts = {entry.path: entry for entry in entries}  # The oldest comes last, and stays.
-    budget.firsts = {path: history.stored(entry, "before") or UNREADABLE for path, entry in firsts.items()}
+    repo = find_repo(folder)
+    latest = None if repo else next(History(folder).entries(), None)
+    budget = Budget(repo, find_project(folder), settings, latest.session if latest else "")
+    budget.firsts = object_at(read_state(Session(latest.session).path), "firsts") if latest else {}
     return budget
 
 
@@ -8401,8 +8408,9 @@ TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools 
 
 # Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
 # kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
+# A process this short is quicker without garbage collection, without `importlib` proper, and without a tidy exit.
 LOADER = (
-    "import os,sys;from importlib.machinery import SourceFileLoader as L;os.umask(63);"
+    "import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();os.umask(63);"
     '_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=None;'
     'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
 )
