@@ -35,7 +35,8 @@ import os
 import re
 import sys
 import time
-from enum import Enum  # Loaded already, by `re`.
+from enum import Enum  # These two are loaded already, by `re`.
+from functools import lru_cache
 
 __version__ = "0.1.0"
 __all__ = [
@@ -470,28 +471,35 @@ class Change(Record):
 def write_changes(changes: Sequence[Change]) -> None:
     """Change the person's files: each atomically, all or none, and only if each still holds its `before`."""
     staged: dict[str, str] = {}
+    spares: dict[str, str] = {}  # The old files under second names, because going back must need no room on the disk.
     folders: list[str] = []
-    begun: list[Change] = []
+    begun: list[str] = []
     try:
         for path, _, after, _ in changes:
             if after.kind == "file":
                 make_parents(path, folders)
                 staged[path] = stage(path, after.data, after.mode)
         for path, before, _, _ in changes:
+            if before.kind == "file":
+                spare = spares[path] = temporary_beside(path)
+                if before.mode == SYMLINK or not attempt(os.link, path, spare):
+                    spares[path] = stage(path, before.data, before.mode)
             if read_file(path, len(before.data), follow=False)[:2] != before[:2]:
                 raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
         # Removals go last: even a kill halfway then leaves a renamed file under one of its names.
         for change in sorted(changes, key=lambda change: change.after == ABSENT):
-            begun.append(change)
+            begun.append(change.path)
             put_in_place(change.path, staged.get(change.path))
+        folders.clear()
     except BaseException:
-        for temporary in staged.values():
+        for path in reversed(begun):
+            attempt(put_in_place, path, spares.get(path))
+        raise
+    finally:
+        for temporary in [*staged.values(), *spares.values()]:
             attempt(os.unlink, temporary)
-        for change in reversed(begun):
-            attempt(roll_back, change)
         for folder in reversed(folders):
             attempt(os.rmdir, folder)
-        raise
 
 
 def make_parents(path: str, made: list[str]) -> None:
@@ -507,12 +515,6 @@ def put_in_place(path: str, staged: str | None) -> None:
         os.replace(staged, path)
     elif os.path.lexists(path):
         os.unlink(path)
-
-
-def roll_back(change: Change) -> None:
-    path, before, after, _ = change
-    if read_file(path, len(after.data), follow=False)[:2] == after[:2]:
-        put_in_place(path, stage(path, before.data, before.mode) if before.kind == "file" else None)
 
 
 def list_folder(folder: str) -> list[str]:
@@ -644,11 +646,12 @@ class Lock:
 
     def __enter__(self) -> bool:
         try:
-            return self.acquire()
+            if self.acquire():
+                return True
         except OSError:  # A full or read-only disk: the caller finds out for itself.
-            return False
-        finally:
-            remove_tree(self.claim)
+            pass
+        remove_tree(self.claim)
+        return False
 
     def __exit__(self, *_: object) -> None:
         if attempt(os.unlink, os.path.join(self.path, self.owner)):
@@ -830,10 +833,12 @@ class Yaml:
     def __init__(self, path: str, text: str) -> None:
         self.path, self.at = path, 0
         lines = [(indent_of(line), line.strip()) for line in text.split("\n")]
+        self.mixes_tabs = {" ", "\t"} <= {indent[:1] for indent, line in lines if line}
         self.lines = [(len(indent.expandtabs(4)), line) for indent, line in lines]
 
     def fail(self, what: str) -> NoReturn:
-        raise Problem(f"{self.path}, line {min(self.at + 1, len(self.lines))}: {what}")
+        hint = " (some lines are indented with tabs and others with spaces)" * self.mixes_tabs
+        raise Problem(f"{self.path}, line {min(self.at + 1, len(self.lines))}: {what}{hint}")
 
     def peek(self) -> tuple[int, str]:
         """Return the indent and text of the next line that says something; the indent is -1 at the end."""
@@ -843,6 +848,8 @@ class Yaml:
 
     def read(self) -> Json:
         self.at += self.peek()[1] == "---"
+        if self.peek()[1].startswith("```"):
+            self.fail("a code fence was pasted in")
         tree = self.block(0, 0) if self.peek()[1] not in ("", "---", "...") else {}
         self.at += self.peek()[1] in ("---", "...")
         if self.peek()[0] >= 0 or not isinstance(tree, dict):
@@ -1078,6 +1085,8 @@ def load_json(path: str, text: str) -> Json:
         cause = error.msg
         if text[error.pos :].startswith(("//", "/*", "#")):
             cause = "JSON allows no comments"
+        elif text[error.pos :].startswith(("```", "“")):
+            cause = "a code fence or a curly quote was pasted in"
         elif text[: error.pos].rstrip().endswith(",") and text[error.pos :].startswith(("}", "]")):
             cause = "JSON allows no comma after the last item"
         raise Problem(f"{path}, line {error.lineno}: {cause}") from None
@@ -1104,8 +1113,9 @@ def checked(setting: Setting, value: Any, label: str) -> Any:
         fits = value in setting.kind
     else:
         wanted, test = SETTING_KINDS[setting.kind]
-        is_quoted_number = setting.kind in ("count", "percent") and isinstance(value, str) and value.isdecimal()
-        value = int(value[:20]) if is_quoted_number else value
+        if setting.kind in ("count", "percent") and isinstance(value, (str, float)):  # Such as "7" and 7.0.
+            digits = str(value).removesuffix(".0")
+            value = int(digits[:20]) if digits.isdecimal() else value
         fits = test(value)
     if not fits:
         shown = "a group" if isinstance(value, dict) else shorten(repr(value), 60)
@@ -1409,16 +1419,14 @@ def wildcard_match(pattern: Sequence[str], items: Sequence[str], star: str, fits
     return all(rest == star for rest in pattern[p:])
 
 
-def has_wildcard(pattern: str) -> bool:
-    return "*" in pattern or "?" in pattern or "[" in pattern
-
-
 def name_matches(pattern: str, name: str) -> bool:
     """Match one file name against `*`, `?` and `[a-z]`."""
-    if not has_wildcard(pattern):
+    if "[" in pattern:
+        return wildcard_match(re.findall(r"(?s)\[[!^]?.[^\]]{0,99}\]|.", pattern), name, "*", character_matches)
+    pieces = pattern.replace("?", "*").split("*")
+    if len(pieces) == 1 or not all(piece in name for piece in pieces):  # Most names are ruled out this cheaply.
         return pattern == name
-    parts = re.findall(r"(?s)\[[!^]?.[^\]]{0,99}\]|.", pattern) if "[" in pattern else pattern
-    return wildcard_match(parts, name, "*", character_matches)
+    return wildcard_match(pattern, name, "*", character_matches)
 
 
 def character_matches(part: str, character: str) -> bool:
@@ -1646,7 +1654,7 @@ class FilePatch:
 
 def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
     """Read a patch, whatever prose or fence surrounds it, and say which dialect it was read in."""
-    lines = diff.removeprefix(BOM).split("\n")
+    lines = diff.removeprefix(BOM).split("\n" if "\n" in diff else "\r")
     # The first marker decides, because a later one may be content. It also shows what happened to the whole patch.
     marks = {"multi-search-replace": SEARCH_MARK + "$", "begin-patch": PATCH_ACTION, "new-unified": "@@|diff --git "}
     found = ((name, line) for line in lines for name, mark in marks.items() if re.match(mark, line.lstrip(" \t")))
@@ -1925,7 +1933,7 @@ DEFINITIONS = (
     r"|module|namespace) +([\w$:.]+)(?=[(<\[:{]| *(?:[({<]|extends|implements|for|$))",
     r"(?:export )?(?:const|let|var) ([\w$]+) = (?:async )?(?:function|\([^()]*\) =>|\{$)",
     r"(?!(?:if|for|while|switch|else|return|catch|with|do)\b)(?:[\w:<>\[\],*&]+ +){0,6}\**([\w:~$]+) ?\([^;]*\{$",
-    r"\[+([^\]]+)\]+$",
+    r"\[{1,2}([^][]+)\]{1,2}$",
     r"##+ (.+)",
     r"""(?!(?:else|try|finally|except|default)\b)["']?([\w.-]+)["']?:(?: ?[{\[])?$""",
 )
@@ -2056,6 +2064,7 @@ MAX_DRIFT = 6  # How many lines a window may be longer or shorter than its hunk.
 MAX_WINDOWS = 8
 # What each kind of mismatch costs, in lines.
 CHANGED_LINE, UNSEEN_LINE, SLIP, COMMENT_LINE = 1.0, 0.6, 0.4, 0.2
+HOPELESS = 4.0  # A place that costs this much is neither a match nor a rival, so its mismatches need no closer look.
 
 
 class Target:
@@ -2068,7 +2077,7 @@ class Target:
         self.solid = [at for at, key in enumerate(self.keys) if key]  # The lines that are not blank.
         self.rank = {at: rank for rank, at in enumerate(self.solid)}
         self.first, self.last = (first or 1) - 1, last or len(self.lines)
-        self.effort = 2_000_000 + 100 * len(self.lines)
+        self.effort = 500_000 + 300 * len(self.lines)
 
     def text(self, at: int) -> str:
         return self.lines[at].removesuffix("\n").removesuffix("\r")
@@ -2080,6 +2089,7 @@ class Target:
             raise PatchError("too-complex", "The file is too repetitive to search for this patch", fix)
 
     def holds(self, at: int | None, keys: Sequence[str]) -> bool:
+        self.spend(len(keys) // 32)
         return at is not None and at >= 0 and self.keys[at : at + len(keys)] == keys
 
     def keys_after(self, at: int) -> list[str]:
@@ -2090,7 +2100,7 @@ class Target:
         """Return every place where the lines occur, by trying those of the rarest."""
         offset = min(range(len(keys)), key=lambda i: len(self.index.get(keys[i], ())))
         places = self.index.get(keys[offset], [])
-        self.spend(len(places) * (1 + len(keys) // 8))
+        self.spend(len(places))
         return [at - offset for at in places if self.holds(at - offset, keys)]
 
     def windows(self, keys: Sequence[str], hint: int | None) -> list[int]:
@@ -2099,12 +2109,13 @@ class Target:
         from collections import Counter
 
         votes: Counter[int] = Counter()
-        allowed, rank = 3 * len(self.lines) + 1000, self.rank
+        allowed, rare_voters, rank = 3 * len(self.lines) + 1000, 0, self.rank
         for offset in sorted(range(len(keys)), key=lambda i: len(self.index.get(keys[i], ()))):
             places = self.index.get(keys[offset], [])
             allowed -= len(places)
-            if allowed < 0:
+            if allowed < 0 or (len(places) > 1000 and rare_voters >= 3):
                 break
+            rare_voters += 0 < len(places) <= 100
             self.spend(len(places))
             low, high = self.first - len(keys) - MAX_DRIFT, self.last + len(keys) + MAX_DRIFT
             votes.update([rank[at] - offset for at in places if low <= at <= high])
@@ -2112,7 +2123,7 @@ class Target:
         leaders = [start for start, _ in votes.most_common(8 * MAX_WINDOWS)]
         leaders.sort(key=lambda start: -2 * votes[start] - votes[start - 1] - votes[start + 1])
         hinted = [] if hint is None else [bisect_left(self.solid, hint)]
-        return hinted + leaders[:MAX_WINDOWS]
+        return hinted + leaders[: MAX_WINDOWS if len(keys) < 200 else 3]
 
     def align(self, keys: Sequence[str], start: int) -> list[int | None]:
         """Pair each non-blank hunk line with a file line near rank `start`, or with none, at the least cost."""
@@ -2196,8 +2207,9 @@ class Alignment:
         ours, theirs = self.old[i], self.target.text(self.at[i]) if i in self.at else ""
         self.same.discard(i)
         if self.tags[i] == "-":
-            self.cost, self.changed = self.cost + CHANGED_LINE, True
             self.fault = "removed-line-differs", "a line that it removes is different in the file"
+        if self.tags[i] == "-" or self.cost > HOPELESS:
+            self.cost, self.changed = self.cost + CHANGED_LINE, True
             return
         slip, names = is_slip(ours, theirs) if theirs else re.match(COMMENT, ours), {*map(defined_name, (ours, theirs))}
         if len(names) > 1 and not (slip and "" in names):
@@ -2217,8 +2229,18 @@ class Alignment:
         comment = bool(re.match(COMMENT, text))
         self.cost += COMMENT_LINE if comment else UNSEEN_LINE / (2 if line - 1 in self.unseen[:99] else 1)
         self.changed |= not comment
-        if not comment and defined_name(text) and any(i < self.last_change and at > line for i, at in self.at.items()):
+        if self.cost > HOPELESS or comment or not defined_name(text):
+            return
+        if any(i < self.last_change and at > line for i, at in self.at.items()):
             self.refuse("scope-differs", "another function, class or section begins inside its context")
+
+    def is_sure_of(self, i: int) -> bool:
+        """Say whether an old line can only be the file line that it is paired with."""
+        target, key = self.target, self.keys[i]
+        if i in self.same:
+            return all(target.keys[line] != key for line in self.unseen)
+        elsewhere = key in target.keys[max(self.start - MAX_DRIFT, 0) : self.end + MAX_DRIFT]
+        return i in self.at and not elsewhere and similarity(self.old[i], target.text(self.at[i])) >= 0.6
 
     def allowance(self) -> float:
         """Return how much may miss: little, and less where few or only short lines vouch for the place."""
@@ -2250,6 +2272,7 @@ class Alignment:
 
 # == Patches: placing ==================================================================================================
 
+PARTED = "unseen-lines", "the lines on either side of an insertion are not adjacent in the file"
 CLEAR_LEAD = 0.95  # The best place must cost about one whole line less than the next.
 
 
@@ -2363,9 +2386,8 @@ def check_not_applied(target: Target, hunk: Hunk, at: int, distance: int) -> Non
         if distance and all(text.removesuffix("\r") == target.text(at + i) for i, text in enumerate(hunk.new)):
             raise already_applied(at)
         return
-    target.spend(max(len(new) - len(old), 0) * (1 + len(new) // 500))
-    for start in range(max(at + len(old) - len(new), 0), at + 1):
-        if target.keys[start] == new[0] and target.holds(start, new):
+    for start in range(max(at + len(old) - len(new), 0), min(at, len(target.keys) - len(new)) + 1):
+        if target.keys[start] == new[0] and target.keys[start + len(new) - 1] == new[-1] and target.holds(start, new):
             # In text that repeats itself, an exact diff may well add one more of the same.
             repeats = set(new) == {*lead, *trail} or 2 * len(set(new)) <= len(new)
             whole_context = len(trail if start == at else lead) >= 3 or len(trail) >= 3
@@ -2435,8 +2457,9 @@ def nothing_like(target: Target, hunk: Hunk) -> PatchError:
     from bisect import bisect_left
 
     why = "none of its lines is in the file" + (" there" if hunk.scopes or target.first else "")
-    i = max(range(len(hunk.old)), key=lambda i: len(hunk.old[i].strip()))
-    key, keys = line_key(hunk.old[i]), sorted(target.index)
+    target.spend(len(target.index))
+    i, longest = max(enumerate(hunk.old), key=lambda pair: len(pair[1].strip()))
+    key, keys = line_key(longest), sorted(target.index)
     near = keys[max(bisect_left(keys, key) - 5, 0) :][:10] + [k for k in keys if k.endswith(key[-8:])][:10]
     closest = max(near, key=lambda other: similarity(key, other), default="")
     if not closest or similarity(key, closest) < 0.6:
@@ -2482,14 +2505,8 @@ def insertion_point(fit: Alignment, splice: Splice) -> int:
     target, keys, (start, end, added) = fit.target, fit.keys, splice
     above = next((i for i in range(start - 1, -1, -1) if keys[i]), None)
     below = next((i for i in range(end, len(keys)) if keys[i]), None)
-    unclear = fit.error("unseen-lines", "the lines on either side of an insertion are not adjacent in the file")
-    nearby = {*target.keys[max(fit.start - MAX_DRIFT, 0) : fit.end + MAX_DRIFT]}
-    for i in (above, below):
-        if i is not None and i in fit.same and any(target.keys[line] == keys[i] for line in fit.unseen):
-            raise unclear
-        if i is not None and i not in fit.same:
-            if i not in fit.at or keys[i] in nearby or similarity(fit.old[i], target.text(fit.at[i])) < 0.6:
-                raise unclear
+    if not all(fit.is_sure_of(i) for i in (above, below) if i is not None):
+        raise fit.error(*PARTED)
     # Count from each neighbour, and keep a count only if the lines on both sides of the point are the hunk's.
     points = set()
     if above is not None and target.holds(fit.at[above] + 1, keys[above + 1 : end + (below != end)]):
@@ -2510,7 +2527,7 @@ def insertion_point(fit: Alignment, splice: Splice) -> int:
         if unsure and not "".join(added).strip() and len(gap) >= below - above - 1:
             return fit.at[above] + 1  # Blank lines among blank lines: every place gives the same.
     if unsure or len(points) != 1:
-        raise unclear
+        raise fit.error(*PARTED)
     return points.pop()
 
 
@@ -2581,6 +2598,8 @@ def place_pieces(target: Target, hunk: Hunk) -> list[Placement] | None:
             if not rest:
                 return pieces
             hunk, target.first = rest, head.splices[-1].end
+    except PatchError:  # The effort has run out; why the hunk did not fit as a whole is the better explanation.
+        return None
     finally:
         target.first = first
 
@@ -2594,7 +2613,7 @@ def leading_piece(target: Target, hunk: Hunk) -> tuple[Placement | None, Hunk | 
     best: tuple[Placement | None, Hunk | None] = None, None
     for fuzzy in (False, True):
         for cut in [*cuts, len(lines)]:
-            target.spend(cut)
+            target.spend(30 * cut)
             head = hunk._replace(lines=lines[:cut], counts=None)
             head = head if cut == len(lines) else head._replace(unended="", at_end=False)
             rest = lines[cut + 1 :] if lines[cut : cut + 1] in ([(" ", "...")], [(" ", "…")]) else lines[cut:]
@@ -2700,6 +2719,10 @@ def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[
         raise PatchError("exists", "The patch creates a file that already has content", "Send a change to it instead.")
     if patch.unseen:
         return "", []
+    as_one_line = any("\r" in text or hunk.unended for hunk in patch.hunks for _, text in hunk.lines)
+    if "\r" in original and "\n" not in original and not as_one_line:  # Its lines end in CR alone.
+        content, hunks = patch_text(original.replace("\r", "\n"), patch, options)
+        return content.replace("\n", "\r"), hunks
     # A byte-order mark belongs to the file, not to its first line, unless the patch itself deals with it.
     mentioned = any(text.startswith(BOM) for hunk in patch.hunks if not hunk.hint for text in hunk.old[:1])
     bom = BOM if original.startswith(BOM) and not mentioned else ""
@@ -3896,7 +3919,7 @@ def rationale_in(description: str) -> str:
     text = re.sub(r"(?s)<!--.*?(?:-->|$)", "", plain(description))
     paragraph = next((part for part in text.split("\n\n") if "diff budget" in part.lower()), "")
     rationale = re.split(r"(?i)rationale\W{0,3}:\**", paragraph + " ", maxsplit=1)[1:]
-    written = re.split(r"(?i)\**verdict\W{0,3}:", "".join(rationale))[0].strip(" \n_*")
+    written = re.split(r"(?i)\*{0,2}verdict\W{0,3}:", "".join(rationale))[0].strip(" \n_*")
     return "" if written.lower().startswith("none given") else " ".join(written.split())
 
 
@@ -4048,6 +4071,11 @@ def without_comments(text: str) -> str:
     return "".join(kept) + text[at:]
 
 
+@lru_cache(2)
+def compared_lines(text: str) -> list[str]:
+    return [line.rstrip() + "\n" for line in lines_of(strip_comments(text))]
+
+
 def document_keys(text: str) -> dict[str, str]:
     """Return the frontmatter's keys and values, in lower case. A line scan is enough."""
     pairs = (line.lower().partition(":") for line in frontmatter(plain(text)) or ())
@@ -4068,7 +4096,7 @@ def is_template(text: str) -> bool:
 
 def queues_in(content: str) -> list[tuple[int, list[str]]]:
     """Return each closed queue of the stripped text: its first line's number, and its lines with their markers."""
-    text = strip_comments(content)
+    text = "".join(compared_lines(content))
     queues: list[tuple[int, list[str]]] = []
     start, lines = None, lines_of(text)
     for number, line in enumerate(unfenced(text) if "agent:" in text.lower() else ()):
@@ -4274,6 +4302,7 @@ class DiffLine:
         return next((kind for kind, test in kinds.items() if test(self.trimmed)), "")
 
 
+@lru_cache(2)  # A report asks many questions of one diff.
 def read_diff(diff: str) -> list[DiffLine]:
     """Read a diff in one pass. After the header only a line's first character counts, and hunks' counts never do."""
     source = lines_of(plain(diff))
@@ -4324,10 +4353,6 @@ def runs_of(lines: Sequence[DiffLine]) -> list[list[DiffLine]]:
     from itertools import groupby
 
     return [list(run) for (tag, _), run in groupby(lines, lambda line: (line.tag, line.hunk)) if tag == "+"]
-
-
-def compared_lines(text: str) -> list[str]:
-    return [line.rstrip() + "\n" for line in lines_of(strip_comments(text))]
 
 
 def unified_diff_from_contents(previous: str, current: str, context: int | None = 5) -> str | None:
@@ -7519,7 +7544,8 @@ def carry_out_undo(
                 parts = field(entry.detail, "parts", 0)
                 detail.update(summary=f"{counted(parts, 'file')} restored", parts=parts, path=entry.path)
                 lines.append(record_line(origin, detail, keep_text=False))
-        append_records(lines)
+        if not attempt(append_records, lines):
+            raise Problem("the files were restored, but that could not be recorded", "check that the disk has room")
         keep_out_of_scans(session, history.settings, [change.path for change in net])
 
 

@@ -1,9 +1,11 @@
 """Speed and memory, as ratios measured in one run: python3 tests/benchmark.py [WORD ...]
 
 A word picks the groups whose name holds it. Events go through the registered command, each timed right after
-the floor, `python3 -I -S -c "import json, os"`, and a figure is the ratio of the two medians.
+the floor, `python3 -I -S -c "import json, os"`, and a figure is the median of those pairs' ratios.
 """
 
+import ast
+import contextlib
 import difflib
 import functools
 import itertools
@@ -11,6 +13,7 @@ import json
 import os
 import platform
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -20,12 +23,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import corpus
-from sandbox import PYTHON, Sandbox
+from sandbox import MODULE, PYTHON, Sandbox
 from terminal import Terminal
 
 import agentdoc_hooks as hooks
 
-ROUNDS = int(os.environ.get("ROUNDS", "30"))
+ROUNDS = int(os.environ.get("ROUNDS", "50"))
 FLOOR = [PYTHON, "-I", "-S", "-c", "import json, os"]
 # A child starts with its parent's peak memory, so this small parent stands between us and what is measured.
 PEAK = """
@@ -78,11 +81,13 @@ class Bench(Sandbox):
         self.times.clear()
         for number in range(1, rounds + 1):
             step(number)
-        medians = {name: [*map(statistics.median, zip(*times))] for name, times in self.times.items()}
-        for name, (ours, floor) in medians.items():
-            row(f"{title}: {name}", f"{ours / floor:5.2f} × floor  {ours * 1000:6.1f} ms")
-        if len(medians) > 1:
-            row(f"{title}: the whole step", f"{sum(ours for ours, _ in medians.values()) * 1000:21.1f} ms")
+        figures = {
+            name: (statistics.median(a / b for a, b in times), statistics.median(a for a, _ in times))
+            for name, times in self.times.items()
+        }
+        figures.update({"all together": [*map(sum, zip(*figures.values()))]} if len(figures) > 1 else {})
+        for name, (ratio, ours) in figures.items():
+            row(f"{title}: {name}", f"{ratio:5.2f} × floor  {ours * 1000:6.1f} ms")
         assert self.errors() == "", self.errors()
 
     def peak_megabytes(self, argv, stdin=""):
@@ -277,11 +282,77 @@ def long_document(_):
             f"Line {n} of the text. <!-- note -->\n" if n % 20 == 0 else f"Line {n} of the text.\n" for n in range(size)
         )
         new = old.replace("00 of", "00, edited, of") + "And why?\n"
-        times.append(best(lambda old=old, new=new: hooks.make_report(old, new).parts("chat.md")))
+        # Each round has texts of its own, or it would be served from the last round's cache.
+        pairs = iter([(f"{n}\n{old}", f"{n}\n{new}{n}") for n in range(3)])
+        times.append(best(lambda pairs=pairs: hooks.make_report(*next(pairs)).parts("chat.md")))
     row(
         "a report on 20,000 lines, one in 100 edited",
         f"{times[0]:5.2f} s, {times[1] / times[0]:.1f} × that for 200,000",
     )
+
+
+def patterns():
+    """Each regular expression that the module spells out, and whether it is tried only at the start of a text."""
+    tree = ast.parse(MODULE.read_text(encoding="utf-8"))
+    methods = {id(node.value): node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    for node in ast.walk(tree):
+        name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        if name == "self.take" or (name.startswith("re.") and name.count(".") == 1 and name != "re.escape"):
+            with contextlib.suppress(NameError):  # It is put together from local names, or is in a table below.
+                how = methods.get(id(node)) if name == "re.compile" else name
+                yield eval(ast.unparse(node.args[0]), vars(hooks)), str(how).endswith(("match", "take"))
+    yield from ((pattern, True) for pattern in hooks.DEFINITIONS)
+    yield from ((pattern, False) for table in hooks.SECRETS_IN_COMMANDS.values() for pattern in table)
+
+
+@group
+def regular_expressions(_):
+    """Feed each one long repetitions of its own parts, and see how the slowest of them grows."""
+
+    def cost(pattern, at_start, lead, unit, length):
+        text, compiled = lead + unit * (length // len(unit)) + "\0", re.compile(pattern)
+        text = text.encode() if isinstance(pattern, bytes) else text
+        return seconds(lambda: compiled.match(text) if at_start else compiled.findall(text))
+
+    growths = []
+    for pattern, at_start in dict(patterns()).items():
+        atoms = {*re.findall(r"[A-Za-z_]{2,}|[^\w\s]", str(pattern).replace("\\", "")), *" \na1\\"}
+        inputs = itertools.product(["", '"', "@@", "a ", "<!--"], atoms | {a + b for a in atoms for b in ' a"'})
+        for slowest in sorted(inputs, key=lambda given: cost(pattern, at_start, *given, 2000))[-3:]:
+            short, long = (min(cost(pattern, at_start, *slowest, n) for _ in range(3)) for n in (5000, 50_000))
+            growths.append((long / max(short, 1e-4), pattern))
+    growth, pattern = max(growths, key=lambda pair: pair[0])
+    row(f"the worst of {len(growths) // 3}, on ten times the input", f"{growth:5.1f} × the time: {pattern!r:.40}")
+
+
+@group
+def growth(_):
+    """Ten times the input should take about ten times as long."""
+
+    def numbered(n, form):
+        return "".join(form.format(number) for number in range(n))
+
+    def patch(n, every, form):
+        old = hooks.split_lines(numbered(n, "    line_{}()\n"))
+        new = [line + "    more()\n" * (number % every == 2) for number, line in enumerate(old)]
+        diff = "".join(difflib.unified_diff(old, hooks.split_lines("".join(new)), n=3))
+        return hooks.apply_diff, "".join(old), form(diff)
+
+    wrote = functools.partial(hooks.wrote, path="f", cwd="/w", home="/h")
+    jobs = {
+        "a chain of commands": lambda n: (wrote, numbered(n, "cd d{}; tee f; cd ..; ")),
+        "many variables and subshells": lambda n: (wrote, numbered(n, "v{}=x; (tee $v1); ")),
+        "a long script": lambda n: (wrote, "python3 - <<E\n" + numbered(n, "open('f{}', 'w')\n") + "E"),
+        "many exact hunks": lambda n: patch(n, 10, str),
+        "many hunks with a slip each": lambda n: patch(n, 10, lambda diff: diff.replace("3()", "3();")),
+        "one long hunk with a slip": lambda n: patch(n, 4, lambda diff: diff.replace("line_3()", "lne_3()")),
+        "one long hunk for another file": lambda n: patch(n, 4, lambda diff: diff.replace("1()", "1(x)")),
+        "comments that never close": lambda n: (hooks.strip_comments, numbered(n, "<!-- `{} ") + "<!-- agent:x -->"),
+        "a long YAML list": lambda n: (lambda text: hooks.Yaml("", text).read(), "a:\n" + numbered(n, "- 'x{}'\n")),
+    }
+    for name, job in jobs.items():
+        short, long = (best(functools.partial(*job(n))) for n in (2000, 20_000))
+        row(f"{name}, 20,000 against 2,000", f"{long / short:5.1f} ×, {long:.2f} s")
 
 
 def main(words):

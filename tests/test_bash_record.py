@@ -112,7 +112,8 @@ def test_a_scan_never_touches_the_index_or_runs_a_monitor(box):
     assert seen(box) == [("a", "modified", "+two")]
 
 
-def test_when_git_fails_the_card_says_what_was_not_checked(box):
+def test_when_git_fails_the_card_says_what_was_not_checked(rough_box):
+    box = rough_box
     box.commit({"a": "one\n"})
     box.write(".git/index", "damaged")
     box.tool_bash("make 2>/dev/null; true")

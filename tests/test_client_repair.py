@@ -24,6 +24,7 @@ def near_miss(box, client, **options):
 
 
 def test_each_repair_lands_and_the_model_gets_one_line(box, client):
+    box.configure(budget={"mode": "off"})  # Or it would speak of so many files.
     outcomes = attempt_each(box, client, REPAIRS)
     assert {name: text for name, (text, _) in outcomes.items()} == {name: case[3] for name, case in REPAIRS.items()}
     for _, told in outcomes.values():

@@ -174,6 +174,22 @@ def test_replies_merge_into_one_object_and_the_stricter_decision_stands():
     assert hooks.merged("Stop", [hooks.Reply("this would restart the turn")]) == {}
 
 
+AS_ON_WINDOWS = """
+import subprocess  # Which on POSIX needs what is taken away next.
+sys.modules.update(fcntl=None, curses=None)
+del os.posix_spawnp, os.chown, sys.modules["_signal"].SIGALRM
+"""
+
+
+def test_the_hooks_work_without_what_only_posix_has(box):
+    box.commit({"a": "one\n"})
+    send = box.send
+    box.send = lambda *arguments, **fields: send(*arguments, prelude=AS_ON_WINDOWS, **fields)
+    assert "yellow" in box.tool_write("b", "x\n" * 500).reply["additionalContext"]
+    box.tool_bash("echo two >> $(echo a)")
+    assert [card["kind"] for card in box.log()] == ["created", "modified"]
+
+
 def test_the_off_switch(box):
     box.run(stdin=edit_payload(box), env={"AGENTDOC_DISABLE": "1"})
     assert os.listdir(box.home) == []

@@ -65,6 +65,7 @@ LANDS = {
     "deletion": ("a\n", "--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", ""),
     "the end of the file": ("a\nb\na\n", envelope("@@\n-a\n+c\n*** End of File\n"), "a\nb\nc\n"),
     "appending to an unended line": ("a\r\nb", "@@\n b\n+c\n", "a\r\nb\r\nc"),
+    "lines that end in CR alone": ("a\rb\r", "@@\r a\r-b\r+c\r", "a\rc\r"),
     "replacing an unended line": ("a\nb", block("b\n", "c\n"), "a\nc"),
     "a first line behind a mark": ("\ufeffa\nb\n", "@@\n+x\n a\n b\n", "\ufeffx\na\nb\n"),
     "two spaces for four": ("a:\n    b\n", "@@\n a:\n   b\n+  c:\n+    d\n", "a:\n    b\n    c:\n        d\n"),

@@ -70,6 +70,11 @@ def test_a_project_can_add_secrets_but_weaken_nothing(box):
     assert [card["kind"] for card in box.log()] == ["secret", "secret", "secret", "created"]
 
 
+@pytest.mark.parametrize("number", ["7", "7.0", '"7"'])
+def test_a_whole_number_however_it_is_spelled(number):
+    assert loaded(b'{"record": {"keep_days": %s}}' % number.encode()).values == {"record.keep_days": 7}
+
+
 def test_every_default_is_a_valid_value():
     for name, setting in hooks.SETTINGS.items():
         if setting.default:

@@ -1,12 +1,13 @@
 """The module keeps the shape that makes it quick to start and easy to read."""
 
 import ast
+import json
 import pickle
 import re
 import symtable
 
 import pytest
-from sandbox import MODULE
+from sandbox import MODULE, PYTHON
 
 import agentdoc_hooks as hooks
 
@@ -60,6 +61,37 @@ def test_sections_and_functions_stay_small():
 def test_the_imports_at_the_top():
     imports = [alias.name for node in TREE.body if isinstance(node, ast.Import) for alias in node.names]
     assert imports == ["json", "os", "re", "sys", "time"]
+    assert [node.module for node in TREE.body if isinstance(node, ast.ImportFrom)] == [
+        "__future__",
+        "enum",
+        "functools",
+    ]
+
+
+LIST_IMPORTS = """
+hooks.handle_event("")
+print(*sys.modules, file=sys.stderr)
+os._exit(0)
+"""
+
+
+def test_the_modules_imported_on_the_hot_path(box):
+    box.commit({"a": "one\n", ".ravenclaude/diff-budget.yaml": "red:\n  files: 9\n"})
+    box.run("doc", "new", "chat.md")
+    floor = box.spawn([PYTHON, "-I", "-S", "-c", "import json, os, sys; print(*sys.modules)"]).out.split()
+    loaded = set()
+
+    def send(name, tool=None, **fields):
+        loaded.update(box.run(stdin=json.dumps(box.payload(name, tool, **fields)), prelude=LIST_IMPORTS).err.split())
+
+    box.send = send
+    send("SessionStart")
+    box.prompt()
+    box.tool_edit("a", "one", "two").batch()
+    box.tool_bash("cat a").batch()
+    box.tool_bash("sed -i s/two/2/ a").batch()
+    send("Stop")
+    assert loaded - set(floor) - {"agentdoc_hooks"} <= {"__future__", "_blake2", "select"} and len(box.log()) == 2
 
 
 @pytest.mark.parametrize("command", hooks.COMMANDS)

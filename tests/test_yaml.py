@@ -60,6 +60,8 @@ def test_as_people_save_it(saved):
         ('a: "one" two', "line 1: unexpected two"),
         ("a: &x 1", "line 1: anchors"),
         ("a: “x”", "line 1: these are curly quotes"),
+        ("a:\n\tb: 1\n  c: 2", "line 3: .*tabs and others with spaces"),
+        ("```yaml\na: 1\n```", "line 1: a code fence"),
         ("- a", "expected `key: value`"),
         ("a: " + "[" * 99, "line 1"),
         ("a:\n" + "- " * 99 + "b", "line 2: it is nested more than 20 deep"),
