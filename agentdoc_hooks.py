@@ -14,14 +14,14 @@ A section uses only those above it; `grep '^# == '` prints them with their line 
     Pure logic    Line diff | Globs | Secrets | Tool calls | Patches: reading | Patches: comparing lines |
                   Patches: searching | Patches: placing | Patches: applying | Patches: repairing an Edit |
                   Shell: words | Shell: commands | Shell: programs | Budget rules | Documents: markdown |
-                  Documents: line tests | Documents: diffs | Documents: prompts and edits | Documents: requests
-                  | Documents: the report | Cards | Card layout
+                  Documents: line tests | Documents: diffs | Documents: prompts and edits |
+                  Documents: requests | Documents: the report | Cards | Card layout
     Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans |
-                  Measuring a change | A change and its budget | Document store | Events | Record: Bash
-    The parts     Record: file tools | Record: turns and sessions | Notice | Patch: failed Edits | Budget |
-                  Context fill | Documents
-    Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: budget | Commands: apply
-                  | Commands: documents | Viewer: layout and keys | Viewer: the terminal |
+                  Measuring a change | The budget of a change | Document store | Events
+    The parts     Record: Bash | Record: file tools | Record: turns and sessions | Notice |
+                  Patch: failed Edits | Budget | Context fill | Documents
+    Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: budget |
+                  Commands: apply | Commands: documents | Viewer: layout and keys | Viewer: the terminal |
                   Installer: what is registered | Installer: the bridge | Installer: the git hook |
                   Installer: commands | Doctor | Command line
 """
@@ -710,7 +710,10 @@ class Job:
         self.argv, self.env, self.unsent = argv, env, memoryview(stdin)
         self.result: tuple[int, bytes, bytes] | None = None
         try:
-            self.spawn() if hasattr(os, "posix_spawnp") else self.run_portably()
+            if hasattr(os, "posix_spawnp"):
+                self.spawn()
+            else:
+                self.run_portably()
         except (OSError, ValueError) as error:
             raise Problem(f"cannot run {argv[0]}: {error}", "check that it is installed", "no-program") from None
 
@@ -909,10 +912,10 @@ class Yaml:
             if tokens:
                 self.fail(f"unexpected {shorten(tokens[-1], 40)} after the value")
         else:
-            for self.at, line in enumerate(more, start + 1):
+            for number, line in enumerate(more, start + 1):
                 if self.key_of(line):
+                    self.at = number
                     self.fail("this key is indented more than the one above it")
-            self.at = start
             value = self.scalar(
                 " ".join(filter(None, (re.split(r"(?<!\S)#", line)[0].strip() for line in [first, *more])))
             )
@@ -1029,6 +1032,7 @@ class Settings:
 
     def __init__(self) -> None:
         self.values: Json = {}
+        self.aliases: Json = {}  # Paths that a session has found to be other names for a secret file.
         self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
         self.warnings: list[str] = []  # Single keys that were.
 
@@ -1452,28 +1456,30 @@ def glob_matches(pattern: str, path: str) -> bool:
 # == Secrets ===========================================================================================================
 
 SECRET_NAMES = """
-    .env .env.* *.env .envrc .netrc _netrc .npmrc .pypirc .pgpass .my.cnf .htpasswd .git-credentials .dev.vars
-    .vault-token .s3cfg .boto id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.jks *.keystore
-    *.ppk *.kdbx *.tfvars *.tfstate credentials credentials.toml credentials.y*ml *credentials.json kubeconfig
+    .env .env.* .env-* .env_* *.env .envrc .netrc _netrc .npmrc .pypirc .pgpass .my.cnf .htpasswd .git-credentials
+    .dev.vars .vault-token .s3cfg .boto id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.jks
+    *.keystore *.ppk *.kdbx *.tfvars *.tfstate credentials credentials.toml credentials.y*ml *credentials.json kubeconfig
     secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json service?account*.json
 """
 SECRET_PATHS = (".kube/config", ".docker/config.json", ".config/gh/hosts.yml")
+BACKUP_ENDINGS = (".bak", ".backup", ".old", ".orig", ".save", ".tmp")
 PUBLIC_ENDINGS = (".example", ".sample", ".template", ".dist", ".pub")
 PRIVATE_KEY = rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,80}(?:[A-Za-z0-9+/]{12}|[\w-]{1,20}: )"
 
 REDACTED = "[redacted]"
-SECRET_WORD = r"(?:secret|token|passw(?:or)?d|passphrase|pwd|(?:api|access|private)[_-]?key|[_-]key|_pass|credential)"
-SECRET_VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'&;|]+)"""
+SECRET_WORD = r"(?:secret|token|pass(?:w(?:or)?d|phrase|\b)|pwd|credential|(?:api|access|private|[_-]|\b(?=key=))key)"
+SECRET_VALUE = r"""(?:\\?"[^"]*"?|\$?'[^']*'?|[^\s"'&;|]+)"""
 # Patterns, under the words without which they are not worth compiling. The secret is what follows the first group.
 SECRETS_IN_COMMANDS = {
     "secret token pass pwd key credential": (
-        rf"""(?i)({SECRET_WORD}[\w-]{{0,40}}["']?[ \t]{{0,3}}[=:][ \t]{{0,3}}){SECRET_VALUE}""",
-        rf"(?i)((?:--[\w-]{{0,30}}|aws_[a-z_]{{0,20}}){SECRET_WORD} {{1,3}}){SECRET_VALUE}",
+        rf"""(?i)({SECRET_WORD}[\w-]{{0,40}}\\?["']?[ \t]{{0,3}}[=:][ \t]{{0,3}}){SECRET_VALUE}""",
+        rf"(?i)((?:(?<!\S)-[\w-]{{0,30}}|aws_[a-z_]{{0,20}}|_auth){SECRET_WORD} {{1,3}}){SECRET_VALUE}",
+        r"(?i)(\bpassword {1,3})'[^']*'?",
         r"(PRIVATE KEY-----).+",
     ),
     "bearer authorization": (r"""(?i)(\b(?:bearer|authorization: {0,3}(?:basic|token)) {1,3})[^\s"']+""",),
     "cookie x-auth": (r"""(?i)((?:cookie|x-auth[\w-]{0,20}): {0,3})[^"']+""",),
-    "://": (r"(://[^\s/:@]{0,100}:)[^\s/]{1,200}(?=@)",),
+    "://": (r"(://[^\s/:@]{0,100}:)[^\s/]{1,200}(?=@)", r"(https?://)[\w-]{16,200}(?=@)"),
     "curl": (rf"""(\bcurl\b.{{0,200}}? (?:-u ?|--user[ =])["']?[^\s:]{{1,100}}:){SECRET_VALUE}""",),
     "mysql sshpass login": (
         rf"(\b(?:mysql\w{{0,9}}\b.{{0,200}}? -p|(?:sshpass|login)\b.{{0,200}}? -p ?)){SECRET_VALUE}",
@@ -1486,7 +1492,10 @@ SECRETS_IN_COMMANDS = {
 
 def is_secret_path(path: str, settings: Settings) -> bool:
     """Say whether a file's name marks it as holding secrets, in any letter case."""
-    path = path.lower().replace(os.sep, "/")
+    if path in settings.aliases:
+        return True
+    path = path.lower().replace(os.sep, "/").rstrip("~")
+    path = next((path[: -len(ending)] for ending in BACKUP_ENDINGS if path.endswith(ending)), path)
     name = path.rpartition("/")[2]
 
     def listed(setting: str) -> bool:
@@ -1517,6 +1526,11 @@ def label_for(text: str, limit: int = 120) -> str:
         for pattern in patterns if any(word in line.lower() for word in words.split()) else ():
             line = re.sub(pattern, r"\1" + REDACTED, line)
     return shorten(line, limit)
+
+
+def first_word(command: str) -> str:
+    """Label a command that writes a secret file. What it writes may be right in the line, as in `echo A=1 >> .env`."""
+    return label_for("".join(command.split()[:1]).partition("=")[0]) + " " + REDACTED
 
 
 # == Tool calls ========================================================================================================
@@ -2035,26 +2049,21 @@ def find_indentation(pairs: Iterable[tuple[str, str]], new_indents: Sequence[str
     distinct = sorted(set(pairs), key=lambda pair: (len(pair[0]), pair))
     if all(ours == theirs for ours, theirs in distinct):
         return Indentation()
-    (ours, theirs), (deepest, deepest_theirs) = distinct[0], distinct[-1]
-    patch_uses, file_uses = {*"".join([*dict(distinct), *new_indents])}, {*"".join(b for _, b in distinct)}
-    prefix = Indentation(added=theirs[: len(theirs) - len(ours)], dropped=ours[: max(len(ours) - len(theirs), 0)])
-    prefix = prefix._replace(added="") if prefix.dropped else prefix
+    ours, theirs = distinct[0]  # The shallowest fixes the shift.
+    patch_indents = [*(indent for indent, _ in distinct), *new_indents]
+    patch_uses, file_uses = set("".join(patch_indents)), set("".join(indent for _, indent in distinct))
+    longer = len(theirs) - len(ours)
+    prefix = Indentation(added=theirs[:longer]) if longer > 0 else Indentation(dropped=ours[:-longer])
     # A patch indented with spaces shows its own step, which is the likeliest width for the file's tab.
-    widths = sorted({len(indent) for indent in [*dict(distinct), *new_indents]})
+    widths = sorted(set(map(len, patch_indents)))
     step = min((b - a for a, b in zip(widths, widths[1:]) if b - a in (2, 4, 8)), default=4)
     tabs, sizes = "\t" in file_uses, [step, 4, 8, 2, 3]
-
-    def shifted(tab: int, scale: float = 1.0) -> Indentation:
-        return Indentation(tab, int(len(theirs.expandtabs(tab)) - len(ours.expandtabs(tab)) * scale), tabs, scale)
-
-    restyled = [*(Indentation(tab, 0, tabs) for tab in sizes), *map(shifted, sizes)]
-    mixed = "\t" in patch_uses | file_uses and " " in patch_uses | file_uses
-    own_style = not mixed or patch_uses == file_uses or (tabs and "\t" in patch_uses)
-    ways = [prefix, *restyled] if own_style else [*restyled, prefix]
-    if not mixed and len(deepest) > len(ours) and len(deepest_theirs) > len(theirs):
-        ways.append(shifted(4, (len(deepest_theirs) - len(theirs)) / (len(deepest) - len(ours))))
-    # A scale that is fitted to two levels fits anything, so it counts only where it needs no shift as well.
-    ways = [way for way in ways if way.scale == 1 or (way.scale in (0.5, 2) and not way.shift)]
+    restyled = [Indentation(size, 0, tabs) for size in sizes]
+    restyled += [Indentation(size, len(theirs.expandtabs(size)) - len(ours.expandtabs(size)), tabs) for size in sizes]
+    mixed = {" ", "\t"} <= patch_uses | file_uses
+    same_style = not mixed or patch_uses == file_uses or (tabs and "\t" in patch_uses)
+    ways = [prefix, *restyled] if same_style else [*restyled, prefix]
+    ways += [] if mixed else [Indentation(4, 0, tabs, scale) for scale in (0.5, 2)]  # Two spaces against four.
     return next((way for way in ways if all(way.apply(a) == b for a, b in distinct)), None)
 
 
@@ -3001,7 +3010,9 @@ def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) 
         found = haystack.find(needle, found + 1)
         if (whole_start and head.strip()) or (whole_end and tail.strip()):
             continue
-        if cuts_a_value(head, old[0], new[:1], tail, old[-1], new[-1:]):
+        signed = head.endswith(("-", ".")) and old[0].lstrip()[:1].isdigit()
+        cut_at_start = cuts_a_value(old[0][::-1], "".join(new[:1])[::-1], head[::-1])
+        if signed or cut_at_start or cuts_a_value(old[-1], "".join(new[-1:]), tail):
             continue
         pairs = [(indent_of(target.lines[at]), indent_of(old[i])) for i, at in zip(solid[1:], lines[1:])]
         if whole_start or (not head.strip() and indent_of(old[0])):
@@ -3021,28 +3032,25 @@ def column_of(line: str, count: int) -> int:
     return low
 
 
-def cuts_a_value(head: str, first: str, new_first: list[str], tail: str, last: str, new_last: list[str]) -> bool:
-    """Say whether a match begins or ends inside a word or number that the Edit changes: `= 3` is not `= 30`."""
-    joined_before = re.fullmatch(r"\w\w|[.-]\d", head[-1:] + first.lstrip()[:1])
-    joined_after = re.match(r"\w\w|\d[.,]\d", last.rstrip()[-1:] + tail[:2])
-    same_start = re.findall(r"\w*", first)[0] == re.findall(r"\w*", "".join(new_first))[0] and not first[:1].isspace()
-    same_end = re.findall(r"\w*", last[::-1])[0] == re.findall(r"\w*", "".join(new_last)[::-1])[0]
-    numeric = last.rstrip()[-1:].isdigit() or last[-1:].isspace()
-    return bool(
-        (joined_before and (not same_start or first[:1].isdigit())) or (joined_after and (not same_end or numeric))
-    )
+def cuts_a_value(old: str, new: str, rest: str) -> bool:
+    """Say whether `old` ends inside a number, or inside a word that `new` changes, when `rest` follows it in the file.
+
+    So `= 3` is not `= 30`. With all three reversed, it tells the same of the start.
+    """
+    if not re.match(r"\w\w|\d[.,]\d", old.rstrip()[-1:] + rest[:2]):
+        return False
+    old_word, new_word = (re.split(r"\W", text)[-1] for text in (old, new))
+    return not old_word or old_word != new_word or old_word[-1].isdigit()
 
 
 def completed(hunk: Hunk, head: str, tail: str) -> Hunk:
     """Put the rest of the first and last lines around both of an Edit's strings."""
     old, new = hunk.old, hunk.new or [""] * bool(head.strip() or tail.strip())
-    # Where the Edit's own strings have space at a cut, the file's space there is that same space.
-    head = head.rstrip() if head.strip() and old[0][:1].isspace() else head
-    if last_space := old[-1][len(old[-1].rstrip()) :]:
-        spaced = tail[:1].isspace() or not tail
-        if not spaced:
-            old[-1], new[-1] = old[-1].rstrip(), new[-1].removesuffix(last_space)
-        tail = tail.lstrip()
+    # Where the old string has space at a cut in mid-line, the file's own spacing there stands for it.
+    if head.strip() and old[0][:1].isspace():
+        old[0], new[0] = old[0].lstrip(), new[0].lstrip()
+    if tail.strip() and old[-1][-1:].isspace():
+        old[-1], new[-1] = old[-1].rstrip(), new[-1].rstrip()
     for side in filter(None, (old, new)):
         side[0] = head + side[0] if side[0] or head.strip() else ""
         side[-1] += tail
@@ -3275,7 +3283,7 @@ if TYPE_CHECKING:
     Field = list[str]  # One argument, as each of the values that it may have.
 
 ANY_DEPTH = "\1\1"  # As a part of a path: any number of folders.
-KEYWORDS = ("if", "then", "else", "elif", "fi", "while", "until", "do", "done", "{", "}", "!", "time", "esac")
+KEYWORDS = ("if", "then", "else", "elif", "fi", "while", "until", "do", "done", "{", "}", "!", "esac")
 # Programs that change no file, whatever their arguments.
 READERS = """
     : [ [[ ack ag basename cal cat cksum cmp column comm cut date df diff dirname du echo egrep exit expand expr false
@@ -3299,9 +3307,10 @@ class Arguments:
                 self.operands += [values] * (text != "--")
                 self.operands += rest if leading or text == "--" else ()
             elif text.startswith("--"):
-                name, equals, _ = text.partition("=")
+                given, equals, _ = text.partition("=")
+                name = next((full for full in takes_value if equals and full.startswith(given)), given)  # `--out=f`
                 follows = name in takes_value and not equals
-                self.add(name, next(rest, [""]) if follows else [value[len(name) + 1 :] for value in values])
+                self.add(name, next(rest, [""]) if follows else [value[len(given) + 1 :] for value in values])
             else:
                 for at, letter in enumerate(text[1:100], 2):
                     follows = "-" + letter in takes_value and at == len(text)
@@ -3330,7 +3339,8 @@ class Shell:
         self.named: dict[str, None] = {}  # Others that it hands to a program which might.
         self.folders: dict[str, None] = {}  # Where such programs run.
         self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
-        self.reads_only, self.detaches = True, False
+        self.copies: list[tuple[list[str], list[str]]] = []  # The source of each copy or move, and its new name.
+        self.reads_only, self.detaches, self.moves_unseen = True, False, False
         self.cwd, self.variables = [cwd], {"HOME": [home] if home else [UNKNOWN]}
         self.pushed: list[Field] = []
         self.piped: list[Field] = []  # What the command is known to get on its stdin,
@@ -3386,7 +3396,7 @@ class Shell:
         for token in rest:
             if isinstance(token, Word):
                 words += [token] * bool(words or token.bare not in KEYWORDS)
-            elif isinstance(operand := next(rest, ""), Word) and not (words and words[0].bare == "[["):
+            elif isinstance(operand := next(rest, ""), Word) and not is_inside_test(words):
                 self.redirect(token.lstrip("0123456789"), operand)
         if words and words[0].bare in ("for", "select") and words[1:]:
             values = [value for word in words[3:] for values in self.expand(word) for value in values]
@@ -3514,6 +3524,11 @@ class Shell:
         self.unknown(rest)
 
 
+def is_inside_test(words: Sequence[Word]) -> bool:
+    """Between `[[` and `]]`, `<` and `>` compare."""
+    return bool(words) and words[0].bare == "[[" and words[-1].bare != "]]"
+
+
 def assigned_name(word: Word) -> str:
     name, equals, _ = word.parts[0][1].partition("=") if word.parts and word.parts[0][0] == "bare" else ("", "", "")
     return str(name) if equals and name.isidentifier() else ""
@@ -3532,8 +3547,9 @@ WRAPPERS = {
     "timeout": ("-k -s --signal --kill-after", 1),
     "nice": ("-n --adjustment", 0),
     "flock": ("-w -E", 1),
+    "stdbuf": ("-i -o -e", 0),
     "xargs": ("-I -n -P -d -L -s -a -E", 0),
-    **dict.fromkeys(("command", "builtin", "exec", "nohup", "stdbuf", "doas", "busybox", "npx", "uvx"), ("", 0)),
+    **dict.fromkeys(("command", "builtin", "exec", "nohup", "time", "doas", "busybox", "npx", "uvx"), ("", 0)),
 }
 
 
@@ -3576,7 +3592,7 @@ def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
     arguments = Arguments(fields, valued, leading=True)
     rest = arguments.operands[own_operands:]
     shell.enter(arguments.values("--chdir -C" if name == "env" else "--chdir -D"))
-    shell.reads_only &= not arguments.has("-S")
+    shell.reads_only &= not arguments.has("-S" if name != "time" else "-o --output")
     while rest and name in ("env", "sudo") and "=" in rest[0][0]:
         rest.pop(0)
     if name == "xargs" and rest:
@@ -3693,6 +3709,8 @@ def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
         names = [os.path.basename(value.rstrip("/")) for values in sources for value in values]
         shell.spend(len(names) * len(destinations[0]))
         shell.write([[f"{folder}/{name}" for folder in destinations[0] for name in names]], below=whole)
+        shell.copies.append((shell.paths(sources), shell.paths(destinations if len(sources) == 1 else ())))
+        shell.moves_unseen |= name == "mv" and any(UNKNOWN in value for values in sources for value in values)
     return False
 
 
@@ -4738,9 +4756,8 @@ class Report(Record):
         }
         parts = [f"{label}: {shorten(' | '.join(items), 240)}" for label, items in listed.items() if items]
         parts += ["a request to compact the exchange"] * found["compaction"]
-        parts += [
-            "a request to orchestrate {task_count} tasks, {mode}".format_map(o) for o in [found["orchestration"]] if o
-        ]
+        if found["orchestration"]:
+            parts.append("a request to orchestrate {task_count} tasks, {mode}".format_map(found["orchestration"]))
         return f"Also detected: {'; '.join(parts)}." if parts else ""
 
     def parts(self, name: str) -> tuple[str, str, str]:
@@ -5063,9 +5080,9 @@ MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in
 BYTECODE, INTERPRETER = ".bytecode", ".python"  # The launcher's two entries in the cache; no session can be so named.
 
 
-def shielded(content: Content, settings: Settings, *paths: str) -> Content:
+def shielded(content: Content, settings: Settings, path: str) -> Content:
     """Withhold the text of a secret file. Everything that is stored passes through here."""
-    if content != ABSENT and any(is_secret(path, content.data, settings) for path in paths):
+    if content != ABSENT and is_secret(path, content.data, settings):
         return Content("secret", b"", content.mode)
     return content
 
@@ -5548,6 +5565,11 @@ class Session(State):
         detail = {key: value for key, value in {**detail, **facts}.items() if value}
         return record_line(payload, detail, keep_text="secret" not in (before.kind, after.kind))
 
+    def changed_by_others(self, since: float) -> set[tuple[str, str]]:
+        """Return each file that the other sessions active since then have changed, with what they left in it."""
+        active = [path for when, _, path in files_in(os.path.dirname(self.path)) if when > (since - 0.02) * 1e9]
+        return {pair for path in active if path != self.path for pair in object_at(read_state(path), "files").items()}
+
     def commands(self) -> list[Json]:
         """Return the open Bash calls that may be writing, oldest first."""
         return [call for call in self.calls.values() if "roots" in call]
@@ -5605,6 +5627,7 @@ def git_status(repo: Repo) -> Status:
             words = line.split(" ", 8 if line[0] == "1" else 10)
             mode, blob = (words[3], words[6]) if line[0] == "1" else (words[4], words[8])
             dirty[os.path.join(repo.root, words[-1])] = int(mode, 8), blob
+    listed["!"] += [path for path in listed["?"] if path.endswith("/")]  # Another repository: git does not look inside.
     if len(listed["?"]) > MAX_UNTRACKED_FILES:
         listed = {"?": [], "!": [os.path.join(repo.root, "")]}
     dirty = {**{path: (0, "") for path in listed["?"] if not path.endswith("/")}, **dirty}
@@ -5619,15 +5642,18 @@ def moved_by_head(repo: Repo, old: str, new: str) -> dict[str, tuple[int, str]]:
     return {os.path.join(repo.root, name): (int(facts[0][1:], 8), facts[2]) for facts, name in rows}
 
 
+def has_just_committed(repo: Repo) -> bool:
+    """Say whether HEAD last moved by a commit, as in `git checkout -b x && ... && git commit`, which is no switch."""
+    return repo.git("reflog", "-1", "--format=%gs").answer().startswith("commit")
+
+
 def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Content]:
     """Return what files held while they were clean. That is git's copy, unless git converts them on checkout."""
     names = [relative(path, repo.root) for path in blobs]
     index = repo.git("ls-files", "-z", "--stage", "--eol", "--debug", "--", *names)
     asked = "".join(blob + "\n" for _, blob in blobs.values()).encode()
-    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=asked) if len(blobs) > 1 else None
-    if sizes:  # Ask for no more than we would keep.
-        fitting = [int(size) <= MAX_SNAPSHOT_BYTES for size in sizes.output().split()]
-        asked = b"".join(line for line, fits in zip(asked.splitlines(True), fitting) if fits)
+    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=asked).output().split()
+    asked = b"".join(line for line, size in zip(asked.splitlines(True), sizes) if int(size) <= MAX_SNAPSHOT_BYTES)
     output, at, texts = repo.git("cat-file", "--batch", stdin=asked).output(), 0, {}
     while at < len(output):
         start = output.index(b"\n", at) + 1
@@ -5639,7 +5665,7 @@ def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Cont
     contents = {}
     for name, (path, (mode, blob)) in zip(names, blobs.items()):
         data = texts.get(blob)
-        if data is None or len(data) > MAX_SNAPSHOT_BYTES:
+        if data is None:
             contents[path] = Content("toolarge")
             continue
         indexed, index_ending, tree_ending, size = entries.get(name, ("", "", "", 0))
@@ -5683,7 +5709,8 @@ class Scanner:
     def __init__(self, session: Session, settings: Settings) -> None:
         self.session, self.settings = session, settings
         self.folder = cache_path(safe_name(session.id) + ".scan")
-        view = read_state(os.path.join(self.folder, "view.json"))
+        self.view = os.path.join(self.folder, "view.json")
+        view = read_state(self.view)
         self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
         self.old_repos, self.old_time = object_at(view, "repos"), field(view, "time", 0.0)
         self.held = set(list_folder(self.folder))
@@ -5711,6 +5738,9 @@ class Scanner:
             self.held.add(name)
         return Look(stamp, content.kind, name, content.mode, settled)
 
+    def look_at(self, paths: Iterable[str], must_copy: bool = False) -> None:
+        self.new.update({path: self.look(path, must_copy) for path in paths if path not in self.new})
+
     def content(self, look: Look) -> Content:
         if look.kind != "file":
             return Content(look.kind)
@@ -5726,17 +5756,15 @@ class Scanner:
             except (Problem, OutOfTime) as error:
                 self.notes.append(f"only named files were checked, because the scan of {repo.root} failed: {error}")
         self.copy_until = time.time() + COPY_SECONDS
-        self.new.update({path: self.look(path, must_copy=True) for path in named})
+        self.look_at(named, must_copy=True)
         dirty = [path for status in self.statuses.values() for path in status.dirty]
-        self.new.update(
-            {path: self.look(path) for path in [*self.session.table("files"), *dirty] if path not in self.new}
-        )
+        self.look_at([*self.session.table("files"), *dirty])
         if any(os.path.join(repo.root, "") in status.ignored for repo, status in self.statuses.items()):
             self.notes.append(f"untracked files were not checked: there are over {MAX_UNTRACKED_FILES:,}")
 
     def changes(self, named: Iterable[str], created: Iterable[str]) -> list[Change]:
         """After `scan`, return what differs from the view. A `created` file was absent, unless the view has it."""
-        self.new.update({path: self.look(path) for path in self.old if path not in self.new})
+        self.look_at(self.old)
         befores = dict.fromkeys(created, Look("absent", "absent"))
         blobs: dict[Repo, dict[str, tuple[int, str]]] = {}
         for repo, status in self.statuses.items():
@@ -5752,18 +5780,16 @@ class Scanner:
         contents = {path: self.content(befores[path]) for path in paths}
         for repo, clean in blobs.items():
             contents.update(checked_out(repo, clean) if clean else {})
-        found = [self.change(path, before, path not in befores) for path, before in contents.items()]
-        found = [
-            one for one in found if one.path not in being_edited and not (one.before.exact and one.before == one.after)
-        ]
+        found = [self.change(p, before, p not in befores) for p, before in contents.items() if p not in being_edited]
+        found = [change for change in found if not change.before.exact or change.before != change.after]
         # A deletion comes last, so that undoing a rename first brings the old name back.
         return sorted(found, key=lambda change: (change.after == ABSENT, change.path))
 
     def again(self, path: str) -> Look:
         """Return this scan's look at a path, copying it after all if it has changed."""
         look = self.new.get(path)
-        stale = not look or (look.kind == "error" and look.signature != self.old.get(path, Look("", "")).signature)
-        self.new[path] = look = self.look(path, must_copy=True) if stale or not look else look
+        if not look or (look.kind == "error" and look.signature != self.old.get(path, Look("", "")).signature):
+            look = self.new[path] = self.look(path, must_copy=True)
         return look
 
     def compare_repo(
@@ -5772,9 +5798,10 @@ class Scanner:
         """Find what held the files that were not in the view: nothing, something unseen, or a blob."""
         head, branch, ignored, was_dirty = self.old_repos[repo.root]
         moved = moved_by_head(repo, head, status.head) if head != status.head else {}
-        if moved and branch != status.branch:
-            self.summaries.append(f"switched from {branch} to {status.branch}: {counted(len(moved), 'file')} changed")
-            for path in moved.keys() - {*named, *status.dirty, *was_dirty}:
+        paths = moved.keys() - {*named, *status.dirty, *was_dirty}
+        if paths and branch != status.branch and not has_just_committed(repo):
+            self.summaries.append(f"switched from {branch} to {status.branch}: {counted(len(paths), 'file')} changed")
+            for path in paths:
                 del moved[path]
                 self.old.pop(path, None)
                 self.session.table("files").pop(path, None)
@@ -5802,7 +5829,7 @@ class Scanner:
     def save(self) -> None:
         """Make this scan the view, and drop the copies that it no longer needs."""
         repos = {repo.root: [*status[:3], [*status.dirty]] for repo, status in self.statuses.items()}
-        write_state(os.path.join(self.folder, "view.json"), {"files": self.new, "repos": repos, "time": self.time})
+        write_state(self.view, {"files": self.new, "repos": repos, "time": self.time})
         for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
             attempt(os.unlink, os.path.join(self.folder, name))
 
@@ -5812,10 +5839,7 @@ def keep_out_of_scans(session: Session, settings: Settings, paths: Iterable[str]
     if session.commands():
         scanner = Scanner(session, settings)
         files = {**scanner.old, **{path: scanner.look(path, must_copy=True) for path in paths}}
-        write_state(
-            os.path.join(scanner.folder, "view.json"),
-            {"files": files, "repos": scanner.old_repos, "time": scanner.old_time},
-        )
+        write_state(scanner.view, {"files": files, "repos": scanner.old_repos, "time": scanner.old_time})
 
 
 # == Measuring a change ================================================================================================
@@ -5943,7 +5967,7 @@ def is_ignored(repo: Repo, path: str) -> bool:
     return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
 
 
-# == A change and its budget ===========================================================================================
+# == The budget of a change ============================================================================================
 
 TOLD_DAYS = 14  # A long-lived branch such as main carries many changes, so "once" does not last for ever.
 
@@ -6260,6 +6284,7 @@ class Event:
             session.data["project"] = project
         self.project = find_project(project or self.cwd)
         self.settings = load_settings(self.project)
+        self.settings.aliases = session.table("aliases")
         self.path = resolve(named_file(self.arguments), self.cwd) if self.tool in FILE_TOOLS else ""
         # What recording learned of this agent's call, for the parts that run after it.
         self.changes: list[Change] = []
@@ -6287,12 +6312,16 @@ class Event:
             resolve(target) == path for target in list(effects.targets)[:MAX_NAMED_FILES]
         )
 
+    def note_alias(self, known: str, others: Iterable[str]) -> None:
+        """If `known` is a secret file, treat its other names as secret too, for the rest of the session."""
+        for path in others if is_secret_path(known, self.settings) else ():
+            remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
+
     def label(self, limit: int = 120) -> str:
         """Return the start of this Bash call's command, fit to be stored."""
         command = field(self.arguments, "command", "")
         if any(is_secret_path(path, self.settings) for path in list(self.read_command().targets)[:50]):
-            # What it writes there may be right in the line, as in `echo A=1 >> .env`.
-            return label_for(command.split()[0].partition("=")[0]) + " " + REDACTED
+            return first_word(command)
         return label_for(command, limit)
 
     def origin(self) -> Json:
@@ -6329,7 +6358,8 @@ def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], l
     patterns += [path for path in effects.named if inside(path, event.project) and is_pattern(path)]
     matches = [files_matching(pattern) for pattern in patterns[:50]]
     matched = [path for found in matches for path in found or ()][:MAX_NAMED_FILES]
-    notes = ["it names too many files to copy them all"] * (None in matches or len(literal) > MAX_NAMED_FILES)
+    too_many = None in matches or patterns[50:] or max(len(literal), len(matched)) >= MAX_NAMED_FILES
+    notes = ["it names too many files to copy them all"] * bool(too_many)
     off_limits = ("/dev/", "/proc/", "/sys/", os.path.join(state_path(), ""), os.path.join(cache_path(), ""))
 
     def watched(paths: Sequence[str]) -> list[str]:
@@ -6338,7 +6368,8 @@ def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], l
         both = dict.fromkeys([*own, *(resolve(path) for path in own if os.path.islink(path))])
         return [path for path in both if path and not path.startswith(off_limits) and "/.git/" not in path]
 
-    return watched(literal[:MAX_NAMED_FILES] + matched), watched(matched), notes
+    # A match that is reached through a symlink may be an old file behind a new link, so it never counts as created.
+    return watched(literal[:MAX_NAMED_FILES] + matched), [path for path in watched(matched) if path in matched], notes
 
 
 def begin_command(event: Event) -> None:
@@ -6350,6 +6381,10 @@ def begin_command(event: Event) -> None:
     call: Json = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
     if not effects.reads_only:
         named, _, notes = named_files(event, effects)
+        for link in filter(os.path.islink, named):
+            event.note_alias(link, [resolve(link)])
+        for source, copies in ((source, copies) for sources, copies in effects.copies[:50] for source in sources[:1]):
+            event.note_alias(source, map(resolve, copies))
         folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
         roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
         if running:
@@ -6369,7 +6404,8 @@ def begin_command(event: Event) -> None:
             doubt=BACKGROUND if busy else OVERLAP * bool(running),
             count=0,
         )
-        call["detail"]["command"], call["began"] = event.label(), time.time()
+        call.update(began=time.time(), moves_unseen=effects.moves_unseen)
+        call["detail"]["command"] = event.label()
     if not effects.reads_only or event.arguments.get("run_in_background") is True:
         remember(session.calls, event.call, call, MAX_REMEMBERED)
 
@@ -6408,20 +6444,33 @@ def catch_up(
     # What a command has made a folder of is new throughout, as after `mv old new`.
     folders = [path for path in named if own and path in scanner.old and path not in call["folders"]]
     folders = [path for path in folders if os.path.isdir(path) and not os.path.islink(path)]
-    created = [*matched, *(path for folder in folders for path in files_matching(f"{folder}/{ANY_DEPTH}") or ())]
-    scanner.scan({*roots, *(root for other in session.commands() for root in other["roots"])}, [*named, *created])
-    changes = scanner.changes(named, created)
-    scanner.save()
+    created = [path for folder in folders for path in files_matching(f"{folder}/{ANY_DEPTH}") or ()]
+    created += [path for path in matched if last_written(path) > scanner.old_time - 1]
+    try:
+        scanner.scan({*roots, *(root for other in session.commands() for root in other["roots"])}, [*named, *created])
+        changes = scanner.changes(named, created)
+    except (Problem, OutOfTime) as error:
+        changes = []
+        scanner.notes.insert(0, f"its changes could not be captured: {error}")
+    attempt(scanner.save)
     doubt = call["doubt"] or OVERLAP * (not own and event.name == "PreToolUse")
-    late = "it was written well after the command began, so someone else may have saved it"
-    for number, change in enumerate(changes):
-        is_late = last_written(change.path) > call["began"] + OWN_WRITE_SECONDS
-        changes[number] = change._replace(doubt=doubt or late * is_late)
+    others = session.changed_by_others(scanner.old_time) if changes else set()
+    changes = [change._replace(doubt=doubt or doubt_about(change, call, others)) for change in changes]
     notes = list(dict.fromkeys([*call["notes"], *scanner.notes]))
     record_command(session, call, changes, scanner.summaries, notes)
     event.changes += changes if own else []
     event.changed_any = bool(changes or scanner.summaries)
     return scanner.notes
+
+
+def doubt_about(change: Change, call: Json, others: set[tuple[str, str]]) -> str:
+    if last_written(change.path) > call["began"] + OWN_WRITE_SECONDS:
+        return "it was written well after the command began, so someone else may have saved it"
+    if (change.path, fingerprint(change.after)) in others:
+        return "another session recorded the same change"
+    if call.get("moves_unseen") and change.before == ABSENT:
+        return "it may have been moved here from a place that was not watched, so this may be its only copy"
+    return ""
 
 
 def record_command(
@@ -6437,6 +6486,8 @@ def record_command(
         return record_line(origin, {**detail, "summary": text, "path": detail["root"], **facts}, keep_text=False)
 
     detail = {**call["detail"], "notes": notes}
+    if any(change.after.kind == "secret" for change in changes):
+        detail["command"] = first_word(detail["command"])
     lines = [summary(numbered(), text) for text in summaries]
     if len(changes) > MAX_CARDS_PER_COMMAND:
         origin, doubt = numbered(), next((change.doubt for change in changes if change.doubt), "")
@@ -6457,7 +6508,8 @@ def record_command(
 
 
 def capture(event: Event) -> Content:
-    return shielded(read_file(event.path), event.settings, event.path, named_file(event.arguments))
+    event.note_alias(named_file(event.arguments), [event.path])
+    return shielded(read_file(event.path), event.settings, event.path)
 
 
 def begin_edit(event: Event) -> None:
@@ -6968,7 +7020,8 @@ def named_in_prompt(event: Event) -> Iterator[str]:
         names = [line[at:] for at in range(len(line)) if not at or line[at - 1] in " \t@\"'`([<*:,=“‘"][-12:]
         names = [home() + name[1:] if name.startswith("~/") else name for name in names]
         paths = (os.path.join(folder, name) for name in names for folder in (event.cwd, event.project))
-        yield from [resolve(path) for path in [next(filter(os.path.isfile, paths), "")] if path]
+        if path := next(filter(os.path.isfile, paths), ""):
+            yield resolve(path)
 
 
 def listed_in_settings(event: Event) -> Iterator[str]:
@@ -7010,7 +7063,8 @@ def report_documents(event: Event) -> Reply | None:
                     del facts["turn"]
             elif len(reports) < MAX_REPORTS:
                 try:
-                    reports += [(document, report) for report in [news_in(document, facts)] if report]
+                    if report := news_in(document, facts):
+                        reports.append((document, report))
                 except Problem as problem:
                     troubles += [f"agentdoc: {visible(str(problem))}."] * (facts.get("trouble") != problem.code)
                     facts["trouble"] = problem.code
@@ -7568,6 +7622,11 @@ def command_undo(options: Namespace) -> int:
 # == Commands: budget ==================================================================================================
 
 VERDICTS = {"approve": "approved", "reject": "rejected", "defer": "deferred"}
+GATE_ADVICE = {
+    "yellow": "a review and a rationale are due before merge: put what `budget --markdown --rationale TEXT` prints in"
+    " the pull request",
+    "red": "shrink or split the change, or commit the brief that `budget approve --files N --loc N --why TEXT` writes",
+}
 TIER_STYLES = {"green": "+", "yellow": "note", "red": "-"}
 
 
@@ -7709,16 +7768,9 @@ def report_budget(budget: Budget, tally: Tally, options: Namespace) -> int:
         say_lines(budget_lines(tally, rationale, verdict))
     if is_gate and tally.tier != "green":
         budget.log("failed" if fails else "warned", tally, gate="ci" if options.ci else "commit")
-        advice = (
-            "a review and a rationale are due before merge: add the paragraph of `budget --markdown --rationale TEXT`"
-        )
-        advice += " to the pull request"
-        if tally.tier == "red":
-            advice = (
-                "shrink or split the change, or commit the brief that `budget approve --files N --loc N --why TEXT`"
-            )
-            advice += " writes" + "; `git commit --no-verify` skips this check" * options.staged
-        say(f"agentdoc: {advice}", aside=True) if fails or options.staged else None
+        if fails or options.staged:
+            escape = "; `git commit --no-verify` skips this check" * (fails and options.staged)
+            say(f"agentdoc: {GATE_ADVICE[tally.tier]}{escape}", aside=True)
     return int(fails)
 
 
@@ -7764,9 +7816,8 @@ def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
         raise Refusal(f"unknown action {action}{suggestion(action, ['review', *VERDICTS])}", "see --help", "usage")
     asked = (options.files, options.loc)
     limit = Size(*(max(now, green) if n is None else n for n, now, green in zip(asked, tally.size, tally.limits.green)))
-    if action in ("review", "approve") and (
-        not why or asked == (None, None) or not 0 < min(limit) <= max(limit) < 10**12
-    ):
+    is_bounded = asked != (None, None) and all(map(SETTING_KINDS["count"][1], limit))
+    if action in ("review", "approve") and not (why and is_bounded):
         raise Refusal(f"{action} needs limits above zero and a reason", "give --files N --loc N --why TEXT", "usage")
     if action == "review":
         action, reason = ask_reviewer(budget, tally, limit, why)
@@ -7950,6 +8001,19 @@ def apply_once(diff: str, options: Namespace) -> Json:
         return kept
 
 
+def print_patched(file: Json, dry_run: bool) -> None:
+    inexact = sum(hunk["match"] != "exact" for hunk in file["hunks"])
+    summary = f"{file['path']} +{file['added']} -{file['removed']}" + f" ({inexact} inexact)" * bool(inexact)
+    if not dry_run:
+        say(f"{file['action']} {summary}")
+    elif file["diff"] is None:
+        say(f"{summary}: it looks like a secret, so the diff is not shown")
+    elif sys.stdout.isatty():
+        say(file["diff"].removesuffix("\n"))
+    else:  # Byte for byte, so that it can be piped into another patcher.
+        sys.stdout.write(file["diff"])
+
+
 def command_apply(options: Namespace) -> int:
     if options.describe is not None:
         PatchOptions(options.describe or options.strategy or "auto").check()
@@ -7967,17 +8031,11 @@ def command_apply(options: Namespace) -> int:
             write_changes([] if options.dry_run else changes)
     if options.json:
         say_json(outcome)
-    elif not outcome["success"]:
+    elif outcome["success"]:
+        for file in outcome["files"]:
+            print_patched(file, options.dry_run)
+    else:
         say(f"agentdoc: {outcome['error']}", aside=True)
-    for file in [] if options.json else outcome.get("files", []):
-        inexact = sum(hunk["match"] != "exact" for hunk in file["hunks"])
-        summary = f"{file['path']} +{file['added']} -{file['removed']}" + f" ({inexact} inexact)" * bool(inexact)
-        if not options.dry_run:
-            say(f"{file['action']} {summary}")
-        elif file["diff"] is None:
-            say(f"{summary}: it looks like a secret, so the diff is not shown")
-        else:
-            say(file["diff"].removesuffix("\n")) if sys.stdout.isatty() else print(file["diff"], end="")
     return 0 if outcome["success"] else 1
 
 
@@ -8038,8 +8096,10 @@ def command_doc(options: Namespace) -> int:
         raise Refusal(f"{options.file} is not followed in {project}", "`doc list` shows what is", "not-found")
     if not document.path.lower().endswith(MARKDOWN_ENDINGS):
         raise Refusal(f"{options.file} is not markdown", f"its name must end in one of {', '.join(MARKDOWN_ENDINGS)}")
-    if action != "forget":
-        start_document(document, options.format or "inline") if action == "new" else document.read()
+    if action == "new":
+        start_document(document, options.format or "inline")
+    elif action == "add":
+        document.read()  # Which says what is wrong with it, if anything is.
     with followed:
         facts = followed.follow(document.path)
         if action == "forget":  # Marked, so that the agent's reading it does not bring it back.
@@ -8419,7 +8479,9 @@ def command_watch(options: Namespace) -> int:
     curses = None if options.json or options.stat else full_screen()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the terminal is restored then, too.
     try:
-        curses.wrapper(run_viewer, curses, history, options) if curses else stream_cards(history, options)
+        if not curses:
+            stream_cards(history, options)
+        curses.wrapper(run_viewer, curses, history, options)
     except KeyboardInterrupt:
         pass
     return 0
@@ -8463,10 +8525,11 @@ def hook_entries(command: str) -> Json:
 
 def is_our_hook(hook: object) -> bool:
     """Recognise our launcher, and a direct call of this file for an event; not a command of the user's own."""
-    command = field(hook, "command", "") if isinstance(hook, dict) else ""
+    command = field(hook, "command", "").strip() if isinstance(hook, dict) else ""
     if MODULE_NAME in command and '"__name__":"agentdoc_hooks"' in command:
         return True
-    direct = re.fullmatch(r"""[^;&|]*(?<![\w.-])agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command.strip())
+    python = r"""(?:["']?[^;&|]{0,300}python[\d.]{0,9}["']?(?: -\w+){0,5} +)?"""
+    direct = re.fullmatch(python + r"""(?:"[^"]*/|'[^']*/|\S*/|["'])?agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command)
     return bool(direct and (not direct[1] or event_named(direct[1])))
 
 
@@ -9039,7 +9102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     sys.stdin, sys.stdout, sys.stderr = (s or open(os.devnull, "r+") for s in (sys.stdin, sys.stdout, sys.stderr))
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(encoding="utf-8", errors="surrogateescape")
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
     if word in COMMANDS:
         return run_command(word, rest)
     if word in ("", "-h", "--help", "help", "--version"):

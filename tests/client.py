@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import threading
+import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -158,6 +160,18 @@ class Client:
     def trust_project(self):
         trusted = {"projects": {str(self.box.project): {"hasTrustDialogAccepted": True}}}
         (self.box.home / ".claude.json").write_text(json.dumps(trusted))
+
+    def interrupt(self, *steps, once):
+        """Run a turn until a condition holds, then press Ctrl-C."""
+        self.model = Model(steps)
+        argv, env = [self.binary, "-p", "work", "--allowedTools", ALLOWED], {**self.box.env, **self.env()}
+        quiet = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
+        with self.model, subprocess.Popen(argv, env=env, cwd=self.box.project, **quiet) as process:
+            while not once() and process.poll() is None:
+                time.sleep(0.02)
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
+            self.model.shutdown()
 
     def play(self, *steps, prompt="work", flags=(), tokens=1000, env=None, expect_hook_errors=False):
         """Run one turn to its end, and return the model."""

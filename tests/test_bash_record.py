@@ -210,3 +210,63 @@ def test_secrets_reach_neither_the_label_nor_the_store(box):
     box.tool_bash("TOKEN=hunter2 sh script")
     assert seen(box) == [(".env", "secret"), ("tracked.pem", "secret"), ("x.key", "secret")]
     assert b"hunter2" not in box.stored()
+
+
+def test_committing_to_a_new_branch_changes_no_file(box):
+    box.commit({"a": "one\n"})
+    box.write("a", "two\n")
+    box.tool_bash("git checkout -qb work && git -c user.name=a -c user.email=a@b commit -qam x")
+    assert box.log() == []
+
+
+def test_an_old_file_behind_a_new_link_is_not_called_created(box):
+    box.write("old/a.txt", "one\n")
+    box.tool_bash("ln -s old new && sed -i s/one/1/ new/*.txt")
+    assert ("old/a.txt", "created", "+1") not in seen(box) and ("new", "created", "+old") in seen(box)
+
+
+def test_a_change_that_is_committed_to_a_new_branch_is_no_switch(box):
+    box.commit({"a": "one\n", "script": "echo two >> a"})
+    box.tool_bash("git checkout -qb work && sh script && git -c user.name=a -c user.email=a@b commit -qam x")
+    assert seen(box) == [("a", "modified", "+two")]
+
+
+def test_nothing_old_is_called_created_when_globs_match_too_many_or_a_nested_repository_goes(box):
+    box.commit({f"{folder}/{number:03}.txt": "x\n" for folder in "ab" for number in range(300)})
+    box.git("init", "-q", "vendor")
+    box.write("vendor/mine", "x\n")
+    box.tool_bash("rm a/000.txt; sed -i s/y/z/ a/*.txt b/*.txt; rm -rf $(echo vendor/.git)")
+    assert [card[:2] for card in seen(box) if card[1] != "error"] == [("a/000.txt", "deleted")]
+
+
+def test_a_file_moved_from_who_knows_where_is_uncertain(box):
+    box.write(box.home / "only-copy", "x\n")
+    box.tool_bash('mv "$(ls ~/only*)" here')
+    assert "only copy" in box.run("undo", "--yes", status=1).err and box.read("here") == "x\n"
+
+
+def test_another_sessions_edit_is_not_taken_for_the_commands(box):
+    box.commit({"a": "one\n"})
+    call = box.begin("Bash", {"command": "make"})
+    box.tool_edit("a", "one", "two", session_id="another")
+    call.end()
+    assert [(card["tool"], card["uncertain"]) for card in box.log()] == [("Edit", False), ("Bash", True)]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sed -i.bak s/A/B/ .npmrc",
+        "cp .npmrc notes && make -v",
+        "mv .npmrc old",
+        "echo B=1 >> .env",
+        "for f in $(echo .npmrc); do echo DB=hunter2 >> $f; done",
+    ],
+)
+def test_a_secret_stays_one_under_another_name(box, command):
+    box.commit({".gitignore": "conf/"})
+    box.write(".npmrc", "A=hunter2\n")
+    (box.project / ".env").symlink_to(box.write("conf/dev.txt", "A=hunter2\n"))
+    box.tool_bash(command)
+    box.tool_bash("make -v")
+    assert {card["kind"] for card in box.log()} == {"secret"} and b"hunter2" not in box.stored()

@@ -114,3 +114,10 @@ def test_a_background_commands_late_write_is_an_uncertain_card(box, client):
         ("sleep 0.5", True),
         ("echo now ", False),
     ]
+
+
+def test_an_interrupted_commands_change_is_recorded(box, client):
+    box.commit({"script": "echo half > a; sleep 60"})
+    client.interrupt(bash("sh script"), once=(box.project / "a").exists)
+    client.play(flags=["--continue"])
+    assert [(card["command"], changed_lines(card)) for card in box.log("--all")] == [("sh script", ["+half"])]

@@ -44,6 +44,7 @@ REPAIRS = {
         "y = a - 1\n    return y",
         CODE.replace("x", "y"),
     ),
+    "stray space in mid-line": ("x = 1 # c\n", "x = 1  ", "x = 2", "x = 2 # c\n"),
     "a dash": (CODE, "a – 1", "a + 1", CODE.replace("-", "+")),
     "a no-break space": ("say(a,\xa0b) # c\n", "a, b", "b, a", "say(b, a) # c\n"),
     "NFD in the file": ("x = 'cafe\u0301' + y\n", "'café'", "'thé'", "x = 'thé' + y\n"),

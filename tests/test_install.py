@@ -52,13 +52,14 @@ def test_only_our_entries_are_merged_after_a_backup(box, settings):
 
 def test_running_it_again_changes_nothing_and_an_upgrade_replaces_old_entries(box, settings):
     by_hand = {"type": "command", "command": "python3 ~/.claude/hooks/agentdoc_hooks.py pre-tool-use"}
-    gate = {"type": "command", "command": "python3 agentdoc_hooks.py budget"}
-    settings.write_text(json.dumps({"hooks": {"PreToolUse": [{"hooks": [by_hand, gate]}]}}))
+    own = ["python3 agentdoc_hooks.py budget", "ruff check ~/agentdoc_hooks.py", "python3 -m black agentdoc_hooks.py"]
+    gates = [{"type": "command", "command": command} for command in own]
+    settings.write_text(json.dumps({"hooks": {"PreToolUse": [{"hooks": [by_hand, *gates]}]}}))
     box.write(box.claude / "hooks/agentdoc_hooks.py", "# An earlier release.\n")
     box.run("install")
     first = settings.read_bytes()
     assert "Updated" not in box.run("install").out and settings.read_bytes() == first
-    assert json.loads(first)["hooks"]["PreToolUse"][:-1] == [{"hooks": [gate]}]
+    assert json.loads(first)["hooks"]["PreToolUse"][:-1] == [{"hooks": gates}]
     assert (box.claude / "hooks/agentdoc_hooks.py").read_bytes() == MODULE.read_bytes()
 
 

@@ -38,6 +38,9 @@ git checkout HEAD -- f
 git -C sub restore ../f
 git stash push f
 git rm f
+sort --out=f g
+[[ -f g ]] > f
+time -p stdbuf -o L rm f
 patch -p1 f < fix.patch
 agentdoc-hooks apply f --diff fix.patch
 python3 ~/.claude/hooks/agentdoc_hooks.py apply --key k f
@@ -225,6 +228,11 @@ def test_generated_commands_against_what_they_change(box):
         'curl -d \'{"password": "hunter2"}\' x',
         "git clone https://me:hunter2@host/x",
         "mysql -u root -phunter2",
+        'curl -d "{\\"password\\":\\"hunter2\\"}" x',
+        "git clone https://hunter2aaaaaaaaaaaaaaa@host/x",
+        "npm config set //host/:_authToken hunter2",
+        "env PASS=hunter2 KEY=hunter2 PASSWORD=$'hunter2' x --pass hunter2 -storepass hunter2 -pass pass:hunter2",
+        "psql -c \"ALTER ROLE me WITH PASSWORD 'hunter2'\"",
         "aws configure set aws_secret_access_key hunter2",
         "echo ghp_hunter2aaaaaaaaaaaaaaaaaaaa sk-ant-hunter2aaaaaaaaaaa AKIAhunter2AAAAAAAAA",
     ],
