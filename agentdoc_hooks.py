@@ -1458,8 +1458,8 @@ def glob_matches(pattern: str, path: str) -> bool:
 SECRET_NAMES = """
     .env .env.* .env-* .env_* *.env .envrc .netrc _netrc .npmrc .pypirc .pgpass .my.cnf .htpasswd .git-credentials
     .dev.vars .vault-token .s3cfg .boto id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.jks
-    *.keystore *.ppk *.kdbx *.tfvars *.tfstate credentials credentials.toml credentials.y*ml *credentials.json kubeconfig
-    secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json service?account*.json
+    *.keystore *.ppk *.kdbx *.tfvars *.tfstate credentials credentials.toml credentials.y*ml *credentials.json
+    kubeconfig secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json service?account*.json
 """
 SECRET_PATHS = (".kube/config", ".docker/config.json", ".config/gh/hosts.yml")
 BACKUP_ENDINGS = (".bak", ".backup", ".old", ".orig", ".save", ".tmp")
@@ -1473,7 +1473,7 @@ SECRET_VALUE = r"""(?:\\?"[^"]*"?|\$?'[^']*'?|[^\s"'&;|]+)"""
 SECRETS_IN_COMMANDS = {
     "secret token pass pwd key credential": (
         rf"""(?i)({SECRET_WORD}[\w-]{{0,40}}\\?["']?[ \t]{{0,3}}[=:][ \t]{{0,3}}){SECRET_VALUE}""",
-        rf"(?i)((?:(?<!\S)-[\w-]{{0,30}}|aws_[a-z_]{{0,20}}|_auth){SECRET_WORD} {{1,3}}){SECRET_VALUE}",
+        rf"(?i)((?:(?<!\S)-|aws_|_auth)[\w-]{{0,30}}{SECRET_WORD} {{1,3}}){SECRET_VALUE}",
         r"(?i)(\bpassword {1,3})'[^']*'?",
         r"(PRIVATE KEY-----).+",
     ),
@@ -1635,6 +1635,7 @@ class Hunk(Record):
     lines: Sequence[tuple[str, str]]  # Each with its tag: " ", "-", "+", or "=" for what may divide a block.
     hint: int | None = None  # How many lines the patch says come before it.
     scopes: Sequence[str] = ()  # Lines, such as `class A:`, that it is said to lie under.
+    heading: Sequence[str] = ()  # The same as git gives it: it can rule a place out, but never picks among equals.
     counts: tuple[int, int] | None = None  # The old and new lengths that its header claims.
     unended: str = ""  # The tags of the lines marked as having no final newline.
     at_end: bool = False
@@ -1663,6 +1664,7 @@ class FilePatch:
         self.old, self.new, self.action = old, new, action  # Or "create", "delete", "rename", "copy".
         self.hunks: list[Hunk] = []
         self.mode = 0
+        self.prose: list[str] = []  # What stands above its blocks in place of a name.
         self.unseen = False  # A deletion that does not list what it deletes.
 
 
@@ -1687,6 +1689,13 @@ def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
     return dialect, patches
 
 
+def check_is_prose(line: str) -> None:
+    """Refuse to pass over a line that starts a change, which would be to apply half a patch."""
+    text = line.strip()
+    if re.match(r"@@|\*\*\* \w+ File:", text) or re.fullmatch(SEARCH_MARK, text) or re.fullmatch(REPLACE_MARK, text):
+        raise malformed(f"`{shorten(text, 60)}` is out of place: use one form, at one indentation, throughout")
+
+
 def is_file_header(lines: Sequence[str], at: int) -> bool:
     return at + 1 < len(lines) and lines[at].startswith("--- ") and lines[at + 1].startswith("+++ ")
 
@@ -1694,7 +1703,7 @@ def is_file_header(lines: Sequence[str], at: int) -> bool:
 def read_unified(lines: Sequence[str]) -> list[FilePatch]:
     patches, at = [FilePatch()], 0
     begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)
-    named_by_git = False
+    named_by_git = fenced = False
     while at < len(lines):
         line, patch = lines[at], patches[-1]
         if line.startswith("diff --git "):
@@ -1707,13 +1716,23 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
             at, named_by_git, begun = at + 1, False, True
         elif line.startswith(("GIT binary patch", "Binary files ")):
             raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
-        elif line.startswith("@@") or (begun and starts_bare_hunk(lines, at)):
+        elif line.startswith("@@") or ((begun or fenced or not at) and starts_bare_hunk(lines, at)):
             hunk, at = read_hunk(lines, at)
+            if (
+                not fenced
+                and any(lines[at + 1 : at + 3])
+                and lines[at].startswith("```")
+                and not is_prose(lines[at - 1] or "x")
+            ):
+                raise malformed(f"Line {at + 1} of the patch is a code fence with no `+`, `-` or space before it")
             patch.hunks += [hunk] * (hunk.old != hunk.new or bool(hunk.unended.strip()))
             named_by_git, begun = False, True
             continue
         elif named_by_git:
             read_git_header(patch, line)
+        elif begun:
+            check_is_prose(line)
+        fenced ^= line.startswith(("```", "~~~"))
         at += 1
     return patches
 
@@ -1750,9 +1769,13 @@ def read_hunk(lines: Sequence[str], at: int) -> tuple[Hunk, int]:
     rest = lines[counted_end or end : end]
     unrelated = not rest or rest[0] == "-- " or not "".join(rest).strip() or is_prose(next(filter(None, rest)))
     body = lines[start:counted_end] if counted_end and unrelated and not any(map(is_change, rest)) else None
-    hunk = tagged(without_prose(lines[start:end]) if body is None else body)
+    body = without_prose(lines[start:end]) if body is None else body
+    for line in lines[start + len(body) : end]:
+        check_is_prose(line)
+    hunk = tagged(body)
     if numbers:  # A hunk with no old lines gives the line that it follows, not the one it starts at.
-        return hunk._replace(hint=max(int(numbers[1]) - bool(hunk.old or numbers[2] != "0"), 0), counts=counts), end
+        hint = max(int(numbers[1]) - bool(hunk.old or numbers[2] != "0"), 0)
+        return hunk._replace(hint=hint, counts=counts, heading=scopes_in(header)), end
     return hunk._replace(scopes=scopes_in(header)), max(end, at + 1)
 
 
@@ -1764,7 +1787,8 @@ def without_prose(body: Sequence[str]) -> Sequence[str]:
     """Drop what follows a hunk. A line with no tag is context, if a change comes after it."""
     last = max((at for at, line in enumerate(body) if is_change(line)), default=0)
     end = next((at for at in range(last, len(body)) if is_prose(body[at])), len(body))
-    if end < len(body) and not re.match(r"[A-Z*#<]\S* ?\S* ?\S", body[end]):  # No sentence: code without its space.
+    is_sentence = end < len(body) and not body[end - 1] and re.match(r"[A-Z*#<]\S* ?\S* ?\S", body[end])
+    if end < len(body) and body[end] and not is_sentence:  # Then it is text that has lost its space.
         end = next((at + 1 for at in range(len(body) - 1, end, -1) if body[at].startswith("-")), end)
     while end and not body[end - 1]:
         end -= 1
@@ -1834,7 +1858,12 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
         action = re.match(PATCH_ACTION, line)
         word, name = (action[1].split()[0].lower(), action[2].strip()) if action else ("", "")
         if not action and not (line.startswith("@@") and reading):
-            body += [line] * reading
+            if reading:
+                body.append(line)
+            elif is_change(line):
+                raise malformed(f"`{shorten(line, 60)}` is not under an `*** Update File:` line")
+            else:
+                check_is_prose(line)
             continue
         while body and not body[-1]:
             body.pop()
@@ -1860,25 +1889,28 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
 
 def read_blocks(lines: Sequence[str]) -> list[FilePatch]:
     patches = {"": FilePatch()}
-    name, start, depth = "", 0, 0
+    name, above, start, depth = "", "", 0, 0
     for at, line in enumerate(lines):
         if re.fullmatch(SEARCH_MARK, line):
             start, depth = (start if depth else at), depth + 1  # A block inside a block is content.
-        elif re.fullmatch(REPLACE_MARK, line):
-            if not depth:
-                raise malformed(f"Line {at + 1} of the patch closes a block that was never opened")
+        elif depth and re.fullmatch(REPLACE_MARK, line):
             depth -= 1
             if not depth:
-                name = name_above(lines[max(start - 3, 0) : start]) or name
-                patches.setdefault(name, FilePatch(name, name)).hunks.append(read_block(lines[start:at]))
+                name = name_in(above) or name
+                patch = patches.setdefault(name, FilePatch(name, name))
+                patch.hunks.append(read_block(lines[start:at]))
+                patch.prose.append(above)
+                above = ""
+        elif not depth:
+            check_is_prose(line)
+            above = above if line.strip() in ("", "<diff>") or line.startswith("```") else line.strip()[:500]
     if depth:
         raise malformed(f"The block at line {start + 1} of the patch has no `>>>>>>> REPLACE`")
     return list(patches.values())
 
 
-def name_above(lines: Sequence[str]) -> str:
-    above = [line.strip() for line in lines if line.strip() not in ("", "<diff>") and not line.startswith("```")]
-    name = re.sub(r"(?i)^(?:<path>|file:|path:|#+ )|</path>$", "", above[-1][:500] if above else "").strip("`*: ")
+def name_in(line: str) -> str:
+    name = re.sub(r"(?i)^(?:<path>|file:|path:|#+ )|</path>$", "", line).strip("`*: ")
     return name if re.fullmatch(r"[\w./@+-]+", name) and re.search(r"[./]\w|file$", name) else ""
 
 
@@ -1888,8 +1920,10 @@ def read_block(lines: Sequence[str]) -> Hunk:
     while body and (found := re.fullmatch(r":(start|end)_line: *(\d{0,9}).*", body[0].strip())):
         hint = max(int(found[2]) - 1, 0) if found[1] == "start" and found[2] else hint
         body, numbered = body[1:], True
-    if body and body[0].strip() == "-------" and (numbered or body.count(body[0]) == 1):
+    if body and body[0].strip() == "-------" and numbered:
         body = body[1:]
+    if any(re.match(r":(?:start|end)_line:", line) for line in body):
+        raise malformed("`:start_line:` and `:end_line:` belong only at the start of a SEARCH")
     divider = "=" * len(opener.split()[0].upper().removesuffix("SEARCH"))
     if divider not in map(str.rstrip, body):
         divider = next((line.rstrip() for line in body if re.fullmatch(r"={5,9}\s*", line)), "")
@@ -1947,6 +1981,8 @@ DEFINITIONS = (
     r"|module|namespace) +([\w$:.]+)(?=[(<\[:{]| *(?:[({<]|extends|implements|for|$))",
     r"(?:export )?(?:const|let|var) ([\w$]+) = (?:async )?(?:function|\([^()]*\) =>|\{$)",
     r"(?!(?:if|for|while|switch|else|return|catch|with|do)\b)(?:[\w:<>\[\],*&]+ +){0,6}\**([\w:~$]+) ?\([^;]*\{$",
+    r"(?!(?:if|for|while|switch|else|return|await|new|raise|throw|assert|yield|not|and|or|in|from|print|del)\b)"
+    r"(?:[a-z_][\w:<>*&]* +){1,5}\**([\w:~]+)\([^;=]*[),]$",  # C, with the brace on the next line.
     r"\[{1,2}([^][]+)\]{1,2}$",
     r"##+ (.+)",
     r"""(?!(?:else|try|finally|except|default)\b)["']?([\w.-]+)["']?:(?: ?[{\[])?$""",
@@ -1993,7 +2029,9 @@ def resembles(ours: str, theirs: str) -> bool:
 
 def is_slip(one: str, other: str) -> bool:
     """Say whether two lines differ only in a typing slip or a comment: never in a number, string or operator."""
-    code = [line_key(re.split(r"\s(?:#|//|/\*)", line.strip())[0]) for line in (one, other)]
+    # `#fff` is a colour, and in Python `n // 2` is a division.
+    comment = r"\s(?:# |/\*)|(?<=[\s;{},])\s//"
+    code = [line_key(re.split(comment, line.strip())[0]) for line in (one, other)]
     if code[0] == code[1]:
         return True
     if re.match(COMMENT, one) and re.match(COMMENT, other):
@@ -2236,7 +2274,7 @@ class Alignment:
     def extra(self, line: int) -> None:
         text = self.target.text(line)
         comment = bool(re.match(COMMENT, text))
-        self.cost += COMMENT_LINE if comment else UNSEEN_LINE / (2 if line - 1 in self.unseen[:99] else 1)
+        self.cost += COMMENT_LINE if comment else UNSEEN_LINE
         self.changed |= not comment
         if self.cost > HOPELESS or comment or not defined_name(text):
             return
@@ -2402,6 +2440,9 @@ def check_not_applied(target: Target, hunk: Hunk, at: int, distance: int) -> Non
             whole_context = len(trail if start == at else lead) >= 3 or len(trail) >= 3
             if not (at == hunk.hint and hunk.counts_are_right and repeats and whole_context):
                 raise already_applied(start)
+    for start in target.find(new) if distance > 1 and at != hunk.hint and "+" in dict(hunk.lines) else ():
+        if all(text.rstrip() == target.text(start + i).rstrip() for i, text in enumerate(hunk.new)):
+            raise already_applied(start)  # Its new lines are there exactly, and its old ones only at another indent.
     hint = hunk.hint
     if hint is None or abs(at - hint) < len(old):
         return
@@ -2571,7 +2612,12 @@ def readings(target: Target, hunk: Hunk) -> list[Hunk]:
     dividers = [at for at, (tag, _) in enumerate(hunk.lines) if tag == "="]
     if dividers:  # A row of equals signs that the file has at that point is content, not the divider.
         cut = next((at for at in dividers[:50] if not target.find([*map(line_key, texts[: at + 1])])), dividers[-1])
-        hunk = hunk._replace(lines=[*(("-", text) for text in texts[:cut]), *(("+", t) for t in texts[cut + 1 :])])
+        old, new = texts[:cut], texts[cut + 1 :]
+        if old[:1] == ["-------"] != new[:1] and not target.find([*map(line_key, old)]):  # Likewise a row of dashes.
+            old = old[1:]
+        if new[1:] and dividers[-2:] == [cut, len(texts) - 1] and re.search(r"^\s|[=(;{]", new[-2]):
+            raise malformed("its REPLACE ends in a second `=======`; put a backslash before it if it is content")
+        hunk = hunk._replace(lines=[*(("-", text) for text in old), *(("+", text) for text in new)])
     return [one._replace(lines=derived(one.old, one.new)) for one in [hunk, *unnumbered(hunk)]]
 
 
@@ -2719,6 +2765,7 @@ def as_one_file(patches: Sequence[FilePatch]) -> FilePatch:
     whole = FilePatch(patches[0].old, patches[0].new, patches[0].action)
     whole.mode, whole.unseen = patches[0].mode, patches[0].unseen
     whole.hunks = [hunk for patch in patches for hunk in patch.hunks]
+    whole.prose = [line for patch in patches for line in patch.prose]
     return whole
 
 
@@ -2754,9 +2801,12 @@ def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> l
     number = 0
     try:
         for number, hunk in enumerate(hunks, 1):
-            if hunk.hint is None and options.start_line and len(hunks) == 1:
+            # Alone, a start line is the hunk's own number. With an end line it only bounds the search.
+            is_exact = not options.end_line or hunk.lines[0][0] == "=" or not hunk.old
+            if hunk.hint is None and options.start_line and len(hunks) == 1 and is_exact:
                 hunk = hunk._replace(hint=options.start_line - 1)
             for placement in place_strictly(target, hunk) if options.strategy == "unified" else place(target, hunk):
+                check_heading(target, placement)
                 if placement.confidence < options.threshold:
                     error = Alignment(target, placement.hunk, placement.at).error("low-confidence", "it is not exact")
                     error.details["confidence"] = placement.confidence
@@ -2772,7 +2822,8 @@ def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> l
             shifted |= hunk.hint is not None and not on_its_line
     except PatchError as error:
         confidence = error.details.get("confidence")
-        against = f" (confidence {confidence:.2f}, {options.threshold:g} needed)" if confidence is not None else ""
+        too_low = isinstance(confidence, float) and confidence < options.threshold
+        against = f" (confidence {confidence:.2f}, {options.threshold:g} needed)" if too_low else ""
         what = f"Hunk {number} of {len(hunks)} was refused{against}, and nothing was changed: {error.what}"
         raise PatchError(error.code, what, error.fix, error.quote, hunk=number, **error.details) from None
     ordered = sorted((splice[:2], number) for number, placement in placed for splice in placement.splices)
@@ -2781,6 +2832,15 @@ def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> l
             what = f"Hunks {min(first, second)} and {max(first, second)} both change line {other[0] + 1}"
             raise PatchError("overlap", what, "Join them into one hunk.", hunk=second, closest=other[0] + 1)
     return [placement for _, placement in placed]
+
+
+def check_heading(target: Target, placement: Placement) -> None:
+    """Refuse a hunk that is neither at its line number nor under the function that its header names."""
+    hunk, lines = placement.hunk, (placement.start, placement.splices[0].start)
+    if hunk.heading and hunk.hint is not None and not starts_at_hint(target, hunk, placement.start):
+        if not any(line in region for region in target.reach(hunk.heading) for line in lines):
+            why = f"it fits only outside `{shorten(hunk.heading[0], 80)}`"
+            raise Alignment(target, hunk, placement.at).error("scope-differs", why)
 
 
 def place_strictly(target: Target, hunk: Hunk) -> list[Placement]:
@@ -4729,6 +4789,7 @@ class Report(Record):
     whole: str  # The diff with all of its context, which is what is classified,
     brief: str  # and with five lines of it, which is what is shown.
     document: str
+    opens_queue: bool = False  # The change switches the queue on.
 
     def detected(self) -> Json:
         diff = synthetic_added_lines_diff("\n".join(live_lines(self.whole)), "")  # Spares a long document's context.
@@ -4737,7 +4798,7 @@ class Report(Record):
             **commands._asdict(),
             "directives": extract_imperative_directives(diff),
             "presets": detect_prompt_preset_requests(diff),
-            "queue": detect_queue_trigger(diff),
+            "queue": self.opens_queue or detect_queue_trigger(diff),
             "compaction": detect_exchange_compaction_request(diff),
             "orchestration": orchestration and {**orchestration._asdict(), "mode": orchestration.mode.value},
         }
@@ -4768,21 +4829,25 @@ class Report(Record):
         return opening, "\n".join(filter(None, body)), "\n".join(filter(None, close))
 
 
+def is_queue_active(text: str) -> bool:
+    always_on = any("auto" in marker_in(lines[0]).split() for _, lines in queues_in(text))
+    return always_on or document_keys(text).get("queue_active") == "true"
+
+
 def make_report(snapshot: str, document: str) -> Report | None:
     """Compare a document with its snapshot, or return None if there is nothing to tell."""
     whole = unified_diff_from_contents(snapshot, document, None) if snapshot != document else None
     if not whole:
         return None
-    brief, queues = unified_diff_from_contents(snapshot, document) or "", queues_in(document)
-    always_on = any("auto" in marker_in(lines[0]).split() for _, lines in queues)
-    if queues and not (
-        always_on or document_keys(document).get("queue_active") == "true" or detect_queue_trigger(whole)
-    ):
+    brief, active = unified_diff_from_contents(snapshot, document) or "", is_queue_active(document)
+    if queues_in(document) and not (active or detect_queue_trigger(whole)):
         whole, brief = (suppress_inactive_queue_additions(diff, document) for diff in (whole, brief))
         if not any(line.tag != " " and line.trimmed for line in read_diff(brief)):
             return None
     kind = classify_diff(whole)
-    return Report(kind, whole, brief, document) if kind.diff_type is not DiffType.BOUNDARY_ARTIFACT else None
+    if kind.diff_type is DiffType.BOUNDARY_ARTIFACT:
+        return None
+    return Report(kind, whole, brief, document, active and not is_queue_active(snapshot))
 
 
 # == Cards =============================================================================================================
@@ -5552,10 +5617,8 @@ class Session(State):
         if before.exact and files.get(path) and files[path] != fingerprint(before):
             notes.append(OUTSIDE_CHANGE)
         remember(files, path, fingerprint(after), MAX_REMEMBERED)
-        if detail.get("root") in detail.get("feeds", ()) and path not in self.table("firsts"):
-            remember(
-                self.table("firsts"), path, {"call": call}, MAX_REMEMBERED
-            )  # Outside git, a budget counts from here.
+        if detail.get("root") in detail.get("feeds", ()):
+            self.note_firsts(change, call)
         if self.id and call:
             snapshot = snapshot_path(self.id, call)
             before = before if before_is_stored else self.store(snapshot, before)
@@ -5569,6 +5632,18 @@ class Session(State):
         """Return each file that the other sessions active since then have changed, with what they left in it."""
         active = [path for when, _, path in files_in(os.path.dirname(self.path)) if when > (since - 0.02) * 1e9]
         return {pair for path in active if path != self.path for pair in object_at(read_state(path), "files").items()}
+
+    def note_firsts(self, change: Change, call: str) -> None:
+        """Outside git, a budget counts from each file's first snapshot. A renamed file keeps its old name's."""
+        firsts, (path, before, after, _) = self.table("firsts"), change
+        if path not in firsts:
+            remember(firsts, path, {"call": call, "came": fingerprint(after) * (before == ABSENT)}, MAX_REMEMBERED)
+        if after == ABSENT and before.data:
+            left = fingerprint(before)
+            for new_name in [other for other, first in firsts.items() if first.get("came") == left and other != path][
+                :1
+            ]:
+                firsts[new_name] = {"call": firsts.pop(path)["call"], "renamed": True}
 
     def commands(self) -> list[Json]:
         """Return the open Bash calls that may be writing, oldest first."""
@@ -6048,7 +6123,7 @@ class Budget:
             if path not in counts and inside(path, self.root):
                 if first.get("signature") != (stamp := signature(path)):
                     first.update(signature=stamp, lines=lines_changed(at_first(path), read_file(path, follow=False)))
-                counts[path] = first["lines"]
+                counts[path] = first["lines"] or 0 if "renamed" in first else first["lines"]
         return {relative(path, self.root): lines for path, lines in counts.items() if lines is not None}
 
     def tally(self, base: Base, counts: dict[str, int], generated: set[str]) -> Tally:
@@ -6898,6 +6973,13 @@ def guard_limits(event: Event) -> Reply | None:
     runs = [] if event.path else event.read_command().runs
     if any("budget" in words and "approve" in words[words.index("budget") :] for words in runs):
         return Reply(decision="ask", reason="agentdoc: only the user can approve a larger diff budget.")
+    text = json.dumps(event.arguments)
+    if (
+        ".gitattributes" in text
+        and "linguist-generated" in text
+        and (event.path or not event.read_command().reads_only)
+    ):
+        touched.append(".gitattributes")
     if touched:
         name = visible(relative(touched[0], event.project))
         return Reply(
@@ -6995,6 +7077,7 @@ def watch_context(event: Event) -> Reply | None:
 
 # == Documents =========================================================================================================
 
+GIT_UPDATES = {"checkout", "switch", "pull", "merge", "rebase"}  # What these bring into a document is not the person's.
 MAX_REPORTS = 6  # For one prompt. Any other changed document waits for the next.
 
 
@@ -7031,26 +7114,27 @@ def listed_in_settings(event: Event) -> Iterator[str]:
         yield from map(resolve, files_matching(os.path.normpath(os.path.join(event.project, shallow)), 100) or ())
 
 
-def come_across(event: Event, paths: Iterable[str]) -> None:
+def come_across(event: Event, paths: Iterable[str], how: str) -> None:
     """Follow documents that the person has not named. They may be a stranger's, so their text so far is no news."""
     followed = Followed(event.project)
     paths = [path for path in paths if path.lower().endswith(MARKDOWN_ENDINGS) and inside(path, event.project)]
     known = object_at(read_state(followed.path), "documents") if paths else {}
     for document in [Document(path) for path in paths if path not in known and is_document(path, event)]:
+        is_new = not os.path.exists(document.snapshot)
         try:
-            if not os.path.exists(document.snapshot):
+            if is_new:
                 document.mark_seen(document.read())
         except Problem:
             continue
         with followed:
-            followed.follow(document.path)
+            followed.follow(document.path).update({"found": how} if is_new else {})
 
 
 def report_documents(event: Event) -> Reply | None:
     """Tell the agent what the person has changed. No snapshot moves yet, so an interrupted turn is reported again."""
     followed, turn = Followed(event.project), [event.session.id, field(event.payload, "prompt_id", "")]
     named = [path for path in named_in_prompt(event) if is_document(path, event)]
-    come_across(event, (path for path in listed_in_settings(event) if path not in named))
+    come_across(event, (path for path in listed_in_settings(event) if path not in named), "settings")
     if not named and not followed.paths():
         return None
     reports: list[tuple[Document, Report]] = []
@@ -7058,6 +7142,8 @@ def report_documents(event: Event) -> Reply | None:
     with followed:
         for document in map(Document, dict.fromkeys([*named, *followed.paths()])):
             facts = followed.follow(document.path)
+            if document.path in named and facts.get("found") == "settings":  # The agent has never seen its text.
+                attempt(os.unlink, document.snapshot)
             if not event.prompt:  # The client's own prompt must not finish off a turn that was interrupted.
                 if facts.get("turn", turn)[0] == turn[0] and facts.get("turn", turn) != turn:
                     del facts["turn"]
@@ -7071,7 +7157,7 @@ def report_documents(event: Event) -> Reply | None:
         texts = [fitted_report(event, *pair, (MAX_CONTEXT_CHARS - 600) // len(reports)) for pair in reports]
         for document, report in reports:
             write_private(document.baseline, encode(report.document))
-            followed.follow(document.path)["turn"] = turn
+            followed.follow(document.path).update(turn=turn, found=None)
     return Reply("\n\n".join([*texts, *troubles]), "\n".join(troubles))
 
 
@@ -7109,7 +7195,7 @@ def own_edits(event: Event) -> Iterator[tuple[str, bytes, bytes]]:
             continue
         if event.tool != "Bash":  # The person may have saved between the edit and our copy of its result.
             yield path, before.data, proposed(event.tool, event.arguments, before.data) or after.data
-        elif event.names(path) or any(words[0] == "git" for words in event.read_command().runs):
+        elif event.names(path) or any(run[0] == "git" and GIT_UPDATES & {*run} for run in event.read_command().runs):
             yield path, before.data, after.data
         elif adds_answer(decode_saved(before.data), decode_saved(after.data)):
             yield path, before.data, after.data  # Short of that, it may be the person typing while tests ran.
@@ -7122,9 +7208,10 @@ def follow_agents_edits(event: Event) -> None:
         if path in followed.paths():
             with followed:
                 Document(path).take_in(decode_saved(before), decode_saved(after))
+                followed.follow(path).pop("found", None)
     calls = objects_at(event.payload, "tool_calls") or [event.payload]
     read = [named_file(object_at(call, "tool_input")) for call in calls if call.get("tool_name") == "Read"]
-    come_across(event, [*(path for path, _, _ in edits), *(resolve(name, event.cwd) for name in read)])
+    come_across(event, [*(path for path, _, _ in edits), *(resolve(name, event.cwd) for name in read)], "agent")
 
 
 def finish_documents(event: Event) -> Reply | None:
@@ -7872,8 +7959,19 @@ class Workspace:
     def put(self, path: str, seen: Content, content: Content) -> None:
         self.changes[path] = Change(path, self.changes[path].before if path in self.changes else seen, content)
 
+    def add_given(self, patch: FilePatch, path: str) -> None:
+        """Patch the file that the command line gave, whatever the patch calls it. Only its text may change so."""
+        if patch.action in ("rename", "copy") or (patch.action == "delete" and resolve(patch.old, self.folder) != path):
+            what = f"The patch would {patch.action} {patch.old}"
+            raise PatchError("unsupported", what, "Leave out the file's name, so that the patch names its own.")
+        self.add(patch, path, path)
+
     def add_named(self, patch: FilePatch) -> None:
         new = self.named(patch.new)
+        for name in (word.strip("`*:,.'\"") for line in patch.prose for word in (line, *line.split())):
+            if os.path.isfile(os.path.join(self.folder, name)) and resolve(name, self.folder) != new:
+                what = f"It is unclear whether a block is for {patch.new} or for {name}"
+                raise PatchError("no-file", what, "Put the file's name alone on the line above each block.")
         if patch.action in ("rename", "copy"):
             old = self.named(patch.old)
         else:  # `diff -u a.orig a` gives two names for one file.
@@ -7885,7 +7983,9 @@ class Workspace:
     def add(self, patch: FilePatch, old: str, new: str) -> None:
         name, source = relative(old, self.folder), self.content(old)
         if source == ABSENT and (patch.action in ("delete", "rename", "copy") or any(h.old for h in patch.hunks)):
-            if not (patch.action == "update" and all(hunk.block and hunk.lines[0][0] == "=" for hunk in patch.hunks)):
+            if not (
+                patch.action == "update" and all(hunk.block and "=" in dict(hunk.lines[:2]) for hunk in patch.hunks)
+            ):
                 raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
         if new != old and self.content(new) != ABSENT:
             raise PatchError("exists", f"{relative(new, self.folder)} exists already", "Nothing was changed.")
@@ -7942,7 +8042,7 @@ def plan_patch(diff: str, options: Namespace) -> tuple[Json, list[Change]]:
         workspace = Workspace(options)
         dialect, patches = parse_patch(diff, workspace.options.strategy)
         if options.file:
-            workspace.add(as_one_file(patches), *[resolve(options.file, workspace.folder)] * 2)
+            workspace.add_given(as_one_file(patches), resolve(options.file, workspace.folder))
         for patch in [] if options.file else by_file(patches):
             workspace.add_named(patch)
         changes = [change for change in workspace.changes.values() if change.before != change.after]
@@ -8102,6 +8202,8 @@ def command_doc(options: Namespace) -> int:
         document.read()  # Which says what is wrong with it, if anything is.
     with followed:
         facts = followed.follow(document.path)
+        if facts.pop("found", None):  # It was only come across, so its text has not been reported yet.
+            attempt(os.unlink, document.snapshot)
         if action == "forget":  # Marked, so that the agent's reading it does not bring it back.
             facts.clear()
             facts["forgotten"] = True

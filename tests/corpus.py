@@ -78,7 +78,7 @@ class Edit:
             rng,
             [[line] for line in text.split("\n")[:-1]],
         )  # Each line's slot may gain or lose lines.
-        lines = self.lines()
+        self.source = lines = self.lines()
         need(len(lines) > 60)
         self.hunks, self.offset, self.wrong_counts, self.finish = [], 0, False, []
         for start in sorted(rng.sample(range(4, len(lines) - 12, 16), rng.choice([1, 1, 2, 3]))):
@@ -148,9 +148,13 @@ class Edit:
             old, new = self.texts(hunk, " -"), self.texts(hunk, " +")
             number = max(sum(map(len, self.file[: hunk[0].at])) + 1 + self.offset, 1)
             body = [line.tag + line.text if line.text is not BARE else "" for line in hunk]
-            if dialect == "numbered":
+            if dialect == "numbered":  # As git writes it, under the nearest earlier line that starts at the margin.
+                heading = next((line[:80] for line in self.source[hunk[0].at - 1 :: -1] if line[:1].isalpha()), "")
                 counts = [len(side) + self.wrong_counts * self.rng.choice([-2, -1, 1, 3]) for side in (old, new)]
-                parts += [f"@@ -{number},{max(counts[0], 1)} +{number},{max(counts[1], 1)} @@", *body]
+                parts += [
+                    f"@@ -{number},{max(counts[0], 1)} +{number},{max(counts[1], 1)} @@ {heading}".rstrip(),
+                    *body,
+                ]
             elif dialect in ("bare", "begin-patch"):
                 parts += ["@@ ... @@" if dialect == "bare" else "@@", *body]
             else:

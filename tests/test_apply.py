@@ -160,3 +160,19 @@ def test_the_timeout_bounds_even_the_wait_for_input(box):
 def test_a_file_that_cannot_be_patched(box, content, status, message):
     (box.project / "f").mkdir() if content == "dir" else content and box.write("f", content)
     assert message in box.run("apply", stdin=change("f"), status=status).err
+
+
+@pytest.mark.parametrize(
+    "arguments, patch",
+    [
+        (["a.py"], "*** Begin Patch\n*** Delete File: b.py\n*** End Patch\n"),
+        (["a.py"], "*** Begin Patch\n*** Update File: a.py\n*** Move to: c.py\n-x\n+y\n*** End Patch\n"),
+        ([], "a.py\n{0}x\n=======\n1\n{1}Now in `b.py`:\n{0}y\n=======\n2\n{1}"),
+    ],
+)
+def test_it_never_acts_on_another_file_than_the_patch_means(box, arguments, patch):
+    box.write("a.py", "x\ny\n")
+    box.write("b.py", "y\n")
+    before = box.tree()
+    apply(box, patch.format("<<<<<<< SEARCH\n", ">>>>>>> REPLACE\n"), *arguments, status=1)
+    assert box.tree() == before

@@ -149,3 +149,6 @@ def test_outside_git_the_sessions_changes_count(box):
     box.tool_edit("a", "one", "uno")
     box.tool_bash("echo x > b")
     assert figures(box) == (2, 3)
+    box.write("big", "x\n" * 500)
+    box.tool_bash("mv big moved")
+    assert figures(box) == (3, 3)

@@ -183,14 +183,19 @@ def test_the_agent_cannot_quietly_raise_its_limit(box, enforced):
         box.claude / "agentdoc.json",
     ):
         assert propose(box, name)["permissionDecision"] == "ask"
-    asked = ["echo x > .claude/brief.md", "rm -r .claude", "python3 x/agentdoc_hooks.py budget --files 9 'approve'"]
+    asked = [
+        "echo '* linguist-generated' > .gitattributes",
+        "echo x > .claude/brief.md",
+        "rm -r .claude",
+        "python3 x/agentdoc_hooks.py budget --files 9 'approve'",
+    ]
     free = [
         "agentdoc-hooks budget review --why 'please approve'",
         "cat .claude/brief.md",
         "git commit -m 'budget approve'",
     ]
     decisions = [box.begin("Bash", {"command": command}).reply.get("permissionDecision") for command in asked + free]
-    assert decisions == ["ask"] * 3 + [None] * 3
+    assert decisions == ["ask"] * 4 + [None] * 3
 
 
 def test_apply_obeys_enforce(box, enforced):

@@ -222,3 +222,31 @@ def test_waiting_for_the_typing_to_end(document, monkeypatch, versions, naps):
     monkeypatch.setattr(time, "sleep", sleep)
     assert hooks.wait_for_stable_content(saved(document, versions[0]), document.seen()).endswith(versions[-1])
     assert slept == [0.5] * naps
+
+
+def test_words_that_git_stashes_and_brings_back_are_still_the_persons(box, asked):
+    box.commit()
+    type_in(box, "Q2\n")
+    box.tool_bash("git -c user.name=a -c user.email=a@b stash -q")
+    box.tool_bash("git stash pop -q")
+    box.send("Stop")
+    assert added(told(box)) == ["Q2"]
+
+
+@pytest.mark.parametrize("how", ["add", "name"])
+def test_a_document_that_the_settings_found_is_reported_whole_once_the_person_asks(box, how):
+    box.configure(documents={"paths": ["*.md"]})
+    box.write("a.md", "Q1\n")
+    assert told(box) == ""
+    box.run("doc", "add", "a.md") if how == "add" else None
+    assert added(told(box, "go" if how == "add" else "answer a.md")) == ["Q1"]
+    box.send("Stop")
+    assert told(box, "answer a.md") == ""
+
+
+def test_switching_the_queue_on_lists_what_was_held_back(box):
+    box.run("doc", "new", "chat.md", "--format", "template")
+    box.write("chat.md", box.read("chat.md").replace("<!-- /agent:queue", "- Fix the login\n<!-- /agent:queue"))
+    assert told(box) == ""
+    box.write("chat.md", box.read("chat.md").replace("---\n", "---\nqueue_active: true\n", 1))
+    assert "a request to run the queue: Fix the login" in told(box)

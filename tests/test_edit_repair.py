@@ -81,6 +81,12 @@ REFUSALS = {
         "limit = 30\nfirst_line()\nsecond_line()\nthird_line()\nend()",
         "the file has '6' and you have '3'",
     ),
+    "a changed colour in the context": (
+        "\tcolor: #ff0000;\n\tmargin: 0;\n\tpadding: 4px;\n",
+        "\tcolor: #00ff00;\n\tmargin: 0;\n\tpadding: 4px;",
+        "\tcolor: #00ff00;\n\tmargin: 1;\n\tpadding: 4px;",
+        "the file has 'f' and you have '0'",
+    ),
     "two places": ("a:\n\tx()\nb:\n\t\tx()\n", "    x()", "    y()", "at lines 2, 4"),
     "a line that is commented out": ("#\tx = 1\n", "    x = 1", "    x = 2", "the file has '#'"),
     "a text that is elsewhere": (CODE, "import os", "import sys", "none of its lines"),

@@ -65,6 +65,10 @@ LANDS = {
     "deletion": ("a\n", "--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", ""),
     "the end of the file": ("a\nb\na\n", envelope("@@\n-a\n+c\n*** End of File\n"), "a\nb\nc\n"),
     "appending to an unended line": ("a\r\nb", "@@\n b\n+c\n", "a\r\nb\r\nc"),
+    "a first hunk without its header": ("a\nb\nc\n", "-a\n+A\n b\n@@\n-c\n+C\n", "A\nb\nC\n"),
+    "a rule removed after bare context": ("a\nSome text\n---\n", "@@\n-a\n+A\nSome text\n----\n", "A\nSome text\n"),
+    "a row of dashes as content": ("T\n-------\na\n", block("-------\na\n", "~~~\na\n"), "T\n~~~\na\n"),
+    "a row of dashes as a separator": ("a\n", block("a\n", "b\n", "-------\n"), "b\n"),
     "lines that end in CR alone": ("a\rb\r", "@@\r a\r-b\r+c\r", "a\rc\r"),
     "replacing an unended line": ("a\nb", block("b\n", "c\n"), "a\nc"),
     "a first line behind a mark": ("\ufeffa\nb\n", "@@\n+x\n a\n b\n", "\ufeffx\na\nb\n"),
@@ -127,6 +131,20 @@ REFUSED = {
     "deleting more than is listed": ("a\nb\n", "--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", "not-empty"),
     "a block cut short": ("a\n", block("a\n", "b\n")[:-16], "malformed"),
     "an envelope cut short": ("a\n", envelope("-a\n+b\n")[:-14], "malformed"),
+    "a block at another indentation": ("a\nb\n", block("a\n", "A\n") + "  <<<<<<< SEARCH\n  b\n", "malformed"),
+    "a hunk at another indentation": ("a\nb\n", "```\n@@\n-a\n+A\n```\n1. And:\n  @@\n  -b\n", "malformed"),
+    "two forms": ("a\nb\n", block("a\n", "A\n") + "@@\n-b\n+B\n", "malformed"),
+    "a hunk after the envelope": ("a\nb\n", envelope("-a\n+A\n") + "-b\n+B\n", "malformed"),
+    "a fence without its tag": ("", "@@ -0,0 +1,4 @@\n+a\n```\ncode\n```\n", "malformed"),
+    "a second divider": ("a=1\n", block("a=1\n", "a=2\n=======\n"), "malformed"),
+    "a line number in the replacement": ("a\n", block("a\n", ":start_line:1\n-------\nb\n"), "malformed"),
+    "another C function": (
+        "int read_user(void)\n{\n    lock(&mutex);\n    count += 1;\n    unlock(&mutex);\n",
+        "@@\n int read_team(void)\n {\n     lock(&mutex);\n-    count += 1;\n     unlock(&mutex);\n",
+        "scope-differs",
+    ),
+    "a header that names another function": (SECOND, f"@@ -9 +9 @@ def close(self):\n{CHANGE}", "scope-differs"),
+    "applied, with a twin at another indent": ("  x = 5\n    x = 3\n", "@@\n-  x = 3\n+  x = 5\n", "already-applied"),
     "no patch": ("a\n", "I could not find it.", "malformed"),
     "two files": ("a\n", "--- f\n+++ f\n@@\n-a\n+b\n--- g\n+++ g\n@@\n-a\n+b\n", "several-files"),
 }
@@ -159,7 +177,7 @@ def test_a_refusal_shows_the_closest_lines_and_the_character():
 
 
 @pytest.mark.parametrize(
-    "lines, expected", [((5, None), SECOND), ((None, 11), FIRST), ((4, None), FIRST), ((5, 9), None)]
+    "lines, expected", [((5, None), SECOND), ((None, 11), FIRST), ((4, None), FIRST), ((5, 9), None), ((4, 13), None)]
 )
 def test_a_range_narrows_the_search(lines, expected):
     assert apply_diff(FILE, f"@@\n{CHANGE}", start_line=lines[0], end_line=lines[1]).content == expected
