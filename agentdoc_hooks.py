@@ -1091,7 +1091,7 @@ def load_json(path: str, text: str) -> Json:
             cause = "JSON allows no comments"
         elif text[error.pos :].startswith(("```", "“")):
             cause = "a code fence or a curly quote was pasted in"
-        elif text[: error.pos].rstrip().endswith(",") and text[error.pos :].startswith(("}", "]")):
+        elif "trailing comma" in cause or (text[: error.pos].rstrip()[-1:] + text[error.pos :][:1]) in (",}", ",]"):
             cause = "JSON allows no comma after the last item"
         raise Problem(f"{path}, line {error.lineno}: {cause}") from None
     except (ValueError, RecursionError):
@@ -8579,7 +8579,8 @@ def command_watch(options: Namespace) -> int:
 
     history = open_history(options)
     curses = None if options.json or options.stat else full_screen()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the terminal is restored then, too.
+    for number in (signal.SIGINT, signal.SIGTERM):  # Either must restore the terminal, however we were started.
+        signal.signal(number, signal.default_int_handler)
     try:
         if not curses:
             stream_cards(history, options)
