@@ -8536,7 +8536,7 @@ def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -
                 gauge.due = 0
             changed = code != -1 or bool(news)
     finally:
-        if gauge.thread:
+        if gauge.thread and gauge.thread.is_alive():
             gauge.thread.join(1)  # Let it clear up after itself.
 
 
