@@ -2179,8 +2179,9 @@ class Target:
         # For each drift from the expected line, the cost so far, and the pairs as a linked list.
         best: dict[int, tuple[float, Any]] = {drift: (abs(drift) / 1000, None) for drift in band}
         for i, key in enumerate(keys):
-            following: dict[int, tuple[float, Any]]
-            following = {drift - 1: (cost + 1.1, (None, pairs)) for drift, (cost, pairs) in best.items()}
+            following: dict[int, tuple[float, Any]] = {}
+            for drift in sorted(best):  # Leave this line unpaired; at the band's edge, a file line goes with it.
+                following[max(drift - 1, -MAX_DRIFT)] = best[drift][0] + 1.1, (None, best[drift][1])
             carried: tuple[float, Any] = (1e9, None)
             for drift in band:
                 rank = start + i + drift
@@ -2246,6 +2247,9 @@ class Alignment:
         far_from_hint = hunk.hint is not None and abs(hunk.hint - self.start) > 10
         if self.unlike and (far_from_hint or self.cost > CHANGED_LINE):  # Such is a near twin's look.
             self.refuse("context-differs", "its context differs in more ways than one")
+        # Where the file repeats every line that matches, the line that differs is what tells the repeats apart.
+        if self.changed and not any(len(self.keys[i]) >= 8 and len(target.index[self.keys[i]]) == 1 for i in self.same):
+            self.refuse("context-differs", "a line of its context differs, and no other line singles the place out")
 
     def refuse(self, code: str, why: str) -> None:
         self.fault = self.fault if self.fault[0] else (code, why)

@@ -139,7 +139,7 @@ def patch_accuracy(bench):
         tally(f"apply_diff, {dialect}", cases, ours)
         if dialect == "numbered":
             for peer in ("patch -p1 --batch --forward --no-backup-if-mismatch -r -", "git apply --recount"):
-                tally(f"  {peer[:19]}", cases, functools.partial(peer_outcome, bench, peer.split()))
+                tally(f"  {peer.partition(' -')[0]}", cases, functools.partial(peer_outcome, bench, peer.split()))
 
 
 @group
@@ -335,7 +335,7 @@ def growth(_):
     def patch(n, every, form):
         old = hooks.split_lines(numbered(n, "    line_{}()\n"))
         new = [line + "    more()\n" * (number % every == 2) for number, line in enumerate(old)]
-        diff = "".join(difflib.unified_diff(old, hooks.split_lines("".join(new)), n=3))
+        diff = hooks.unified(hooks.diff_hunks(old, hooks.split_lines("".join(new))), "f", "f")
         return hooks.apply_diff, "".join(old), form(diff)
 
     wrote = functools.partial(hooks.wrote, path="f", cwd="/w", home="/h")

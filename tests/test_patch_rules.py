@@ -145,6 +145,12 @@ REFUSED = {
     ),
     "a header that names another function": (SECOND, f"@@ -9 +9 @@ def close(self):\n{CHANGE}", "scope-differs"),
     "applied, with a twin at another indent": ("  x = 5\n    x = 3\n", "@@\n-  x = 3\n+  x = 5\n", "already-applied"),
+    "one of several like blocks, told apart by a line that differs": (
+        "".join(f"open_the_door()\nwalk_right_in()\nsit_down({n})\n" for n in ("a", "b, c, d, e"))
+        + "walk_right_in()\n",
+        "@@\n-open_the_door()\n+knock()\n walk_right_in()\n sit_down(z)\n open_the_door()\n walk_right_in()\n",
+        "context-differs",
+    ),
     "no patch": ("a\n", "I could not find it.", "malformed"),
     "two files": ("a\n", "--- f\n+++ f\n@@\n-a\n+b\n--- g\n+++ g\n@@\n-a\n+b\n", "several-files"),
 }
