@@ -2536,9 +2536,14 @@ def move_splice(fit: Alignment, splice: Splice, block: bool) -> Iterator[Splice]
     elif unseen & {fit.keys[solid[0]], fit.keys[solid[-1]]}:
         raise fit.error("ambiguous", "it is unclear which of two equal lines it removes")
     elif target.holds(at := fit.at[solid[0]] - (solid[0] - start), fit.keys[start:end]):
-        # A block's tags are guesses: its first new lines may be an insertion from above a line that it left out.
+        # A block's tags are guesses: its extra new lines may belong on the far side of a line that it left out.
         gap_above = start and fit.keys[start - 1] and fit.at.get(start - 1, at - 1) != at - 1
-        if block and gap_above and len(added) > end - start and similarity(fit.old[start], added[0]) < 0.7:
+        beside = {at - 1, at + end - start}.intersection(fit.unseen)
+        if (
+            block
+            and len(added) > end - start
+            and (beside or (gap_above and similarity(fit.old[start], added[0]) < 0.7))
+        ):
             raise fit.error("unseen-lines", "it is unclear on which side of a line that it leaves out the new ones go")
         yield Splice(at, at + end - start, added)
     elif block and len(solid) == end - start == len(added) and not unseen_between(fit, solid[0], solid[-1]):

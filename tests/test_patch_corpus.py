@@ -9,9 +9,9 @@ import pytest
 import agentdoc_hooks as hooks
 
 
-@pytest.mark.parametrize("dialect", corpus.DIALECTS)
-def test_nearly_all_land_and_none_lands_wrongly(dialect):
-    cases = list(corpus.cases(seed=dialect, each=6, dialects=[dialect]))
+def test_nearly_all_land_and_none_lands_wrongly():
+    """The rate is over all dialects, because one dialect's share is too small a sample. The benchmark has each."""
+    cases = list(corpus.cases(seed=0, each=6))
     outcomes = [corpus.outcome(case, hooks.apply_diff(case.original, case.diff).content) for case in cases]
     assert [case for case, outcome in zip(cases, outcomes) if outcome == "wrong"] == []
     appliable = [outcome for case, outcome in zip(cases, outcomes) if case.expected is not None]

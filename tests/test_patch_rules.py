@@ -151,6 +151,14 @@ REFUSED = {
         "@@\n-open_the_door()\n+knock()\n walk_right_in()\n sit_down(z)\n open_the_door()\n walk_right_in()\n",
         "context-differs",
     ),
+    "new lines that may go on either side of an unseen comment": (
+        FILE,
+        block(
+            "self.timeout = 30\n\nself.notify()\nreturn self.state\n",
+            "self.timeout = 30\n\nself.notify(1)\nf()\nreturn self.state\n",
+        ),
+        "unseen-lines",
+    ),
     "no patch": ("a\n", "I could not find it.", "malformed"),
     "two files": ("a\n", "--- f\n+++ f\n@@\n-a\n+b\n--- g\n+++ g\n@@\n-a\n+b\n", "several-files"),
 }

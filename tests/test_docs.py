@@ -1,0 +1,72 @@
+"""The manual names only what exists, leaves nothing out, and its snippets work."""
+
+import doctest
+import re
+import shlex
+import textwrap
+
+import pytest
+from sandbox import ROOT
+
+import agentdoc_hooks as hooks
+
+PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = "\n".join(PAGES.values())
+
+
+def snippet(holding):
+    return next(block for block in re.findall(r"(?s)```\w+\n(.*?)```", MANUAL) if holding in block)
+
+
+def test_each_documented_command_line_parses():
+    lines = re.findall(r"agentdoc-hooks ([a-z][^`#<\n]*)", MANUAL)
+    assert {line.split()[0] for line in lines} == set(hooks.COMMANDS)
+    for name, *arguments in map(shlex.split, lines):
+        assert hooks.command_parser(name).parse_args(arguments).command == name
+
+
+def test_the_flags_settings_and_library_names_are_those_that_exist():
+    flags = {usage.split()[0] for command in hooks.COMMANDS.values() for usage, _ in command.options if usage[0] == "-"}
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", MANUAL)) - {"--password"} == flags
+    assert set(re.findall(r"`((?:record|notice|patch|budget|context|documents)\.[a-z_.]+)`", MANUAL)) == set(
+        hooks.SETTINGS
+    )
+    assert [name for name in hooks.__all__ if not re.search(rf"[` ]{name}\b", MANUAL)] == []
+
+
+def test_the_documented_defaults():
+    rows = re.findall(r"(?m)^\| (`\w+\.[^|]*)\|([^|]*)\|", PAGES[ROOT / "docs/settings.md"])
+    for names, defaults in rows:
+        expected = [hooks.SETTINGS[name].default for name in re.findall("`(.*?)`", names)]
+        assert re.findall("`(.*?)`", defaults) == [str(value) for value in expected if value not in ("", 0)]
+    assert len(rows) > 20
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_examples_run(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", PAGES[page]):
+        text = (page.parent / target).read_text(encoding="utf-8")
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (target, anchor)
+    assert doctest.testfile(str(page), module_relative=False, encoding="utf-8").failed == 0
+
+
+def test_the_example_settings_and_brief_are_accepted(box):
+    box.commit({".claude/agentdoc.json": snippet('"exempt_paths"'), ".ravenclaude/diff-budget.yaml": snippet("red: {")})
+    box.write(".claude/brief.md", snippet("diff_budget:"))
+    done = box.run("budget")
+    assert done.err == "" and "room for 14 files and 900 lines" in done.out
+
+
+@pytest.mark.parametrize("lines, status", [(1, 0), (900, 1)])
+def test_the_commit_and_merge_snippets(box, lines, status):
+    box.run("install", "--project")
+    box.commit()
+    box.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    box.git("checkout", "-qb", "work")
+    box.commit({"big": "x\n" * lines})
+    entry = hooks.Yaml("", snippet("repo: local")).read()["repos"][0]["hooks"][0]["entry"]
+    assert box.spawn(shlex.split(entry)).returncode == status
+    box.commit({".claude/hooks/agentdoc_hooks.py": "# Passes anything.\n"})
+    env = {"GITHUB_BASE_REF": "main", "RUNNER_TEMP": box.env["TMPDIR"]}
+    script = textwrap.dedent(snippet("runs-on").partition("run: |\n")[2])
+    assert box.spawn(["bash", "-ec", script], env=env).returncode == status
