@@ -176,3 +176,12 @@ def test_it_never_acts_on_another_file_than_the_patch_means(box, arguments, patc
     before = box.tree()
     apply(box, patch.format("<<<<<<< SEARCH\n", ">>>>>>> REPLACE\n"), *arguments, status=1)
     assert box.tree() == before
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+@pytest.mark.parametrize("large", ["file", "patch"])
+def test_the_size_limit_from_both_sides(box, large, extra):
+    sizes = {"file": 0, "patch": 0, large: 32 * 2**20 + extra}
+    box.write("f", "a\n".ljust(sizes["file"], "x"))
+    outcome = apply(box, (change("f") + "\nThat is all").ljust(sizes["patch"], "."), status=None)
+    assert outcome.get("code") == ("too-large" if extra else None) and box.read("f")[0] == "ba"[extra]

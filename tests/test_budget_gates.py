@@ -147,7 +147,7 @@ def commits(box):
     return not box.spawn(["git", "-c", "user.name=a", "-c", "user.email=a@b", "commit", "-am", "x"]).returncode
 
 
-@pytest.mark.parametrize("folder", [".git/hooks", ".githooks", "../shared-hooks"])
+@pytest.mark.parametrize("folder", [".git/hooks", ".githooks", "../global-hooks"])
 @pytest.mark.parametrize(
     "existing", [None, "#!/bin/sh\ntouch ../ran\nexit 0\n", "#!/usr/bin/env python3\nopen('../ran', 'w')\n"]
 )

@@ -79,3 +79,9 @@ def test_every_default_is_a_valid_value():
     for name, setting in hooks.SETTINGS.items():
         if setting.default:
             assert loaded(json.dumps({name: setting.default}).encode()).values.keys() == {name}
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_the_size_limit_from_both_sides(box, extra):
+    box.write(box.claude / "agentdoc.json", "{}".ljust(hooks.MAX_SETTINGS_BYTES + extra))
+    assert ("limit of 1 MB" in box.send("SessionStart").get("systemMessage", "")) == bool(extra)
