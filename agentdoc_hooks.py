@@ -5339,8 +5339,9 @@ class History:
         self.path, self.snapshots = spool or spool_path(), snapshots or cache_path()
         repo = find_repo(folder)
         self.root = repo.root if repo else folder
-        self.feeds = {feed_of(folder), feed_of(find_project(folder))}
-        self.settings = load_settings(find_project(folder))
+        project = find_project(folder)
+        self.feeds = {feed_of(folder), feed_of(project)}
+        self.settings = load_settings(project)
         self.folders: dict[str, tuple[str, str]] = {}
         self.listed: set[str] = set()
         self.files: list[tuple[BinaryIO, int]] = []  # Newest first, each with how far it has been read.
@@ -5603,6 +5604,13 @@ class Session(State):
         """The tool calls that have begun and not been seen to end, by id."""
         return self.table("calls")
 
+    def has_ended(self, call_id: str) -> bool:
+        return call_id in self.table("ended")
+
+    def mark_ended(self, call_id: str) -> None:
+        """Keep the ids of the latest finished calls, so that an event which is delivered again does nothing."""
+        remember(self.table("ended"), call_id, 1, 50)
+
     def agent(self, agent_id: str) -> Json:
         """Return one agent's own state; the main agent's id is ""."""
         agents = self.table("agents")
@@ -5614,9 +5622,6 @@ class Session(State):
     def store(self, path: str, content: Content) -> Content:
         self.data["stored"] = field(self.data, "stored", 0) + len(content.data)
         return save_snapshot(path, content)
-
-    def record(self, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> None:
-        append_records([self.prepare(payload, detail, change, before_is_stored)])
 
     def prepare(self, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> bytes:
         """Store both sides of a change and return its record, so that no reader finds the record without them."""
@@ -6423,6 +6428,10 @@ class Event:
             "prompt": field(self.session.data, "prompt", ""),
         }
 
+    def as_call(self) -> Json:
+        """Return what a later event needs in order to record a change for this call."""
+        return {"origin": self.origin(), "detail": self.detail(), "began": time.time()}
+
 
 INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
 
@@ -6459,16 +6468,19 @@ def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], l
 def begin_command(event: Event) -> None:
     """Look at the files that a command may change. One that provably only reads costs no scan."""
     session = event.session
-    if event.tool != "Bash" or not event.call or event.call in session.calls or event.call in session.table("ended"):
+    if event.tool != "Bash" or not event.call or event.call in session.calls or session.has_ended(event.call):
         return
     effects, running = event.read_command(), session.commands()
-    call: Json = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
+    if effects.reads_only and event.arguments.get("run_in_background") is not True:
+        return
+    call = event.as_call()
     if not effects.reads_only:
         named, _, notes = named_files(event, effects)
         for link in filter(os.path.islink, named):
             event.note_alias(link, [resolve(link)])
-        for source, copies in ((source, copies) for sources, copies in effects.copies[:50] for source in sources[:1]):
-            event.note_alias(source, map(resolve, copies))
+        for sources, copies in effects.copies[:50]:
+            if sources:
+                event.note_alias(sources[0], map(resolve, copies))
         folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
         roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
         if running:
@@ -6490,8 +6502,7 @@ def begin_command(event: Event) -> None:
         )
         call.update(began=time.time(), moves_unseen=effects.moves_unseen)
         call["detail"]["command"] = event.label()
-    if not effects.reads_only or event.arguments.get("run_in_background") is True:
-        remember(session.calls, event.call, call, MAX_REMEMBERED)
+    remember(session.calls, event.call, call, MAX_REMEMBERED)
 
 
 def end_command(event: Event) -> None:
@@ -6516,7 +6527,7 @@ def end_command(event: Event) -> None:
             call.update(task="", doubt=BACKGROUND)
         else:
             del session.calls[event.call]
-        remember(session.table("ended"), event.call, 1, 50)
+        session.mark_ended(event.call)
 
 
 def catch_up(
@@ -6596,10 +6607,16 @@ def capture(event: Event) -> Content:
     return shielded(read_file(event.path), event.settings, event.path)
 
 
+def record_edit(event: Event, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> None:
+    """Record a change that no scan found, and keep the scans of any running command from finding it again."""
+    append_records([event.session.prepare(payload, detail, change, before_is_stored)])
+    keep_out_of_scans(event.session, event.settings, [change.path])
+
+
 def begin_edit(event: Event) -> None:
     """Copy the file that a tool is about to change."""
     session = event.session
-    if event.tool not in FILE_TOOLS or event.call in session.calls or event.call in session.table("ended"):
+    if event.tool not in FILE_TOOLS or event.call in session.calls or session.has_ended(event.call):
         return
     if session.id and event.call and event.path:
         stamp, running = signature(event.path), session.commands()
@@ -6607,8 +6624,7 @@ def begin_edit(event: Event) -> None:
         if running and last_written(event.path) > running[0]["began"] - 0.1:
             if fingerprint(before) != session.table("files").get(event.path):  # A running command got there first.
                 catch_up(event, running[0])
-        call = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
-        call.update(path=event.path, mode=before.mode, signature=stamp)
+        call = {**event.as_call(), "path": event.path, "mode": before.mode, "signature": stamp}
         remember(session.calls, event.call, call, MAX_REMEMBERED)
     secret = any(is_secret_path(path, event.settings) for path in (event.path, named_file(event.arguments)))
     secret = secret or os.path.exists(snapshot_path(session.id, event.call) + ".secret")
@@ -6618,14 +6634,14 @@ def begin_edit(event: Event) -> None:
 def end_edit(event: Event) -> None:
     """Record what a file tool did."""
     session = event.session
-    if event.tool not in FILE_TOOLS or event.call in session.table("ended"):
+    if event.tool not in FILE_TOOLS or session.has_ended(event.call):
         return
     call = session.calls.pop(event.call, {})
     event.path = event.path or call.get("path") or resolve(field(event.response, "filePath", ""), event.cwd)
     if not event.path:
         return
     if event.call:
-        remember(session.table("ended"), event.call, 1, 50)
+        session.mark_ended(event.call)
     after = capture(event)
     before = load_snapshot(snapshot_path(session.id, event.call)) or UNREADABLE
     truer = text_at_write(event, before, after)
@@ -6635,11 +6651,9 @@ def end_edit(event: Event) -> None:
     elif before.kind == "error" and (after.kind == "secret" or is_secret_path(event.path, event.settings)):
         before = Content("secret")
     change = Change(event.path, before, after)
-    session.record(event.payload, event.detail(), change, before_is_stored=not truer)
-    keep_out_of_scans(session, event.settings, [event.path])
+    record_edit(event, event.payload, event.detail(), change, before_is_stored=not truer)
     event.changes.append(change)
-    written = {"origin": event.origin(), "detail": event.detail(), "began": time.time()}
-    table_in(event.agent, "written")[event.path] = {**written, "signature": signature(event.path)}
+    table_in(event.agent, "written")[event.path] = {**event.as_call(), "signature": signature(event.path)}
 
 
 def text_at_write(event: Event, before: Content, after: Content) -> Content | None:
@@ -6670,9 +6684,8 @@ def settle_edit(event: Event, call_id: str) -> None:
         return
     doubt = "the call did not report back, so someone else may have made this change"
     change = Change(path, before._replace(mode=call["mode"]), Content("secret") if before.kind == "secret" else after)
-    session.record(call["origin"], call["detail"], change._replace(doubt=doubt), before_is_stored=True)
-    keep_out_of_scans(session, event.settings, [path])
-    remember(session.table("ended"), call_id, 1, 50)
+    record_edit(event, call["origin"], call["detail"], change._replace(doubt=doubt), before_is_stored=True)
+    session.mark_ended(call_id)
 
 
 def look_again(event: Event) -> None:
@@ -6688,8 +6701,7 @@ def look_again(event: Event) -> None:
             late = last_written(path) > call["began"] + OWN_WRITE_SECONDS
             change = Change(path, before._replace(mode=after.mode), after, "written well after the edit" * late)
             detail = {**call["detail"], "notes": ["changed just after the edit, perhaps by a formatter hook"]}
-            session.record({**call["origin"], "tool_use_id": name + "-later"}, detail, change)
-            keep_out_of_scans(session, event.settings, [path])
+            record_edit(event, {**call["origin"], "tool_use_id": name + "-later"}, detail, change)
 
 
 # == Record: turns and sessions ========================================================================================
