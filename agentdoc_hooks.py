@@ -10,12 +10,14 @@ settings, and everything stored on disk. The rest is internal.
 
 A section uses only those above it; `grep '^# == '` prints them with their line numbers.
 
-    Basics        Errors and limits | Text | Files | Locks | Programs and git | YAML | Settings
-    Pure logic    Line diff | Globs | Secrets | Tool calls | Patches: reading | Patches: comparing lines |
-                  Patches: searching | Patches: placing | Patches: applying | Patches: repairing an Edit |
-                  Shell: words | Shell: commands | Shell: programs | Budget rules | Documents: markdown |
-                  Documents: line tests | Documents: diffs | Documents: prompts and edits |
-                  Documents: requests | Documents: the report | Cards | Card layout
+    Basics        Errors and limits | Text | JSON values | Paths | Files: reading | Files: writing | Locks |
+                  Programs and git | YAML | Settings
+    Pure logic    Line diff | Unified diffs | Globs | Secrets | Tool calls | Patches: reading |
+                  Patches: comparing lines | Patches: searching | Patches: placing | Patches: applying |
+                  Patches: repairing an Edit | Shell: words | Shell: commands | Shell: programs | Budget rules |
+                  Documents: markdown | Documents: line tests | Documents: diffs |
+                  Documents: prompts and edits | Documents: requests | Documents: the report | Cards |
+                  Card layout
     Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans |
                   Measuring a change | The budget of a change | Document store | Events
     The parts     Record: Bash | Record: file tools | Record: turns and sessions | Notice |
@@ -206,18 +208,10 @@ class TimeLimit:
         raise OutOfTime(f"gave up after {self.seconds:g} s")
 
 
-def attempt(action: Callable[..., object], *arguments: object) -> bool:
-    """Run a file operation whose failure needs no report, and say whether it worked."""
-    try:
-        action(*arguments)
-    except (OSError, ValueError):  # A path with a NUL in it raises the latter.
-        return False
-    return True
-
-
 # == Text ==============================================================================================================
 
 BOM = "\ufeff"
+UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 # What a terminal would obey or hide: controls, direction overrides, and bytes that were not UTF-8.
 UNPRINTABLE = "[\0-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
 
@@ -245,7 +239,7 @@ def decode_saved(data: bytes) -> str:
     >>> decode_saved(b"\xef\xbb\xbfa\r\n"), decode_saved("é".encode("utf-16")), decode_saved(b"\xe9")
     ('a\n', 'é', 'é')
     """
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+    if data.startswith(UTF16_MARKS):
         return plain(data.decode("utf-16", "replace"))
     try:
         return plain(data.decode())
@@ -255,9 +249,13 @@ def decode_saved(data: bytes) -> str:
         return plain(damaged if partly_utf8 else data.decode("cp1252", "replace"))
 
 
+def bom_of(data: bytes) -> str:
+    return BOM if data.startswith(encode(BOM)) else ""
+
+
 def saved_like(original: bytes, text: str) -> bytes:
     """Encode plain text as UTF-8, with the line endings and byte-order mark of the file that it replaces."""
-    text = BOM * original.startswith(encode(BOM)) + text.replace("\n", "\r\n" if b"\r\n" in original else "\n")
+    text = bom_of(original) + text.replace("\n", "\r\n" if b"\r\n" in original else "\n")
     return text.encode("utf-8", "backslashreplace")
 
 
@@ -298,6 +296,10 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def first_word(text: str) -> str:
+    return "".join(text.split(None, 1)[:1])
+
+
 def first_line(text: str, limit: int) -> str:
     line, more, _ = text.strip().partition("\n")
     return shorten(line.rstrip() + (" …" if more else ""), limit)
@@ -312,6 +314,7 @@ def iso_time(seconds: float) -> str:
 
 
 def shell_quote(word: str) -> str:
+    """Quote a word for the shell if it needs it. `shlex` would cost an import on every Bash call."""
     safe = word.isascii() and word.translate(dict.fromkeys(b"/._-+=:@,")).isalnum()
     return word if safe else "'" + word.replace("'", "'\\''") + "'"
 
@@ -325,6 +328,9 @@ def digest(data: bytes | str) -> str:
     return blake2b(encode(data) if isinstance(data, str) else data, digest_size=16).hexdigest()
 
 
+# == JSON values =======================================================================================================
+
+
 def parse_object(data: bytes) -> Json | None:
     """Return the JSON object in `data`, or None if it holds anything else."""
     try:
@@ -332,6 +338,11 @@ def parse_object(data: bytes) -> Json | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def parse_string(literal: str, default: str = "") -> str:
+    """Return the text of a JSON string, given with its quotes."""
+    return field(parse_object(encode(f'{{"it": {literal}}}')) or {}, "it", default)
 
 
 def field(source: Json, key: str, default: T) -> T:
@@ -349,6 +360,10 @@ def objects_at(source: Json, key: str) -> list[Json]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
+def is_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) and "\0" not in item for item in value)
+
+
 def remember(table: dict[Any, T], key: object, value: T, most: int) -> None:
     """Make `key` the table's newest entry and forget the oldest beyond `most`, so that state stays small."""
     table.pop(key, None)
@@ -357,7 +372,68 @@ def remember(table: dict[Any, T], key: object, value: T, most: int) -> None:
         del table[next(iter(table))]
 
 
-# == Files =============================================================================================================
+# == Paths =============================================================================================================
+
+
+def resolve(path: str, cwd: str = "") -> str:
+    """Return the absolute path with symlinks followed, or "" for something that cannot be a path."""
+    try:
+        return os.path.realpath(os.path.join(cwd, path)) if path and "\0" not in path else ""
+    except (OSError, ValueError):
+        return ""
+
+
+def inside(path: str, folder: str) -> bool:
+    return bool(folder) and (path == folder or path.startswith(folder.rstrip(os.sep) + os.sep))
+
+
+def relative(path: str, folder: str) -> str:
+    """Return `path` as seen from `folder`, with forward slashes, or unchanged if it lies outside."""
+    if not inside(path, folder):
+        return path
+    return path[len(folder) :].lstrip(os.sep).replace(os.sep, "/") or "."
+
+
+def home() -> str:
+    return os.environ.get("HOME") or os.environ.get("USERPROFILE", "")
+
+
+def own_folder(variable: str, default: str) -> str:
+    for base in (os.environ.get(variable, ""), os.path.join(home(), default)):
+        if os.path.isabs(base):
+            return os.path.join(base, "agentdoc")
+    raise Problem(f"neither HOME nor {variable} is set to an absolute path", "set one of them", "no-home")
+
+
+def state_path(*names: str) -> str:
+    return os.path.join(own_folder("XDG_STATE_HOME", os.path.join(".local", "state")), *names)
+
+
+def cache_path(*names: str) -> str:
+    return os.path.join(own_folder("XDG_CACHE_HOME", ".cache"), *names)
+
+
+def claude_folder() -> str:
+    """Return the user's Claude Code folder, or "" if there is no telling."""
+    return os.environ.get("CLAUDE_CONFIG_DIR") or (home() and os.path.join(home(), ".claude"))
+
+
+def own_command(path: str = "") -> str:
+    """Return what to type to run this program."""
+    return "python3 " + shell_quote(path or os.path.abspath(__file__))
+
+
+def safe_name(identifier: str) -> str:
+    """Return an id as a file name that cannot leave its folder or end in one of our suffixes.
+
+    >>> safe_name("toolu_01-a"), safe_name("../x")[:2]
+    ('toolu_01-a', 'h-')
+    """
+    harmless = identifier.isascii() and identifier.replace("-", "a").replace("_", "a").isalnum()
+    return identifier if harmless and len(identifier) <= 128 else "h-" + digest(identifier)
+
+
+# == Files: reading ====================================================================================================
 
 FILE_TYPE, REGULAR, SYMLINK = 0o170000, 0o100000, 0o120000  # Parts of `st_mode`; git uses the same.
 RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must not hang us, nor Windows translate.
@@ -375,8 +451,17 @@ class Content(Record):
         """Whether this is enough to put the path back as it was."""
         return self.kind in ("file", "absent")
 
+    def same_text(self, other: Content) -> bool:
+        """Compare two contents without their modes."""
+        return self.kind == other.kind and self.data == other.data
+
 
 ABSENT, UNREADABLE = Content("absent"), Content("error")
+
+
+def fingerprint(content: Content) -> str:
+    """Return a short text that only the same content shares, or "" if the content is not known."""
+    return digest(content.data) if content.kind == "file" else "absent" if content == ABSENT else ""
 
 
 def open_regular(path: str) -> BinaryIO:
@@ -413,6 +498,63 @@ def require_file(path: str, limit: int) -> Content:
     if content.kind == "error":
         raise Problem(f"{path} is not a readable file", "check its type and permissions", "unreadable")
     return content
+
+
+def list_folder(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (OSError, ValueError):
+        return []
+
+
+def status_of(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def files_in(folder: str) -> list[tuple[int, int, str]]:
+    """Return the time of writing, size and path of each file in a folder."""
+    paths = (os.path.join(folder, name) for name in list_folder(folder))
+    return [(status.st_mtime_ns, status.st_size, path) for path in paths if (status := status_of(path))]
+
+
+def age(path: str) -> float:
+    """Return the seconds since `path` was written, or 0 if it is gone."""
+    status = status_of(path)
+    return time.time() - status.st_mtime if status else 0
+
+
+def signature(path: str) -> str:
+    """Return a text that changes whenever the file does, without reading it."""
+    status = status_of(path)
+    return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}" if status else "absent"
+
+
+def last_written(path: str) -> float:
+    """Return when a path last changed. For one that is gone, its nearest folder tells."""
+    status = status_of(path)
+    if status:
+        return max(status.st_mtime, status.st_ctime)
+    return last_written(os.path.dirname(path)) if os.path.dirname(path) != path else 0
+
+
+def read_state(path: str) -> Json:
+    """Read one of our JSON files. One that is missing or damaged reads as empty."""
+    return parse_object(read_file(path, MAX_PAYLOAD_BYTES).data) or {}
+
+
+# == Files: writing ====================================================================================================
+
+
+def attempt(action: Callable[..., object], *arguments: object) -> bool:
+    """Run a file operation whose failure needs no report, and say whether it worked."""
+    try:
+        action(*arguments)
+    except (OSError, ValueError):  # A path with a NUL in it raises the latter.
+        return False
+    return True
 
 
 def temporary_beside(path: str) -> str:
@@ -459,6 +601,10 @@ def write_private(path: str, data: bytes) -> None:
     os.replace(stage(path, data, None), path)
 
 
+def write_state(path: str, data: Json) -> None:
+    write_private(path, json.dumps({"format": FORMAT, **data}).encode())
+
+
 class Change(Record):
     """One path going from one content to another, whether it was seen or is planned."""
 
@@ -484,7 +630,7 @@ def write_changes(changes: Sequence[Change]) -> None:
                 spare = spares[path] = temporary_beside(path)
                 if before.mode == SYMLINK or not attempt(os.link, path, spare):
                     spares[path] = stage(path, before.data, before.mode)
-            if read_file(path, len(before.data), follow=False)[:2] != before[:2]:
+            if not before.same_text(read_file(path, len(before.data), follow=False)):
                 raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
         # Removals go last: even a kill halfway then leaves a renamed file under one of its names.
         for change in sorted(changes, key=lambda change: change.after == ABSENT):
@@ -503,6 +649,7 @@ def write_changes(changes: Sequence[Change]) -> None:
 
 
 def make_parents(path: str, made: list[str]) -> None:
+    """Create the folders above a path, listing each in `made` so that they can be taken away again."""
     folder = os.path.dirname(path)
     if folder != path and not os.path.isdir(folder):
         make_parents(folder, made)
@@ -511,44 +658,11 @@ def make_parents(path: str, made: list[str]) -> None:
 
 
 def put_in_place(path: str, staged: str | None) -> None:
+    """Rename a staged file over a path or, with none, remove the path."""
     if staged:
         os.replace(staged, path)
     elif os.path.lexists(path):
         os.unlink(path)
-
-
-def list_folder(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (OSError, ValueError):
-        return []
-
-
-def status_of(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except (OSError, ValueError):
-        return None
-
-
-def age(path: str) -> float:
-    """Return the seconds since `path` was written, or 0 if it is gone."""
-    status = status_of(path)
-    return time.time() - status.st_mtime if status else 0
-
-
-def signature(path: str) -> str:
-    """Return a text that changes whenever the file does, without reading it."""
-    status = status_of(path)
-    return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}" if status else "absent"
-
-
-def last_written(path: str) -> float:
-    """Return when a path last changed. For one that is gone, its nearest folder tells."""
-    status = status_of(path)
-    if status:
-        return max(status.st_mtime, status.st_ctime)
-    return last_written(os.path.dirname(path)) if os.path.dirname(path) != path else 0
 
 
 def remove_tree(path: str) -> None:
@@ -559,73 +673,6 @@ def remove_tree(path: str) -> None:
     for name in list_folder(path):
         remove_tree(os.path.join(path, name))
     attempt(os.rmdir, path)
-
-
-def resolve(path: str, cwd: str = "") -> str:
-    """Return the absolute path with symlinks followed, or "" for something that cannot be a path."""
-    try:
-        return os.path.realpath(os.path.join(cwd, path)) if path and "\0" not in path else ""
-    except (OSError, ValueError):
-        return ""
-
-
-def inside(path: str, folder: str) -> bool:
-    return bool(folder) and (path == folder or path.startswith(folder.rstrip(os.sep) + os.sep))
-
-
-def relative(path: str, folder: str) -> str:
-    """Return `path` as seen from `folder`, with forward slashes, or unchanged if it lies outside."""
-    if not inside(path, folder):
-        return path
-    return path[len(folder) :].lstrip(os.sep).replace(os.sep, "/") or "."
-
-
-def home() -> str:
-    return os.environ.get("HOME") or os.environ.get("USERPROFILE", "")
-
-
-def own_folder(variable: str, default: str) -> str:
-    for base in (os.environ.get(variable, ""), os.path.join(home(), default)):
-        if os.path.isabs(base):
-            return os.path.join(base, "agentdoc")
-    raise Problem(f"neither HOME nor {variable} is set to an absolute path", "set one of them", "no-home")
-
-
-def state_path(*names: str) -> str:
-    return os.path.join(own_folder("XDG_STATE_HOME", os.path.join(".local", "state")), *names)
-
-
-def cache_path(*names: str) -> str:
-    return os.path.join(own_folder("XDG_CACHE_HOME", ".cache"), *names)
-
-
-def claude_folder() -> str:
-    """Return the user's Claude Code folder, or "" if there is no telling."""
-    return os.environ.get("CLAUDE_CONFIG_DIR") or (home() and os.path.join(home(), ".claude"))
-
-
-def read_state(path: str) -> Json:
-    """Read one of our JSON files. One that is missing or damaged reads as empty."""
-    return parse_object(read_file(path, MAX_PAYLOAD_BYTES).data) or {}
-
-
-def write_state(path: str, data: Json) -> None:
-    write_private(path, json.dumps({"format": FORMAT, **data}).encode())
-
-
-def own_command(path: str = "") -> str:
-    """Return what to type to run this program."""
-    return "python3 " + shell_quote(path or os.path.abspath(__file__))
-
-
-def safe_name(identifier: str) -> str:
-    """Return an id as a file name that cannot leave its folder or end in one of our suffixes.
-
-    >>> safe_name("toolu_01-a"), safe_name("../x")[:2]
-    ('toolu_01-a', 'h-')
-    """
-    harmless = identifier.isascii() and identifier.replace("-", "a").replace("_", "a").isalnum()
-    return identifier if harmless and len(identifier) <= 128 else "h-" + digest(identifier)
 
 
 # == Locks =============================================================================================================
@@ -738,6 +785,7 @@ class Job:
         self.result = done.returncode, done.stdout, done.stderr
 
     def send(self) -> None:
+        """Write as much of the input as the pipe will take, and close it after the last byte."""
         try:
             self.unsent = self.unsent[os.write(self.stdin, self.unsent) :]
         except BrokenPipeError:
@@ -766,8 +814,10 @@ class Job:
                 attempt(os.killpg, self.pid, 9)
                 raise
             finally:
-                for end in [*chunks, self.stdin] if self.unsent else chunks:
+                for end in chunks:
                     os.close(end)
+                if self.unsent:
+                    os.close(self.stdin)
             self.result = status, b"".join(chunks[self.stdout]), b"".join(chunks[self.stderr])
         return self.result
 
@@ -840,8 +890,12 @@ class Yaml:
         self.lines = [(len(indent.expandtabs(4)), line) for indent, line in lines]
 
     def fail(self, what: str) -> NoReturn:
-        hint = " (some lines are indented with tabs and others with spaces)" * self.mixes_tabs
+        hint = " (some lines are indented with tabs and others with spaces)" if self.mixes_tabs else ""
         raise Problem(f"{self.path}, line {min(self.at + 1, len(self.lines))}: {what}{hint}")
+
+    def check_depth(self, depth: int) -> None:
+        if depth > MAX_YAML_DEPTH:
+            self.fail(f"it is nested more than {MAX_YAML_DEPTH} deep")
 
     def peek(self) -> tuple[int, str]:
         """Return the indent and text of the next line that says something; the indent is -1 at the end."""
@@ -850,11 +904,13 @@ class Yaml:
         return self.lines[self.at] if self.at < len(self.lines) else (-1, "")
 
     def read(self) -> Json:
-        self.at += self.peek()[1] == "---"
+        if self.peek()[1] == "---":
+            self.at += 1
         if self.peek()[1].startswith("```"):
             self.fail("a code fence was pasted in")
         tree = self.block(0, 0) if self.peek()[1] not in ("", "---", "...") else {}
-        self.at += self.peek()[1] in ("---", "...")
+        if self.peek()[1] in ("---", "..."):
+            self.at += 1
         if self.peek()[0] >= 0 or not isinstance(tree, dict):
             self.fail("expected `key: value`, indented like the lines above it")
         return tree
@@ -862,17 +918,16 @@ class Yaml:
     def block(self, least: int, depth: int) -> Any:
         """Read the list, mapping or text whose lines are indented by at least `least`."""
         indent, line = self.peek()
-        if depth > MAX_YAML_DEPTH:
-            self.fail(f"it is nested more than {MAX_YAML_DEPTH} deep")
+        self.check_depth(depth)
         if indent < least:
             return None
-        if line.split()[0] == "-":
+        if first_word(line) == "-":
             return self.items(indent, depth)
         return self.mapping(indent, depth) if self.key_of(line) else self.value(line, least)
 
     def items(self, indent: int, depth: int) -> list[Any]:
         items = []
-        while self.peek()[0] == indent and (line := self.peek()[1]).split()[0] == "-":
+        while self.peek()[0] == indent and first_word(line := self.peek()[1]) == "-":
             rest = line[1:].lstrip()
             self.lines[self.at] = indent + len(line) - len(rest), rest  # What follows the dash is a block of its own.
             items.append(self.block(indent + 1, depth + 1))
@@ -893,8 +948,8 @@ class Yaml:
                 tree[key] = self.value(rest, indent + 1)
             else:
                 self.at += 1
-                is_list = self.peek()[1].split()[:1] == ["-"]  # Which may be level with its key.
-                tree[key] = self.block(indent + (not is_list), depth + 1)
+                is_list = first_word(self.peek()[1]) == "-"  # Which may be level with its key.
+                tree[key] = self.block(indent if is_list else indent + 1, depth + 1)
         return tree
 
     def value(self, first: str, least: int) -> Any:
@@ -916,16 +971,17 @@ class Yaml:
                 if self.key_of(line):
                     self.at = number
                     self.fail("this key is indented more than the one above it")
-            value = self.scalar(
-                " ".join(filter(None, (re.split(r"(?<!\S)#", line)[0].strip() for line in [first, *more])))
-            )
+            uncommented = (re.split(r"(?<!\S)#", line)[0].strip() for line in [first, *more])
+            value = self.scalar(" ".join(filter(None, uncommented)))
         self.at = end
         return value
 
     def flow(self, tokens: list[str], depth: int) -> Any:
         """Read one quoted, `[...]` or `{...}` value off the end of reversed tokens."""
-        if not tokens or tokens[-1] in ",:]}" or depth > MAX_YAML_DEPTH:
-            self.fail("a bracket is not closed, or a value is missing")
+        missing = "a bracket is not closed, or a value is missing"
+        self.check_depth(depth)
+        if not tokens or tokens[-1] in ",:]}":
+            self.fail(missing)
         token = tokens.pop()
         if token not in ("[", "{"):
             return self.scalar(token.strip())
@@ -933,11 +989,14 @@ class Yaml:
         while tokens[-1:] != ["]" if token == "[" else "}"]:
             item = self.flow(tokens, depth + 1)
             if token == "{":
-                item = (str(item), self.flow(tokens, depth + 1)) if tokens and tokens.pop() == ":" else self.flow([], 0)
+                if not tokens or tokens.pop() != ":":
+                    self.fail(missing)
+                item = str(item), self.flow(tokens, depth + 1)
             items.append(item)
             if not tokens or tokens[-1] not in ",]}":
                 self.fail("a comma or a closing bracket is missing")
-            del tokens[len(tokens) - (tokens[-1] == ",") :]
+            if tokens[-1] == ",":
+                tokens.pop()
         tokens.pop()
         return items if token == "[" else dict(items)
 
@@ -946,8 +1005,7 @@ class Yaml:
             if len(text) < 2 or text[-1] != text[0]:
                 self.fail("a quote is not closed")
             text = text.replace("\n", " ")
-            quoted = parse_object(encode(f'{{"it": {text.expandtabs(1)}}}')) or {}
-            return text[1:-1].replace("''", "'") if text[0] == "'" else field(quoted, "it", text[1:-1])
+            return text[1:-1].replace("''", "'") if text[0] == "'" else parse_string(text.expandtabs(1), text[1:-1])
         if text[:1] in ("&", "!") or (text[:1] == "*" and text[1:].isidentifier()):
             self.fail("anchors, aliases and tags are not supported; put the text in quotes")
         if text[:1] in ("“", "‘"):
@@ -973,10 +1031,6 @@ class Setting(Record):
     default: Any
     kind: str | tuple[str, ...]  # A key of SETTING_KINDS, or the words allowed.
     user_only: bool = False  # A cloned repository is untrusted, and may not set this.
-
-
-def is_texts(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) and "\0" not in item for item in value)
 
 
 def is_project_path(value: object) -> bool:
@@ -1063,13 +1117,15 @@ class Settings:
         for name, value in dotted(tree):
             setting = SETTINGS.get(name)
             if any(known.startswith(name + ".") for known in SETTINGS):
-                raise Problem(f"{where(path, text, name)}: {name} must be a group of settings")
+                raise Problem(f"{key_line(path, text, name)}: {name} must be a group of settings")
             if not setting:
-                self.warnings.append(f"{where(path, text, name)}: unknown setting {name}{suggestion(name, SETTINGS)}")
+                self.warnings.append(
+                    f"{key_line(path, text, name)}: unknown setting {name}{suggestion(name, SETTINGS)}"
+                )
             elif setting.user_only and not trusted:
-                self.warnings.append(f"{where(path, text, name)}: {name} is ignored outside your own agentdoc.json")
+                self.warnings.append(f"{key_line(path, text, name)}: {name} is ignored outside your own agentdoc.json")
             else:
-                taken[name] = checked(setting, value, f"{where(path, text, name)}: {name}")
+                taken[name] = checked_value(setting, value, f"{key_line(path, text, name)}: {name}")
         for name, value in taken.items():
             # Patterns add up, so that a project cannot take away the user's.
             self.values[name] = self[name] + value if isinstance(SETTINGS[name].default, list) else value
@@ -1111,10 +1167,11 @@ def dotted(tree: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def checked(setting: Setting, value: Any, label: str) -> Any:
+def checked_value(setting: Setting, value: Any, label: str) -> Any:
+    """Return a setting's value in its usual form, or raise `Problem`."""
     if isinstance(setting.kind, tuple):
-        wanted, value = "one of " + ", ".join(setting.kind), value.strip().lower() if isinstance(value, str) else value
-        fits = value in setting.kind
+        value = value.strip().lower() if isinstance(value, str) else value
+        wanted, fits = "one of " + ", ".join(setting.kind), value in setting.kind
     else:
         wanted, test = SETTING_KINDS[setting.kind]
         if setting.kind in ("count", "percent") and isinstance(value, (str, float)):  # Such as "7" and 7.0.
@@ -1127,7 +1184,7 @@ def checked(setting: Setting, value: Any, label: str) -> Any:
     return value
 
 
-def where(path: str, text: str, name: str) -> str:
+def key_line(path: str, text: str, name: str) -> str:
     """Name the line of a dotted key: each of its words is looked for after the one before."""
     place, folded = 0, text.lower().replace("-", "_")
     for word in name.split("."):
@@ -1178,6 +1235,7 @@ def find_project(start: str) -> str:
 
 # == Line diff =========================================================================================================
 
+
 MAX_EXACT_EDITS = 120  # A shortest diff costs the square of its length; past this many steps, a good one will do.
 
 
@@ -1188,15 +1246,6 @@ class Span(Record):
     end: int
     new_start: int
     new_end: int
-
-
-class Row(Record):
-    """One line of a diff. Its numbers count the lines that come before it on each side."""
-
-    tag: str  # " ", "-" or "+"
-    old: int
-    new: int
-    text: str
 
 
 def line_diff(old: Sequence[str], new: Sequence[str]) -> list[Span]:
@@ -1313,6 +1362,43 @@ def places_of(lines: Iterable[str]) -> dict[str, list[int]]:
     return places
 
 
+def replay(base: Sequence[str], changed: Sequence[str], other: Sequence[str], margin: int) -> tuple[list[str], bool]:
+    """Make the change from `base` to `changed` in `other`, another descendant of `base`; say if all of it fitted.
+
+    A piece is left out if `other` differs in the lines that it removes or, with a margin of 1, right beside them.
+
+    >>> replay("abc", "Abc", "abcd", 1), replay("abc", "Abc", "aBc", 1)
+    ((['A', 'b', 'c', 'd'], True), (['a', 'B', 'c'], False))
+    """
+    theirs, result, whole = line_diff(base, other), [], True
+    done = passed = shift = 0
+    for start, end, new_start, new_end in line_diff(base, changed):
+        while passed < len(theirs) and theirs[passed].end + margin <= start:
+            passed, shift = passed + 1, theirs[passed].new_end - theirs[passed].end
+        clash = theirs[passed] if passed < len(theirs) and theirs[passed].start < end + margin else None
+        if clash and (margin or end > start):
+            whole = False
+            continue
+        at = max(clash.new_end if clash else start + shift, done)  # An insertion among their lines goes after them.
+        result += [*other[done:at], *changed[new_start:new_end]]
+        done = at + end - start
+    return [*result, *other[done:]], whole
+
+
+# == Unified diffs =====================================================================================================
+
+NO_NEWLINE = "\\ No newline at end of file"
+
+
+class Row(Record):
+    """One line of a diff. Its numbers count the lines that come before it on each side."""
+
+    tag: str  # " ", "-" or "+"
+    old: int
+    new: int
+    text: str
+
+
 def diff_hunks(old: Sequence[str], new: Sequence[str], context: int = 3) -> list[list[Row]]:
     """Return the differences as hunks, each with up to `context` unchanged lines around it."""
     hunks: list[list[Row]] = []
@@ -1336,7 +1422,7 @@ def diff_hunks(old: Sequence[str], new: Sequence[str], context: int = 3) -> list
     return hunks
 
 
-def paired(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
+def row_groups(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]:
     """Group a hunk into its unchanged rows, as both sides, and each run of removed rows with the added after it."""
     start = 0
     for end in range(1, len(rows) + 1):
@@ -1345,19 +1431,18 @@ def paired(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Row]]]
             yield [row for row in group if row.tag != "+"], [row for row in group if row.tag != "-"]
 
 
-def total(hunks: Iterable[Sequence[Row]], tag: str) -> int:
-    return sum(row[0] == tag for hunk in hunks for row in hunk)
+def count_rows(hunks: Iterable[Sequence[Row]], tag: str) -> int:
+    return sum(row.tag == tag for hunk in hunks for row in hunk)
 
 
 def hunk_header(hunk: Sequence[Row]) -> str:
     def extent(first: int, other_tag: str) -> str:
         length = sum(row.tag != other_tag for row in hunk)
-        return f"{first + 1}" if length == 1 else f"{first + bool(length)},{length}"
+        if not length:  # An empty side gives the line that it follows.
+            return f"{first},0"
+        return f"{first + 1}" if length == 1 else f"{first + 1},{length}"
 
     return f"@@ -{extent(hunk[0].old, '+')} +{extent(hunk[0].new, '-')} @@"
-
-
-NO_NEWLINE = "\\ No newline at end of file"
 
 
 def unified(hunks: Iterable[Sequence[Row]], old_name: str, new_name: str) -> str:
@@ -1374,33 +1459,10 @@ def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted:
     def header(prefix: str) -> str:
         path = prefix + name.lstrip("/")
         if path.isprintable() and '"' not in path and "\\" not in path:
-            return path + "\t" * (" " in path)
+            return path + "\t" if " " in path else path
         return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in encode(path)) + '"'
 
     return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
-
-
-def replay(base: Sequence[str], changed: Sequence[str], other: Sequence[str], margin: int) -> tuple[list[str], bool]:
-    """Make the change from `base` to `changed` in `other`, another descendant of `base`; say if all of it fitted.
-
-    A piece is left out if `other` differs in the lines that it removes or, with a margin of 1, right beside them.
-
-    >>> replay("abc", "Abc", "abcd", 1), replay("abc", "Abc", "aBc", 1)
-    ((['A', 'b', 'c', 'd'], True), (['a', 'B', 'c'], False))
-    """
-    theirs, result, whole = line_diff(base, other), [], True
-    done = passed = shift = 0
-    for start, end, new_start, new_end in line_diff(base, changed):
-        while passed < len(theirs) and theirs[passed].end + margin <= start:
-            passed, shift = passed + 1, theirs[passed].new_end - theirs[passed].end
-        clash = theirs[passed] if passed < len(theirs) and theirs[passed].start < end + margin else None
-        if clash and (margin or end > start):
-            whole = False
-            continue
-        at = max(clash.new_end if clash else start + shift, done)  # An insertion among their lines goes after them.
-        result += [*other[done:at], *changed[new_start:new_end]]
-        done = at + end - start
-    return [*result, *other[done:]], whole
 
 
 # == Globs =============================================================================================================
@@ -1434,10 +1496,11 @@ def name_matches(pattern: str, name: str) -> bool:
 
 
 def character_matches(part: str, character: str) -> bool:
+    """Match one character against itself, `?`, or a set in brackets."""
     if len(part) == 1:
         return part in (character, "?")
     negated = part[1] in "!^" and len(part) > 3
-    ranges = re.findall(r"(?s)(.)(?:-(.))?", part[1 + negated : -1])
+    ranges = re.findall(r"(?s)(.)(?:-(.))?", part[2:-1] if negated else part[1:-1])
     return any(low <= character <= (high or low) for low, high in ranges) != negated
 
 
@@ -1523,14 +1586,15 @@ def label_for(text: str, limit: int = 120) -> str:
     """
     line = first_line(text, 1000)
     for words, patterns in SECRETS_IN_COMMANDS.items():
-        for pattern in patterns if any(word in line.lower() for word in words.split()) else ():
-            line = re.sub(pattern, r"\1" + REDACTED, line)
+        if any(word in line.lower() for word in words.split()):
+            for pattern in patterns:
+                line = re.sub(pattern, r"\1" + REDACTED, line)
     return shorten(line, limit)
 
 
-def first_word(command: str) -> str:
+def label_for_secret_writer(command: str) -> str:
     """Label a command that writes a secret file. What it writes may be right in the line, as in `echo A=1 >> .env`."""
-    return label_for("".join(command.split()[:1]).partition("=")[0]) + " " + REDACTED
+    return label_for(first_word(command).partition("=")[0]) + " " + REDACTED
 
 
 # == Tool calls ========================================================================================================
@@ -1574,6 +1638,7 @@ def proposed(tool: str, arguments: Json, current: bytes) -> bytes | None:
 
 
 def edited_notebook(arguments: Json, current: bytes) -> bytes | None:
+    """Make a NotebookEdit as the client would, near enough to count its lines."""
     notebook = parse_object(current) or {}
     cells, wanted = objects_at(notebook, "cells"), field(arguments, "cell_id", "")
     mode, source = field(arguments, "edit_mode", "replace"), field(arguments, "new_source", "")
@@ -1989,7 +2054,7 @@ DEFINITIONS = (
 )
 
 
-def folded(text: str) -> str:
+def without_look_alikes(text: str) -> str:
     """Replace each look-alike character with the plain one, and compose accents."""
     if text.isascii():
         return text
@@ -2000,11 +2065,11 @@ def folded(text: str) -> str:
 
 def line_key(line: str) -> str:
     """Return what two lines share if they differ only in white space and look-alike characters."""
-    return "".join(folded(line).split())
+    return "".join(without_look_alikes(line).split())
 
 
 def tokens_of(line: str) -> list[str]:
-    return re.findall(r""""[^"]{0,200}"|'[^']{0,200}'|\w+|\S""", folded(line))
+    return re.findall(r""""[^"]{0,200}"|'[^']{0,200}'|\w+|\S""", without_look_alikes(line))
 
 
 def same_meaning(one: str, other: str) -> bool:
@@ -2036,7 +2101,7 @@ def is_slip(one: str, other: str) -> bool:
         return True
     if re.match(COMMENT, one) and re.match(COMMENT, other):
         return similarity(one, other) > 0.8 and re.findall(r"\d+", one) == re.findall(r"\d+", other)
-    a, b = folded(one).strip(), folded(other).strip()
+    a, b = without_look_alikes(one).strip(), without_look_alikes(other).strip()
     head, tail = common_ends(a, b)
     x, y = a[head : len(a) - tail], b[head : len(b) - tail]
     in_string = (a.count('"', 0, head) + a.count("'", 0, head)) % 2
@@ -2399,7 +2464,7 @@ def place_whole(target: Target, hunk: Hunk) -> Placement | None:
         """0: exact; 1: but for trailing space and look-alikes; 2: but for other white space; 3: not the same."""
         target.spend(len(old) // 4)
         pairs = [(ours, theirs) for i, ours in enumerate(old) if ours != (theirs := target.text(at + i))]
-        if all(folded(ours).rstrip() == folded(theirs).rstrip() for ours, theirs in pairs):
+        if all(without_look_alikes(ours).rstrip() == without_look_alikes(theirs).rstrip() for ours, theirs in pairs):
             return 1 if pairs else 0
         return 2 if all(same_meaning(*pair) for pair in pairs) else 3
 
@@ -2630,7 +2695,7 @@ def readings(target: Target, hunk: Hunk) -> list[Hunk]:
     return [one._replace(lines=derived(one.old, one.new)) for one in [hunk, *unnumbered(hunk)]]
 
 
-def place(target: Target, hunk: Hunk) -> list[Placement]:
+def place_hunk(target: Target, hunk: Hunk) -> list[Placement]:
     """Locate a hunk by the whole cascade: exact, normalised, anchored, and last as a hunk that jumps ahead."""
     options = [one for one in readings(target, hunk) if one.old != one.new or one.unended.strip()]
     if not options:
@@ -2814,7 +2879,9 @@ def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> l
             is_exact = not options.end_line or hunk.lines[0][0] == "=" or not hunk.old
             if hunk.hint is None and options.start_line and len(hunks) == 1 and is_exact:
                 hunk = hunk._replace(hint=options.start_line - 1)
-            for placement in place_strictly(target, hunk) if options.strategy == "unified" else place(target, hunk):
+            for placement in (
+                place_strictly(target, hunk) if options.strategy == "unified" else place_hunk(target, hunk)
+            ):
                 check_heading(target, placement)
                 if placement.confidence < options.threshold:
                     error = Alignment(target, placement.hunk, placement.at).error("low-confidence", "it is not exact")
@@ -2826,7 +2893,7 @@ def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> l
             hunk = placement.hunk
             on_its_line = starts_at_hint(target, hunk, placement.start)
             if shifted and on_its_line:  # The numbers have proved wrong, so this hunk must do without its own.
-                if [p.start for p in place(target, hunk._replace(hint=None))] != [placement.start]:
+                if [p.start for p in place_hunk(target, hunk._replace(hint=None))] != [placement.start]:
                     raise ambiguous([placement.start, *target.find([*map(line_key, hunk.old)])])
             shifted |= hunk.hint is not None and not on_its_line
     except PatchError as error:
@@ -3019,7 +3086,7 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
             break
     if len(hunks) > 1 and not everywhere:
         raise ambiguous(one.hint or 0 for one in hunks)
-    placements = [placement for one in hunks or [hunk] for placement in place(target, one)]
+    placements = [placement for one in hunks or [hunk] for placement in place_hunk(target, one)]
     for placement in placements:
         if placement.changed or len(placements) > len(hunks or [hunk]) or (everywhere and not hunks):
             fit = Alignment(target, placement.hunk, dict(enumerate_solid(target, placement)))
@@ -3969,19 +4036,21 @@ def parse_brief(path: str, text: str, green: Size) -> Brief:
     if lines is None and "diff_budget" in text.lower():
         if text.startswith("---"):
             raise Problem(f"{path}, line 1: the frontmatter has no closing `---` line")
-        return Brief(ignored=f"{where(path, text, 'diff_budget')}: diff_budget must be in the frontmatter")
+        return Brief(ignored=f"{key_line(path, text, 'diff_budget')}: diff_budget must be in the frontmatter")
     values = dict(dotted(Yaml(path, "\n".join(["", *(lines or ())])).read()))
     own = {name.partition(".")[2]: value for name, value in values.items() if name.split(".")[0] == "diff_budget"}
     task, scope = (own.get(key, values.get(key, "")) for key in ("task", "scope"))
     brief = Brief(task=" ".join(str(task).split()), scope=scope if is_texts(scope) else [str(scope)] * bool(scope))
-    rationale, label = " ".join(field(own, "rationale", "").split()), where(path, text, "diff_budget")
+    rationale, label = " ".join(field(own, "rationale", "").split()), key_line(path, text, "diff_budget")
     try:
         for key in own.keys() - {*Size._fields, "rationale", "verdict", "task", "scope"}:
             raise Problem(
                 f"{label}: diff_budget takes files, loc and rationale, not {shorten(key or str(own[key]), 40)}"
             )
         figures = [(f"diff_budget.{key}", own.get(key, usual)) for key, usual in green._asdict().items()]
-        limit = Size(*(checked(Setting(0, "count"), n, f"{where(path, text, name)}: {name}") for name, n in figures))
+        limit = Size(
+            *(checked_value(Setting(0, "count"), n, f"{key_line(path, text, name)}: {name}") for name, n in figures)
+        )
         if limit.exceeds(green) and not rationale:
             raise Problem(f"{label}: a raise needs a rationale")
     except Problem as problem:
@@ -4069,7 +4138,7 @@ def marker_in(line: str) -> str:
 
 
 def component_of(line: str) -> str:
-    return "".join(marker_in(line).partition(":")[2].split()[:1])
+    return first_word(marker_in(line).partition(":")[2])
 
 
 class CommentFinder:
@@ -4220,13 +4289,13 @@ LIST_MARKER = r"(?:[-*+]|\d{1,9}[.)])\s+(?=\S)"
 SENTENCE_ENDS = ".!?:;)]\"'`*>|-。！？؟…」）”’"
 
 
-def words(kind: str) -> list[str]:
+def word_list(kind: str) -> list[str]:
     return WORDS[kind].split(", ")
 
 
 def starts_with_words(kind: str, text: str, then: str = r"(?![\w-])") -> bool:
     lowered = " ".join(text[:200].lower().split())
-    return any(lowered.startswith(phrase) and re.match(then, lowered[len(phrase) :]) for phrase in words(kind))
+    return any(lowered.startswith(phrase) and re.match(then, lowered[len(phrase) :]) for phrase in word_list(kind))
 
 
 def trim(line: str) -> str:
@@ -4242,11 +4311,11 @@ def core(line: str) -> str:
 
 
 def is_question(line: str) -> bool:
-    return line.strip().endswith(tuple(words("question mark")))
+    return line.strip().endswith(tuple(word_list("question mark")))
 
 
 def is_approval(line: str) -> bool:
-    return unprefixed(line).rstrip(".!").lower() in words("approval")
+    return unprefixed(line).rstrip(".!").lower() in word_list("approval")
 
 
 def is_slash_command(line: str) -> bool:
@@ -4268,8 +4337,8 @@ def is_response_label(line: str) -> bool:
 
 def is_directive(line: str) -> bool:
     text = re.sub(r"^please,?\s+", "", core(line).lower())
-    verb = "".join(text.split(None, 1)[:1]).rstrip(".,!")
-    asks = text.startswith(("do #", "do [#")) or verb in words("work verb")
+    verb = first_word(text).rstrip(".,!")
+    asks = text.startswith(("do #", "do [#")) or verb in word_list("work verb")
     return asks and not is_question(line) and not is_response_label(line)
 
 
@@ -4305,8 +4374,8 @@ def line_looks_like_plain_response_after_prompt(line: str) -> bool:
     """Say whether a line reads as the agent's: a report label, a list item, or a report of work done."""
     if is_response_label(line) or text_line_looks_like_prompt_target(line):
         return is_response_label(line)
-    verb = "".join(unprefixed(line).lower().removeprefix("i ").split(None, 1)[:1]).strip(".,:;!*_")
-    reports = (verb.endswith("ed") and not verb.endswith("eed")) or verb in words("past tense")
+    verb = first_word(unprefixed(line).lower().removeprefix("i ")).strip(".,:;!*_")
+    reports = (verb.endswith("ed") and not verb.endswith("eed")) or verb in word_list("past tense")
     return reports or line_looks_like_markdown_list_item(line)
 
 
@@ -4343,8 +4412,8 @@ def looks_truncated(line: str) -> bool:
 
 def is_builtin_command(cmd: str) -> bool:
     """Say whether Claude Code handles a slash command itself, so that the person has to type it."""
-    name = "".join(trim(cmd).split(None, 1)[:1])
-    return name.startswith("/") and name[1:] in words("builtin command")
+    name = first_word(trim(cmd))
+    return name.startswith("/") and name[1:] in word_list("builtin command")
 
 
 # == Documents: diffs ==================================================================================================
@@ -4484,7 +4553,7 @@ def annotate_diff(diff_text: str) -> str | None:
 
     tagged_lines = []
     for _, hunk in groupby(read_diff(diff_text), lambda line: line.hunk):
-        for old, new in paired([Row(line.tag, 0, 0, line.text) for line in hunk]):
+        for old, new in row_groups([Row(line.tag, 0, 0, line.text) for line in hunk]):
             for a, b in zip(old, new):
                 if a.tag == " " or are_similar(a.text, b.text):
                     tagged_lines.append(f"[{'agent' if a.tag == ' ' else 'user~'}] {b.text}")
@@ -4677,7 +4746,7 @@ def change_is_managed_state_only(change: PromptBearingChange) -> bool:
 
     def is_managed(line: str) -> bool:
         if not line_looks_like_markdown_list_item(line):
-            return component_of(line) in words("managed component") or line.lower().startswith("queue_active:")
+            return component_of(line) in word_list("managed component") or line.lower().startswith("queue_active:")
         item = unprefixed(line).split(None, 1)[1]
         is_task = item.lower().startswith("do ") and not is_question(item)
         return is_task or bool(re.match(r"~.+~$|\[[ xX/?-]\]|\d{4}-\d\d-\d\d(?!\d)", item))
@@ -4778,7 +4847,7 @@ def detect_orchestration_request(diff: str) -> OrchestrationRequest | None:
         trigger = " ".join([text for text in texts if not line_looks_like_markdown_list_item(text)] or items)
         searched = re.sub(r"\bin order to\b", "", " ".join(trigger.lower().split()))
         for mode in reversed(OrchestrationRequestMode) if len(items) > 1 else ():
-            if any(re.search(rf"\b{cue}" + r"\b" * cue[-1].isalpha(), searched) for cue in words(mode.value)):
+            if any(re.search(rf"\b{cue}" + r"\b" * cue[-1].isalpha(), searched) for cue in word_list(mode.value)):
                 return OrchestrationRequest(mode, trigger, len(items))
     return None
 
@@ -4899,7 +4968,7 @@ class Card(Record):
     notes: Sequence[str] = ()
 
     def total(self, tag: str) -> int:
-        return total(self.hunks, tag)
+        return count_rows(self.hunks, tag)
 
 
 def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str] = ()) -> Card:
@@ -5000,7 +5069,7 @@ def line_width(line: Line) -> int:
     return sum(len(text) if text.isascii() else sum(map(cell_width, text)) for text, _ in line)
 
 
-def fit(line: Line, width: int, wrap: bool) -> list[Line]:
+def fit_line(line: Line, width: int, wrap: bool) -> list[Line]:
     """Break a line into rows of at most `width` cells or, without `wrap`, cut it with an ellipsis."""
     if width <= 0 or line_width(line) <= width:
         return [line]
@@ -5022,7 +5091,7 @@ def fit(line: Line, width: int, wrap: bool) -> list[Line]:
     return rows
 
 
-def padded(line: Line, width: int) -> Line:
+def pad_line(line: Line, width: int) -> Line:
     return [*line, (" " * (width - line_width(line)), "")]
 
 
@@ -5054,10 +5123,10 @@ def card_header(card: Card, layout: Layout) -> Line:
 
 def card_lines(card: Card, layout: Layout) -> list[Line]:
     """Lay out a card: one line of header, its command and notes, then the diff, cut at MAX_CARD_LINES."""
-    lines = fit(card_header(card, layout), layout.width, wrap=False)
+    lines = fit_line(card_header(card, layout), layout.width, wrap=False)
     command = field(card.entry.detail, "command", "")
     for text, style in [(f"$ {command}", "dim")] * bool(command) + [(note, "note") for note in card.notes]:
-        rows = fit([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
+        rows = fit_line([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
         lines += [[("  ", ""), *row] for row in rows]
     rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
     last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
@@ -5112,16 +5181,16 @@ def row_lines(row: Row, text: Line, gutter: str, layout: Layout, width: int) -> 
     sign = (row.tag, row.tag.strip())
     if width:
         text = [(piece.replace("\t", "    "), style) for piece, style in text]
-    first, *rest = fit(text, max(width - len(gutter) - 1, 2) if width else 0, layout.wrap)
+    first, *rest = fit_line(text, max(width - len(gutter) - 1, 2) if width else 0, layout.wrap)
     lines = [[(gutter, "dim"), sign, *first], *([(" " * (len(gutter) + 1), ""), *more] for more in rest)]
     if not row.text.endswith("\n"):
-        lines += fit([(" " * len(gutter) + NO_NEWLINE, "dim")], width, wrap=False)
+        lines += fit_line([(" " * len(gutter) + NO_NEWLINE, "dim")], width, wrap=False)
     return lines
 
 
 def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
     lines = []
-    for old, new in paired(rows):
+    for old, new in row_groups(rows):
         left, right = styled_sides(old, new)
         for row, text in [*zip(old, left), *(pair for pair in zip(new, right) if pair[0].tag == "+")]:
             numbers = [str(n + 1) * (row.tag != other) for n, other in ((row.old, "+"), (row.new, "-"))]
@@ -5134,13 +5203,13 @@ def split_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
     from itertools import zip_longest
 
     width, lines = (layout.width - 2) // 2, []
-    for old, new in paired(rows):
+    for old, new in row_groups(rows):
         left, right = styled_sides(old, new)
         old_cells = [row_lines(r, text, f"{r.old + 1:{digits}} ", layout, width) for r, text in zip(old, left)]
         new_cells = [row_lines(r, text, f"{r.new + 1:{digits}} ", layout, width) for r, text in zip(new, right)]
         for one, other in zip_longest(old_cells, new_cells):
             for a, b in zip_longest(one or [], other or []):
-                lines.append([*padded(a or [], width), ("│ ", "dim"), *(b or [])])
+                lines.append([*pad_line(a or [], width), ("│ ", "dim"), *(b or [])])
     return lines
 
 
@@ -5186,12 +5255,6 @@ def load_snapshot(path: str) -> Content | None:
 def drop_snapshot(path: str) -> None:
     for suffix in ("", *("." + kind for kind in MARKERS)):
         attempt(os.unlink, path + suffix)
-
-
-def files_in(folder: str) -> list[tuple[int, int, str]]:
-    """Return the time of writing, size and path of each file in a folder."""
-    paths = (os.path.join(folder, name) for name in list_folder(folder))
-    return [(status.st_mtime_ns, status.st_size, path) for path in paths if (status := status_of(path))]
 
 
 def prune_store(settings: Settings) -> None:
@@ -5664,11 +5727,6 @@ class Session(State):
         return [call for call in self.calls.values() if "roots" in call]
 
 
-def fingerprint(content: Content) -> str:
-    """Return a short text that only the same content shares, or "" if the content is not known."""
-    return digest(content.data) if content.kind == "file" else "absent" if content == ABSENT else ""
-
-
 # == Work-tree scans ===================================================================================================
 
 SCAN_SECONDS = 1.5  # For git to say what is changed,
@@ -6039,7 +6097,7 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
 
 def lines_changed(before: Content, after: Content) -> int | None:
     """Count as git would, or return None if there is no change. What is not text has no lines."""
-    if before.exact and before[:2] == after[:2]:
+    if before.exact and before.same_text(after):
         return None
     old, new = (as_text(side.data) if side.exact else None for side in (before, after))
     spans = line_diff(split_lines(old), split_lines(new)) if old is not None and new is not None else []
@@ -6410,7 +6468,7 @@ class Event:
         """Return the start of this Bash call's command, fit to be stored."""
         command = field(self.arguments, "command", "")
         if any(is_secret_path(path, self.settings) for path in list(self.read_command().targets)[:50]):
-            return first_word(command)
+            return label_for_secret_writer(command)
         return label_for(command, limit)
 
     def origin(self) -> Json:
@@ -6582,7 +6640,7 @@ def record_command(
 
     detail = {**call["detail"], "notes": notes}
     if any(change.after.kind == "secret" for change in changes):
-        detail["command"] = first_word(detail["command"])
+        detail["command"] = label_for_secret_writer(detail["command"])
     lines = [summary(numbered(), text) for text in summaries]
     if len(changes) > MAX_CARDS_PER_COMMAND:
         origin, doubt = numbered(), next((change.doubt for change in changes if change.doubt), "")
@@ -6666,7 +6724,7 @@ def text_at_write(event: Event, before: Content, after: Content) -> Content | No
     if plain(original) == plain(decode(before.data)):
         return None
     for text in (original, original.replace("\n", "\r\n")):
-        data = encode(BOM * after.data.startswith(encode(BOM)) + text.removeprefix(BOM))
+        data = encode(bom_of(after.data) + text.removeprefix(BOM))
         if proposed("Edit", event.arguments, data) == after.data and not holds_private_key(data):
             return Content("file", data)
     return None
@@ -7491,7 +7549,7 @@ def open_history(options: Namespace) -> History:
     return History(working_folder(), options.spool, options.snapshots)
 
 
-def wanted(entry: Entry, options: Namespace) -> bool:
+def passes_filters(entry: Entry, options: Namespace) -> bool:
     """Apply the filters that `log` and `watch` share."""
     session, agent = options.session, options.agent.lower()
     return (
@@ -7522,7 +7580,7 @@ def print_replay(history: History, options: Namespace) -> list[Entry]:
     from itertools import islice
 
     everything = options.all or bool(options.session)
-    found = (entry for entry in history.entries(everything) if wanted(entry, options))
+    found = (entry for entry in history.entries(everything) if passes_filters(entry, options))
     is_plain = not (everything or options.json or options.stat or options.net)
     entries = list(islice(found, MAX_PLAIN_CARDS if is_plain else None))[::-1]
     if next(found, None):
@@ -8010,7 +8068,7 @@ class Workspace:
                 raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
         if new != old and self.content(new) != ABSENT:
             raise PatchError("exists", f"{relative(new, self.folder)} exists already", "Nothing was changed.")
-        if source.data.startswith((b"\xff\xfe", b"\xfe\xff")) and patch.hunks:
+        if source.data.startswith(UTF16_MARKS) and patch.hunks:
             raise PatchError("encoding", f"{name} is saved as UTF-16", "Convert it to UTF-8 first.")
         try:
             text, hunks = patch_text(decode(source.data), patch, self.options)
@@ -8037,8 +8095,8 @@ class Workspace:
         return {
             "path": name,
             "action": "created" if created else "deleted" if deleted else "modified",
-            "added": total(hunks, "+"),
-            "removed": total(hunks, "-"),
+            "added": count_rows(hunks, "+"),
+            "removed": count_rows(hunks, "-"),
             "hunks": self.hunks.get(path, []),
             "diff": None if secret else file_diff(hunks, name, created, deleted),
         }
@@ -8054,7 +8112,7 @@ def read_patch(path: str) -> str:
             data = file.read(MAX_PATCH_BYTES + 1)
     if len(data) > MAX_PATCH_BYTES:
         raise Refusal(f"the patch is over the limit of {MAX_PATCH_BYTES // MB} MB", "split it", "too-large")
-    return decode_saved(data) if data.startswith((b"\xff\xfe", b"\xfe\xff")) else decode(data)
+    return decode_saved(data) if data.startswith(UTF16_MARKS) else decode(data)
 
 
 def plan_patch(diff: str, options: Namespace) -> tuple[Json, list[Change]]:
@@ -8314,7 +8372,7 @@ class Viewer:
         entry, previous = self.shown[at], self.shown[at - 1]
         prompt = field(entry.detail, "prompt", "")
         same = at and (entry.session, entry.detail.get("turn")) == (previous.session, previous.detail.get("turn"))
-        return fit([(f"❯ {visible(prompt)}", "prompt")], self.width, wrap=False) if prompt and not same else []
+        return fit_line([(f"❯ {visible(prompt)}", "prompt")], self.width, wrap=False) if prompt and not same else []
 
     def lines(self, at: int) -> list[Line]:
         entry = self.shown[at]
@@ -8368,13 +8426,13 @@ class Viewer:
         status = self.status()
         rows = [*rows, *[[]] * height][: max(height - len(status), 0)] + status
         rows = [[(text.replace("\t", " "), style) for text, style in row] for row in rows[:height]]
-        return [fit(row, self.width, wrap=False)[0] for row in rows]
+        return [fit_line(row, self.width, wrap=False)[0] for row in rows]
 
     def status(self) -> list[Line]:
         """Return the bar at the bottom, or the question or message that has taken its place."""
         if self.confirming or self.message:
             asking = self.confirming and f"Undo the change to {self.confirming.name}? [y/N]"
-            rows = fit([(f" {visible(asking or self.message)}", "alert")], self.width, wrap=True)
+            rows = fit_line([(f" {visible(asking or self.message)}", "alert")], self.width, wrap=True)
             return [[*row, (" " * (self.width - line_width(row)), "alert")] for row in rows]
         facts = [
             "following" if self.following else "PAUSED",
@@ -8528,7 +8586,7 @@ def undo_from_viewer(entry: Entry, options: Namespace) -> str:
 
 def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -> None:
     def is_wanted(entry: Entry) -> bool:  # The viewer folds a summary's parts itself.
-        return wanted(entry._replace(detail={}), options)
+        return passes_filters(entry._replace(detail={}), options)
 
     older = filter(is_wanted, history.entries(options.all or bool(options.session)))
     viewer, gauge = Viewer(history, older, not options.unified, options.net), Gauge()
@@ -8590,7 +8648,7 @@ def stream_cards(history: History, options: Namespace) -> NoReturn:
     while True:
         sys.stdout.flush()
         time.sleep(POLL_SECONDS)
-        for entry in (entry for entry in history.news() if wanted(entry, options)):
+        for entry in (entry for entry in history.news() if passes_filters(entry, options)):
             by_session[entry.session] = entry
             print_card(history.card(entry), printed_layout(history, list(by_session.values()), options), options)
 
@@ -8854,7 +8912,7 @@ class Site:
         return [os.path.join(folder, name) for name in list_folder(folder) if name.startswith(stem)]
 
     def back_up(self, data: bytes) -> None:
-        if not any(read_file(path, len(data))[:2] == ("file", data) for path in self.backups()):
+        if not any(read_file(path, len(data)).same_text(Content("file", data)) for path in self.backups()):
             path = f"{self.backup_stem}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(data)[:4]}"
             write_private(path, data)
             say(f"Saved the old settings as {path}")
@@ -8996,7 +9054,7 @@ def examine_bridge(sites: Sequence[Site]) -> Finding:
             continue
         script = plain(decode(found[os.path.join("hooks", "bridge.js")].data))
         named = re.search(r'(?m)^const LAUNCHER = (".*");$', script)
-        command = field(parse_object(encode(f'{{"it": {named[1]}}}')) or {}, "it", "") if named else ""
+        command = parse_string(named[1]) if named else ""
         if ABSENT in found.values() or script != BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000):
             return Finding("bridge", False, f"damaged or outdated in {site.bridge}: {without}")
         if not site.project and try_sample_edit(command, ""):

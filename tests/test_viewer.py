@@ -71,7 +71,7 @@ def test_wrapping_loses_nothing_and_no_row_is_too_wide():
     for _ in range(1000):
         line = [("".join(rng.choices("ab  漢🙂e\u0301", k=rng.randrange(30))), style) for style in "+-"]
         width = rng.randint(2, 40)
-        rows, (cut,) = hooks.fit(line, width, True), hooks.fit(line, width, False)
+        rows, (cut,) = hooks.fit_line(line, width, True), hooks.fit_line(line, width, False)
         assert "".join(hooks.painted(row, False) for row in rows) == hooks.painted(line, False)
         assert max(map(hooks.line_width, [*rows, cut])) <= width
 
