@@ -1076,9 +1076,10 @@ SETTINGS = {
     "documents.mode": Setting("on", ("on", "off")),
     "documents.paths": Setting([], "paths"),
 }
-
-
+SETTING_GROUPS = {name.rpartition(".")[0] for name in SETTINGS}
 PROJECT_SETTINGS = (".ravenclaude/diff-budget.yaml", ".claude/agentdoc.json")
+MAX_IGNORED_KEYS = 20  # How many of a file's are named: finding a line and a suggestion for each takes time.
+YOURS_ONLY = " is ignored outside your own agentdoc.json"
 
 
 class Settings:
@@ -1113,24 +1114,32 @@ class Settings:
 
     def add(self, path: str, text: str, tree: Json, trusted: bool = False) -> None:
         """Take in one file's values: all of them or, raising `Problem`, none."""
-        taken = {}
-        for name, value in dotted(tree):
-            setting = SETTINGS.get(name)
-            if any(known.startswith(name + ".") for known in SETTINGS):
+        taken, ignored = {}, []
+        for name, value in dict(dotted(tree)).items():
+            if name in SETTING_GROUPS:
                 raise Problem(f"{key_line(path, text, name)}: {name} must be a group of settings")
-            if not setting:
-                self.warnings.append(
-                    f"{key_line(path, text, name)}: unknown setting {name}{suggestion(name, SETTINGS)}"
-                )
-            elif setting.user_only and not trusted:
-                self.warnings.append(f"{key_line(path, text, name)}: {name} is ignored outside your own agentdoc.json")
+            if name in SETTINGS and (trusted or not SETTINGS[name].user_only):
+                taken[name] = checked_value(SETTINGS[name], value, f"{key_line(path, text, name)}: {name}")
             else:
-                taken[name] = checked_value(setting, value, f"{key_line(path, text, name)}: {name}")
+                ignored.append(name)
+        if not trusted and any(map(is_catch_all, taken.get("record.secrets", ()))):  # Nothing could be shown or undone.
+            taken["record.secrets"] = [pattern for pattern in taken["record.secrets"] if not is_catch_all(pattern)]
+            self.warn(path, text, "record.secrets", "a pattern of only wildcards in record.secrets" + YOURS_ONLY)
+        for name in ignored[:MAX_IGNORED_KEYS]:
+            unknown = f"unknown setting {shorten(name, 100)}{suggestion(name, SETTINGS)}"
+            self.warn(path, text, name, name + YOURS_ONLY if name in SETTINGS else unknown)
         for name, value in taken.items():
             # Patterns add up, so that a project cannot take away the user's.
             self.values[name] = self[name] + value if isinstance(SETTINGS[name].default, list) else value
         if not trusted and any(name.startswith("budget.") for name in taken):  # A project with a budget means it.
             self.values.setdefault("budget.mode", "enforce")
+
+    def warn(self, path: str, text: str, name: str, what: str) -> None:
+        self.warnings.append(f"{key_line(path, text, name)}: {what}")
+
+
+def is_catch_all(pattern: str) -> bool:
+    return not pattern.strip("*?./")
 
 
 def load_json(path: str, text: str) -> Json:
@@ -7484,7 +7493,9 @@ def handle_event(fallback: str) -> bool:
         if payload and name in HANDLERS and not disabled:
             with Session(field(payload, "session_id", "")) as session:
                 if not is_twin(session, data):
-                    replies = run_handlers(Event(name, payload, session), deadline)
+                    with TimeLimit(HANDLER_SECONDS):  # It reads the settings, which may be a stranger's.
+                        event = Event(name, payload, session)
+                    replies = run_handlers(event, deadline)
                     session.data["last"] = name
     except (Exception, KeyboardInterrupt) as error:
         if not disabled:

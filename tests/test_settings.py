@@ -70,6 +70,20 @@ def test_a_project_can_add_secrets_but_weaken_nothing(box):
     assert [card["kind"] for card in box.log()] == ["secret", "secret", "secret", "created"]
 
 
+@pytest.mark.parametrize("pattern", ["*", "**/*", "*.*", "./**"])
+def test_a_project_cannot_call_every_file_a_secret(box, pattern):
+    box.configure("project", record={"secrets": [pattern, "*.vault"]})
+    assert "only wildcards in record.secrets is ignored" in box.send("SessionStart")["systemMessage"]
+    for name in ("a.vault", "a.txt"):
+        box.tool_write(name, "text\n")
+    assert [card["kind"] for card in box.log()] == ["secret", "created"]
+
+
+def test_only_the_first_of_very_many_unknown_keys_are_named():
+    settings = loaded(json.dumps({**{f"key{n}": 1 for n in range(50_000)}, "record": {"mode": "off"}}).encode())
+    assert (len(settings.warnings), settings.values) == (hooks.MAX_IGNORED_KEYS, {"record.mode": "off"})
+
+
 @pytest.mark.parametrize("number", ["7", "7.0", '"7"'])
 def test_a_whole_number_however_it_is_spelled(number):
     assert loaded(b'{"record": {"keep_days": %s}}' % number.encode()).values == {"record.keep_days": 7}
