@@ -12,12 +12,14 @@ A section uses only those above it; `grep '^# == '` prints them with their line 
 
     Basics        Errors and limits | Text | JSON values | Paths | Files: reading | Files: writing | Locks |
                   Programs and git | YAML | Settings
-    Pure logic    Line diff | Unified diffs | Globs | Secrets | Tool calls | Patches: reading |
-                  Patches: comparing lines | Patches: searching | Patches: placing | Patches: applying |
-                  Patches: repairing an Edit | Shell: words | Shell: commands | Shell: programs | Budget rules |
-                  Documents: markdown | Documents: line tests | Documents: diffs |
-                  Documents: prompts and edits | Documents: requests | Documents: the report | Cards |
-                  Card layout
+    Pure logic    Line diff | Unified diffs | Globs | Secrets | Tool calls | Patches: comparing lines |
+                  Patches: hunks | Patches: reading unified diffs | Patches: reading other dialects |
+                  Patches: searching | Patches: judging a place | Patches: placing a whole match |
+                  Patches: placing a near match | Patches: the cascade | Patches: splicing | Patches: applying |
+                  Patches: instructions for a model | Patches: repairing an Edit | Shell: words |
+                  Shell: commands | Shell: programs | Budget rules | Documents: markdown |
+                  Documents: line tests | Documents: diffs | Documents: prompts and edits |
+                  Documents: requests | Documents: the report | Cards | Card layout
     Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans |
                   Measuring a change | The budget of a change | Document store | Events
     The parts     Record: Bash | Record: file tools | Record: turns and sessions | Notice |
@@ -1679,364 +1681,6 @@ def notebook_source(text: str) -> str | None:
     return "".join(parts)
 
 
-# == Patches: reading ==================================================================================================
-
-MAX_PATCH_BYTES = 32 * MB  # For the patch, and for each file that it changes.
-HUNK_NUMBERS = r"@@+ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d{1,9}(?:,(\d{1,9}))?"
-SEARCH_MARK = r"(?i)(<{5,9}|-{5,9}) ?SEARCH>?\s*"
-REPLACE_MARK = r"(?i)(?:>{5,9}|\+{5,9}) ?REPLACE\s*"
-PATCH_ACTION = r"(?i)\*\*\* (Add File:|Update File:|Delete File:|Move to:|End of File|Begin Patch|End Patch)(.*)"
-
-
-class PatchError(Refusal):
-    """Why a patch is refused. `quote` is the part of the explanation that shows the file's own text."""
-
-    def __init__(self, code: str, what: str, fix: str, quote: str = "", **details: object) -> None:
-        super().__init__(what, fix, code)
-        self.what, self.fix, self.quote, self.details = what, fix, quote, details
-
-    def explain(self, quoting: bool = True) -> str:
-        return "\n".join(filter(None, [self.what + ".", self.quote * quoting, self.fix]))
-
-
-def malformed(what: str) -> PatchError:
-    return PatchError("malformed", what, "Send the whole patch again, in the form that `apply --describe` gives.")
-
-
-class Hunk(Record):
-    """One change in the form that every dialect is read into."""
-
-    lines: Sequence[tuple[str, str]]  # Each with its tag: " ", "-", "+", or "=" for what may divide a block.
-    hint: int | None = None  # How many lines the patch says come before it.
-    scopes: Sequence[str] = ()  # Lines, such as `class A:`, that it is said to lie under.
-    heading: Sequence[str] = ()  # The same as git gives it: it can rule a place out, but never picks among equals.
-    counts: tuple[int, int] | None = None  # The old and new lengths that its header claims.
-    unended: str = ""  # The tags of the lines marked as having no final newline.
-    at_end: bool = False
-    block: bool = False  # It came as SEARCH and REPLACE, so its tags are ours to derive.
-
-    def side(self, other_tag: str) -> list[str]:
-        return [text for tag, text in self.lines if tag != other_tag]
-
-    @property
-    def old(self) -> list[str]:
-        return self.side("+")
-
-    @property
-    def new(self) -> list[str]:
-        return self.side("-")
-
-    @property
-    def counts_are_right(self) -> bool:
-        return self.counts == (len(self.old), len(self.new))
-
-
-class FilePatch:
-    """The hunks for one file, and what else is to happen to it. A name is "" where the patch gives none."""
-
-    def __init__(self, old: str = "", new: str = "", action: str = "update") -> None:
-        self.old, self.new, self.action = old, new, action  # Or "create", "delete", "rename", "copy".
-        self.hunks: list[Hunk] = []
-        self.mode = 0
-        self.prose: list[str] = []  # What stands above its blocks in place of a name.
-        self.unseen = False  # A deletion that does not list what it deletes.
-
-
-def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
-    """Read a patch, whatever prose or fence surrounds it, and say which dialect it was read in."""
-    lines = diff.removeprefix(BOM).split("\n" if "\n" in diff else "\r")
-    # The first marker decides, because a later one may be content. It also shows what happened to the whole patch.
-    marks = {"multi-search-replace": SEARCH_MARK + "$", "begin-patch": PATCH_ACTION, "new-unified": "@@|diff --git "}
-    found = ((name, line) for line in lines for name, mark in marks.items() if re.match(mark, line.lstrip(" \t")))
-    dialect, first = next(found, ("new-unified", lines[0].lstrip()))
-    if first.endswith("\r"):
-        lines = [line.removesuffix("\r") for line in lines]
-    if indent := indent_of(first):
-        lines = [line.removeprefix(indent) for line in lines]
-    if not lines[-1]:
-        lines.pop()
-    dialect = dialect if strategy == "auto" else strategy
-    read = {"multi-search-replace": read_blocks, "begin-patch": read_begin_patch}.get(dialect, read_unified)
-    patches = [patch for patch in read(lines) if patch.hunks or patch.action != "update" or patch.mode]
-    if not patches:
-        raise malformed("The patch holds no change" + (f" in the {strategy} format" if strategy != "auto" else ""))
-    return dialect, patches
-
-
-def check_is_prose(line: str) -> None:
-    """Refuse to pass over a line that starts a change, which would be to apply half a patch."""
-    text = line.strip()
-    if re.match(r"@@|\*\*\* \w+ File:", text) or re.fullmatch(SEARCH_MARK, text) or re.fullmatch(REPLACE_MARK, text):
-        raise malformed(f"`{shorten(text, 60)}` is out of place: use one form, at one indentation, throughout")
-
-
-def is_file_header(lines: Sequence[str], at: int) -> bool:
-    return at + 1 < len(lines) and lines[at].startswith("--- ") and lines[at + 1].startswith("+++ ")
-
-
-def read_unified(lines: Sequence[str]) -> list[FilePatch]:
-    patches, at = [FilePatch()], 0
-    begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)
-    named_by_git = fenced = False
-    while at < len(lines):
-        line, patch = lines[at], patches[-1]
-        if line.startswith("diff --git "):
-            patches.append(FilePatch(*git_names(line[11:])))
-            named_by_git = True
-        elif is_file_header(lines, at):
-            if not named_by_git:
-                patches.append(FilePatch())
-            name_files(patches[-1], file_name(line[4:]), file_name(lines[at + 1][4:]))
-            at, named_by_git, begun = at + 1, False, True
-        elif line.startswith(("GIT binary patch", "Binary files ")):
-            raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
-        elif line.startswith("@@") or ((begun or fenced or not at) and starts_bare_hunk(lines, at)):
-            hunk, at = read_hunk(lines, at)
-            if (
-                not fenced
-                and any(lines[at + 1 : at + 3])
-                and lines[at].startswith("```")
-                and not is_prose(lines[at - 1] or "x")
-            ):
-                raise malformed(f"Line {at + 1} of the patch is a code fence with no `+`, `-` or space before it")
-            patch.hunks += [hunk] * (hunk.old != hunk.new or bool(hunk.unended.strip()))
-            named_by_git, begun = False, True
-            continue
-        elif named_by_git:
-            read_git_header(patch, line)
-        elif begun:
-            check_is_prose(line)
-        fenced ^= line.startswith(("```", "~~~"))
-        at += 1
-    return patches
-
-
-def is_change(line: str) -> bool:
-    """Tell a removed or added line from a bullet, a rule or a mail signature in the prose around a patch."""
-    return line.startswith(("+", "-")) and not re.match(r"- \S|--+\s*$", line)
-
-
-def starts_bare_hunk(lines: Sequence[str], at: int) -> bool:
-    """Say whether a hunk begins here without an `@@` line. Passing over one would apply half a patch."""
-    if at and (lines[at - 1].startswith(" ") or not lines[at]):
-        return False
-    after_header = at >= 2 and is_file_header(lines, at - 2)
-    while at < len(lines) - 1 and lines[at][:1] in ("", " "):
-        at += 1
-    fits = is_change(lines[at]) or (after_header and not lines[at].startswith(("@@", "diff ", "```", "Index: ")))
-    return fits and not is_file_header(lines, at)
-
-
-def read_hunk(lines: Sequence[str], at: int) -> tuple[Hunk, int]:
-    """Read the hunk at a line, and say where it ends. Its counts only settle what the lines leave open."""
-    header = lines[at] if lines[at].startswith("@@") else ""
-    numbers, start = re.match(HUNK_NUMBERS, header), at + bool(header)
-    counts = (int(numbers[2] or 1), int(numbers[3] or 1)) if numbers else None
-    end, old, new, counted_end = start, 0, 0, None
-    while end < len(lines) and not lines[end].startswith(("@@", "```", "~~~", "diff --git ")):
-        if is_file_header(lines, end) and counts != (old + 1, new + 1):  # Else `-- a` is replaced by `++ b`.
-            if counted_end or not header or "".join(lines[end + 2 : end + 3]).startswith("@@"):
-                break
-        tag, end = lines[end][:1], end + 1
-        old, new = old + (tag not in ("+", "\\")), new + (tag not in ("-", "\\"))
-        counted_end = end if counts == (old, new) else counted_end
-    rest = lines[counted_end or end : end]
-    unrelated = not rest or rest[0] == "-- " or not "".join(rest).strip() or is_prose(next(filter(None, rest)))
-    body = lines[start:counted_end] if counted_end and unrelated and not any(map(is_change, rest)) else None
-    body = without_prose(lines[start:end]) if body is None else body
-    for line in lines[start + len(body) : end]:
-        check_is_prose(line)
-    hunk = tagged(body)
-    if numbers:  # A hunk with no old lines gives the line that it follows, not the one it starts at.
-        hint = max(int(numbers[1]) - bool(hunk.old or numbers[2] != "0"), 0)
-        return hunk._replace(hint=hint, counts=counts, heading=scopes_in(header)), end
-    return hunk._replace(scopes=scopes_in(header)), max(end, at + 1)
-
-
-def is_prose(line: str) -> bool:
-    return line[:1] not in " \t+-\\"
-
-
-def without_prose(body: Sequence[str]) -> Sequence[str]:
-    """Drop what follows a hunk. A line with no tag is context, if a change comes after it."""
-    last = max((at for at, line in enumerate(body) if is_change(line)), default=0)
-    end = next((at for at in range(last, len(body)) if is_prose(body[at])), len(body))
-    is_sentence = end < len(body) and not body[end - 1] and re.match(r"[A-Z*#<]\S* ?\S* ?\S", body[end])
-    if end < len(body) and body[end] and not is_sentence:  # Then it is text that has lost its space.
-        end = next((at + 1 for at in range(len(body) - 1, end, -1) if body[at].startswith("-")), end)
-    while end and not body[end - 1]:
-        end -= 1
-    return body[:end]
-
-
-def tagged(body: Sequence[str]) -> Hunk:
-    lines: list[tuple[str, str]] = []
-    unended = ""
-    for line in body:
-        if line.startswith("\\ ") and lines:
-            unended += lines[-1][0]
-        else:
-            lines.append((line[0], line[1:]) if line.startswith((" ", "+", "-")) else (" ", line))
-    return Hunk(lines, unended=unended, at_end=bool(unended))
-
-
-def scopes_in(header: str) -> list[str]:
-    scope = re.sub(r"^@@+(?:[ .…\d,+-]*@@+)?", "", header).strip().removesuffix("@@").strip()
-    return [scope] if re.search(r"[^\W\d]", scope) else []
-
-
-def file_name(text: str) -> str:
-    """Read a name from a diff header: without its timestamp, and without git's quoting."""
-    quoted = re.match(r'"((?:[^"\\]|\\.)*)"', text)
-    if not quoted:
-        return re.sub(r" \d{4}-\d\d-\d\d[ T]\d\d:.*", "", text.partition("\t")[0]).strip()
-    escapes = dict(zip(b"abtnvfr", b"\a\b\t\n\v\f\r"))
-
-    def unescape(found: re.Match[bytes]) -> bytes:
-        return bytes([int(found[1], 8) if len(found[1]) == 3 else escapes.get(found[1][0], found[1][0])])
-
-    return decode(re.sub(rb"\\([0-3][0-7][0-7]|.)", unescape, encode(quoted[1])))
-
-
-def git_names(both: str) -> tuple[str, str]:
-    """Read `a/name b/name`. Where the two differ, other headers give them again, so halving will do."""
-    old, new = file_name(both[: len(both) // 2]), file_name(both[len(both) // 2 + 1 :])
-    return (old, new) if old == new else (old.partition("/")[2], new.partition("/")[2])
-
-
-def name_files(patch: FilePatch, old: str, new: str) -> None:
-    patch.action = "create" if old == "/dev/null" else "delete" if new == "/dev/null" else patch.action
-    if old.startswith(("a/", "/dev/null")) and new.startswith(("b/", "/dev/null")):
-        old, new = old.removeprefix("a/"), new.removeprefix("b/")
-    if not patch.old:
-        patch.old, patch.new = (new if old == "/dev/null" else old), (old if new == "/dev/null" else new)
-
-
-def read_git_header(patch: FilePatch, line: str) -> None:
-    if found := re.match(r"(rename|copy) (from|to) (.+)", line):
-        patch.action = found[1]
-        setattr(patch, "old" if found[2] == "from" else "new", file_name(found[3]))
-    elif found := re.match(r"(new file mode|new mode|deleted file mode|index \S+) ([0-7]{6})", line):
-        if not found[2].startswith("100"):
-            raise PatchError("unsupported", "The patch changes a symlink or a submodule", "Use git apply for it.")
-        patch.action = {"new file mode": "create", "deleted file mode": "delete"}.get(found[1], patch.action)
-        patch.mode = int(found[2], 8) if found[1].startswith("new") else patch.mode
-
-
-def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
-    patches: list[FilePatch] = []
-    body: list[str] = []
-    scopes: list[str] = []
-    opened = reading = False
-    for line in lines:
-        action = re.match(PATCH_ACTION, line)
-        word, name = (action[1].split()[0].lower(), action[2].strip()) if action else ("", "")
-        if not action and not (line.startswith("@@") and reading):
-            if reading:
-                body.append(line)
-            elif is_change(line):
-                raise malformed(f"`{shorten(line, 60)}` is not under an `*** Update File:` line")
-            else:
-                check_is_prose(line)
-            continue
-        while body and not body[-1]:
-            body.pop()
-        if body:
-            if patches[-1].action == "create":  # A blank line has often lost its plus.
-                body = [text or "+" for text in body]
-            hunk = tagged(body)._replace(scopes=scopes, at_end=name == "" and "of file" in line.lower())
-            patches[-1].hunks += [hunk] * (hunk.old != hunk.new)
-            body, scopes = [], []
-        if not action:
-            scopes += scopes_in(line)
-        elif word in ("add", "update", "delete"):
-            patches.append(FilePatch(name, name, "create" if word == "add" else word))
-            patches[-1].unseen, opened, reading, scopes = word == "delete", True, True, []
-        elif word == "move" and patches:
-            patches[-1].new, patches[-1].action = name, "rename"
-        elif "patch" in line.lower():
-            opened, reading = word == "begin", False
-    if opened:
-        raise malformed("The patch has no `*** End Patch`, so it may have been cut short")
-    return patches
-
-
-def read_blocks(lines: Sequence[str]) -> list[FilePatch]:
-    patches = {"": FilePatch()}
-    name, above, start, depth = "", "", 0, 0
-    for at, line in enumerate(lines):
-        if re.fullmatch(SEARCH_MARK, line):
-            start, depth = (start if depth else at), depth + 1  # A block inside a block is content.
-        elif depth and re.fullmatch(REPLACE_MARK, line):
-            depth -= 1
-            if not depth:
-                name = name_in(above) or name
-                patch = patches.setdefault(name, FilePatch(name, name))
-                patch.hunks.append(read_block(lines[start:at]))
-                patch.prose.append(above)
-                above = ""
-        elif not depth:
-            check_is_prose(line)
-            above = above if line.strip() in ("", "<diff>") or line.startswith("```") else line.strip()[:500]
-    if depth:
-        raise malformed(f"The block at line {start + 1} of the patch has no `>>>>>>> REPLACE`")
-    return list(patches.values())
-
-
-def name_in(line: str) -> str:
-    name = re.sub(r"(?i)^(?:<path>|file:|path:|#+ )|</path>$", "", line).strip("`*: ")
-    return name if re.fullmatch(r"[\w./@+-]+", name) and re.search(r"[./]\w|file$", name) else ""
-
-
-def read_block(lines: Sequence[str]) -> Hunk:
-    opener, *body = lines
-    hint, numbered = None, False
-    while body and (found := re.fullmatch(r":(start|end)_line: *(\d{0,9}).*", body[0].strip())):
-        hint = max(int(found[2]) - 1, 0) if found[1] == "start" and found[2] else hint
-        body, numbered = body[1:], True
-    if body and body[0].strip() == "-------" and numbered:
-        body = body[1:]
-    if any(re.match(r":(?:start|end)_line:", line) for line in body):
-        raise malformed("`:start_line:` and `:end_line:` belong only at the start of a SEARCH")
-    divider = "=" * len(opener.split()[0].upper().removesuffix("SEARCH"))
-    if divider not in map(str.rstrip, body):
-        divider = next((line.rstrip() for line in body if re.fullmatch(r"={5,9}\s*", line)), "")
-    if not divider:
-        raise malformed("A block has no `=======` between its SEARCH and its REPLACE")
-    escaped = r"^\\(?=<{7}|={7}|>{7}|-{7}|:(?:start|end)_line:)"
-    tags = ["=" if line.rstrip() == divider else " " for line in body]
-    return Hunk([(tag, re.sub(escaped, "", line)) for tag, line in zip(tags, body)], hint, block=True)
-
-
-def derived(old: Sequence[str], new: Sequence[str]) -> list[tuple[str, str]]:
-    """Tag two versions of a text, so that the lines that they share are context."""
-    rows = diff_hunks(old, new, context=len(old))
-    return [(row.tag, row.text) for row in rows[0]] if rows else [(" ", text) for text in old]
-
-
-def unnumbered(hunk: Hunk) -> Iterator[Hunk]:
-    """Yield the readings of a hunk whose old lines all start with a pasted line number, if they do."""
-    first = re.match(r" *(\d{1,9})(\t|→| ?\||:)", next(filter(str.strip, hunk.old), ""))
-    if not first:
-        return
-    for gap in [" ", ""] if first[2][-1] in "|:" else [""]:
-        prefix = re.compile(rf" *(\d{{1,9}})(?:{re.escape(first[2])}(?:{gap}|$)|\s*$)")
-        numbers = [found and int(found[1]) for found in map(prefix.match, filter(str.strip, hunk.old))]
-        known = [number for number in numbers if number is not None]
-        if known != numbers or known != sorted(set(known)):
-            continue
-        # New lines may or may not be numbered, and one that is not may start with a number of its own.
-        all_numbered = all(prefix.match(text) for text in hunk.new if text.strip())
-        near, lines = range(known[0], known[-1] + len(hunk.new) + 1), []
-        for tag, text in hunk.lines:
-            found = prefix.match(text)
-            own = not found or (
-                tag == "+" and not (int(found[1]) in near or (all_numbered and found.end() < len(text)))
-            )
-            lines.append((tag, text[found.end() :] if found and not own else text))
-        yield hunk._replace(lines=lines, hint=known[0] - 1 if hunk.hint is None else hunk.hint)
-
-
 # == Patches: comparing lines ==========================================================================================
 
 LOOK_ALIKES = {
@@ -2077,6 +1721,10 @@ def line_key(line: str) -> str:
     return "".join(without_look_alikes(line).split())
 
 
+def keys_of(lines: Iterable[str]) -> list[str]:
+    return list(map(line_key, lines))
+
+
 def tokens_of(line: str) -> list[str]:
     return re.findall(r""""[^"]{0,200}"|'[^']{0,200}'|\w+|\S""", without_look_alikes(line))
 
@@ -2087,6 +1735,7 @@ def same_meaning(one: str, other: str) -> bool:
 
 
 def defined_name(line: str) -> str:
+    """Return the name that a line gives to what follows it, or "" if it gives none."""
     text = re.split(r" #| //| /\*", line.strip()[:300])[0].rstrip()
     return next((found[1] for pattern in DEFINITIONS if (found := re.match(pattern, text))), "")
 
@@ -2102,25 +1751,30 @@ def resembles(ours: str, theirs: str) -> bool:
 
 
 def is_slip(one: str, other: str) -> bool:
-    """Say whether two lines differ only in a typing slip or a comment: never in a number, string or operator."""
-    # `#fff` is a colour, and in Python `n // 2` is a division.
-    comment = r"\s(?:# |/\*)|(?<=[\s;{},])\s//"
+    """Say whether two lines differ only in a typing slip or a comment: never in a number, string or operator.
+
+    >>> is_slip("retrun total", "return total"), is_slip("wait(30)", "wait(80)"), is_slip("x + 1", "y + 1")
+    (True, False, False)
+    """
+    comment = r"\s(?:# |/\*)|(?<=[\s;{},])\s//"  # `#fff` is a colour, and in Python `n // 2` is a division.
     code = [line_key(re.split(comment, line.strip())[0]) for line in (one, other)]
     if code[0] == code[1]:
         return True
     if re.match(COMMENT, one) and re.match(COMMENT, other):
         return similarity(one, other) > 0.8 and re.findall(r"\d+", one) == re.findall(r"\d+", other)
-    a, b = without_look_alikes(one).strip(), without_look_alikes(other).strip()
-    head, tail = common_ends(a, b)
-    x, y = a[head : len(a) - tail], b[head : len(b) - tail]
-    in_string = (a.count('"', 0, head) + a.count("'", 0, head)) % 2
-    if in_string or (max(len(x), len(y)) > 1 and not (len(x) == 2 and x == y[::-1])):
+    one, other = without_look_alikes(one).strip(), without_look_alikes(other).strip()
+    head, tail = common_ends(one, other)
+    before, after = one[:head], one[len(one) - tail :]
+    ours, theirs = one[head : len(one) - tail], other[head : len(other) - tail]
+    in_string = (before.count('"') + before.count("'")) % 2
+    swapped = len(ours) == 2 and ours == theirs[::-1]
+    if in_string or (max(len(ours), len(theirs)) > 1 and not swapped):
         return False
-    if not (x and y) and x + y in ",;:.()":
-        return not a[head - 1 : head].isdigit() or x + y != "."
+    if not (ours and theirs) and ours + theirs in ",;:.()":  # Stray punctuation, unless it is a decimal point.
+        return not (before[-1:].isdigit() and ours + theirs == ".")
     # In a word of one or two letters, a different letter makes a different name.
-    rest_of_word = re.split(r"[\W\d_]", a[max(head - 2, 0) : head])[-1] + re.split(r"[\W\d_]", a[len(a) - tail :])[0]
-    return (x + y).isalpha() and len(rest_of_word) >= 2
+    rest_of_word = re.split(r"[\W\d_]", before[-2:])[-1] + re.split(r"[\W\d_]", after)[0]
+    return (ours + theirs).isalpha() and len(rest_of_word) >= 2
 
 
 def first_difference(wanted: str, found: str) -> str:
@@ -2179,24 +1833,483 @@ def find_indentation(pairs: Iterable[tuple[str, str]], new_indents: Sequence[str
     return next((way for way in ways if all(way.apply(a) == b for a, b in distinct)), None)
 
 
+# == Patches: hunks ====================================================================================================
+
+MAX_PATCH_BYTES = 32 * MB  # For the patch, and for each file that it changes.
+
+
+class PatchError(Refusal):
+    """Why a patch is refused. `quote` is the part of the explanation that shows the file's own text."""
+
+    def __init__(self, code: str, what: str, fix: str, quote: str = "", **details: object) -> None:
+        super().__init__(what, fix, code)
+        self.what, self.fix, self.quote, self.details = what, fix, quote, details
+
+    def explain(self, quoting: bool = True) -> str:
+        return "\n".join(filter(None, [self.what + ".", self.quote if quoting else "", self.fix]))
+
+
+def malformed(what: str) -> PatchError:
+    return PatchError("malformed", what, "Send the whole patch again, in the form that `apply --describe` gives.")
+
+
+class Hunk(Record):
+    """One change in the form that every dialect is read into."""
+
+    lines: Sequence[tuple[str, str]]  # Each with its tag: " ", "-", "+", or "=" for what may divide a block.
+    hint: int | None = None  # How many lines the patch says come before it.
+    scopes: Sequence[str] = ()  # Lines, such as `class A:`, that it is said to lie under.
+    heading: Sequence[str] = ()  # The same as git gives it: it can rule a place out, but never picks among equals.
+    counts: tuple[int, int] | None = None  # The old and new lengths that its header claims.
+    unended: str = ""  # The tags of the lines marked as having no final newline.
+    at_end: bool = False
+    block: bool = False  # It came as SEARCH and REPLACE, so its tags are ours to derive.
+
+    def side(self, other_tag: str) -> list[str]:
+        return [text for tag, text in self.lines if tag != other_tag]
+
+    def replacing(self, old: Iterable[str], new: Iterable[str]) -> Hunk:
+        """Return this hunk with `old` as its removed lines, `new` as its added ones, and no context."""
+        return self._replace(lines=[*(("-", text) for text in old), *(("+", text) for text in new)])
+
+    @property
+    def old(self) -> list[str]:
+        return self.side("+")
+
+    @property
+    def new(self) -> list[str]:
+        return self.side("-")
+
+    @property
+    def old_keys(self) -> list[str]:
+        return keys_of(self.old)
+
+    @property
+    def new_keys(self) -> list[str]:
+        return keys_of(self.new)
+
+    @property
+    def adds_lines(self) -> bool:
+        return any(tag == "+" for tag, _ in self.lines)
+
+    @property
+    def only_inserts(self) -> bool:
+        """Whether it has no old lines. In a block, the divider then comes first."""
+        return not self.old or self.lines[0][0] == "="
+
+    @property
+    def has_effect(self) -> bool:
+        return self.old != self.new or bool(self.unended.strip())
+
+    @property
+    def counts_are_right(self) -> bool:
+        return self.counts == (len(self.old), len(self.new))
+
+
+class FilePatch:
+    """The hunks for one file, and what else is to happen to it. A name is "" where the patch gives none."""
+
+    def __init__(self, old: str = "", new: str = "", action: str = "update") -> None:
+        self.old, self.new, self.action = old, new, action  # Or "create", "delete", "rename", "copy".
+        self.hunks: list[Hunk] = []
+        self.mode = 0
+        self.prose: list[str] = []  # What stands above its blocks in place of a name.
+        self.unseen = False  # A deletion that does not list what it deletes.
+
+
+def derived(old: Sequence[str], new: Sequence[str]) -> list[tuple[str, str]]:
+    """Tag two versions of a text, so that the lines that they share are context."""
+    rows = diff_hunks(old, new, context=len(old))
+    return [(row.tag, row.text) for row in rows[0]] if rows else [(" ", text) for text in old]
+
+
+def unnumbered(hunk: Hunk) -> Iterator[Hunk]:
+    """Yield the readings of a hunk whose old lines all start with a pasted line number, if they do."""
+    solid = list(filter(str.strip, hunk.old))
+    first = re.match(r" *(\d{1,9})(\t|→| ?\||:)", solid[0]) if solid else None
+    if not first:
+        return
+    gaps = (" ", "") if first[2][-1] in "|:" else ("",)  # A space after these may be the number's or the line's.
+    for gap in gaps:
+        prefix = re.compile(rf" *(\d{{1,9}})(?:{re.escape(first[2])}(?:{gap}|$)|\s*$)")
+        numbers = [int(found[1]) for found in map(prefix.match, solid) if found]
+        if len(numbers) < len(solid) or numbers != sorted(set(numbers)):
+            continue
+        # New lines may or may not be numbered, and one that is not may start with a number of its own.
+        all_numbered = all(prefix.match(text) for text in hunk.new if text.strip())
+        near, lines = range(numbers[0], numbers[-1] + len(hunk.new) + 1), []
+        for tag, text in hunk.lines:
+            found = prefix.match(text)
+            if found and (tag != "+" or int(found[1]) in near or (all_numbered and found.end() < len(text))):
+                text = text[found.end() :]
+            lines.append((tag, text))
+        yield hunk._replace(lines=lines, hint=numbers[0] - 1 if hunk.hint is None else hunk.hint)
+
+
+class Splice(Record):
+    """Lines `start:end` give way to `added`."""
+
+    start: int
+    end: int
+    added: list[str]
+
+
+def splices_of(hunk: Hunk) -> list[Splice]:
+    """Return a hunk's changes, numbered by its own old lines."""
+    splices: list[Splice] = []
+    at, previous = 0, " "
+    for tag, text in hunk.lines:
+        if previous + tag in (" -", " +", "+-"):
+            splices.append(Splice(at, at, []))
+        if tag == "+":
+            splices[-1].added.append(text)
+        else:
+            at += 1
+        if tag == "-":
+            splices[-1] = Splice(splices[-1].start, at, splices[-1].added)
+        previous = tag
+    return splices
+
+
+def any_overlap(splices: Sequence[Splice]) -> bool:
+    return any(one.end > following.start for one, following in zip(splices, splices[1:]))
+
+
+def as_one_file(patches: Sequence[FilePatch]) -> FilePatch:
+    """Join the parts of a patch that must all be for one file."""
+    names = sorted({patch.new for patch in patches} - {""})
+    if len(names) > 1:
+        what = f"The patch is for {len(names)} files ({shorten(', '.join(names), 200)}), not one"
+        raise PatchError("several-files", what, "Send each file's part by itself, or name no file.")
+    whole = FilePatch(patches[0].old, patches[0].new, patches[0].action)
+    whole.mode, whole.unseen = patches[0].mode, patches[0].unseen
+    whole.hunks = [hunk for patch in patches for hunk in patch.hunks]
+    whole.prose = [line for patch in patches for line in patch.prose]
+    return whole
+
+
+# == Patches: reading unified diffs ====================================================================================
+
+HUNK_NUMBERS = r"@@+ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d{1,9}(?:,(\d{1,9}))?"
+# The other dialects' markers, which may never be passed over as prose.
+SEARCH_MARK = r"(?i)(<{5,9}|-{5,9}) ?SEARCH>?\s*"
+REPLACE_MARK = r"(?i)(?:>{5,9}|\+{5,9}) ?REPLACE\s*"
+PATCH_ACTION = r"(?i)\*\*\* (Add File:|Update File:|Delete File:|Move to:|End of File|Begin Patch|End Patch)(.*)"
+
+
+def check_is_prose(line: str) -> None:
+    """Refuse to pass over a line that starts a change, which would be to apply half a patch."""
+    text = line.strip()
+    if re.match(r"@@|\*\*\* \w+ File:", text) or re.fullmatch(SEARCH_MARK, text) or re.fullmatch(REPLACE_MARK, text):
+        raise malformed(f"`{shorten(text, 60)}` is out of place: use one form, at one indentation, throughout")
+
+
+def is_file_header(lines: Sequence[str], at: int) -> bool:
+    return at + 1 < len(lines) and lines[at].startswith("--- ") and lines[at + 1].startswith("+++ ")
+
+
+def read_unified(lines: Sequence[str]) -> list[FilePatch]:
+    patches, at = [FilePatch()], 0
+    begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)  # Until it has, a `-` is a bullet.
+    named_by_git = fenced = False
+    while at < len(lines):
+        line, patch = lines[at], patches[-1]
+        if line.startswith("diff --git "):
+            patches.append(FilePatch(*git_names(line.removeprefix("diff --git "))))
+            named_by_git = True
+        elif is_file_header(lines, at):
+            if not named_by_git:
+                patches.append(FilePatch())
+            name_files(patches[-1], file_name(line[4:]), file_name(lines[at + 1][4:]))
+            at, named_by_git, begun = at + 1, False, True
+        elif line.startswith(("GIT binary patch", "Binary files ")):
+            raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
+        elif line.startswith("@@") or ((begun or fenced or not at) and starts_bare_hunk(lines, at)):
+            hunk, at = read_hunk(lines, at)
+            if not fenced and is_cut_by_fence(lines, at):
+                raise malformed(f"Line {at + 1} of the patch is a code fence with no `+`, `-` or space before it")
+            if hunk.has_effect:
+                patch.hunks.append(hunk)
+            named_by_git, begun = False, True
+            continue
+        elif named_by_git:
+            read_git_header(patch, line)
+        elif begun:
+            check_is_prose(line)
+        fenced ^= line.startswith(("```", "~~~"))
+        at += 1
+    return patches
+
+
+def is_cut_by_fence(lines: Sequence[str], end: int) -> bool:
+    """Say whether a hunk runs right into a fence with more text after it, which may be content that lost its tag."""
+    goes_on = any(lines[end + 1 : end + 3])
+    return goes_on and lines[end].startswith("```") and lines[end - 1] != "" and not is_prose(lines[end - 1])
+
+
+def is_change(line: str) -> bool:
+    """Tell a removed or added line from a bullet, a rule or a mail signature in the prose around a patch."""
+    return line.startswith(("+", "-")) and not re.match(r"- \S|--+\s*$", line)
+
+
+def starts_bare_hunk(lines: Sequence[str], at: int) -> bool:
+    """Say whether a hunk begins here without an `@@` line. Passing over one would apply half a patch."""
+    if at and (lines[at - 1].startswith(" ") or not lines[at]):
+        return False
+    after_header = at >= 2 and is_file_header(lines, at - 2)
+    while at < len(lines) - 1 and lines[at][:1] in ("", " "):
+        at += 1
+    fits = is_change(lines[at]) or (after_header and not lines[at].startswith(("@@", "diff ", "```", "Index: ")))
+    return fits and not is_file_header(lines, at)
+
+
+def read_hunk(lines: Sequence[str], at: int) -> tuple[Hunk, int]:
+    """Read the hunk at a line, and say where it ends. Its counts only settle what the lines leave open."""
+    header, start = (lines[at], at + 1) if lines[at].startswith("@@") else ("", at)
+    numbers = re.match(HUNK_NUMBERS, header)
+    counts = (int(numbers[2] or 1), int(numbers[3] or 1)) if numbers else None
+    end, counted_end = hunk_ends(lines, start, counts, bool(header))
+    if counted_end and is_afterword(lines[counted_end:end]):
+        body = lines[start:counted_end]
+    else:
+        body = without_prose(lines[start:end])
+    for line in lines[start + len(body) : end]:
+        check_is_prose(line)
+    hunk = tagged(body)
+    if not numbers:
+        return hunk._replace(scopes=scopes_in(header)), max(end, at + 1)
+    follows = numbers[2] == "0" and not hunk.old  # With no old lines, it gives the line that it comes after.
+    hint = int(numbers[1]) if follows else max(int(numbers[1]) - 1, 0)
+    return hunk._replace(hint=hint, counts=counts, heading=scopes_in(header)), end
+
+
+def hunk_ends(lines: Sequence[str], start: int, counts: tuple[int, int] | None, has_header: bool) -> tuple[int, int]:
+    """Return where something else begins, and where the hunk's counts are met; that is 0 if they never are."""
+    end, old, new, counted_end = start, 0, 0, 0
+    while end < len(lines) and not lines[end].startswith(("@@", "```", "~~~", "diff --git ")):
+        if is_file_header(lines, end) and counts != (old + 1, new + 1):  # Else `-- a` is replaced by `++ b`.
+            if counted_end or not has_header or "".join(lines[end + 2 : end + 3]).startswith("@@"):
+                break
+        tag, end = lines[end][:1], end + 1
+        old, new = old + (tag not in ("+", "\\")), new + (tag not in ("-", "\\"))
+        if counts == (old, new):
+            counted_end = end
+    return end, counted_end
+
+
+def is_afterword(lines: Sequence[str]) -> bool:
+    """Say whether what follows a hunk's counted lines is no part of it: nothing, prose, or a mail signature."""
+    if any(map(is_change, lines)):
+        return False
+    return not "".join(lines).strip() or lines[0] == "-- " or is_prose(next(filter(None, lines)))
+
+
+def is_prose(line: str) -> bool:
+    return line[:1] not in " \t+-\\"
+
+
+def without_prose(body: Sequence[str]) -> Sequence[str]:
+    """Drop what follows a hunk. A line with no tag is context, if a change comes after it."""
+    last = max((at for at, line in enumerate(body) if is_change(line)), default=0)
+    end = next((at for at in range(last, len(body)) if is_prose(body[at])), len(body))
+    is_sentence = end < len(body) and not body[end - 1] and re.match(r"[A-Z*#<]\S* ?\S* ?\S", body[end])
+    if end < len(body) and body[end] and not is_sentence:  # Then it is text that has lost its space.
+        end = next((at + 1 for at in range(len(body) - 1, end, -1) if body[at].startswith("-")), end)
+    while end and not body[end - 1]:
+        end -= 1
+    return body[:end]
+
+
+def tagged(body: Sequence[str]) -> Hunk:
+    """Make a hunk of a diff's lines. One that has no tag is context."""
+    lines: list[tuple[str, str]] = []
+    unended = ""
+    for line in body:
+        if line.startswith("\\ ") and lines:
+            unended += lines[-1][0]
+        else:
+            lines.append((line[0], line[1:]) if line.startswith((" ", "+", "-")) else (" ", line))
+    return Hunk(lines, unended=unended, at_end=bool(unended))
+
+
+def scopes_in(header: str) -> list[str]:
+    """Return the text after a header's `@@` and numbers, if it has any words."""
+    scope = re.sub(r"^@@+(?:[ .…\d,+-]*@@+)?", "", header).strip().removesuffix("@@").strip()
+    return [scope] if re.search(r"[^\W\d]", scope) else []
+
+
+def file_name(text: str) -> str:
+    """Read a name from a diff header: without its timestamp, and without git's quoting."""
+    quoted = re.match(r'"((?:[^"\\]|\\.)*)"', text)
+    if not quoted:
+        return re.sub(r" \d{4}-\d\d-\d\d[ T]\d\d:.*", "", text.partition("\t")[0]).strip()
+    escapes = dict(zip(b"abtnvfr", b"\a\b\t\n\v\f\r"))
+
+    def unescape(found: re.Match[bytes]) -> bytes:
+        return bytes([int(found[1], 8) if len(found[1]) == 3 else escapes.get(found[1][0], found[1][0])])
+
+    return decode(re.sub(rb"\\([0-3][0-7][0-7]|.)", unescape, encode(quoted[1])))
+
+
+def git_names(both: str) -> tuple[str, str]:
+    """Read `a/name b/name`. Where the two differ, other headers give them again, so halving will do."""
+    old, new = file_name(both[: len(both) // 2]), file_name(both[len(both) // 2 + 1 :])
+    return (old, new) if old == new else (old.partition("/")[2], new.partition("/")[2])
+
+
+def name_files(patch: FilePatch, old: str, new: str) -> None:
+    patch.action = "create" if old == "/dev/null" else "delete" if new == "/dev/null" else patch.action
+    if old.startswith(("a/", "/dev/null")) and new.startswith(("b/", "/dev/null")):
+        old, new = old.removeprefix("a/"), new.removeprefix("b/")
+    if not patch.old:
+        patch.old, patch.new = (new if old == "/dev/null" else old), (old if new == "/dev/null" else new)
+
+
+def read_git_header(patch: FilePatch, line: str) -> None:
+    if found := re.match(r"(rename|copy) (from|to) (.+)", line):
+        patch.action = found[1]
+        setattr(patch, "old" if found[2] == "from" else "new", file_name(found[3]))
+    elif found := re.match(r"(new file mode|new mode|deleted file mode|index \S+) ([0-7]{6})", line):
+        if not found[2].startswith("100"):
+            raise PatchError("unsupported", "The patch changes a symlink or a submodule", "Use git apply for it.")
+        patch.action = {"new file mode": "create", "deleted file mode": "delete"}.get(found[1], patch.action)
+        patch.mode = int(found[2], 8) if found[1].startswith("new") else patch.mode
+
+
+# == Patches: reading other dialects ===================================================================================
+
+
+FILE_ACTIONS = {"add file:": "create", "update file:": "update", "delete file:": "delete"}
+
+
+def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
+    """Read the form that runs from `*** Begin Patch` to `*** End Patch`."""
+    patches: list[FilePatch] = []
+    body: list[str] = []
+    scopes: list[str] = []
+    opened = reading = False
+    for line in lines:
+        marker = re.match(PATCH_ACTION, line)
+        if not marker and not (line.startswith("@@") and reading):
+            if reading:
+                body.append(line)
+            elif is_change(line):
+                raise malformed(f"`{shorten(line, 60)}` is not under an `*** Update File:` line")
+            else:
+                check_is_prose(line)
+            continue
+        action, name = (marker[1].lower(), marker[2].strip()) if marker else ("", "")
+        while body and not body[-1]:
+            body.pop()
+        if body:
+            if patches[-1].action == "create":  # A blank line has often lost its plus.
+                body = [text or "+" for text in body]
+            hunk = tagged(body)._replace(scopes=scopes, at_end=action == "end of file")
+            if hunk.has_effect:
+                patches[-1].hunks.append(hunk)
+            body, scopes = [], []
+        if not marker:
+            scopes += scopes_in(line)
+        elif action in FILE_ACTIONS:
+            patches.append(FilePatch(name, name, FILE_ACTIONS[action]))
+            patches[-1].unseen = action == "delete file:"
+            opened, reading, scopes = True, True, []
+        elif action == "move to:" and patches:
+            patches[-1].new, patches[-1].action = name, "rename"
+        elif action in ("begin patch", "end patch"):
+            opened, reading = action == "begin patch", False
+    if opened:
+        raise malformed("The patch has no `*** End Patch`, so it may have been cut short")
+    return patches
+
+
+def read_blocks(lines: Sequence[str]) -> list[FilePatch]:
+    """Read SEARCH/REPLACE blocks. Each is for the file last named on a line above one."""
+    patches = {"": FilePatch()}
+    name, above, start, depth = "", "", 0, 0
+    for at, line in enumerate(lines):
+        if re.fullmatch(SEARCH_MARK, line):
+            start, depth = (start if depth else at), depth + 1  # A block inside a block is content.
+        elif depth and re.fullmatch(REPLACE_MARK, line):
+            depth -= 1
+            if not depth:
+                name = name_in(above) or name
+                patch = patches.setdefault(name, FilePatch(name, name))
+                patch.hunks.append(read_block(lines[start:at]))
+                patch.prose.append(above)
+                above = ""
+        elif not depth:
+            check_is_prose(line)
+            above = above if line.strip() in ("", "<diff>") or line.startswith("```") else line.strip()[:500]
+    if depth:
+        raise malformed(f"The block at line {start + 1} of the patch has no `>>>>>>> REPLACE`")
+    return list(patches.values())
+
+
+def name_in(line: str) -> str:
+    """Return the file name that a line consists of, however it is dressed up, or "" for any other line."""
+    name = re.sub(r"(?i)^(?:<path>|file:|path:|#+ )|</path>$", "", line).strip("`*: ")
+    return name if re.fullmatch(r"[\w./@+-]+", name) and re.search(r"[./]\w|file$", name) else ""
+
+
+def read_block(lines: Sequence[str]) -> Hunk:
+    """Read one block. Which of its rows of equals signs is the divider, only the file can tell."""
+    opener, *body = lines
+    hint, numbered = None, False
+    while body and (found := re.fullmatch(r":(start|end)_line: *(\d{0,9}).*", body[0].strip())):
+        hint = max(int(found[2]) - 1, 0) if found[1] == "start" and found[2] else hint
+        body, numbered = body[1:], True
+    if body and body[0].strip() == "-------" and numbered:
+        body = body[1:]
+    if any(re.match(r":(?:start|end)_line:", line) for line in body):
+        raise malformed("`:start_line:` and `:end_line:` belong only at the start of a SEARCH")
+    divider = "=" * len(opener.split()[0].upper().removesuffix("SEARCH"))
+    if divider not in map(str.rstrip, body):
+        divider = next((line.rstrip() for line in body if re.fullmatch(r"={5,9}\s*", line)), "")
+    if not divider:
+        raise malformed("A block has no `=======` between its SEARCH and its REPLACE")
+    escaped = r"^\\(?=<{7}|={7}|>{7}|-{7}|:(?:start|end)_line:)"
+    tags = ["=" if line.rstrip() == divider else " " for line in body]
+    return Hunk([(tag, re.sub(escaped, "", line)) for tag, line in zip(tags, body)], hint, block=True)
+
+
+def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
+    """Read a patch, whatever prose or fence surrounds it, and say which dialect it was read in."""
+    lines = diff.removeprefix(BOM).split("\n" if "\n" in diff else "\r")
+    # The first marker decides, because a later one may be content. It also shows what happened to the whole patch.
+    marks = {"multi-search-replace": SEARCH_MARK + "$", "begin-patch": PATCH_ACTION, "new-unified": "@@|diff --git "}
+    found = ((name, line) for line in lines for name, mark in marks.items() if re.match(mark, line.lstrip(" \t")))
+    dialect, first = next(found, ("new-unified", lines[0].lstrip()))
+    if first.endswith("\r"):
+        lines = [line.removesuffix("\r") for line in lines]
+    if indent := indent_of(first):
+        lines = [line.removeprefix(indent) for line in lines]
+    if not lines[-1]:
+        lines.pop()
+    dialect = dialect if strategy == "auto" else strategy
+    read = {"multi-search-replace": read_blocks, "begin-patch": read_begin_patch}.get(dialect, read_unified)
+    patches = [patch for patch in read(lines) if patch.hunks or patch.action != "update" or patch.mode]
+    if not patches:
+        raise malformed("The patch holds no change" + (f" in the {strategy} format" if strategy != "auto" else ""))
+    return dialect, patches
+
+
 # == Patches: searching ================================================================================================
 
 MAX_DRIFT = 6  # How many lines a window may be longer or shorter than its hunk.
 MAX_WINDOWS = 8
-# What each kind of mismatch costs, in lines.
-CHANGED_LINE, UNSEEN_LINE, SLIP, COMMENT_LINE = 1.0, 0.6, 0.4, 0.2
-HOPELESS = 4.0  # A place that costs this much is neither a match nor a rival, so its mismatches need no closer look.
 
 
 class Target:
     """A file's lines, indexed for searching, with a limit on the work that one patch may cause."""
 
     def __init__(self, text: str, first: int | None = None, last: int | None = None) -> None:
+        """`first` and `last` are line numbers, from 1, that confine the changes."""
         self.lines = split_lines(text)
-        self.keys = list(map(line_key, self.lines))
+        self.keys = keys_of(self.lines)
         self.index = places_of(self.keys)
         self.solid = [at for at, key in enumerate(self.keys) if key]  # The lines that are not blank.
-        self.rank = {at: rank for rank, at in enumerate(self.solid)}
+        self.rank = {at: rank for rank, at in enumerate(self.solid)}  # Each one's place among those.
         self.first, self.last = (first or 1) - 1, last or len(self.lines)
         self.effort = 500_000 + 300 * len(self.lines)
 
@@ -2209,9 +2322,10 @@ class Target:
             fix = "Send fewer hunks at a time, each with its right line number or more distinctive context."
             raise PatchError("too-complex", "The file is too repetitive to search for this patch", fix)
 
-    def holds(self, at: int | None, keys: Sequence[str]) -> bool:
+    def holds(self, at: int, keys: Sequence[str]) -> bool:
+        """Say whether the lines from `at` on have these keys."""
         self.spend(len(keys) // 32)
-        return at is not None and at >= 0 and self.keys[at : at + len(keys)] == keys
+        return at >= 0 and self.keys[at : at + len(keys)] == keys
 
     def keys_after(self, at: int) -> list[str]:
         """Return the key of the next non-blank line, if there is one near."""
@@ -2231,6 +2345,7 @@ class Target:
 
         votes: Counter[int] = Counter()
         allowed, rare_voters, rank = 3 * len(self.lines) + 1000, 0, self.rank
+        low, high = self.first - len(keys) - MAX_DRIFT, self.last + len(keys) + MAX_DRIFT
         for offset in sorted(range(len(keys)), key=lambda i: len(self.index.get(keys[i], ()))):
             places = self.index.get(keys[offset], [])
             allowed -= len(places)
@@ -2238,13 +2353,17 @@ class Target:
                 break
             rare_voters += 0 < len(places) <= 100
             self.spend(len(places))
-            low, high = self.first - len(keys) - MAX_DRIFT, self.last + len(keys) + MAX_DRIFT
             votes.update([rank[at] - offset for at in places if low <= at <= high])
         # A line too many or too few splits a place's votes between two neighbours.
         leaders = [start for start, _ in votes.most_common(8 * MAX_WINDOWS)]
         leaders.sort(key=lambda start: -2 * votes[start] - votes[start - 1] - votes[start + 1])
         hinted = [] if hint is None else [bisect_left(self.solid, hint)]
         return hinted + leaders[: MAX_WINDOWS if len(keys) < 200 else 3]
+
+    def pair(self, keys: Sequence[str], start: int) -> dict[int, int]:
+        """Return the file line for each of a hunk's lines that has one, when it starts near rank `start`."""
+        solid = [i for i, key in enumerate(keys) if key]
+        return {i: line for i, line in zip(solid, self.align([keys[i] for i in solid], start)) if line is not None}
 
     def align(self, keys: Sequence[str], start: int) -> list[int | None]:
         """Pair each non-blank hunk line with a file line near rank `start`, or with none, at the least cost."""
@@ -2257,7 +2376,7 @@ class Target:
             for drift in sorted(best):  # Leave this line unpaired; at the band's edge, a file line goes with it.
                 following[max(drift - 1, -MAX_DRIFT)] = best[drift][0] + 1.1, (None, best[drift][1])
             carried: tuple[float, Any] = (1e9, None)
-            for drift in band:
+            for drift in band:  # Or pair it. A line that starts alike is a little the better partner.
                 rank = start + i + drift
                 carried = cost, pairs = min(best.get(drift, carried), carried, key=lambda path: path[0])
                 if 0 <= rank < len(self.solid):
@@ -2265,7 +2384,7 @@ class Target:
                     paired = cost + (0 if self.keys[at] == key else 1.05 - (self.keys[at][:4] == key[:4]) / 50)
                     if paired <= following.get(drift, (1e9,))[0]:
                         following[drift] = paired, (at, pairs)
-                    carried = cost + (0.3 if self.keys[at][0] in "#/*" else 0.6), pairs
+                    carried = cost + (0.3 if self.keys[at][0] in "#/*" else 0.6), pairs  # Or pass over it.
             best = following
         pairs, backwards = min(best.values(), key=lambda path: path[0])[1], []
         while pairs:
@@ -2296,29 +2415,40 @@ class Target:
         return range(head, end + 1)
 
 
+# == Patches: judging a place ==========================================================================================
+
+# What each kind of mismatch costs, in lines.
+CHANGED_LINE, UNSEEN_LINE, SLIP, COMMENT_LINE = 1.0, 0.6, 0.4, 0.2
+HOPELESS = 4.0  # A place that costs this much is neither a match nor a rival, so its mismatches need no closer look.
+
+
 class Alignment:
     """A hunk laid over one place in a file, with what that costs and the first rule that it breaks."""
 
     def __init__(self, target: Target, hunk: Hunk, at: dict[int, int]) -> None:
         self.target, self.at = target, at  # For each of the hunk's old lines that has one, its line in the file.
-        self.old, self.tags = hunk.old, [tag for tag, _ in hunk.lines if tag != "+"]
-        self.keys = list(map(line_key, self.old))
+        self.old, self.keys, self.tags = hunk.old, hunk.old_keys, [tag for tag, _ in hunk.lines if tag != "+"]
         self.same = {i for i, line in at.items() if self.keys[i] == target.keys[line]}
         self.start, self.end = min(at.values(), default=0), max(at.values(), default=-1) + 1
-        self.removed = {key for key, tag in zip(self.keys, self.tags) if tag == "-"}
-        self.cost, self.fault = 0.0, ("", "")
-        self.changed = self.unlike = False  # Whether a line of code differs, and whether one differs a lot.
-        first = next(n for n, (tag, _) in enumerate(hunk.lines) if tag != " ")
-        self.first_change, self.depth = first, len(indent_of(hunk.lines[first][1]))
-        self.last_change = len(self.old) - next(n for n, (tag, _) in enumerate(reversed(hunk.lines)) if tag != " ")
-        for i, key in enumerate(self.keys):
-            if key and (i not in self.same or not same_meaning(self.old[i], target.lines[at[i]])):
-                self.mismatch(i)
         paired = set(at.values())
         self.unseen = [line for line in range(self.start, self.end) if target.keys[line] and line not in paired]
+        self.removed = {key for key, tag in zip(self.keys, self.tags) if tag == "-"}
+        splices = splices_of(hunk)
+        self.first_change, self.last_change = splices[0].start, splices[-1].end
+        self.depth = len(indent_of(hunk.lines[self.first_change][1]))
+        self.cost = 0.0
+        self.fault: tuple[str, str] | None = None  # The code of the rule that it breaks, and why.
+        self.changed = self.unlike = False  # Whether a line of code differs, and whether one differs a lot.
+        self.judge(hunk.hint)
+
+    def judge(self, hint: int | None) -> None:
+        target = self.target
+        for i, key in enumerate(self.keys):
+            if key and (i not in self.same or not same_meaning(self.old[i], target.lines[self.at[i]])):
+                self.mismatch(i)
         for line in self.unseen:
             self.extra(line)
-        far_from_hint = hunk.hint is not None and abs(hunk.hint - self.start) > 10
+        far_from_hint = hint is not None and abs(hint - self.start) > 10
         if self.unlike and (far_from_hint or self.cost > CHANGED_LINE):  # Such is a near twin's look.
             self.refuse("context-differs", "its context differs in more ways than one")
         # Where the file repeats every line that matches, the line that differs is what tells the repeats apart.
@@ -2326,9 +2456,10 @@ class Alignment:
             self.refuse("context-differs", "a line of its context differs, and no other line singles the place out")
 
     def refuse(self, code: str, why: str) -> None:
-        self.fault = self.fault if self.fault[0] else (code, why)
+        self.fault = self.fault or (code, why)
 
     def mismatch(self, i: int) -> None:
+        """Charge for a line of the hunk that differs from its partner in the file, or has none."""
         ours, theirs = self.old[i], self.target.text(self.at[i]) if i in self.at else ""
         self.same.discard(i)
         if self.tags[i] == "-":
@@ -2336,7 +2467,8 @@ class Alignment:
         if self.tags[i] == "-" or self.cost > HOPELESS:
             self.cost, self.changed = self.cost + CHANGED_LINE, True
             return
-        slip, names = is_slip(ours, theirs) if theirs else re.match(COMMENT, ours), {*map(defined_name, (ours, theirs))}
+        slip = is_slip(ours, theirs) if theirs else re.match(COMMENT, ours)
+        names = {defined_name(ours), defined_name(theirs)}
         if len(names) > 1 and not (slip and "" in names):
             self.refuse("scope-differs", "the closest place is in or beside another function, class or section")
         elif slip:
@@ -2347,9 +2479,10 @@ class Alignment:
         elif not theirs and self.keys[i] in self.removed:
             self.refuse("ambiguous", "it is unclear which of two equal lines is meant")
         self.cost, self.changed = self.cost + CHANGED_LINE, True
-        self.unlike |= not self.fault[0] and not resembles(ours, theirs)
+        self.unlike |= not self.fault and not resembles(ours, theirs)
 
     def extra(self, line: int) -> None:
+        """Charge for a line of the file that the hunk leaves out."""
         text = self.target.text(line)
         comment = bool(re.match(COMMENT, text))
         self.cost += COMMENT_LINE if comment else UNSEEN_LINE
@@ -2370,12 +2503,14 @@ class Alignment:
     def allowance(self) -> float:
         """Return how much may miss: little, and less where few or only short lines vouch for the place."""
         evidence = sum(min(len(self.keys[i]) / 8, 1) for i in self.same)
-        context = [i for i, key in enumerate(self.keys) if key and self.tags[i] == " "]
-        by_context = max(len(context) / 3.5, CHANGED_LINE + COMMENT_LINE if len(self.same & {*context}) > 1 else 0.6)
+        context = {i for i, key in enumerate(self.keys) if key and self.tags[i] == " "}
+        at_least = CHANGED_LINE + COMMENT_LINE if len(self.same & context) > 1 else UNSEEN_LINE
+        by_context = max(len(context) / 3.5, at_least)
         return min(evidence / 2.4, 1 + evidence / 8, by_context, 2 * CHANGED_LINE + COMMENT_LINE)
 
     def confidence(self) -> float:
-        if not self.fault[0] and self.cost <= self.allowance():
+        """Return 0.95 to 0.98 for a place that the rules admit, and less for any other."""
+        if not self.fault and self.cost <= self.allowance():
             return round(0.98 - 0.03 * self.cost / (self.allowance() or 1), 3)
         return round(min(0.94, len(self.same) / (len(self.same) + self.cost + 0.5)), 2)
 
@@ -2395,18 +2530,14 @@ class Alignment:
         return PatchError(code, why, fix, "\n".join([*quote, difference]).rstrip(), **details)
 
 
-# == Patches: placing ==================================================================================================
-
-PARTED = "unseen-lines", "the lines on either side of an insertion are not adjacent in the file"
-CLEAR_LEAD = 0.95  # The best place must cost about one whole line less than the next.
+# == Patches: placing a whole match ====================================================================================
 
 
-class Splice(Record):
-    """Lines `start:end` give way to `added`."""
-
-    start: int
-    end: int
-    added: Sequence[str]
+# How far a hunk's old lines are from file lines that have the same keys.
+EXACT = 0
+LOOKS_THE_SAME = 1  # They differ in trailing space or look-alike characters,
+RESPACED = 2  # in other white space,
+DIFFERENT = 3  # or in white space that counts, as in a string.
 
 
 class Placement(Record):
@@ -2424,19 +2555,13 @@ class Placement(Record):
         old = self.hunk.old
         return [(indent_of(old[i]), indent_of(target.lines[line])) for i, line in self.at.items() if old[i].strip()]
 
+    def error(self, target: Target, code: str, why: str) -> PatchError:
+        return Alignment(target, self.hunk, self.at).error(code, why)
 
-def splices_of(hunk: Hunk) -> list[Splice]:
-    """Return a hunk's changes, numbered by its own old lines."""
-    splices: list[Splice] = []
-    at, previous = 0, " "
-    for tag, text in hunk.lines:
-        if tag != " ":
-            start, _, added = Splice(at, at, []) if previous + tag in (" -", " +", "+-") else splices.pop()
-            if tag == "+" and isinstance(added, list):
-                added.append(text)
-            splices.append(Splice(start, at + (tag == "-"), added))
-        at, previous = at + (tag != "+"), tag
-    return splices
+
+def starts_at_hint(target: Target, hunk: Hunk, start: int) -> bool:
+    """Say whether a hunk's line number is right for this start, but for blank lines that it may have dropped."""
+    return hunk.hint is not None and 0 <= start - hunk.hint <= 3 and not any(target.keys[hunk.hint : start])
 
 
 def ambiguous(places: Iterable[int]) -> PatchError:
@@ -2458,7 +2583,7 @@ def place_bare_insertion(target: Target, hunk: Hunk) -> Placement:
     if at is None or at > len(target.lines) or not trusted:
         fix = "Include the lines that it goes between, or the right line number."
         raise PatchError("no-context", "it only adds lines, and nothing says where", fix)
-    keys = list(map(line_key, hunk.new))
+    keys = hunk.new_keys
     if any(keys) and (target.holds(at, keys) or (hunk.at_end and target.holds(at - len(keys), keys))):
         raise already_applied(at)
     return Placement(hunk, {}, [Splice(at, at, hunk.new)], "exact", 1.0, at)
@@ -2466,87 +2591,104 @@ def place_bare_insertion(target: Target, hunk: Hunk) -> Placement:
 
 def place_whole(target: Target, hunk: Hunk) -> Placement | None:
     """Place a hunk whose old lines are all in the file, in one run, or return None if they are nowhere."""
-    old, splices = [text.removesuffix("\r") for text in hunk.old], splices_of(hunk)
-    keys, first, last = list(map(line_key, old)), splices[0].start, splices[-1].end
-
-    def distance(at: int) -> int:
-        """0: exact; 1: but for trailing space and look-alikes; 2: but for other white space; 3: not the same."""
-        target.spend(len(old) // 4)
-        pairs = [(ours, theirs) for i, ours in enumerate(old) if ours != (theirs := target.text(at + i))]
-        if all(without_look_alikes(ours).rstrip() == without_look_alikes(theirs).rstrip() for ours, theirs in pairs):
-            return 1 if pairs else 0
-        return 2 if all(same_meaning(*pair) for pair in pairs) else 3
+    old, keys, splices = [text.removesuffix("\r") for text in hunk.old], hunk.old_keys, splices_of(hunk)
+    first, last = splices[0].start, splices[-1].end
 
     def in_range(at: int) -> bool:
         return target.first <= at + first and at + last <= target.last
 
-    hint = hunk.hint
-    if hint is not None and target.holds(hint, keys) and in_range(hint) and distance(hint) < 3:
-        at = hint
-    else:
+    at = hunk.hint
+    if at is None or not (target.holds(at, keys) and in_range(at) and distance_from(target, old, at) < DIFFERENT):
         regions = target.reach(hunk.scopes)
         places = [at for at in target.find(keys) if in_range(at) and any(at + first in region for region in regions)]
         places = [at for at in places if hunk.at_end and at + len(old) == len(target.lines)] or places
-        if len(places) > 200:
-            raise ambiguous(places)
-        distances = {at: distance(at) for at in places}
-        best = [at for at in places if distances[at] == min(distances.values()) < 3]
-        if len(best) != 1:
-            if best:
-                raise ambiguous(best)
-            return None
-        at = best[0]
-    check_not_applied(target, hunk, at, distance(at))
+        at = closest_of(target, old, places)
+    if at is None:
+        return None
+    distance = distance_from(target, old, at)
+    check_not_applied(target, hunk, at, distance)
     moved = [Splice(start + at, end + at, added) for start, end, added in splices]
-    match, confidence = ("normalised", 1 - distance(at) / 100) if distance(at) else ("exact", 1.0)
-    return Placement(hunk, {i: at + i for i in range(len(old))}, moved, match, confidence, at)
+    match = "exact" if distance == EXACT else "normalised"
+    return Placement(hunk, {i: at + i for i in range(len(old))}, moved, match, 1 - distance / 100, at)
+
+
+def distance_from(target: Target, old: Sequence[str], at: int) -> int:
+    """Say how far some lines are from the file's at a place where they have the same keys."""
+    target.spend(len(old) // 4)
+    pairs = [(ours, theirs) for i, ours in enumerate(old) if ours != (theirs := target.text(at + i))]
+    if all(without_look_alikes(ours).rstrip() == without_look_alikes(theirs).rstrip() for ours, theirs in pairs):
+        return LOOKS_THE_SAME if pairs else EXACT
+    return RESPACED if all(same_meaning(*pair) for pair in pairs) else DIFFERENT
+
+
+def closest_of(target: Target, old: Sequence[str], places: Sequence[int]) -> int | None:
+    """Return the place that is closer than all others, or None if each is different. A tie is refused."""
+    if len(places) > 200:
+        raise ambiguous(places)
+    distances = [distance_from(target, old, at) for at in places]
+    best = [at for at, distance in zip(places, distances) if distance == min(distances) < DIFFERENT]
+    if len(best) > 1:
+        raise ambiguous(best)
+    return best[0] if best else None
 
 
 def check_not_applied(target: Target, hunk: Hunk, at: int, distance: int) -> None:
     """Refuse a hunk whose old lines are at `at` only because its change has been made, there or at its twin."""
-    old, new = ([line_key(text) for text in side] for side in (hunk.old, hunk.new))
-    splices = splices_of(hunk)
-    lead, trail = old[: splices[0].start], old[splices[-1].end :]
-    if old == new:  # Only white space changes.
-        if distance and all(text.removesuffix("\r") == target.text(at + i) for i, text in enumerate(hunk.new)):
+    if hunk.old_keys == hunk.new_keys:  # Only white space changes.
+        if distance != EXACT and all(text.removesuffix("\r") == target.text(at + i) for i, text in enumerate(hunk.new)):
             raise already_applied(at)
         return
-    for start in range(max(at + len(old) - len(new), 0), min(at, len(target.keys) - len(new)) + 1):
+    check_not_inside_result(target, hunk, at)
+    if distance == RESPACED and at != hunk.hint and hunk.adds_lines:
+        for start in target.find(hunk.new_keys):
+            if all(text.rstrip() == target.text(start + i).rstrip() for i, text in enumerate(hunk.new)):
+                raise already_applied(start)  # Its new lines are there exactly, its old ones only at another indent.
+    if hunk.hint is not None and abs(at - hunk.hint) >= len(hunk.old):
+        check_not_meant_for(target, hunk, hunk.hint, at)
+
+
+def outer_context(hunk: Hunk) -> tuple[list[str], list[str]]:
+    """Return the keys of the lines above a hunk's first change, and of those below its last."""
+    keys, splices = hunk.old_keys, splices_of(hunk)
+    return keys[: splices[0].start], keys[splices[-1].end :]
+
+
+def check_not_inside_result(target: Target, hunk: Hunk, at: int) -> None:
+    """Refuse a hunk whose old lines were found among its own new lines, as after an insertion at either end."""
+    new, (lead, trail) = hunk.new_keys, outer_context(hunk)
+    for start in range(max(at + len(hunk.old) - len(new), 0), min(at, len(target.keys) - len(new)) + 1):
         if target.keys[start] == new[0] and target.keys[start + len(new) - 1] == new[-1] and target.holds(start, new):
             # In text that repeats itself, an exact diff may well add one more of the same.
             repeats = set(new) == {*lead, *trail} or 2 * len(set(new)) <= len(new)
-            whole_context = len(trail if start == at else lead) >= 3 or len(trail) >= 3
+            whole_context = len(trail) >= 3 or (start != at and len(lead) >= 3)
             if not (at == hunk.hint and hunk.counts_are_right and repeats and whole_context):
                 raise already_applied(start)
-    for start in target.find(new) if distance > 1 and at != hunk.hint and "+" in dict(hunk.lines) else ():
-        if all(text.rstrip() == target.text(start + i).rstrip() for i, text in enumerate(hunk.new)):
-            raise already_applied(start)  # Its new lines are there exactly, and its old ones only at another indent.
-    hint = hunk.hint
-    if hint is None or abs(at - hint) < len(old):
-        return
+
+
+def check_not_meant_for(target: Target, hunk: Hunk, hint: int, at: int) -> None:
+    """Refuse a hunk that fits at `at` if the place that its line number gives has its result, or its context."""
+    new, (lead, trail) = hunk.new_keys, outer_context(hunk)
     if sum(map(len, new)) >= 8 and target.holds(hint, new):
         raise already_applied(hint)
-    if sum(len(key) >= 8 for key in lead + trail) >= 2 and lead and trail and target.holds(hint, lead):
-        if target.holds(hint + len(old) - len(trail), trail):  # The line number and the context agree on another place.
-            raise ambiguous([hint, at])
+    telling = lead and trail and sum(len(key) >= 8 for key in lead + trail) >= 2
+    if telling and target.holds(hint, lead) and target.holds(hint + len(hunk.old) - len(trail), trail):
+        raise ambiguous([hint, at])
+
+
+# == Patches: placing a near match =====================================================================================
+
+PARTED = "unseen-lines", "the lines on either side of an insertion are not adjacent in the file"
+CLEAR_LEAD = 0.95  # The best place must cost about one whole line less than the next.
 
 
 def place_anchored(target: Target, hunk: Hunk) -> Placement:
     """Place a hunk whose context is not quite the file's, if one place is clearly the best and breaks no rule."""
-    old = list(map(line_key, hunk.old))
-    solid = [i for i, key in enumerate(old) if key]
-    keys, regions, found = [old[i] for i in solid], target.reach(hunk.scopes), []
-    for start in target.windows(keys, hunk.hint) if keys else ():
-        at = {i: line for i, line in zip(solid, target.align(keys, start)) if line is not None}
-        fit = Alignment(target, hunk, at)
-        if fit.same and any(fit.start in region or fit.end - 1 in region for region in regions):
-            found.append(fit)
-    found.sort(key=lambda fit: (fit.cost, not starts_at_hint(target, hunk, fit.start)))
+    found = alignments(target, hunk)
     check_new_side_absent(target, hunk, found[0] if found else None)
     if not found:
         raise nothing_like(target, hunk)
     best = found[0]
-    if best.fault[0]:
+    if best.fault:
         raise best.error(*best.fault)
     if best.cost > best.allowance():
         raise best.error("context-differs", "too much of its context is not in the file")
@@ -2556,28 +2698,33 @@ def place_anchored(target: Target, hunk: Hunk) -> Placement:
     splices = [moved for splice in splices_of(hunk) for moved in move_splice(best, splice, hunk.block)]
     if not (target.first <= splices[0].start and splices[-1].end <= target.last):
         raise best.error("not-found", "it fits only outside the given lines")
-    if any(a.end > b.start for a, b in zip(splices, splices[1:])):
+    if any_overlap(splices):
         raise best.error("context-differs", "its blank lines are not the file's")
     at = {i: line for i, line in best.at.items() if i in best.same}
     return Placement(hunk, at, splices, "anchored", best.confidence(), best.start, best.changed)
 
 
+def alignments(target: Target, hunk: Hunk) -> list[Alignment]:
+    """Lay a hunk over each place that its rare lines point to, and return the results, cheapest first."""
+    keys, regions = hunk.old_keys, target.reach(hunk.scopes)
+    starts = target.windows(list(filter(None, keys)), hunk.hint) if any(keys) else []
+    tried = [Alignment(target, hunk, target.pair(keys, start)) for start in starts]
+    found = [fit for fit in tried if fit.same and any(fit.start in part or fit.end - 1 in part for part in regions)]
+    return sorted(found, key=lambda fit: (fit.cost, not starts_at_hint(target, hunk, fit.start)))
+
+
 def check_new_side_absent(target: Target, hunk: Hunk, best: Alignment | None) -> None:
     """Refuse a hunk whose old lines are not in the file as they stand, while its new lines are."""
-    new = list(map(line_key, hunk.new))
-    only_one_side_of_context = "+" not in dict(hunk.lines) and "-" in (hunk.lines[0][0], hunk.lines[-1][0])
+    new = hunk.new_keys
+    only_one_side_of_context = not hunk.adds_lines and "-" in (hunk.lines[0][0], hunk.lines[-1][0])
     if not any(new) or only_one_side_of_context:  # That much would be in the file either way.
         return
+    better_explained = best and best.fault and best.cost <= CHANGED_LINE
+    telling = sum(map(len, new)) >= 24 and not better_explained
     for at in target.find(new):
         overlaps = best and at < best.end and best.start < at + len(new)
-        better_explained = best and best.fault[0] and best.cost <= CHANGED_LINE
-        telling = sum(map(len, new)) >= 24 and not better_explained
         if target.first <= at + len(new) and at < target.last and (overlaps or telling):
             raise already_applied(at)
-
-
-def starts_at_hint(target: Target, hunk: Hunk, start: int) -> bool:
-    return hunk.hint is not None and 0 <= start - hunk.hint <= 3 and not any(target.keys[hunk.hint : start])
 
 
 def nothing_like(target: Target, hunk: Hunk) -> PatchError:
@@ -2593,44 +2740,43 @@ def nothing_like(target: Target, hunk: Hunk) -> PatchError:
     if not closest or similarity(key, closest) < 0.6:
         return PatchError("not-found", why, "Check that this is the right file, and read it again.", confidence=0.0)
     fit = Alignment(target, hunk, {i: target.index[closest][0]})
-    return fit.error(*fit.fault) if len(hunk.old) == 1 and fit.fault[0] else fit.error("not-found", why)
+    return fit.error(*fit.fault) if len(hunk.old) == 1 and fit.fault else fit.error("not-found", why)
 
 
-def move_splice(fit: Alignment, splice: Splice, block: bool) -> Iterator[Splice]:
+def move_splice(fit: Alignment, splice: Splice, block: bool) -> list[Splice]:
     """Renumber one change by the file's lines, refusing if anything unseen makes its place unclear."""
     target, (start, end, added) = fit.target, splice
     solid = [i for i in range(start, end) if fit.keys[i]]
-    unseen = {target.keys[line] for line in fit.unseen}
     if not solid:
-        at = insertion_point(fit, splice)
-        keys = list(map(line_key, added))
+        at, keys = insertion_point(fit, splice), keys_of(added)
         if any(keys) and (target.holds(at, keys) or target.holds(at - len(keys), keys)):
             raise already_applied(at)
-        yield Splice(at, at + end - start, added)
-    elif unseen & {fit.keys[solid[0]], fit.keys[solid[-1]]}:
+        return [Splice(at, at + end - start, added)]
+    if any(target.keys[line] in (fit.keys[solid[0]], fit.keys[solid[-1]]) for line in fit.unseen):
         raise fit.error("ambiguous", "it is unclear which of two equal lines it removes")
-    elif target.holds(at := fit.at[solid[0]] - (solid[0] - start), fit.keys[start:end]):
-        # A block's tags are guesses: its extra new lines may belong on the far side of a line that it left out.
-        gap_above = start and fit.keys[start - 1] and fit.at.get(start - 1, at - 1) != at - 1
-        beside = {at - 1, at + end - start}.intersection(fit.unseen)
-        if (
-            block
-            and len(added) > end - start
-            and (beside or (gap_above and similarity(fit.old[start], added[0]) < 0.7))
-        ):
+    at = fit.at[solid[0]] - (solid[0] - start)
+    if target.holds(at, fit.keys[start:end]):
+        if block and may_straddle(fit, splice, at):
             raise fit.error("unseen-lines", "it is unclear on which side of a line that it leaves out the new ones go")
-        yield Splice(at, at + end - start, added)
-    elif block and len(solid) == end - start == len(added) and not unseen_between(fit, solid[0], solid[-1]):
-        # Lines that are each edited in place: the blank lines between them simply stay.
-        if any(similarity(fit.old[i], text) < 0.5 for i, text in zip(solid, added)):
-            raise fit.error("unseen-lines", "the file has blank lines among those that it removes")
-        yield from (Splice(fit.at[i], fit.at[i] + 1, [text]) for i, text in zip(solid, added))
-    else:
+        return [Splice(at, at + end - start, added)]
+    unseen_between = any(fit.at[solid[0]] < line < fit.at[solid[-1]] for line in fit.unseen)
+    if unseen_between or not (block and len(solid) == end - start == len(added)):
         raise fit.error("unseen-lines", "the file has other lines among those that it removes")
+    # Where a block's lines are each edited in place, the blank lines between them simply stay.
+    if any(similarity(fit.old[i], text) < 0.5 for i, text in zip(solid, added)):
+        raise fit.error("unseen-lines", "the file has blank lines among those that it removes")
+    return [Splice(fit.at[i], fit.at[i] + 1, [text]) for i, text in zip(solid, added)]
 
 
-def unseen_between(fit: Alignment, first: int, last: int) -> bool:
-    return any(fit.at[first] < line < fit.at[last] for line in fit.unseen)
+def may_straddle(fit: Alignment, splice: Splice, at: int) -> bool:
+    """A block's tags are guesses. Say whether its extra new lines may belong beyond a line that it left out."""
+    start, end, added = splice
+    if len(added) <= end - start:
+        return False
+    if at - 1 in fit.unseen or at + end - start in fit.unseen:
+        return True
+    gap_above = start > 0 and fit.keys[start - 1] != "" and fit.at.get(start - 1, at - 1) != at - 1
+    return gap_above and similarity(fit.old[start], added[0]) < 0.7
 
 
 def insertion_point(fit: Alignment, splice: Splice) -> int:
@@ -2640,28 +2786,39 @@ def insertion_point(fit: Alignment, splice: Splice) -> int:
     below = next((i for i in range(end, len(keys)) if keys[i]), None)
     if not all(fit.is_sure_of(i) for i in (above, below) if i is not None):
         raise fit.error(*PARTED)
-    # Count from each neighbour, and keep a count only if the lines on both sides of the point are the hunk's.
-    points = set()
-    if above is not None and target.holds(fit.at[above] + 1, keys[above + 1 : end + (below != end)]):
-        at = fit.at[above] + start - above
-        points |= {at} if below != end or fit.at[end] == at + end - start else set()
-    first = max(start - (above != start - 1), 0)
-    if below is not None and target.holds(fit.at[below] - (below - first), keys[first:below]):
-        at = fit.at[below] - (below - start)
-        points |= {at} if above != start - 1 or fit.at[start - 1] == at - 1 else set()
+    points = counted_points(fit, splice, above, below)
     if above is None or below is None:
-        # Blank lines have been dropped from this hunk, so one may have been dropped on its open side too.
+        # If blank lines have been dropped from this hunk, one may have been dropped on its open side too.
         dropped = target.keys[fit.start : fit.end].count("") > keys.count("")
         beyond = [at - 1 if above is None else at + end - start for at in points]
         unsure = dropped and any(target.holds(line, [""]) for line in beyond)
     else:
-        gap = target.keys[fit.at[above] + 1 : fit.at[below]]
-        unsure = not any(gap) and len(gap) != below - above - 1
-        if unsure and not "".join(added).strip() and len(gap) >= below - above - 1:
+        gap, expected = target.keys[fit.at[above] + 1 : fit.at[below]], below - above - 1
+        unsure = not any(gap) and len(gap) != expected
+        if unsure and not "".join(added).strip() and len(gap) > expected:
             return fit.at[above] + 1  # Blank lines among blank lines: every place gives the same.
     if unsure or len(points) != 1:
         raise fit.error(*PARTED)
     return points.pop()
+
+
+def counted_points(fit: Alignment, splice: Splice, above: int | None, below: int | None) -> set[int]:
+    """Count to an insertion from each non-blank neighbour. Keep a count if both sides of its point are the hunk's."""
+    target, keys, (start, end, _), points = fit.target, fit.keys, splice, set()
+    touches_above, touches_below = above == start - 1, below == end
+    if above is not None and target.holds(fit.at[above] + 1, keys[above + 1 : end if touches_below else end + 1]):
+        at = fit.at[above] + start - above
+        if not touches_below or fit.at[end] == at + end - start:
+            points.add(at)
+    first = start if touches_above else max(start - 1, 0)
+    if below is not None and target.holds(fit.at[below] - (below - first), keys[first:below]):
+        at = fit.at[below] - (below - start)
+        if not touches_above or fit.at[start - 1] == at - 1:
+            points.add(at)
+    return points
+
+
+# == Patches: the cascade ==============================================================================================
 
 
 def place_one(target: Target, hunk: Hunk, fuzzy: bool) -> Placement | None:
@@ -2675,15 +2832,15 @@ def with_indentation(target: Target, placement: Placement) -> Placement:
     """Check that one mapping of indentation fits, allowing for context lines that lost their leading space."""
     hunk = placement.hunk
     mapping = find_indentation(placement.indents(target))
-    spaced = [(tag, " " + text if tag == " " and text[:1] == " " else text) for tag, text in hunk.lines]
-    other = placement._replace(hunk=hunk._replace(lines=spaced))
-    odd = mapping and len(mapping.added + mapping.dropped) % 2 and " " in mapping.added + mapping.dropped
+    shift = mapping.added + mapping.dropped if mapping else ""
     even_additions = all(len(indent_of(text)) % 2 == 0 for tag, text in hunk.lines if tag == "+" and text.strip())
-    if not hunk.block and (not mapping or (odd and even_additions)) and find_indentation(other.indents(target)):
-        return other
+    if not hunk.block and (not mapping or (" " in shift and len(shift) % 2 and even_additions)):
+        spaced = [(tag, " " + text if tag == " " and text[:1] == " " else text) for tag, text in hunk.lines]
+        other = placement._replace(hunk=hunk._replace(lines=spaced))
+        if find_indentation(other.indents(target)):
+            return other
     if not mapping:
-        why = "its indentation differs from the file's in no consistent way"
-        raise Alignment(target, hunk, placement.at).error("indentation", why)
+        raise placement.error(target, "indentation", "its indentation differs from the file's in no consistent way")
     return placement
 
 
@@ -2691,29 +2848,37 @@ def readings(target: Target, hunk: Hunk) -> list[Hunk]:
     """Return the hunk as written, then without pasted line numbers, with a block's tags worked out."""
     if not hunk.block:
         return [hunk, *unnumbered(hunk)]
+    hunk = divided(target, hunk)
+    return [one._replace(lines=derived(one.old, one.new)) for one in [hunk, *unnumbered(hunk)]]
+
+
+def divided(target: Target, hunk: Hunk) -> Hunk:
+    """Cut a block into its SEARCH and its REPLACE. A row of equals signs that the file has there is content."""
     texts = [text for _, text in hunk.lines]
     dividers = [at for at, (tag, _) in enumerate(hunk.lines) if tag == "="]
-    if dividers:  # A row of equals signs that the file has at that point is content, not the divider.
-        cut = next((at for at in dividers[:50] if not target.find([*map(line_key, texts[: at + 1])])), dividers[-1])
-        old, new = texts[:cut], texts[cut + 1 :]
-        if old[:1] == ["-------"] != new[:1] and not target.find([*map(line_key, old)]):  # Likewise a row of dashes.
-            old = old[1:]
-        if new[1:] and dividers[-2:] == [cut, len(texts) - 1] and re.search(r"^\s|[=(;{]", new[-2]):
-            raise malformed("its REPLACE ends in a second `=======`; put a backslash before it if it is content")
-        hunk = hunk._replace(lines=[*(("-", text) for text in old), *(("+", text) for text in new)])
-    return [one._replace(lines=derived(one.old, one.new)) for one in [hunk, *unnumbered(hunk)]]
+    if not dividers:
+        return hunk
+    cut = next((at for at in dividers[:50] if not target.find(keys_of(texts[: at + 1]))), dividers[-1])
+    old, new = texts[:cut], texts[cut + 1 :]
+    if old[:1] == ["-------"] != new[:1] and not target.find(keys_of(old)):  # Likewise a row of dashes.
+        old = old[1:]
+    if new[1:] and dividers[-2:] == [cut, len(texts) - 1] and re.search(r"^\s|[=(;{]", new[-2]):
+        raise malformed("its REPLACE ends in a second `=======`; put a backslash before it if it is content")
+    return hunk.replacing(old, new)
 
 
 def place_hunk(target: Target, hunk: Hunk) -> list[Placement]:
     """Locate a hunk by the whole cascade: exact, normalised, anchored, and last as a hunk that jumps ahead."""
-    options = [one for one in readings(target, hunk) if one.old != one.new or one.unended.strip()]
+    options = [one for one in readings(target, hunk) if one.has_effect]
     if not options:
         return []
-    whole = [placement for one in options[:1] if (placement := place_one(target, one, fuzzy=False))]
-    whole = whole or [placement for one in options[1:] if (placement := place_one(target, one, fuzzy=False))]
-    if whole:
-        return [max(whole, key=lambda placement: placement.confidence)]
-    hunk = options[1] if options[1:] and not target.index.keys() & set(map(line_key, hunk.old)) - {""} else options[0]
+    hunk, *others = options
+    if whole := place_one(target, hunk, fuzzy=False):
+        return [whole]
+    if wholes := [whole for one in others if (whole := place_one(target, one, fuzzy=False))]:
+        return [max(wholes, key=lambda placement: placement.confidence)]
+    if others and not any(key and key in target.index for key in hunk.old_keys):  # So the numbers were pasted.
+        hunk = others[0]
     try:
         return [with_indentation(target, place_anchored(target, hunk))]
     except PatchError as error:
@@ -2728,50 +2893,152 @@ def place_pieces(target: Target, hunk: Hunk) -> list[Placement] | None:
     """Place a hunk that jumps ahead: cut it within its context, and place each piece by itself, in order."""
     first, pieces = target.first, []
     try:
-        while True:
-            head, rest = leading_piece(target, hunk)
-            if not head:
+        while hunk.lines:
+            found = leading_piece(target, hunk, fuzzy=False) or leading_piece(target, hunk, fuzzy=True)
+            if not found:
                 return None
-            pieces.append(head)
-            if not rest:
-                return pieces
-            hunk, target.first = rest, head.splices[-1].end
+            piece, hunk = found
+            pieces.append(piece)
+            target.first = piece.splices[-1].end
     except PatchError:  # The effort has run out; why the hunk did not fit as a whole is the better explanation.
         return None
     finally:
         target.first = first
+    return pieces
 
 
-def leading_piece(target: Target, hunk: Hunk) -> tuple[Placement | None, Hunk | None]:
-    """Place the longest start of a hunk that is in the file in one run, and return the rest of the hunk."""
+def leading_piece(target: Target, hunk: Hunk, fuzzy: bool) -> tuple[Placement, Hunk] | None:
+    """Place the longest start of a hunk that is in the file in one run, and return it with the rest of the hunk."""
     lines = list(hunk.lines)
     changes = [at for at, (tag, _) in enumerate(lines) if tag != " "]
     # Each piece keeps context on the side of the cut, so that no change is placed by its own lines alone.
     cuts = [cut for a, b in zip(changes, changes[1:]) for cut in range(a + 2, b)]
-    best: tuple[Placement | None, Hunk | None] = None, None
-    for fuzzy in (False, True):
-        for cut in [*cuts, len(lines)]:
-            target.spend(30 * cut)
-            head = hunk._replace(lines=lines[:cut], counts=None)
-            head = head if cut == len(lines) else head._replace(unended="", at_end=False)
-            rest = lines[cut + 1 :] if lines[cut : cut + 1] in ([(" ", "...")], [(" ", "…")]) else lines[cut:]
-            try:
-                placement = place_one(target, head, fuzzy)
-            except PatchError as error:
-                if error.code == "too-complex":
-                    raise
-                continue
-            if not placement and not fuzzy:
-                break
-            following = [key for tag, text in rest[:3] if tag == " " and (key := line_key(text))][:1]
-            if placement and following and target.keys_after(max(placement.at.values())) == following:
-                continue  # The text goes on here, so this is no jump.
-            vouched = any(tag == " " and len(text.strip()) > 3 for tag, text in head.lines)
-            if placement and vouched and (not best[0] or placement.confidence >= best[0].confidence):
-                best = placement, hunk._replace(lines=rest, hint=None, scopes=(), counts=None) if rest else None
-        if best[0]:
+    best: tuple[Placement, Hunk] | None = None
+    for cut in [*cuts, len(lines)]:
+        target.spend(30 * cut)
+        head, rest = hunk._replace(lines=lines[:cut], counts=None), lines[cut:]
+        if rest:
+            head = head._replace(unended="", at_end=False)
+        if rest[:1] in ([(" ", "...")], [(" ", "…")]):
+            del rest[0]
+        try:
+            placement = place_one(target, head, fuzzy)
+        except PatchError as error:
+            if error.code == "too-complex":
+                raise
+            continue
+        if not placement:  # Then no longer start is there either.
             break
+        following = [key for tag, text in rest[:3] if tag == " " and (key := line_key(text))][:1]
+        if following and target.keys_after(max(placement.at.values())) == following:
+            continue  # The text goes on here, so this is no jump.
+        vouched = any(tag == " " and len(text.strip()) > 3 for tag, text in head.lines)
+        if vouched and (not best or placement.confidence >= best[0].confidence):
+            best = placement, hunk._replace(lines=rest, hint=None, scopes=(), counts=None)
     return best
+
+
+def place_strictly(target: Target, hunk: Hunk) -> list[Placement]:
+    """Place a hunk at its line number, if its text is exactly there."""
+    fix = "Make the diff again from the file as it is, or use the new-unified strategy."
+    if not hunk.counts_are_right or hunk.hint is None:
+        raise PatchError("malformed", "its header does not give its right line numbers and counts", fix)
+    placement = place_one(target, hunk, fuzzy=False) if target.holds(hunk.hint, hunk.old_keys) else None
+    if not placement or placement.match != "exact" or placement.start != hunk.hint:
+        at = {i: line for i in range(len(hunk.old)) if (line := hunk.hint + i) < len(target.lines)}
+        raise Alignment(target, hunk, at).error("not-found", f"its text is not exactly that at line {hunk.hint + 1}")
+    return [placement]
+
+
+def check_heading(target: Target, placement: Placement) -> None:
+    """Refuse a hunk that is neither at its line number nor under the function that its header names."""
+    hunk, lines = placement.hunk, (placement.start, placement.splices[0].start)
+    if hunk.heading and hunk.hint is not None and not starts_at_hint(target, hunk, placement.start):
+        if not any(line in region for region in target.reach(hunk.heading) for line in lines):
+            raise placement.error(target, "scope-differs", f"it fits only outside `{shorten(hunk.heading[0], 80)}`")
+
+
+def check_line_number(target: Target, placement: Placement) -> None:
+    """Refuse a hunk that only its line number places, now that an earlier hunk's number has proved wrong."""
+    hunk = placement.hunk
+    if [other.start for other in place_hunk(target, hunk._replace(hint=None))] != [placement.start]:
+        raise ambiguous([placement.start, *target.find(hunk.old_keys)])
+
+
+# == Patches: splicing =================================================================================================
+
+
+def added_lines(target: Target, placement: Placement, shared: Indentation | None) -> Iterator[Splice]:
+    """Give a placement's new lines the file's indentation and line endings. `shared` fits the whole patch."""
+    hunk, lines = placement.hunk, target.lines
+    old, pairs = hunk.old, placement.indents(target)
+    new_indents = [indent_of(text) for splice in placement.splices for text in splice.added if text.strip()]
+    mapping = find_indentation(pairs, new_indents) or Indentation()
+    if shared and not any(ours or theirs for ours, theirs in pairs):  # Lines at the margin say nothing of tabs.
+        mapping = shared
+    matched = [(old[i], lines[line]) for i, line in placement.at.items()]
+    # A patch whose old lines end as the file's do is trusted with the endings of its new ones.
+    ended = [ours.endswith("\r") == theirs.endswith("\r\n") for ours, theirs in matched if theirs.endswith("\n")]
+    own_endings = all(ended) if ended else any(text.endswith("\r") for text in hunk.new) or len(lines) == len(old)
+    # Space after every line, which the file has after none, came from copying out of a terminal.
+    solid = [(ours.rstrip("\r"), theirs.rstrip("\r\n")) for ours, theirs in matched if ours.strip()]
+    padded = len(solid) > 1 and all(ours[-1] in " \t" and theirs[-1:] not in " \t" for ours, theirs in solid)
+    # A block's line that only moves is context by another name, and so is taken from the file.
+    moved = {ours: theirs.rstrip("\r\n") for ours, theirs in matched} if hunk.block else {}
+    for start, end, added in placement.splices:
+        texts = []
+        for number, text in enumerate(added):
+            body = text.removesuffix("\r")
+            body = reindented(body.rstrip(" \t") if padded else body, mapping)
+            if own_endings:
+                ending = "\r\n" if text.endswith("\r") else "\n"
+            else:
+                ending = ending_near(lines, min(start + number, end - 1))
+            texts.append(moved.get(text, body) + ending)
+        yield Splice(start, end, texts)
+
+
+def reindented(line: str, mapping: Indentation) -> str:
+    own = indent_of(line)
+    indent = mapping.apply(own) if line else ""
+    if indent is None and line.strip():
+        why = "A new line is indented less than the file allows at that place"
+        raise PatchError("indentation", why, "Indent every line as the file does.")
+    return (indent or "") + line[len(own) :]
+
+
+def ending_near(lines: Sequence[str], at: int) -> str:
+    """Return the ending of a line or, if it has none, of the one above."""
+    ended = [line for line in lines[max(at - 1, 0) : max(at, 0) + 1] if line.endswith("\n")]
+    return "\r\n" if ended and ended[-1].endswith("\r\n") else "\n"
+
+
+def fitted_splices(target: Target, placements: Sequence[Placement]) -> list[Splice]:
+    """Return all the changes in file order, with their new lines as they will be written."""
+    shared = find_indentation(pair for placement in placements for pair in placement.indents(target))
+    splices = [splice for placement in placements for splice in added_lines(target, placement, shared)]
+    return sorted(splices, key=lambda splice: splice[:2])
+
+
+def spliced(target: Target, placements: Sequence[Placement]) -> str:
+    """Make the changes. Context is never written from the patch, so no other byte moves."""
+    lines, result, done = list(target.lines), [], 0
+    unended = bool(lines) and not lines[-1].endswith("\n")
+    own_ending = ending_near(lines, len(lines) - 1)
+    if unended:  # Let the last line end like any other while lines are put after it.
+        lines[-1] += own_ending
+    for start, end, added in fitted_splices(target, placements):
+        result += [*lines[done:start], *added]
+        done = end
+    result += lines[done:]
+    # The file keeps its lack of a final newline, unless the patch marks one side or the other as lacking it.
+    marks = "".join(p.hunk.unended for p in placements if p.splices[-1].end == len(lines))
+    if result and ("+" in marks or (unended and "-" not in marks)):
+        untouched = bool(lines) and result[-1] is lines[-1]
+        ending = own_ending if untouched else "\r\n" if result[-1].endswith("\r\n") else "\n"
+        kept_cr = "+" in marks and any(p.hunk.new[-1].endswith("\r") for p in placements if "+" in p.hunk.unended)
+        result[-1] = result[-1].removesuffix("\n" if kept_cr else ending)
+    return "".join(result)
 
 
 # == Patches: applying =================================================================================================
@@ -2840,18 +3107,6 @@ def apply_diff(
     return DiffResult(True, content, None, {"strategy": dialect, "hunks": hunks})
 
 
-def as_one_file(patches: Sequence[FilePatch]) -> FilePatch:
-    names = sorted({patch.new for patch in patches} - {""})
-    if len(names) > 1:
-        what = f"The patch is for {len(names)} files ({shorten(', '.join(names), 200)}), not one"
-        raise PatchError("several-files", what, "Send each file's part by itself, or name no file.")
-    whole = FilePatch(patches[0].old, patches[0].new, patches[0].action)
-    whole.mode, whole.unseen = patches[0].mode, patches[0].unseen
-    whole.hunks = [hunk for patch in patches for hunk in patch.hunks]
-    whole.prose = [line for patch in patches for line in patch.prose]
-    return whole
-
-
 def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[str, list[Json]]:
     """Return the patched text and how each hunk matched, or raise `PatchError`."""
     if patch.action == "create" and original.removeprefix(BOM):
@@ -2879,125 +3134,53 @@ def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[
 
 
 def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> list[Placement]:
-    """Locate every hunk in the original text."""
+    """Locate every hunk in the original text. A refusal names the hunk."""
     placed: list[tuple[int, Placement]] = []
-    number = 0
+    number, shifted = 0, False
     try:
         for number, hunk in enumerate(hunks, 1):
-            # Alone, a start line is the hunk's own number. With an end line it only bounds the search.
-            is_exact = not options.end_line or hunk.lines[0][0] == "=" or not hunk.old
-            if hunk.hint is None and options.start_line and len(hunks) == 1 and is_exact:
-                hunk = hunk._replace(hint=options.start_line - 1)
-            for placement in (
-                place_strictly(target, hunk) if options.strategy == "unified" else place_hunk(target, hunk)
-            ):
-                check_heading(target, placement)
-                if placement.confidence < options.threshold:
-                    error = Alignment(target, placement.hunk, placement.at).error("low-confidence", "it is not exact")
-                    error.details["confidence"] = placement.confidence
-                    raise error
-                placed.append((number, placement))
-        shifted = False
+            placed += [(number, placement) for placement in place_as_asked(target, hunk, options, len(hunks) == 1)]
         for number, placement in sorted(placed, key=lambda pair: pair[1].start):  # noqa: B007 (the handler needs it)
-            hunk = placement.hunk
-            on_its_line = starts_at_hint(target, hunk, placement.start)
-            if shifted and on_its_line:  # The numbers have proved wrong, so this hunk must do without its own.
-                if [p.start for p in place_hunk(target, hunk._replace(hint=None))] != [placement.start]:
-                    raise ambiguous([placement.start, *target.find([*map(line_key, hunk.old)])])
-            shifted |= hunk.hint is not None and not on_its_line
+            if not starts_at_hint(target, placement.hunk, placement.start):
+                shifted |= placement.hunk.hint is not None
+            elif shifted:
+                check_line_number(target, placement)
     except PatchError as error:
         confidence = error.details.get("confidence")
         too_low = isinstance(confidence, float) and confidence < options.threshold
         against = f" (confidence {confidence:.2f}, {options.threshold:g} needed)" if too_low else ""
         what = f"Hunk {number} of {len(hunks)} was refused{against}, and nothing was changed: {error.what}"
         raise PatchError(error.code, what, error.fix, error.quote, hunk=number, **error.details) from None
-    ordered = sorted((splice[:2], number) for number, placement in placed for splice in placement.splices)
-    for (one, first), (other, second) in zip(ordered, ordered[1:]):
-        if first != second and (one[1] > other[0] or one == other):
-            what = f"Hunks {min(first, second)} and {max(first, second)} both change line {other[0] + 1}"
-            raise PatchError("overlap", what, "Join them into one hunk.", hunk=second, closest=other[0] + 1)
+    check_apart(placed)
     return [placement for _, placement in placed]
 
 
-def check_heading(target: Target, placement: Placement) -> None:
-    """Refuse a hunk that is neither at its line number nor under the function that its header names."""
-    hunk, lines = placement.hunk, (placement.start, placement.splices[0].start)
-    if hunk.heading and hunk.hint is not None and not starts_at_hint(target, hunk, placement.start):
-        if not any(line in region for region in target.reach(hunk.heading) for line in lines):
-            why = f"it fits only outside `{shorten(hunk.heading[0], 80)}`"
-            raise Alignment(target, hunk, placement.at).error("scope-differs", why)
+def place_as_asked(target: Target, hunk: Hunk, options: PatchOptions, alone: bool) -> list[Placement]:
+    """Place one hunk under the caller's strategy, threshold and start line."""
+    # By itself, a start line is the hunk's own number. With an end line it only bounds the search.
+    is_number = not options.end_line or hunk.only_inserts
+    if options.start_line and is_number and alone and hunk.hint is None:
+        hunk = hunk._replace(hint=options.start_line - 1)
+    placements = place_strictly(target, hunk) if options.strategy == "unified" else place_hunk(target, hunk)
+    for placement in placements:
+        check_heading(target, placement)
+        if placement.confidence < options.threshold:
+            error = placement.error(target, "low-confidence", "it is not exact")
+            error.details["confidence"] = placement.confidence
+            raise error
+    return placements
 
 
-def place_strictly(target: Target, hunk: Hunk) -> list[Placement]:
-    fix = "Make the diff again from the file as it is, or use the new-unified strategy."
-    if not hunk.counts_are_right or hunk.hint is None:
-        raise PatchError("malformed", "its header does not give its right line numbers and counts", fix)
-    placement = place_one(target, hunk, fuzzy=False) if target.holds(hunk.hint, [*map(line_key, hunk.old)]) else None
-    if not placement or placement.match != "exact" or placement.start != hunk.hint:
-        at = {i: line for i in range(len(hunk.old)) if (line := hunk.hint + i) < len(target.lines)}
-        raise Alignment(target, hunk, at).error("not-found", f"its text is not exactly that at line {hunk.hint + 1}")
-    return [placement]
+def check_apart(placed: Iterable[tuple[int, Placement]]) -> None:
+    """Refuse two hunks that change one line, or insert at one point."""
+    ordered = sorted((start, end, number) for number, placement in placed for start, end, _ in placement.splices)
+    for (start, end, first), (next_start, next_end, second) in zip(ordered, ordered[1:]):
+        if first != second and (end > next_start or (start, end) == (next_start, next_end)):
+            what = f"Hunks {min(first, second)} and {max(first, second)} both change line {next_start + 1}"
+            raise PatchError("overlap", what, "Join them into one hunk.", hunk=second, closest=next_start + 1)
 
 
-def added_lines(target: Target, placement: Placement, shared: Indentation | None) -> Iterator[Splice]:
-    """Give a placement's new lines the file's indentation and line endings."""
-    hunk, lines = placement.hunk, target.lines
-    old, new = hunk.old, [text for splice in placement.splices for text in splice.added if text.strip()]
-    pairs = placement.indents(target)
-    mapping = find_indentation(pairs, [*map(indent_of, new)]) or Indentation()
-    # Lines at the margin say nothing of tabs or spaces, but the patch's other hunks may.
-    mapping = shared if shared and not any(ours or theirs for ours, theirs in pairs) else mapping
-    matched = [(old[i], lines[line]) for i, line in placement.at.items()]
-    ended = [ours.endswith("\r") == theirs.endswith("\r\n") for ours, theirs in matched if theirs.endswith("\n")]
-    own_endings = all(ended) if ended else any(text.endswith("\r") for text in hunk.new) or len(lines) == len(old)
-    solid = [(ours.rstrip("\r"), theirs.rstrip("\r\n")) for ours, theirs in matched if ours.strip()]
-    padded = len(solid) > 1 and all(ours[-1] in " \t" and theirs[-1:] not in " \t" for ours, theirs in solid)
-    # A block's line that only moves is context by another name, and so is taken from the file.
-    moved = {ours: theirs.rstrip("\r\n") for ours, theirs in matched} if hunk.block else {}
-    for start, end, added in placement.splices:
-        texts = []
-        for number, text in enumerate(added):
-            body, own = text.removesuffix("\r"), "\r\n" if text.endswith("\r") else "\n"
-            body = body.rstrip(" \t") if padded else body
-            indent = mapping.apply(indent_of(body)) if body else ""
-            if indent is None and body.strip():
-                why = "A new line is indented less than the file allows at that place"
-                raise PatchError("indentation", why, "Indent every line as the file does.")
-            beside = min(start + number, end - 1) if end > start else start - 1
-            ending = own if own_endings else ending_near(lines, beside)
-            texts.append(moved.get(text, (indent or "") + body[len(indent_of(body)) :]) + ending)
-        yield Splice(start, end, texts)
-
-
-def ending_near(lines: Sequence[str], at: int) -> str:
-    ended = [line for line in lines[max(at - 1, 0) : max(at, 0) + 1] if line.endswith("\n")]
-    return "\r\n" if ended and ended[-1].endswith("\r\n") else "\n"
-
-
-def fitted_splices(target: Target, placements: Sequence[Placement]) -> list[Splice]:
-    shared = find_indentation(pair for placement in placements for pair in placement.indents(target))
-    splices = [splice for placement in placements for splice in added_lines(target, placement, shared)]
-    return sorted(splices, key=lambda splice: splice[:2])
-
-
-def spliced(target: Target, placements: Sequence[Placement]) -> str:
-    """Make the changes. Context is never written from the patch, so no other byte moves."""
-    lines, result, done = list(target.lines), [], 0
-    unended = bool(lines) and not lines[-1].endswith("\n")
-    own_ending = ending_near(lines, len(lines) - 1)
-    if unended:  # Let the last line end like any other while lines are put after it.
-        lines[-1] += own_ending
-    for start, end, added in fitted_splices(target, placements):
-        result += [*lines[done:start], *added]
-        done = end
-    marks = "".join(p.hunk.unended for p in placements if p.splices[-1].end == len(lines))
-    result += lines[done:]
-    if result and ("+" in marks or (unended and "-" not in marks)):
-        untouched = bool(lines) and result[-1] is lines[-1]
-        ending = own_ending if untouched else "\r\n" if result[-1].endswith("\r\n") else "\n"
-        kept_cr = "+" in marks and any(p.hunk.new[-1].endswith("\r") for p in placements if "+" in p.hunk.unended)
-        result[-1] = result[-1].removesuffix("\n" if kept_cr else ending)
-    return "".join(result)
+# == Patches: instructions for a model =================================================================================
 
 
 DIALECT_GUIDES = {
@@ -3085,87 +3268,78 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
     >>> repair_edit("if a:\n\tb(1)\n", "    b(1)", "    b(2)")
     Repair(old='\tb(1)\n', new='\tb(2)\n', line=2, adjusted='indentation')
     """
-    text = text.removeprefix(BOM)
-    target, (hunk, whole_start, whole_end) = Target(text), edit_as_hunk(old, new)
-    for reading in (hunk, *unnumbered(hunk)):
-        numbered = reading is not hunk
-        hunks = list(completions(target, reading, whole_start or numbered, whole_end))
-        hunks = [one for one in hunks if numbered and one.hint == reading.hint and not everywhere] or hunks
-        if hunks:
-            break
+    target, (hunk, whole_start, whole_end) = Target(text.removeprefix(BOM)), edit_as_hunk(old, new)
+    hunks, numbered = list(completions(target, hunk, whole_start, whole_end)), False
+    for reading in unnumbered(hunk):
+        if not hunks and (found := list(completions(target, reading, True, whole_end))):
+            hunks, numbered = [one for one in found if one.hint == reading.hint and not everywhere] or found, True
     if len(hunks) > 1 and not everywhere:
         raise ambiguous(one.hint or 0 for one in hunks)
     placements = [placement for one in hunks or [hunk] for placement in place_hunk(target, one)]
+    jumps = len(placements) > max(len(hunks), 1)
     for placement in placements:
-        if placement.changed or len(placements) > len(hunks or [hunk]) or (everywhere and not hunks):
-            fit = Alignment(target, placement.hunk, dict(enumerate_solid(target, placement)))
-            raise fit.error("context-differs", "some of its lines are different in the file")
+        if placement.changed or jumps or (everywhere and not hunks):
+            at = target.pair(placement.hunk.old_keys, target.rank.get(placement.start, 0))  # With those that differ.
+            raise placement._replace(at=at).error(
+                target, "context-differs", "some of its lines are different in the file"
+            )
     splices = fitted_splices(target, placements)
-    if not splices or any(a.end > b.start for a, b in zip(splices, splices[1:])):
+    if not splices or any_overlap(splices):
         raise PatchError("overlap", "it would change nothing, or one line twice", "Read the file again.")
     before, after = unique_strings(target, spliced(target, placements))
-    adjusted = adjustments(target, placements[0]) + ["pasted line numbers"] * (bool(hunks) and numbered)
-    return Repair(before, after, splices[0].start + 1, ", ".join(adjusted) or "white space")
-
-
-def enumerate_solid(target: Target, placement: Placement) -> Iterator[tuple[int, int]]:
-    """Pair a placed hunk's lines with the file's again, this time with those that differ."""
-    keys = list(map(line_key, placement.hunk.old))
-    solid = [i for i, key in enumerate(keys) if key]
-    lines = target.align([keys[i] for i in solid], target.rank.get(placement.start, 0))
-    return ((i, line) for i, line in zip(solid, lines) if line is not None)
+    return Repair(before, after, splices[0].start + 1, adjustments(target, placements[0], numbered))
 
 
 def edit_as_hunk(old: str, new: str) -> tuple[Hunk, bool, bool]:
     """Split an Edit's strings into lines, and say whether they surely start and end with a whole line."""
-    before, after = (text.replace("\r\n", "\n").split("\n") for text in (old, new))
+    before, after = old.replace("\r\n", "\n").split("\n"), new.replace("\r\n", "\n").split("\n") if new else []
     whole = []
     for edge in (0, -1):
         whole.append(len(before) > 1 and not before[edge].strip())
-        if whole[-1] and new and (len(after) < 2 or after[edge].strip()):
-            raise PatchError("not-found", "it is not in the file as written", "Copy it exactly, and try again.")
         if whole[-1]:
+            if new and (len(after) < 2 or after.pop(edge).strip()):  # It would join two lines.
+                raise PatchError("not-found", "it is not in the file as written", "Copy it exactly, and try again.")
             before.pop(edge)
-            after = after and (after[1:] if edge == 0 else after[:-1])
     if not "".join(before).strip():
         raise PatchError("no-context", "it is only white space", "Include a line of text.")
-    lines = [*(("-", text) for text in before), *(("+", text) for text in (after if new else ()))]
-    return Hunk(lines, block=True), whole[0], whole[1]
+    return Hunk((), block=True).replacing(before, after), whole[0], whole[1]
 
 
 def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) -> Iterator[Hunk]:
     """Yield the Edit in whole lines for each place where it is, give or take white space and look-alikes."""
-    old, new = hunk.old, hunk.new
-    solid = [i for i, text in enumerate(old) if line_key(text)]
-    needle = "\n".join(line_key(old[i]) for i in solid)
-    haystack = "\n".join(target.keys[at] for at in target.solid)
+    old, new, keys = hunk.old, hunk.new or [""], hunk.old_keys
+    solid = [i for i, key in enumerate(keys) if key]
     whole_start |= not old[0].strip() or indent_of(old[0]) not in ("", " ")
     whole_end |= not old[-1].strip()
+    for lines, head, tail in occurrences(target, [keys[i] for i in solid]):
+        if (whole_start and head.strip()) or (whole_end and tail.strip()):
+            continue
+        signed = head.endswith(("-", ".")) and old[0].lstrip()[:1].isdigit()
+        if signed or cuts_a_value(old[0][::-1], new[0][::-1], head[::-1]) or cuts_a_value(old[-1], new[-1], tail):
+            continue
+        if whole_start or (not head.strip() and indent_of(old[0])):
+            head = ""
+        else:  # Indent the rest of the first line as the Edit would have, going by its other lines.
+            pairs = [(indent_of(target.lines[at]), indent_of(old[i])) for i, at in zip(solid[1:], lines[1:])]
+            indent = (find_indentation(pairs) or Indentation()).apply(indent_of(head))
+            head = (indent or "") + head.lstrip()
+        yield completed(hunk, head, tail)._replace(hint=max(lines[0] - solid[0], 0))
+
+
+def occurrences(target: Target, keys: Sequence[str]) -> Iterator[tuple[list[int], str, str]]:
+    """Find keys that may start and end in mid-line. Yield their lines, with the text before and after them there."""
+    needle, haystack = "\n".join(keys), "\n".join(target.keys[at] for at in target.solid)
     rank = counted_to = 0
     found = haystack.find(needle) if needle else -1
     while found >= 0:
         target.spend(1000 + len(needle))
         rank, counted_to = rank + haystack.count("\n", counted_to, found), found
-        lines = target.solid[rank : rank + len(solid)]
+        lines = target.solid[rank : rank + len(keys)]
         skipped = found - haystack.rfind("\n", 0, found) - 1
-        taken = len(needle.rpartition("\n")[2]) + (skipped if len(solid) == 1 else 0)
+        taken = len(keys[-1]) + (skipped if len(keys) == 1 else 0)
         first, last = target.text(lines[0]), target.text(lines[-1])
-        head = first[: column_of(first, skipped)]
-        tail = last[len(last[: column_of(last, taken)].rstrip()) :]
+        yield lines, first[: column_of(first, skipped)], last[len(last[: column_of(last, taken)].rstrip()) :]
         found = haystack.find(needle, found + 1)
-        if (whole_start and head.strip()) or (whole_end and tail.strip()):
-            continue
-        signed = head.endswith(("-", ".")) and old[0].lstrip()[:1].isdigit()
-        cut_at_start = cuts_a_value(old[0][::-1], "".join(new[:1])[::-1], head[::-1])
-        if signed or cut_at_start or cuts_a_value(old[-1], "".join(new[-1:]), tail):
-            continue
-        pairs = [(indent_of(target.lines[at]), indent_of(old[i])) for i, at in zip(solid[1:], lines[1:])]
-        if whole_start or (not head.strip() and indent_of(old[0])):
-            head = ""
-        else:  # Indent the rest of the first line as the Edit would have, going by its other lines.
-            indent = (find_indentation(pairs) or Indentation()).apply(indent_of(head))
-            head = (indent or "") + head.lstrip()
-        yield completed(hunk, head, tail)._replace(hint=max(lines[0] - solid[0], 0))
 
 
 def column_of(line: str, count: int) -> int:
@@ -3190,7 +3364,9 @@ def cuts_a_value(old: str, new: str, rest: str) -> bool:
 
 def completed(hunk: Hunk, head: str, tail: str) -> Hunk:
     """Put the rest of the first and last lines around both of an Edit's strings."""
-    old, new = hunk.old, hunk.new or [""] * bool(head.strip() or tail.strip())
+    old, new = hunk.old, hunk.new
+    if not new and (head.strip() or tail.strip()):  # Only part of the line is deleted.
+        new = [""]
     # Where the old string has space at a cut in mid-line, the file's own spacing there stands for it.
     if head.strip() and old[0][:1].isspace():
         old[0], new[0] = old[0].lstrip(), new[0].lstrip()
@@ -3199,7 +3375,7 @@ def completed(hunk: Hunk, head: str, tail: str) -> Hunk:
     for side in filter(None, (old, new)):
         side[0] = head + side[0] if side[0] or head.strip() else ""
         side[-1] += tail
-    return hunk._replace(lines=[*(("-", text) for text in old), *(("+", text) for text in new)])
+    return hunk.replacing(old, new)
 
 
 def unique_strings(target: Target, result: str) -> tuple[str, str]:
@@ -3215,7 +3391,8 @@ def unique_strings(target: Target, result: str) -> tuple[str, str]:
         margin = margin * 2 + 1
 
 
-def adjustments(target: Target, placement: Placement) -> list[str]:
+def adjustments(target: Target, placement: Placement, numbered: bool) -> str:
+    """Say in words how an Edit's old string differed from the file."""
     old = placement.hunk.old
     pairs = [(old[i], target.text(line)) for i, line in placement.at.items() if old[i].strip()]
     found = {
@@ -3223,8 +3400,9 @@ def adjustments(target: Target, placement: Placement) -> list[str]:
         "trailing space": any(a[len(a.rstrip()) :] != b[len(b.rstrip()) :] for a, b in pairs),
         "look-alike characters": any(a.strip() != b.strip() and not (a + b).isascii() for a, b in pairs),
         "blank lines or unchanged context": placement.match == "anchored",
+        "pasted line numbers": numbered,
     }
-    return [name for name, seen in found.items() if seen]
+    return ", ".join(name for name, seen in found.items() if seen) or "white space"
 
 
 # == Shell: words ======================================================================================================
