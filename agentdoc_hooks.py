@@ -2797,9 +2797,25 @@ def insertion_point(fit: Alignment, splice: Splice) -> int:
         unsure = not any(gap) and len(gap) != expected
         if unsure and not "".join(added).strip() and len(gap) > expected:
             return fit.at[above] + 1  # Blank lines among blank lines: every place gives the same.
+        if unsure and not expected and (side := side_of_gap(added, len(gap), fit.old[below])):
+            return fit.at[above] + 1 if side == "above" else fit.at[below]
     if unsure or len(points) != 1:
         raise fit.error(*PARTED)
     return points.pop()
+
+
+def side_of_gap(added: Sequence[str], blanks: int, following: str) -> str:
+    """A hunk has dropped the blank lines just where it inserts. Say if its shape puts it "above" or "below" them.
+
+    A paragraph that brings as many blank lines as the gap has ends up with a gap on each side. And lines that are
+    deeper than the one that follows go on with the block above. Anything else could go on either side.
+    """
+    solid = [at for at, text in enumerate(added) if text.strip()]
+    margins = solid[0], len(added) - 1 - solid[-1]
+    deeper = len(indent_of(added[solid[0]]).expandtabs(4)) > len(indent_of(following).expandtabs(4))
+    if margins == (blanks, 0) or (margins == (0, 0) and blanks == 1 and deeper):
+        return "above"
+    return "below" if margins == (0, blanks) and not deeper else ""
 
 
 def counted_points(fit: Alignment, splice: Splice, above: int | None, below: int | None) -> set[int]:

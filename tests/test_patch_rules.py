@@ -218,3 +218,24 @@ def test_each_description_holds_an_example_that_works(strategy):
     original = "def connect(host):\n    timeout = 30\n    return dial(host, timeout)\n"
     result = apply_diff(original, get_tool_description(strategy), strategy=strategy)
     assert result.content == original.replace("30", "60")
+
+
+@pytest.mark.parametrize(
+    "added, expected",
+    [
+        ("def b():\n    two()\n\n", "def a():\n    one()\n\ndef b():\n    two()\n\ndef c():\n"),
+        ("\ndef b():\n    two()\n", "def a():\n    one()\n\ndef b():\n    two()\n\ndef c():\n"),
+        ("    two()\n", "def a():\n    one()\n    two()\n\ndef c():\n"),
+        ("@cached\n", None),
+        ("    two()\n\n", None),
+        ("\nB = 2\n\n", None),
+    ],
+)
+def test_an_insertion_at_a_dropped_blank_line_lands_only_where_its_shape_tells_the_side(added, expected):
+    body = "".join(f"+{line}" for line in added.splitlines(True))
+    for diff in (
+        f"@@\n def a():\n     one()\n{body} def c():\n",
+        block("def a():\n    one()\ndef c():\n", f"def a():\n    one()\n{added}def c():\n"),
+    ):
+        assert apply_diff("def a():\n    one()\n\ndef c():\n", diff).content == expected
+        assert not expected or not apply_diff(expected, diff).success
