@@ -17,9 +17,10 @@ A section uses only those above it; `grep '^# == '` prints them with their line 
                   Patches: searching | Patches: judging a place | Patches: placing a whole match |
                   Patches: placing a near match | Patches: the cascade | Patches: splicing | Patches: applying |
                   Patches: instructions for a model | Patches: repairing an Edit | Shell: words |
-                  Shell: commands | Shell: programs | Budget rules | Documents: markdown |
-                  Documents: line tests | Documents: diffs | Documents: prompts and edits |
-                  Documents: requests | Documents: the report | Cards | Card layout
+                  Shell: commands | Shell: scripts and patches | Shell: programs | Budget rules |
+                  Documents: markdown | Documents: line tests | Documents: diffs |
+                  Documents: prompts and edits | Documents: requests | Documents: the report | Cards |
+                  Card layout
     Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans |
                   Measuring a change | The budget of a change | Document store | Events
     The parts     Record: Bash | Record: file tools | Record: turns and sessions | Notice |
@@ -279,6 +280,11 @@ def split_lines(text: str) -> list[str]:
     return [line + "\n" for line in whole] + ([last] if last else [])
 
 
+def lines_of(text: str) -> list[str]:
+    """Split at LF alone; a final one adds no line."""
+    return text.removesuffix("\n").split("\n") if text else []
+
+
 def indent_of(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t\xa0"))]
 
@@ -296,6 +302,10 @@ def visible(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def first_word(text: str) -> str:
@@ -3460,6 +3470,11 @@ class Lexer:
         self.at = found.end() if found else self.at
         return found[0] if found else ""
 
+    def skip_space(self) -> bool:
+        """Pass over blanks and comments, and say whether any text is left."""
+        self.take(r"(?:[ \t\r]|\\\n|#.*)*")
+        return self.at < len(self.text)
+
     def until(self, end: str) -> str:
         stop = self.text.find(end, self.at)
         if stop < 0:
@@ -3468,13 +3483,14 @@ class Lexer:
         return taken
 
     def tokens(self, nested: bool = False) -> list[Word | str]:
+        """Read to the end of the text or, if `nested`, to the bracket that closes what has just been opened."""
         self.depth += 1
         if self.depth > MAX_SHELL_DEPTH:
             raise TooComplex
         tokens: list[Word | str] = []
         documents: list[tuple[Word, bool]] = []
         open_groups = 0
-        while self.take(r"(?:[ \t\r]|\\\n|#.*)*") is not None and self.at < len(self.text):
+        while self.skip_space():
             if self.text.startswith("((", self.at):
                 tokens.append(self.arithmetic(Word()))
             elif operator := self.take(SHELL_OPERATOR):
@@ -3493,6 +3509,7 @@ class Lexer:
         return tokens
 
     def here_document(self, word: Word, strip_tabs: bool) -> None:
+        """Read up to the line that `word` spells, and make that text the word."""
         end, expands, lines = "".join(str(part) for _, part in word.parts), bool(word.bare), []
         while self.at < len(self.text):
             line = self.take(r".*\n?")
@@ -3524,6 +3541,7 @@ class Lexer:
                 self.special(word, mark)
 
     def special(self, word: Word, mark: str) -> None:
+        """Read what follows a quote, a backslash, a dollar or a backtick."""
         if mark == "'":
             word.parts.append(("quoted", self.until("'")))
         elif mark == '"':
@@ -3538,6 +3556,7 @@ class Lexer:
             self.expansion(word, mark, "$")
 
     def double_quoted(self, word: Word, closed: bool = True) -> None:
+        """Read up to the closing quote or, in a here-document, which is not `closed`, to the end."""
         while True:
             word.parts.append(("quoted", self.take(r'[^"\\$`]*')))
             mark, self.at = self.text[self.at : self.at + 1], self.at + 1
@@ -3570,8 +3589,8 @@ class Lexer:
 
     def arithmetic(self, word: Word) -> Word:
         """Pass over `(( ))`, in which `>` is no redirect. A wordless command stands for anything run inside."""
-        inner = self.until("))")
-        word.parts.append(("run", [Word()] * (bool(re.search(r"[`;|]|\$\(", inner)))))
+        runs_something = re.search(r"[`;|]|\$\(", self.until("))"))
+        word.parts.append(("run", [Word()] if runs_something else []))
         return word
 
 
@@ -3593,8 +3612,8 @@ def trimmed(value: str, operator: str, pattern: str) -> str:
     """Apply `${name%pattern}` or one of its three kin."""
     if len(value) > 300 or "$" in pattern:
         return UNKNOWN
-    cuts = range(len(value) + 1)
-    for cut in reversed(cuts) if operator in ("%", "##") else cuts:
+    cuts = range(len(value), -1, -1) if operator in ("%", "##") else range(len(value) + 1)
+    for cut in cuts:
         kept, dropped = (value[:cut], value[cut:]) if operator[0] == "%" else (value[cut:], value[:cut])
         if name_matches(pattern, dropped):
             return kept
@@ -3636,15 +3655,21 @@ class Arguments:
     """A program's arguments, sorted into options and operands."""
 
     def __init__(self, fields: Sequence[Field], valued: str = "", attached: str = "", leading: bool = False) -> None:
-        """`attached` options take only the rest of their word, as `-i.bak` does. `leading` stops at an operand."""
+        """`valued` options take a value, and `attached` letters only the rest of their word, as `-i.bak` does.
+
+        With `leading`, the options end at the first operand.
+        """
         self.options: dict[str, list[Field]] = {}
         self.operands: list[Field] = []
         rest, takes_value = iter(fields), valued.split()
         for values in rest:
             text = values[0]
-            if text == "--" or not text.startswith("-") or text == "-":
-                self.operands += [values] * (text != "--")
-                self.operands += rest if leading or text == "--" else ()
+            if text == "--":
+                self.operands += rest
+            elif text == "-" or not text.startswith("-"):
+                self.operands.append(values)
+                if leading:
+                    self.operands += rest
             elif text.startswith("--"):
                 given, equals, _ = text.partition("=")
                 name = next((full for full in takes_value if equals and full.startswith(given)), given)  # `--out=f`
@@ -3679,7 +3704,9 @@ class Shell:
         self.folders: dict[str, None] = {}  # Where such programs run.
         self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
         self.copies: list[tuple[list[str], list[str]]] = []  # The source of each copy or move, and its new name.
-        self.reads_only, self.detaches, self.moves_unseen = True, False, False
+        self.reads_only = True  # It provably changes no file.
+        self.detaches = False  # It leaves something running, with `&`.
+        self.moves_unseen = False  # It moves files whose names only running would tell.
         self.cwd, self.variables = [cwd], {"HOME": [home] if home else [UNKNOWN]}
         self.pushed: list[Field] = []
         self.piped: list[Field] = []  # What the command is known to get on its stdin,
@@ -3702,10 +3729,14 @@ class Shell:
             raise TooComplex
 
     def script(self, text: str) -> None:
-        self.spend(len(text) if len(text) <= MAX_COMMAND_CHARS else self.effort + 1)
-        self.subshell(Lexer(text.translate(dict.fromkeys(range(4))), self.depth).tokens())
+        if len(text) > MAX_COMMAND_CHARS:
+            raise TooComplex
+        self.spend(len(text))
+        unmarked = text.translate(dict.fromkeys(map(ord, UNKNOWN + WILDCARDS)))
+        self.subshell(Lexer(unmarked, self.depth).tokens())
 
     def subshell(self, tokens: Sequence[Word | str]) -> None:
+        """Read a list of commands, whose changes of folder and variables do not outlast it."""
         outer = self.cwd, self.variables, self.piped
         self.spend(len(self.variables))
         self.depth, self.variables = self.depth + 1, dict(self.variables)
@@ -3715,7 +3746,8 @@ class Shell:
                 continue
             before = self.cwd
             self.command(tokens[start:at])
-            self.cwd = before if token in ("|", "|&", "&") else self.cwd  # Each of those runs in a shell of its own.
+            if token in ("|", "|&", "&"):  # It ran in a shell of its own.
+                self.cwd = before
             if at > start:
                 self.piped = self.printed if token in ("|", "|&") else []
             self.detaches |= token == "&"
@@ -3734,7 +3766,8 @@ class Shell:
         rest = iter(tokens)
         for token in rest:
             if isinstance(token, Word):
-                words += [token] * bool(words or token.bare not in KEYWORDS)
+                if words or token.bare not in KEYWORDS:
+                    words.append(token)
             elif isinstance(operand := next(rest, ""), Word) and not is_inside_test(words):
                 self.redirect(token.lstrip("0123456789"), operand)
         if words and words[0].bare in ("for", "select") and words[1:]:
@@ -3807,17 +3840,22 @@ class Shell:
         return [trimmed(value, operator, operand) for value in values]
 
     def paths(self, fields: Iterable[Field]) -> list[str]:
+        """Return the absolute paths that arguments may stand for, less those that only running would tell."""
         found = []
         for value in (value for values in fields for value in values if value and UNKNOWN not in value):
-            for cwd in ["/"] if value.startswith("/") else self.cwd:
+            folders = ["/"] if value.startswith("/") else self.cwd
+            for cwd in folders:
                 self.spend(len(cwd) // 8 + 1)
                 if UNKNOWN not in cwd and len(cwd) + len(value) < 4096:
                     found.append(os.path.normpath(os.path.join(cwd, value)))
         return found
 
     def write(self, fields: Iterable[Field], below: bool = False) -> None:
+        """Note arguments as files that are written or, with `below`, as files or whole folders."""
         for path in self.paths(fields):
-            self.targets.update(dict.fromkeys([path, f"{path.rstrip('/')}/{ANY_DEPTH}"] if below else [path]))
+            self.targets[path] = None
+            if below:
+                self.targets[f"{path.rstrip('/')}/{ANY_DEPTH}"] = None
 
     def unknown(self, fields: Iterable[Field]) -> None:
         """Note a program that may write anything, and so may write what it is given."""
@@ -3832,9 +3870,9 @@ class Shell:
     def program(self, fields: Sequence[Field]) -> None:
         self.spend(len(fields))
         path, rest = fields[0][0].translate(LITERAL), fields[1:]
-        name = (
-            re.sub(r"(?<=python)[\d.]+$", "", path.rpartition("/")[2]) if "python" in path else path.rpartition("/")[2]
-        )
+        name = path.rpartition("/")[2]
+        if "python" in name:
+            name = re.sub(r"(?<=python)[\d.]+$", "", name)
         installed = "/" not in path or path.startswith(("/bin/", "/usr/", "/opt/"))
         if name in ("cd", "pushd", "popd"):
             self.change_folder(name, Arguments(rest).operands)
@@ -3856,11 +3894,27 @@ class Shell:
             self.cwd = self.variables.get("OLDPWD", [UNKNOWN])
         else:
             self.enter(operands[:1] or [self.variables["HOME"]])
-        self.pushed += [earlier] * (name == "pushd")
+        if name == "pushd":
+            self.pushed.append(earlier)
         self.variables["OLDPWD"] = earlier
 
     def dispatch(self, name: str, path: str, rest: Sequence[Field]) -> None:
+        """Note what a program does with its arguments. The shell knows of no program; `Effects` does."""
         self.unknown(rest)
+
+
+def texts_of(fields: Iterable[Field]) -> list[str]:
+    return [value.translate(LITERAL) for values in fields for value in values]
+
+
+def all_known(fields: Iterable[Field]) -> bool:
+    """Say whether no argument could turn out to be an option."""
+    return not any(value.startswith(UNKNOWN) for values in fields for value in values)
+
+
+def substituted(fields: Sequence[Field], mark: str, values: Field) -> list[Field]:
+    """Put file names in place of a mark such as `{}`."""
+    return [[old[0].replace(mark, value, 3) for value in values] if mark in old[0] else old for old in fields]
 
 
 def is_inside_test(words: Sequence[Word]) -> bool:
@@ -3871,6 +3925,116 @@ def is_inside_test(words: Sequence[Word]) -> bool:
 def assigned_name(word: Word) -> str:
     name, equals, _ = word.parts[0][1].partition("=") if word.parts and word.parts[0][0] == "bare" else ("", "", "")
     return str(name) if equals and name.isidentifier() else ""
+
+
+# == Shell: scripts and patches ========================================================================================
+
+SCRIPT_WRITES = (
+    r"""(?i)write|unlink|remove|rename|replace\(|truncate|dump|save|copy|move|append|inplace|["'][wa]b?\+?["']|["']>"""
+)
+# Around a name in a script, these show that it is only being read there.
+READ_BEFORE = r"""(?:\bread\w{0,9}|\bcopy\w{0,9}|require|load\w{0,9})\( ?["']$"""
+OPEN_BEFORE = r"""open\( ?["']$"""
+OPEN_AFTER = r"""["'](?:\)|, ?["']r[bt]?["']|, ?(?:encoding|errors|newline)=[^,]*\))"""
+
+
+def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    arguments = Arguments(fields, "-o", leading=True)
+    operands = arguments.operands
+    if name == "eval":
+        scripts = [" ".join(texts_of(values[:1] for values in fields))]
+    elif operands and not arguments.has("-c"):
+        shell.write(Arguments(operands[1:]).operands)
+        return False
+    else:
+        scripts = texts_of(operands[:1] or shell.piped)
+    shell.variables.update({str(number): values for number, values in enumerate(operands[1:11])})
+    for script in scripts:
+        shell.script(script.replace(UNKNOWN, "$_"))
+    return bool(scripts)
+
+
+def read_sed(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    # BSD's sed takes the backup's suffix as an argument of its own.
+    bsd = {at + 1 for at, values in enumerate(fields[:-1]) if re.fullmatch(r"-[a-zA-Z]*i", values[0])}
+    fields = [f for at, f in enumerate(fields) if at not in bsd or not re.fullmatch(r"|\.\w{1,9}", f[0])]
+    arguments = Arguments(fields, "-e -f -l --expression --file", attached="iI")
+    given = arguments.has("-e -f --expression --file")
+    scripts = texts_of(arguments.values("-e --expression") if given else arguments.operands[:1])
+    if arguments.has("-i -I") or any(option.startswith("--i") for option in arguments.options):
+        files = arguments.operands if given else arguments.operands[1:]
+        shell.write(files)
+        for suffix in filter(None, texts_of(arguments.values("-i --in-place"))[:1]):
+            shell.write([value + suffix for value in values] for values in files)
+        return False
+    shell.write([name] for script in scripts for name in re.findall(r"(?:^|[/;\d$ ])g?w +(\S+)", script))
+    # With the text of patterns left out, a script that has no `w` or `e` only prints.
+    bare = [re.sub(r"s/[^/\\]*/[^/\\]*/|/[^/\\]*/", "", script[:500]) for script in scripts]
+    plain_commands = all(len(text) < 500 and not text.strip("0123456789,;$!=~+ {}pdqgn") for text in bare)
+    return plain_commands and not arguments.has("-f --file") and all_known(fields)
+
+
+def read_awk(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    arguments = Arguments(fields, "-F -v -f -i --include --file", leading=True)
+    first_file = 0 if arguments.has("-f --file") else 1
+    script = "".join(texts_of(arguments.operands[:first_file]))
+    if any("inplace" in text for text in texts_of(arguments.values("-i --include"))):
+        shell.write(arguments.operands[first_file:])
+    shell.write([name] for name in re.findall(r'>>? ?"([^"]{1,300})"', script))
+    return not (arguments.has("-f --file -i --include") or re.search("[>|\0]|system", script))
+
+
+def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read `patch`, `git apply` or our own `apply`. A patch on stdin names its files itself."""
+    ours = name.startswith("agentdoc")
+    if ours and fields[:1] != [["apply"]]:
+        return bool(fields) and fields[0][0] in ("log", "stats", "doctor")
+    valued = "-p -i -d -o -r -F -B -z --input --directory --output --diff --strategy --threshold --key --timeout"
+    arguments = Arguments(fields[1:] if ours else fields, valued + " --start-line --end-line")
+    if arguments.has("--dry-run --check --stat --numstat --describe --cached"):
+        return True
+    shell.enter(arguments.values("-d --directory"))
+    names = arguments.values("-o --output") or ([] if name == "git" else arguments.operands[:1])
+    header = r"(?m)^(?:--- |\+\+\+ |\*\*\* \w+ (?:File|to): |rename \w+ )(.+)|^(\S+)\n(?:```\w*\n)?<{7} SEARCH"
+    found = [file_name(a or b) for text in texts_of(shell.piped) for a, b in re.findall(header, text)]
+    stripped = [name[2:] if name.startswith(("a/", "b/")) else name for name in found if name != "/dev/null"]
+    shell.write(names or [stripped])
+    return False
+
+
+def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    code = "-c" if name == "python" else "-e -p --eval --print" if name == "node" else "-e -E"
+    valued = code + {"python": " -m -W -X", "perl": " -I -M", "ruby": " -I -r", "node": " -r"}[name]
+    modules = [at for at, values in enumerate(fields[:4]) if values == ["-m"] and name == "python"]
+    if modules and fields[modules[0] + 1 :]:
+        shell.program(fields[modules[0] + 1 :])
+        return False
+    arguments = Arguments(fields, valued, attached="iF" if name in ("perl", "ruby") else "", leading=True)
+    operands, scripts = arguments.operands, texts_of(arguments.values(code))
+    if not scripts and operands and operands[0] != ["-"]:
+        if operands[0][0].endswith("agentdoc_hooks.py"):
+            return read_patcher(shell, "agentdoc-hooks", operands[1:])
+        shell.write(Arguments(operands[1:]).operands)  # A script that we cannot see may write what it is given.
+        return False
+    operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
+    if name in ("perl", "ruby") and arguments.has("-i -n -p"):
+        if arguments.has("-i"):
+            shell.write(operands)
+        return False
+    for script in scripts:
+        shell.spend(len(script))
+        if re.search(SCRIPT_WRITES, script):
+            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]])
+    return False
+
+
+def names_written(script: str) -> Iterator[str]:
+    """Yield the quoted strings of a script that writes something, less those that it is seen only to read."""
+    for found in re.finditer(r"""(?<=["'])[^"'\n]{1,300}(?=["'])""", script):
+        before, after = script[max(found.start() - 20, 0) : found.start()], script[found.end() : found.end() + 50]
+        opened_to_read = re.search(OPEN_BEFORE, before) and re.match(OPEN_AFTER, after)
+        if not (opened_to_read or re.search(READ_BEFORE, before) or after[1:].startswith(").read")):
+            yield found[0].lstrip(">").strip()
 
 
 # == Shell: programs ===================================================================================================
@@ -3912,21 +4076,10 @@ WRITERS = {
     "shred": Writer("-n -s"),
     "truncate": Writer("-s -r --size --reference"),
 }
-SCRIPT_WRITES = (
-    r"""(?i)write|unlink|remove|rename|replace\(|truncate|dump|save|copy|move|append|inplace|["'][wa]b?\+?["']|["']>"""
-)
-# Around a name in a script, these show that it is only being read there.
-READ_BEFORE = r"""(?:\bread\w{0,9}|\bcopy\w{0,9}|require|load\w{0,9})\( ?["']$"""
-OPEN_BEFORE, OPEN_AFTER = (
-    r"""open\( ?["']$""",
-    r"""["'](?:\)|, ?["']r[bt]?["']|, ?(?:encoding|errors|newline)=[^,]*\))""",
-)
-
-
-# Each reader below notes what one kind of program writes, and returns whether it surely only reads.
 
 
 def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
+    """Read the command that a program such as `sudo` or `xargs` runs."""
     valued, own_operands = WRAPPERS[name]
     arguments = Arguments(fields, valued, leading=True)
     rest = arguments.operands[own_operands:]
@@ -3943,113 +4096,22 @@ def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
         shell.program(rest)
 
 
-def substituted(fields: Sequence[Field], mark: str, values: Field) -> list[Field]:
-    return [[old[0].replace(mark, value, 3) for value in values] if mark in old[0] else old for old in fields]
-
-
-def texts_of(fields: Iterable[Field]) -> list[str]:
-    return [value.translate(LITERAL) for values in fields for value in values]
-
-
-def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    arguments = Arguments(fields, "-o", leading=True)
-    operands = arguments.operands
-    if name == "eval":
-        scripts = [" ".join(texts_of(values[:1] for values in fields))]
-    elif operands and not arguments.has("-c"):
-        shell.write(Arguments(operands[1:]).operands)
-        return False
-    else:
-        scripts = texts_of(operands[:1] or shell.piped)
-    shell.variables.update({str(number): values for number, values in enumerate(operands[1:11])})
-    for script in scripts:
-        shell.script(script.replace(UNKNOWN, "$_"))
-    return bool(scripts)
-
-
-def read_sed(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    # BSD's sed takes the backup's suffix as an argument of its own.
-    bsd = {at + 1 for at, values in enumerate(fields[:-1]) if re.fullmatch(r"-[a-zA-Z]*i", values[0])}
-    fields = [f for at, f in enumerate(fields) if at not in bsd or not re.fullmatch(r"|\.\w{1,9}", f[0])]
-    arguments = Arguments(fields, "-e -f -l --expression --file", attached="iI")
-    given = arguments.has("-e -f --expression --file")
-    scripts = texts_of(arguments.values("-e --expression") if given else arguments.operands[:1])
-    if arguments.has("-i -I") or any(option.startswith("--i") for option in arguments.options):
-        files = arguments.operands[not given :]
-        shell.write(files)
-        for suffix in filter(None, texts_of(arguments.values("-i --in-place"))[:1]):
-            shell.write([value + suffix for value in values] for values in files)
-        return False
-    shell.write([name] for script in scripts for name in re.findall(r"(?:^|[/;\d$ ])g?w +(\S+)", script))
-    # With the text of patterns left out, a script that has no `w` or `e` only prints.
-    bare = [re.sub(r"s/[^/\\]*/[^/\\]*/|/[^/\\]*/", "", script[:500]) for script in scripts]
-    plain_commands = all(len(text) < 500 and not text.strip("0123456789,;$!=~+ {}pdqgn") for text in bare)
-    return plain_commands and not arguments.has("-f --file") and all_known(fields)
-
-
-def all_known(fields: Iterable[Field]) -> bool:
-    """Say whether no argument could turn out to be an option."""
-    return not any(value.startswith(UNKNOWN) for values in fields for value in values)
-
-
-def read_awk(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    arguments = Arguments(fields, "-F -v -f -i --include --file", leading=True)
-    from_file = arguments.has("-f --file")
-    script = "".join(texts_of(arguments.operands[: not from_file]))
-    if any("inplace" in text for text in texts_of(arguments.values("-i --include"))):
-        shell.write(arguments.operands[not from_file :])
-    shell.write([name] for name in re.findall(r'>>? ?"([^"]{1,300})"', script))
-    return not (arguments.has("-f --file -i --include") or re.search("[>|\0]|system", script))
-
-
-def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    code = "-c" if name == "python" else "-e -p --eval --print" if name == "node" else "-e -E"
-    valued = code + {"python": " -m -W -X", "perl": " -I -M", "ruby": " -I -r", "node": " -r"}[name]
-    modules = [at for at, values in enumerate(fields[:4]) if values == ["-m"] and name == "python"]
-    if modules and fields[modules[0] + 1 :]:
-        shell.program(fields[modules[0] + 1 :])
-        return False
-    arguments = Arguments(fields, valued, attached="iF" if name in ("perl", "ruby") else "", leading=True)
-    operands, scripts = arguments.operands, texts_of(arguments.values(code))
-    if not scripts and operands and operands[0] != ["-"]:
-        if operands[0][0].endswith("agentdoc_hooks.py"):
-            return read_patcher(shell, "agentdoc-hooks", operands[1:])
-        shell.write(Arguments(operands[1:]).operands)  # A script that we cannot see may write what it is given.
-        return False
-    operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
-    if name in ("perl", "ruby") and arguments.has("-i -n -p"):
-        shell.write(operands if arguments.has("-i") else ())
-        return False
-    for script in scripts:
-        shell.spend(len(script))
-        if re.search(SCRIPT_WRITES, script):
-            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]])
-    return False
-
-
-def names_written(script: str) -> Iterator[str]:
-    """Yield the quoted strings of a script that writes something, less those that it is seen only to read."""
-    for found in re.finditer(r"""(?<=["'])[^"'\n]{1,300}(?=["'])""", script):
-        before, after = script[max(found.start() - 20, 0) : found.start()], script[found.end() : found.end() + 50]
-        opened_to_read = re.search(OPEN_BEFORE, before) and re.match(OPEN_AFTER, after)
-        if not (opened_to_read or re.search(READ_BEFORE, before) or after[1:].startswith(").read")):
-            yield found[0].lstrip(">").strip()
-
-
 def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    valued = "-t -S --target-directory" + " -m -o -g" * (name == "install")
+    valued = "-t -S --target-directory" + (" -m -o -g" if name == "install" else "")
     arguments = Arguments(fields, "-e --exclude" if name == "rsync" else valued)
     operands, folders = arguments.operands, [] if name == "rsync" else arguments.values("-t --target-directory")
     sources, destinations = (operands, folders) if folders else (operands[:-1], operands[-1:])
     if sources and not arguments.has("--dry-run"):
         whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
-        shell.write(sources if name == "mv" else (), below=True)
-        shell.write(destinations if not folders and len(sources) == 1 else ())
+        if name == "mv":
+            shell.write(sources, below=True)
+            shell.moves_unseen |= any(UNKNOWN in value for values in sources for value in values)
+        if not folders and len(sources) == 1:  # The destination may be a file or a folder, so take it as both.
+            shell.write(destinations)
         names = [os.path.basename(value.rstrip("/")) for values in sources for value in values]
         shell.spend(len(names) * len(destinations[0]))
         shell.write([[f"{folder}/{name}" for folder in destinations[0] for name in names]], below=whole)
         shell.copies.append((shell.paths(sources), shell.paths(destinations if len(sources) == 1 else ())))
-        shell.moves_unseen |= name == "mv" and any(UNKNOWN in value for values in sources for value in values)
     return False
 
 
@@ -4065,8 +4127,10 @@ def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     valued = {"sort": "-k -t -S -T", "uniq": "-f -s -w", "curl": "-d -H -X -u"}.get(name, "")
     arguments = Arguments(fields, f"{outputs} {valued}")
     targets = arguments.values(outputs) + (arguments.operands[1:2] if name in ("uniq", "xxd") else [])
-    targets += [[value[3:] for value in values] for values in fields if name == "dd" and values[0].startswith("of=")]
-    shell.write([] if name == "rg" else [[shell.with_home(value) for value in values] for values in targets])
+    if name == "dd":
+        targets += [[value[3:] for value in values] for values in fields if values[0].startswith("of=")]
+    if name != "rg":  # Its option names a program, which may write anything.
+        shell.write([shell.with_home(value) for value in values] for values in targets)
     return not targets and name in ("sort", "uniq", "tree", "rg") and all_known(fields)
 
 
@@ -4076,33 +4140,15 @@ def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     names = [words[at + 1].translate(ACTIVE) for at, word in enumerate(words[:-1]) if word == "-name"]
     roots = [value for values in fields[:tests] for value in values] or ["."]
     found = [f"{root}/{ANY_DEPTH}/{name}" for root in roots[:20] for name in names[:10]] or [UNKNOWN]
-    shell.write([found] * ("-delete" in words))
+    if "-delete" in words:
+        shell.write([found])
     actions = [at for at, word in enumerate(words) if word in ("-exec", "-execdir", "-ok")]
     for at in actions[:10]:
         end = next((end for end in range(at, len(words)) if words[end] in (";", "+")), len(words))
         shell.program(substituted(fields[at + 1 : end], "{}", found) or [[UNKNOWN]])
     shell.printed = [found]
-    return not actions[10:] and not any(
-        word.startswith(("-delete", "-fp", "-fls", "-okdir", UNKNOWN)) for word in words
-    )
-
-
-def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    """Read `patch`, `git apply` or our own `apply`. A patch on stdin names its files itself."""
-    ours = name.startswith("agentdoc")
-    if ours and fields[:1] != [["apply"]]:
-        return bool(fields) and fields[0][0] in ("log", "stats", "doctor")
-    valued = "-p -i -d -o -r -F -B -z --input --directory --output --diff --strategy --threshold --key --timeout"
-    arguments = Arguments(fields[ours:], valued + " --start-line --end-line")
-    if arguments.has("--dry-run --check --stat --numstat --describe --cached"):
-        return True
-    shell.enter(arguments.values("-d --directory"))
-    names = arguments.values("-o --output") or ([] if name == "git" else arguments.operands[:1])
-    header = r"(?m)^(?:--- |\+\+\+ |\*\*\* \w+ (?:File|to): |rename \w+ )(.+)|^(\S+)\n(?:```\w*\n)?<{7} SEARCH"
-    found = [file_name(a or b) for text in texts_of(shell.piped) for a, b in re.findall(header, text)]
-    stripped = [name[2:] if name.startswith(("a/", "b/")) else name for name in found if name != "/dev/null"]
-    shell.write(names or [stripped])
-    return False
+    may_write = any(word.startswith(("-delete", "-fp", "-fls", "-okdir", UNKNOWN)) for word in words)
+    return len(actions) <= 10 and not may_write
 
 
 def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
@@ -4125,6 +4171,7 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     return False
 
 
+# Each of these notes what one kind of program writes, and returns whether it surely only reads.
 PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
     **dict.fromkeys(("sh", "bash", "zsh", "dash", "eval"), read_shell),
     **dict.fromkeys(("sed", "gsed"), read_sed),
@@ -4207,15 +4254,22 @@ class Limits(Record):
     def tier(self, size: Size) -> str:
         return "red" if size.exceeds(self.yellow) else "yellow" if size.exceeds(self.green) else "green"
 
+    def ceiling(self, size: Size) -> Size:
+        """Return the limit that a change is nearest to: the end of green while it is green, else of yellow."""
+        return self.yellow if size.exceeds(self.green) else self.green
+
     def with_green(self, green: Size) -> Limits:
         return Limits(green, Size(*map(max, green, self.yellow)))
 
 
 def configured_limits(settings: Settings) -> Limits:
+    """Work out the tiers. Where the settings for yellow and red disagree, the stricter holds."""
     green, yellow = [], []
     for figure in Size._fields:
-        given = [settings.values.get(f"budget.{tier}.{figure}") for tier in ("yellow", "red")]
-        ceilings = [value - is_red for is_red, value in enumerate(given) if value]  # Red names its own first value.
+        own_yellow, own_red = (settings.values.get(f"budget.{tier}.{figure}") for tier in ("yellow", "red"))
+        ceilings = [own_yellow] if own_yellow else []
+        if own_red:
+            ceilings.append(own_red - 1)  # Red names its own first value.
         usual = max(settings[f"budget.yellow.{figure}"], settings[f"budget.defaults.{figure}"])
         yellow.append(min(ceilings, default=usual))
         green.append(min(settings[f"budget.defaults.{figure}"], yellow[-1]))
@@ -4243,22 +4297,27 @@ def parse_brief(path: str, text: str, green: Size) -> Brief:
     values = dict(dotted(Yaml(path, "\n".join(["", *(lines or ())])).read()))
     own = {name.partition(".")[2]: value for name, value in values.items() if name.split(".")[0] == "diff_budget"}
     task, scope = (own.get(key, values.get(key, "")) for key in ("task", "scope"))
-    brief = Brief(task=" ".join(str(task).split()), scope=scope if is_texts(scope) else [str(scope)] * bool(scope))
-    rationale, label = " ".join(field(own, "rationale", "").split()), key_line(path, text, "diff_budget")
+    if not is_texts(scope):
+        scope = [str(scope)] if scope else []
+    brief, rationale = Brief(task=one_line(str(task)), scope=scope), one_line(field(own, "rationale", ""))
     try:
-        for key in own.keys() - {*Size._fields, "rationale", "verdict", "task", "scope"}:
-            raise Problem(
-                f"{label}: diff_budget takes files, loc and rationale, not {shorten(key or str(own[key]), 40)}"
-            )
-        figures = [(f"diff_budget.{key}", own.get(key, usual)) for key, usual in green._asdict().items()]
-        limit = Size(
-            *(checked_value(Setting(0, "count"), n, f"{key_line(path, text, name)}: {name}") for name, n in figures)
-        )
+        limit = asked_limit(path, text, own, green)
         if limit.exceeds(green) and not rationale:
-            raise Problem(f"{label}: a raise needs a rationale")
+            raise Problem(f"{key_line(path, text, 'diff_budget')}: a raise needs a rationale")
     except Problem as problem:
         return brief._replace(ignored=str(problem))
     return brief._replace(limit=limit if own else None, rationale=rationale, approved=own.get("verdict") == "approved")
+
+
+def asked_limit(path: str, text: str, given: Json, green: Size) -> Size:
+    """Return the figures in a brief's `diff_budget`, with green's for one that it leaves out."""
+    for key, value in given.items():
+        if key not in (*Size._fields, "rationale", "verdict", "task", "scope"):
+            what = f"diff_budget takes files, loc and rationale, not {shorten(key or str(value), 40)}"
+            raise Problem(f"{key_line(path, text, 'diff_budget')}: {what}")
+    figures = [(f"diff_budget.{key}", given.get(key, usual)) for key, usual in green._asdict().items()]
+    count = Setting(0, "count")
+    return Size(*(checked_value(count, value, f"{key_line(path, text, name)}: {name}") for name, value in figures))
 
 
 def with_budget_block(text: str, block: Sequence[str]) -> str:
@@ -4268,7 +4327,8 @@ def with_budget_block(text: str, block: Sequence[str]) -> str:
     for line in old or ():
         if line[:1] not in ("", " ", "\t"):
             dropping = line.lower().replace("-", "_").lstrip("\"'").startswith("diff_budget")
-        kept += [line] * (not dropping)
+        if not dropping:
+            kept.append(line)
     body = text if old is None else "\n".join(text.split("\n")[len(old) + 2 :])
     return "\n".join(["---", *kept, *block, "---", body])
 
@@ -4279,21 +4339,7 @@ def rationale_in(description: str) -> str:
     paragraph = next((part for part in text.split("\n\n") if "diff budget" in part.lower()), "")
     rationale = re.split(r"(?i)rationale\W{0,3}:\**", paragraph + " ", maxsplit=1)[1:]
     written = re.split(r"(?i)\*{0,2}verdict\W{0,3}:", "".join(rationale))[0].strip(" \n_*")
-    return "" if written.lower().startswith("none given") else " ".join(written.split())
-
-
-def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
-    """Return the context in use by the end of a transcript, or None if this much of it does not say."""
-    for line in reversed(tail.split(b"\n")):
-        record = (parse_object(line) or {}) if b'"usage"' in line or b"compact_boundary" in line else {}
-        if record.get("subtype") == "compact_boundary":
-            return field(object_at(record, "compactMetadata"), "postTokens", 0)
-        if record.get("type") == "assistant" and (is_subagent or not record.get("isSidechain")):
-            usage = object_at(object_at(record, "message"), "usage")
-            kinds = ("input", "cache_creation_input", "cache_read_input", "output")
-            if tokens := sum(field(usage, kind + "_tokens", 0) for kind in kinds):  # The client's own notes have none.
-                return tokens
-    return None
+    return "" if written.lower().startswith("none given") else one_line(written)
 
 
 # == Documents: markdown ===============================================================================================
@@ -4322,11 +4368,6 @@ class Fences:
         return bool(self.opener)
 
 
-def lines_of(text: str) -> list[str]:
-    """Split at LF alone; a final one adds no line."""
-    return text.removesuffix("\n").split("\n") if text else []
-
-
 def unfenced(text: str) -> list[str]:
     """Return the trimmed lines of a text, with "```" standing for each one that is fenced and not blank."""
     fences = Fences()
@@ -4344,6 +4385,12 @@ def component_of(line: str) -> str:
     return first_word(marker_in(line).partition(":")[2])
 
 
+def is_link_comment(line: str) -> bool:
+    """Say whether a line is markdown's own kind of comment, `[//]: # (text)`."""
+    text = line.strip()
+    return text.startswith("[//]: # (") and text.endswith(")") and not re.search(MARKER_START, text)
+
+
 class CommentFinder:
     """Finds a text's HTML comments in one pass. Whichever of fence, code span and comment opens first wins."""
 
@@ -4353,28 +4400,27 @@ class CommentFinder:
 
     def ranges(self) -> Iterator[tuple[int, int]]:
         text, fences, at = self.text, Fences(), 0
+        if "<!--" not in text and "[//]" not in text:
+            return
         while at < len(text):
             end = text.find("\n", at) + 1 or len(text)
             line = text[at:end]
             if not at or text[at - 1] == "\n":
                 if fences.holds(line):
                     line = ""
-                elif (
-                    line.lstrip().startswith("[//]: # (")
-                    and line.rstrip().endswith(")")
-                    and not re.search(MARKER_START, line)
-                ):
+                elif is_link_comment(line):
                     yield at, at + len(line.rstrip())
                     line = ""
-            for start, stop in self.within(at, end) if "<!--" in line else ():
-                yield start, stop
-                end = max(end, stop)
+            if "<!--" in line:
+                for start, stop in self.within(at, end):
+                    yield start, stop
+                    end = max(end, stop)
             at = end
 
     def within(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Yield the comments that open in one line."""
         tokens = list(re.compile("`+|<!--").finditer(self.text, start, end))
-        following: dict[str, int] = {}
+        following: dict[str, int] = {}  # A code span ends at the next run of as many backticks.
         span_ends = []
         for token in reversed(tokens):
             span_ends.append(following.get(token[0], 0))
@@ -4392,10 +4438,10 @@ class CommentFinder:
         """Return where the comment that opens here ends, or 0 for a marker and for a `<!--` that is only text."""
         text = self.text
         if self.close < start + 4:
-            self.close = close if (close := text.find("-->", start + 4)) >= 0 else len(text) + 4
-            markers = re.compile(MARKER_START).finditer(
-                text, max(text.rfind("\n", start, self.close), start), self.close
-            )
+            close = text.find("-->", start + 4)
+            self.close = close if close >= 0 else len(text) + 4
+            last_line = max(text.rfind("\n", start, self.close), start)
+            markers = re.compile(MARKER_START).finditer(text, last_line, self.close)
             self.marker = max((marker.start() for marker in markers), default=-1)
         return self.close + 3 if self.close < len(text) and self.marker < start else 0
 
@@ -4417,21 +4463,23 @@ def strip_comments(content: str) -> str:
 
 def without_comments(text: str) -> str:
     kept: list[str] = []
-    at, indent, blank_so_far = 0, 0, True
-    for start, end in CommentFinder(text).ranges() if "<!--" in text or "[//]" in text else ():
+    at, line_start, blank_so_far = 0, 0, True
+    for start, end in CommentFinder(text).ranges():
         head, newline, last = text[at:start].rpartition("\n")
-        indent, blank_so_far = (len(kept) + 1, True) if newline else (indent, blank_so_far)
+        if newline:
+            line_start, blank_so_far = len(kept) + 1, True
         kept += [head + newline, last]
         blank_so_far &= not last.strip()
         rest = re.compile(r"[^\S\n]*(?:\n|\Z)").match(text, end) if blank_so_far else None
         if rest:  # Alone on its lines, it takes them with it.
-            del kept[indent:]
+            del kept[line_start:]
         at = rest.end() if rest else end
     return "".join(kept) + text[at:]
 
 
 @lru_cache(2)
 def compared_lines(text: str) -> list[str]:
+    """Return a document's lines as they are diffed: without comments or trailing space."""
     return [line.rstrip() + "\n" for line in lines_of(strip_comments(text))]
 
 
@@ -4457,11 +4505,14 @@ def queues_in(content: str) -> list[tuple[int, list[str]]]:
     """Return each closed queue of the stripped text: its first line's number, and its lines with their markers."""
     text = "".join(compared_lines(content))
     queues: list[tuple[int, list[str]]] = []
+    if "agent:" not in text.lower():
+        return queues
     start, lines = None, lines_of(text)
-    for number, line in enumerate(unfenced(text) if "agent:" in text.lower() else ()):
+    for number, line in enumerate(unfenced(text)):
         if component_of(line) in QUEUE_NAMES:
             closes = marker_in(line).startswith("/")
-            queues += [(start + 1, lines[start : number + 1])] if closes and start is not None else []
+            if closes and start is not None:
+                queues.append((start + 1, lines[start : number + 1]))
             start = None if closes else number
     return queues
 
@@ -4497,7 +4548,7 @@ def word_list(kind: str) -> list[str]:
 
 
 def starts_with_words(kind: str, text: str, then: str = r"(?![\w-])") -> bool:
-    lowered = " ".join(text[:200].lower().split())
+    lowered = one_line(text[:200].lower())
     return any(lowered.startswith(phrase) and re.match(then, lowered[len(phrase) :]) for phrase in word_list(kind))
 
 
@@ -4510,6 +4561,7 @@ def unprefixed(line: str) -> str:
 
 
 def core(line: str) -> str:
+    """Return a line without its ❯, list marker, empty checkbox and id."""
     return re.sub(rf"^(?:{LIST_MARKER})?(?:\[ \]\s*)?(?:\[#[^\]\s]{{1,200}}\]\s*)?", "", unprefixed(line))
 
 
@@ -4527,6 +4579,13 @@ def is_slash_command(line: str) -> bool:
 
 def is_response_heading(line: str) -> bool:
     return bool(re.match(r"(?i)## assistant(?: \(head\))?$|#{2,6} re:", line.strip()))
+
+
+def adds_answer(before: str, after: str) -> bool:
+    def answers(text: str) -> int:
+        return sum(is_response_heading(line) for line in unfenced(text) if line[:1] == "#")
+
+    return answers(after) > answers(before)
 
 
 def is_user_heading(line: str) -> bool:
@@ -4654,7 +4713,7 @@ class DiffLine:
 
     @property
     def structure(self) -> str:
-        """ "marker", "user" or "response" for a line that divides a document, else ""."""
+        """How it divides a document: as a "marker", a "user" or "response" heading, or not at all."""
         if self.fenced or self.trimmed[:1] not in ("<", "#"):
             return ""
         kinds = {"marker": marker_in, "user": is_user_heading, "response": is_response_heading}
@@ -4665,7 +4724,8 @@ class DiffLine:
 def read_diff(diff: str) -> list[DiffLine]:
     """Read a diff in one pass. After the header only a line's first character counts, and hunks' counts never do."""
     source = lines_of(plain(diff))
-    first = next((at for at, line in enumerate(source) if line.startswith("@@")), 2 * is_file_header(source, 0))
+    header_lines = 2 if is_file_header(source, 0) else 0
+    first = next((at for at, line in enumerate(source) if line.startswith("@@")), header_lines)
     hunks: list[list[DiffLine]] = [[]]
     fences, number = Fences(), 1
     for at, text in enumerate(source[first:], first):
@@ -4678,8 +4738,9 @@ def read_diff(diff: str) -> list[DiffLine]:
             hunks[-1].append(line := DiffLine(tag, text, at, len(hunks), number))
             if tag != "-":
                 line.fenced, number = fences.holds(text), number + 1
-    for hunk in hunks if "<!--" in diff else ():
-        mark_comments([line for line in hunk if line.tag != "-"])
+    if "<!--" in diff:
+        for hunk in hunks:
+            mark_comments([line for line in hunk if line.tag != "-"])
     lines = [line for hunk in hunks for line in hunk]
     mark_bookkeeping([line for line in lines if line.trimmed[:1] in ("<", "#") and not line.fenced])
     return lines
@@ -4701,7 +4762,7 @@ def mark_bookkeeping(lines: Sequence[DiffLine]) -> None:
         line.bookkeeping = marker_in(line.trimmed).startswith("agent:boundary:")
         if line.tag == "-" and re.match(r"#{1,6}\s", line.trimmed):
             removed.setdefault(line.trimmed, []).append(line)
-    for line in lines if removed else ():
+    for line in lines:
         other = line.trimmed[:-7] if line.trimmed.endswith(" (HEAD)") else line.trimmed + " (HEAD)"
         if line.tag == "+" and removed.get(other):
             line.bookkeeping = removed[other].pop().bookkeeping = True
@@ -4831,11 +4892,13 @@ class Block(Record):
 
 
 def cut_run(run: Sequence[DiffLine]) -> list[list[DiffLine]]:
+    """Cut consecutive added lines into markers, answers, and paragraphs of the person's text."""
     groups: list[list[DiffLine]] = []
     inside_of = ""  # "answer", "text", or "" between blocks.
     for line in run:
         if line.bookkeeping or line.structure:
-            groups += [[line]] * (line.structure != "user")
+            if line.structure != "user":
+                groups.append([line])
             inside_of = "answer" if line.structure == "response" and not line.bookkeeping else ""
             continue
         if line.fenced or not line.trimmed:
@@ -4853,14 +4916,21 @@ def cut_run(run: Sequence[DiffLine]) -> list[list[DiffLine]]:
     return groups
 
 
-def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
-    """Cut a diff's added lines into typed blocks. Where text was typed counts for more than how it is worded."""
+def followers_of(lines: Sequence[DiffLine]) -> dict[int, DiffLine | None]:
+    """For each line, return the next in its hunk that was there before or that divides the document."""
     followers: dict[int, DiffLine | None] = {}
     follower = None
     for line in reversed(lines):
         follower = followers[line.source] = follower if follower and follower.hunk == line.hunk else None
-        if line.trimmed and (line.tag == " " or (line.tag == "+" and line.structure)):
-            follower = follower if line.bookkeeping and line.structure == "marker" else line
+        is_boundary_marker = line.bookkeeping and line.structure == "marker"
+        if line.trimmed and (line.tag == " " or (line.tag == "+" and line.structure)) and not is_boundary_marker:
+            follower = line
+    return followers
+
+
+def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
+    """Cut a diff's added lines into typed blocks. Where text was typed counts for more than how it is worded."""
+    followers = followers_of(lines)
     for group in (group for run in runs_of(lines) for group in cut_run(run)):
         first, after = group[0], followers[group[-1].source]
         if first.bookkeeping:
@@ -5008,7 +5078,8 @@ def detect_prompt_preset_requests(diff: str) -> list[str]:
     for line in live_lines(diff):
         if "preset" in line.lower() and (asked := re.match(r"(?is)presets?\s(.+)", core(line))):
             names = [name.strip().rstrip(".:;") for name in re.split(r"(?i),|(?<!\S)and(?!\S)", asked[1])]
-            found += [] if any(len(name.split()) > 1 for name in names) else filter(None, names)
+            if all(len(name.split()) <= 1 for name in names):  # Otherwise it is a sentence.
+                found += filter(None, names)
     return list(dict.fromkeys(found))
 
 
@@ -5048,19 +5119,18 @@ def detect_orchestration_request(diff: str) -> OrchestrationRequest | None:
         texts = [line.trimmed for line in run if line.live and line.trimmed and line.source not in in_answer]
         items = list(filter(line_looks_like_markdown_list_item, texts))
         trigger = " ".join([text for text in texts if not line_looks_like_markdown_list_item(text)] or items)
-        searched = re.sub(r"\bin order to\b", "", " ".join(trigger.lower().split()))
-        for mode in reversed(OrchestrationRequestMode) if len(items) > 1 else ():
-            if any(re.search(rf"\b{cue}" + r"\b" * cue[-1].isalpha(), searched) for cue in word_list(mode.value)):
+        searched = re.sub(r"\bin order to\b", "", one_line(trigger.lower()))
+        for mode in reversed(OrchestrationRequestMode):
+            cues = (rf"\b{cue}\b" if cue[-1].isalpha() else rf"\b{cue}" for cue in word_list(mode.value))
+            if len(items) > 1 and any(re.search(cue, searched) for cue in cues):
                 return OrchestrationRequest(mode, trigger, len(items))
     return None
 
 
 # == Documents: the report =============================================================================================
 
-ANSWER_PLACES = {
-    True: "Answer in {name}: under a `### Re: topic` heading, at the end of its exchange component.",
-    False: "Answer in {name}: append `## Assistant`, your answer, and a new empty `## User`.",
-}
+TEMPLATE_ANSWER = "under a `### Re: topic` heading, at the end of its exchange component"
+INLINE_ANSWER = "append `## Assistant`, your answer, and a new empty `## User`"
 
 
 class Report(Record):
@@ -5073,6 +5143,7 @@ class Report(Record):
     opens_queue: bool = False  # The change switches the queue on.
 
     def detected(self) -> Json:
+        """Return the requests that the added lines make."""
         diff = synthetic_added_lines_diff("\n".join(live_lines(self.whole)), "")  # Spares a long document's context.
         commands, orchestration = parse_slash_commands_classified(diff), detect_orchestration_request(self.whole)
         return {
@@ -5094,10 +5165,11 @@ class Report(Record):
             "slash commands that only the user can type": found["builtin_commands"],
             "directives": found["directives"],
             "presets": found["presets"],
-            "a request to run the queue": (waiting or ["it is empty"]) * found["queue"],
+            "a request to run the queue": (waiting or ["it is empty"]) if found["queue"] else [],
         }
         parts = [f"{label}: {shorten(' | '.join(items), 240)}" for label, items in listed.items() if items]
-        parts += ["a request to compact the exchange"] * found["compaction"]
+        if found["compaction"]:
+            parts.append("a request to compact the exchange")
         if found["orchestration"]:
             parts.append("a request to orchestrate {task_count} tasks, {mode}".format_map(found["orchestration"]))
         return f"Also detected: {'; '.join(parts)}." if parts else ""
@@ -5106,7 +5178,7 @@ class Report(Record):
         """Return the report's opening, its body, which may be cut, and its close."""
         opening = f"agentdoc: the user changed {name} ({self.kind.diff_type.value}; {self.kind.diff_type_reason})."
         body = [format_prompt_bearing_changes(self.whole), enclosed("diff", "", self.brief.removesuffix("\n"))]
-        close = [self.also(), ANSWER_PLACES[is_template(self.document)].format(name=name)]
+        close = [self.also(), f"Answer in {name}: {TEMPLATE_ANSWER if is_template(self.document) else INLINE_ANSWER}."]
         return opening, "\n".join(filter(None, body)), "\n".join(filter(None, close))
 
 
@@ -5318,7 +5390,7 @@ def card_header(card: Card, layout: Layout) -> Line:
         (entry.id, "dim"),
     ]
     line = [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
-    excess, at = line_width(line) - layout.width, 1 + layout.tags
+    excess, at = line_width(line) - layout.width, 2 if layout.tags else 1
     if layout.width and excess > 0 and len(name := line[at][0]) > 18:  # The start of a long path matters least.
         line[at] = " …" + name[-max(len(name) - excess - 2, 16) :], "title"
     return line
@@ -5328,7 +5400,8 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
     """Lay out a card: one line of header, its command and notes, then the diff, cut at MAX_CARD_LINES."""
     lines = fit_line(card_header(card, layout), layout.width, wrap=False)
     command = field(card.entry.detail, "command", "")
-    for text, style in [(f"$ {command}", "dim")] * bool(command) + [(note, "note") for note in card.notes]:
+    remarks = [(f"$ {command}", "dim")] if command else []
+    for text, style in remarks + [(note, "note") for note in card.notes]:
         rows = fit_line([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
         lines += [[("  ", ""), *row] for row in rows]
     rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
@@ -5353,7 +5426,7 @@ def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], li
     def styled(row: Row) -> Line:
         text = row.text.removesuffix("\n")
         text = text if with_cr else text.removesuffix("\r")
-        more = f"… {len(text) - MAX_LINE_CHARS:,} more characters" * (len(text) > MAX_LINE_CHARS)
+        more = f"… {len(text) - MAX_LINE_CHARS:,} more characters" if len(text) > MAX_LINE_CHARS else ""
         return [(visible(text[:MAX_LINE_CHARS]) + more, row.tag.strip())]
 
     left, right = [styled(row) for row in old], [styled(row) for row in new]
@@ -5364,6 +5437,7 @@ def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], li
 
 
 def changed_words(old: str, new: str) -> tuple[Line, Line]:
+    """Style the two versions of a line, with the words that differ marked."""
     a, b = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
     left: Line = []
     right: Line = []
@@ -5396,8 +5470,8 @@ def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]
     for old, new in row_groups(rows):
         left, right = styled_sides(old, new)
         for row, text in [*zip(old, left), *(pair for pair in zip(new, right) if pair[0].tag == "+")]:
-            numbers = [str(n + 1) * (row.tag != other) for n, other in ((row.old, "+"), (row.new, "-"))]
-            gutter = "".join(number.rjust(digits) + " " for number in numbers) if layout.numbers else ""
+            old_number, new_number = "" if row.tag == "+" else row.old + 1, "" if row.tag == "-" else row.new + 1
+            gutter = f"{old_number:>{digits}} {new_number:>{digits}} " if layout.numbers else ""
             lines += row_lines(row, text, gutter, layout, layout.width)
     return lines
 
@@ -6216,7 +6290,7 @@ def find_base(repo: Repo, wanted: str) -> Base:
     """Find what a change is measured from. A name that was asked for and is missing raises `Problem`."""
     target = next(filter(None, map(os.environ.get, CI_TARGETS.split())), "").removeprefix("refs/heads/")
     names = [wanted] if wanted else [f"origin/{target}", target] if target else list(USUAL_BASES)
-    asked = "".join(f"{' '.join(name.split())}^{{commit}}\n" for name in ["HEAD", "MERGE_HEAD", *names])
+    asked = "".join(f"{one_line(name)}^{{commit}}\n" for name in ["HEAD", "MERGE_HEAD", *names])
     answers = repo.git("cat-file", "--batch-check=%(objectname)", stdin=encode(asked)).output().splitlines()
     head, merging, *tips = (answer.decode() if b" " not in answer else "" for answer in answers)
     name, tip = next(((name, tip) for name, tip in zip(names, tips) if tip), ("", ""))
@@ -6539,13 +6613,6 @@ class Document:
             self.mark_seen(text)
             return text, text
         return seen, text
-
-
-def adds_answer(before: str, after: str) -> bool:
-    old, new = (
-        sum(is_response_heading(line) for line in unfenced(text) if line[:1] == "#") for text in (before, after)
-    )
-    return new > old
 
 
 class Followed(State):
@@ -7307,6 +7374,20 @@ BAND_NOTES = (
     "A compaction is near. Preserve the decisions made, the errors still open, and the diffs in progress.",
     "Write your plan to {plan} now, with the decisions made, the open errors and the diffs in progress; then go on.",
 )
+
+
+def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
+    """Return the context in use by the end of a transcript, or None if this much of it does not say."""
+    for line in reversed(tail.split(b"\n")):
+        record = (parse_object(line) or {}) if b'"usage"' in line or b"compact_boundary" in line else {}
+        if record.get("subtype") == "compact_boundary":
+            return field(object_at(record, "compactMetadata"), "postTokens", 0)
+        if record.get("type") == "assistant" and (is_subagent or not record.get("isSidechain")):
+            usage = object_at(object_at(record, "message"), "usage")
+            kinds = ("input", "cache_creation_input", "cache_read_input", "output")
+            if tokens := sum(field(usage, kind + "_tokens", 0) for kind in kinds):  # The client's own notes have none.
+                return tokens
+    return None
 
 
 def context_fill(event: Event, state: Json) -> float:
@@ -8083,7 +8164,7 @@ def budget_json(tally: Tally, rationale: str, verdict: str) -> Json:
 def budget_lines(tally: Tally, rationale: str, verdict: str) -> Iterator[Line]:
     tier, size = tally.tier, tally.size
     yield [(tier.upper(), TIER_STYLES[tier]), (f"  {size} from {visible(str(tally.base))}", "title")]
-    limit = tally.limits.green if tier == "green" else tally.limits.yellow
+    limit = tally.limits.ceiling(size)
     gap = Size(*(max(b - a if tier != "red" else a - b, 0) for a, b in zip(size, limit)))
     following = "yellow" if tier == "green" else "red"
     headroom = f"{gap} over the most allowed, {limit}" if tier == "red" else f"room for {gap} more before {following}"
@@ -8125,7 +8206,7 @@ def command_budget(options: Namespace) -> int:
 
 def report_budget(budget: Budget, tally: Tally, options: Namespace) -> int:
     described = rationale_in(pull_request_text(options.pr_body)) if options.ci or options.pr_body else ""
-    rationale = " ".join(options.rationale.split()) or tally.brief.rationale or described
+    rationale = one_line(options.rationale) or tally.brief.rationale or described
     verdict = "approved" if tally.brief.approved else field(budget.state, "verdict", "").replace("approved", "")
     unexplained = options.ci and tally.tier == "yellow" and not (rationale or tally.brief.approved)
     is_gate = options.staged or options.ci
@@ -8182,7 +8263,7 @@ def write_brief(budget: Budget, block: Sequence[str]) -> None:
 
 
 def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
-    action, why, reason = options.action, " ".join(options.why.split()), ""
+    action, why, reason = options.action, one_line(options.why), ""
     if action not in ("review", *VERDICTS):
         raise Refusal(f"unknown action {action}{suggestion(action, ['review', *VERDICTS])}", "see --help", "usage")
     asked = (options.files, options.loc)
@@ -8744,7 +8825,7 @@ class Gauge:
             settings = load_settings(find_project(working_folder()))
             if settings.is_on("budget"):
                 tally = budget_here(working_folder(), settings).measure()
-                (files, loc), most = tally.size, tally.limits.green if tally.tier == "green" else tally.limits.yellow
+                (files, loc), most = tally.size, tally.limits.ceiling(tally.size)
                 self.line = [(f" {tally.tier} {files}/{most.files} files {loc}/{most.loc} lines ", tally.tier)]
         except (Problem, OSError):
             self.line = [(" budget unknown ", "bar")]
