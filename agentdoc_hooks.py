@@ -8,27 +8,48 @@
 Stable between releases: the names in `__all__`, the commands with their flags and JSON fields, the
 settings, and everything stored on disk. The rest is internal.
 
-A section uses only those above it; `grep '^# == '` prints them with their line numbers.
+Where to start reading: `handle_event` takes one hook payload through the `HANDLERS` table, and `COMMANDS`
+leads to everything that a person can run. `apply_diff`, `wrote` and `make_report` head the three pure engines.
 
-    Basics        Errors and limits | Text | JSON values | Paths | Files: reading | Files: writing | Locks |
-                  Programs and git | YAML | Settings
-    Pure logic    Line diff | Unified diffs | Globs | Secrets | Tool calls | Patches: comparing lines |
-                  Patches: hunks | Patches: reading unified diffs | Patches: reading other dialects |
-                  Patches: searching | Patches: judging a place | Patches: placing a whole match |
-                  Patches: placing a near match | Patches: the cascade | Patches: splicing | Patches: applying |
-                  Patches: instructions for a model | Patches: repairing an Edit | Shell: words |
-                  Shell: commands | Shell: scripts and patches | Shell: programs | Budget rules |
-                  Documents: markdown | Documents: line tests | Documents: diffs |
-                  Documents: prompts and edits | Documents: requests | Documents: the report | Cards |
-                  Card layout
-    Stored state  Snapshot store | Spool: writing | Spool: reading | Sessions | Work-tree scans |
-                  Measuring a change | The budget of a change | Document store | Events
-    The parts     Record: Bash | Record: file tools | Record: turns and sessions | Notice |
-                  Patch: failed Edits | Budget | Context fill | Documents
-    Edges         Dispatch | Terminal | Commands: history | Commands: undo | Commands: budget |
-                  Commands: apply | Commands: documents | Viewer: layout and keys | Viewer: the terminal |
-                  Installer: what is registered | Installer: the bridge | Installer: the git hook |
-                  Installer: commands | Doctor | Command line
+A few words recur. The *spool* is the log of changes, and a *snapshot* a stored copy of one side of a change.
+A *card* is a change as it is shown. A *feed* is the part of the spool that belongs to one repository or
+folder. The *bridge* is the plugin that forwards the two moments which no settings hook sees. A line's *key*
+is its text without white space or look-alike characters, and a *solid* line is one that is not blank.
+
+A section uses only those above it; `grep -n '^# == '` prints them with their line numbers.
+
+    Basics
+        Errors and limits, Text, JSON values, Paths
+        Files: reading, writing
+        Locks, Programs and git, YAML, Settings
+    Pure logic, with no I/O
+        Line diff, Unified diffs, Globs, Secrets, Tool calls
+        Patches: comparing lines, hunks, reading unified diffs, reading other dialects, searching,
+            judging a place, placing a whole match, placing a near match, the cascade, splicing, applying,
+            instructions for a model, repairing an Edit
+        Shell: words, commands, scripts and patches, programs
+        Budget rules
+        Documents: markdown, line tests, diffs, prompts and edits, requests, the report
+        Cards, Card layout
+    Stored state
+        Error log, Snapshot store
+        Spool: writing, reading
+        History, State files, Sessions, Asking git, Work-tree scans, Measuring a change, The budget of a change,
+            The escalation, Document store, Events
+    The parts: handlers, which take an `Event` and return a `Reply`, and never call each other
+        Record: Bash, file tools, turns and sessions
+        Notice
+        Patch: failed Edits
+        Budget: walls, tiers, context fill
+        Documents: which to follow, a turn
+        Housekeeping
+    Edges
+        Dispatch, Terminal
+        Commands: log, stats and purge, undo, budget reports, budget verdicts, budget, patching files, apply,
+            documents
+        Viewer: layout and keys, the terminal
+        Installer: the launcher, hook entries, the bridge, the git hook, the self-check, commands
+        Doctor, Command table, Command line
 """
 
 from __future__ import annotations
@@ -41,7 +62,7 @@ import re
 import sys
 import time
 from enum import Enum  # These two are loaded already, by `re`.
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 __version__ = "0.1.0"
 __all__ = [
@@ -101,10 +122,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from collections.abc import Callable, Iterable, Iterator, Sequence
-    from typing import Any, BinaryIO, NoReturn, TypeVar
+    from typing import Any, BinaryIO, NoReturn, TypedDict, TypeVar
     from typing import NamedTuple as Record
 
     Json = dict[str, Any]
+    Place = tuple[BinaryIO, int]  # A line of an open file, by its offset.
     T = TypeVar("T")
     StateType = TypeVar("StateType", bound="State")
 else:
@@ -148,7 +170,7 @@ else:
 # == Errors and limits =================================================================================================
 
 FORMAT = 1  # The version in every record and state file that we write.
-MB = 2**20
+MB, DAY = 2**20, 86400
 MAX_PAYLOAD_BYTES = 64 * MB
 MAX_SNAPSHOT_BYTES = 5 * MB  # The agent waits while we copy, so keep it small.
 MAX_SETTINGS_BYTES = MB
@@ -399,6 +421,11 @@ def inside(path: str, folder: str) -> bool:
     return bool(folder) and (path == folder or path.startswith(folder.rstrip(os.sep) + os.sep))
 
 
+def leads_out(path: str, folder: str) -> bool:
+    """Say whether a path seems to lie in a folder, but a symlink takes it elsewhere."""
+    return inside(path, folder) and not inside(resolve(path), folder)
+
+
 def relative(path: str, folder: str) -> str:
     """Return `path` as seen from `folder`, with forward slashes, or unchanged if it lies outside."""
     if not inside(path, folder):
@@ -433,6 +460,11 @@ def claude_folder() -> str:
 def own_command(path: str = "") -> str:
     """Return what to type to run this program."""
     return "python3 " + shell_quote(path or os.path.abspath(__file__))
+
+
+def real_interpreter() -> str:
+    """Return this Python itself: not a version manager's shim, which is slow, nor a virtual environment's link."""
+    return os.path.realpath(sys.executable)
 
 
 def safe_name(identifier: str) -> str:
@@ -750,6 +782,21 @@ def is_running(pid: int) -> bool:
         return isinstance(error, PermissionError)
     killed_but_not_reaped = read_file(f"/proc/{pid}/stat", 4096).data.rpartition(b") ")[2].startswith(b"Z")
     return not killed_but_not_reaped
+
+
+def append_line(path: str, line: bytes, limit: int, lock: str) -> None:
+    """Append a line in one write, first moving a file that is over `limit` to `<path>.1`."""
+    with Lock(lock) as locked:
+        status = status_of(path)
+        if locked and status and status.st_size > limit:  # Two unlocked rotations could overwrite history.
+            os.replace(path, path + ".1")
+        make_private(os.path.dirname(path))
+        with open(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | RAW, 0o600), "r+b", buffering=0) as file:
+            if file.seek(0, os.SEEK_END):
+                file.seek(-1, os.SEEK_END)
+                line = line if file.read(1) == b"\n" else b"\n" + line  # Close off what a killed writer left.
+            if file.write(line) != len(line):
+                raise OSError(0, "the disk is full", path)
 
 
 # == Programs and git ==================================================================================================
@@ -1097,7 +1144,8 @@ YOURS_ONLY = " is ignored outside your own agentdoc.json"
 class Settings:
     """The user's settings overlaid with the project's, by dotted name."""
 
-    def __init__(self) -> None:
+    def __init__(self, project: str = "") -> None:
+        self.project = project
         self.values: Json = {}
         self.aliases: Json = {}  # Paths that a session has found to be other names for a secret file.
         self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
@@ -1235,7 +1283,7 @@ def read_settings_file(path: str) -> Content:
 
 def load_settings(project: str, read: Callable[[str], Content] = read_settings_file) -> Settings:
     """Read the user's settings, then the project's, which `read` may take from a commit instead of the disk."""
-    settings, own = Settings(), user_settings_path()
+    settings, own = Settings(project), user_settings_path()
     if own:
         settings.add_file(own, read_settings_file, trusted=True)
     for path in (os.path.join(project, name) for name in PROJECT_SETTINGS if project):
@@ -1252,6 +1300,10 @@ def find_project(start: str) -> str:
             return folder
         folder = os.path.dirname(folder)
     return repo.root if repo else start
+
+
+def settings_for(folder: str) -> Settings:
+    return load_settings(find_project(folder))
 
 
 # == Line diff =========================================================================================================
@@ -5222,7 +5274,7 @@ class Entry(Record):
     path: str
     root: str  # The work tree that it was made from.
     detail: Json  # What our records add to diffier's; see docs/storage.md.
-    place: tuple[BinaryIO, int] | None = None  # Where the whole record is.
+    place: Place | None = None  # Where the whole record is.
     since: Any = None  # For the net of several changes, the first of them.
 
     @property
@@ -5232,6 +5284,21 @@ class Entry(Record):
     @property
     def doubt(self) -> str:
         return field(self.detail, "uncertain", "")
+
+    @property
+    def is_summary(self) -> bool:
+        """Whether it tells of many files, or of files unseen, and has no text of its own."""
+        return "summary" in self.detail
+
+
+def joined(group: Sequence[Entry]) -> Entry:
+    """Make one entry of a file's changes, given oldest first."""
+    first, last = group[0], group[-1]
+    detail = {key: value for key, value in last.detail.items() if key.startswith("after")}
+    detail["uncertain"] = next((entry.doubt for entry in group if entry.doubt), "")
+    if any(OUTSIDE_CHANGE in str(entry.detail.get("notes")) for entry in group[1:]):
+        detail["notes"] = [OUTSIDE_CHANGE]
+    return last._replace(tool=counted(len(group), "change"), agent="", detail=detail, place=None, since=first)
 
 
 class Card(Record):
@@ -5275,6 +5342,17 @@ def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str
     elif not hunks:
         notes = [*notes, "unchanged" if kind == "modified" else "empty file"]
     return Card(entry, kind, hunks, notes)
+
+
+def card_from_edits(
+    entry: Entry, edits: Iterable[tuple[str, str, bool]], notes: Sequence[str], too_large: bool
+) -> Card:
+    """Show an Edit's own strings, for a change whose file is not stored."""
+    sides = [[[line + "\n" for line in lines_of(text)] for text in (old, new)] for old, new, _ in edits]
+    hunks = [hunk for old, new in sides for hunk in diff_hunks(old, new)]
+    reason = "the file is too large to store" if too_large else "no snapshot is kept"
+    notes = [*notes, f"{reason}: showing the edit's own strings, not file lines"]
+    return Card(entry, "too-large" if too_large else "modified", hunks, notes)
 
 
 def card_json(card: Card) -> Json:
@@ -5494,6 +5572,22 @@ def painted(line: Line, colour: bool) -> str:
     return "".join(f"\x1b[{ANSI_STYLES[s]}m{text}\x1b[0m" if colour and s and text else text for text, s in line)
 
 
+# == Error log =========================================================================================================
+
+
+def log_fault(where: str, error: BaseException) -> None:
+    """Add a line to the error log that `doctor` shows. It never raises."""
+    trace = error.__traceback__
+    while trace and trace.tb_next and trace.tb_next.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    origin = "" if isinstance(error, Problem) or not trace else f" ({type(error).__name__}, line {trace.tb_lineno})"
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {where}: {visible(shorten(str(error), 300))}{origin}\n"
+    try:
+        append_line(state_path("errors.log"), encode(line), 64 * 1024, state_path("errors.lock"))
+    except (OSError, Problem):
+        return
+
+
 # == Snapshot store ====================================================================================================
 
 MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in for a copy.
@@ -5517,12 +5611,13 @@ def save_snapshot(path: str, content: Content) -> Content:
         if attempt(write_private, path, content.data):
             return content
         content = UNREADABLE
-    if content == ABSENT or not path.endswith(".after"):
+    if content == ABSENT or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
         attempt(write_private, f"{path}.{content.kind}", b"")
     return content
 
 
 def load_snapshot(path: str) -> Content | None:
+    """Return what was stored, or None if that was nothing or it has been pruned."""
     content = read_file(path)
     if content.kind == "file":
         return Content("file", content.data)
@@ -5534,13 +5629,19 @@ def drop_snapshot(path: str) -> None:
         attempt(os.unlink, path + suffix)
 
 
+def prune_state(oldest: float) -> None:
+    """Delete the state files that have outlived their use, and the temporary ones that killed processes left."""
+    rules = (("", ".tmp", 3600), ("sessions", "", oldest), ("keys", "", oldest), ("branches", "", 30 * DAY))
+    for folder, ending, limit in rules:
+        for name in list_folder(state_path(folder)):
+            if name.endswith(ending) and age(state_path(folder, name)) > limit:
+                remove_tree(state_path(folder, name))
+
+
 def prune_store(settings: Settings) -> None:
     """Delete the sessions that are too old, then the oldest snapshots until the rest fit the size cap."""
-    oldest, ledger = settings["record.keep_days"] * 86400, state_path("usage.json")
-    for folder, limit in (("", 3600), ("sessions", oldest), ("keys", oldest), ("branches", 30 * 86400)):
-        for name in list_folder(state_path(folder)):
-            if (folder or name.endswith(".tmp")) and age(state_path(folder, name)) > limit:
-                remove_tree(state_path(folder, name))
+    oldest, ledger = settings["record.keep_days"] * DAY, state_path("usage.json")
+    prune_state(oldest)
     known, usage = object_at(read_state(ledger), "folders"), {}
     for name in list_folder(cache_path()):
         status = status_of(cache_path(name))
@@ -5574,38 +5675,29 @@ def spool_path() -> str:
     return state_path("events.jsonl")
 
 
-def append_line(path: str, line: bytes, limit: int, lock: str) -> None:
-    """Append a line in one write, first moving a file that is over `limit` to `<path>.1`."""
-    with Lock(lock) as locked:
-        status = status_of(path)
-        if locked and status and status.st_size > limit:  # Two unlocked rotations could overwrite history.
-            os.replace(path, path + ".1")
-        make_private(os.path.dirname(path))
-        with open(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | RAW, 0o600), "r+b", buffering=0) as file:
-            if file.seek(0, os.SEEK_END):
-                file.seek(-1, os.SEEK_END)
-                line = line if file.read(1) == b"\n" else b"\n" + line  # Close off what a killed writer left.
-            if file.write(line) != len(line):
-                raise OSError(0, "the disk is full", path)
+def slimmed(payload: Json, bulky: Sequence[str]) -> Json:
+    """Return a payload without its text fields, and without the bulky ones of the tool's input and response."""
+    parts, texts = ("tool_input", "tool_response"), TEXT_FIELDS.split()
+    form = {key: value for key, value in payload.items() if key not in texts and key not in parts}
+    for name in parts:
+        if part := object_at(payload, name):
+            form[name] = {key: value for key, value in part.items() if key not in bulky}
+    return form
 
 
 def record_line(payload: Json, detail: Json, keep_text: bool) -> bytes:
     """Return the fullest form of a payload that is valid JSON and fits in a record."""
     head = {key: payload[key][:4096] for key in TEXT_FIELDS.split() if isinstance(payload.get(key), str)}
     stamp = {"ts": int(time.time() * 1000), "agentdoc": {"format": FORMAT, **detail}}
-    arguments, response = object_at(payload, "tool_input"), object_at(payload, "tool_response")
+    arguments = object_at(payload, "tool_input")
     names = {key: arguments[key][:4096] for key in ("file_path", "notebook_path") if field(arguments, key, "")}
-    forms: list[Json] = [{"tool_input": names} if names else {}]
+    forms: list[Json] = []
+    if keep_text and detail.get("before") != "file":  # A snapshot makes `originalFile` redundant.
+        forms.append(slimmed(payload, BULKY_FIELDS.split()))
     if keep_text:
-        checked = {*TEXT_FIELDS.split(), "tool_input", "tool_response"}
-        rest = {key: value for key, value in payload.items() if key not in checked}
-        for bulky in ([*BULKY_FIELDS.split(), "originalFile"], BULKY_FIELDS.split()):
-            parts = {"tool_input": arguments, "tool_response": response}
-            slim = {key: {k: v for k, v in part.items() if k not in bulky} for key, part in parts.items() if part}
-            forms.append({**rest, **slim})
-    if detail.get("before") == "file":
-        del forms[2:]  # The snapshot makes `originalFile` redundant.
-    for form in reversed(forms):
+        forms.append(slimmed(payload, [*BULKY_FIELDS.split(), "originalFile"]))
+    forms.append({"tool_input": names} if names else {})
+    for form in forms:
         try:
             line = json.dumps({**head, **form, **stamp}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         except (ValueError, RecursionError):
@@ -5625,17 +5717,14 @@ def append_record(payload: Json, detail: Json, keep_text: bool = True) -> None:
     append_records([record_line(payload, detail, keep_text)])
 
 
-def log_fault(where: str, error: BaseException) -> None:
-    """Add a line to the error log that `doctor` shows. It never raises."""
-    trace = error.__traceback__
-    while trace and trace.tb_next and trace.tb_next.tb_frame.f_globals is globals():
-        trace = trace.tb_next
-    origin = "" if isinstance(error, Problem) or not trace else f" ({type(error).__name__}, line {trace.tb_lineno})"
-    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {where}: {visible(shorten(str(error), 300))}{origin}\n"
-    try:
-        append_line(state_path("errors.log"), encode(line), 64 * 1024, state_path("errors.lock"))
-    except (OSError, Problem):
-        return
+def packed_path(path: str) -> Json:
+    """Spell a path for a record, which may hold only valid UTF-8."""
+    return {"path": path} if as_text(encode(path)) is not None else {"path_hex": encode(path).hex()}
+
+
+def unpacked_path(detail: Json) -> str:
+    spelled = field(detail, "path_hex", "")
+    return decode(bytes.fromhex(spelled)) if re.fullmatch("(?:[0-9a-f]{2})+", spelled) else field(detail, "path", "")
 
 
 # == Spool: reading ====================================================================================================
@@ -5669,22 +5758,17 @@ def feed_of(folder: str) -> str:
 
 
 def is_boundary(record: Json) -> bool:
+    """Say whether a record starts a session, as a resume does and a compaction does not."""
     return record.get("hook_event_name") == "SessionStart" and record.get("source") != "compact"
 
 
-class History:
-    """The spool and snapshots as seen from one folder. It holds the spool open, so a rotation loses nothing."""
+class Spool:
+    """The records of some feeds. It holds the spool's files open, so a rotation loses nothing."""
 
-    def __init__(self, folder: str, spool: str = "", snapshots: str = "") -> None:
-        self.path, self.snapshots = spool or spool_path(), snapshots or cache_path()
-        repo = find_repo(folder)
-        self.root = repo.root if repo else folder
-        project = find_project(folder)
-        self.feeds = {feed_of(folder), feed_of(project)}
-        self.settings = load_settings(project)
+    def __init__(self, path: str, feeds: set[str]) -> None:
+        self.path, self.feeds = path, feeds
         self.folders: dict[str, tuple[str, str]] = {}
-        self.listed: set[str] = set()
-        self.files: list[tuple[BinaryIO, int]] = []  # Newest first, each with how far it has been read.
+        self.files: list[Place] = []  # Newest first, each with how far it has been read.
         for file in self.unopened():
             last = next(blocks_backward(file, os.fstat(file.fileno()).st_size), (0, b""))
             self.files.append((file, last[0] + len(last[1])))
@@ -5697,7 +5781,8 @@ class History:
                 file = open_regular(path)
             except OSError:
                 continue
-            if any(os.path.sameopenfile(file.fileno(), f.fileno()) for f in [*found, *dict(self.files)]):
+            known = [*found, *(other for other, _ in self.files)]
+            if any(os.path.sameopenfile(file.fileno(), other.fileno()) for other in known):
                 file.close()
             else:
                 found.append(file)
@@ -5716,12 +5801,12 @@ class History:
             return True
         return os.path.isabs(cwd) and self.locate(cwd)[0] in self.feeds
 
-    def backward(self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False) -> Iterator[tuple[Json, Any]]:
+    def backward(self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False) -> Iterator[tuple[Json, Place]]:
         """Yield this feed's records, newest first, with their places. Only lines that hold a needle are parsed.
 
         The caller may change `needles` as it goes.
         """
-        foreign: set[bytes] = set()
+        foreign: set[bytes] = set()  # How the lines of other feeds begin, which spares parsing the rest of them.
         origin_of = re.compile(rb'"session_id":.{0,500}?"cwd": ?"[^"\\]*"').search
         for file, end in list(self.files):
             for offset, block in blocks_backward(file, end):
@@ -5739,7 +5824,7 @@ class History:
                     elif record and origin and field(record, "cwd", ""):
                         foreign.add(origin[0])
 
-    def current(self) -> Iterator[tuple[Json, Any]]:
+    def current(self) -> Iterator[tuple[Json, Place]]:
         """Like `backward`, but only the session that started last and those active since, each from its own start."""
         from itertools import islice
 
@@ -5760,27 +5845,62 @@ class History:
             elif session in sessions:
                 yield record, place
 
-    def entries(self, everything: bool = False) -> Iterator[Entry]:
-        """Yield the recorded changes, newest first."""
-        for record, place in self.backward([b'"PostToolUse"', b'"FileChange"']) if everything else self.current():
-            yield from self.entry(record, place)
-
-    def news(self) -> Iterator[Entry]:
-        """Yield the changes recorded since the last look, oldest first."""
+    def news(self) -> Iterator[tuple[Json, Place]]:
+        """Yield the records written since the last look, oldest first."""
         # Open before draining: whatever the old file is still to get was written before the new one appeared.
         fresh = self.unopened()
         self.files[:0] = [(file, 0) for file in fresh]
         for number in reversed(range(min(len(fresh) + 1, len(self.files)))):
             file, offset = self.files[number]
-            offset = offset if offset <= file.seek(0, os.SEEK_END) else 0  # It has been emptied.
+            if offset > file.seek(0, os.SEEK_END):  # It has been emptied.
+                offset = 0
             while file.seek(offset) >= 0 and (line := file.readline()).endswith(b"\n"):
                 record = parse_object(line)
                 if record and self.belongs(record):
-                    yield from self.entry(record, (file, offset))
+                    yield record, (file, offset)
                 offset += len(line)
             self.files[number] = file, offset
 
-    def entry(self, record: Json, place: tuple[BinaryIO, int]) -> Iterator[Entry]:
+
+def record_at(place: Place) -> Json:
+    file, offset = place
+    file.seek(offset)
+    return parse_object(file.readline()) or {}
+
+
+def path_at_start(call: str, place: Place) -> str:
+    """Look a short way back for the file that a call's PreToolUse named."""
+    for line in next(blocks_backward(*place), (0, b""))[1].split(b"\n"):
+        record = parse_object(line) if call and encode(call) in line else None
+        if record and record.get("tool_use_id") == call:
+            return named_file(object_at(record, "tool_input"))
+    return ""
+
+
+# == History ===========================================================================================================
+
+CHANGE_RECORDS = (b'"PostToolUse"', b'"FileChange"')
+
+
+class History:
+    """The recorded changes as seen from one folder: the spool's records, joined with their snapshots."""
+
+    def __init__(self, folder: str, spool: str = "", snapshots: str = "") -> None:
+        self.settings, self.snapshots = settings_for(folder), snapshots or cache_path()
+        self.spool = Spool(spool or spool_path(), {feed_of(folder), feed_of(self.settings.project)})
+        self.root = self.spool.locate(folder)[1]
+        self.listed: set[str] = set()
+
+    def entries(self, everything: bool = False) -> Iterator[Entry]:
+        """Yield the changes of the current sessions, or of all, newest first."""
+        records = self.spool.backward(CHANGE_RECORDS) if everything else self.spool.current()
+        return (entry for record, place in records for entry in self.entry(record, place))
+
+    def news(self) -> Iterator[Entry]:
+        """Yield the changes recorded since the last look, oldest first."""
+        return (entry for record, place in self.spool.news() for entry in self.entry(record, place))
+
+    def entry(self, record: Json, place: Place) -> Iterator[Entry]:
         """Yield the change that a record stands for, unless it stands for none or that was listed before."""
         event, tool = record.get("hook_event_name"), field(record, "tool_name", "")
         if event != "FileChange" and not (event == "PostToolUse" and tool in FILE_TOOLS):
@@ -5792,7 +5912,7 @@ class History:
             return
         self.listed.add(identity)
         path = unpacked_path(detail) or named_file(object_at(record, "tool_input"))
-        path = path or self.path_at_start(call, place) or field(object_at(record, "tool_response"), "filePath", "")
+        path = path or path_at_start(call, place) or field(object_at(record, "tool_response"), "filePath", "")
         ts, agent_id = record.get("ts"), field(record, "agent_id", "")
         yield Entry(
             id=identity[:8],
@@ -5803,27 +5923,10 @@ class History:
             agent=field(record, "agent_type", "") or ("subagent" if agent_id else ""),
             agent_id=agent_id,
             path=os.path.normpath(os.path.join(cwd, path)),
-            root=field(detail, "root", "") or self.locate(cwd)[1],
+            root=field(detail, "root", "") or self.spool.locate(cwd)[1],
             detail=detail,
             place=place,
         )
-
-    @staticmethod
-    def path_at_start(call: str, place: tuple[BinaryIO, int]) -> str:
-        """Look a short way back for the file that a call's PreToolUse named."""
-        for line in next(blocks_backward(*place), (0, b""))[1].split(b"\n"):
-            record = parse_object(line) if call and encode(call) in line else None
-            if record and record.get("tool_use_id") == call:
-                return named_file(object_at(record, "tool_input"))
-        return ""
-
-    @staticmethod
-    def record_of(entry: Entry) -> Json:
-        if not entry.place:
-            return {}
-        file, offset = entry.place
-        file.seek(offset)
-        return parse_object(file.readline()) or {}
 
     def stored(self, entry: Entry, side: str) -> Content | None:
         """Return the "before" or "after" of a change exactly as it was recorded, or None if it is not kept."""
@@ -5840,57 +5943,42 @@ class History:
         """Of changes given oldest first, make one for each file, from its first "before" to its last "after"."""
         by_path: dict[str, list[Entry]] = {}
         for entry in entries:
-            by_path.setdefault(entry.path, []).extend([entry] * ("summary" not in entry.detail))
-        found = []
-        for group in filter(None, by_path.values()):
-            first, last = group[0], group[-1]
-            before = self.stored(first, "before")
-            if not (before and before.exact and before == self.stored(last, "after")):
-                gaps = [OUTSIDE_CHANGE] * any(OUTSIDE_CHANGE in str(entry.detail.get("notes")) for entry in group[1:])
-                detail = {key: value for key, value in last.detail.items() if key.startswith("after")}
-                detail.update(notes=gaps, uncertain=next((entry.doubt for entry in group if entry.doubt), ""))
-                tool = counted(len(group), "change")
-                found.append(last._replace(tool=tool, agent="", detail=detail, place=None, since=first))
-        return found
+            if not entry.is_summary:
+                by_path.setdefault(entry.path, []).append(entry)
+        return [joined(group) for group in by_path.values() if not self.comes_to_nothing(group[0], group[-1])]
+
+    def comes_to_nothing(self, first: Entry, last: Entry) -> bool:
+        """Say whether a file is known to be the same after one change as it was before another."""
+        before = self.stored(first, "before")
+        return bool(before and before.exact and before == self.stored(last, "after"))
 
     def card(self, entry: Entry) -> Card:
         """Build a change's card from the best that is left of each side, and say where that is not a snapshot."""
         detail = entry.detail
         notes = [*detail["notes"]] if is_texts(detail.get("notes")) else []
-        notes += [f"uncertain: {entry.doubt}"] * bool(entry.doubt)
-        if "summary" in detail:
+        if entry.doubt:
+            notes.append(f"uncertain: {entry.doubt}")
+        if entry.is_summary:
             return Card(entry, field(detail, "kind", "modified"), (), [field(detail, "summary", ""), *notes])
-        record = self.record_of(entry)
+        record = record_at(entry.place) if entry.place else {}
         response, edits = object_at(record, "tool_response"), replacements(object_at(record, "tool_input"))
-        notes += ["you changed this edit before accepting it"] * (response.get("userModified") is True)
+        if response.get("userModified") is True:
+            notes.append("you changed this edit before accepting it")
         before, after = self.stored(entry.since or entry, "before") or UNREADABLE, self.stored(entry, "after")
         if before.kind in ("error", "toolarge") and isinstance(response.get("originalFile"), str):
             before = Content("file", encode(response["originalFile"]))
         if not after:
             after = read_file(entry.path)._replace(mode=0)
-            notes += ["no snapshot after the change: compared with the file as it is now"] * before.exact
+            if before.exact:
+                notes.append("no snapshot after the change: compared with the file as it is now")
         before, after = (shielded(side, self.settings, entry.path) for side in (before, after))
         card = make_card(entry, before, after, notes)
         if edits and (card.kind in ("error", "too-large") or (card.kind == "missing" and before != ABSENT)):
-            sides = [[split_lines(text.removesuffix("\n") + "\n" * bool(text)) for text in edit[:2]] for edit in edits]
-            hunks = [hunk for old, new in sides for hunk in diff_hunks(old, new)]
-            reason = "the file is too large to store" if card.kind == "too-large" else "no snapshot is kept"
-            kind = "too-large" if card.kind == "too-large" else "modified"
-            return Card(entry, kind, hunks, [*notes, f"{reason}: showing the edit's own strings, not file lines"])
+            return card_from_edits(entry, edits, notes, too_large=card.kind == "too-large")
         return card
 
 
-def packed_path(path: str) -> Json:
-    """Spell a path for a record, which may hold only valid UTF-8."""
-    return {"path": path} if as_text(encode(path)) is not None else {"path_hex": encode(path).hex()}
-
-
-def unpacked_path(detail: Json) -> str:
-    spelled = field(detail, "path_hex", "")
-    return decode(bytes.fromhex(spelled)) if re.fullmatch("(?:[0-9a-f]{2})+", spelled) else field(detail, "path", "")
-
-
-# == Sessions ==========================================================================================================
+# == State files =======================================================================================================
 
 MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
 
@@ -5920,6 +6008,7 @@ class State:
 
 
 def table_in(owner: Json, name: str) -> Json:
+    """Return an object inside some state, starting it afresh if it is missing or damaged."""
     owner[name] = table = object_at(owner, name)
     return table
 
@@ -5932,6 +6021,31 @@ def first_time(owner: Json, what: str, most: int = 50) -> bool:
     return new
 
 
+# == Sessions ==========================================================================================================
+
+if TYPE_CHECKING:
+
+    class OpenCall(TypedDict, total=False):
+        """A tool call that has begun and not been seen to end, with all that it takes to record its changes later."""
+
+        origin: Json  # The payload's fields that say whose call it is.
+        detail: Json  # What our records add to those.
+        began: float
+        # Only for a file tool:
+        path: str
+        mode: int
+        signature: str
+        # Only for a command that may write:
+        roots: list[str]  # The work trees to scan.
+        folders: list[str]  # What it names that was a folder already.
+        notes: list[str]  # What could not be seen before it ran.
+        doubt: str
+        moves_unseen: bool
+        count: int  # How many records it has had.
+        # Only for a command that goes on in the background:
+        task: str  # The client's id for it, or "" if it detached itself.
+
+
 class Session(State):
     """What is known about one conversation. Its lock makes a session's events happen one at a time."""
 
@@ -5940,9 +6054,20 @@ class Session(State):
         self.id = identifier
 
     @property
-    def calls(self) -> dict[str, Json]:
-        """The tool calls that have begun and not been seen to end, by id."""
+    def calls(self) -> dict[str, OpenCall]:
+        """The open calls by id, oldest first."""
         return self.table("calls")
+
+    def commands(self) -> list[OpenCall]:
+        """Return the open Bash calls that may be writing."""
+        return [call for call in self.calls.values() if "roots" in call]
+
+    def being_edited(self) -> set[str]:
+        """Return the files of the open file tools. Those calls will report what happens to them."""
+        return {call["path"] for call in self.calls.values() if "path" in call}
+
+    def has_begun(self, call_id: str) -> bool:
+        return call_id in self.calls or self.has_ended(call_id)
 
     def has_ended(self, call_id: str) -> bool:
         return call_id in self.table("ended")
@@ -5960,18 +6085,23 @@ class Session(State):
         return object_at(agents, agent_id)
 
     def store(self, path: str, content: Content) -> Content:
+        """Save a snapshot, and count it towards the next pruning."""
         self.data["stored"] = field(self.data, "stored", 0) + len(content.data)
         return save_snapshot(path, content)
+
+    def last_left(self, path: str) -> str:
+        """Return the fingerprint of what this session's last recorded change left in a file, if it made one."""
+        return field(self.table("files"), path, "")
 
     def prepare(self, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> bytes:
         """Store both sides of a change and return its record, so that no reader finds the record without them."""
         path, before, after, doubt = change
-        call, files = field(payload, "tool_use_id", ""), self.table("files")
-        notes = list(detail.get("notes", ()))
-        if before.exact and files.get(path) and files[path] != fingerprint(before):
+        call, notes = field(payload, "tool_use_id", ""), list(detail.get("notes", ()))
+        if before.exact and self.last_left(path) not in ("", fingerprint(before)):
             notes.append(OUTSIDE_CHANGE)
-        remember(files, path, fingerprint(after), MAX_REMEMBERED)
-        if detail.get("root") in detail.get("feeds", ()):
+        remember(self.table("files"), path, fingerprint(after), MAX_REMEMBERED)
+        outside_git = detail.get("root") in detail.get("feeds", ())  # A repository's feed is its git folder.
+        if outside_git:
             self.note_firsts(change, call)
         if self.id and call:
             snapshot = snapshot_path(self.id, call)
@@ -5988,44 +6118,21 @@ class Session(State):
         return {pair for path in active if path != self.path for pair in object_at(read_state(path), "files").items()}
 
     def note_firsts(self, change: Change, call: str) -> None:
-        """Outside git, a budget counts from each file's first snapshot. A renamed file keeps its old name's."""
+        """Keep each file's first snapshot, which stands in for git's base. A renamed file keeps its old name's."""
         firsts, (path, before, after, _) = self.table("firsts"), change
         if path not in firsts:
-            remember(firsts, path, {"call": call, "came": fingerprint(after) * (before == ABSENT)}, MAX_REMEMBERED)
+            came = fingerprint(after) if before == ABSENT else ""
+            remember(firsts, path, {"call": call, "came": came}, MAX_REMEMBERED)
         if after == ABSENT and before.data:
             left = fingerprint(before)
-            for new_name in [other for other, first in firsts.items() if first.get("came") == left and other != path][
-                :1
-            ]:
-                firsts[new_name] = {"call": firsts.pop(path)["call"], "renamed": True}
-
-    def commands(self) -> list[Json]:
-        """Return the open Bash calls that may be writing, oldest first."""
-        return [call for call in self.calls.values() if "roots" in call]
+            new_names = [other for other, first in firsts.items() if first.get("came") == left and other != path]
+            if new_names:
+                firsts[new_names[0]] = {"call": firsts.pop(path)["call"], "renamed": True}
 
 
-# == Work-tree scans ===================================================================================================
+# == Asking git ========================================================================================================
 
-SCAN_SECONDS = 1.5  # For git to say what is changed,
-COPY_SECONDS = 0.25  # and for copying files that no earlier scan has copied.
-MAX_NAMED_FILES = 500
 MAX_UNTRACKED_FILES = 5000
-MAX_STORED_CHANGES = 1000  # The text of a command that changes more files than this is not kept.
-
-
-class Look(Record):
-    """What a scan saw at one path."""
-
-    signature: str
-    kind: str
-    digest: str = ""  # The name of the copy that is held.
-    mode: int = 0
-    settled: bool = True  # False if it was written so lately that another write might leave the same signature.
-
-    def same_as(self, other: Look) -> bool:
-        if self.kind == other.kind == "file":
-            return self[2:4] == other[2:4]
-        return self.signature == other.signature
 
 
 class Status(Record):
@@ -6033,8 +6140,13 @@ class Status(Record):
 
     head: str
     branch: str
-    ignored: list[str]  # Paths, and folders with their slash. The root itself, if there are too many untracked files.
+    ignored: list[str]  # Paths, and folders with their slash.
     dirty: dict[str, tuple[int, str]]  # For each path, its mode and blob in HEAD; the mode is 0 if it has none.
+
+
+def is_flooded(repo: Repo, ignored: Sequence[str]) -> bool:
+    """Say whether a work tree has too many untracked files to look at. All of it then counts as ignored."""
+    return os.path.join(repo.root, "") in ignored
 
 
 def git_status(repo: Repo) -> Status:
@@ -6075,14 +6187,7 @@ def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Cont
     """Return what files held while they were clean. That is git's copy, unless git converts them on checkout."""
     names = [relative(path, repo.root) for path in blobs]
     index = repo.git("ls-files", "-z", "--stage", "--eol", "--debug", "--", *names)
-    asked = "".join(blob + "\n" for _, blob in blobs.values()).encode()
-    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=asked).output().split()
-    asked = b"".join(line for line, size in zip(asked.splitlines(True), sizes) if int(size) <= MAX_SNAPSHOT_BYTES)
-    output, at, texts = repo.git("cat-file", "--batch", stdin=asked).output(), 0, {}
-    while at < len(output):
-        start = output.index(b"\n", at) + 1
-        blob, _, length = output[at:start].decode().split()
-        texts[blob], at = output[start : start + int(length)], start + int(length) + 1
+    texts = read_blobs(repo, [blob for _, blob in blobs.values()])
     # The index remembers how large each file was in the work tree, which shows whether it was converted.
     pattern = r"(?s)\d+ (\w+) \d\ti/(\S*) +w/(\S*) [^\t]*\t([^\0]*)\0.*?size: (\d+)"
     entries = {row[3]: (*row[:3], int(row[4])) for row in re.findall(pattern, index.answer())}
@@ -6101,6 +6206,49 @@ def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Cont
         is_pointer = data and data.startswith(b"version https://git-lfs") and not size
         contents[path] = UNREADABLE if data is None or is_pointer else Content("file", data, mode)
     return contents
+
+
+def read_blobs(repo: Repo, blobs: Sequence[str]) -> dict[str, bytes]:
+    """Return the blobs that are small enough to store."""
+    asked = [f"{blob}\n".encode() for blob in blobs]
+    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=b"".join(asked)).output().split()
+    small = b"".join(line for line, size in zip(asked, sizes) if int(size) <= MAX_SNAPSHOT_BYTES)
+    output, at, texts = repo.git("cat-file", "--batch", stdin=small).output(), 0, {}
+    while at < len(output):
+        start = output.index(b"\n", at) + 1
+        blob, _, length = output[at:start].decode().split()
+        texts[blob], at = output[start : start + int(length)], start + int(length) + 1
+    return texts
+
+
+def is_ignored(repo: Repo, path: str) -> bool:
+    return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
+
+
+# == Work-tree scans ===================================================================================================
+
+SCAN_SECONDS = 1.5  # For git to say what is changed,
+COPY_SECONDS = 0.25  # and for copying files that no earlier scan has copied.
+MAX_NAMED_FILES = 500
+MAX_STORED_CHANGES = 1000  # The text of a command that changes more files than this is not kept.
+
+
+class Look(Record):
+    """What a scan saw at one path."""
+
+    signature: str
+    kind: str
+    digest: str = ""  # The name of the copy that is held.
+    mode: int = 0
+    settled: bool = True  # False if it was written so lately that another write might leave the same signature.
+
+    def same_as(self, other: Look) -> bool:
+        if self.kind == other.kind == "file":
+            return (self.digest, self.mode) == (other.digest, other.mode)
+        return self.signature == other.signature
+
+
+NO_FILE = Look("absent", "absent")
 
 
 def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str] | None:
@@ -6145,9 +6293,10 @@ class Scanner:
         self.time = self.copy_until = time.time()
 
     def look(self, path: str, must_copy: bool = False) -> Look:
+        """Look at one path, and copy it unless the view's copy is still good or the time for copying is up."""
         stamp, known = signature(path), self.old.get(path)
         if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)):
-            return Look("absent", "absent")
+            return NO_FILE
         if known and known.signature == stamp and known.settled and known.kind != "error":
             if known.kind != "file" or known.digest in self.held:
                 return known
@@ -6183,19 +6332,19 @@ class Scanner:
         self.look_at(named, must_copy=True)
         dirty = [path for status in self.statuses.values() for path in status.dirty]
         self.look_at([*self.session.table("files"), *dirty])
-        if any(os.path.join(repo.root, "") in status.ignored for repo, status in self.statuses.items()):
+        if any(is_flooded(repo, status.ignored) for repo, status in self.statuses.items()):
             self.notes.append(f"untracked files were not checked: there are over {MAX_UNTRACKED_FILES:,}")
 
     def changes(self, named: Iterable[str], created: Iterable[str]) -> list[Change]:
         """After `scan`, return what differs from the view. A `created` file was absent, unless the view has it."""
         self.look_at(self.old)
-        befores = dict.fromkeys(created, Look("absent", "absent"))
+        befores = dict.fromkeys(created, NO_FILE)
         blobs: dict[Repo, dict[str, tuple[int, str]]] = {}
         for repo, status in self.statuses.items():
             if repo.root in self.old_repos:
                 self.compare_repo(repo, status, {*named}, befores, blobs.setdefault(repo, {}))
         befores.update(self.old)
-        being_edited = {call.get("path") for call in self.session.calls.values()}  # Those calls will report them.
+        being_edited = self.session.being_edited()
         paths = [p for p, look in befores.items() if p not in being_edited and not look.same_as(self.again(p))]
         count = len(paths) + sum(map(len, blobs.values()))
         if count > MAX_STORED_CHANGES:
@@ -6203,7 +6352,8 @@ class Scanner:
             return []
         contents = {path: self.content(befores[path]) for path in paths}
         for repo, clean in blobs.items():
-            contents.update(checked_out(repo, clean) if clean else {})
+            if clean:
+                contents.update(checked_out(repo, clean))
         found = [self.change(p, before, p not in befores) for p, before in contents.items() if p not in being_edited]
         found = [change for change in found if not change.before.exact or change.before != change.after]
         # A deletion comes last, so that undoing a rename first brings the old name back.
@@ -6229,7 +6379,7 @@ class Scanner:
                 del moved[path]
                 self.old.pop(path, None)
                 self.session.table("files").pop(path, None)
-        if os.path.join(repo.root, "") in set(status.ignored) - set(ignored):
+        if is_flooded(repo, status.ignored) and not is_flooded(repo, ignored):
             self.summaries.append(f"over {MAX_UNTRACKED_FILES:,} untracked files appeared")
         folders, files = tuple(path for path in ignored if path.endswith("/")), set(ignored)
         for path, (mode, blob) in {**status.dirty, **moved}.items():
@@ -6239,7 +6389,7 @@ class Scanner:
                 blobs[path] = mode, blob
                 befores.pop(path, None)
             elif not (path in files or path.startswith(folders)):
-                befores[path] = Look("absent", "absent")
+                befores[path] = NO_FILE
             elif last_written(path) > self.old_time:
                 befores.setdefault(path, Look("", "error"))
 
@@ -6252,7 +6402,7 @@ class Scanner:
 
     def save(self) -> None:
         """Make this scan the view, and drop the copies that it no longer needs."""
-        repos = {repo.root: [*status[:3], [*status.dirty]] for repo, status in self.statuses.items()}
+        repos = {repo.root: [s.head, s.branch, s.ignored, list(s.dirty)] for repo, s in self.statuses.items()}
         write_state(self.view, {"files": self.new, "repos": repos, "time": self.time})
         for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
             attempt(os.unlink, os.path.join(self.folder, name))
@@ -6332,10 +6482,12 @@ class Scratch:
 
 
 def line_counts(numstat: bytes) -> dict[str, int]:
+    """Read `git diff --numstat -z`. A binary file has no lines."""
     counts, words = {}, iter(nul_separated(numstat))
     for word in words:
         added, removed, name = word.split("\t", 2)
-        name = name or [next(words), next(words)][1]  # A rename gives both its names.
+        if not name:  # A rename, whose old and new names follow.
+            _, name = next(words), next(words)
         counts[name] = 0 if added == "-" else int(added) + int(removed)
     return counts
 
@@ -6360,12 +6512,8 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
         update = []
         for name, blob in blobs.items():
             mode = "100755" if planned[name].mode & 0o100 else "100644"
-            update += [
-                "--cacheinfo",
-                f"{mode},{blob.output().decode().strip()},{name}",
-                "--assume-unchanged",
-                f"./{name}",
-            ]
+            entry = f"{mode},{blob.output().decode().strip()},{name}"
+            update += ["--cacheinfo", entry, "--assume-unchanged", f"./{name}"]
         if entries or update:
             scratch.git("update-index", "--add", *update, "-z", "--index-info", stdin=encode("".join(entries))).output()
         numstat = scratch.git("-c", "diff.autoRefreshIndex=true", *NUMSTAT.split(), base.commit, "--").output()
@@ -6385,10 +6533,6 @@ def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str
     asked = encode("".join(name + "\0" for name in names))
     words = nul_separated(git("check-attr", *options, "-z", "--stdin", "linguist-generated", stdin=asked).output())
     return {name for name, value in zip(words[::3], words[2::3]) if value in ("set", "true")}
-
-
-def is_ignored(repo: Repo, path: str) -> bool:
-    return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
 
 
 # == The budget of a change ============================================================================================
@@ -6417,13 +6561,13 @@ class Tally(Record):
 class Budget:
     """The budget of the change under way in one work tree or, outside git, in one session."""
 
-    def __init__(self, repo: Repo | None, project: str, settings: Settings, session: str = "") -> None:
-        self.repo, self.settings = repo, settings
+    def __init__(self, repo: Repo | None, settings: Settings, session: str = "", firsts: Json | None = None) -> None:
+        self.repo, self.settings, project = repo, settings, settings.project
         self.root = repo.root if repo else project
         self.project = project if inside(project, self.root) else self.root
         self.base: str = settings["budget.base"]
         self.session = session
-        self.firsts: dict[str, Json] = {}  # Outside git: each file's first recorded call, and its latest count.
+        self.firsts = firsts or {}  # Outside git: each file's first recorded call, and its latest count.
         chosen = os.environ.get("AGENTDOC_BRIEF") or settings["budget.brief"]
         self.brief_path = os.path.join(self.project, chosen or DEFAULT_BRIEF)
         self.brief_is_named = bool(chosen)
@@ -6431,7 +6575,7 @@ class Budget:
         head = decode(read_file(os.path.join(repo.folder, "HEAD"), 4096).data).strip() if repo else session
         self.branch = head.removeprefix("ref: refs/heads/") if head.startswith("ref:") or not repo else "detached HEAD"
         self.state_path = state_path("branches", digest(f"{repo.common if repo else project} {self.branch}") + ".json")
-        self.state = read_state(self.state_path) if age(self.state_path) < TOLD_DAYS * 86400 else {}
+        self.state = read_state(self.state_path) if age(self.state_path) < TOLD_DAYS * DAY else {}
 
     def update(self, **facts: object) -> None:
         self.state.update(facts)
@@ -6442,6 +6586,9 @@ class Budget:
         paths = [os.path.join(folder, name) for folder in {self.project, self.root} for name in PROJECT_SETTINGS]
         paths += [self.brief_path, user_settings_path()]
         return list(filter(None, {*paths, *map(resolve, paths)}))
+
+    def ignores(self, path: str) -> bool:
+        return bool(self.repo and inside(path, self.root) and is_ignored(self.repo, path))
 
     def is_exempt(self, name: str) -> bool:
         path = os.path.join(self.root, name)
@@ -6472,10 +6619,11 @@ class Budget:
             if path not in counts and inside(path, self.root):
                 if first.get("signature") != (stamp := signature(path)):
                     first.update(signature=stamp, lines=lines_changed(at_first(path), read_file(path, follow=False)))
-                counts[path] = first["lines"] or 0 if "renamed" in first else first["lines"]
+                counts[path] = (first["lines"] or 0) if "renamed" in first else first["lines"]
         return {relative(path, self.root): lines for path, lines in counts.items() if lines is not None}
 
     def tally(self, base: Base, counts: dict[str, int], generated: set[str]) -> Tally:
+        """Set the exempt files aside, and find the limits that hold for the rest."""
         exempt = {name for name in counts if name in generated or self.is_exempt(name)}
         kept = sorted(counts.keys() - exempt, key=lambda name: (-counts[name], name))
         limits = configured_limits(self.settings)
@@ -6491,11 +6639,12 @@ class Budget:
     def brief(self, green: Size) -> Brief:
         name = relative(self.brief_path, self.root)
         try:
-            if inside(self.brief_path, self.root) and not inside(resolve(self.brief_path), self.root):
+            if leads_out(self.brief_path, self.root):
                 raise Problem(f"{name} is a symlink that leads out of the project")
             return parse_brief(name, decode_saved(self.read(self.brief_path).data), green)
         except Problem as problem:
-            self.settings.errors += [str(problem)] * (str(problem) not in self.settings.errors)
+            if str(problem) not in self.settings.errors:
+                self.settings.errors.append(str(problem))
             return Brief()
 
     def growth(self, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> Tally | None:
@@ -6505,63 +6654,66 @@ class Budget:
         tally = self.measure(proposals, exactly=False) if proposals else None
         if not tally or not matters(tally):
             return None
-        kept = [one for one in proposals if not (self.repo and is_ignored(self.repo, one.path))]
+        kept = [one for one in proposals if not self.ignores(one.path)]  # Asked last, because it takes a git call each.
         if kept != proposals:
             return self.growth(kept, matters)
         return tally if tally.size.exceeds(self.measure().size) else None
 
     def log(self, what: str, tally: Tally, **facts: object) -> None:
         """Add a trip or a verdict to the log, which is in the project if it has a folder for it."""
-        line = {
-            "format": FORMAT,
-            "time": iso_time(time.time()),
-            "event": what,
-            "branch": self.branch,
-            "tier": tally.tier,
-        }
-        line.update(tally.size._asdict(), base=tally.base.name, **facts)
+        line = {"format": FORMAT, "time": iso_time(time.time()), "event": what, "branch": self.branch}
+        line.update(tier=tally.tier, **tally.size._asdict(), base=tally.base.name, **facts)
         path = resolve(os.path.join(self.project, ".ravenclaude", "runs", "diff-budget", "trips.jsonl"))
         if not (os.path.isdir(os.path.join(self.project, ".ravenclaude")) and inside(path, self.project)):
             path, line["project"] = state_path("trips.jsonl"), self.project
         attempt(append_line, path, json.dumps(line).encode() + b"\n", 5 * MB, state_path("trips.lock"))
 
-    def signs(self, tally: Tally) -> Iterator[str]:
-        """Yield what suggests that a change has lost its way."""
-        folders = {found[0] for name in tally.counts if (found := re.match(r"(?:.*/)?(?:utils|lib|helpers)/", name))}
-        for folder in sorted(folders)[:3]:
-            if self.repo and not self.repo.git("ls-tree", tally.base.commit, "--", folder).answer():
-                yield f"{folder} is a new folder; does the project have such helpers already?"
-        green = tally.limits.green
-        if tally.size.files <= green.files and tally.size.loc > 2 * green.loc:
-            yield "few files but very many lines; has the scope grown inside them?"
 
-    def escalation(self, tally: Tally, wall: str = "") -> str:
-        """Describe a change that is over its budget, and the ways out."""
+# == The escalation ====================================================================================================
 
-        def listed(items: Sequence[str]) -> str:
-            return visible(", ".join(shorten(item, 120) for item in items[:5])) + ", …" * (len(items) > 5)
 
-        scope = [pattern for given in tally.brief.scope for pattern in (given, given.rstrip("/") + "/")]
-        stray = [name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)]
-        request = f"--files {max(tally.size.files, 1)} --loc {max(tally.size.loc, 1)} --why 'the reason'"
-        lines = [
-            wall and f"First, a wall: {wall} keeps failing with the same error. That may be why the change has grown.",
-            f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.",
-            "Largest: " + listed([f"{name} ({lines:,})" for name, lines in tally.counts.items()]),
-            tally.brief.task and f"Task: {visible(shorten(tally.brief.task, 300))}",
-            stray and f"Outside the task's scope: {listed(stray)}",
-            *(f"Sign: {visible(sign)}" for sign in self.signs(tally)),
-            tally.brief.ignored and f"The brief's limits are ignored: {visible(tally.brief.ignored)}",
-            "Ways out: shrink it (an edit that adds to neither figure is always allowed); split it, moving a part to"
-            f" another branch; or get a verdict, with `{own_command()} budget review {request}`, or by asking the user"
-            " to run that with `approve` in place of `review`.",
-        ]
-        return "\n".join(line for line in lines if isinstance(line, str) and line)
+def signs_of_straying(budget: Budget, tally: Tally) -> Iterator[str]:
+    """Yield what suggests that a change has lost its way."""
+    folders = {found[0] for name in tally.counts if (found := re.match(r"(?:.*/)?(?:utils|lib|helpers)/", name))}
+    for folder in sorted(folders)[:3]:
+        if budget.repo and not budget.repo.git("ls-tree", tally.base.commit, "--", folder).answer():
+            yield f"{folder} is a new folder; does the project have such helpers already?"
+    green = tally.limits.green
+    if tally.size.files <= green.files and tally.size.loc > 2 * green.loc:
+        yield "few files but very many lines; has the scope grown inside them?"
+
+
+def escalation(budget: Budget, tally: Tally, wall: str = "") -> str:
+    """Describe a change that is over its budget, and the ways out."""
+
+    def listed(items: Sequence[str]) -> str:
+        return ", ".join(shorten(item, 120) for item in items[:5]) + (", …" if len(items) > 5 else "")
+
+    scope = [pattern for given in tally.brief.scope for pattern in (given, given.rstrip("/") + "/")]
+    stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
+    request = f"--files {max(tally.size.files, 1)} --loc {max(tally.size.loc, 1)} --why 'the reason'"
+    lines = [
+        wall and f"First, a wall: {wall} keeps failing with the same error. That may be why the change has grown.",
+        f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.",
+        "Largest: " + listed([f"{name} ({lines:,})" for name, lines in tally.counts.items()]),
+        tally.brief.task and f"Task: {shorten(tally.brief.task, 300)}",
+        stray and f"Outside the task's scope: {stray}",
+        *(f"Sign: {sign}" for sign in signs_of_straying(budget, tally)),
+        tally.brief.ignored and f"The brief's limits are ignored: {tally.brief.ignored}",
+        "Ways out: shrink it (an edit that adds to neither figure is always allowed); split it, moving a part to"
+        f" another branch; or get a verdict, with `{own_command()} budget review {request}`, or by asking the user"
+        " to run that with `approve` in place of `review`.",
+    ]
+    return "\n".join(visible(line) for line in lines if line)
 
 
 # == Document store ====================================================================================================
 
 MARKDOWN_ENDINGS = (".md", ".markdown", ".mdx")
+
+
+def is_markdown(path: str) -> bool:
+    return path.lower().endswith(MARKDOWN_ENDINGS)
 
 
 class Document:
@@ -6598,7 +6750,7 @@ class Document:
     def take_in(self, before: str, after: str) -> None:
         """Make one of the agent's own edits in the snapshot and the baseline, and nothing else that is in the file."""
         old, new = lines_of(before), lines_of(after)
-        answers = adds_answer(before, after) and os.path.exists(self.baseline)
+        answers = adds_answer(before, after) and os.path.exists(self.baseline)  # Then what was reported is dealt with.
         for path in (self.snapshot, self.baseline):
             text = self.stored(self.baseline if answers else path)
             if text is not None or path == self.snapshot:
@@ -6627,6 +6779,11 @@ class Followed(State):
         return [path for path, facts in documents.items() if not facts.get("forgotten")]
 
     def follow(self, path: str) -> Json:
+        """Follow a document, and return its facts.
+
+        `turn` is the session and prompt that it was last reported for, until that turn ends. `found` says how it was
+        come across, until it is first reported. `trouble` is the code of a fault that the person has been told of.
+        """
         facts = table_in(self.table("documents"), path)
         facts.pop("forgotten", None)
         return facts
@@ -6675,6 +6832,10 @@ def run(file: str | os.PathLike[str], wait: bool) -> int:
 # == Events ============================================================================================================
 
 
+# How the prompts begin that the client submits by itself.
+INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
+
+
 class Reply(Record):
     """What one handler has to say."""
 
@@ -6699,8 +6860,8 @@ class Event:
         self.repo = find_repo(self.cwd)
         if os.environ.get("CLAUDE_PROJECT_DIR"):
             session.data["project"] = project
-        self.project = find_project(project or self.cwd)
-        self.settings = load_settings(self.project)
+        self.settings = settings_for(project or self.cwd)
+        self.project = self.settings.project
         self.settings.aliases = session.table("aliases")
         self.path = resolve(named_file(self.arguments), self.cwd) if self.tool in FILE_TOOLS else ""
         # What recording learned of this agent's call, for the parts that run after it.
@@ -6718,21 +6879,34 @@ class Event:
         prompt = field(self.payload, "prompt", "")
         return "" if prompt.lstrip().startswith(INJECTED_PROMPTS) else prompt
 
+    def batch(self, *tools: str) -> list[tuple[Json, object]]:
+        """Return the arguments and the response of each of this step's calls to some tools."""
+        calls = [call for call in objects_at(self.payload, "tool_calls") if call.get("tool_name") in tools]
+        return [(object_at(call, "tool_input"), call.get("tool_response")) for call in calls]
+
+    def shown(self, path: str) -> str:
+        """Return a path as it goes in a message."""
+        return visible(relative(path, self.project))
+
     def read_command(self, cwd: str = "") -> Effects:
+        """Return what this Bash call's command may do. It is read once, from the folder that the first caller gives."""
         self.effects = self.effects or Effects(field(self.arguments, "command", ""), cwd or self.cwd, home())
         return self.effects
 
     def names(self, path: str) -> bool:
         """Say whether this Bash call's command names a file as one that it writes, under any of its names."""
         effects = self.read_command()
-        return effects.writes(path) or any(
-            resolve(target) == path for target in list(effects.targets)[:MAX_NAMED_FILES]
-        )
+        return effects.writes(path) or path in map(resolve, list(effects.targets)[:MAX_NAMED_FILES])
+
+    def capture(self, path: str) -> Content:
+        """Read a file to store it."""
+        return shielded(read_file(path), self.settings, path)
 
     def note_alias(self, known: str, others: Iterable[str]) -> None:
         """If `known` is a secret file, treat its other names as secret too, for the rest of the session."""
-        for path in others if is_secret_path(known, self.settings) else ():
-            remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
+        if is_secret_path(known, self.settings):
+            for path in others:
+                remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
 
     def label(self, limit: int = 120) -> str:
         """Return the start of this Bash call's command, fit to be stored."""
@@ -6751,17 +6925,18 @@ class Event:
         """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
         return {
             "root": self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd,
-            "feeds": sorted({self.repo.common if self.repo else self.cwd, feed_of(self.project)}),
+            "feeds": sorted({self.repo.common if self.repo else self.cwd, self.project_feed}),
             "turn": field(self.payload, "prompt_id", "")[:100] or field(self.session.data, "turn", ""),
             "prompt": field(self.session.data, "prompt", ""),
         }
 
-    def as_call(self) -> Json:
+    @cached_property
+    def project_feed(self) -> str:
+        return self.repo.common if self.repo and self.repo.root == self.project else feed_of(self.project)
+
+    def as_call(self) -> OpenCall:
         """Return what a later event needs in order to record a change for this call."""
         return {"origin": self.origin(), "detail": self.detail(), "began": time.time()}
-
-
-INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
 
 
 # == Record: Bash ======================================================================================================
@@ -6780,7 +6955,7 @@ def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], l
     matches = [files_matching(pattern) for pattern in patterns[:50]]
     matched = [path for found in matches for path in found or ()][:MAX_NAMED_FILES]
     too_many = None in matches or patterns[50:] or max(len(literal), len(matched)) >= MAX_NAMED_FILES
-    notes = ["it names too many files to copy them all"] * bool(too_many)
+    notes = ["it names too many files to copy them all"] if too_many else []
     off_limits = ("/dev/", "/proc/", "/sys/", os.path.join(state_path(), ""), os.path.join(cache_path(), ""))
 
     def watched(paths: Sequence[str]) -> list[str]:
@@ -6794,43 +6969,47 @@ def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], l
 
 
 def begin_command(event: Event) -> None:
-    """Look at the files that a command may change. One that provably only reads costs no scan."""
-    session = event.session
-    if event.tool != "Bash" or not event.call or event.call in session.calls or session.has_ended(event.call):
+    """Open a Bash call. One that provably only reads costs no scan, and is noted only if it runs in the background."""
+    if event.tool != "Bash" or not event.call or event.session.has_begun(event.call):
         return
-    effects, running = event.read_command(), session.commands()
-    if effects.reads_only and event.arguments.get("run_in_background") is not True:
-        return
-    call = event.as_call()
+    effects = event.read_command()
     if not effects.reads_only:
-        named, _, notes = named_files(event, effects)
-        for link in filter(os.path.islink, named):
-            event.note_alias(link, [resolve(link)])
-        for sources, copies in effects.copies[:50]:
-            if sources:
-                event.note_alias(sources[0], map(resolve, copies))
-        folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
-        roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
-        if running:
-            notes += catch_up(event, running[0], roots, named)
-        else:
-            scanner = Scanner(session, event.settings)
-            scanner.scan(roots, named)
-            scanner.save()
-            notes += scanner.notes
-        for other in running:
-            other["doubt"] = other["doubt"] or OVERLAP
-        busy = any("task" in other for other in session.calls.values())
-        call.update(
-            folders=[path for path in named if os.path.isdir(path)],
-            roots=roots,
-            notes=notes,
-            doubt=BACKGROUND if busy else OVERLAP * bool(running),
-            count=0,
-        )
-        call.update(began=time.time(), moves_unseen=effects.moves_unseen)
-        call["detail"]["command"] = event.label()
-    remember(session.calls, event.call, call, MAX_REMEMBERED)
+        remember(event.session.calls, event.call, look_before(event, effects), MAX_REMEMBERED)
+    elif event.arguments.get("run_in_background") is True:
+        remember(event.session.calls, event.call, event.as_call(), MAX_REMEMBERED)
+
+
+def look_before(event: Event, effects: Effects) -> OpenCall:
+    """Look at the files that a command may change, and return its call."""
+    session, running = event.session, event.session.commands()
+    named, _, notes = named_files(event, effects)
+    for link in filter(os.path.islink, named):
+        event.note_alias(link, [resolve(link)])
+    for sources, copies in effects.copies[:50]:
+        if sources:
+            event.note_alias(sources[0], map(resolve, copies))
+    folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
+    roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
+    if running:  # What has changed so far is theirs.
+        notes += catch_up(event, running[0], roots, named)
+    else:
+        scanner = Scanner(session, event.settings)
+        scanner.scan(roots, named)
+        scanner.save()
+        notes += scanner.notes
+    for other in running:
+        other["doubt"] = other["doubt"] or OVERLAP
+    busy = any("task" in other for other in session.calls.values())
+    return {
+        **event.as_call(),
+        "detail": {**event.detail(), "command": event.label()},
+        "roots": roots,
+        "folders": list(filter(os.path.isdir, named)),
+        "notes": notes,
+        "doubt": BACKGROUND if busy else OVERLAP if running else "",
+        "moves_unseen": effects.moves_unseen,
+        "count": 0,
+    }
 
 
 def end_command(event: Event) -> None:
@@ -6852,14 +7031,14 @@ def end_command(event: Event) -> None:
             catch_up(event, call, (), named, () if notes or call["notes"] else matched)
     finally:
         if effects.detaches and "roots" in call:  # It left something running, which we allow the rest of the turn.
-            call.update(task="", doubt=BACKGROUND)
+            call["task"], call["doubt"] = "", BACKGROUND
         else:
             del session.calls[event.call]
         session.mark_ended(event.call)
 
 
 def catch_up(
-    event: Event, call: Json, roots: Sequence[str] = (), named: Sequence[str] = (), matched: Sequence[str] = ()
+    event: Event, call: OpenCall, roots: Sequence[str] = (), named: Sequence[str] = (), matched: Sequence[str] = ()
 ) -> list[str]:
     """Record all that has changed since the last scan as the work of `call`, and return what could not be seen."""
     session, scanner = event.session, Scanner(event.session, event.settings)
@@ -6876,17 +7055,19 @@ def catch_up(
         changes = []
         scanner.notes.insert(0, f"its changes could not be captured: {error}")
     attempt(scanner.save)
-    doubt = call["doubt"] or OVERLAP * (not own and event.name == "PreToolUse")
+    doubt = call["doubt"] or (OVERLAP if event.name == "PreToolUse" and not own else "")
     others = session.changed_by_others(scanner.old_time) if changes else set()
     changes = [change._replace(doubt=doubt or doubt_about(change, call, others)) for change in changes]
     notes = list(dict.fromkeys([*call["notes"], *scanner.notes]))
     record_command(session, call, changes, scanner.summaries, notes)
-    event.changes += changes if own else []
+    if own:
+        event.changes += changes
     event.changed_any = bool(changes or scanner.summaries)
     return scanner.notes
 
 
-def doubt_about(change: Change, call: Json, others: set[tuple[str, str]]) -> str:
+def doubt_about(change: Change, call: OpenCall, others: set[tuple[str, str]]) -> str:
+    """Say why a change that was found after a command may not be the command's."""
     if last_written(change.path) > call["began"] + OWN_WRITE_SECONDS:
         return "it was written well after the command began, so someone else may have saved it"
     if (change.path, fingerprint(change.after)) in others:
@@ -6897,7 +7078,7 @@ def doubt_about(change: Change, call: Json, others: set[tuple[str, str]]) -> str
 
 
 def record_command(
-    session: Session, call: Json, changes: Sequence[Change], summaries: list[str], notes: list[str]
+    session: Session, call: OpenCall, changes: Sequence[Change], summaries: list[str], notes: list[str]
 ) -> None:
     """Give each change a card or, if there are very many, fold them into one."""
 
@@ -6921,18 +7102,12 @@ def record_command(
     else:
         lines += [session.prepare(numbered(), detail, change) for change in changes]
     if notes and not lines and first_time(session.data, notes[0][:60]):
-        lines.append(
-            summary(numbered(), "this command, and others like it, may have changed files unseen", kind="error")
-        )
+        text = "this command, and others like it, may have changed files unseen"
+        lines.append(summary(numbered(), text, kind="error"))
     append_records(lines)
 
 
 # == Record: file tools ================================================================================================
-
-
-def capture(event: Event) -> Content:
-    event.note_alias(named_file(event.arguments), [event.path])
-    return shielded(read_file(event.path), event.settings, event.path)
 
 
 def record_edit(event: Event, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> None:
@@ -6943,19 +7118,19 @@ def record_edit(event: Event, payload: Json, detail: Json, change: Change, befor
 
 def begin_edit(event: Event) -> None:
     """Copy the file that a tool is about to change."""
-    session = event.session
-    if event.tool not in FILE_TOOLS or event.call in session.calls or session.has_ended(event.call):
+    session, path = event.session, event.path
+    if event.tool not in FILE_TOOLS or session.has_begun(event.call):
         return
-    if session.id and event.call and event.path:
-        stamp, running = signature(event.path), session.commands()
-        before = session.store(snapshot_path(session.id, event.call), capture(event))
-        if running and last_written(event.path) > running[0]["began"] - 0.1:
-            if fingerprint(before) != session.table("files").get(event.path):  # A running command got there first.
+    event.note_alias(named_file(event.arguments), [path])
+    stamp, before = signature(path), event.capture(path)
+    secret = before.kind == "secret" or is_secret_path(path, event.settings)
+    if session.id and event.call and path:
+        before, running = session.store(snapshot_path(session.id, event.call), before), session.commands()
+        if running and last_written(path) > running[0]["began"] - 0.1:
+            if fingerprint(before) != session.last_left(path):  # A running command got there first.
                 catch_up(event, running[0])
-        call = {**event.as_call(), "path": event.path, "mode": before.mode, "signature": stamp}
+        call: OpenCall = {**event.as_call(), "path": path, "mode": before.mode, "signature": stamp}
         remember(session.calls, event.call, call, MAX_REMEMBERED)
-    secret = any(is_secret_path(path, event.settings) for path in (event.path, named_file(event.arguments)))
-    secret = secret or os.path.exists(snapshot_path(session.id, event.call) + ".secret")
     append_record(event.payload, event.detail(), keep_text=not secret)
 
 
@@ -6970,7 +7145,8 @@ def end_edit(event: Event) -> None:
         return
     if event.call:
         session.mark_ended(event.call)
-    after = capture(event)
+    event.note_alias(named_file(event.arguments), [event.path])
+    after = event.capture(event.path)
     before = load_snapshot(snapshot_path(session.id, event.call)) or UNREADABLE
     truer = text_at_write(event, before, after)
     before = truer or before
@@ -7005,8 +7181,8 @@ def settle_edit(event: Event, call_id: str) -> None:
     session = event.session
     call, snapshot = session.calls.pop(call_id), snapshot_path(session.id, call_id)
     path, before = call["path"], load_snapshot(snapshot) or UNREADABLE
-    after = shielded(read_file(path), event.settings, path)
-    known = fingerprint(after) and fingerprint(after) in (fingerprint(before), session.table("files").get(path))
+    after = event.capture(path)
+    known = after.exact and fingerprint(after) in (fingerprint(before), session.last_left(path))
     if known or signature(path) == call["signature"]:
         drop_snapshot(snapshot)
         return
@@ -7020,14 +7196,13 @@ def look_again(event: Event) -> None:
     """Record what happened to this step's files after we looked: a formatter hook runs at the same time as ours."""
     session = event.session
     for path, call in event.agent.pop("written", {}).items():
-        if signature(path) == call["signature"] or any(other.get("path") == path for other in session.calls.values()):
+        if signature(path) == call["signature"] or path in session.being_edited():
             continue
         name = field(call["origin"], "tool_use_id", "")
-        before = load_snapshot(snapshot_path(session.id, name) + ".after")
-        after = shielded(read_file(path), event.settings, path)
+        before, after = load_snapshot(snapshot_path(session.id, name) + ".after"), event.capture(path)
         if before and fingerprint(after) != fingerprint(before) == session.table("files").get(path):
-            late = last_written(path) > call["began"] + OWN_WRITE_SECONDS
-            change = Change(path, before._replace(mode=after.mode), after, "written well after the edit" * late)
+            doubt = "written well after the edit" if last_written(path) > call["began"] + OWN_WRITE_SECONDS else ""
+            change = Change(path, before._replace(mode=after.mode), after, doubt)
             detail = {**call["detail"], "notes": ["changed just after the edit, perhaps by a formatter hook"]}
             record_edit(event, {**call["origin"], "tool_use_id": name + "-later"}, detail, change)
 
@@ -7036,6 +7211,7 @@ def look_again(event: Event) -> None:
 
 
 def start_session(event: Event) -> None:
+    """Record where a session starts, once, even if the event is delivered twice."""
     repeated = field(event.session.data, "last", "") == event.name and age(event.session.path) < 2
     if not repeated or event.session.data.get("source") != event.payload.get("source"):
         event.session.data["source"] = field(event.payload, "source", "")
@@ -7043,12 +7219,13 @@ def start_session(event: Event) -> None:
 
 
 def start_turn(event: Event) -> None:
+    """Note the prompt that the coming changes are made for."""
     if event.prompt:
         event.session.data["turn"] = field(event.payload, "prompt_id", "")[:100] or os.urandom(8).hex()
         event.session.data["prompt"] = label_for(event.prompt)
 
 
-def is_over(event: Event, call_id: str, call: Json) -> bool:
+def is_over(event: Event, call_id: str, call: OpenCall) -> bool:
     """Say whether this event shows that an open call will never report back."""
     agent_id = call["origin"].get("agent_id", "")
     if "task" in call and event.name not in ("SessionStart", "SessionEnd"):
@@ -7073,10 +7250,7 @@ def task_has_ended(event: Event, task: str) -> bool:
         return not task or (isinstance(tasks, list) and task not in json.dumps(tasks))
     if event.name == "UserPromptSubmit":
         return bool(task) and not event.prompt and f"<task-id>{task}<" in field(event.payload, "prompt", "")
-    stops = [
-        call for call in objects_at(event.payload, "tool_calls") if call.get("tool_name") in ("TaskStop", "KillShell")
-    ]
-    return any(task in object_at(call, "tool_input").values() for call in stops)
+    return any(task in arguments.values() for arguments, _ in event.batch("TaskStop", "KillShell"))
 
 
 def settle_calls(event: Event) -> None:
@@ -7087,23 +7261,15 @@ def settle_calls(event: Event) -> None:
     over = [call_id for call_id, call in session.calls.items() if is_over(event, call_id, call)]
     for call_id in [call_id for call_id in over if "path" in session.calls[call_id]]:
         settle_edit(event, call_id)
-    # At the end of a turn, also show what the commands that go on running have done so far.
     writers = [session.calls[call_id] for call_id in over if "roots" in session.calls.get(call_id, ())]
-    writers += session.commands() if event.name == "Stop" else []
+    if event.name == "Stop":  # Also show what the commands that go on running have done so far.
+        writers += session.commands()
     try:
         if writers:
             catch_up(event, writers[0])
     finally:
         for call_id in over:
             session.calls.pop(call_id, None)
-
-
-def keep_store_small(event: Event) -> None:
-    """Prune when a session starts, and again whenever it has stored a twentieth of the cap."""
-    stored = field(event.session.data, "stored", 0)
-    if event.name == "SessionStart" or stored > event.settings["record.max_megabytes"] * MB // 20:
-        event.session.data["stored"] = 0
-        prune_store(event.settings)
 
 
 # == Notice ============================================================================================================
@@ -7188,36 +7354,39 @@ def repair_failed_edit(event: Event) -> Reply | None:
 def note_acquaintance(event: Event) -> None:
     """Keep track of the files that this agent has read or written, the only ones that a hint may quote."""
     seen = [event.arguments] if event.tool in ("Read", *FILE_TOOLS) else []
-    for call in objects_at(event.payload, "tool_calls"):
-        response = call.get("tool_response")
+    for arguments, response in event.batch("Read"):
         # A denial is free text, so go by what success looks like: numbered lines, or a structure.
-        shown = response.lstrip()[:1].isdigit() if isinstance(response, str) else bool(response)
-        seen += [object_at(call, "tool_input")] * (call.get("tool_name") == "Read" and shown)
+        if response.lstrip()[:1].isdigit() if isinstance(response, str) else response:
+            seen.append(arguments)
     for arguments in seen:
         remember(table_in(event.agent, "seen"), digest(resolve(named_file(arguments), event.cwd))[:12], 1, 300)
-    if event.tool and event.call in event.session.table("repairs"):
-        adjusted = event.session.table("repairs").pop(event.call)
+
+
+def count_repair(event: Event) -> None:
+    """Record a repair for `stats`, now that the retried Edit has succeeded."""
+    if adjusted := event.session.table("repairs").pop(event.call, ""):
         append_record({**event.origin(), "hook_event_name": "EditRepaired"}, {"adjusted": adjusted})
 
 
 def hint_at_failures(event: Event) -> Reply | None:
     """Tell the model why an Edit's string was not found, or where its rivals are."""
     hints = []
-    for call in objects_at(event.payload, "tool_calls"):
-        response, arguments = field(call, "tool_response", "")[:200], object_at(call, "tool_input")
-        missed = "<tool_use_error>" in response and (NOT_FOUND in response or " matches" in response)
-        failed = failed_edit(arguments, event.cwd) if missed and call.get("tool_name") == "Edit" else None
+    for arguments, response in event.batch("Edit"):
+        error = response[:200] if isinstance(response, str) else ""
+        missed = "<tool_use_error>" in error and (NOT_FOUND in error or " matches" in error)
+        failed = failed_edit(arguments, event.cwd) if missed else None
         if not failed or digest(failed[0])[:12] not in table_in(event.agent, "seen"):
             continue
         path, text, (old, new, everywhere) = failed
         if first_time(event.agent, digest(f"hint {path} {digest(text)} {old}")[:12]):
             secret = any(is_secret(name, encode(text), event.settings) for name in (path, named_file(arguments)))
             hint = edit_hint(text, old, new, everywhere, quoting=not secret)
-            hints.append(f"agentdoc: about the failed Edit of {visible(relative(path, event.project))}: {hint}")
+            hints.append(f"agentdoc: about the failed Edit of {event.shown(path)}: {hint}")
     return Reply("\n\n".join(hints[:3])) if hints else None
 
 
 def edit_hint(text: str, old: str, new: str, everywhere: bool, quoting: bool) -> str:
+    """Explain a failed Edit. Without `quoting`, none of the file's own text is given."""
     from itertools import accumulate
 
     try:
@@ -7232,26 +7401,64 @@ def edit_hint(text: str, old: str, new: str, everywhere: bool, quoting: bool) ->
     return f"it would match at line {repair.line} but for its {repair.adjusted}.{exact}"
 
 
-# == Budget ============================================================================================================
+# == Budget: walls =====================================================================================================
 
 WALL_FAILURES = 3
 WALL_NOTE = (
     "agentdoc: {tool} has failed with the same error three times running. Stop retrying it: reread the task, then try"
     " another way, or ask the user."
 )
+ERROR_STARTS = ("<tool_use_error>", "Exit code ", "PreToolUse:")  # In a batch, only its text marks a failure.
+
+
+def wall_of(event: Event) -> str:
+    """Return the tool that keeps failing for this agent, if there is one."""
+    return field(object_at(event.agent, "streak"), "wall", "")
+
+
+def watch_for_walls(event: Event) -> Reply | None:
+    """Say so, once, when one tool fails in one way again and again. A failure may reach us by two events."""
+    streak, note, failed = table_in(event.agent, "streak"), "", event.name == "PostToolUseFailure"
+    calls = objects_at(event.payload, "tool_calls")
+    if failed:
+        calls = [{**event.payload, "tool_response": event.payload.get("error")}]
+    for call in calls:
+        tool, error = field(call, "tool_name", ""), field(call, "tool_response", "")
+        if call.get("tool_use_id") and not first_time(streak, field(call, "tool_use_id", ""), most=30):
+            continue
+        if call.get("is_interrupt") or not (failed or error.startswith(ERROR_STARTS)):
+            streak["count"] = 0
+            if tool == streak.get("wall"):
+                del streak["wall"]
+            continue
+        key = failure_key(tool, object_at(call, "tool_input"), error)
+        streak.update(count=streak.get("count", 0) + 1 if streak.get("key") == key else 1, key=key)
+        if streak["count"] == WALL_FAILURES:
+            streak["wall"] = visible(shorten(tool, 80))
+            note = WALL_NOTE.format(tool=streak["wall"])
+    return Reply(note) if note else None
+
+
+def failure_key(tool: str, arguments: Json, error: str) -> str:
+    """Return what two failures share if they are the same, durations aside."""
+    says_little = error.startswith("Exit code ") and "\n" not in error.strip()  # Too little to tell commands apart.
+    command = field(arguments, "command", "") if says_little else ""
+    return digest(tool + command + re.sub(r"\d\.\d{1,9} ?m?s", "", error[:20_000]))
+
+
+# == Budget: tiers =====================================================================================================
 
 
 def budget_for(event: Event, path: str = "") -> Budget | None:
     """Return the budget that a file counts towards, or None if it lies outside the project."""
     repo = find_repo(os.path.dirname(path)) if path else event.repo
-    if repo and repo != event.repo and repo.common != feed_of(event.project) and not inside(repo.root, event.project):
+    if repo and repo != event.repo and repo.common != event.project_feed and not inside(repo.root, event.project):
         return None
-    budget = Budget(repo, event.project, event.settings, event.session.id)
-    budget.firsts = event.session.table("firsts")
-    return budget
+    return Budget(repo, event.settings, event.session.id, event.session.table("firsts"))
 
 
 def is_news(budget: Budget, tally: Tally) -> bool:
+    """Say whether a change has reached a tier that this branch has not been told of."""
     return tally.tier != "green" and budget.state.get("told") not in (tally.tier, "red")
 
 
@@ -7261,8 +7468,8 @@ def warn_once(event: Event, budget: Budget, tally: Tally) -> Reply:
     headline = f"agentdoc: the diff budget is {tally.tier}"
     enforced = event.settings.is_enforced("budget")
     if tally.tier == "red":
-        text = f"{headline}{', so edits that add to it will be denied' * enforced}.\n"
-        text += budget.escalation(tally, wall_of(event))
+        text = f"{headline}, so edits that add to it will be denied.\n" if enforced else f"{headline}.\n"
+        text += escalation(budget, tally, wall_of(event))
     else:
         text = f"{headline}: {tally.size} from {tally.base}, and red begins past {tally.limits.yellow}."
         text += " A review and a rationale are due before it is merged." if enforced else " Keep it to the task."
@@ -7270,7 +7477,8 @@ def warn_once(event: Event, budget: Budget, tally: Tally) -> Reply:
 
 
 def note_ignored_brief(event: Event, tally: Tally) -> None:
-    event.settings.warnings += [f"{tally.brief.ignored}, so the brief's limits are ignored"] * bool(tally.brief.ignored)
+    if tally.brief.ignored:
+        event.settings.warnings.append(f"{tally.brief.ignored}, so the brief's limits are ignored")
 
 
 def check_edit(event: Event) -> Reply | None:
@@ -7292,10 +7500,12 @@ def check_edit(event: Event) -> Reply | None:
 
     with TimeLimit(MEASURE_SECONDS):
         tally = budget.growth([Change(event.path, current, Content("file", data, current.mode))], matters)
-    if not tally or not stops(tally):
-        return warn_once(event, budget, tally) if tally else None
+    if not tally:
+        return None
+    if not stops(tally):
+        return warn_once(event, budget, tally)
     budget.log("denied", tally, path=relative(event.path, budget.root))
-    reason = "agentdoc: this edit would put the diff budget in the red.\n" + budget.escalation(tally, wall_of(event))
+    reason = "agentdoc: this edit would put the diff budget in the red.\n" + escalation(budget, tally, wall_of(event))
     return Reply(decision="deny", reason=reason)
 
 
@@ -7317,55 +7527,24 @@ def guard_limits(event: Event) -> Reply | None:
     """Leave it to the person whether the agent may change its own limits."""
     if not event.settings.is_enforced("budget") or not (event.path or event.tool == "Bash"):
         return None
-    own = Budget(event.repo, event.project, event.settings, event.session.id).own_files()
-    touched = [path for path in own if (event.path == path if event.path else event.read_command().writes(path))]
-    runs = [] if event.path else event.read_command().runs
-    if any("budget" in words and "approve" in words[words.index("budget") :] for words in runs):
-        return Reply(decision="ask", reason="agentdoc: only the user can approve a larger diff budget.")
+    own = Budget(event.repo, event.settings, event.session.id).own_files()
+    if event.path:
+        touched, may_write = [path for path in own if path == event.path], True
+    else:
+        effects = event.read_command()
+        touched, may_write = list(filter(effects.writes, own)), not effects.reads_only
+        if any("budget" in words and "approve" in words[words.index("budget") :] for words in effects.runs):
+            return Reply(decision="ask", reason="agentdoc: only the user can approve a larger diff budget.")
     text = json.dumps(event.arguments)
-    if (
-        ".gitattributes" in text
-        and "linguist-generated" in text
-        and (event.path or not event.read_command().reads_only)
-    ):
+    if may_write and ".gitattributes" in text and "linguist-generated" in text:  # That would exempt files.
         touched.append(".gitattributes")
-    if touched:
-        name = visible(relative(touched[0], event.project))
-        return Reply(
-            decision="ask", reason=f"agentdoc: {name} sets the diff budget, so changing it needs the user's word."
-        )
-    return None
+    if not touched:
+        return None
+    reason = f"agentdoc: {event.shown(touched[0])} sets the diff budget, so changing it needs the user's word."
+    return Reply(decision="ask", reason=reason)
 
 
-def wall_of(event: Event) -> str:
-    return field(object_at(event.agent, "streak"), "wall", "")
-
-
-def watch_for_walls(event: Event) -> Reply | None:
-    """Say so, once, when one tool fails in one way again and again. A failure may reach us by two events."""
-    streak, note = table_in(event.agent, "streak"), ""
-    own = [{**event.payload, "tool_response": event.payload.get("error")}] * (event.name == "PostToolUseFailure")
-    for call in own or objects_at(event.payload, "tool_calls"):
-        tool, error = field(call, "tool_name", ""), field(call, "tool_response", "")
-        if call.get("tool_use_id") and not first_time(streak, field(call, "tool_use_id", ""), most=30):
-            continue
-        if call.get("is_interrupt") or not (own or error.startswith(("<tool_use_error>", "Exit code ", "PreToolUse:"))):
-            streak["count"] = 0
-            if tool == streak.get("wall"):
-                del streak["wall"]
-            continue
-        # A bare exit status says too little to call two commands' errors the same; a duration never is.
-        says_little = error.startswith("Exit code ") and "\n" not in error.strip()
-        command = field(object_at(call, "tool_input"), "command", "") * says_little
-        key = digest(tool + command + re.sub(r"\d\.\d{1,9} ?m?s", "", error[:20_000]))
-        streak.update(count=streak.get("count", 0) + 1 if streak.get("key") == key else 1, key=key)
-        if streak["count"] == WALL_FAILURES:
-            streak["wall"] = visible(shorten(tool, 80))
-            note = WALL_NOTE.format(tool=streak["wall"])
-    return Reply(note) if note else None
-
-
-# == Context fill ======================================================================================================
+# == Budget: context fill ==============================================================================================
 
 TAIL_BYTES = (32 * 1024, MB, 8 * MB)  # How much of a transcript's end to read, until it shows the context in use.
 BANDS = ("context.mark_at", "context.compact_at", "context.plan_at")
@@ -7406,7 +7585,7 @@ def context_fill(event: Event, state: Json) -> float:
             if tokens is not None or not start:
                 break
     boundary = max(tail.rfind(b'"subtype":"compact_boundary"'), tail.rfind(b'"subtype": "compact_boundary"'))
-    if start + boundary > state.get("boundary", -1) and boundary >= 0:
+    if boundary >= 0 and start + boundary > state.get("boundary", -1):  # A new compaction, so the bands speak again.
         state.update(boundary=start + boundary, band=0)
     return float(100 * (tokens or 0) / size)
 
@@ -7431,22 +7610,19 @@ def watch_context(event: Event) -> Reply | None:
     if band > told:
         state.update(band=band, plan=signature(plan_path))
         asks_to_compact = told < 2 <= band and not event.agent_id
-        reply = Reply(note, f"{headline} Run /compact at the next good moment." * asks_to_compact)
+        reply = Reply(note, f"{headline} Run /compact at the next good moment." if asks_to_compact else "")
     unwritten = band == len(BANDS) and state.get("plan") == signature(plan_path) and inside(plan_path, event.project)
     if event.name == "PreToolUse" and unwritten and event.path != plan_path:
         return reply._replace(context="", decision="deny", reason=f"{note} Other edits are denied until you have.")
     return reply
 
 
-# == Documents =========================================================================================================
-
-GIT_UPDATES = {"checkout", "switch", "pull", "merge", "rebase"}  # What these bring into a document is not the person's.
-MAX_REPORTS = 6  # For one prompt. Any other changed document waits for the next.
+# == Documents: which to follow ========================================================================================
 
 
 def is_document(path: str, event: Event) -> bool:
     patterns = event.settings["documents.paths"] if inside(path, event.project) else ()
-    if not path.lower().endswith(MARKDOWN_ENDINGS) or not os.path.isfile(path) or is_secret_path(path, event.settings):
+    if not is_markdown(path) or not os.path.isfile(path) or is_secret_path(path, event.settings):
         return False
     if any(glob_matches(pattern, relative(path, event.project)) for pattern in patterns):
         return True
@@ -7460,8 +7636,9 @@ def is_document(path: str, event: Event) -> bool:
 def named_in_prompt(event: Event) -> Iterator[str]:
     """Yield the markdown files that a prompt names. A name may hold spaces, so try each place where it could start."""
     prompt = event.prompt.replace("\\ ", " ")
-    mentions = ".md" in prompt.lower() or ".markdown" in prompt.lower()
-    for found in list(re.finditer(r"(?i)\.(?:mdx?|markdown)\b", prompt))[:30] if mentions else ():
+    if ".md" not in prompt.lower() and ".markdown" not in prompt.lower():  # Spares compiling the pattern.
+        return
+    for found in list(re.finditer(r"(?i)\.(?:mdx?|markdown)\b", prompt))[:30]:
         line = prompt[max(found.end() - 400, 0) : found.end()].rpartition("\n")[2]
         names = [line[at:] for at in range(len(line)) if not at or line[at - 1] in " \t@\"'`([<*:,=“‘"][-12:]
         names = [home() + name[1:] if name.startswith("~/") else name for name in names]
@@ -7473,14 +7650,15 @@ def named_in_prompt(event: Event) -> Iterator[str]:
 def listed_in_settings(event: Event) -> Iterator[str]:
     """Yield the files in the folders that `documents.paths` names. No tree is walked, so `**` is taken as no folder."""
     for pattern in event.settings["documents.paths"][:50]:
-        shallow = (pattern + "*" * pattern.endswith("/")).replace("**/", "").replace("**", "*").translate(ACTIVE)
+        whole = pattern + "*" if pattern.endswith("/") else pattern
+        shallow = whole.replace("**/", "").replace("**", "*").translate(ACTIVE)
         yield from map(resolve, files_matching(os.path.normpath(os.path.join(event.project, shallow)), 100) or ())
 
 
 def come_across(event: Event, paths: Iterable[str], how: str) -> None:
     """Follow documents that the person has not named. They may be a stranger's, so their text so far is no news."""
     followed = Followed(event.project)
-    paths = [path for path in paths if path.lower().endswith(MARKDOWN_ENDINGS) and inside(path, event.project)]
+    paths = [path for path in paths if is_markdown(path) and inside(path, event.project)]
     known = object_at(read_state(followed.path), "documents") if paths else {}
     for document in [Document(path) for path in paths if path not in known and is_document(path, event)]:
         is_new = not os.path.exists(document.snapshot)
@@ -7491,6 +7669,12 @@ def come_across(event: Event, paths: Iterable[str], how: str) -> None:
             continue
         with followed:
             followed.follow(document.path).update({"found": how} if is_new else {})
+
+
+# == Documents: a turn =================================================================================================
+
+MAX_REPORTS = 6  # For one prompt. Any other changed document waits for the next.
+GIT_UPDATES = {"checkout", "switch", "pull", "merge", "rebase"}  # What these bring into a document is not the person's.
 
 
 def report_documents(event: Event) -> Reply | None:
@@ -7515,7 +7699,8 @@ def report_documents(event: Event) -> Reply | None:
                     if report := news_in(document, facts):
                         reports.append((document, report))
                 except Problem as problem:
-                    troubles += [f"agentdoc: {visible(str(problem))}."] * (facts.get("trouble") != problem.code)
+                    if facts.get("trouble") != problem.code:
+                        troubles.append(f"agentdoc: {visible(str(problem))}.")
                     facts["trouble"] = problem.code
         texts = [fitted_report(event, *pair, (MAX_CONTEXT_CHARS - 600) // len(reports)) for pair in reports]
         for document, report in reports:
@@ -7525,6 +7710,7 @@ def report_documents(event: Event) -> Reply | None:
 
 
 def news_in(document: Document, facts: Json) -> Report | None:
+    """Return the report on a document or, if there is nothing to tell, bring its state up to date."""
     seen, text = document.seen(), document.read()
     report = make_report(seen, text)
     facts.pop("trouble", None)
@@ -7537,9 +7723,11 @@ def news_in(document: Document, facts: Json) -> Report | None:
 
 
 def fitted_report(event: Event, document: Document, report: Report, limit: int) -> str:
-    opening, body, close = report.parts(visible(relative(document.path, event.project)))
+    """Write a report out. One that is over the limit is cut, and points to a file with all of it."""
+    opening, body, close = report.parts(event.shown(document.path))
     whole = f"{opening}\n{body}\n{close}"
-    limit //= 1 + (max(whole) > "\uffff")  # The client counts such a character as two.
+    if max(whole) > "\uffff":  # The client counts such a character as two.
+        limit //= 2
     if len(whole) <= limit:
         return whole
     write_private(document.report, encode(whole))
@@ -7550,11 +7738,11 @@ def fitted_report(event: Event, document: Document, report: Report, limit: int) 
 def own_edits(event: Event) -> Iterator[tuple[str, bytes, bytes]]:
     """Yield each markdown file that this call surely changed, as it was before and as the call alone left it."""
     changes = event.changes
-    if event.path and not event.settings.is_on("record"):
+    if event.path and event.name == "PostToolUse" and not event.settings.is_on("record"):
         original = Content("file", encode(field(event.response, "originalFile", "")))
         changes = [Change(event.path, original, read_file(event.path))]
     for path, before, after, doubt in changes:
-        if doubt or not (path.lower().endswith(MARKDOWN_ENDINGS) and before.exact and after.kind == "file"):
+        if doubt or not (is_markdown(path) and before.exact and after.kind == "file"):
             continue
         if event.tool != "Bash":  # The person may have saved between the edit and our copy of its result.
             yield path, before.data, proposed(event.tool, event.arguments, before.data) or after.data
@@ -7572,9 +7760,9 @@ def follow_agents_edits(event: Event) -> None:
             with followed:
                 Document(path).take_in(decode_saved(before), decode_saved(after))
                 followed.follow(path).pop("found", None)
-    calls = objects_at(event.payload, "tool_calls") or [event.payload]
-    read = [named_file(object_at(call, "tool_input")) for call in calls if call.get("tool_name") == "Read"]
-    come_across(event, [*(path for path, _, _ in edits), *(resolve(name, event.cwd) for name in read)], "agent")
+    reads = [event.arguments] if event.tool == "Read" else [arguments for arguments, _ in event.batch("Read")]
+    read = [resolve(named_file(arguments), event.cwd) for arguments in reads]
+    come_across(event, [*(path for path, _, _ in edits), *read], "agent")
 
 
 def finish_documents(event: Event) -> Reply | None:
@@ -7593,26 +7781,29 @@ def finish_documents(event: Event) -> Reply | None:
                     waiting.append(relative(document.path, event.project))
             except Problem:  # The next prompt says what is wrong.
                 continue
-    names = ", ".join(waiting)
-    return (
-        Reply(message=f"agentdoc: the agent has not seen your latest text in {names}; send any prompt.")
-        if names
-        else None
-    )
+    if not waiting:
+        return None
+    return Reply(message=f"agentdoc: the agent has not seen your latest text in {', '.join(waiting)}; send any prompt.")
 
 
-# == Dispatch ==========================================================================================================
-
-TWIN_SECONDS = 30.0
+# == Housekeeping ======================================================================================================
 
 
 def report_settings(event: Event) -> Reply | None:
     """Tell the person, once a session, what is wrong with their settings."""
-    faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in event.settings.errors]
-    if event.name not in CLIENT_EVENTS or event.name == "SessionEnd":  # Nobody would see it.
+    if event.name == "SessionEnd" or event.name.startswith("Bridge"):  # Nobody would see it.
         return None
+    faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in event.settings.errors]
     fresh = [fault for fault in (faults + event.settings.warnings)[:8] if first_time(event.session.data, fault)]
     return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
+
+
+def keep_store_small(event: Event) -> None:
+    """Prune when a session starts, and again whenever it has stored a twentieth of the cap."""
+    stored = field(event.session.data, "stored", 0)
+    if event.name == "SessionStart" or stored > event.settings["record.max_megabytes"] * MB // 20:
+        event.session.data["stored"] = 0
+        prune_store(event.settings)
 
 
 def note_interpreter(_: Event) -> None:
@@ -7622,9 +7813,9 @@ def note_interpreter(_: Event) -> None:
         write_private(path, encode(real_interpreter() + "\n"))
 
 
-def real_interpreter() -> str:
-    """Return this Python itself: not a version manager's shim, which is slow, nor a virtual environment's link."""
-    return os.path.realpath(sys.executable)
+# == Dispatch ==========================================================================================================
+
+TWIN_SECONDS = 30.0
 
 
 # Each event's handlers in the order they run, under the part whose `mode` switches them off.
@@ -7654,6 +7845,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
         ("record", keep_store_small),
         ("notice", follow_own_changes),
         ("patch", note_acquaintance),
+        ("patch", count_repair),
         ("documents", follow_agents_edits),
         ("budget", check_command),
         ("context", watch_context),
@@ -7749,7 +7941,8 @@ def read_payload() -> bytes:
     with TimeLimit(HANDLER_SECONDS):
         while not os.isatty(0) and (chunk := os.read(0, MB)):
             size += len(chunk)
-            chunks += [chunk] * (size <= MAX_PAYLOAD_BYTES)
+            if size <= MAX_PAYLOAD_BYTES:
+                chunks.append(chunk)
     if size > MAX_PAYLOAD_BYTES:
         raise Problem(f"ignored a payload of {size:,} bytes: the limit is {MAX_PAYLOAD_BYTES // MB} MB")
     return b"".join(chunks)
@@ -7782,6 +7975,21 @@ def handle_event(fallback: str) -> bool:
 
 
 # == Terminal ==========================================================================================================
+
+
+def reserve_standard_streams() -> None:
+    """Open the null device on any of the three that is closed, so that no file of ours takes its number."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+
+
+def prepare_text_streams() -> None:
+    """Make the text streams work whatever the locale, and even where a stream was closed."""
+    sys.stdin, sys.stdout, sys.stderr = (s or open(os.devnull, "r+") for s in (sys.stdin, sys.stdout, sys.stderr))
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
 def in_colour() -> bool:
@@ -7823,7 +8031,7 @@ def working_folder() -> str:
         raise Problem("the working directory no longer exists", "change to one that does") from None
 
 
-# == Commands: history =================================================================================================
+# == Commands: log =====================================================================================================
 
 
 MAX_PLAIN_CARDS = 500  # More than anyone scrolls through, and it keeps a plain `log` quick on a full spool.
@@ -7886,29 +8094,34 @@ def command_log(options: Namespace) -> int:
     return 0
 
 
+# == Commands: stats and purge =========================================================================================
+
+
+COUNTS = "changes bash_changes undone edits_repaired notices_shortened characters_saved"
+STATS = """\
+Changes recorded   {changes:,} ({bash_changes:,} through Bash, {undone:,} undone)
+Edits repaired     {edits_repaired:,}
+Notices shortened  {notices_shortened:,}
+Characters saved   {characters_saved:,}"""
+
+
 def command_stats(options: Namespace) -> int:
     """Count what the spool holds, for every project."""
-    history = History(working_folder())
-    counts = dict.fromkeys(
-        ("changes", "bash_changes", "undone", "edits_repaired", "notices_shortened", "characters_saved"), 0
-    )
-    names = (b'"PostToolUse"', b'"FileChange"', b'"EditRepaired"', b'"NoticeShortened"')
-    for record, place in history.backward(names, anywhere=True):
+    history, counts = History(working_folder()), dict.fromkeys(COUNTS.split(), 0)
+    needles = (*CHANGE_RECORDS, b'"EditRepaired"', b'"NoticeShortened"')
+    for record, place in history.spool.backward(needles, anywhere=True):
         name = record.get("hook_event_name")
         counts["edits_repaired"] += name == "EditRepaired"
         counts["notices_shortened"] += name == "NoticeShortened"
         counts["characters_saved"] += field(object_at(record, "agentdoc"), "saved", 0)
         for entry in history.entry(record, place):
-            if "summary" not in entry.detail:
+            if not entry.is_summary:
                 counts["undone" if entry.tool == "undo" else "changes"] += 1
                 counts["bash_changes"] += entry.tool == "Bash"
     if options.json:
         say_json(counts)
-        return 0
-    say("Changes recorded   {changes:,} ({bash_changes:,} through Bash, {undone:,} undone)".format_map(counts))
-    say(f"Edits repaired     {counts['edits_repaired']:,}")
-    say(f"Notices shortened  {counts['notices_shortened']:,}")
-    say(f"Characters saved   {counts['characters_saved']:,}")
+    else:
+        say(STATS.format_map(counts))
     return 0
 
 
@@ -7981,99 +8194,109 @@ def run_of(entries: Iterable[Entry], belongs: Callable[[Entry], bool], skipping:
 
 
 def has_effect(history: History, entry: Entry) -> bool:
+    """Say whether a change is one that a plain `undo` should stop at."""
     if "undoes" in entry.detail or entry.detail.get("kind") == "error":
         return False
-    before = history.stored(entry, "before")
-    return "summary" in entry.detail or not (before and before.exact and before == history.stored(entry, "after"))
+    return entry.is_summary or not history.comes_to_nothing(entry, entry)
 
 
 def reversal(history: History, entry: Entry, current: Content) -> Content:
     """Return what a file should hold once a change is taken out of it. Later work is kept, or we refuse."""
     before, after = history.stored(entry, "before"), history.stored(entry, "after")
-    if "summary" in entry.detail:
+    if entry.is_summary:
         raise Refusal(f"{entry.id} cannot be undone: {entry.detail['summary']}", "use git for it", "no-text")
     if not (before and after and before.exact and after.exact):
         reasons = {"secret": "it looks like a secret", "toolarge": "it is too large", "error": "it could not be copied"}
         reason = next((reasons[side.kind] for side in (before, after) if side and not side.exact), "it has been pruned")
         raise Refusal(f"{entry.name} cannot be restored: its text is not stored, because {reason}", code="no-text")
+    folder = os.path.dirname(entry.path)  # If that has become a symlink, the path now names another file.
+    restored = taken_back(before, after, current) if resolve(folder) == folder else None
+    if not restored:
+        what = f"{entry.name} has changed since, and reversing {entry.id} would lose that work"
+        raise Refusal(what, "nothing was changed; undo the later change first, or edit the file by hand", "changed")
+    return restored
+
+
+def taken_back(before: Content, after: Content, current: Content) -> Content | None:
+    """Take the change from `before` to `after` out of `current`, or return None if later work is in the way."""
     mode = before.mode if current.mode == after.mode or current == ABSENT else current.mode
-    if resolve(os.path.dirname(entry.path)) == os.path.dirname(entry.path):
-        if current[:2] == before[:2] != after[:2]:
-            return current
-        if current[:2] == after[:2] and (current.mode == SYMLINK) == (after.mode == SYMLINK):
-            return before._replace(mode=mode if before.kind == "file" else 0)
-        sides = (after, before, current)
-        if all(side.kind == "file" and side.mode != SYMLINK and b"\0" not in side.data for side in sides):
-            base, changed, other = (split_lines(decode(side.data)) for side in sides)
-            lines, whole = replay(base, changed, other, margin=1)
-            if whole:
-                return Content("file", encode("".join(lines)), mode)
-    what = f"{entry.name} has changed since, and reversing {entry.id} would lose that work"
-    raise Refusal(what, "nothing was changed; undo the later change first, or edit the file by hand", "changed")
+    if current.same_text(before) and not before.same_text(after):
+        return current
+    if current.same_text(after) and (current.mode == SYMLINK) == (after.mode == SYMLINK):
+        return before._replace(mode=mode if before.kind == "file" else 0)
+    sides = (after, before, current)
+    if any(side.kind != "file" or side.mode == SYMLINK or b"\0" in side.data for side in sides):
+        return None
+    base, changed, other = (split_lines(decode(side.data)) for side in sides)
+    lines, whole = replay(base, changed, other, margin=1)
+    return Content("file", encode("".join(lines)), mode) if whole else None
 
 
-def plan_undo(history: History, entries: Sequence[Entry]) -> tuple[list[Change], list[Change | None]]:
-    """Return the net change to each file, and the step that each entry takes; a summary takes none of its own."""
-    net: dict[str, Change] = {}
-    steps: list[Change | None] = []
-    for entry in entries:
-        if "parts" in entry.detail:
-            steps.append(None)
-            continue
-        path = entry.path
-        current = net[path].after if path in net else read_file(path, MAX_PATCH_BYTES, follow=False)
-        restored = reversal(history, entry, current)
-        net[path] = Change(path, net[path].before if path in net else current, restored)
-        steps.append(Change(path, current, restored))
-    return [change for change in net.values() if change.before != change.after], steps
+class Undo:
+    """The reversal of some changes, given newest first. It is worked out in full before anything is written."""
 
+    def __init__(self, history: History, entries: Sequence[Entry]) -> None:
+        self.history, self.entries, self.turn = history, entries, "undo-" + os.urandom(6).hex()
+        self.summaries = {entry.call: entry for entry in entries if "parts" in entry.detail}  # Their parts do the work.
+        self.steps: list[tuple[Entry, Change]] = []
+        net: dict[str, Change] = {}
+        for entry in entries:
+            if "parts" not in entry.detail:
+                path = entry.path
+                current = net[path].after if path in net else read_file(path, MAX_PATCH_BYTES, follow=False)
+                restored = reversal(history, entry, current)
+                net[path] = Change(path, net[path].before if path in net else current, restored)
+                self.steps.append((entry, Change(path, current, restored)))
+        self.changes = [change for change in net.values() if change.before != change.after]
 
-def carry_out_undo(
-    history: History, entries: Sequence[Entry], net: Sequence[Change], steps: Sequence[Change | None]
-) -> None:
-    """Restore the files, and record that as changes which can be undone in their turn."""
-    turn, folder, lines = "undo-" + os.urandom(6).hex(), working_folder(), []
-    with Session(entries[0].session) as session:
-        write_changes(net)
-        # A summary comes after its parts, as it did when it was recorded.
-        for entry, step in sorted(zip(entries, steps), key=lambda pair: pair[1] is None):
-            origin = {"hook_event_name": "FileChange", "session_id": session.id, "cwd": folder, "tool_name": "undo"}
-            origin["tool_use_id"] = f"{turn}-{entry.id}"
-            detail: Json = {"root": entry.root, "feeds": sorted(history.feeds), "turn": turn, "undoes": entry.id}
-            detail["notes"] = [f"reverses {entry.id}"]
-            summary = next((one for one in entries if one.call == entry.detail.get("group")), None)
-            detail.update({"group": f"{turn}-{summary.id}"} if summary else {})
-            if step:
-                sides = (shielded(side, history.settings, step.path) for side in step[1:3])
-                lines.append(session.prepare(origin, detail, Change(step.path, next(sides), next(sides))))
-            else:
-                parts = field(entry.detail, "parts", 0)
+    def shielded(self, change: Change) -> Change:
+        path, before, after, _ = change
+        return Change(path, shielded(before, self.history.settings, path), shielded(after, self.history.settings, path))
+
+    def preview(self) -> Iterator[Card]:
+        for path, before, after, _ in map(self.shielded, self.changes[:MAX_CARDS_PER_COMMAND]):
+            entry = next(entry for entry in self.entries if entry.path == path)
+            yield make_card(entry._replace(tool="undo of", agent="", ts=0, detail={}), before, after)
+
+    def record_for(self, entry: Entry) -> tuple[Json, Json]:
+        """Return the payload and the detail that record one entry's reversal."""
+        origin = {"hook_event_name": "FileChange", "session_id": entry.session, "cwd": working_folder()}
+        origin.update(tool_name="undo", tool_use_id=f"{self.turn}-{entry.id}")
+        detail: Json = {"root": entry.root, "feeds": sorted(self.history.spool.feeds), "turn": self.turn}
+        detail.update(undoes=entry.id, notes=[f"reverses {entry.id}"])
+        if summary := self.summaries.get(field(entry.detail, "group", "")):
+            detail["group"] = f"{self.turn}-{summary.id}"
+        return origin, detail
+
+    def carry_out(self) -> None:
+        """Restore the files, and record that as changes which can be undone in their turn."""
+        with Session(self.entries[0].session) as session:
+            write_changes(self.changes)
+            lines = [session.prepare(*self.record_for(entry), self.shielded(step)) for entry, step in self.steps]
+            for entry in self.summaries.values():  # A summary comes after its parts, as it did when it was recorded.
+                (origin, detail), parts = self.record_for(entry), field(entry.detail, "parts", 0)
                 detail.update(summary=f"{counted(parts, 'file')} restored", parts=parts, path=entry.path)
                 lines.append(record_line(origin, detail, keep_text=False))
-        if not attempt(append_records, lines):
-            raise Problem("the files were restored, but that could not be recorded", "check that the disk has room")
-        keep_out_of_scans(session, history.settings, [change.path for change in net])
+            if not attempt(append_records, lines):
+                raise Problem("the files were restored, but that could not be recorded", "check that the disk has room")
+            keep_out_of_scans(session, self.history.settings, [change.path for change in self.changes])
 
 
 def command_undo(options: Namespace) -> int:
     history = History(working_folder())
-    entries = to_undo(history, options.id, options.turn)
-    net, steps = plan_undo(history, entries)
-    for path, before, after, _ in net[:MAX_CARDS_PER_COMMAND]:
-        entry = next(entry for entry in entries if entry.path == path)
-        sides = [shielded(side, history.settings, path) for side in (before, after)]
-        card = make_card(entry._replace(tool="undo of", agent="", ts=0, detail={}), sides[0], sides[1])
+    undo = Undo(history, to_undo(history, options.id, options.turn))
+    for card in undo.preview():
         say_lines([*card_lines(card, Layout()), []])
-    if net and not options.yes and not confirmed(f"Restore {counted(len(net), 'file')} as shown?"):
+    files = counted(len(undo.changes), "file")
+    if undo.changes and not options.yes and not confirmed(f"Restore {files} as shown?"):
         raise Refusal("nothing was changed", "answer y, or pass --yes", "declined")
-    carry_out_undo(history, entries, net, steps)
-    say(f"Restored {counted(len(net), 'file')}." if net else "That change had been reversed already.")
+    undo.carry_out()
+    say(f"Restored {files}." if undo.changes else "That change had been reversed already.")
     return 0
 
 
-# == Commands: budget ==================================================================================================
+# == Commands: budget reports ==========================================================================================
 
-VERDICTS = {"approve": "approved", "reject": "rejected", "defer": "deferred"}
 GATE_ADVICE = {
     "yellow": "a review and a rationale are due before merge: put what `budget --markdown --rationale TEXT` prints in"
     " the pull request",
@@ -8082,62 +8305,8 @@ GATE_ADVICE = {
 TIER_STYLES = {"green": "+", "yellow": "note", "red": "-"}
 
 
-def budget_here(folder: str, settings: Settings) -> Budget:
-    repo = find_repo(folder)
-    latest = None if repo else next(History(folder).entries(), None)
-    budget = Budget(repo, find_project(folder), settings, latest.session if latest else "")
-    budget.firsts = object_at(read_state(Session(latest.session).path), "firsts") if latest else {}
-    return budget
-
-
-def reader_at(repo: Repo, revision: str, env: dict[str, str] | None = None) -> Callable[[str], Content]:
-    """Return a way to read files from a commit or, given no revision, from the index."""
-
-    def read(path: str) -> Content:
-        status, data, _ = repo.git("cat-file", "blob", f"{revision}:{relative(path, repo.root)}", env=env).finish()
-        return ABSENT if status else Content("file", data[:MAX_SETTINGS_BYTES])
-
-    return read
-
-
-def measure_staged(budget: Budget, repo: Repo) -> Tally:
-    # `git commit -a` stages into an index of its own, and names it to its hooks.
-    env = {"GIT_INDEX_FILE": os.path.abspath(os.environ.get("GIT_INDEX_FILE") or os.path.join(repo.folder, "index"))}
-    base = find_base(repo, budget.base)
-    counts = line_counts(repo.git(*NUMSTAT.split(), "--cached", base.commit, "--", env=env).output())
-    budget.read = budget.read if budget.brief_is_named else reader_at(repo, "", env)
-    return budget.tally(base, counts, generated_files(repo.git, counts))
-
-
-def measure_for_merge(repo: Repo, options: Namespace) -> tuple[Budget, Tally]:
-    """Measure HEAD by the base's own rules, so that a change cannot bring its own."""
-    base = find_base(repo, options.base)
-    if not base.tip and (named := load_settings(repo.root)["budget.base"]) and not options.base:
-        base = find_base(repo, named)
-    if not base.tip:
-        fix = "fetch the target branch with its history (on GitHub, `fetch-depth: 0`), or name it with --base"
-        raise Problem("there is no base to measure from, or the clone is too shallow to reach it", fix, "no-base")
-    settings = load_settings(repo.root, reader_at(repo, base.tip))
-    if settings["budget.base"] and not options.base:
-        return measure_for_merge(repo, type(options)(**{**vars(options), "base": settings["budget.base"]}))
-    budget = with_options(Budget(repo, repo.root, settings), options)
-    budget.read = budget.read if budget.brief_is_named else reader_at(repo, "HEAD")
-    counts = line_counts(repo.git(*NUMSTAT.split(), base.commit, "HEAD", "--").output())
-    with Scratch(repo) as scratch:
-        scratch.git("read-tree", base.tip).output()
-        return budget, budget.tally(base, counts, generated_files(scratch.git, counts, "--cached"))
-
-
-def with_options(budget: Budget, options: Namespace) -> Budget:
-    budget.base = options.base or budget.base
-    if options.brief:
-        budget.brief_path, budget.brief_is_named = resolve(options.brief, working_folder()), True
-        if not os.path.isfile(budget.brief_path) and not options.action:
-            raise Problem(f"there is no brief at {options.brief}", "check the path")
-    return budget
-
-
 def pull_request_text(path: str) -> str:
+    """Read a pull request's description from a file, or else from where GitHub or GitLab leaves it."""
     if path:
         with open(0 if path == "-" else path, "rb") as file:
             return decode_saved(file.read(MAX_SETTINGS_BYTES))
@@ -8173,7 +8342,7 @@ def budget_lines(tally: Tally, rationale: str, verdict: str) -> Iterator[Line]:
         yield [(f"  {lines:7,}  ", "dim"), (visible(name), "")]
     if size.files > 10:
         yield [(f"           … and {size.files - 10:,} more", "dim")]
-    exempt = ", ".join(tally.exempt[:10]) + f" and {len(tally.exempt) - 10:,} more" * (len(tally.exempt) > 10)
+    exempt = ", ".join(tally.exempt[:10]) + (f" and {len(tally.exempt) - 10:,} more" if tally.exempt[10:] else "")
     facts = {"exempt": exempt, "rationale": rationale, "verdict": verdict, "brief ignored": tally.brief.ignored}
     yield from ([(f"  {label}: ", "dim"), (visible(text), "")] for label, text in facts.items() if text)
 
@@ -8184,29 +8353,11 @@ def budget_markdown(tally: Tally, rationale: str, verdict: str) -> str:
     return f"**Diff budget: {tally.tier}.** {figures}.\nRationale: {written}\nVerdict: {verdict or 'none'}"
 
 
-def command_budget(options: Namespace) -> int:
-    folder = working_folder()
-    repo = find_repo(folder)
-    if (options.staged and options.ci) or (options.json and options.markdown):
-        raise Refusal("give only one of --staged and --ci, and one of --json and --markdown", code="usage")
-    if not repo and (options.staged or options.ci):
-        raise Problem(f"{folder} is not in a git repository", "run this in one")
-    if repo and options.ci:
-        budget, tally = measure_for_merge(repo, options)
-    else:
-        budget = with_options(budget_here(folder, load_settings(find_project(folder))), options)
-        tally = measure_staged(budget, repo) if repo and options.staged else budget.measure()
-    settings = budget.settings
-    if settings.errors and (options.ci or options.action):
-        raise Problem(settings.errors[0], "mend it, and run this again", "bad-settings")
-    for fault in settings.errors + settings.warnings:
-        say(f"agentdoc: {fault}", aside=True)
-    return give_verdict(budget, tally, options) if options.action else report_budget(budget, tally, options)
-
-
 def report_budget(budget: Budget, tally: Tally, options: Namespace) -> int:
+    """Print a measurement, and return 1 if it fails its gate."""
     described = rationale_in(pull_request_text(options.pr_body)) if options.ci or options.pr_body else ""
     rationale = one_line(options.rationale) or tally.brief.rationale or described
+    # An approval counts only for as long as the brief holds it.
     verdict = "approved" if tally.brief.approved else field(budget.state, "verdict", "").replace("approved", "")
     unexplained = options.ci and tally.tier == "yellow" and not (rationale or tally.brief.approved)
     is_gate = options.staged or options.ci
@@ -8221,9 +8372,14 @@ def report_budget(budget: Budget, tally: Tally, options: Namespace) -> int:
     if is_gate and tally.tier != "green":
         budget.log("failed" if fails else "warned", tally, gate="ci" if options.ci else "commit")
         if fails or options.staged:
-            escape = "; `git commit --no-verify` skips this check" * (fails and options.staged)
+            escape = "; `git commit --no-verify` skips this check" if fails and options.staged else ""
             say(f"agentdoc: {GATE_ADVICE[tally.tier]}{escape}", aside=True)
     return int(fails)
+
+
+# == Commands: budget verdicts =========================================================================================
+
+VERDICTS = {"approve": "approved", "reject": "rejected", "defer": "deferred"}
 
 
 def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[str, str]:
@@ -8235,7 +8391,7 @@ def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[s
         "question": "Should this change exceed its budget? Answer approve, reject or defer, then give the reason.",
         "request": {**limit._asdict(), "why": why},
         "change": budget_json(tally, tally.brief.rationale, ""),
-        "escalation": budget.escalation(tally),
+        "escalation": escalation(budget, tally),
     }
     env = {**{name: value for name, value in os.environ.items() if name != "CLAUDECODE"}, "AGENTDOC_DISABLE": "1"}
     try:
@@ -8252,17 +8408,18 @@ def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[s
 
 def write_brief(budget: Budget, block: Sequence[str]) -> None:
     path = resolve(budget.brief_path)
-    if inside(budget.brief_path, budget.root) and not inside(path, budget.root):
+    if leads_out(budget.brief_path, budget.root):
         raise Refusal(f"{budget.brief_path} leads out of the project", "replace the symlink with a real path")
     old = read_settings_file(path)
     text = with_budget_block(decode_saved(old.data), block)
     write_changes([Change(path, old, Content("file", saved_like(old.data, text), old.mode))])
     say(f"Wrote {relative(path, budget.root)}; commit it, so that it reaches CI.", aside=True)
-    if budget.repo and inside(path, budget.root) and is_ignored(budget.repo, path):
+    if budget.ignores(path):
         say("Git ignores that file: add it with `git add -f`.", aside=True)
 
 
 def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
+    """Record the person's verdict, or ask the reviewer for one."""
     action, why, reason = options.action, one_line(options.why), ""
     if action not in ("review", *VERDICTS):
         raise Refusal(f"unknown action {action}{suggestion(action, ['review', *VERDICTS])}", "see --help", "usage")
@@ -8276,7 +8433,7 @@ def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
     if action == "approve":
         given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {json.dumps(why, ensure_ascii=False)}"]
         write_brief(budget, ["diff_budget:", *(f"  {line}" for line in given), "  verdict: approved"])
-        unseen = budget.repo and inside(budget.brief_path, budget.root) and is_ignored(budget.repo, budget.brief_path)
+        unseen = budget.ignores(budget.brief_path)
         budget.update(approval={"limit": limit, "why": why, "fork": tally.base.commit} if unseen else {}, told="")
     elif options.action == "reject" and tally.brief.approved:  # The person takes an approval back; a reviewer cannot.
         write_brief(budget, [])
@@ -8291,7 +8448,103 @@ def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
     return int(options.action == "review" and action != "approve")
 
 
-# == Commands: apply ===================================================================================================
+# == Commands: budget ==================================================================================================
+
+
+def budget_here(folder: str, settings: Settings) -> Budget:
+    """Return the budget of a folder's work tree or, outside git, of the session that last changed something there."""
+    repo = find_repo(folder)
+    latest = None if repo else next(History(folder).entries(), None)
+    if not latest:
+        return Budget(repo, settings)
+    return Budget(None, settings, latest.session, object_at(read_state(Session(latest.session).path), "firsts"))
+
+
+def reader_at(repo: Repo, revision: str, env: dict[str, str] | None = None) -> Callable[[str], Content]:
+    """Return a way to read files from a commit or, given no revision, from the index."""
+
+    def read(path: str) -> Content:
+        status, data, _ = repo.git("cat-file", "blob", f"{revision}:{relative(path, repo.root)}", env=env).finish()
+        return ABSENT if status else Content("file", data[:MAX_SETTINGS_BYTES])
+
+    return read
+
+
+def measure_staged(budget: Budget, repo: Repo) -> Tally:
+    # `git commit -a` stages into an index of its own, and names it to its hooks.
+    env = {"GIT_INDEX_FILE": os.path.abspath(os.environ.get("GIT_INDEX_FILE") or os.path.join(repo.folder, "index"))}
+    base = find_base(repo, budget.base)
+    counts = line_counts(repo.git(*NUMSTAT.split(), "--cached", base.commit, "--", env=env).output())
+    if not budget.brief_is_named:
+        budget.read = reader_at(repo, "", env)
+    return budget.tally(base, counts, generated_files(repo.git, counts))
+
+
+def measure_for_merge(repo: Repo, options: Namespace) -> tuple[Budget, Tally]:
+    """Measure HEAD by the base's own rules, so that a change cannot bring its own."""
+    base = find_base(repo, options.base)
+    if not base.tip and (named := load_settings(repo.root)["budget.base"]) and not options.base:
+        base = find_base(repo, named)
+    if not base.tip:
+        fix = "fetch the target branch with its history (on GitHub, `fetch-depth: 0`), or name it with --base"
+        raise Problem("there is no base to measure from, or the clone is too shallow to reach it", fix, "no-base")
+    settings = load_settings(repo.root, reader_at(repo, base.tip))
+    if settings["budget.base"] and not options.base:
+        return measure_for_merge(repo, type(options)(**{**vars(options), "base": settings["budget.base"]}))
+    budget = with_options(Budget(repo, settings), options)
+    if not budget.brief_is_named:
+        budget.read = reader_at(repo, "HEAD")
+    counts = line_counts(repo.git(*NUMSTAT.split(), base.commit, "HEAD", "--").output())
+    with Scratch(repo) as scratch:
+        scratch.git("read-tree", base.tip).output()
+        return budget, budget.tally(base, counts, generated_files(scratch.git, counts, "--cached"))
+
+
+def with_options(budget: Budget, options: Namespace) -> Budget:
+    budget.base = options.base or budget.base
+    if options.brief:
+        budget.brief_path, budget.brief_is_named = resolve(options.brief, working_folder()), True
+        if not os.path.isfile(budget.brief_path) and not options.action:
+            raise Problem(f"there is no brief at {options.brief}", "check the path")
+    return budget
+
+
+def command_budget(options: Namespace) -> int:
+    folder = working_folder()
+    repo = find_repo(folder)
+    if (options.staged and options.ci) or (options.json and options.markdown):
+        raise Refusal("give only one of --staged and --ci, and one of --json and --markdown", code="usage")
+    if not repo and (options.staged or options.ci):
+        raise Problem(f"{folder} is not in a git repository", "run this in one")
+    if repo and options.ci:
+        budget, tally = measure_for_merge(repo, options)
+    else:
+        budget = with_options(budget_here(folder, settings_for(folder)), options)
+        tally = measure_staged(budget, repo) if repo and options.staged else budget.measure()
+    settings = budget.settings
+    if settings.errors and (options.ci or options.action):
+        raise Problem(settings.errors[0], "mend it, and run this again", "bad-settings")
+    for fault in settings.errors + settings.warnings:
+        say(f"agentdoc: {fault}", aside=True)
+    return give_verdict(budget, tally, options) if options.action else report_budget(budget, tally, options)
+
+
+# == Commands: patching files ==========================================================================================
+
+
+def may_create(patch: FilePatch) -> bool:
+    """Say whether a patch needs no file to start from: it only adds lines, or its blocks search for next to none."""
+    if patch.action == "update" and all(hunk.block and "=" in dict(hunk.lines[:2]) for hunk in patch.hunks):
+        return True
+    return patch.action in ("update", "create") and not any(hunk.old for hunk in patch.hunks)
+
+
+def patched_mode(mode: int, asked: int) -> int:
+    """Like git, take only the executable bit from a patch, and give it to whoever may read."""
+    if not asked or asked & 0o100 == mode & 0o100:
+        return mode
+    mode = mode or REGULAR | 0o644
+    return mode | (mode & 0o444) >> 2 if asked & 0o100 else mode & ~0o111
 
 
 class Workspace:
@@ -8299,7 +8552,7 @@ class Workspace:
 
     def __init__(self, options: Namespace) -> None:
         self.folder = working_folder()
-        self.settings = load_settings(find_project(self.folder))
+        self.settings = settings_for(self.folder)
         threshold = PatchOptions().threshold if options.threshold is None else options.threshold
         self.options = PatchOptions(options.strategy or "auto", threshold, options.start_line, options.end_line)
         self.options.check()
@@ -8332,6 +8585,7 @@ class Workspace:
         self.add(patch, path, path)
 
     def add_named(self, patch: FilePatch) -> None:
+        """Patch the file that the patch itself names."""
         new = self.named(patch.new)
         for name in (word.strip("`*:,.'\"") for line in patch.prose for word in (line, *line.split())):
             if os.path.isfile(os.path.join(self.folder, name)) and resolve(name, self.folder) != new:
@@ -8346,12 +8600,10 @@ class Workspace:
         self.add(patch, old, new)
 
     def add(self, patch: FilePatch, old: str, new: str) -> None:
+        """Patch the file at `old`, and put the result at `new`."""
         name, source = relative(old, self.folder), self.content(old)
-        if source == ABSENT and (patch.action in ("delete", "rename", "copy") or any(h.old for h in patch.hunks)):
-            if not (
-                patch.action == "update" and all(hunk.block and "=" in dict(hunk.lines[:2]) for hunk in patch.hunks)
-            ):
-                raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
+        if source == ABSENT and not may_create(patch):
+            raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
         if new != old and self.content(new) != ABSENT:
             raise PatchError("exists", f"{relative(new, self.folder)} exists already", "Nothing was changed.")
         if source.data.startswith(UTF16_MARKS) and patch.hunks:
@@ -8363,10 +8615,7 @@ class Workspace:
             details = {key: value for key, value in error.details.items() if not (secret and key == "difference")}
             quote = "" if secret else error.quote
             raise PatchError(error.code, f"{name}: {error.what}", error.fix, quote, file=name, **details) from None
-        mode = source.mode
-        if patch.mode and bool(patch.mode & 0o100) != bool(mode & 0o100):  # Like git, go only by the executable bit.
-            mode = mode or REGULAR | 0o644
-            mode = mode | (mode & 0o444) >> 2 if patch.mode & 0o100 else mode & ~0o111
+        mode = patched_mode(source.mode, patch.mode)
         if patch.action == "delete" or (patch.action == "rename" and new != old):
             self.put(old, source, ABSENT)
         if patch.action != "delete":
@@ -8386,6 +8635,9 @@ class Workspace:
             "hunks": self.hunks.get(path, []),
             "diff": None if secret else file_diff(hunks, name, created, deleted),
         }
+
+
+# == Commands: apply ===================================================================================================
 
 
 def read_patch(path: str) -> str:
@@ -8408,8 +8660,9 @@ def plan_patch(diff: str, options: Namespace) -> tuple[Json, list[Change]]:
         dialect, patches = parse_patch(diff, workspace.options.strategy)
         if options.file:
             workspace.add_given(as_one_file(patches), resolve(options.file, workspace.folder))
-        for patch in [] if options.file else by_file(patches):
-            workspace.add_named(patch)
+        else:
+            for patch in by_file(patches):
+                workspace.add_named(patch)
         changes = [change for change in workspace.changes.values() if change.before != change.after]
         check_budget(changes, workspace.folder, workspace.settings)
     except PatchError as error:
@@ -8423,9 +8676,9 @@ def check_budget(changes: Sequence[Change], folder: str, settings: Settings) -> 
     if not settings.is_enforced("budget") or is_disabled():
         return
     budget = budget_here(folder, settings)
-    for path in {change.path for change in changes}.intersection(budget.own_files()):
+    if own := {change.path for change in changes}.intersection(budget.own_files()):
         fix = "Use the Edit tool, which asks the user, or edit it by hand."
-        raise PatchError("budget", f"{relative(path, folder)} sets the diff budget", fix)
+        raise PatchError("budget", f"{relative(min(own), folder)} sets the diff budget", fix)
     try:
         tally = budget.growth(changes, lambda tally: tally.tier == "red" and settings.is_enforced("budget"))
     except Problem as error:
@@ -8433,7 +8686,7 @@ def check_budget(changes: Sequence[Change], folder: str, settings: Settings) -> 
         return
     if tally:
         budget.log("denied", tally)
-        raise PatchError("budget", "The patch would put the diff budget in the red", budget.escalation(tally))
+        raise PatchError("budget", "The patch would put the diff budget in the red", escalation(budget, tally))
 
 
 def by_file(patches: Sequence[FilePatch]) -> list[FilePatch]:
@@ -8468,7 +8721,7 @@ def apply_once(diff: str, options: Namespace) -> Json:
 
 def print_patched(file: Json, dry_run: bool) -> None:
     inexact = sum(hunk["match"] != "exact" for hunk in file["hunks"])
-    summary = f"{file['path']} +{file['added']} -{file['removed']}" + f" ({inexact} inexact)" * bool(inexact)
+    summary = f"{file['path']} +{file['added']} -{file['removed']}" + (f" ({inexact} inexact)" if inexact else "")
     if not dry_run:
         say(f"{file['action']} {summary}")
     elif file["diff"] is None:
@@ -8481,12 +8734,13 @@ def print_patched(file: Json, dry_run: bool) -> None:
 
 def command_apply(options: Namespace) -> int:
     if options.describe is not None:
-        PatchOptions(options.describe or options.strategy or "auto").check()
-        say(get_tool_description(options.describe or options.strategy or "auto").rstrip())
+        strategy = options.describe or options.strategy or "auto"
+        PatchOptions(strategy).check()
+        say(get_tool_description(strategy).rstrip())
         return 0
     options.timeout = 60.0 if options.timeout is None else options.timeout
-    if not 0 < options.timeout <= 86400:
-        raise Refusal("--timeout must be above 0 and at most 86400 seconds", code="usage")
+    if not 0 < options.timeout <= DAY:
+        raise Refusal(f"--timeout must be above 0 and at most {DAY} seconds", code="usage")
     with TimeLimit(options.timeout):
         diff = read_patch(options.diff)
         if options.key and not options.dry_run:
@@ -8521,12 +8775,15 @@ def command_diff(options: Namespace) -> int:
         if report:
             changes = [change._asdict() for change in classify_prompt_bearing_changes(report.whole)]
             result.update(report.kind._asdict(), diff=report.brief, changes=changes, **report.detected())
-            result.update({"annotated": annotate_diff(report.brief)} if options.annotate else {})
+            if options.annotate:
+                result["annotated"] = annotate_diff(report.brief)
         say_json(result)
     elif not report:
         say(f"No changes in {options.file}.", aside=True)
+    elif options.annotate:
+        say(annotate_diff(report.brief) or "")
     else:
-        say(annotate_diff(report.brief) or "" if options.annotate else "\n".join(report.parts(options.file)))
+        say("\n".join(report.parts(options.file)))
     return 0
 
 
@@ -8559,7 +8816,7 @@ def command_doc(options: Namespace) -> int:
     document = Document(options.file)
     if action == "forget" and document.path not in followed.paths():
         raise Refusal(f"{options.file} is not followed in {project}", "`doc list` shows what is", "not-found")
-    if not document.path.lower().endswith(MARKDOWN_ENDINGS):
+    if not is_markdown(document.path):
         raise Refusal(f"{options.file} is not markdown", f"its name must end in one of {', '.join(MARKDOWN_ENDINGS)}")
     if action == "new":
         start_document(document, options.format or "inline")
@@ -8637,9 +8894,10 @@ class Viewer:
         anchors = [self.shown[at].id if self.shown else "" for at in (self.top[0], self.selected)]
         self.sessions = list(dict.fromkeys(entry.session for entry in self.entries))
         chosen = [entry for entry in self.entries if self.session in (None, entry.session)]
-        self.shown = (
-            self.history.net(chosen) if self.net else [entry for entry in chosen if "group" not in entry.detail]
-        )
+        if self.net:
+            self.shown = self.history.net(chosen)
+        else:  # A summary stands for its parts.
+            self.shown = [entry for entry in chosen if "group" not in entry.detail]
         places = {entry.id: at for at, entry in enumerate(self.shown)}
         self.top = (places[anchors[0]], self.top[1]) if anchors[0] in places else (0, 0)
         self.selected = places.get(anchors[1], self.top[0])
@@ -8661,6 +8919,7 @@ class Viewer:
         return fit_line([(f"❯ {visible(prompt)}", "prompt")], self.width, wrap=False) if prompt and not same else []
 
     def lines(self, at: int) -> list[Line]:
+        """Return one card's lines on the screen."""
         entry = self.shown[at]
         key = (entry.id, entry.tool, self.layout)
         lines = self.laid_out.get(key) or card_lines(self.history.card(entry), self.layout)
@@ -8673,6 +8932,7 @@ class Viewer:
         return [*self.heading(at), header, *([] if is_folded else [*lines[1:], []])]
 
     def moved(self, position: tuple[int, int], lines: int) -> tuple[int, int]:
+        """Return the position that many lines further down, or up if that is negative."""
         at, offset = position[0], position[1] + lines
         while offset < 0 < at:
             at -= 1
@@ -8710,7 +8970,8 @@ class Viewer:
             while len(rows) < self.page and (at := at + 1) < len(self.shown):
                 rows += self.lines(at)
         status = self.status()
-        rows = [*rows, *[[]] * height][: max(height - len(status), 0)] + status
+        room = max(height - len(status), 0)
+        rows = rows[:room] + [[]] * (room - len(rows)) + status
         rows = [[(text.replace("\t", " "), style) for text, style in row] for row in rows[:height]]
         return [fit_line(row, self.width, wrap=False)[0] for row in rows]
 
@@ -8723,7 +8984,7 @@ class Viewer:
         facts = [
             "following" if self.following else "PAUSED",
             f"{self.selected + 1}/{len(self.shown)}" if self.shown else "no cards",
-            "net" * self.net,
+            "net" if self.net else "",
             "" if self.session is None else f"session {self.session[-6:]}",
             "? keys",
             os.path.basename(self.history.root),
@@ -8793,15 +9054,7 @@ class Viewer:
 POLL_SECONDS = 0.1
 GAUGE_SECONDS = 60.0  # With no new card, the budget is measured this seldom.
 CONTROL_KEYS = {4: "Ctrl-d", 21: "Ctrl-u", 9: "Tab", 10: "Enter", 13: "Enter", 27: "Esc"}
-CURSES_KEYS = {
-    "DOWN": "Down",
-    "UP": "Up",
-    "NPAGE": "PgDn",
-    "PPAGE": "PgUp",
-    "HOME": "Home",
-    "END": "End",
-    "ENTER": "Enter",
-}
+CURSES_KEYS = {"NPAGE": "PgDn", "PPAGE": "PgUp", **{key.upper(): key for key in ("Down", "Up", "Home", "End", "Enter")}}
 
 
 class Gauge:
@@ -8822,7 +9075,7 @@ class Gauge:
 
     def measure(self) -> None:
         try:
-            settings = load_settings(find_project(working_folder()))
+            settings = settings_for(working_folder())
             if settings.is_on("budget"):
                 tally = budget_here(working_folder(), settings).measure()
                 (files, loc), most = tally.size, tally.limits.ceiling(tally.size)
@@ -8837,10 +9090,11 @@ def curses_attributes(curses: Any) -> dict[str, int]:
     codes = {"1": curses.A_BOLD, "2": curses.A_DIM, "7": curses.A_REVERSE}
     try:
         curses.curs_set(0)
-        for colour in range(1, 7) if coloured else ():
+        if coloured:
             curses.use_default_colors()
-            curses.init_pair(colour, colour, -1)
-            codes[f"3{colour}"] = curses.color_pair(colour)
+            for colour in range(1, 7):
+                curses.init_pair(colour, colour, -1)
+                codes[f"3{colour}"] = curses.color_pair(colour)
     except curses.error:  # It cannot do one of those; what it can do will serve.
         pass
     return {style: sum(codes.get(code, 0) for code in ansi.split(";")) for style, ansi in ANSI_STYLES.items()}
@@ -8863,8 +9117,7 @@ def undo_from_viewer(entry: Entry, options: Namespace) -> str:
         return "A change in another store cannot be undone."
     try:
         history = History(working_folder())
-        entries = to_undo(history, entry.id, whole_turn=False)
-        carry_out_undo(history, entries, *plan_undo(history, entries))
+        Undo(history, to_undo(history, entry.id, whole_turn=False)).carry_out()
     except (Problem, OSError) as problem:
         return str(problem)
     return f"Restored {entry.name}."
@@ -8955,12 +9208,11 @@ def command_watch(options: Namespace) -> int:
     return 0
 
 
-# == Installer: what is registered =====================================================================================
+# == Installer: the launcher ===========================================================================================
 
 MODULE_NAME = "agentdoc_hooks.py"
 USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
 PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
-TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that change files.
 
 # Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
 # kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
@@ -8983,6 +9235,19 @@ def launcher(module: str, interpreter: str = "") -> str:
         f"""\"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}" || python3 -I -S "$f" hook --reset""",
         "exit 0",
     ])  # fmt: skip
+
+
+def reset_launcher_cache() -> None:
+    try:
+        for name in (BYTECODE, INTERPRETER):
+            remove_tree(cache_path(name))
+    except Problem:
+        return
+
+
+# == Installer: hook entries ===========================================================================================
+
+TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that change files.
 
 
 def hook_entries(command: str) -> Json:
@@ -9008,31 +9273,32 @@ def our_hooks(tree: Json) -> dict[str, str]:
     return {name: hook["command"] for name, group in groups for hook in objects_at(group, "hooks") if is_our_hook(hook)}
 
 
+def holds_our_hook(group: object) -> bool:
+    return isinstance(group, dict) and any(map(is_our_hook, objects_at(group, "hooks")))
+
+
 def without_our_hooks(tree: Json) -> Json:
     """Return the settings less our entries, and less any list that only they filled."""
-    hooks = dict(object_at(tree, "hooks"))
+    if not our_hooks(tree):
+        return tree
+    hooks = dict(tree["hooks"])
     for name in our_hooks(tree):
         groups = []
         for group in hooks[name]:
-            if isinstance(group, dict) and any(map(is_our_hook, objects_at(group, "hooks"))):
-                others = [hook for hook in group["hooks"] if not is_our_hook(hook)]
-                groups += [{**group, "hooks": others}] * bool(others)
-            else:
+            if not holds_our_hook(group):
                 groups.append(group)
+            elif others := [hook for hook in group["hooks"] if not is_our_hook(hook)]:
+                groups.append({**group, "hooks": others})
         hooks[name] = groups
         if not groups:
             del hooks[name]
-    if not our_hooks(tree):
-        return tree
     return {key: hooks if key == "hooks" else value for key, value in tree.items() if key != "hooks" or hooks}
 
 
 def with_our_hooks(tree: Json, command: str) -> Json:
-    entries, present = hook_entries(command), object_at(tree, "hooks")
-    if our_hooks(tree).keys() == entries.keys() and all(
-        [group for group in objects_at(present, name) if any(map(is_our_hook, objects_at(group, "hooks")))] == groups
-        for name, groups in entries.items()
-    ):
+    """Return the settings with our entries, once each. If they have just those already, they keep their order."""
+    entries = hook_entries(command)
+    if {name: list(filter(holds_our_hook, tree["hooks"][name])) for name in our_hooks(tree)} == entries:
         return tree
     hooks = dict(object_at(without_our_hooks(tree), "hooks"))
     for name, groups in entries.items():
@@ -9091,6 +9357,10 @@ export function register(on) {
 BESIDE_BRIDGE = '"${1%/skills/*}/hooks/agentdoc_hooks.py"'  # A vendored bridge is told its own folder, not the project.
 
 
+def bridge_script(command: str) -> str:
+    return BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000)
+
+
 def bridge_files(command: str) -> dict[str, bytes]:
     """Return the plugin's files by name. A user's and a vendored copy share a name, so the client runs only one."""
     about = "Repairs near-miss Edits, and shortens the notice about the agent's own Bash edits."
@@ -9098,46 +9368,83 @@ def bridge_files(command: str) -> dict[str, bytes]:
     return {
         os.path.join(".claude-plugin", "plugin.json"): encode(json.dumps(manifest, indent=2) + "\n"),
         os.path.join("hooks", "hooks.json"): b'{"modules": ["./bridge.js"]}\n',
-        os.path.join("hooks", "bridge.js"): encode(BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000)),
+        os.path.join("hooks", "bridge.js"): encode(bridge_script(command)),
     }
 
 
 # == Installer: the git hook ===========================================================================================
 
 
-def git_hook_changes(project: str, vendored: str, wanted: bool) -> list[Change]:
-    """Plan to add our line to the repository's pre-commit hook, or to take it out, leaving any other hook working."""
-    repo = find_repo(project)
-    if not repo:
-        if wanted:
-            raise Refusal("--pre-commit needs --project and a git repository", code="usage")
-        return []
-    folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
-    path, aside = os.path.join(folder, "pre-commit"), os.path.join(folder, "pre-commit.before-agentdoc")
-    # A folder that other repositories use too must not run whatever a clone has put in our place.
-    shared = not (inside(folder, repo.root) or inside(folder, repo.common))
-    module = shell_quote(relative(vendored, repo.root))
-    run = f"python3 -I -S {module}"
-    guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && ' * shared + f"[ -f {module} ]"
-    line = encode(
-        f"if {guard}; then {run} budget --staged || [ $? != 1 ] || ! {run} --version >/dev/null || exit 1; fi\n"
-    )
-    chain = b'[ ! -x "$0.before-agentdoc" ] || exec "$0.before-agentdoc" "$@"\n'
-    old, moved = read_file(path, MAX_PAYLOAD_BYTES, follow=False), read_file(aside, MAX_PAYLOAD_BYTES, follow=False)
-    if (line in old.data) == wanted:
-        return []
-    if not wanted:
-        rest = old.data.replace(line, b"")
-        if rest == b"#!/bin/sh\n" + chain:
-            return [Change(path, old, moved)] + [Change(aside, moved, ABSENT)] * (moved != ABSENT)
-        return [Change(path, old, old._replace(data=rest))]
-    shebang, _, body = old.data.partition(b"\n")
-    if old.mode & 0o100 and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
-        return [Change(path, old, old._replace(data=shebang + b"\n" + line + body))]
-    if not old.exact or moved != ABSENT:
-        raise Refusal(f"cannot add to {path}", f"add `{run} budget --staged` to it yourself")
-    own = Content("file", b"#!/bin/sh\n" + line + chain, REGULAR | 0o755)
-    return [Change(aside, ABSENT, old)] * (old != ABSENT) + [Change(path, old, own)]
+class PreCommit:
+    """Our line in a repository's pre-commit hook. Any other hook there goes on working.
+
+    The line joins a shell script. A hook in another language is moved aside, and run from a script of ours.
+    """
+
+    SHEBANG = b"#!/bin/sh\n"
+    CHAIN = b'[ ! -x "$0.before-agentdoc" ] || exec "$0.before-agentdoc" "$@"\n'
+
+    def __init__(self, repo: Repo, vendored: str) -> None:
+        folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
+        self.path, self.aside = os.path.join(folder, "pre-commit"), os.path.join(folder, "pre-commit.before-agentdoc")
+        self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
+        module = shell_quote(relative(vendored, repo.root))
+        program, guard = f"python3 -I -S {module}", f"[ -f {module} ]"
+        if not (inside(folder, repo.root) or inside(folder, repo.common)):
+            # A folder that other repositories use too must not run whatever a clone has put in our place.
+            guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && {guard}'
+        self.check = f"{program} budget --staged"
+        # Only a refusal stops the commit. A Python that cannot load the file exits 1 too, hence the second try.
+        stop = f"[ $? != 1 ] || ! {program} --version >/dev/null || exit 1"
+        self.line = encode(f"if {guard}; then {self.check} || {stop}; fi\n")
+
+    def adding(self) -> list[Change]:
+        hook = self.hook
+        if self.line in hook.data:
+            return []
+        shebang, _, body = hook.data.partition(b"\n")
+        if hook.mode & 0o100 and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
+            return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
+        if not hook.exact or self.moved != ABSENT:
+            raise Refusal(f"cannot add to {self.path}", f"add `{self.check}` to it yourself")
+        ours = Change(self.path, hook, Content("file", self.SHEBANG + self.line + self.CHAIN, REGULAR | 0o755))
+        return [ours] if hook == ABSENT else [Change(self.aside, ABSENT, hook), ours]
+
+    def removing(self) -> list[Change]:
+        if self.line not in self.hook.data:
+            return []
+        rest = self.hook.data.replace(self.line, b"")
+        if rest != self.SHEBANG + self.CHAIN:
+            return [Change(self.path, self.hook, self.hook._replace(data=rest))]
+        back = Change(self.path, self.hook, self.moved)
+        return [back] if self.moved == ABSENT else [back, Change(self.aside, self.moved, ABSENT)]
+
+
+# == Installer: the self-check =========================================================================================
+
+
+def try_sample_edit(command: str, project: str) -> str:
+    """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as scratch, TimeLimit(60):
+        scratch = resolve(scratch)
+        path = os.path.join(scratch, "sample.txt")
+        env = {**os.environ, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
+        env.update(AGENTDOC_DISABLE="", CLAUDE_PROJECT_DIR=project or scratch)
+        call = {"session_id": "sample", "cwd": scratch, "tool_name": "Edit", "tool_use_id": "sample"}
+        arguments = {"file_path": path, "old_string": "before", "new_string": "after"}
+        for name, text in (("SessionStart", b""), ("PreToolUse", b"before\n"), ("PostToolUse", b"after\n")):
+            write_private(path, text)
+            payload = {"hook_event_name": name, **call, "tool_input": arguments}
+            status = Job(["sh", "-c", command], env, json.dumps(payload).encode()).finish()[0]
+            if status:
+                return f"the registered command exited with {status} on {name}"
+        if not list_folder(scratch + "/state/agentdoc/sessions"):
+            return "the registered command did not run: its Python or its file is missing or broken"
+        history = History(scratch, scratch + "/state/agentdoc/events.jsonl", scratch + "/cache/agentdoc")
+        recorded = [history.card(entry).total("+") for entry in history.entries()] == [1]
+        return "" if recorded or not history.settings.is_on("record") else "the sample edit was not recorded"
 
 
 # == Installer: commands ===============================================================================================
@@ -9221,18 +9528,20 @@ def command_install(options: Namespace) -> int:
         changes += site.put(site.module, require_file(__file__, MAX_PAYLOAD_BYTES).data, REGULAR | 0o755)
         data, tree = site.read_settings()
         registered = with_our_hooks(tree, site.command())
-        changes += site.put(site.settings, in_style_of(data, registered)) if registered != tree else []
+        if registered != tree:
+            changes += site.put(site.settings, in_style_of(data, registered))
     elif not os.path.isfile(site.module):
         if site.project:
             raise Problem(f"the bridge needs {site.module}", "copy this file there, or leave out --bridge-only")
         site.module = os.path.abspath(__file__)  # Copied by hand to a place of the user's choosing.
     for name, data in bridge_files(site.bridge_command()).items():
         changes += site.put(os.path.join(site.bridge, name), data)
-    carry_out(
-        site,
-        changes + (git_hook_changes(site.project, site.module, True) if options.pre_commit else []),
-        options.dry_run,
-    )
+    if options.pre_commit:
+        repo = find_repo(site.project)
+        if not repo:
+            raise Refusal("--pre-commit needs --project and a git repository", code="usage")
+        changes += PreCommit(repo, site.module).adding()
+    carry_out(site, changes, options.dry_run)
     if not options.dry_run:
         fault = try_sample_edit(site.command(), site.project)
         if fault:
@@ -9260,39 +9569,17 @@ def command_uninstall(options: Namespace) -> int:
     for path in [site.module, *(os.path.join(site.bridge, name) for name in bridge_files(""))]:
         # A link is removed, not what it points to, which may be someone's checkout.
         path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
-        changes += [Change(path, read_file(path, follow=False), ABSENT)] * os.path.lexists(path)
-    changes += git_hook_changes(site.project, site.module, False)
+        if os.path.lexists(path):
+            changes.append(Change(path, read_file(path, follow=False), ABSENT))
+    if repo := find_repo(site.project):
+        changes += PreCommit(repo, site.module).removing()
     carry_out(site, changes, options.dry_run)
     if not options.dry_run:
-        for path, _, after, _ in changes:
+        for path, _, after, _ in changes:  # Take away the folders that this has emptied.
             while after == ABSENT and inside(path := os.path.dirname(path), resolve(site.folder)):
                 attempt(os.rmdir, path)
     say("Recorded changes are kept; `purge` deletes them." if changes else f"Nothing is installed in {site.folder}.")
     return 0
-
-
-def try_sample_edit(command: str, project: str) -> str:
-    """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory() as scratch, TimeLimit(60):
-        scratch = resolve(scratch)
-        path = os.path.join(scratch, "sample.txt")
-        env = {**os.environ, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
-        env.update(AGENTDOC_DISABLE="", CLAUDE_PROJECT_DIR=project or scratch)
-        call = {"session_id": "sample", "cwd": scratch, "tool_name": "Edit", "tool_use_id": "sample"}
-        arguments = {"file_path": path, "old_string": "before", "new_string": "after"}
-        for name, text in (("SessionStart", b""), ("PreToolUse", b"before\n"), ("PostToolUse", b"after\n")):
-            write_private(path, text)
-            payload = {"hook_event_name": name, **call, "tool_input": arguments}
-            status = Job(["sh", "-c", command], env, json.dumps(payload).encode()).finish()[0]
-            if status:
-                return f"the registered command exited with {status} on {name}"
-        if not list_folder(scratch + "/state/agentdoc/sessions"):
-            return "the registered command did not run: its Python or its file is missing or broken"
-        history = History(scratch, scratch + "/state/agentdoc/events.jsonl", scratch + "/cache/agentdoc")
-        recorded = [history.card(entry).total("+") for entry in history.entries()] == [1]
-        return "" if recorded or not history.settings.is_on("record") else "the sample edit was not recorded"
 
 
 # == Doctor ============================================================================================================
@@ -9341,13 +9628,12 @@ def examine_bridge(sites: Sequence[Site]) -> Finding:
         script = plain(decode(found[os.path.join("hooks", "bridge.js")].data))
         named = re.search(r'(?m)^const LAUNCHER = (".*");$', script)
         command = parse_string(named[1]) if named else ""
-        if ABSENT in found.values() or script != BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000):
+        if ABSENT in found.values() or script != bridge_script(command):
             return Finding("bridge", False, f"damaged or outdated in {site.bridge}: {without}")
         if not site.project and try_sample_edit(command, ""):
             return Finding("bridge", False, f"its Python or its file is missing: {without}")
-        return Finding(
-            "bridge", True, f"in {site.bridge}" + "; it loads once the project is trusted" * bool(site.project)
-        )
+        condition = "; it loads once the project is trusted" if site.project else ""
+        return Finding("bridge", True, f"in {site.bridge}{condition}")
     return Finding("bridge", True, f"missing: {without}")
 
 
@@ -9358,9 +9644,8 @@ def examine_store() -> Iterator[Finding]:
             existing = os.path.dirname(existing)
         probe = temporary_beside(os.path.join(existing, "probe"))
         writable = attempt(write_private, probe, b"probe") and attempt(os.unlink, probe)
-        yield Finding(
-            name, writable, f"{stored_bytes(folder) / MB:.1f} MB in {folder}" + ": not writable" * (not writable)
-        )
+        usage = f"{stored_bytes(folder) / MB:.1f} MB in {folder}"
+        yield Finding(name, writable, usage if writable else f"{usage}: not writable")
     sessions = [file for file in files_in(state_path("sessions")) if file[2].endswith(".json")]
     when, _, path = max(sessions, default=(0, 0, ""))
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when / 1e9))
@@ -9372,7 +9657,8 @@ def examine_store() -> Iterator[Finding]:
 def command_doctor(options: Namespace) -> int:
     project = find_project(working_folder())
     sites = [Site(None)] if claude_folder() else []
-    sites += [Site(project)] if resolve(os.path.join(project, ".claude")) != resolve(claude_folder()) else []
+    if resolve(os.path.join(project, ".claude")) != resolve(claude_folder()):
+        sites.append(Site(project))
     findings = [finding for site in sites for finding in examine_site(site)]
     findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
     findings.append(examine_bridge(sites))
@@ -9380,7 +9666,9 @@ def command_doctor(options: Namespace) -> int:
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
     settings = load_settings(project)
     findings += [Finding("settings", False, fault) for fault in settings.errors + settings.warnings]
-    findings += [Finding(name[:-5], True, settings[name]) for name in SETTINGS if name.endswith(".mode")]
+    findings += [
+        Finding(name.removesuffix(".mode"), True, settings[name]) for name in SETTINGS if name.endswith(".mode")
+    ]
     findings += examine_store()
     ok = all(finding.ok for finding in findings)
     if options.json:
@@ -9392,7 +9680,7 @@ def command_doctor(options: Namespace) -> int:
     return 0 if ok else 1
 
 
-# == Command line ======================================================================================================
+# == Command table =====================================================================================================
 
 
 class Command(Record):
@@ -9479,6 +9767,10 @@ COMMANDS = {
     "stats": Command(command_stats, "Count what was recorded, repaired and saved.", "--json", [AS_JSON]),
     "purge": Command(command_purge, "Delete all stored data.", "--yes", [("--yes", "do not ask")]),
 }
+
+
+# == Command line ======================================================================================================
+
 OPTION_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float}
 
 
@@ -9545,9 +9837,8 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
         failure = Problem(f"{error.filename2 or error.filename or name}: {error.strerror or error}", code="io")
     except Exception as error:
         log_fault(name, error)
-        failure = Problem(
-            f"internal error: {error!r}", f"please report it, with the output of `{own_command()} doctor`"
-        )
+        fix = f"please report it, with the output of `{own_command()} doctor`"
+        failure = Problem(f"internal error: {error!r}", fix)
     if "--json" in arguments:
         say_json({"success": False, "error": str(failure), "code": failure.code})
     say(f"agentdoc: {failure}", aside=True)
@@ -9557,9 +9848,7 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command or handle an event, and return the exit status."""
     word, *rest = (sys.argv[1:] if argv is None else argv) or [""]
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # No file of ours may take a closed stream's number.
-        os.set_inheritable(spare, True)
-    os.close(spare)
+    reserve_standard_streams()
     if argv is None and os.name == "posix" and sys.getfilesystemencoding() != "utf-8":
         # Paths arrive as UTF-8 whatever the locale says, and only a fresh start can tell Python so.
         attempt(os.execv, sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", __file__, *sys.argv[1:]])
@@ -9568,27 +9857,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             reset_launcher_cache()
         handle_event(event_named(word))
         return 0
-    sys.stdin, sys.stdout, sys.stderr = (s or open(os.devnull, "r+") for s in (sys.stdin, sys.stdout, sys.stderr))
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+    prepare_text_streams()
     if word in COMMANDS:
         return run_command(word, rest)
     if word in ("", "-h", "--help", "help", "--version"):
         say(f"agentdoc_hooks {__version__}" if word == "--version" else overview())
         return 0
-    if handle_event(""):
+    if handle_event(""):  # An unknown word with a payload is an event from a later client.
         return 0
     say(f"agentdoc: unknown command {word}{suggestion(word, COMMANDS)}; see `{program_name()} --help`", aside=True)
     return 1
-
-
-def reset_launcher_cache() -> None:
-    try:
-        for name in (BYTECODE, INTERPRETER):
-            remove_tree(cache_path(name))
-    except Problem:
-        return
 
 
 if __name__ == "__main__":

@@ -47,9 +47,13 @@ def test_nothing_is_defined_twice_or_unused():
 
 
 def test_the_docstring_maps_the_sections():
-    listing = hooks.__doc__.partition("line numbers.")[2]
-    titles = [title.strip() for line in listing.splitlines() for title in line[18:].split("|")]
-    assert list(filter(None, titles)) == list(SECTIONS)[1:]
+    listing = re.sub(r"\n {12}", " ", ast.get_docstring(TREE, clean=False).partition("line numbers.")[2])
+    rows = [row.rpartition(": ") for row in re.findall(r"(?m)^ {8}(.+)", listing)]
+    assert [topic + colon + title for topic, colon, titles in rows for title in titles.split(", ")] == [*SECTIONS][1:]
+
+
+def test_the_docstring_names_only_what_exists():
+    assert [name for name in re.findall(r"`(\w+)`", hooks.__doc__) if not hasattr(hooks, name)] == []
 
 
 def test_sections_and_functions_stay_small():
