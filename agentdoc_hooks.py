@@ -3514,7 +3514,7 @@ class Word:
 class Lexer:
     """Splits shell text into words and operators in one pass. A here-document becomes its operator's word."""
 
-    def __init__(self, text: str, depth: int = 0) -> None:
+    def __init__(self, text: str, depth: int) -> None:
         self.text, self.at, self.depth = text, 0, depth
 
     def take(self, pattern: str) -> str:
@@ -3763,7 +3763,8 @@ class Shell:
         self.pushed: list[Field] = []
         self.piped: list[Field] = []  # What the command is known to get on its stdin,
         self.printed: list[Field] = []  # and to pass on.
-        self.depth, self.effort = 0, 200_000 + 40 * len(command)
+        self.depth = -1  # The command itself will be at 0.
+        self.effort = 200_000 + 40 * len(command)
         try:
             self.script(command)
         except TooComplex:
@@ -3777,7 +3778,7 @@ class Shell:
 
     def spend(self, effort: int) -> None:
         self.effort -= effort
-        if self.effort < 0 or self.depth > MAX_SHELL_DEPTH:
+        if self.effort < 0:
             raise TooComplex
 
     def script(self, text: str) -> None:
@@ -3920,6 +3921,8 @@ class Shell:
             self.cwd = self.paths([values])[:MAX_VALUES] or [UNKNOWN]
 
     def program(self, fields: Sequence[Field]) -> None:
+        if self.depth > MAX_SHELL_DEPTH:
+            raise TooComplex
         self.spend(len(fields))
         path, rest = fields[0][0].translate(LITERAL), fields[1:]
         name = path.rpartition("/")[2]
@@ -6948,14 +6951,14 @@ BACKGROUND, OVERLAP = "a background command was running", "another command ran a
 
 def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], list[str]]:
     """Return the files to watch for a command, those of them that a pattern matched, and notes on any left out."""
-    literal = [path for path in effects.targets if not is_pattern(path)]
-    literal += [path for path in effects.named if inside(path, event.project) and not is_pattern(path)]
-    patterns = [path for path in effects.targets if is_pattern(path)]
-    patterns += [path for path in effects.named if inside(path, event.project) and is_pattern(path)]
+    given = dict.fromkeys([*effects.targets, *(path for path in effects.named if inside(path, event.project))])
+    literal, patterns = [path for path in given if not is_pattern(path)], list(filter(is_pattern, given))
     matches = [files_matching(pattern) for pattern in patterns[:50]]
-    matched = [path for found in matches for path in found or ()][:MAX_NAMED_FILES]
-    too_many = None in matches or patterns[50:] or max(len(literal), len(matched)) >= MAX_NAMED_FILES
+    matched = list(dict.fromkeys(path for found in matches for path in found or ()))
+    left_out = literal[MAX_NAMED_FILES:] + matched[MAX_NAMED_FILES:]  # Some of a command's words are no files.
+    too_many = None in matches or patterns[50:] or any(map(os.path.lexists, left_out))
     notes = ["it names too many files to copy them all"] if too_many else []
+    del literal[MAX_NAMED_FILES:], matched[MAX_NAMED_FILES:]
     off_limits = ("/dev/", "/proc/", "/sys/", os.path.join(state_path(), ""), os.path.join(cache_path(), ""))
 
     def watched(paths: Sequence[str]) -> list[str]:
@@ -6965,7 +6968,7 @@ def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], l
         return [path for path in both if path and not path.startswith(off_limits) and "/.git/" not in path]
 
     # A match that is reached through a symlink may be an old file behind a new link, so it never counts as created.
-    return watched(literal[:MAX_NAMED_FILES] + matched), [path for path in watched(matched) if path in matched], notes
+    return watched(literal + matched), [path for path in watched(matched) if path in matched], notes
 
 
 def begin_command(event: Event) -> None:

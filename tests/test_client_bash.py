@@ -121,3 +121,9 @@ def test_an_interrupted_commands_change_is_recorded(box, client):
     client.interrupt(bash("sh script"), once=(box.project / "a").exists)
     client.play(flags=["--continue"])
     assert [(card["command"], changed_lines(card)) for card in box.log("--all")] == [("sh script", ["+half"])]
+
+
+def test_two_agents_commands_that_overlap_record_each_change_once_as_uncertain(box, client):
+    box.commit({"meet": 'echo "$1" > "$1"; for _ in $(seq 300); do [ -f "$2" ] && break; sleep 0.1; done'})
+    client.play([subagent(), subagent()], bash("sh meet a b"), bash("sh meet b a"), "finished", "finished")
+    assert sorted((changed_lines(card), card["uncertain"]) for card in box.log()) == [(["+a"], True), (["+b"], True)]

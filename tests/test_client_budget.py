@@ -69,3 +69,12 @@ def test_each_context_band_and_again_after_a_compaction(box, client, name, windo
     client.play(prompt="/compact", **options)
     model = client.play(at(5), at(42), **options)
     assert "agentdoc" not in model.after(1) and "42% full" in model.after(2)
+
+
+def test_with_context_enforced_edits_wait_for_the_plan(box, client):
+    box.configure(context={"mode": "enforce"})
+    steps = [write(box.project / name, "x\n") for name in ("early", "PLAN.md", "late")]
+    options = {"flags": ["--model", "claude-sonnet-4-5"], "env": {"DISABLE_AUTO_COMPACT": "1"}, "tokens": 164_000}
+    model = client.play(bash("sleep 0.3"), *steps, **options)
+    assert "Write your plan" in model.after(1) and "denied until you have" in model.after(2)
+    assert sorted(box.tree()) == ["PLAN.md", "late"]

@@ -50,3 +50,11 @@ def test_a_mentioned_document_is_reported_inside_the_clients_limit_but_a_strange
     told = client.play(read(stranger), prompt="answer @mine.md").after(0)
     assert "Cut short" in told and "Answer in mine.md" in told
     assert "agentdoc" not in client.play(prompt="go").everything()
+
+
+def test_a_question_is_reported_again_after_an_interrupted_turn_and_then_no_more(box, client):
+    box.run("doc", "new", "chat.md")
+    box.write("chat.md", box.read("chat.md") + "Why is it slow?\n")
+    client.interrupt(bash("echo > begun; sleep 60"), once=(box.project / "begun").exists)
+    assert reported(client.model) == reported(client.play(prompt="go")) == [("prompt_target", "Why is it slow?")]
+    assert reported(client.play(prompt="go")) == []

@@ -3,6 +3,7 @@
 import json
 
 import client as real
+import pytest
 from client import bash, edit, read, subagent, use, write
 from sandbox import PAYLOADS, changed_lines
 
@@ -65,6 +66,19 @@ DENIAL = {
         "permissionDecisionReason": "not today",
     }
 }
+
+
+@pytest.mark.parametrize("pause", [0, 0.5])
+def test_a_formatter_hook_that_races_ours_leaves_a_whole_history(box, client, pause):
+    formatter = {"type": "command", "command": f"cat >/dev/null; sleep {pause}; sed -i 's/ *= */ = /' a.py"}
+    settings = {"hooks": {"PostToolUse": [{"matcher": "Edit", "hooks": [formatter]}]}}
+    box.commit({".claude/settings.json": json.dumps(settings), "a.py": "x = 1\ny = 1\n"})
+    before, path = box.tree(), box.project / "a.py"
+    client.play(read(path), edit(path, "x = 1", "x=2"), edit(path, "y = 1", "y=2"))
+    assert changed_lines(box.log("--net")[0]) == ["-x = 1", "-y = 1", "+x = 2", "+y = 2"]
+    assert "something else" not in str(box.log()) and (not pause or str(box.log()).count("formatter hook") == 2)
+    box.run("undo", "--turn", "--yes")
+    assert box.tree() == before
 
 
 def test_the_payload_fixtures_are_what_the_client_sends(box, client_binary):

@@ -250,3 +250,11 @@ def test_switching_the_queue_on_lists_what_was_held_back(box):
     assert told(box) == ""
     box.write("chat.md", box.read("chat.md").replace("---\n", "---\nqueue_active: true\n", 1))
     assert "a request to run the queue: Fix the login" in told(box)
+
+
+@pytest.mark.parametrize("record", ["on", "off"])
+def test_an_edit_that_fails_moves_no_snapshot(box, asked, record):
+    box.configure(record={"mode": record})
+    arguments = {"file_path": str(box.project / "chat.md"), "old_string": "Q1\n", "new_string": "Q1\n" + ANSWER}
+    box.begin("Edit", arguments).fail("EACCES: permission denied")
+    assert box.send("Stop") == {} and told(box) == ""
