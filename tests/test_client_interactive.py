@@ -1,0 +1,91 @@
+"""The real client in a terminal, where the person answers dialogs and presses Esc."""
+
+import contextlib
+import json
+import time
+
+from client import Model, bash, edit, read, write
+from sandbox import changed_lines
+from terminal import Terminal
+
+
+class Screen(Terminal):
+    def expect(self, words):
+        """Wait for words that have not been drawn so far. The client draws spaces by moving the cursor."""
+        self.wait_for(lambda: "".join(words.split()) in "".join(self.text().split()))
+        self.output = b""
+
+    def answer(self, key, until):
+        """Press a key until it has worked. A new dialog ignores keys, and a quick second Esc rewinds."""
+        for _ in range(10):
+            self.type(key)
+            end = time.monotonic() + 4
+            while time.monotonic() < end:
+                self.read()
+                if until():
+                    return
+        raise AssertionError(self.text()[-2000:])
+
+    def submit(self, prompt):
+        self.type(prompt)
+        self.expect(prompt)
+        self.type("\r")
+
+
+@contextlib.contextmanager
+def session(client, *steps, allowed="Read"):
+    box, client.model = client.box, Model(steps)
+    settled = {
+        "hasCompletedOnboarding": True,
+        "customApiKeyResponses": {"approved": [client.env()["ANTHROPIC_API_KEY"]]},
+        "projects": {str(box.project): {"hasTrustDialogAccepted": True}},
+    }
+    box.write(box.home / ".claude.json", json.dumps(settled))
+    argv = [client.binary, "--permission-mode", "default", "--allowedTools", allowed, "--", "work"]
+    with client.model, Screen(box, argv, client.env(), size=(50, 120)) as screen:
+        try:
+            yield screen
+        finally:
+            client.model.shutdown()
+
+
+def test_a_save_while_the_dialog_is_open_is_not_the_agents(box, client):
+    path = box.write("a.txt", "one\n\n\n\ntwo\n")
+    with session(client, read(path), edit(path, "one", "1"), "all finished") as screen:
+        screen.expect("Do you want to make this edit")
+        box.write(path, "one\n\n\n\nmine\n")
+        screen.answer("1", until=lambda: not client.model.steps)
+    assert box.read(path) == "1\n\n\n\nmine\n" and [changed_lines(card) for card in box.log()] == [["-one", "+1"]]
+    box.run("undo", "--yes")
+    assert box.read(path) == "one\n\n\n\nmine\n"
+
+
+def test_a_repaired_edit_asks_like_any_other_and_a_no_leaves_no_trace(box, client):
+    path = box.write("a.py", "if a:\n\tcall(1)\n")
+    with session(client, read(path), edit(path, "    call(1)", "    call(2)"), "all finished") as screen:
+        screen.expect("Do you want to make this edit")
+        screen.answer("\x1b", until=lambda: "Rejected" in screen.text())
+        screen.submit("never mind")
+        screen.expect("all finished")
+    assert box.read(path) == "if a:\n\tcall(1)\n" and box.log() == [] and list(box.cache.glob("*/toolu*")) == []
+    assert "agentdoc" not in client.model.everything()
+
+
+def test_a_command_stopped_with_esc_is_recorded_at_the_next_prompt(box, client):
+    box.commit({"script": "echo half > a; sleep 60"})
+    with session(client, bash("sh script"), "all finished", allowed="Bash") as screen:
+        screen.wait_for((box.project / "a").exists)
+        screen.answer("\x1b", until=lambda: "Interrupted" in screen.text())
+        screen.submit("never mind")
+        screen.expect("all finished")
+        assert [(card["command"], changed_lines(card)) for card in box.log()] == [("sh script", ["+half"])]
+
+
+def test_the_person_can_let_the_agent_change_its_budget(box, client):
+    box.commit({".ravenclaude/diff-budget.yaml": "red:\n  loc: 3\n"})
+    limits = box.project / ".ravenclaude/diff-budget.yaml"
+    with session(client, read(limits), write(limits, "red:\n  loc: 30\n"), "done", allowed="Read,Write") as screen:
+        screen.expect("needs the user's word")
+        assert "30" not in box.read(limits)
+        screen.answer("1", until=lambda: not client.model.steps)
+    assert "30" in box.read(limits)
