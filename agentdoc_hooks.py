@@ -749,6 +749,7 @@ class Lock:
             attempt(os.rmdir, self.path)
 
     def acquire(self) -> bool:
+        """Build the claim, and try to rename it into place until patience runs out."""
         make_private(self.claim)
         owner = os.path.join(self.claim, self.owner)
         with open(os.open(owner, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
@@ -814,6 +815,8 @@ class Job:
 
     def __init__(self, argv: Sequence[str], env: dict[str, str], stdin: bytes = b"") -> None:
         self.argv, self.env, self.unsent = argv, env, memoryview(stdin)
+        self.pid = 0  # Until it has started, and again once it has ended.
+        self.pipes: list[int] = []  # Our ends that are still open.
         self.result: tuple[int, bytes, bytes] | None = None
         try:
             if hasattr(os, "posix_spawnp"):
@@ -823,8 +826,20 @@ class Job:
         except (OSError, ValueError) as error:
             raise Problem(f"cannot run {argv[0]}: {error}", "check that it is installed", "no-program") from None
 
+    def __del__(self) -> None:
+        """End a job that nobody waited for, because another one failed. `watch` runs for long enough to notice."""
+        if self.pid:
+            attempt(os.killpg, self.pid, 9)
+            attempt(os.waitpid, self.pid, 0)
+        self.close()
+
+    def close(self) -> None:
+        while self.pipes:
+            os.close(self.pipes.pop())
+
     def spawn(self) -> None:
         (source, self.stdin), (self.stdout, out), (self.stderr, err) = os.pipe(), os.pipe(), os.pipe()
+        self.pipes = [self.stdin, self.stdout, self.stderr]
         wiring = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((source, out, err))]
         try:
             self.pid = os.posix_spawnp(self.argv[0], list(self.argv), self.env, file_actions=wiring, setpgroup=0)
@@ -850,6 +865,7 @@ class Job:
         except BrokenPipeError:
             self.unsent = self.unsent[:0]
         if not self.unsent:
+            self.pipes.remove(self.stdin)
             os.close(self.stdin)
 
     def finish(self) -> tuple[int, bytes, bytes]:
@@ -870,13 +886,11 @@ class Job:
                             reading.remove(end)
                 status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             except BaseException:
-                attempt(os.killpg, self.pid, 9)
+                attempt(os.killpg, self.pid, 9)  # And do not wait: it may be stuck on a disk that has gone.
                 raise
             finally:
-                for end in chunks:
-                    os.close(end)
-                if self.unsent:
-                    os.close(self.stdin)
+                self.pid = 0
+                self.close()
             self.result = status, b"".join(chunks[self.stdout]), b"".join(chunks[self.stderr])
         return self.result
 
@@ -894,6 +908,8 @@ class Job:
 
 
 class Repo(Record):
+    """A git work tree."""
+
     root: str  # The top of the work tree.
     folder: str  # That work tree's own git folder.
     common: str  # The git folder that all of the repository's work trees share.
@@ -1060,6 +1076,7 @@ class Yaml:
         return items if token == "[" else dict(items)
 
     def scalar(self, text: str) -> Any:
+        """Read one text, whole number, truth value or null."""
         if text[:1] in ("'", '"'):
             if len(text) < 2 or text[-1] != text[0]:
                 self.fail("a quote is not closed")
@@ -1368,6 +1385,7 @@ class Matcher:
         self.effort = 50_000 + 8 * (len(old) + len(new))
 
     def pairs(self) -> list[tuple[int, int]]:
+        """Try for a shortest diff. Failing that, diff the stretches between the lines that occur once."""
         ends = len(self.old), len(self.new)
         if self.old == self.new:
             return [(i, i) for i in range(ends[0])]
@@ -2071,6 +2089,7 @@ def is_file_header(lines: Sequence[str], at: int) -> bool:
 
 
 def read_unified(lines: Sequence[str]) -> list[FilePatch]:
+    """Read unified diffs, with or without headers, numbers and right counts."""
     patches, at = [FilePatch()], 0
     begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)  # Until it has, a `-` is a bullet.
     named_by_git = fenced = False
@@ -2504,6 +2523,7 @@ class Alignment:
         self.judge(hunk.hint)
 
     def judge(self, hint: int | None) -> None:
+        """Add up what differs, and apply the rules that keep a near twin from passing for the place."""
         target = self.target
         for i, key in enumerate(self.keys):
             if key and (i not in self.same or not same_meaning(self.old[i], target.lines[self.at[i]])):
@@ -2900,6 +2920,7 @@ def counted_points(fit: Alignment, splice: Splice, above: int | None, below: int
 
 
 def place_one(target: Target, hunk: Hunk, fuzzy: bool) -> Placement | None:
+    """Place one reading of a hunk. Unless `fuzzy`, return None where its old lines are not in the file whole."""
     if not hunk.old:
         return place_bare_insertion(target, hunk)
     placement = place_whole(target, hunk) or (place_anchored(target, hunk) if fuzzy else None)
@@ -3134,6 +3155,8 @@ class DiffResult(Record):
 
 
 class PatchOptions(Record):
+    """What a caller may ask of the patch engine."""
+
     strategy: str = "auto"
     threshold: float = 0.95
     start_line: int | None = None
@@ -3625,6 +3648,7 @@ class Lexer:
                 self.expansion(word, mark, '"$"')
 
     def expansion(self, word: Word, mark: str, kind: str) -> None:
+        """Read a variable, a command substitution or arithmetic, after its `$` or backtick."""
         if mark == "`":
             word.parts.append(("run", Lexer(self.until("`"), self.depth).tokens()))
         elif self.text.startswith("((", self.at):
@@ -3921,6 +3945,7 @@ class Shell:
             self.cwd = self.paths([values])[:MAX_VALUES] or [UNKNOWN]
 
     def program(self, fields: Sequence[Field]) -> None:
+        """Read a program and its arguments. One that is not known to only read goes to `dispatch`."""
         if self.depth > MAX_SHELL_DEPTH:
             raise TooComplex
         self.spend(len(fields))
@@ -3994,6 +4019,7 @@ OPEN_AFTER = r"""["'](?:\)|, ?["']r[bt]?["']|, ?(?:encoding|errors|newline)=[^,]
 
 
 def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read a script that is given to a shell. One in a file may write whatever it is given."""
     arguments = Arguments(fields, "-o", leading=True)
     operands = arguments.operands
     if name == "eval":
@@ -4058,6 +4084,7 @@ def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
 
 
 def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read Python, Node, Perl or Ruby. Code in the line writes the names that it quotes, if it writes at all."""
     code = "-c" if name == "python" else "-e -p --eval --print" if name == "node" else "-e -E"
     valued = code + {"python": " -m -W -X", "perl": " -I -M", "ruby": " -I -r", "node": " -r"}[name]
     modules = [at for at, values in enumerate(fields[:4]) if values == ["-m"] and name == "python"]
@@ -4290,6 +4317,8 @@ LOCK_FILES = """
 
 
 class Size(Record):
+    """How large a change is."""
+
     files: int
     loc: int  # Lines added plus lines deleted.
 
@@ -4454,6 +4483,7 @@ class CommentFinder:
         self.close = self.marker = -1  # The next `-->`, and the start of the marker that it ends, if it ends one.
 
     def ranges(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each comment, in order."""
         text, fences, at = self.text, Fences(), 0
         if "<!--" not in text and "[//]" not in text:
             return
@@ -4517,6 +4547,7 @@ def strip_comments(content: str) -> str:
 
 
 def without_comments(text: str) -> str:
+    """Remove the comments that one pass finds."""
     kept: list[str] = []
     at, line_start, blank_so_far = 0, 0, True
     for start, end in CommentFinder(text).ranges():
@@ -4737,6 +4768,8 @@ def is_builtin_command(cmd: str) -> bool:
 
 
 class DiffType(str, Enum):
+    """The kinds of change that `classify_diff` tells apart."""
+
     APPROVAL = "approval"
     SIMPLE_QUESTION = "simple_question"
     BOUNDARY_ARTIFACT = "boundary_artifact"
@@ -4747,6 +4780,8 @@ class DiffType(str, Enum):
 
 
 class DiffClassification(Record):
+    """A diff's kind, with the reason in words."""
+
     diff_type: DiffType
     diff_type_reason: str
 
@@ -4918,6 +4953,8 @@ PREAMBLE = (
 
 
 class PromptBearingChangeKind(str, Enum):
+    """What a block of added text asks of the agent."""
+
     PROMPT_TARGET = "prompt_target"  # It needs an answer.
     CONTENT_EDIT = "content_edit"  # A correction to take in.
     RECOVERY_ARTIFACT = "recovery_artifact"  # An answer that the snapshot missed.
@@ -4925,6 +4962,8 @@ class PromptBearingChangeKind(str, Enum):
 
 
 class PromptBearingChange(Record):
+    """One block of text that the person added."""
+
     kind: PromptBearingChangeKind
     text: str
 
@@ -5087,17 +5126,23 @@ def change_is_managed_state_only(change: PromptBearingChange) -> bool:
 
 
 class OrchestrationRequestMode(str, Enum):
+    """The order in which a list of tasks is to be done."""
+
     SEQUENTIAL = "sequential"
     PARALLEL = "parallel"
     DAG = "dag"
 
 
 class ParsedSlashCommands(Record):
+    """Slash commands that the agent can run, and those that only the person can type."""
+
     skill_commands: list[str]
     builtin_commands: list[str]
 
 
 class OrchestrationRequest(Record):
+    """A list of tasks, and the words that gave their order."""
+
     mode: OrchestrationRequestMode
     trigger_text: str
     task_count: int
@@ -5405,6 +5450,8 @@ ANSI_STYLES = {
 
 
 class Layout(Record):
+    """How cards are to be drawn."""
+
     width: int = 0  # 0 leaves long lines to the terminal.
     split: bool = False
     wrap: bool = True
@@ -6153,6 +6200,7 @@ def is_flooded(repo: Repo, ignored: Sequence[str]) -> bool:
 
 
 def git_status(repo: Repo) -> Status:
+    """Ask git what is changed, untracked and ignored, in one call."""
     flags = "-z --porcelain=v2 --branch --no-ahead-behind --no-renames --untracked-files=all --ignored=matching"
     output = repo.git("status", *flags.split(), "--ignore-submodules=all").output()
     listed: dict[str, list[str]] = {"?": [], "!": []}
@@ -6431,6 +6479,8 @@ NUMSTAT = "diff --numstat -z -M -l3000 --no-ext-diff --no-textconv --diff-algori
 
 
 class Base(Record):
+    """What a change is measured from."""
+
     name: str
     commit: str = ""  # Where the change forked from it.
     tip: str = ""  # Where it is now; "" if there is no true base, and `name` stands in for one.
@@ -7466,6 +7516,7 @@ def is_news(budget: Budget, tally: Tally) -> bool:
 
 
 def warn_once(event: Event, budget: Budget, tally: Tally) -> Reply:
+    """Tell both the model and the person of a tier, and note for the branch that they know."""
     budget.update(told=tally.tier)
     budget.log("warned", tally)
     headline = f"agentdoc: the diff budget is {tally.tier}"
@@ -9127,6 +9178,8 @@ def undo_from_viewer(entry: Entry, options: Namespace) -> str:
 
 
 def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -> None:
+    """Draw, read keys and take in new changes, until the person quits."""
+
     def is_wanted(entry: Entry) -> bool:  # The viewer folds a summary's parts itself.
         return passes_filters(entry._replace(detail={}), options)
 
@@ -9491,6 +9544,7 @@ class Site:
         return [Change(real, before, after)] if before != after else []
 
     def read_settings(self) -> tuple[bytes, Json]:
+        """Return the client's settings as bytes and as JSON, or refuse a file that we could not safely rewrite."""
         data = require_file(self.settings, MAX_SETTINGS_BYTES * 16).data
         try:
             if as_text(data) is None:
@@ -9595,6 +9649,7 @@ class Finding(Record):
 
 
 def examine_site(site: Site) -> Iterator[Finding]:
+    """Check one set of registered hooks, by running them if they can be trusted."""
     name, again = ("project hooks", "install --project") if site.project else ("user hooks", "install")
     try:
         tree = site.read_settings()[1]
@@ -9641,6 +9696,7 @@ def examine_bridge(sites: Sequence[Site]) -> Finding:
 
 
 def examine_store() -> Iterator[Finding]:
+    """Check that our folders can be written, and say what last happened in them."""
     for name, folder in (("snapshots", cache_path()), ("state", state_path())):
         existing = folder
         while not os.path.lexists(existing):
@@ -9778,6 +9834,7 @@ OPTION_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float}
 
 
 def command_parser(name: str) -> ArgumentParser:
+    """Build a command's parser from the usage lines in its table."""
     import argparse
 
     class Parser(argparse.ArgumentParser):

@@ -152,3 +152,21 @@ def test_outside_git_the_sessions_changes_count(box):
     box.write("big", "x\n" * 500)
     box.tool_bash("mv big moved")
     assert figures(box) == (3, 3)
+
+
+KEEP_FAILING = """
+def lowest_free():
+    os.close(number := os.open(os.devnull, os.O_RDONLY))
+    return number
+before = lowest_free()
+for _ in range(5):
+    hooks.Gauge().measure()
+print(lowest_free() - before, hooks.attempt(os.waitpid, -1, os.WNOHANG))
+sys.exit()
+"""
+
+
+@pytest.mark.parametrize("env", [{}, {"PATH": "/nowhere"}], ids=["no base", "no git"])
+def test_a_measurement_that_fails_leaves_no_pipe_or_child_in_watch(box, env):
+    box.commit({".claude/agentdoc.json": '{"budget": {"base": "gone"}}'})
+    assert box.run(prelude=KEEP_FAILING, env=env).out == "0 False\n"
