@@ -1806,7 +1806,7 @@ def keys_of(lines: Iterable[str]) -> list[str]:
 
 
 def tokens_of(line: str) -> list[str]:
-    return re.findall(r""""[^"]{0,200}"|'[^']{0,200}'|\w+|\S""", without_look_alikes(line))
+    return re.findall(r""""[^"]*"|'[^']*'|`[^`]*`|\w+|\S""", without_look_alikes(line))
 
 
 def same_meaning(one: str, other: str) -> bool:
@@ -1831,14 +1831,14 @@ def resembles(ours: str, theirs: str) -> bool:
 
 
 def is_slip(one: str, other: str) -> bool:
-    """Say whether two lines differ only in a typing slip or a comment: never in a number, string or operator.
+    """Say whether two lines differ only in a typing slip or a comment: never in a value, string or operator.
 
     >>> is_slip("retrun total", "return total"), is_slip("wait(30)", "wait(80)"), is_slip("x + 1", "y + 1")
     (True, False, False)
     """
     comment = r"\s(?:# |/\*)|(?<=[\s;{},])\s//"  # `#fff` is a colour, and in Python `n // 2` is a division.
     code = [line_key(re.split(comment, line.strip())[0]) for line in (one, other)]
-    if code[0] == code[1]:
+    if code[0] == code[1] and (re.match(COMMENT, one) or not code[0].count('"') % 2):
         return True
     if re.match(COMMENT, one) and re.match(COMMENT, other):
         return similarity(one, other) > 0.8 and re.findall(r"\d+", one) == re.findall(r"\d+", other)
@@ -1852,6 +1852,8 @@ def is_slip(one: str, other: str) -> bool:
         return False
     if not (ours and theirs) and ours + theirs in ",;:.()":  # Stray punctuation, unless it is a decimal point.
         return not (before[-1:].isdigit() and ours + theirs == ".")
+    if re.search(r"[=:] *#?\w*$", before[-60:]) and re.fullmatch(r"\w*[,;]?", after):  # Such as `http` for `https`.
+        return False
     # In a word of one or two letters, a different letter makes a different name.
     rest_of_word = re.split(r"[\W\d_]", before[-2:])[-1] + re.split(r"[\W\d_]", after)[0]
     return (ours + theirs).isalpha() and len(rest_of_word) >= 2
@@ -2090,9 +2092,13 @@ def is_file_header(lines: Sequence[str], at: int) -> bool:
 
 def read_unified(lines: Sequence[str]) -> list[FilePatch]:
     """Read unified diffs, with or without headers, numbers and right counts."""
+    if any(
+        line.startswith(("GIT binary patch", "Binary files ")) and line.endswith(("patch", "differ")) for line in lines
+    ):
+        raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
     patches, at = [FilePatch()], 0
     begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)  # Until it has, a `-` is a bullet.
-    named_by_git = fenced = False
+    named_by_git = fenced = past_fence = False
     while at < len(lines):
         line, patch = lines[at], patches[-1]
         if line.startswith("diff --git "):
@@ -2103,9 +2109,7 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
                 patches.append(FilePatch())
             name_files(patches[-1], file_name(line[4:]), file_name(lines[at + 1][4:]))
             at, named_by_git, begun = at + 1, False, True
-        elif line.startswith(("GIT binary patch", "Binary files ")):
-            raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
-        elif line.startswith("@@") or ((begun or fenced or not at) and starts_bare_hunk(lines, at)):
+        elif line.startswith("@@") or ((begun or fenced or not at) and starts_bare_hunk(lines, at, past_fence)):
             hunk, at = read_hunk(lines, at)
             if not fenced and is_cut_by_fence(lines, at):
                 raise malformed(f"Line {at + 1} of the patch is a code fence with no `+`, `-` or space before it")
@@ -2117,7 +2121,8 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
             read_git_header(patch, line)
         elif begun:
             check_is_prose(line)
-        fenced ^= line.startswith(("```", "~~~"))
+        if line.startswith(("```", "~~~")):
+            fenced, past_fence = not fenced, begun and (fenced or line.strip("`~ ") not in ("", "diff", "patch"))
         at += 1
     return patches
 
@@ -2133,13 +2138,15 @@ def is_change(line: str) -> bool:
     return line.startswith(("+", "-")) and not re.match(r"- \S|--+\s*$", line)
 
 
-def starts_bare_hunk(lines: Sequence[str], at: int) -> bool:
+def starts_bare_hunk(lines: Sequence[str], at: int, past_fence: bool) -> bool:
     """Say whether a hunk begins here without an `@@` line. Passing over one would apply half a patch."""
     if at and (lines[at - 1].startswith(" ") or not lines[at]):
         return False
     after_header = at >= 2 and is_file_header(lines, at - 2)
     while at < len(lines) - 1 and lines[at][:1] in ("", " "):
         at += 1
+    if past_fence and re.match(r"--\w|-> |\+ \S", lines[at]):  # An option, an arrow or a bullet, in the closing words.
+        return False
     fits = is_change(lines[at]) or (after_header and not lines[at].startswith(("@@", "diff ", "```", "Index: ")))
     return fits and not is_file_header(lines, at)
 
@@ -2330,7 +2337,7 @@ def read_blocks(lines: Sequence[str]) -> list[FilePatch]:
 def name_in(line: str) -> str:
     """Return the file name that a line consists of, however it is dressed up, or "" for any other line."""
     name = re.sub(r"(?i)^(?:<path>|file:|path:|#+ )|</path>$", "", line).strip("`*: ")
-    return name if re.fullmatch(r"[\w./@+-]+", name) and re.search(r"[./]\w|file$", name) else ""
+    return name if re.fullmatch(r"[\w./@+$()\[\]-]+(?<!\))", name) and re.search(r"[./]\w|file$", name) else ""
 
 
 def read_block(lines: Sequence[str]) -> Hunk:
@@ -2354,6 +2361,13 @@ def read_block(lines: Sequence[str]) -> Hunk:
     return Hunk([(tag, re.sub(escaped, "", line)) for tag, line in zip(tags, body)], hint, block=True)
 
 
+def is_cut_short(hunk: Hunk, last_line: str) -> bool:
+    """Counts are often wrong. But not by chance in a hunk that also stops in the middle of a changed line."""
+    if not (hunk.counts and is_change(last_line) and "".join(hunk.lines[-1]) == last_line):
+        return False
+    return hunk.counts[1] > len(hunk.new) and (hunk.counts[0] > len(hunk.old) or hunk.counts[0] == len(hunk.old) == 0)
+
+
 def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
     """Read a patch, whatever prose or fence surrounds it, and say which dialect it was read in."""
     lines = diff.removeprefix(BOM).split("\n" if "\n" in diff else "\r")
@@ -2365,13 +2379,18 @@ def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
         lines = [line.removesuffix("\r") for line in lines]
     if indent := indent_of(first):
         lines = [line.removeprefix(indent) for line in lines]
-    if not lines[-1]:
+    unended = lines[-1]
+    if not unended:
         lines.pop()
     dialect = dialect if strategy == "auto" else strategy
     read = {"multi-search-replace": read_blocks, "begin-patch": read_begin_patch}.get(dialect, read_unified)
     patches = [patch for patch in read(lines) if patch.hunks or patch.action != "update" or patch.mode]
     if not patches:
         raise malformed("The patch holds no change" + (f" in the {strategy} format" if strategy != "auto" else ""))
+    if patches[-1].hunks and is_cut_short(patches[-1].hunks[-1], unended):
+        raise malformed(
+            "The patch ends without a newline, with fewer lines than its `@@` gives, so it may be cut short"
+        )
     return dialect, patches
 
 
@@ -2393,6 +2412,8 @@ class Target:
         self.rank = {at: rank for rank, at in enumerate(self.solid)}  # Each one's place among those.
         self.first, self.last = (first or 1) - 1, last or len(self.lines)
         self.effort = 500_000 + 300 * len(self.lines)
+        self.definitions: dict[str, list[int]] = {}
+        self.blocks: dict[int, range] = {}
 
     def text(self, at: int) -> str:
         return self.lines[at].removesuffix("\n").removesuffix("\r")
@@ -2473,15 +2494,21 @@ class Target:
             backwards.append(at)
         return backwards[::-1]
 
+    def definitions_of(self, name: str) -> list[int]:
+        if name not in self.definitions:
+            self.spend(len(self.lines) // 4)
+            self.definitions[name] = [
+                at for at, line in enumerate(self.lines) if name in line and defined_name(line) == name
+            ]
+        return self.definitions[name]
+
     def reach(self, scopes: Sequence[str]) -> list[range]:
         """Return where a hunk under these headings may start: from each to the next definition as far out."""
         regions = [range(len(self.lines) + 1)]
         for scope in scopes:
-            name, key = defined_name(scope), line_key(scope)
-            self.spend(len(self.lines) // 4)
-            heads = self.index.get(key) or [
-                at for at, line in enumerate(self.lines) if name and name in line and defined_name(line) == name
-            ]
+            name = defined_name(scope)
+            heads = self.index.get(line_key(scope)) or (self.definitions_of(name) if name else [])
+            self.spend(min(len(heads), 200) * len(regions))
             if name and not heads:
                 raise PatchError("not-found", f"The file has no `{shorten(scope, 80)}`", "Read the file again.")
             inner = [at for at in heads[:200] if any(at in region for region in regions)]
@@ -2489,11 +2516,13 @@ class Target:
         return regions
 
     def block_from(self, head: int) -> range:
+        if head in self.blocks:  # A long class may head every hunk of a patch.
+            return self.blocks[head]
         depth, end = len(indent_of(self.lines[head])), head + 1
         while end < len(self.lines) and (len(indent_of(self.lines[end])) > depth or not defined_name(self.lines[end])):
             end += 1
         self.spend(end - head)
-        return range(head, end + 1)
+        return self.blocks.setdefault(head, range(head, end + 1))
 
 
 # == Patches: judging a place ==========================================================================================
@@ -3073,8 +3102,8 @@ def added_lines(target: Target, placement: Placement, shared: Indentation | None
     old, pairs = hunk.old, placement.indents(target)
     new_indents = [indent_of(text) for splice in placement.splices for text in splice.added if text.strip()]
     mapping = find_indentation(pairs, new_indents) or Indentation()
-    if shared and not any(ours or theirs for ours, theirs in pairs):  # Lines at the margin say nothing of tabs.
-        mapping = shared
+    if not any(ours or theirs for ours, theirs in pairs):  # Lines at the margin say nothing of tabs or spaces.
+        mapping = style_of_block(target, placement) or shared or mapping
     matched = [(old[i], lines[line]) for i, line in placement.at.items()]
     # A patch whose old lines end as the file's do is trusted with the endings of its new ones.
     ended = [ours.endswith("\r") == theirs.endswith("\r\n") for ours, theirs in matched if theirs.endswith("\n")]
@@ -3095,6 +3124,17 @@ def added_lines(target: Target, placement: Placement, shared: Indentation | None
                 ending = ending_near(lines, min(start + number, end - 1))
             texts.append(moved.get(text, body) + ending)
         yield Splice(start, end, texts)
+
+
+def style_of_block(target: Target, placement: Placement) -> Indentation | None:
+    """Where new lines open a block that goes on in the file, with tabs for their spaces or the reverse, map them."""
+    _, end, added = placement.splices[-1]
+    if placement.hunk.counts_are_right or not added or end >= len(target.lines) or not target.keys[end]:
+        return None
+    ours, theirs = indent_of(added[0]), indent_of(target.lines[end])
+    if {*ours} ^ {*theirs} != {" ", "\t"} or not (ours and theirs) or ours == " ":
+        return None
+    return find_indentation([("", ""), (ours, theirs)])
 
 
 def reindented(line: str, mapping: Indentation) -> str:
@@ -3208,6 +3248,13 @@ def apply_diff(
     return DiffResult(True, content, None, {"strategy": dialect, "hunks": hunks})
 
 
+def deals_with_bom(hunk: Hunk) -> bool:
+    """Say whether a hunk means what it does to a byte-order mark, and has not merely copied it with a line."""
+    if hunk.hint or hunk.block or not (hunk.old and hunk.old[0].startswith(BOM)):
+        return False
+    return hunk.counts_are_right or hunk.lines[0][0] == "-"
+
+
 def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[str, list[Json]]:
     """Return the patched text and how each hunk matched, or raise `PatchError`."""
     if patch.action == "create" and original.removeprefix(BOM):
@@ -3219,7 +3266,7 @@ def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[
         content, hunks = patch_text(original.replace("\r", "\n"), patch, options)
         return content.replace("\n", "\r"), hunks
     # A byte-order mark belongs to the file, not to its first line, unless the patch itself deals with it.
-    mentioned = any(text.startswith(BOM) for hunk in patch.hunks if not hunk.hint for text in hunk.old[:1])
+    mentioned = any(deals_with_bom(hunk) for hunk in patch.hunks)
     bom = BOM if original.startswith(BOM) and not mentioned else ""
     target = Target(original[len(bom) :], options.start_line, options.end_line)
     placements = place_all(target, patch.hunks, options)
@@ -3418,6 +3465,8 @@ def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) 
         signed = head.endswith(("-", ".")) and old[0].lstrip()[:1].isdigit()
         if signed or cuts_a_value(old[0][::-1], new[0][::-1], head[::-1]) or cuts_a_value(old[-1], new[-1], tail):
             continue
+        if is_surrounded(hunk, head, tail):
+            raise already_applied(lines[0])
         if whole_start or (not head.strip() and indent_of(old[0])):
             head = ""
         else:  # Indent the rest of the first line as the Edit would have, going by its other lines.
@@ -3450,6 +3499,12 @@ def column_of(line: str, count: int) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if len(line_key(line[:middle])) <= count else (low, middle - 1)
     return low
+
+
+def is_surrounded(hunk: Hunk, head: str, tail: str) -> bool:
+    """Say whether an Edit only puts text around its old string, and the rest of its lines already has that text."""
+    prefix, found, suffix = "".join(hunk.new_keys).partition("".join(hunk.old_keys))
+    return bool(found and prefix + suffix) and line_key(head).endswith(prefix) and line_key(tail).startswith(suffix)
 
 
 def cuts_a_value(old: str, new: str, rest: str) -> bool:
@@ -4420,10 +4475,12 @@ def with_budget_block(text: str, block: Sequence[str]) -> str:
 def rationale_in(description: str) -> str:
     """Find the rationale in a pull request's description, in the paragraph that `--markdown` writes."""
     text = re.sub(r"(?s)<!--.*?(?:-->|$)", "", plain(description))
-    paragraph = next((part for part in text.split("\n\n") if "diff budget" in part.lower()), "")
-    rationale = re.split(r"(?i)rationale\W{0,3}:\**", paragraph + " ", maxsplit=1)[1:]
-    written = re.split(r"(?i)\*{0,2}verdict\W{0,3}:", "".join(rationale))[0].strip(" \n_*")
-    return "" if written.lower().startswith("none given") else one_line(written)
+    for paragraph in text.split("\n\n"):
+        rationale = re.split(r"(?i)rationale\W{0,3}:\**", paragraph, maxsplit=1)[1:]
+        written = re.split(r"(?i)\*{0,2}verdict\W{0,3}:", "".join(rationale))[0].strip(" \n_*")
+        if written and "diff budget" in paragraph.lower() and not written.lower().startswith("none given"):
+            return one_line(written)
+    return ""
 
 
 # == Documents: markdown ===============================================================================================
@@ -4431,6 +4488,7 @@ def rationale_in(description: str) -> str:
 MAX_STRIP_PASSES = 50
 MARKER_START = r"<!--[ \t]*/?agent:[^\W_]"
 QUEUE_NAMES = ("queue", "run")
+LIST_NAMES = ("backlog", "pending", "review", "done")  # Components that only keep track of items.
 
 
 class Fences:
@@ -4587,20 +4645,23 @@ def is_template(text: str) -> bool:
     return "agent:exchange" in text and "exchange" in map(component_of, unfenced(plain(text)))
 
 
-def queues_in(content: str) -> list[tuple[int, list[str]]]:
-    """Return each closed queue of the stripped text: its first line's number, and its lines with their markers."""
+def components_in(content: str, names: Sequence[str]) -> list[tuple[int, list[str]]]:
+    """Return each closed component of these names: its first line's number in the stripped text, and its lines."""
     text = "".join(compared_lines(content))
-    queues: list[tuple[int, list[str]]] = []
     if "agent:" not in text.lower():
-        return queues
-    start, lines = None, lines_of(text)
+        return []
+    found, start, lines = [], None, lines_of(text)
     for number, line in enumerate(unfenced(text)):
-        if component_of(line) in QUEUE_NAMES:
+        if component_of(line) in names:
             closes = marker_in(line).startswith("/")
             if closes and start is not None:
-                queues.append((start + 1, lines[start : number + 1]))
+                found.append((start + 1, lines[start : number + 1]))
             start = None if closes else number
-    return queues
+    return found
+
+
+def lines_within(content: str, names: Sequence[str]) -> set[int]:
+    return {start + offset for start, lines in components_in(content, names) for offset in range(len(lines))}
 
 
 # == Documents: line tests =============================================================================================
@@ -4620,7 +4681,6 @@ WORDS = {
     "dag": "depends on, dependency, blocked by, prerequisite, after #",
     "parallel": "in parallel, concurrently, simultaneously, at the same time, fan out",
     "sequential": "in order, one by one, one at a time, sequentially, orchestrate",
-    "managed component": "queue, run, backlog, pending, review, done",
     "builtin command": "add-dir, agents, bug, clear, compact, config, context, cost, doctor, exit, export, help, "
     "hooks, init, login, logout, mcp, memory, model, permissions, plugin, release-notes, resume, rewind, status, "
     "terminal-setup, vim",
@@ -4885,7 +4945,7 @@ def synthetic_added_lines_diff(body: str, target: str) -> str:
 
 def suppress_inactive_queue_additions(diff: str, current_content: str) -> str:
     """Drop the added lines that lie in a closed queue component. The caller decides whether it is inactive."""
-    queued = {start + offset for start, lines in queues_in(current_content) for offset in range(len(lines))}
+    queued = lines_within(current_content, QUEUE_NAMES)
     if not queued:
         return diff
     dropped = {line.source for line in read_diff(diff) if line.tag == "+" and line.number in queued}
@@ -5065,8 +5125,12 @@ def enclosed(tag: str, attributes: str, text: str) -> str:
 
 def format_prompt_bearing_changes(diff: str) -> str | None:
     """Write the typed changes out for a model, or return None if there are none."""
-    changes = enumerate(classify_prompt_bearing_changes(diff), 1)
-    entries = [enclosed("change", f' index="{index}" kind="{kind.value}"', text) for index, (kind, text) in changes]
+    return format_changes(classify_prompt_bearing_changes(diff))
+
+
+def format_changes(changes: Iterable[PromptBearingChange]) -> str | None:
+    numbered = enumerate(changes, 1)
+    entries = [enclosed("change", f' index="{index}" kind="{kind.value}"', text) for index, (kind, text) in numbered]
     return "\n".join([*PREAMBLE, "", *entries]) if entries else None
 
 
@@ -5110,16 +5174,16 @@ def prompt_change_is_answered_by_later_response(changes: Sequence[PromptBearingC
 
 def change_is_managed_state_only(change: PromptBearingChange) -> bool:
     """Say whether a change only keeps the queue, backlog, review or done list. It goes by the text alone."""
-
-    def is_managed(line: str) -> bool:
-        if not line_looks_like_markdown_list_item(line):
-            return component_of(line) in word_list("managed component") or line.lower().startswith("queue_active:")
-        item = unprefixed(line).split(None, 1)[1]
-        is_task = item.lower().startswith("do ") and not is_question(item)
-        return is_task or bool(re.match(r"~.+~$|\[[ xX/?-]\]|\d{4}-\d\d-\d\d(?!\d)", item))
-
     lines = [line.strip() for line in lines_of(plain(change[1])) if line.strip()]
     return bool(lines) and all(map(is_managed, lines))
+
+
+def is_managed(line: str) -> bool:
+    if not line_looks_like_markdown_list_item(line):
+        return component_of(line) in QUEUE_NAMES + LIST_NAMES or line.lower().startswith("queue_active:")
+    item = unprefixed(line).split(None, 1)[1]
+    is_task = item.lower().startswith("do ") and not is_question(item)
+    return is_task or bool(re.match(r"~.+~$|\[[ xX/?-]\]|\d{4}-\d\d-\d\d(?!\d)", item))
 
 
 # == Documents: requests ===============================================================================================
@@ -5242,9 +5306,25 @@ class Report(Record):
     document: str
     opens_queue: bool = False  # The change switches the queue on.
 
+    def for_later(self) -> set[int]:
+        """Return the numbers of the added lines that are items of the backlog or its like, and so ask for nothing."""
+        listed = lines_within(self.document, LIST_NAMES)
+        added = (line for line in read_diff(self.whole) if line.tag == "+" and line.number in listed)
+        return {line.number for line in added if is_managed(line.trimmed)}
+
+    def changes(self) -> list[PromptBearingChange]:
+        later, changes = self.for_later(), []
+        for block in blocks_of(read_diff(self.whole)):
+            only_items = all(line.number in later for line in block.lines if line.trimmed)
+            if not block.answered:
+                changes.append(PromptBearingChange(Kind.CONTENT_EDIT if only_items else block.kind, block.text))
+        return changes
+
     def detected(self) -> Json:
         """Return the requests that the added lines make."""
-        diff = synthetic_added_lines_diff("\n".join(live_lines(self.whole)), "")  # Spares a long document's context.
+        later = self.for_later()
+        asking = [line.trimmed for line in read_diff(self.whole) if line.live and line.number not in later]
+        diff = synthetic_added_lines_diff("\n".join(asking), "")  # Spares a long document's context.
         commands, orchestration = parse_slash_commands_classified(diff), detect_orchestration_request(self.whole)
         return {
             **commands._asdict(),
@@ -5258,8 +5338,12 @@ class Report(Record):
     def also(self) -> str:
         """Return one line on the requests that were detected, or "" if there are none."""
         found = self.detected()
-        queued = [line for _, lines in queues_in(self.document) for line in lines[1:-1]] if found["queue"] else []
-        waiting = [core(line) for line in queued if line.strip() and not core(line).startswith("~")]
+        queued = (
+            [line for _, lines in components_in(self.document, QUEUE_NAMES) for line in lines[1:-1]]
+            if found["queue"]
+            else []
+        )
+        waiting = [core(line) for line in queued if line.strip() and not core(line).startswith(("~", "[x]", "[X]"))]
         listed = {
             "slash commands": found["skill_commands"],
             "slash commands that only the user can type": found["builtin_commands"],
@@ -5277,13 +5361,13 @@ class Report(Record):
     def parts(self, name: str) -> tuple[str, str, str]:
         """Return the report's opening, its body, which may be cut, and its close."""
         opening = f"agentdoc: the user changed {name} ({self.kind.diff_type.value}; {self.kind.diff_type_reason})."
-        body = [format_prompt_bearing_changes(self.whole), enclosed("diff", "", self.brief.removesuffix("\n"))]
+        body = [format_changes(self.changes()), enclosed("diff", "", self.brief.removesuffix("\n"))]
         close = [self.also(), f"Answer in {name}: {TEMPLATE_ANSWER if is_template(self.document) else INLINE_ANSWER}."]
         return opening, "\n".join(filter(None, body)), "\n".join(filter(None, close))
 
 
 def is_queue_active(text: str) -> bool:
-    always_on = any("auto" in marker_in(lines[0]).split() for _, lines in queues_in(text))
+    always_on = any("auto" in marker_in(lines[0]).split() for _, lines in components_in(text, QUEUE_NAMES))
     return always_on or document_keys(text).get("queue_active") == "true"
 
 
@@ -5293,7 +5377,7 @@ def make_report(snapshot: str, document: str) -> Report | None:
     if not whole:
         return None
     brief, active = unified_diff_from_contents(snapshot, document) or "", is_queue_active(document)
-    if queues_in(document) and not (active or detect_queue_trigger(whole)):
+    if components_in(document, QUEUE_NAMES) and not (active or detect_queue_trigger(whole)):
         whole, brief = (suppress_inactive_queue_additions(diff, document) for diff in (whole, brief))
         if not any(line.tag != " " and line.trimmed for line in read_diff(brief)):
             return None
@@ -6744,7 +6828,8 @@ def escalation(budget: Budget, tally: Tally, wall: str = "") -> str:
 
     scope = [pattern for given in tally.brief.scope for pattern in (given, given.rstrip("/") + "/")]
     stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
-    request = f"--files {max(tally.size.files, 1)} --loc {max(tally.size.loc, 1)} --why 'the reason'"
+    files, loc = (figure + figure // 4 + 1 for figure in tally.size)  # With room to finish, not just for this edit.
+    request = f"--files {files} --loc {loc} --why 'the reason'"
     lines = [
         wall and f"First, a wall: {wall} keeps failing with the same error. That may be why the change has grown.",
         f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.",
@@ -6810,11 +6895,12 @@ class Document:
                 lines, _ = replay(old, new, lines_of(text or ""), margin=0)
                 write_private(path, encode("".join(line + "\n" for line in lines)))
 
-    def compare(self, wait: bool) -> tuple[str, str]:
-        """Return the snapshot and the document, after bringing up to date a snapshot that missed an answer."""
+    def compare(self, wait: bool, recover: bool = True) -> tuple[str, str]:
+        """Return the snapshot and the document. With `recover`, a snapshot that missed an answer is first updated."""
         stamp, seen = signature(self.snapshot), self.seen()
         text = wait_for_stable_content(self.path, seen) if wait else self.read()
-        if is_stale_snapshot(seen, text) and not os.path.exists(self.baseline) and signature(self.snapshot) == stamp:
+        is_stale = recover and is_stale_snapshot(seen, text)
+        if is_stale and not os.path.exists(self.baseline) and signature(self.snapshot) == stamp:
             self.mark_seen(text)
             return text, text
         return seen, text
@@ -8457,7 +8543,10 @@ def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[s
     answer = parse_object(output[output.find(b"{") : output.rfind(b"}") + 1]) or {}
     text = f"{answer['verdict']}: {field(answer, 'reason', '')}" if "verdict" in answer else decode(output)
     found = re.match(r"(?is)[\s*]*(approve|reject|defer)(?:d|ed|red)?\** *(?:$|[\n:.,—–-])(.*)", text)
-    return (found[1].lower(), first_line(found[2], 500)) if found else ("defer", "the reviewer's answer was unclear")
+    hedge = r"(?i)\W*(?:but|only (?:if|when|after)|if|unless|provided|or|reject|defer)\b"
+    if not found or (found[1].lower() == "approve" and re.match(hedge, found[2])):
+        return "defer", f"the reviewer's answer was unclear: {first_line(text, 500)}"
+    return found[1].lower(), first_line(found[2], 500)
 
 
 def write_brief(budget: Budget, block: Sequence[str]) -> None:
@@ -8486,7 +8575,9 @@ def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
         action, reason = ask_reviewer(budget, tally, limit, why)
     if action == "approve":
         given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {json.dumps(why, ensure_ascii=False)}"]
-        write_brief(budget, ["diff_budget:", *(f"  {line}" for line in given), "  verdict: approved"])
+        # A brief counts only if the change touches it, so this one must differ from any that was merged before.
+        given += ["verdict: approved", f"# Given at {iso_time(time.time())}, from {visible(str(tally.base))}."]
+        write_brief(budget, ["diff_budget:", *(f"  {line}" for line in given)])
         unseen = budget.ignores(budget.brief_path)
         budget.update(approval={"limit": limit, "why": why, "fork": tally.base.commit} if unseen else {}, told="")
     elif options.action == "reject" and tally.brief.approved:  # The person takes an approval back; a reviewer cannot.
@@ -8587,10 +8678,14 @@ def command_budget(options: Namespace) -> int:
 
 
 def may_create(patch: FilePatch) -> bool:
-    """Say whether a patch needs no file to start from: it only adds lines, or its blocks search for next to none."""
-    if patch.action == "update" and all(hunk.block and "=" in dict(hunk.lines[:2]) for hunk in patch.hunks):
-        return True
-    return patch.action in ("update", "create") and not any(hunk.old for hunk in patch.hunks)
+    """Say whether a patch needs no file to start from: it looks for no line, and counts on none being there."""
+
+    def needs_lines(hunk: Hunk) -> bool:
+        if hunk.block:
+            return next(tag for tag, text in hunk.lines if text.strip() not in ("", "-------")) != "="
+        return bool(hunk.old or hunk.scopes or (patch.action == "update" and (hunk.hint or 0) > 1))
+
+    return patch.action in ("update", "create") and not any(map(needs_lines, patch.hunks))
 
 
 def patched_mode(mode: int, asked: int) -> int:
@@ -8625,6 +8720,9 @@ class Workspace:
             raise PatchError("outside", what, "Nothing was changed.")
         return path
 
+    def has_file(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(self.folder, name))
+
     def content(self, path: str) -> Content:
         return self.changes[path].after if path in self.changes else require_file(path, MAX_PATCH_BYTES)
 
@@ -8640,15 +8738,20 @@ class Workspace:
 
     def add_named(self, patch: FilePatch) -> None:
         """Patch the file that the patch itself names."""
-        new = self.named(patch.new)
+        # A name such as `LICENSE` or `my notes.txt` passes for prose, until the disk shows that it is none.
+        titles = [line.strip("`*: ") for line in patch.prose[:1]]
+        title = patch.new or next(filter(self.has_file, titles), "")
+        new = self.named(title)
         for name in (word.strip("`*:,.'\"") for line in patch.prose for word in (line, *line.split())):
-            if os.path.isfile(os.path.join(self.folder, name)) and resolve(name, self.folder) != new:
-                what = f"It is unclear whether a block is for {patch.new} or for {name}"
+            if self.has_file(name) and resolve(name, self.folder) != new:
+                what = f"It is unclear whether a block is for {title} or for {name}"
                 raise PatchError("no-file", what, "Put the file's name alone on the line above each block.")
         if patch.action in ("rename", "copy"):
             old = self.named(patch.old)
         else:  # `diff -u a.orig a` gives two names for one file.
-            old = new = new if self.content(new) != ABSENT or patch.action == "create" else self.named(patch.old)
+            if patch.action != "create" and self.content(new) == ABSENT != self.content(self.named(patch.old)):
+                new = self.named(patch.old)
+            old = new
         if patch.action in ("rename", "delete") and os.path.islink(os.path.join(self.folder, patch.old)):
             raise PatchError("unsupported", f"{patch.old} is a symlink", "Move or remove it yourself.")
         self.add(patch, old, new)
@@ -8656,6 +8759,8 @@ class Workspace:
     def add(self, patch: FilePatch, old: str, new: str) -> None:
         """Patch the file at `old`, and put the result at `new`."""
         name, source = relative(old, self.folder), self.content(old)
+        if patch.action == "copy" and old in self.changes and self.changes[old].before != ABSENT:
+            source = self.changes[old].before  # Git describes a copy against the original, changed or not.
         if source == ABSENT and not may_create(patch):
             raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
         if new != old and self.content(new) != ABSENT:
@@ -8823,11 +8928,15 @@ NEW_DOCUMENTS = {
 
 def command_diff(options: Namespace) -> int:
     document = Document(options.file)
-    report = make_report(*document.compare(options.wait))
+    # A look at a document that was just added must not keep its text from the agent.
+    awaited = (
+        not os.path.exists(document.snapshot) and document.path in Followed(find_project(working_folder())).paths()
+    )
+    report = make_report(*document.compare(options.wait, recover=not awaited))
     if options.json:
         result: Json = {"path": document.path, "changed": bool(report), "diff": None, "changes": []}
         if report:
-            changes = [change._asdict() for change in classify_prompt_bearing_changes(report.whole)]
+            changes = [change._asdict() for change in report.changes()]
             result.update(report.kind._asdict(), diff=report.brief, changes=changes, **report.detected())
             if options.annotate:
                 result["annotated"] = annotate_diff(report.brief)
@@ -8886,6 +8995,8 @@ def command_doc(options: Namespace) -> int:
             for path in (document.snapshot, document.baseline, document.report):
                 attempt(os.unlink, path)
     next_step = "Write in it, save, and send any prompt."
+    if not find_repo(project):  # Then there is no telling which folder a session will call its project.
+        next_step = f"Write in it, save, and send any prompt to a session that was started in {project}."
     say(f"No longer following {options.file}." if action == "forget" else f"Following {options.file}. {next_step}")
     return 0
 

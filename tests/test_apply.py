@@ -185,3 +185,41 @@ def test_the_size_limit_from_both_sides(box, large, extra):
     box.write("f", "a\n".ljust(sizes["file"], "x"))
     outcome = apply(box, (change("f") + "\nThat is all").ljust(sizes["patch"], "."), status=None)
     assert outcome.get("code") == ("too-large" if extra else None) and box.read("f")[0] == "ba"[extra]
+
+
+def test_a_copy_is_made_from_the_file_as_it_was(box):
+    box.write("a", "a\nx\n")
+    apply(box, change("a") + "diff --git a/a b/z\ncopy from a\ncopy to z\n--- a/a\n+++ b/z\n@@ -2 +2 @@\n-x\n+y\n")
+    assert (box.read("a"), box.read("z")) == ("b\nx\n", "a\ny\n")
+
+
+@pytest.mark.parametrize(
+    "diff",
+    [
+        "--- a/typo\n+++ b/typo\n@@ -40,0 +41 @@\n+x\n",
+        "*** Begin Patch\n*** Update File: typo\n@@ def f():\n+x\n*** End Patch\n",
+    ],
+)
+def test_an_insertion_into_a_file_that_is_missing_creates_none(box, diff):
+    assert apply(box, diff, status=1)["code"] == "no-file" and box.tree() == {}
+
+
+def test_of_two_names_that_are_both_missing_the_new_one_is_created(box):
+    assert apply(box, "--- old/n\n+++ new/n\n@@ -0,0 +1 @@\n+x\n")["files"][0]["path"] == "new/n"
+
+
+@pytest.mark.parametrize("name", ["app/[id]/page.tsx", "app/(shop)/$x.tsx", "my file.py", "LICENSE"])
+def test_a_block_under_an_unusual_name(box, name):
+    block = "\n<<<<<<< SEARCH\na\n=======\nb\n>>>>>>> REPLACE\n"
+    box.write(name, "a\n")
+    apply(box, name + block)
+    assert box.read(name) == "b\n"
+
+
+def test_a_block_under_a_missing_path_does_not_land_in_the_file_before(box):
+    box.write("a.py", "a\nb\n")
+    blocks = [
+        f"{name}\n<<<<<<< SEARCH\n{old}\n=======\nc\n>>>>>>> REPLACE\n"
+        for name, old in (("a.py", "a"), ("(x)/p.py", "b"))
+    ]
+    assert apply(box, "".join(blocks), status=1)["code"] == "no-file"

@@ -119,6 +119,8 @@ def test_writing_the_budget_keeps_the_rest_of_any_brief():
         (["echo", "Approved: fine."], "approved"),
         ("echo reject", "rejected"),
         ("echo defer", "deferred"),
+        ("echo 'approve, reject or defer? I cannot tell.'", "deferred"),
+        ("echo 'Approved, but only if you split it'", "deferred"),
         ("echo I would not approve", "deferred"),
         ("echo approve nothing here", "deferred"),
         ("echo approve; exit 1", "deferred"),
@@ -166,3 +168,22 @@ def test_the_git_hook_is_added_beside_an_existing_one(box, folder, existing):
     box.run("uninstall", "--project")
     left = {name: box.read(f"{folder}/{name}") for name in os.listdir(box.project / folder) if "sample" not in name}
     assert left == ({"pre-commit": existing} if existing else {})
+
+
+def test_the_same_approval_works_again_on_the_next_branch(box):
+    for name in ("work", "more"):
+        box.git("checkout", "-qB", name)
+        box.commit({name: "x\n" * 900})
+        box.run("budget", status=1)
+        box.run("budget", "approve", *RAISE)
+        assert box.run("budget").out.startswith("GREEN")
+        box.commit()
+        box.git("branch", "-f", "main")
+
+
+def test_the_pasted_paragraph_is_found_below_a_heading_of_the_same_name(box):
+    grow(box, 500)
+    box.write(box.root / "body", "## Diff budget\n\n" + box.run("budget", "--markdown", "--rationale", "A table.").out)
+    assert (
+        json.loads(box.run("budget", "--ci", "--json", "--pr-body", box.root / "body").out)["rationale"] == "A table."
+    )

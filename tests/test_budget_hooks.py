@@ -129,7 +129,7 @@ def test_the_escalation(box, enforced):
         "Ways out",
     ]
     assert [line[: len(start)] for line, start in zip(lines, starts)] == starts
-    assert all(way in lines[-1] for way in ("shrink", "split", "budget review --files 2 --loc 901"))
+    assert all(way in lines[-1] for way in ("shrink", "split", "budget review --files 3 --loc 1127"))
 
 
 def test_growth_through_bash_is_reported_afterwards(box, enforced):

@@ -258,3 +258,27 @@ def test_an_edit_that_fails_moves_no_snapshot(box, asked, record):
     arguments = {"file_path": str(box.project / "chat.md"), "old_string": "Q1\n", "new_string": "Q1\n" + ANSWER}
     box.begin("Edit", arguments).fail("EACCES: permission denied")
     assert box.send("Stop") == {} and told(box) == ""
+
+
+def test_a_look_at_a_document_that_was_just_added_keeps_nothing_from_the_agent(box):
+    box.write("chat.md", HEAD + "Q1\n" + ANSWER)
+    box.run("doc", "add", "chat.md")
+    assert "Q1" in box.run("diff", "chat.md").out and "Q1" in added(told(box))
+
+
+def test_a_backlog_item_is_reported_but_is_no_order(box):
+    box.run("doc", "new", "chat.md", "--format", "template")
+    item = "- [ ] [#c] Delete the old tables\n"
+    box.write("chat.md", box.read("chat.md").replace("<!-- /agent:backlog", item + "<!-- /agent:backlog"))
+    report = told(box)
+    assert f'kind="content_edit">\n{item}' in report and "directives" not in report
+    box.write("chat.md", box.read("chat.md").replace("<!-- /agent:exchange", item + "<!-- /agent:exchange"))
+    report = told(box)
+    assert f'kind="prompt_target">\n{item}' in report and "directives: Delete the old tables." in report
+
+
+def test_running_the_queue_lists_only_what_is_waiting(box):
+    box.run("doc", "new", "chat.md", "--format", "template")
+    text = box.read("chat.md").replace("<!-- /agent:queue", "- [x] ship\n- ~plan~\n- tidy\n<!-- /agent:queue")
+    box.write("chat.md", text.replace("<!-- /agent:exchange", "do queue\n<!-- /agent:exchange"))
+    assert "a request to run the queue: tidy." in told(box)

@@ -87,6 +87,17 @@ REFUSALS = {
         "\tcolor: #00ff00;\n\tmargin: 1;\n\tpadding: 4px;",
         "the file has 'f' and you have '0'",
     ),
+    **{
+        f"{theirs} in the context": (
+            f"server_settings()\n{theirs}\nport = 80\nlast_line()\n",
+            f"server_settings()\n{ours}\nport = 80\nlast_line()",
+            f"server_settings()\n{ours}\nport = 81\nlast_line()",
+            "In line 2",
+        )
+        for ours, theirs in [("url: http", "url: https"), ("c: #fffaff;", "c: #ffffff;"), ('f("a # 9")', 'f("a # 1")')]
+    },
+    "a change in mid-line that is there": ("x = f(a,  b) * 2\n", "f(a, b)", "f(a, b) * 2", "already has this change"),
+    "a wrapping that is there": ("x = g(f(a,  b))\n", "f(a, b)", "g(f(a, b))", "already has this change"),
     "two places": ("a:\n\tx()\nb:\n\t\tx()\n", "    x()", "    y()", "at lines 2, 4"),
     "a line that is commented out": ("#\tx = 1\n", "    x = 1", "    x = 2", "the file has '#'"),
     "a text that is elsewhere": (CODE, "import os", "import sys", "none of its lines"),

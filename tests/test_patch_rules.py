@@ -45,6 +45,15 @@ LANDS = {
     "prose and bullets without a fence": ("a\nb\n", "@@\n a\n-b\n+c\n\nThis does the following:\n- one\n", "a\nc\n"),
     "a mail signature": ("a\nb\n", "Subject: x\n---\n@@ -1,2 +1,2 @@\n a\n-b\n+c\n-- \n2.39\n", "a\nc\n"),
     "a second fence without a header": ("a\nb\n", "```\n@@\n-a\n+A\n```\nAnd:\n```\n-b\n+B\n```\n", "A\nB\n"),
+    "an option in the closing words": ("a\n", "```diff\n@@\n-a\n+b\n```\n\n--dry-run shows it first.\n", "b\n"),
+    "a bullet and an arrow there": ("a\n", "```diff\n@@\n-a\n+b\n```\n+ returns 2\n\n-> done\n", "b\n"),
+    "a command after the patch": ("a\n", "```\n@@\n-a\n+b\n```\n```sh\nrun \\\n--verbose\n```\n", "b\n"),
+    "counts that are too large": ("a\nb\n", "@@ -1,5 +1,5 @@\n a\n-b\n+c\n", "a\nc\n"),
+    "right counts and no last newline": ("a\nb\n", "@@ -1,2 +1,2 @@\n a\n-b\n+c", "a\nc\n"),
+    "a mark copied with its line": ("\ufeffa\nb\n", "@@\n+x\n \ufeffa\n b\n", "\ufeffx\na\nb\n"),
+    "a mark copied into a search": ("\ufeffa\nb\n", block("\ufeffa\n", "x\n"), "\ufeffx\nb\n"),
+    "spaces that open a block of tabs": ("def a():\n\tb\n", "@@\n def a():\n+    c\n", "def a():\n\tc\n\tb\n"),
+    "tabs that open a block of spaces": ("a:\n  b\n", "@@\n a:\n+\tc:\n+\t\td\n", "a:\n  c:\n    d\n  b\n"),
     "counts that are too small": ("a\nb\nc\n", "@@ -1 +1 @@\n-a\n+A\nb\n-c\n+C\n", "A\nb\nC\n"),
     "a removed line like a bullet": ("a\n b\nc\n", "@@\n a\n- b\n c\n", "a\nc\n"),
     "removed lines like bullets, after bare context": ("a\nb\n c\n", "@@\n-a\nb\n- c\n", "b\n"),
@@ -159,6 +168,11 @@ REFUSED = {
         ),
         "unseen-lines",
     ),
+    "a patch cut in mid-line": ("f:\n  return 1\nx\n", "@@ -1,3 +1,4 @@\n f:\n-  return 1\n+  ret", "malformed"),
+    "a new file cut in mid-line": ("", "--- /dev/null\n+++ f\n@@ -0,0 +1,40 @@\n+one\n+tw", "malformed"),
+    "a binary file after a hunk": ("a\n", "@@ -1 +1 @@\n-a\n+b\nBinary files a/i and b/i differ\n", "binary"),
+    "spacing in backticks": ("m = `a, b`\n", "@@\n-m = `a,b`\n+m = 1\n", "removed-line-differs"),
+    "spacing in a long string": (f'"{"x" * 300}, b"\n', f'@@\n-"{"x" * 300},b"\n+1\n', "removed-line-differs"),
     "no patch": ("a\n", "I could not find it.", "malformed"),
     "two files": ("a\n", "--- f\n+++ f\n@@\n-a\n+b\n--- g\n+++ g\n@@\n-a\n+b\n", "several-files"),
 }
@@ -239,3 +253,9 @@ def test_an_insertion_at_a_dropped_blank_line_lands_only_where_its_shape_tells_t
     ):
         assert apply_diff("def a():\n    one()\n\ndef c():\n", diff).content == expected
         assert not expected or not apply_diff(expected, diff).success
+
+
+def test_many_drifted_hunks_under_one_long_class_all_land():
+    lines = ["class Api:\n", *(f"    field_{number} = {number}\n" for number in range(10_000))]
+    hunks = [f"@@ -{at + 1} +{at + 1} @@ class Api:\n-{lines[at]}+    new = {at}\n" for at in range(5, 10_000, 20)]
+    assert apply_diff("".join(["import os\n", *lines]), "".join(hunks)).content.count("new = ") == len(hunks)
