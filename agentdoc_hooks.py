@@ -37,7 +37,7 @@ A section uses only those above it; `grep -n '^# == '` prints them with their li
         History, State files, Sessions, Asking git, Work-tree scans, Measuring a change, The budget of a change,
             The escalation, Document store, Events
     The parts: handlers, which take an `Event` and return a `Reply`, and never call each other
-        Record: Bash, file tools, turns and sessions
+        Record: what a command names, Bash, file tools, turns and sessions
         Notice
         Patch: failed Edits
         Budget: walls, tiers, context fill
@@ -574,6 +574,11 @@ def signature(path: str) -> str:
     """Return a text that changes whenever the file does, without reading it."""
     status = status_of(path)
     return f"{status.st_ctime_ns} {status.st_mtime_ns} {status.st_size} {status.st_ino}" if status else "absent"
+
+
+def is_before(stamp: float, moment: float) -> bool:
+    """Say whether a file's time is surely earlier than a moment. Some file systems count in seconds."""
+    return stamp < moment - (0.02 if stamp % 1 else 2)
 
 
 def last_written(path: str) -> float:
@@ -3834,7 +3839,7 @@ class Shell:
         self.named: dict[str, None] = {}  # Others that it hands to a program which might.
         self.folders: dict[str, None] = {}  # Where such programs run.
         self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
-        self.copies: list[tuple[list[str], list[str]]] = []  # The source of each copy or move, and its new name.
+        self.copies: list[tuple[list[str], list[str]]] = []  # The sources of each copy or move, and where they go.
         self.reads_only = True  # It provably changes no file.
         self.detaches = False  # It leaves something running, with `&`.
         self.moves_unseen = False  # It moves files whose names only running would tell.
@@ -4101,7 +4106,10 @@ def read_sed(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
         files = arguments.operands if given else arguments.operands[1:]
         shell.write(files)
         for suffix in filter(None, texts_of(arguments.values("-i --in-place"))[:1]):
-            shell.write([value + suffix for value in values] for values in files)
+            for values in files:
+                backups = [value + suffix for value in values]
+                shell.write([backups])
+                shell.copies.append((shell.paths([values]), shell.paths([backups])))
         return False
     shell.write([name] for script in scripts for name in re.findall(r"(?:^|[/;\d$ ])g?w +(\S+)", script))
     # With the text of patterns left out, a script that has no `w` or `e` only prints.
@@ -4248,13 +4256,21 @@ def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
         names = [os.path.basename(value.rstrip("/")) for values in sources for value in values]
         shell.spend(len(names) * len(destinations[0]))
         shell.write([[f"{folder}/{name}" for folder in destinations[0] for name in names]], below=whole)
-        shell.copies.append((shell.paths(sources), shell.paths(destinations if len(sources) == 1 else ())))
+        shell.copies.append((shell.paths(sources), shell.paths(destinations)))
     return False
 
 
 def read_remove(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     arguments = Arguments(fields)
     shell.write(arguments.operands, below=arguments.has("-r -R --recursive"))
+    return False
+
+
+def read_chmod(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    """It writes no text, but git does not know the modes that it changes, so its files must be looked at."""
+    arguments = Arguments(fields)
+    if arguments.has("-R --recursive"):
+        shell.unknown([f"{value}/{ANY_DEPTH}" for value in values] for values in arguments.operands)
     return False
 
 
@@ -4318,6 +4334,7 @@ PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
     **dict.fromkeys(("sort", "uniq", "tree", "rg", "xxd", "dd", "curl", "wget", "iconv"), read_output),
     **dict.fromkeys(("patch", "apply_patch", "agentdoc-hooks", "agentdoc_hooks", "agentdoc_hooks.py"), read_patcher),
     "rm": read_remove,
+    "chmod": read_chmod,
     "find": read_find,
     "git": read_git,
 }
@@ -6175,6 +6192,7 @@ if TYPE_CHECKING:
         notes: list[str]  # What could not be seen before it ran.
         doubt: str
         moves_unseen: bool
+        keeps_times: bool
         count: int  # How many records it has had.
         # Only for a command that goes on in the background:
         task: str  # The client's id for it, or "" if it detached itself.
@@ -6326,6 +6344,8 @@ def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Cont
     # The index remembers how large each file was in the work tree, which shows whether it was converted.
     pattern = r"(?s)\d+ (\w+) \d\ti/(\S*) +w/(\S*) [^\t]*\t([^\0]*)\0.*?size: (\d+)"
     entries = {row[3]: (*row[:3], int(row[4])) for row in re.findall(pattern, index.answer())}
+    restaged = [name for name, (_, blob) in zip(names, blobs.values()) if entries.get(name, ("",))[0] != blob]
+    endings = attribute(repo.git, "eol", restaged) if restaged else {}  # For those, it has forgotten.
     contents = {}
     for name, (path, (mode, blob)) in zip(names, blobs.items()):
         data = texts.get(blob)
@@ -6336,7 +6356,7 @@ def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Cont
         with_crlf = data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
         if indexed == blob and size:
             data = next((text for text in (data, with_crlf) if len(text) == size), None)
-        elif (index_ending, tree_ending) == ("lf", "crlf"):
+        elif (index_ending, tree_ending) == ("lf", "crlf") or (endings.get(name) == "crlf" and b"\0" not in data):
             data = with_crlf
         is_pointer = data and data.startswith(b"version https://git-lfs") and not size
         contents[path] = UNREADABLE if data is None or is_pointer else Content("file", data, mode)
@@ -6354,6 +6374,13 @@ def read_blobs(repo: Repo, blobs: Sequence[str]) -> dict[str, bytes]:
         blob, _, length = output[at:start].decode().split()
         texts[blob], at = output[start : start + int(length)], start + int(length) + 1
     return texts
+
+
+def attribute(git: Callable[..., Job], which: str, names: Iterable[str], *options: str) -> dict[str, str]:
+    """Return the value that `.gitattributes` gives to each file."""
+    asked = encode("".join(name + "\0" for name in names))
+    words = nul_separated(git("check-attr", *options, "-z", "--stdin", which, stdin=asked).output())
+    return dict(zip(words[::3], words[2::3]))
 
 
 def is_ignored(repo: Repo, path: str) -> bool:
@@ -6418,10 +6445,16 @@ class Scanner:
         self.folder = cache_path(safe_name(session.id) + ".scan")
         self.view = os.path.join(self.folder, "view.json")
         view = read_state(self.view)
-        self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
+        try:
+            self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
+        except TypeError:  # It is damaged, which is the same as lost.
+            self.old, view = {}, {}
+        self.old_words = object_at(view, "words")  # Of a command's words that named no file, the digests.
         self.old_repos, self.old_time = object_at(view, "repos"), field(view, "time", 0.0)
         self.held = set(list_folder(self.folder))
         self.new: dict[str, Look] = {}
+        self.words: Json = {}
+        self.diverted: dict[str, bool] = {}
         self.statuses: dict[Repo, Status] = {}
         self.notes: list[str] = []  # What this scan could not see.
         self.summaries: list[str] = []  # What it saw, but does not list file by file.
@@ -6430,21 +6463,30 @@ class Scanner:
     def look(self, path: str, must_copy: bool = False) -> Look:
         """Look at one path, and copy it unless the view's copy is still good or the time for copying is up."""
         stamp, known = signature(path), self.old.get(path)
-        if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)):
+        if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)) or self.is_diverted(path):
             return NO_FILE
         if known and known.signature == stamp and known.settled and known.kind != "error":
             if known.kind != "file" or known.digest in self.held:
                 return known
         if not must_copy and time.time() > self.copy_until:
             return Look(stamp, "error")
-        written = last_written(path)
-        settled = time.time() - written > (0.02 if written % 1 else 2)  # Some file systems count in seconds.
+        settled = is_before(last_written(path), time.time())
         content = shielded(read_file(path, follow=False), self.settings, path)
         name = digest(content.data) if content.kind == "file" else ""
         if name and name not in self.held:
             content = self.session.store(os.path.join(self.folder, name), content)
             self.held.add(name)
         return Look(stamp, content.kind, name, content.mode, settled)
+
+    def has_seen(self, path: str) -> bool:
+        return path in self.old or digest(path) in self.old_words
+
+    def is_diverted(self, path: str) -> bool:
+        """Say whether a folder above a path has become a symlink, so that what it now names is another file."""
+        folder = os.path.dirname(path)
+        if folder not in self.diverted:
+            self.diverted[folder] = folder != path and (os.path.islink(folder) or self.is_diverted(folder))
+        return self.diverted[folder]
 
     def look_at(self, paths: Iterable[str], must_copy: bool = False) -> None:
         self.new.update({path: self.look(path, must_copy) for path in paths if path not in self.new})
@@ -6455,8 +6497,12 @@ class Scanner:
         copy = read_file(os.path.join(self.folder, look.digest))
         return copy._replace(mode=look.mode) if copy.kind == "file" else UNREADABLE
 
+    def followed(self) -> list[str]:
+        """Return the files that the session has changed, and those that git calls changed."""
+        return [*self.session.table("files"), *(path for status in self.statuses.values() for path in status.dirty)]
+
     def scan(self, roots: Iterable[str], named: Iterable[str]) -> None:
-        """Look at the named files, those that the session has changed, and all that git calls changed."""
+        """Ask git about some work trees, then look at the named files and the followed ones."""
         for repo in filter(None, map(find_repo, roots)):
             try:
                 with TimeLimit(SCAN_SECONDS):
@@ -6465,13 +6511,17 @@ class Scanner:
                 self.notes.append(f"only named files were checked, because the scan of {repo.root} failed: {error}")
         self.copy_until = time.time() + COPY_SECONDS
         self.look_at(named, must_copy=True)
-        dirty = [path for status in self.statuses.values() for path in status.dirty]
-        self.look_at([*self.session.table("files"), *dirty])
+        self.look_at(self.followed())
         if any(is_flooded(repo, status.ignored) for repo, status in self.statuses.items()):
             self.notes.append(f"untracked files were not checked: there are over {MAX_UNTRACKED_FILES:,}")
 
-    def changes(self, named: Iterable[str], created: Iterable[str]) -> list[Change]:
+    def changes(self, named: Sequence[str], created: Iterable[str]) -> list[Change]:
         """After `scan`, return what differs from the view. A `created` file was absent, unless the view has it."""
+        if not self.old_time:
+            self.notes.append("its changes could not be captured: the copies from before it ran are gone")
+            return []
+        self.words = dict(self.old_words)
+        self.old = {**{path: NO_FILE for path in named if digest(path) in self.words}, **self.old}
         self.look_at(self.old)
         befores = dict.fromkeys(created, NO_FILE)
         blobs: dict[Repo, dict[str, tuple[int, str]]] = {}
@@ -6535,10 +6585,18 @@ class Scanner:
             before = before._replace(mode=after.mode if alike else before.mode)
         return Change(path, shielded(before, self.settings, path), after)
 
-    def save(self) -> None:
-        """Make this scan the view, and drop the copies that it no longer needs."""
+    def save(self, unshown: Iterable[str] = ()) -> None:
+        """Make this scan the view, and drop the copies that it no longer needs.
+
+        An `unshown` path is a word of a command. If it names no file it may be a password, so it is not written out.
+        """
+        files, known = dict(self.new), set(self.followed())
+        for path in unshown:
+            if files.get(path) == NO_FILE and path not in known:
+                del files[path]
+                remember(self.words, digest(path), 1, 4 * MAX_NAMED_FILES)
         repos = {repo.root: [s.head, s.branch, s.ignored, list(s.dirty)] for repo, s in self.statuses.items()}
-        write_state(self.view, {"files": self.new, "repos": repos, "time": self.time})
+        write_state(self.view, {"files": files, "words": self.words, "repos": repos, "time": self.time})
         for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
             attempt(os.unlink, os.path.join(self.folder, name))
 
@@ -6548,7 +6606,7 @@ def keep_out_of_scans(session: Session, settings: Settings, paths: Iterable[str]
     if session.commands():
         scanner = Scanner(session, settings)
         files = {**scanner.old, **{path: scanner.look(path, must_copy=True) for path in paths}}
-        write_state(scanner.view, {"files": files, "repos": scanner.old_repos, "time": scanner.old_time})
+        write_state(scanner.view, {**read_state(scanner.view), "files": files})
 
 
 # == Measuring a change ================================================================================================
@@ -6667,9 +6725,11 @@ def lines_changed(before: Content, after: Content) -> int | None:
 
 
 def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str) -> set[str]:
-    asked = encode("".join(name + "\0" for name in names))
-    words = nul_separated(git("check-attr", *options, "-z", "--stdin", "linguist-generated", stdin=asked).output())
-    return {name for name, value in zip(words[::3], words[2::3]) if value in ("set", "true")}
+    return {
+        name
+        for name, value in attribute(git, "linguist-generated", names, *options).items()
+        if value in ("set", "true")
+    }
 
 
 # == The budget of a change ============================================================================================
@@ -7078,11 +7138,7 @@ class Event:
         return {"origin": self.origin(), "detail": self.detail(), "began": time.time()}
 
 
-# == Record: Bash ======================================================================================================
-
-OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
-MAX_CARDS_PER_COMMAND = 100
-BACKGROUND, OVERLAP = "a background command was running", "another command ran at the same time"
+# == Record: what a command names ======================================================================================
 
 
 def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], list[str]]:
@@ -7107,6 +7163,32 @@ def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], l
     return watched(literal + matched), [path for path in watched(matched) if path in matched], notes
 
 
+def unshown_words(event: Event, named: Sequence[str]) -> list[str]:
+    """Return the named paths that a command's label does not give away. The others outlive an interrupted call."""
+    label = event.label(1000) if named else ""
+    return [path for path in named if relative(path, event.cwd) not in label]
+
+
+def note_secret_copies(event: Event, effects: Effects) -> None:
+    """Treat as secret every name that a command may give to a secret file, by itself or with its folder."""
+    pairs = [(source, target) for sources, targets in effects.copies for source in sources for target in targets]
+    for source, target in pairs[:50]:
+        for path in files_matching(f"{source}/{ANY_DEPTH}") or [source]:
+            tails = relative(path, source) if inside(path, source) else ".", relative(path, os.path.dirname(source))
+            names = [os.path.normpath(os.path.join(target, tail)) for tail in (*tails, os.path.basename(path))]
+            event.note_alias(path, map(resolve, names))
+
+
+# == Record: Bash ======================================================================================================
+
+OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
+MAX_CARDS_PER_COMMAND = 100
+KEEP_TIMES = (
+    "cp rsync scp install tar unzip 7z gzip gunzip bzip2 bunzip2 xz unxz zstd curl wget touch"  # On a new file.
+)
+BACKGROUND, OVERLAP = "a background command was running", "another command ran at the same time"
+
+
 def begin_command(event: Event) -> None:
     """Open a Bash call. One that provably only reads costs no scan, and is noted only if it runs in the background."""
     if event.tool != "Bash" or not event.call or event.session.has_begun(event.call):
@@ -7124,9 +7206,7 @@ def look_before(event: Event, effects: Effects) -> OpenCall:
     named, _, notes = named_files(event, effects)
     for link in filter(os.path.islink, named):
         event.note_alias(link, [resolve(link)])
-    for sources, copies in effects.copies[:50]:
-        if sources:
-            event.note_alias(sources[0], map(resolve, copies))
+    note_secret_copies(event, effects)
     folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
     roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
     if running:  # What has changed so far is theirs.
@@ -7134,7 +7214,7 @@ def look_before(event: Event, effects: Effects) -> OpenCall:
     else:
         scanner = Scanner(session, event.settings)
         scanner.scan(roots, named)
-        scanner.save()
+        scanner.save(unshown_words(event, named))
         notes += scanner.notes
     for other in running:
         other["doubt"] = other["doubt"] or OVERLAP
@@ -7147,6 +7227,7 @@ def look_before(event: Event, effects: Effects) -> OpenCall:
         "notes": notes,
         "doubt": BACKGROUND if busy else OVERLAP if running else "",
         "moves_unseen": effects.moves_unseen,
+        "keeps_times": any(os.path.basename(words[0]) in KEEP_TIMES.split() for words in effects.runs),
         "count": 0,
     }
 
@@ -7182,10 +7263,7 @@ def catch_up(
     """Record all that has changed since the last scan as the work of `call`, and return what could not be seen."""
     session, scanner = event.session, Scanner(event.session, event.settings)
     own = call["origin"]["tool_use_id"] == event.call
-    # What a command has made a folder of is new throughout, as after `mv old new`.
-    folders = [path for path in named if own and path in scanner.old and path not in call["folders"]]
-    folders = [path for path in folders if os.path.isdir(path) and not os.path.islink(path)]
-    created = [path for folder in folders for path in files_matching(f"{folder}/{ANY_DEPTH}") or ()]
+    created = in_new_folders(scanner, [path for path in named if path not in call["folders"]]) if own else []
     created += [path for path in matched if last_written(path) > scanner.old_time - 1]
     try:
         scanner.scan({*roots, *(root for other in session.commands() for root in other["roots"])}, [*named, *created])
@@ -7193,10 +7271,11 @@ def catch_up(
     except (Problem, OutOfTime) as error:
         changes = []
         scanner.notes.insert(0, f"its changes could not be captured: {error}")
-    attempt(scanner.save)
+    attempt(scanner.save, unshown_words(event, named))
     doubt = call["doubt"] or (OVERLAP if event.name == "PreToolUse" and not own else "")
     others = session.changed_by_others(scanner.old_time) if changes else set()
-    changes = [change._replace(doubt=doubt or doubt_about(change, call, others)) for change in changes]
+    strays = arrived_unseen(changes, call, scanner.old_time)
+    changes = [change._replace(doubt=doubt or doubt_about(change, call, others, strays)) for change in changes]
     notes = list(dict.fromkeys([*call["notes"], *scanner.notes]))
     record_command(session, call, changes, scanner.summaries, notes)
     if own:
@@ -7205,14 +7284,46 @@ def catch_up(
     return scanner.notes
 
 
-def doubt_about(change: Change, call: OpenCall, others: set[tuple[str, str]]) -> str:
+def in_new_folders(scanner: Scanner, named: Iterable[str]) -> list[str]:
+    """Return the files under the named paths that have become folders, as after `mv old new`. All are new there."""
+    created: list[str] = []
+    for folder in named:
+        if not (scanner.has_seen(folder) and os.path.isdir(folder)) or os.path.islink(folder):
+            continue
+        git = os.path.join(folder, ".git")
+        if os.path.isfile(git) or (os.path.isdir(git) and is_before(last_written(git), scanner.old_time)):
+            scanner.summaries.append(f"a git work tree was added or moved to {folder}")  # An undo would break it.
+        else:
+            created += files_matching(f"{folder}/{ANY_DEPTH}") or ()
+    return created
+
+
+def arrived_unseen(changes: Sequence[Change], call: OpenCall, since: float) -> set[str]:
+    """Return the files whose text is older than the command and came from no file that was watched.
+
+    Such a one was moved in, or has only now become visible to git. An undo would destroy its only copy.
+    """
+    watched, strays = {change.before.data for change in changes if change.before.kind == "file"}, set()
+    for path, before, after, _ in changes:
+        status = status_of(path)
+        if status and after.kind == "file" and after.data not in watched:
+            # Moving a file updates its ctime, and so does making a copy that keeps the mtime.
+            may_be_moved = call.get("moves_unseen") or (
+                is_before(status.st_mtime, since) and not call.get("keeps_times")
+            )
+            if is_before(last_written(path), since) or (may_be_moved and before == ABSENT):
+                strays.add(path)
+    return strays
+
+
+def doubt_about(change: Change, call: OpenCall, others: set[tuple[str, str]], strays: set[str]) -> str:
     """Say why a change that was found after a command may not be the command's."""
     if last_written(change.path) > call["began"] + OWN_WRITE_SECONDS:
         return "it was written well after the command began, so someone else may have saved it"
     if (change.path, fingerprint(change.after)) in others:
         return "another session recorded the same change"
-    if call.get("moves_unseen") and change.before == ABSENT:
-        return "it may have been moved here from a place that was not watched, so this may be its only copy"
+    if change.path in strays:
+        return "it may have come from a place that was not watched, so this may be its only copy"
     return ""
 
 
@@ -7362,6 +7473,14 @@ def start_turn(event: Event) -> None:
     if event.prompt:
         event.session.data["turn"] = field(event.payload, "prompt_id", "")[:100] or os.urandom(8).hex()
         event.session.data["prompt"] = label_for(event.prompt)
+
+
+def note_secret_links(event: Event) -> None:
+    """A `.env` at the top of the project is often a link, to a file whose own name gives nothing away."""
+    if os.path.isdir(event.project):
+        with os.scandir(event.project) as entries:
+            for link in [entry.path for entry in entries if entry.is_symlink()]:
+                event.note_alias(link, [resolve(link)])
 
 
 def is_over(event: Event, call_id: str, call: OpenCall) -> bool:
@@ -7963,6 +8082,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "SessionStart": [
         ("record", settle_calls),
         ("record", start_session),
+        ("record", note_secret_links),
         ("context", forget_bands),
         ("", keep_store_small),
         ("", note_interpreter),
@@ -7970,6 +8090,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "UserPromptSubmit": [
         ("record", settle_calls),
         ("record", start_turn),
+        ("record", note_secret_links),
         ("documents", report_documents),
     ],
     "PreToolUse": [
@@ -8231,6 +8352,8 @@ def command_log(options: Namespace) -> int:
     if not print_replay(history, options) and not options.json:
         hint = "" if options.all or options.session else " in the current session; --all shows earlier ones"
         say(f"No changes are recorded for {history.root}{hint}.", aside=True)
+        if not find_repo(history.root):
+            say("Outside git, run this in the folder where the session was started.", aside=True)
     return 0
 
 
@@ -8351,6 +8474,8 @@ def reversal(history: History, entry: Entry, current: Content) -> Content:
         raise Refusal(f"{entry.name} cannot be restored: its text is not stored, because {reason}", code="no-text")
     folder = os.path.dirname(entry.path)  # If that has become a symlink, the path now names another file.
     restored = taken_back(before, after, current) if resolve(folder) == folder else None
+    if not restored and current == ABSENT:
+        raise Refusal(f"{entry.path} is gone, so {entry.id} cannot be reversed", code="changed")
     if not restored:
         what = f"{entry.name} has changed since, and reversing {entry.id} would lose that work"
         raise Refusal(what, "nothing was changed; undo the later change first, or edit the file by hand", "changed")
@@ -8424,9 +8549,14 @@ class Undo:
 
 def command_undo(options: Namespace) -> int:
     history = History(working_folder())
-    undo = Undo(history, to_undo(history, options.id, options.turn))
+    entries = to_undo(history, options.id, options.turn)
+    try:
+        undo = Undo(history, entries)
+    except Refusal as refusal:
+        others = "" if options.id else "the other changes can each be undone by ID, as `log --stat` lists them"
+        raise Refusal(str(refusal), others, refusal.code) from None
     for card in undo.preview():
-        say_lines([*card_lines(card, Layout()), []])
+        say_lines([*card_lines(card, Layout(tags=card.entry.root != history.root, root=history.root)), []])
     files = counted(len(undo.changes), "file")
     if undo.changes and not options.yes and not confirmed(f"Restore {files} as shown?"):
         raise Refusal("nothing was changed", "answer y, or pass --yes", "declined")
@@ -9759,6 +9889,32 @@ class Finding(Record):
     detail: str
 
 
+def unmatched_tools(tree: Json) -> list[str]:
+    """Return the tools that we are registered for by no matcher of one of the tool events."""
+
+    def admits(group: Json, tool: str) -> bool:
+        matcher = field(group, "matcher", "")
+        is_list = re.fullmatch(r"[\w|, ]+", matcher)  # Anything else is a pattern, which we take on trust.
+        return not is_list or tool in re.findall(r"\w+", matcher)
+
+    ours = [list(filter(holds_our_hook, objects_at(object_at(tree, "hooks"), event))) for event in TOOL_EVENTS]
+    return [
+        tool for tool in ("Edit", "Write", "Bash") if not all(any(admits(g, tool) for g in groups) for groups in ours)
+    ]
+
+
+def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
+    """Look for the client's own off switch. The last file that sets it decides."""
+    paths = [site.settings for site in sites]
+    paths += [os.path.join(site.folder, "settings.local.json") for site in sites if site.project]
+    for path in reversed(paths):
+        switch = read_state(path).get("disableAllHooks")
+        if switch is True:
+            yield Finding("hooks", False, f"disableAllHooks is set in {path}")
+        if switch is not None:
+            return
+
+
 def examine_site(site: Site) -> Iterator[Finding]:
     """Check one set of registered hooks, by running them if they can be trusted."""
     name, again = ("project hooks", "install --project") if site.project else ("user hooks", "install")
@@ -9774,8 +9930,8 @@ def examine_site(site: Site) -> Iterator[Finding]:
     same = read_file(site.module).data == read_file(__file__).data
     if missing:
         yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
-    elif tree.get("disableAllHooks") is True:
-        yield Finding(name, False, f"disableAllHooks is set in {site.settings}")
+    elif unmatched := unmatched_tools(tree):
+        yield Finding(name, False, f"its matcher leaves out {', '.join(unmatched)}; run {again}")
     elif site.project and not os.path.isfile(site.module):
         yield Finding(name, False, f"{site.module} is missing; run {again}")
     elif site.project and not (same and commands["PreToolUse"] == site.command()):
@@ -9831,7 +9987,7 @@ def command_doctor(options: Namespace) -> int:
         sites.append(Site(project))
     findings = [finding for site in sites for finding in examine_site(site)]
     findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
-    findings.append(examine_bridge(sites))
+    findings += [*examine_switch(sites), examine_bridge(sites)]
     if is_disabled():
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
     settings = load_settings(project)

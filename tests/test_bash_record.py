@@ -270,3 +270,64 @@ def test_a_secret_stays_one_under_another_name(box, command):
     box.tool_bash(command)
     box.tool_bash("make -v")
     assert {card["kind"] for card in box.log()} == {"secret"} and b"hunter2" not in box.stored()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sh script --password hunter2",
+        "sh script postgres://me:hunter2@localhost/db",
+        "sed -i s/KEY=old/KEY=hunter2/ .env",
+        "python3 - <<'EOF'\nopen('.env', 'w').write('KEY=hunter2')\nEOF",
+        "cp ~/.docker/config.json .",
+        "cp ~/.docker/config.json script folder/",
+        "cp -r ~/.docker backup",
+        "mv .en? saved",
+        "sed -i.1 s/old/new/ secrets.yaml",
+        "sed -i s/old/new/ folder/dev",
+    ],
+)
+def test_no_file_of_ours_holds_a_secret_that_a_command_handles(box, command):
+    box.commit({"script": "", "folder/keep": ""})
+    for name in (".env", "secrets.yaml", "folder/dev", box.home / ".docker/config.json"):
+        box.write(name, "KEY=old hunter2\n")
+    (box.project / ".env.local").symlink_to("folder/dev")
+    box.send("SessionStart")
+    call = box.begin("Bash", {"command": command})
+    assert b"hunter2" not in box.stored() and box.spawn(["bash", "-c", command]).returncode == 0
+    call.end()
+    assert b"hunter2" not in box.stored() and "hunter2" not in box.run("log").out
+
+
+def test_a_file_that_only_a_later_line_names_is_seen_outside_git(box):
+    box.tool_bash("true\nmkdir d; echo new | tee a d/b")
+    assert seen(box) == [("a", "created", "+new"), ("d/b", "created", "+new")]
+
+
+@pytest.mark.parametrize("script", ["git rm -q a.bat", "echo new > a.bat; git add -A"])
+def test_a_file_that_git_checks_out_with_crlf_is_restored_so_after_staging(box, script):
+    box.commit({".gitattributes": "*.bat text eol=crlf\n", "a.bat": "one\r\ntwo\r\n", "script": script})
+    box.tool_bash("sh script")
+    box.run("undo", "--yes")
+    assert box.read("a.bat") == "one\r\ntwo\r\n"
+
+
+@pytest.mark.parametrize("change", ["go+w", "a+rx"])
+def test_a_recursive_chmod_is_undone_to_the_true_modes(box, change):
+    box.write("d/e/private", "x\n").chmod(0o600)
+    box.commit()
+    before = box.tree()
+    box.tool_bash(f"chmod -R {change} d")
+    box.run("undo", "--yes")
+    assert box.tree() == before
+
+
+@pytest.mark.parametrize("damage", ["", '{"files": {"/x": 3}, "time": 1.0}'])
+def test_a_scan_that_is_lost_during_a_command_is_said_and_the_next_one_works(box, damage):
+    box.commit({"a": "one\n"})
+    call = box.begin("Bash", {"command": "sed -i s/one/two/ *"})
+    box.write(next(box.cache.glob("*.scan/view.json")), damage)
+    box.write("a", "two\n")
+    call.end()
+    box.tool_bash("echo three > a")
+    assert seen(box) == [(".", "error"), ("a", "modified", "-two", "+three")]

@@ -202,3 +202,18 @@ def test_doctor_does_not_run_a_strangers_command(box):
     box.run("install", "--project")
     box.write(".claude/hooks/agentdoc_hooks.py", f"open({str(box.project / 'ran')!r}, 'w')")
     assert "not tried" in box.run("doctor").out and not (box.project / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["settings.json", "settings.local.json"])
+def test_doctor_finds_the_clients_off_switch_in_a_project(box, name):
+    box.run("install")
+    box.write(f".claude/{name}", '{"disableAllHooks": true}')
+    assert f"disableAllHooks is set in {box.project}/.claude/{name}" in box.run("doctor", status=1).out
+
+
+def test_doctor_finds_a_matcher_that_leaves_a_tool_out(box):
+    box.run("install")
+    box.write(box.claude / "settings.json", box.read(box.claude / "settings.json").replace("|Bash", "", 1))
+    assert "leaves out Bash" in box.run("doctor", status=1).out
+    box.run("install")
+    box.run("doctor")

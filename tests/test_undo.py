@@ -138,3 +138,13 @@ def test_stats(box):
     counts = json.loads(box.run("stats", "--json").out)
     assert (counts["changes"], counts["bash_changes"], counts["undone"], counts["edits_repaired"]) == (2, 1, 1, 0)
     assert "Changes recorded   2 (1 through Bash, 1 undone)" in box.run("stats").out
+
+
+def test_the_preview_names_another_work_tree_and_a_refusal_the_way_on(box):
+    box.commit({"a": "one\n"})
+    box.git("worktree", "add", "-q", box.root / "other")
+    box.tool_edit(box.root / "other/a", "one", "two", cwd=str(box.root / "other"))
+    assert "[other:" in box.run("undo", stdin="n\n", status=1).out
+    box.git("worktree", "remove", "--force", box.root / "other")
+    refusal = box.run("undo", "--yes", status=1).err
+    assert "other/a is gone" in refusal and "undone by ID" in refusal
