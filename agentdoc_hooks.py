@@ -37,7 +37,7 @@ A section uses only those above it; `grep -n '^# == '` prints them with their li
         History, State files, Sessions, Asking git, Work-tree scans, Measuring a change, The budget of a change,
             The escalation, Document store, Events
     The parts: handlers, which take an `Event` and return a `Reply`, and never call each other
-        Record: what a command names, Bash, file tools, turns and sessions
+        Record: what to watch, Bash, file tools, turns and sessions
         Notice
         Patch: failed Edits
         Budget: walls, tiers, context fill
@@ -7138,7 +7138,7 @@ class Event:
         return {"origin": self.origin(), "detail": self.detail(), "began": time.time()}
 
 
-# == Record: what a command names ======================================================================================
+# == Record: what to watch =============================================================================================
 
 
 def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], list[str]]:
@@ -7167,6 +7167,17 @@ def unshown_words(event: Event, named: Sequence[str]) -> list[str]:
     """Return the named paths that a command's label does not give away. The others outlive an interrupted call."""
     label = event.label(1000) if named else ""
     return [path for path in named if relative(path, event.cwd) not in label]
+
+
+def note_secret_links(event: Event) -> None:
+    """A `.env` at the top of the project is often a link, to a file whose own name gives nothing away."""
+    try:
+        with os.scandir(event.project) as entries:
+            links = [entry.path for entry in entries if entry.is_symlink()]
+    except OSError:
+        return
+    for link in links[:MAX_NAMED_FILES]:
+        event.note_alias(link, [resolve(link)])
 
 
 def note_secret_copies(event: Event, effects: Effects) -> None:
@@ -7473,14 +7484,6 @@ def start_turn(event: Event) -> None:
     if event.prompt:
         event.session.data["turn"] = field(event.payload, "prompt_id", "")[:100] or os.urandom(8).hex()
         event.session.data["prompt"] = label_for(event.prompt)
-
-
-def note_secret_links(event: Event) -> None:
-    """A `.env` at the top of the project is often a link, to a file whose own name gives nothing away."""
-    if os.path.isdir(event.project):
-        with os.scandir(event.project) as entries:
-            for link in [entry.path for entry in entries if entry.is_symlink()]:
-                event.note_alias(link, [resolve(link)])
 
 
 def is_over(event: Event, call_id: str, call: OpenCall) -> bool:
@@ -8082,7 +8085,6 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "SessionStart": [
         ("record", settle_calls),
         ("record", start_session),
-        ("record", note_secret_links),
         ("context", forget_bands),
         ("", keep_store_small),
         ("", note_interpreter),
@@ -8090,10 +8092,10 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
     "UserPromptSubmit": [
         ("record", settle_calls),
         ("record", start_turn),
-        ("record", note_secret_links),
         ("documents", report_documents),
     ],
     "PreToolUse": [
+        ("record", note_secret_links),
         ("record", begin_edit),
         ("record", begin_command),
         ("budget", guard_limits),

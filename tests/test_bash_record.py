@@ -292,7 +292,6 @@ def test_no_file_of_ours_holds_a_secret_that_a_command_handles(box, command):
     for name in (".env", "secrets.yaml", "folder/dev", box.home / ".docker/config.json"):
         box.write(name, "KEY=old hunter2\n")
     (box.project / ".env.local").symlink_to("folder/dev")
-    box.send("SessionStart")
     call = box.begin("Bash", {"command": command})
     assert b"hunter2" not in box.stored() and box.spawn(["bash", "-c", command]).returncode == 0
     call.end()
