@@ -2095,11 +2095,13 @@ def is_file_header(lines: Sequence[str], at: int) -> bool:
     return at + 1 < len(lines) and lines[at].startswith("--- ") and lines[at + 1].startswith("+++ ")
 
 
+def is_binary_notice(line: str) -> bool:
+    return line.startswith("GIT binary patch") or (line.startswith("Binary files ") and " differ" in line)
+
+
 def read_unified(lines: Sequence[str]) -> list[FilePatch]:
     """Read unified diffs, with or without headers, numbers and right counts."""
-    if any(
-        line.startswith(("GIT binary patch", "Binary files ")) and line.endswith(("patch", "differ")) for line in lines
-    ):
+    if any(map(is_binary_notice, lines)):
         raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
     patches, at = [FilePatch()], 0
     begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)  # Until it has, a `-` is a bullet.
@@ -2127,7 +2129,8 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
         elif begun:
             check_is_prose(line)
         if line.startswith(("```", "~~~")):
-            fenced, past_fence = not fenced, begun and (fenced or line.strip("`~ ") not in ("", "diff", "patch"))
+            fenced = not fenced
+            past_fence = begun and not (fenced and line.strip("`~ ") in ("", "diff", "patch"))
         at += 1
     return patches
 
@@ -2393,9 +2396,7 @@ def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
     if not patches:
         raise malformed("The patch holds no change" + (f" in the {strategy} format" if strategy != "auto" else ""))
     if patches[-1].hunks and is_cut_short(patches[-1].hunks[-1], unended):
-        raise malformed(
-            "The patch ends without a newline, with fewer lines than its `@@` gives, so it may be cut short"
-        )
+        raise malformed("The patch has no final newline and fewer lines than its `@@` gives, so it may be cut short")
     return dialect, patches
 
 
@@ -2502,9 +2503,8 @@ class Target:
     def definitions_of(self, name: str) -> list[int]:
         if name not in self.definitions:
             self.spend(len(self.lines) // 4)
-            self.definitions[name] = [
-                at for at, line in enumerate(self.lines) if name in line and defined_name(line) == name
-            ]
+            found = [at for at, line in enumerate(self.lines) if name in line and defined_name(line) == name]
+            self.definitions[name] = found
         return self.definitions[name]
 
     def reach(self, scopes: Sequence[str]) -> list[range]:
@@ -3137,7 +3137,7 @@ def style_of_block(target: Target, placement: Placement) -> Indentation | None:
     if placement.hunk.counts_are_right or not added or end >= len(target.lines) or not target.keys[end]:
         return None
     ours, theirs = indent_of(added[0]), indent_of(target.lines[end])
-    if {*ours} ^ {*theirs} != {" ", "\t"} or not (ours and theirs) or ours == " ":
+    if {ours[:1], theirs[:1]} != {" ", "\t"} or ours == " ":  # One space is a comment's, not a level.
         return None
     return find_indentation([("", ""), (ours, theirs)])
 
@@ -3271,8 +3271,7 @@ def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[
         content, hunks = patch_text(original.replace("\r", "\n"), patch, options)
         return content.replace("\n", "\r"), hunks
     # A byte-order mark belongs to the file, not to its first line, unless the patch itself deals with it.
-    mentioned = any(deals_with_bom(hunk) for hunk in patch.hunks)
-    bom = BOM if original.startswith(BOM) and not mentioned else ""
+    bom = BOM if original.startswith(BOM) and not any(map(deals_with_bom, patch.hunks)) else ""
     target = Target(original[len(bom) :], options.start_line, options.end_line)
     placements = place_all(target, patch.hunks, options)
     content = spliced(target, placements)
@@ -3433,9 +3432,8 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
     for placement in placements:
         if placement.changed or jumps or (everywhere and not hunks):
             at = target.pair(placement.hunk.old_keys, target.rank.get(placement.start, 0))  # With those that differ.
-            raise placement._replace(at=at).error(
-                target, "context-differs", "some of its lines are different in the file"
-            )
+            why = "some of its lines are different in the file"
+            raise Alignment(target, placement.hunk, at).error("context-differs", why)
     splices = fitted_splices(target, placements)
     if not splices or any_overlap(splices):
         raise PatchError("overlap", "it would change nothing, or one line twice", "Read the file again.")
@@ -5355,11 +5353,8 @@ class Report(Record):
     def also(self) -> str:
         """Return one line on the requests that were detected, or "" if there are none."""
         found = self.detected()
-        queued = (
-            [line for _, lines in components_in(self.document, QUEUE_NAMES) for line in lines[1:-1]]
-            if found["queue"]
-            else []
-        )
+        queues = components_in(self.document, QUEUE_NAMES) if found["queue"] else []
+        queued = [line for _, lines in queues for line in lines[1:-1]]
         waiting = [core(line) for line in queued if line.strip() and not core(line).startswith(("~", "[x]", "[X]"))]
         listed = {
             "slash commands": found["skill_commands"],
@@ -6192,7 +6187,7 @@ if TYPE_CHECKING:
         notes: list[str]  # What could not be seen before it ran.
         doubt: str
         moves_unseen: bool
-        keeps_times: bool
+        keeps_times: bool  # It runs a program that may give a new file an old time.
         count: int  # How many records it has had.
         # Only for a command that goes on in the background:
         task: str  # The client's id for it, or "" if it detached itself.
@@ -6725,11 +6720,8 @@ def lines_changed(before: Content, after: Content) -> int | None:
 
 
 def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str) -> set[str]:
-    return {
-        name
-        for name, value in attribute(git, "linguist-generated", names, *options).items()
-        if value in ("set", "true")
-    }
+    values = attribute(git, "linguist-generated", names, *options)
+    return {name for name, value in values.items() if value in ("set", "true")}
 
 
 # == The budget of a change ============================================================================================
@@ -7194,9 +7186,8 @@ def note_secret_copies(event: Event, effects: Effects) -> None:
 
 OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
 MAX_CARDS_PER_COMMAND = 100
-KEEP_TIMES = (
-    "cp rsync scp install tar unzip 7z gzip gunzip bzip2 bunzip2 xz unxz zstd curl wget touch"  # On a new file.
-)
+# Programs that may give a new file an old time.
+KEEP_TIMES = "cp rsync scp install tar unzip 7z gzip gunzip bzip2 bunzip2 xz unxz zstd curl wget touch"
 BACKGROUND, OVERLAP = "a background command was running", "another command ran at the same time"
 
 
@@ -7319,10 +7310,9 @@ def arrived_unseen(changes: Sequence[Change], call: OpenCall, since: float) -> s
         status = status_of(path)
         if status and after.kind == "file" and after.data not in watched:
             # Moving a file updates its ctime, and so does making a copy that keeps the mtime.
-            may_be_moved = call.get("moves_unseen") or (
-                is_before(status.st_mtime, since) and not call.get("keeps_times")
-            )
-            if is_before(last_written(path), since) or (may_be_moved and before == ABSENT):
+            looks_old = is_before(status.st_mtime, since) and not call.get("keeps_times")
+            may_be_moved = before == ABSENT and (looks_old or call.get("moves_unseen"))
+            if is_before(last_written(path), since) or may_be_moved:
                 strays.add(path)
     return strays
 
@@ -9061,9 +9051,8 @@ NEW_DOCUMENTS = {
 def command_diff(options: Namespace) -> int:
     document = Document(options.file)
     # A look at a document that was just added must not keep its text from the agent.
-    awaited = (
-        not os.path.exists(document.snapshot) and document.path in Followed(find_project(working_folder())).paths()
-    )
+    followed = Followed(find_project(working_folder())).paths()
+    awaited = document.path in followed and not os.path.exists(document.snapshot)
     report = make_report(*document.compare(options.wait, recover=not awaited))
     if options.json:
         result: Json = {"path": document.path, "changed": bool(report), "diff": None, "changes": []}
@@ -9994,9 +9983,8 @@ def command_doctor(options: Namespace) -> int:
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
     settings = load_settings(project)
     findings += [Finding("settings", False, fault) for fault in settings.errors + settings.warnings]
-    findings += [
-        Finding(name.removesuffix(".mode"), True, settings[name]) for name in SETTINGS if name.endswith(".mode")
-    ]
+    modes = [name for name in SETTINGS if name.endswith(".mode")]
+    findings += [Finding(name.removesuffix(".mode"), True, settings[name]) for name in modes]
     findings += examine_store()
     ok = all(finding.ok for finding in findings)
     if options.json:
