@@ -43,3 +43,21 @@ def test_the_first_launchers_loader_still_runs_and_is_upgraded(box):
     box.spawn(["sh", "-c", LAUNCHER], json.dumps(box.payload("SessionStart")))
     box.run("install")
     assert len(box.records()) == len(json.loads(box.read(box.claude / "settings.json"))["hooks"]["PreToolUse"]) == 1
+
+
+SESSION = (
+    '{"format":1,"calls":{"t":{"origin":{"hook_event_name":"FileChange","cwd":"ROOT","session_id":"session-1",'
+    '"tool_name":"Bash","tool_use_id":"t"},"detail":{"root":"ROOT","feeds":["ROOT"],"turn":"p","prompt":"",'
+    '"command":"date > a"},"began":4e9,"folders":[],"roots":[],"notes":[],"doubt":"","count":0,"moves_unseen":false}}}'
+)
+VIEW = '{"format":1,"files":{"ROOT/a":["absent","absent","",0,true]},"repos":{},"time":1.5}'
+
+
+def test_a_command_that_began_before_an_upgrade_is_recorded_after_it(box):
+    box.write(box.state / "sessions/session-1.json", SESSION.replace("ROOT", str(box.project)))
+    box.write(box.cache / "session-1.scan/view.json", VIEW.replace("ROOT", str(box.project)))
+    box.write("a", "now\n")
+    box.send("PostToolUse", "Bash", tool_use_id="t", tool_input={"command": "date > a"})
+    assert [(card["kind"], card["uncertain"], changed_lines(card)) for card in box.log()] == [
+        ("created", False, ["+now"])
+    ]
