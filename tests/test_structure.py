@@ -35,7 +35,8 @@ def test_a_section_uses_only_those_above_it():
     titles = list(SECTIONS)
     for number, title in enumerate(titles):
         below = set().union(*(defined(SECTIONS[later]) for later in titles[number + 1 :]))
-        assert used(SECTIONS[title]) & below == set(), title
+        own = defined(SECTIONS[title])  # From Python 3.12 on, a comprehension's variable counts as one.
+        assert (used(SECTIONS[title]) - own) & below == set(), title
 
 
 def test_nothing_is_defined_twice_or_unused():
