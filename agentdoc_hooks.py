@@ -6580,6 +6580,14 @@ class Scanner:
             before = before._replace(mode=after.mode if alike else before.mode)
         return Change(path, shielded(before, self.settings, path), after)
 
+    def amend(self, paths: Iterable[str]) -> None:
+        """Bring some paths up to date in the view, and leave the rest of it as it is."""
+        files = {**self.old, **{path: self.look(path, must_copy=True) for path in paths}}
+        self.write_view(files, self.old_words, self.old_repos, self.old_time)
+
+    def write_view(self, files: dict[str, Look], words: Json, repos: Json, when: float) -> None:
+        write_state(self.view, {"files": files, "words": words, "repos": repos, "time": when})
+
     def save(self, unshown: Iterable[str] = ()) -> None:
         """Make this scan the view, and drop the copies that it no longer needs.
 
@@ -6591,7 +6599,7 @@ class Scanner:
                 del files[path]
                 remember(self.words, digest(path), 1, 4 * MAX_NAMED_FILES)
         repos = {repo.root: [s.head, s.branch, s.ignored, list(s.dirty)] for repo, s in self.statuses.items()}
-        write_state(self.view, {"files": files, "words": self.words, "repos": repos, "time": self.time})
+        self.write_view(files, self.words, repos, self.time)
         for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
             attempt(os.unlink, os.path.join(self.folder, name))
 
@@ -6599,9 +6607,7 @@ class Scanner:
 def keep_out_of_scans(session: Session, settings: Settings, paths: Iterable[str]) -> None:
     """Bring recorded changes into the view, so that a command which is still running is not blamed for them."""
     if session.commands():
-        scanner = Scanner(session, settings)
-        files = {**scanner.old, **{path: scanner.look(path, must_copy=True) for path in paths}}
-        write_state(scanner.view, {**read_state(scanner.view), "files": files})
+        Scanner(session, settings).amend(paths)
 
 
 # == Measuring a change ================================================================================================
@@ -7161,6 +7167,13 @@ def unshown_words(event: Event, named: Sequence[str]) -> list[str]:
     return [path for path in named if relative(path, event.cwd) not in label]
 
 
+def note_link_targets(event: Event, links: Iterable[str]) -> None:
+    """Treat as secret what a link with a secret's name points to. No other link is worth following."""
+    for link in links:
+        if is_secret_path(link, event.settings):
+            event.note_alias(link, [resolve(link)])
+
+
 def note_secret_links(event: Event) -> None:
     """A `.env` at the top of the project is often a link, to a file whose own name gives nothing away."""
     try:
@@ -7168,8 +7181,7 @@ def note_secret_links(event: Event) -> None:
             links = [entry.path for entry in entries if entry.is_symlink()]
     except OSError:
         return
-    for link in links[:MAX_NAMED_FILES]:
-        event.note_alias(link, [resolve(link)])
+    note_link_targets(event, links[:MAX_NAMED_FILES])
 
 
 def note_secret_copies(event: Event, effects: Effects) -> None:
@@ -7206,8 +7218,7 @@ def look_before(event: Event, effects: Effects) -> OpenCall:
     """Look at the files that a command may change, and return its call."""
     session, running = event.session, event.session.commands()
     named, _, notes = named_files(event, effects)
-    for link in filter(os.path.islink, named):
-        event.note_alias(link, [resolve(link)])
+    note_link_targets(event, filter(os.path.islink, named))
     note_secret_copies(event, effects)
     folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
     roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
@@ -7221,9 +7232,10 @@ def look_before(event: Event, effects: Effects) -> OpenCall:
     for other in running:
         other["doubt"] = other["doubt"] or OVERLAP
     busy = any("task" in other for other in session.calls.values())
+    call = event.as_call()
+    call["detail"]["command"] = event.label()
     return {
-        **event.as_call(),
-        "detail": {**event.detail(), "command": event.label()},
+        **call,
         "roots": roots,
         "folders": list(filter(os.path.isdir, named)),
         "notes": notes,
@@ -7374,7 +7386,7 @@ def begin_edit(event: Event) -> None:
         return
     event.note_alias(named_file(event.arguments), [path])
     stamp, before = signature(path), event.capture(path)
-    secret = before.kind == "secret" or is_secret_path(path, event.settings)
+    secret = is_secret_path(path, event.settings) if before == ABSENT else before.kind == "secret"
     if session.id and event.call and path:
         before, running = session.store(snapshot_path(session.id, event.call), before), session.commands()
         if running and last_written(path) > running[0]["began"] - 0.1:
