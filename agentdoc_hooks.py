@@ -8446,7 +8446,8 @@ def to_undo(history: History, name: str, whole_turn: bool) -> list[Entry]:
     if doubtful:
         what = f"the change to {doubtful.name} is uncertain: {doubtful.doubt}"
         raise Refusal(what, f"check it with `log`, and if it is the agent's, run `undo {doubtful.id}`", "uncertain")
-    return [entry for entry in chosen if entry.detail.get("kind") != "error"]
+    # A card that only warns is passed over. If it is all there is, `reversal` says why it cannot be undone.
+    return [entry for entry in chosen if entry.detail.get("kind") != "error"] or chosen
 
 
 def run_of(entries: Iterable[Entry], belongs: Callable[[Entry], bool], skipping: str = "") -> Iterator[Entry]:
