@@ -1,5 +1,6 @@
 """The real Claude Code, installed from npm and run in a sandbox against a scripted model on loopback."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from sandbox import ROOT
 
 VERSION = os.environ.get("AGENTDOC_TEST_CLIENT", "2.1.358")
+BINARY = "node_modules/@anthropic-ai/claude-code-*/claude"
 ALLOWED = "Bash,Read,Edit,Write,NotebookEdit,Agent"
 
 
@@ -21,17 +23,26 @@ class Unavailable(Exception):
 
 
 def install():
-    """Return the client's binary, installing it on first use."""
+    """Return the client's binary. The first process to ask installs it, and any other waits for that."""
     folder = ROOT / ".client" / VERSION
-    pattern = "node_modules/@anthropic-ai/claude-code-*/claude"
-    if not any(folder.glob(pattern)):
-        if not shutil.which("npm"):
-            raise Unavailable("npm is not installed, and the real client comes from it")
-        package = f"@anthropic-ai/claude-code@{VERSION}"
-        done = subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", folder, package], capture_output=True)
-        if not any(folder.glob(pattern)):
-            raise Unavailable(f"npm could not install {package}: {done.stderr.decode()[-300:]}")
-    return min(folder.glob(pattern), key=lambda path: "musl" in str(path))
+    folder.mkdir(parents=True, exist_ok=True)
+    finished = folder / "finished"  # The binary appears before npm has written all of it.
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not finished.exists():
+            download(folder)
+            finished.touch()
+    return min(folder.glob(BINARY), key=lambda path: "musl" in str(path))
+
+
+def download(folder):
+    if not shutil.which("npm"):
+        raise Unavailable("npm is not installed, and the real client comes from it")
+    shutil.rmtree(folder / "node_modules", ignore_errors=True)  # An interrupted install may have left some.
+    package = f"@anthropic-ai/claude-code@{VERSION}"
+    done = subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", folder, package], capture_output=True)
+    if done.returncode or not any(folder.glob(BINARY)):
+        raise Unavailable(f"npm could not install {package}: {done.stderr.decode()[-300:]}")
 
 
 def use(tool, **arguments):

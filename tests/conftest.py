@@ -2,12 +2,15 @@ import os
 
 import client as real_client
 import pytest
-from sandbox import Sandbox
+from sandbox import LONG, Sandbox
 
 
 @pytest.fixture(scope="session")
 def bytecode(tmp_path_factory):
-    return tmp_path_factory.mktemp("bytecode")
+    """The folder for the module's bytecode. All workers share it, which is safe because Python writes atomically."""
+    folder = tmp_path_factory.getbasetemp() / "bytecode"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +55,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "client_binary" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.client)
+        if item.get_closest_marker("long") and not LONG:
+            item.add_marker(pytest.mark.skip(reason="a long run; set AGENTDOC_LONG_TESTS=1"))

@@ -11,6 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 MODULE = ROOT / "agentdoc_hooks.py"
 PYTHON = os.path.realpath(sys.executable)
+# Whether to make the long runs: the tests marked `long`, and the full counts of those that scale.
+LONG = os.environ.get("AGENTDOC_LONG_TESTS") == "1"
 # One payload of each kind, as Claude Code 2.1.358 sent it. test_client_record.py checks that it still does.
 PAYLOADS = json.loads((ROOT / "tests" / "payloads.json").read_text(encoding="utf-8"))
 # Imports the module, so that its bytecode is cached between tests, and runs a test's prelude before `main`.
@@ -21,6 +23,12 @@ import agentdoc_hooks as hooks
 sys.pycache_prefix = None
 exec(sys.argv.pop(1))
 sys.exit(hooks.main())
+"""
+# The start of a prelude that delivers events by itself.
+IN_PROCESS = f"""
+sys.path.append({str(ROOT / "tests")!r})
+sys.dont_write_bytecode = True
+from in_process import deliver
 """
 
 
@@ -131,6 +139,11 @@ class Sandbox:
         assert done.err == ""
         reply = json.loads(done.out) if done.out else {}
         return {**reply.pop("hookSpecificOutput", {}), **reply}
+
+    def send_all(self, payloads):
+        """Deliver many events from one process, which is far quicker, and return their replies."""
+        prelude = IN_PROCESS + "print(json.dumps([deliver(each) for each in json.load(sys.stdin)])); sys.exit()"
+        return json.loads(self.run(stdin=json.dumps(payloads), prelude=prelude).out)
 
     def prompt(self, text="go"):
         self.turn = f"turn-{next(self.numbers)}"

@@ -46,7 +46,7 @@ class Day:
         return model
 
 
-@pytest.mark.parametrize("vendored", [False, True])
+@pytest.mark.parametrize("vendored", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_day_can_be_replayed_and_undone_byte_for_byte(box, client_binary, vendored):
     client = Client(box, client_binary)
     for flags in [[], ["--project"]][: 1 + vendored]:

@@ -67,7 +67,9 @@ def users_files(box):
     return [path.read_bytes() for path in paths]
 
 
-@pytest.mark.parametrize("fault", ["kill", "full", "short write"])
+@pytest.mark.parametrize(
+    "fault", [pytest.param("kill", marks=pytest.mark.long), pytest.param("full", marks=pytest.mark.long), "short write"]
+)
 @pytest.mark.parametrize("scene", [before_an_edit, after_an_edit, after_a_command, apply, undo, install])
 def test_at_each_write(rough_box, scene, fault):
     box = rough_box
