@@ -1,5 +1,6 @@
 """A program running in a pseudo-terminal."""
 
+import contextlib
 import fcntl
 import os
 import re
@@ -9,6 +10,8 @@ import subprocess
 import termios
 import time
 from pathlib import Path
+
+from screen import Screen
 
 
 class Terminal:
@@ -36,6 +39,7 @@ class Terminal:
 
     def resize(self, rows, columns):
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+        self.size = rows, columns
 
     def type(self, keys):
         os.write(self.master, keys.encode())
@@ -54,6 +58,13 @@ class Terminal:
             assert time.monotonic() < end, self.text()[-2000:]
             self.read()
 
+    def rows(self):
+        """What the screen shows now. After a resize, it is right once the program has drawn again."""
+        return Screen(*self.size).after(self.output.decode("utf-8", "replace"))
+
+    def wait_to_show(self, text):
+        self.wait_for(lambda: any(text in row for row in self.rows()))
+
     def ends_restored(self):
         """Wait for the end, check that the terminal is as it was, and return the exit status."""
         self.wait_for(lambda: self.process.poll() is not None)
@@ -63,8 +74,23 @@ class Terminal:
         return self.process.returncode
 
     def peak(self):
-        """Peak memory in MB. This and `cpu_seconds` need Linux."""
+        """Peak memory in MB. This and the methods below need Linux."""
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
 
     def cpu_seconds(self):
         return int(Path(f"/proc/{self.process.pid}/schedstat").read_text().split()[0]) / 1e9
+
+    def pipes(self):
+        targets = []
+        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):  # It has just been closed.
+                targets.append(os.readlink(path))
+        return [target for target in targets if target.startswith("pipe:")]
+
+    def children(self):
+        found = []
+        for path in Path("/proc").glob("[0-9]*/status"):
+            with contextlib.suppress(OSError):  # It has just ended.
+                if b"\nPPid:\t%d\n" % self.process.pid in path.read_bytes():
+                    found.append(path.parent.name)
+        return found

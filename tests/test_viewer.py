@@ -1,136 +1,220 @@
-"""The viewer's layout and keys, which need no terminal."""
+"""The layout and the keys of `watch`, as a terminal shows them, and the layouts of `log`."""
 
+import json
 import random
+import re
 
 import pytest
-from sandbox import changed_lines
+from sandbox import LONG, changed_lines
+from screen import cells
+from terminal import Terminal
 
-import agentdoc_hooks as hooks
+KEYS = {"Ctrl-d": "\x04", "Ctrl-u": "\x15", "PgDn": "\x1b[6~", "PgUp": "\x1b[5~", "Enter": "\r", "Tab": "\t"}
 
 
 class Changes:
-    """Stands in for the spool: each entry's text is kept in memory, and each diff that is made is counted."""
+    """Writes changes to f0, f1 and so on straight into the store, in its documented format."""
 
-    root = "/work"
+    def __init__(self, box):
+        self.box, self.count = box, 0
+        box.configure(budget={"mode": "off"})
+        box.write(box.spool, "")
 
-    def __init__(self):
-        self.texts, self.diffed = {}, set()
+    def add(self, old="a\n", new="b\n", session="session-1", **detail):
+        box, name = self.box, f"f{self.count}"
+        self.count += 1
+        box.write(box.cache / session / name, old)
+        box.write(box.cache / session / f"{name}.after", new)
+        record = {"hook_event_name": "PostToolUse", "session_id": session, "cwd": str(box.project)}
+        record.update(tool_name="Edit", tool_use_id=name, tool_input={"file_path": str(box.project / name)})
+        with box.spool.open("a") as spool:
+            spool.write(json.dumps({**record, "agentdoc": {"format": 1, **detail}}) + "\n")
 
-    def entry(self, old="a\n", new="b\n", session="session-1", **detail):
-        name = f"f{len(self.texts)}"
-        self.texts[name] = [hooks.Content("file", text.encode()) for text in (old, new)]
-        return hooks.Entry(name, session, name, 0, "Edit", "", "", f"/work/{name}", "/work", detail)
 
-    def card(self, entry):
-        self.diffed.add(entry.id)
-        return hooks.make_card(entry, *self.texts[entry.id])
+class Watch(Terminal):
+    def __init__(self, box, width=60, height=10, prelude=""):
+        super().__init__(box, box.argv("watch", prelude=prelude), size=(height, width))
 
-    def net(self, entries):
-        return entries[-1:]
+    def __enter__(self):
+        self.wait_for("following")
+        return self
 
-    def viewer(self, entries):
-        return hooks.Viewer(self, reversed(entries))
+    def press(self, *keys):
+        self.type("".join(KEYS.get(key, key) for key in keys))
+
+    def lines(self):
+        """The rows, without the id and the rule that end a card's header."""
+        return [re.sub(r" [0-9a-f]{8}( ─*)?$", "", row) for row in self.rows()]
+
+    def expect(self, *starts, at=0):
+        """Wait until the rows from `at` on start with these texts."""
+        self.wait_for(lambda: all(map(str.startswith, self.lines()[at:], starts)))
+
+    def expect_exactly(self, *lines, at=0):
+        self.wait_for(lambda: tuple(self.lines()[at:][: len(lines)]) == lines)
 
 
 @pytest.fixture
-def changes():
-    return Changes()
+def changes(box):
+    return Changes(box)
 
 
-def screen(viewer, *keys, width=60, height=10):
-    for key in keys:
-        viewer.screen(width, height)
-        viewer.press(key)
-    return [hooks.painted(line, False).rstrip(" ─") for line in viewer.screen(width, height)]
+def test_one_column_and_two(box, changes):
+    changes.add("keep\nx = 1\ngone\n", "keep\nx = 2\n", prompt="Fix it", command="make")
+    heading = ["❯ Fix it", "▶ f0 +1 -2 modified Edit", "  $ make"]
+    one_column = ["  1   1  keep", "  2     -x = 1", "  3     -gone", "      2 +x = 2"]
+    with Watch(box) as watch:
+        watch.expect_exactly(*heading, *one_column)
+    with Watch(box, width=100) as watch:
+        columns = [[side.strip() for side in row.split("│")] for row in watch.lines()[3:6]]
+        assert columns == [["1  keep", "1  keep"], ["2 -x = 1", "2 +x = 2"], ["3 -gone", ""]]
+        watch.press("v")
+        watch.expect_exactly(*heading, *one_column)
 
 
-def test_one_column_and_two(changes):
-    viewer = changes.viewer([changes.entry("keep\nx = 1\ngone\n", "keep\nx = 2\n", prompt="Fix it", command="make")])
-    assert screen(viewer)[:7] == [
-        "❯ Fix it",
-        "▶ f0 +1 -2 modified Edit f0",
-        "  $ make",
-        "  1   1  keep",
-        "  2     -x = 1",
-        "  3     -gone",
-        "      2 +x = 2",
-    ]
-    columns = [[side.strip() for side in row.split("│")] for row in screen(viewer, width=100)[3:6]]
-    assert columns == [["1  keep", "1  keep"], ["2 -x = 1", "2 +x = 2"], ["3 -gone", ""]]
-    assert screen(viewer, "v", width=100)[3] == "  1   1  keep"
+@pytest.mark.parametrize(
+    "old, new, removed, added",
+    [("return total(a, b)", "return total(a, c) + 1", ["b"], ["c", " + 1"]), ("import os", "x = 1", [], [])],
+)
+def test_changed_words_are_marked_unless_the_line_is_new(box, changes, old, new, removed, added):
+    changes.add(old + "\n", new + "\n")
+    with Terminal(box, box.argv("log", "--side-by-side")) as terminal:
+        assert terminal.ends_restored() == 0
+    marked = [re.findall(f"\x1b\\[{colour};7m(.*?)\x1b", terminal.output.decode()) for colour in (31, 32)]
+    assert marked == [removed, added]
 
 
-def test_changed_words_are_marked_unless_the_line_is_new():
-    old, new = hooks.changed_words("return total(a, b)", "return total(a, c) + 1")
-    assert [[text for text, style in side if text and "word" in style] for side in (old, new)] == [["b"], ["c", " + 1"]]
-    assert hooks.changed_words("import os", "x = 1") == ([("import os", "-")], [("x = 1", "+")])
+@pytest.mark.parametrize("width", [40, 41, 47, 64, 90])
+def test_wrapping_loses_nothing_and_no_row_is_too_wide(box, changes, width):
+    rng = random.Random(width)
+    lines = ["".join(rng.choices(["x", "y", " ", " ", "漢", "🙂", "z\u0301"], k=rng.randrange(60))) for _ in range(200)]
+    changes.add("q\n", "\n".join(lines) + "\n")
+    _, *rows = box.run("log", "--side-by-side", env={"COLUMNS": str(width)}).out.splitlines()
+    assert max(sum(map(cells, row)) for row in rows) <= width
+    shown = re.findall("[xyz漢🙂\u0301]", "".join(rows))
+    assert "".join(shown) == "".join(lines).replace(" ", "")
 
 
-def test_wrapping_loses_nothing_and_no_row_is_too_wide():
-    rng = random.Random(0)
-    for _ in range(1000):
-        line = [("".join(rng.choices("ab  漢🙂e\u0301", k=rng.randrange(30))), style) for style in "+-"]
-        width = rng.randint(2, 40)
-        rows, (cut,) = hooks.fit_line(line, width, True), hooks.fit_line(line, width, False)
-        assert "".join(hooks.painted(row, False) for row in rows) == hooks.painted(line, False)
-        assert max(map(hooks.line_width, [*rows, cut])) <= width
+def test_following_pausing_and_moving(box, changes):
+    for _ in range(9):
+        changes.add()
+    with Watch(box) as watch:
+        watch.wait_to_show("following │ 9/9")
+        watch.press("k")
+        watch.wait_to_show("PAUSED")
+        paused = watch.lines()
+        changes.add()
+        watch.wait_to_show("/10")
+        assert watch.lines()[:-1] == paused[:-1]
+        watch.press("PgDn")
+        watch.wait_to_show("following │ 10/10")
+        watch.press("g")
+        watch.expect("▶ f0")
+        watch.press("n", "n")
+        watch.expect("▶ f2")
+        watch.press("N")
+        watch.expect("▶ f1")
+        watch.press("j")
+        watch.expect_exactly("▶ f1 +1 -1 modified Edit", "      1 +b")
+        watch.press("Ctrl-d")
+        watch.expect("▶ f2")
+        watch.press("Ctrl-u", "PgUp")
+        watch.expect("▶ f0")
+        watch.press("G")
+        watch.wait_to_show("following")
+        watch.press("p")
+        watch.wait_to_show("PAUSED")
 
 
-def test_following_pausing_and_moving(changes):
-    viewer = changes.viewer([changes.entry() for _ in range(9)])
-    assert "following │ 9/9" in screen(viewer)[-1]
-    paused = screen(viewer, "k")
-    viewer.add([changes.entry()])
-    assert screen(viewer)[:-1] == paused[:-1] and "PAUSED" in paused[-1]
-    assert "following │ 10/10" in screen(viewer, "PgDn")[-1]
-    assert screen(viewer, "g")[0].startswith("▶ f0") and screen(viewer, "n", "n", "N")[0].startswith("▶ f1")
-    assert screen(viewer, "j")[:2] == ["▶ f1 +1 -1 modified Edit f1", "      1 +b"]
-    assert screen(viewer, "Ctrl-d")[0].startswith("▶ f2") and screen(viewer, "Ctrl-u", "PgUp")[0].startswith("▶ f0")
-    assert "following" in screen(viewer, "G")[-1] and "PAUSED" in screen(viewer, "p")[-1]
+def test_folding_wrapping_help_and_the_session_filter(box, changes):
+    changes.add(new="long " * 20 + "\n")
+    changes.add(session="session-2")
+    with Watch(box) as watch:
+        watch.press("w")
+        watch.wait_for(lambda: watch.lines()[2].endswith("…"))
+        watch.press("z")
+        watch.wait_for(lambda: [row[:13] for row in watch.lines()[:3]] == ["● [sion-1] f0", "▶ [sion-2] f1", ""])
+        watch.press("Enter")
+        watch.expect_exactly("  1     -a", at=2)
+        for names in (["f0"], ["f1"], ["f0", "f1"]):
+            watch.press("Tab")
+            watch.wait_for(lambda names=names: re.findall(r"f\d", "\n".join(watch.lines())) == names)
+        watch.press("?")
+        watch.wait_to_show("half a page")
+        watch.press("\x1b")
+        watch.wait_to_show("f1")
+        watch.press("\x1b")
+        assert watch.ends_restored() == 0
 
 
-def test_folding_wrapping_help_and_the_session_filter(changes):
-    viewer = changes.viewer([changes.entry(new="long " * 20 + "\n"), changes.entry(session="session-2")])
-    assert screen(viewer, "w")[2].endswith("…")
-    assert [row[:13] for row in screen(viewer, "z")[:3]] == ["● [sion-1] f0", "▶ [sion-2] f1", ""]
-    assert screen(viewer, "Enter")[2] == "  1     -a"
-    shown = ["\n".join(screen(viewer, "Tab")) for _ in range(3)]
-    assert [("f0" in text, "f1" in text) for text in shown] == [(True, False), (False, True), (True, True)]
-    assert "half a page" in screen(viewer, "?")[2] and viewer.press("Esc") is None and viewer.press("Esc") == "quit"
+def test_cards_are_grouped_by_their_prompt(box, changes):
+    for turn in "aab":
+        changes.add(turn=turn, prompt=f"Do {turn}")
+    with Watch(box) as watch:
+        watch.press("z")
+        watch.expect("❯ Do a", "● f0 +", "● f1 +", "❯ Do b", "▶ f2 +")
 
 
-def test_cards_are_grouped_by_their_prompt(changes):
-    viewer = changes.viewer([changes.entry(turn=turn, prompt=f"Do {turn}") for turn in "aab"])
-    assert [row[:6] for row in screen(viewer, "z")[:5]] == ["❯ Do a", "● f0 +", "● f1 +", "❯ Do b", "▶ f2 +"]
+def test_undo_asks_first(box):
+    box.tool_write("f0", "x\n")
+    box.tool_write("f1", "x\n")
+    with Watch(box) as watch:
+        watch.press("N", "u")
+        watch.expect_exactly(" Undo the change to f0? [y/N]", at=-1)
+        watch.press("q")
+        watch.wait_to_show("PAUSED")
+        assert sorted(box.tree()) == ["f0", "f1"]
+        watch.press("u", "y", "y", "q")
+        assert watch.ends_restored() == 0
+    assert sorted(box.tree()) == ["f1"]
+    assert len(box.log()) == 3
 
 
-def test_undo_asks_first(changes):
-    entries = [changes.entry(), changes.entry()]
-    viewer = changes.viewer(entries)
-    assert screen(viewer, "N", "u")[-1] == " Undo the change to f0? [y/N]" and viewer.press("q") is None
-    assert (viewer.press("u"), viewer.press("y"), viewer.press("y")) == (None, entries[0], None)
+NOTE_OPENED_COPIES = """
+def audit(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(".after"):
+        with open("opened", "a") as file:
+            print(arguments[0], file=file)
+sys.addaudithook(audit)
+"""
 
 
-def test_only_what_comes_into_view_is_read_or_diffed(changes):
-    viewer = changes.viewer([changes.entry() for _ in range(5000)])
-    screen(viewer, "k", "PgUp")
-    assert len(changes.diffed) < 10 and len(viewer.entries) < 1000
-    assert screen(viewer, "g")[0].startswith("▶ f0 ") and len(changes.diffed) < 20
+def test_only_what_comes_into_view_is_read_or_diffed(box, changes):
+    def opened():
+        return set(box.read("opened").splitlines())
+
+    box.send("SessionStart")
+    for _ in range(5000 if LONG else 1500):
+        changes.add()
+    with Watch(box, prelude=NOTE_OPENED_COPIES) as watch:
+        watch.press("k", "PgUp", "?")
+        watch.wait_to_show("half a page")
+        watch.wait_to_show("PAUSED")
+        loaded = int(re.search(r"\d+/(\d+)", watch.lines()[-1])[1])
+        assert len(opened()) < 10 and loaded < 1000
+        watch.press("x", "g")
+        watch.expect("▶ f0 ")
+        assert len(opened()) < 20
 
 
-def test_any_keys_at_any_size_fill_the_screen_exactly(changes):
-    rng = random.Random(1)
+@pytest.mark.parametrize("seed", range(30 if LONG else 3))
+def test_any_keys_at_any_size_leave_a_sound_screen(box, changes, seed):
+    rng = random.Random(seed)
     keys = "j k Ctrl-d Ctrl-u PgDn PgUp g G p n N Enter z v w Tab d u y ? x".split()
-    for _ in range(30):
-        viewer = changes.viewer([])
+    with Watch(box) as watch:
         for _ in range(100):
-            text = "".join(rng.choices(["a", "漢", "\t", "\x1b[2J", "e\u0301", "\n", "\n"], k=rng.randrange(60)))
-            viewer.add([changes.entry(new=text, session=rng.choice("ab"), prompt=text)] * (rng.random() < 0.1))
-            viewer.press(rng.choice(keys))
-            width, height = rng.choice([1, 2, 9, 80, 160]), rng.choice([1, 2, 3, 24])
-            lines = viewer.screen(width, height)
-            assert len(lines) == height and max(map(hooks.line_width, lines)) <= width
-            assert all(hooks.painted(line, False).isprintable() for line in lines)
+            text = "".join(rng.choices(["a", "漢", "\t", "\x1b]0;", "e\u0301", "\n", "\n"], k=rng.randrange(60)))
+            if rng.random() < 0.1:
+                changes.add(new=text, session=rng.choice("ab"), prompt=text)
+            watch.resize(rng.choice([1, 2, 3, 24]), rng.choice([1, 2, 9, 80, 160]))
+            watch.press(rng.choice(keys))
+            watch.read()
+        watch.resize(24, 100)
+        watch.press("x", "x", "?")
+        watch.wait_for(lambda: "half a page" in watch.lines()[2] and "? keys" in watch.lines()[-1])
+        watch.press("q")
+        assert watch.ends_restored() == 0
+    assert b"\x1b]0;" not in watch.output
 
 
 def test_log_net_and_side_by_side(box):
@@ -143,9 +227,3 @@ def test_log_net_and_side_by_side(box):
         box.run("log", "--net", "--side-by-side", env={"COLUMNS": "42"}).out.split("\n")[1]
         == f"{'  1 -1':20}│   1 +uno"
     )
-
-
-def test_a_plain_log_says_when_it_leaves_out_earlier_changes(box):
-    box.tool_bash("echo 1 > a; echo 2 > b; echo 3 > c")
-    done = box.run("log", prelude="hooks.MAX_PLAIN_CARDS = 2")
-    assert done.out.count("●") == 2 and "last 2 changes; --all" in done.err

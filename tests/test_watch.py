@@ -10,8 +10,6 @@ import pytest
 from client import bash, write
 from terminal import Terminal
 
-import agentdoc_hooks as hooks
-
 
 def watch(box, prelude="", **options):
     return Terminal(box, box.argv("watch", prelude=prelude), **options)
@@ -50,9 +48,12 @@ def test_it_survives_resizing_damage_pruning_and_plain_terminals(box, env):
 
 @pytest.mark.parametrize("ending, status", [("Ctrl-C", 0), ("SIGTERM", 0), ("crash", 3)])
 def test_the_terminal_is_restored(rough_box, ending, status):
-    with watch(rough_box, "hooks.Viewer.press = None") as terminal:
+    with watch(rough_box, "import signal; signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)") as terminal:
         terminal.wait_for("following")
-        terminal.process.terminate() if ending == "SIGTERM" else terminal.type("\x03" if status == 0 else "j")
+        if ending == "Ctrl-C":
+            terminal.type("\x03")
+        else:
+            terminal.process.send_signal(signal.SIGUSR1 if ending == "crash" else signal.SIGTERM)
         assert terminal.ends_restored() == status
 
 
@@ -77,19 +78,29 @@ def test_piped_it_streams_each_card_once_across_rotations(box):
 
 
 def test_nothing_is_lost_when_the_spool_rotates_twice_between_looks_or_a_line_is_half_written(box):
-    def names():
-        return [entry.name for entry in history.news()]
+    def next_name():
+        return os.path.basename(json.loads(process.stdout.readline())["path"])
 
     box.tool_write("old", "x\n")
-    history = hooks.History(str(box.project), str(box.spool), str(box.cache))
-    for name in "abc":
-        box.tool_write(name, "x\n")
-        os.replace(box.spool, f"{box.spool}.1") if name != "c" else None
-    whole = box.spool.read_bytes()
-    box.spool.write_bytes(whole[:-20])
-    assert names() == ["a", "b"]
-    box.spool.write_bytes(whole)
-    assert (names(), names()) == (["c"], [])
+    with subprocess.Popen(box.argv("watch", "--json"), stdout=subprocess.PIPE, env=box.env, cwd=box.project) as process:
+        try:
+            assert next_name() == "old"
+            process.send_signal(signal.SIGSTOP)
+            for name in "ab":
+                box.tool_write(name, "x\n")
+                os.replace(box.spool, f"{box.spool}.1")
+            box.tool_write("c", "x\n")
+            whole = box.spool.read_bytes()
+            box.spool.write_bytes(whole[:-20])
+            process.send_signal(signal.SIGCONT)
+            assert [next_name(), next_name()] == ["a", "b"]
+            with box.spool.open("ab") as spool:
+                spool.write(whole[-20:])
+            assert next_name() == "c"
+            box.tool_write("d", "x\n")
+            assert next_name() == "d"
+        finally:
+            process.kill()
 
 
 def test_it_shows_the_real_clients_changes_under_their_prompt(box, client):
