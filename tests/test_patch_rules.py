@@ -2,8 +2,9 @@
 
 import pytest
 
-from agentdoc_hooks import STRATEGIES, apply_diff, get_tool_description
+from agentdoc_hooks import apply_diff, get_tool_description
 
+STRATEGIES = ["new-unified", "multi-search-replace", "unified", "begin-patch"]
 FILE = """\
 class Client:
     def open(self):
@@ -173,6 +174,11 @@ REFUSED = {
     "a binary file after a hunk": ("a\n", "@@ -1 +1 @@\n-a\n+b\nBinary files a/i and b/i differ\n", "binary"),
     "spacing in backticks": ("m = `a, b`\n", "@@\n-m = `a,b`\n+m = 1\n", "removed-line-differs"),
     "spacing in a long string": (f'"{"x" * 300}, b"\n', f'@@\n-"{"x" * 300},b"\n+1\n', "removed-line-differs"),
+    "a changed value at its number, with a twin left": (
+        "connect()\nretries = 5\ndisconnect()\n\nconnect()\nretries = 3\ndisconnect()\n",
+        "@@ -1,3 +1,3 @@\n connect()\n-retries = 3\n+retries = 4\n disconnect()\n",
+        "ambiguous",
+    ),
     "no patch": ("a\n", "I could not find it.", "malformed"),
     "two files": ("a\n", "--- f\n+++ f\n@@\n-a\n+b\n--- g\n+++ g\n@@\n-a\n+b\n", "several-files"),
 }
@@ -227,7 +233,7 @@ def test_a_bad_argument_is_a_result_too(arguments):
     assert apply_diff(FILE, f"@@\n{CHANGE}", **arguments).details == {"code": "bad-argument"}
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES[1:])
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_description_holds_an_example_that_works(strategy):
     original = "def connect(host):\n    timeout = 30\n    return dial(host, timeout)\n"
     result = apply_diff(original, get_tool_description(strategy), strategy=strategy)
