@@ -23,7 +23,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import corpus
-from sandbox import MODULE, PYTHON, Sandbox
+from sandbox import IN_PROCESS, MODULE, PYTHON, Sandbox
 from terminal import Terminal
 
 import agentdoc_hooks as hooks
@@ -113,7 +113,7 @@ def line_diff(_):
         return [line for n in range(4000) for line in entry.format(n, (2 * n + bump) % 99).split("|")]
 
     old, new = lock_file(0), lock_file(1)
-    ours, theirs = best(lambda: hooks.diff_hunks(old, new)), seconds(lambda: list(difflib.unified_diff(old, new)))
+    ours, theirs = best(lambda: hooks.line_diff(old, new)), seconds(lambda: list(difflib.unified_diff(old, new)))
     row("20,000-line lock file, every fifth line changed", f"{ours:5.2f} s, {ours / theirs:.3f} × difflib")
 
 
@@ -225,7 +225,7 @@ def flat_cost(bench):
         for number in range(2000 * scale):
             bench.write(bench.cache / f"old-{number // 200}" / str(number), "copy")
         steps = [bench.payload(name, "Write") for name in ("PreToolUse", "PostToolUse")]
-        bench.run("hook", stdin=json.dumps(steps), prelude=LONG_SESSION % (100 * scale))
+        bench.run("hook", stdin=json.dumps(steps), prelude=IN_PROCESS + LONG_SESSION % (100 * scale))
         bench.write("a.txt", TEXT_20_KB)
         print(f"  {10 * scale} MB transcript, {4 * scale} MB spool, {2000 * scale:,} snapshots, {100 * scale} edits")
         bench.measure("  Edit", bench.edit_step)
@@ -239,8 +239,7 @@ for number in range(%d):
         path = os.path.abspath(f"f{number}")
         step.update(tool_use_id=os.urandom(8).hex() if step is steps[0] else steps[0]["tool_use_id"])
         step["tool_input"] = {"file_path": path, "content": "x"}
-        hooks.read_payload = lambda: json.dumps(step).encode()
-        hooks.handle_event("")
+        deliver(step)
         open(path, "w").write("x")
 os._exit(0)
 """
@@ -275,18 +274,21 @@ def full_spool(bench):
 
 
 @group
-def long_document(_):
+def long_document(bench):
     times = []
     for size in (20_000, 200_000):
         old = "".join(
             f"Line {n} of the text. <!-- note -->\n" if n % 20 == 0 else f"Line {n} of the text.\n" for n in range(size)
         )
         new = old.replace("00 of", "00, edited, of") + "And why?\n"
-        # Each round has texts of its own, or it would be served from the last round's cache.
-        pairs = iter([(f"{n}\n{old}", f"{n}\n{new}{n}") for n in range(3)])
-        times.append(best(lambda pairs=pairs: hooks.make_report(*next(pairs)).parts("chat.md")))
+        bench.write("chat.md", old)
+        bench.run("doc", "add", "chat.md")
+        bench.prompt()
+        bench.send("Stop")
+        bench.write("chat.md", new)
+        times.append(best(lambda: bench.run("diff", "chat.md")))
     row(
-        "a report on 20,000 lines, one in 100 edited",
+        "`diff` on 20,000 lines, one in 100 edited",
         f"{times[0]:5.2f} s, {times[1] / times[0]:.1f} × that for 200,000",
     )
 
@@ -333,10 +335,15 @@ def growth(_):
         return "".join(form.format(number) for number in range(n))
 
     def patch(n, every, form):
-        old = hooks.split_lines(numbered(n, "    line_{}()\n"))
-        new = [line + "    more()\n" * (number % every == 2) for number, line in enumerate(old)]
-        diff = hooks.unified(hooks.diff_hunks(old, hooks.split_lines("".join(new))), "f", "f")
-        return hooks.apply_diff, "".join(old), form(diff)
+        """Add a line after one in `every`, with three lines of context. Hunks that would touch are one."""
+        old = numbered(n, "    line_{}()\n").splitlines(True)
+        diff = ["--- f\n+++ f\n"]
+        size, step = (6, every) if every > 6 else (n, n)
+        for count, start in enumerate(range(0, n, step)):
+            body = [" " + old[at] + "+    more()\n" * (at % every == 2) for at in range(start, start + size)]
+            added = sum("more" in text for text in body)
+            diff += [f"@@ -{start + 1},{size} +{start + count + 1},{size + added} @@\n", *body]
+        return hooks.apply_diff, "".join(old), form("".join(diff))
 
     wrote = functools.partial(hooks.wrote, path="f", cwd="/w", home="/h")
     jobs = {

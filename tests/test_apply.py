@@ -87,10 +87,20 @@ def test_a_write_that_fails_halfway_is_rolled_back(box):
     assert "No space" in outcome["error"] and box.tree() == before and sorted(os.listdir(box.project)) == ["one", "two"]
 
 
+# Saves the file just as the first temporary file appears beside it.
+MEDDLE = """
+def audit(event, arguments):
+    creates = event == "open" and isinstance(arguments[0], str) and arguments[2] & os.O_EXCL
+    if creates and os.path.dirname(os.path.abspath(arguments[0])) == os.getcwd():
+        with open("one", "w") as file:
+            file.write("mine")
+sys.addaudithook(audit)
+"""
+
+
 def test_a_file_that_changed_meanwhile_is_left_alone(box):
     box.write("one", "a\n")
-    meddle = "real = hooks.stage; hooks.stage = lambda *a: (open('one', 'w').write('mine'), real(*a))[1]"
-    assert apply(box, change("one"), status=1, prelude=meddle)["code"] == "changed"
+    assert apply(box, change("one"), status=1, prelude=MEDDLE)["code"] == "changed"
     assert box.read("one") == "mine" and os.listdir(box.project) == ["one"]
 
 
@@ -139,10 +149,23 @@ def test_a_key_makes_a_retry_harmless(box):
     assert apply(box, change("f", new="c"), "--key", "k", status=1)["code"] == "key-reused"
 
 
-@pytest.mark.parametrize("killed", ["os._exit(9)", "(real(changes), os._exit(9))"])
-def test_a_keyed_retry_after_a_kill_takes_effect_once(box, killed):
+# Dies just before the file is replaced, or just after.
+KILL = """
+real = os.replace
+def replace(source, target):
+    is_ours = os.path.basename(target) == "f"
+    if not is_ours or {after}:
+        real(source, target)
+    if is_ours:
+        os._exit(9)
+os.replace = replace
+"""
+
+
+@pytest.mark.parametrize("after", [False, True])
+def test_a_keyed_retry_after_a_kill_takes_effect_once(box, after):
     box.write("f", "a\n")
-    prelude = f"real = hooks.write_changes; hooks.write_changes = lambda changes: {killed}"
+    prelude = KILL.format(after=after)
     box.run("apply", "--key", "k", stdin=change("f"), status=9, prelude=prelude)
     assert apply(box, change("f"), "--key", "k")["success"] and box.read("f") == "b\n"
 

@@ -4,10 +4,10 @@ import json
 import os
 import random
 import shutil
+import sys
 
 import pytest
-
-import agentdoc_hooks as hooks
+from terminal import Terminal
 
 NAMES = ["a.py", "b c.py", "-dash", 'q"uote', "é/ü.txt", "tab\tname", "new\nline", "src/[id].js", "src/*", ":(top)x"]
 
@@ -66,13 +66,13 @@ def test_generated_histories(box, seed):
     assert figures(box, "--staged") == by_git(box, "--cached", fork)
     assert figures(box, "--ci") == by_git(box, fork, "HEAD")
     path = box.project / rng.choice([*sorted(box.tree()), "-brand/new"])
-    change = hooks.Change(
-        str(path), hooks.ABSENT, hooks.Content("file", b"new\n" * 7, 0o755 * os.access(path, os.X_OK))
-    )
-    proposed = hooks.count_work_tree(hooks.find_repo(str(box.project)), "", [change])[1]
+    content = "new\n" * 1000  # Enough to be denied, and a denial gives the figures.
+    box.configure(budget={"mode": "enforce"})
+    denial = box.begin("Write", {"file_path": str(path), "content": content}).reply["permissionDecisionReason"]
     assert {path: path.stat().st_mtime_ns for path in (box.project / ".git").rglob("*")} == before
-    box.write(path, change.after.data)
-    assert (len(proposed), sum(proposed.values())) == after_adding_all(box, fork)
+    box.write(path, content)
+    files, loc = after_adding_all(box, fork)
+    assert f"{files} files and {loc:,} lines" in denial
 
 
 def test_what_is_exempt_is_listed_and_not_counted(box):
@@ -154,19 +154,14 @@ def test_outside_git_the_sessions_changes_count(box):
     assert figures(box) == (3, 3)
 
 
-KEEP_FAILING = """
-def lowest_free():
-    os.close(number := os.open(os.devnull, os.O_RDONLY))
-    return number
-before = lowest_free()
-for _ in range(5):
-    hooks.Gauge().measure()
-print(lowest_free() - before, hooks.attempt(os.waitpid, -1, os.WNOHANG))
-sys.exit()
-"""
-
-
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
 @pytest.mark.parametrize("env", [{}, {"PATH": "/nowhere"}], ids=["no base", "no git"])
-def test_a_measurement_that_fails_leaves_no_pipe_or_child_in_watch(box, env):
+def test_a_measurement_that_fails_leaves_no_pipe_or_child_in_watch(rough_box, env):
+    box = rough_box
     box.commit({".claude/agentdoc.json": '{"budget": {"base": "gone"}}'})
-    assert box.run(prelude=KEEP_FAILING, env=env).out == "0 False\n"
+    with Terminal(box, box.argv("watch"), env=env) as terminal:
+        terminal.wait_for("budget unknown")
+        for number in range(5):  # Each new card has the budget measured again.
+            box.tool_write(f"f{number}", "x\n")
+            terminal.wait_to_show(f"{number + 1}/{number + 1}")
+        terminal.wait_for(lambda: not terminal.pipes() and not terminal.children())

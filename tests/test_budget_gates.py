@@ -5,8 +5,7 @@ import os
 import random
 
 import pytest
-
-import agentdoc_hooks as hooks
+from sandbox import LONG
 
 RAISE = ["--files", "3", "--loc", "2000", "--why", 'One "big" table: é # $(x)']
 
@@ -98,17 +97,17 @@ def test_an_unlimited_or_unexplained_raise_is_refused(box, arguments):
     assert not (box.project / ".claude").exists()
 
 
-def test_writing_the_budget_keeps_the_rest_of_any_brief():
+def test_writing_the_budget_keeps_the_rest_of_any_brief(box):
     rng = random.Random(0)
-    for _ in range(300):
+    for _ in range(300 if LONG else 20):
         parts = rng.sample(
             ["task: T\n", "scope:\n- a\n", "diff_budget:\n  files: 9\n\n  loc: 9\n", "# note\n"], rng.randrange(5)
         )
         body = rng.choice(["", "Text\n---\nmore", "# Title\n"])
-        text = hooks.with_budget_block(
-            f"---\n{''.join(parts)}---\n{body}" if parts else body, ["diff_budget:", "  files: 2"]
-        )
-        assert hooks.parse_brief("", text, hooks.Size(5, 400)).limit == (2, 400)
+        box.write(".claude/brief.md", f"---\n{''.join(parts)}---\n{body}" if parts else body)
+        box.run("budget", "approve", "--files", "2", "--why", "Small.")
+        assert json.loads(box.run("budget", "--json").out)["limits"]["green"] == {"files": 2, "loc": 400}
+        text = box.read(".claude/brief.md")
         assert text.endswith("---\n" + body) and all(part in text for part in parts if "diff_budget" not in part)
 
 

@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-import agentdoc_hooks as hooks
-
 
 def brief(text):
     return f"---\ntask: Rename the flag\nscope: [src]\ndiff_budget:\n{text}\n---\nNotes.\n"
@@ -30,8 +28,12 @@ def enforced(box):
     "files, loc, tier",
     [(5, 400, "green"), (6, 1, "yellow"), (1, 401, "yellow"), (10, 800, "yellow"), (11, 1, "red"), (1, 801, "red")],
 )
-def test_the_default_tiers(files, loc, tier):
-    assert hooks.configured_limits(hooks.Settings()).tier(hooks.Size(files, loc)) == tier
+def test_the_default_tiers(box, files, loc, tier):
+    box.commit()
+    for number in range(files):
+        box.write(f"f{number}", "" if number else "x\n" * loc)
+    report = json.loads(box.run("budget", "--json", status=None).out)
+    assert (report["files"], report["loc"], report["tier"]) == (files, loc, tier)
 
 
 @pytest.mark.parametrize(
@@ -44,10 +46,10 @@ def test_the_default_tiers(files, loc, tier):
         ({"red": 3}, 2, 2),
     ],
 )
-def test_where_limits_disagree_the_stricter_holds(given, green, yellow):
-    settings = hooks.Settings()
-    settings.add("", "", {"budget": {tier: {"files": value} for tier, value in given.items()}})
-    assert [size.files for size in hooks.configured_limits(settings)] == [green, yellow]
+def test_where_limits_disagree_the_stricter_holds(box, given, green, yellow):
+    box.configure("project", budget={tier: {"files": value} for tier, value in given.items()})
+    limits = json.loads(box.run("budget", "--json").out)["limits"]
+    assert (limits["green"]["files"], limits["yellow"]["files"]) == (green, yellow)
 
 
 @pytest.mark.parametrize("in_git", [True, False])

@@ -124,7 +124,12 @@ EXAMPLES = {
     ],
     "format_required_response_targets": [
         (D("-gone"), None),
-        (D("+Why?"), "\n".join(hooks.PREAMBLE[:2]) + '\n\n<target index="1">\nWhy?\n</target>\n'),
+        (
+            D("+Why?"),
+            "Changes the user made to the document, oldest first.\n"
+            "Do not stop at the newest question: the turn is finished only when every prompt_target has an answer.\n"
+            '\n<target index="1">\nWhy?\n</target>\n',
+        ),
     ],
     "prompt_prefix_normalization_targets": [
         (D("+❯ Compare these:", "+- red", "+and say why"), ["and say why"]),

@@ -173,39 +173,45 @@ def test_the_diff_command_prints_the_same_and_moves_nothing(box, asked):
 
 
 @pytest.fixture
-def document(tmp_path):
-    document = hooks.Document(tmp_path / "chat.md")
-    document.mark_seen(HEAD + "Q1\n")
-    return document
+def document(box, asked, monkeypatch):
+    """A document that the agent has seen up to Q1, with the library's functions pointed at the sandbox."""
+    box.send("Stop")
+    monkeypatch.setenv("HOME", str(box.home))
+    return box.project / "chat.md"
 
 
 def saved(document, text):
-    with open(document.path, "w") as file:
-        file.write(HEAD + "Q1\n" + text)
-    return document.path
+    document.write_text(HEAD + "Q1\n" + text)
+    return str(document)
+
+
+def snapshot(box):
+    (path,) = (box.state / "documents").glob("*.snapshot")
+    return path
 
 
 @pytest.mark.parametrize(
     "text, news", [("", None), ("<!-- a -->", None), ("<!-- agent:boundary:1 -->", None), ("Q2.", "+Q2.\n")]
 )
-def test_compute_and_run(document, capsys, text, news):
+def test_compute_and_run(box, document, capsys, text, news):
     diff = hooks.compute(saved(document, text))
-    assert (diff and diff[-5:]) == news and document.seen() == HEAD + "Q1\n"
-    assert hooks.run(document.path, False) == 0 and capsys.readouterr().out == (diff or "")
-    assert hooks.run(document.path + "x", False) == 1 and capsys.readouterr().err.count("\n") == 1
+    assert (diff and diff[-5:]) == news and snapshot(box).read_text() == HEAD + "Q1\n"
+    assert hooks.run(document, False) == 0 and capsys.readouterr().out == (diff or "")
+    assert hooks.run(f"{document}x", False) == 1 and capsys.readouterr().err.count("\n") == 1
 
 
 @pytest.mark.parametrize("obstacle", [None, "no snapshot", "pending turn", "snapshot moved"])
-def test_stale_snapshot_recovery(document, monkeypatch, obstacle):
+def test_stale_snapshot_recovery(box, document, monkeypatch, obstacle):
     if obstacle == "no snapshot":
-        os.unlink(document.snapshot)
+        snapshot(box).unlink()
     elif obstacle == "pending turn":
-        hooks.write_private(document.baseline, b"")
+        type_in(box, "Q2\n")
+        box.prompt()
     elif obstacle:
-        monkeypatch.setattr(hooks, "is_stale_snapshot", lambda *_: os.utime(document.snapshot, (1, 1)) or True)
+        monkeypatch.setattr(hooks, "is_stale_snapshot", lambda *_: os.utime(snapshot(box), (1, 1)) or True)
     recovers = obstacle in (None, "no snapshot")
     assert (hooks.compute(saved(document, ANSWER), wait=False) is None) == recovers
-    assert document.seen() == HEAD + "Q1\n" + ANSWER * recovers
+    assert snapshot(box).read_text() == HEAD + "Q1\n" + ANSWER * recovers
 
 
 @pytest.mark.parametrize(
@@ -220,7 +226,7 @@ def test_waiting_for_the_typing_to_end(document, monkeypatch, versions, naps):
         saved(document, versions[min(len(slept), len(versions) - 1)])
 
     monkeypatch.setattr(time, "sleep", sleep)
-    assert hooks.wait_for_stable_content(saved(document, versions[0]), document.seen()).endswith(versions[-1])
+    assert hooks.wait_for_stable_content(saved(document, versions[0]), HEAD + "Q1\n").endswith(versions[-1])
     assert slept == [0.5] * naps
 
 

@@ -5,8 +5,7 @@ import random
 import corpus
 import pytest
 
-import agentdoc_hooks as hooks
-
+NOT_FOUND = "String to replace not found in file."
 CODE = "def f(a):\n    x = a - 1\n\n    return x\n"
 # The file, the Edit's two strings, and the file afterwards. The real client is given these too.
 REPAIRS = {
@@ -104,38 +103,54 @@ REFUSALS = {
 }
 
 
-def repaired(text, old, new, everywhere=False):
-    repair = hooks.repair_edit(text, old, new, everywhere)
-    assert text.count(repair.old) == 1
-    return text.replace(repair.old, repair.new)
+def failure(path, old, new, everywhere=False):
+    """The event in which the bridge asks about an Edit whose string was not found."""
+    arguments = {"file_path": str(path), "old_string": old, "new_string": new, "replace_all": everywhere}
+    call = {"tool_name": "Edit", "tool_use_id": "failed", "tool_input": arguments, "error": NOT_FOUND}
+    return {"hook_event_name": "BridgeEditFailed", "session_id": "session-1", "cwd": str(path.parent), **call}
+
+
+def retried(text, reply):
+    """What the client makes of a file, given the bridge's answer. None is for no repair."""
+    if "retry" not in reply:
+        return None
+    ending = "\r\n" if "\r\n" in text else "\n"
+    old, new = (reply["retry"][key].replace("\n", ending) for key in ("old_string", "new_string"))
+    assert text.count(old) == 1
+    return text.replace(old, new)
+
+
+def repaired(box, text, old, new, everywhere=False):
+    (reply,) = box.send_all([failure(box.write("f", text), old, new, everywhere)])
+    return retried(text, reply)
 
 
 @pytest.mark.parametrize("name", REPAIRS)
-def test_repaired(name):
+def test_repaired(box, name):
     text, old, new, expected = REPAIRS[name]
-    assert old not in text and repaired(text, old, new) == expected
+    assert old not in text and repaired(box, text, old, new) == expected
 
 
 @pytest.mark.parametrize("name", REFUSALS)
-def test_refused(name):
+def test_refused(box, name):
     text, old, new, explanation = REFUSALS[name]
-    with pytest.raises(hooks.PatchError) as refusal:
-        repaired(text, old, new)
-    assert explanation in refusal.value.explain()
+    assert repaired(box, text, old, new) is None
+    read(box, "f")
+    assert explanation in fail_edit(box, "f", old, new=new)
 
 
-def test_replace_all_repairs_every_place():
-    assert repaired("f(a – b)\nx\n  g(a – b)\n", "a - b", "c", True) == "f(c)\nx\n  g(c)\n"
+def test_replace_all_repairs_every_place(box):
+    assert repaired(box, "f(a – b)\nx\n  g(a – b)\n", "a - b", "c", True) == "f(c)\nx\n  g(c)\n"
 
 
-def test_a_damaged_edit_of_a_real_file_gives_what_the_clean_one_would():
-    rng, outcomes = random.Random(3), []
+def test_a_damaged_edit_of_a_real_file_gives_what_the_clean_one_would(box):
+    rng, cases, payloads = random.Random(3), [], []
     damages = [
         lambda text: text.replace("\n", " \n"),
         lambda text: text.replace("-", "–").replace(", ", ",\xa0"),
         lambda text: "\n".join(line.replace("    ", "\t") for line in text.split("\n")),
     ]
-    while len(outcomes) < 300:
+    while len(cases) < 300:
         text = rng.choice(corpus.source_files()[0]).read_text(encoding="utf-8")
         words = [at for at in range(1, len(text)) if text[at - 1] in " \n" and text[at].isalpha()]
         start = rng.randrange(len(words) - 12)
@@ -144,18 +159,20 @@ def test_a_damaged_edit_of_a_real_file_gives_what_the_clean_one_would():
         damage = rng.choice(damages)
         inner_spaces = any("    " in line.strip() for line in old.split("\n"))
         if "".join(text.split()).count("".join(old.split())) == 1 and damage(old) not in text and not inner_spaces:
-            try:
-                result = repaired(text, damage(old), damage(new) if damage is damages[2] else new)
-                outcomes.append(result == text.replace(old, new) or (damage(old), result))
-            except hooks.PatchError:
-                outcomes.append(None)
-    assert [outcome for outcome in outcomes if outcome not in (True, None)] == []
-    assert outcomes.count(True) >= 294
+            path = box.write(f"f{len(cases)}", text)
+            payloads.append(failure(path, damage(old), damage(new) if damage is damages[2] else new))
+            cases.append((text, text.replace(old, new)))
+    landed = 0
+    for (text, expected), payload, reply in zip(cases, payloads, box.send_all(payloads)):
+        result = retried(text, reply)
+        assert result in (expected, None), payload
+        landed += result == expected
+    assert landed >= 294
 
 
-def fail_edit(box, name, old, error="String to replace not found in file.", **agent):
+def fail_edit(box, name, old, error=NOT_FOUND, new="new", **agent):
     call = {"tool_name": "Edit", "tool_use_id": f"failed-{next(box.numbers)}"}
-    call["tool_input"] = {"file_path": str(box.project / name), "old_string": old, "new_string": "new"}
+    call["tool_input"] = {"file_path": str(box.project / name), "old_string": old, "new_string": new}
     call["tool_response"] = f"<tool_use_error>{error}</tool_use_error>"
     return box.send("PostToolBatch", tool_calls=[call], **agent).get("additionalContext", "")
 

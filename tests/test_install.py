@@ -1,12 +1,11 @@
 import json
 import os
 import random
+import re
 import shutil
 
 import pytest
 from sandbox import MODULE, PYTHON, ROOT
-
-import agentdoc_hooks as hooks
 
 THEIRS = {"matcher": "Bash", "hooks": [{"type": "command", "command": "echo café"}]}
 SETTINGS = {"model": "opus", "hooks": {"PreToolUse": [THEIRS], "Stop": []}, "env": {"A": "é"}}
@@ -181,7 +180,11 @@ def test_a_project_install_never_follows_a_symlink_out(box):
 
 def test_the_example_settings_are_the_installers_and_work(box):
     example = json.loads((ROOT / "settings.example.json").read_text())
-    assert example == {"hooks": hooks.hook_entries(hooks.launcher(hooks.USER_MODULE))}
+    box.run("install")
+    installed = json.loads(box.read(box.claude / "settings.json"))
+    paths = r"f=[^;]*; p=[^;]*;"  # The installer knows where the file and Python are, and the example cannot.
+    assert re.sub(paths, "", json.dumps(example)) == re.sub(paths, "", json.dumps(installed))
+    box.run("uninstall")
     box.write(box.claude / "hooks/agentdoc_hooks.py", MODULE.read_bytes())
     box.write(box.claude / "settings.json", json.dumps(example))
     assert works(box, box.registered())

@@ -2,21 +2,24 @@
 
 import json
 
+import limits
 import pytest
 from sandbox import changed_lines
+from test_yaml import read as read_yaml
 
 import agentdoc_hooks as hooks
 
 both_sides = pytest.mark.parametrize("over", [0, 1])
 
 
+@pytest.mark.long
 @both_sides
 def test_the_size_of_a_document(box, over):
     text = "---\nagent_doc_format: inline\n---\n" + "An earlier line of the conversation.\n".rjust(500, "x") * 10_000
     box.write("chat.md", text)
     box.prompt("see chat.md")
     box.send("Stop")
-    box.write("chat.md", text + "\nWhy?\n".rjust(hooks.MAX_SNAPSHOT_BYTES + over - len(text), " "))
+    box.write("chat.md", text + "\nWhy?\n".rjust(limits.MAX_SNAPSHOT_BYTES + over - len(text), " "))
     reply = box.prompt()
     assert ("Why?" in reply["additionalContext"]) != over
     assert ("over the limit of 5 MB" in reply.get("systemMessage", "")) == over
@@ -25,10 +28,10 @@ def test_the_size_of_a_document(box, over):
 
 @both_sides
 def test_the_number_of_documents_for_one_prompt(box, over):
-    names = [f"chat{number}.md" for number in range(hooks.MAX_REPORTS + over)]
+    names = [f"chat{number}.md" for number in range(limits.MAX_REPORTS + over)]
     for name in names:
         box.write(name, "---\nagent_doc_format: inline\n---\nWhy?\n")
-    assert box.prompt(" ".join(names))["additionalContext"].count("the user changed") == hooks.MAX_REPORTS
+    assert box.prompt(" ".join(names))["additionalContext"].count("the user changed") == limits.MAX_REPORTS
     assert (names[-1] in box.send("Stop").get("systemMessage", "")) == over
     assert box.prompt().get("additionalContext", "").count("the user changed") == over
 
@@ -42,15 +45,15 @@ NESTED_YAML = {
 
 @pytest.mark.parametrize("nested", NESTED_YAML.values(), ids=NESTED_YAML)
 def test_the_nesting_of_yaml(nested):
-    assert '"b"' in json.dumps(hooks.Yaml("f", nested(hooks.MAX_YAML_DEPTH)).read())
+    assert '"b"' in json.dumps(read_yaml(nested(limits.MAX_YAML_DEPTH)))
     with pytest.raises(hooks.Problem, match="nested more than 20 deep"):
-        hooks.Yaml("f", nested(hooks.MAX_YAML_DEPTH + 1)).read()
+        read_yaml(nested(limits.MAX_YAML_DEPTH + 1))
 
 
 @both_sides
 @pytest.mark.parametrize("opener, closer", [("echo $(", ")"), ('echo "$(', ')"'), ("cat <(", ")"), ("nice ", "")])
 def test_the_nesting_of_a_command(box, opener, closer, over):
-    depth = hooks.MAX_SHELL_DEPTH + over
+    depth = limits.MAX_SHELL_DEPTH + over
     command = opener * depth + "cp g f" + closer * depth
     assert hooks.wrote(command, "f", cwd="/", home="") != over
     box.commit({"f": "old\n", "g": "new\n"})
@@ -58,22 +61,23 @@ def test_the_nesting_of_a_command(box, opener, closer, over):
     assert [changed_lines(card) for card in box.log()] == [["-old", "+new"]]
 
 
+@pytest.mark.long
 @both_sides
 def test_the_number_of_untracked_files(box, over):
     box.commit({"tracked": "old\n", "script": "echo new | tee tracked many/0"})
-    for number in range(hooks.MAX_UNTRACKED_FILES + over):
+    for number in range(limits.MAX_UNTRACKED_FILES + over):
         box.write(f"many/{number}", "")
     box.tool_bash("sh script")
     cards = {card["path"].rpartition("/")[2]: card for card in box.log()}
     assert sorted(cards) == (["tracked"] if over else ["0", "tracked"])
     assert ("there are over 5,000" in str(cards["tracked"]["notes"])) == over
-    assert json.loads(box.run("budget", "--json", status=1).out)["files"] == hooks.MAX_UNTRACKED_FILES + over + 1
+    assert json.loads(box.run("budget", "--json", status=1).out)["files"] == limits.MAX_UNTRACKED_FILES + over + 1
 
 
 @both_sides
 @pytest.mark.parametrize("spelled", ["by a pattern", "one by one"])
 def test_the_number_of_named_files(box, spelled, over):
-    names = [f"{number:03}.txt" for number in range(hooks.MAX_NAMED_FILES + over)]
+    names = [f"{number:03}.txt" for number in range(limits.MAX_NAMED_FILES + over)]
     for name in names:
         box.write(name, "old\n")
     before = box.tree()
@@ -88,14 +92,14 @@ def test_the_number_of_named_files(box, spelled, over):
 def test_the_number_of_files_that_a_session_remembers(box, over):
     box.write("script", "echo later >> 000")
     box.tool_write("000", "first\n")
-    box.tool_bash("tee " + " ".join(f"{number:03}" for number in range(1, hooks.MAX_REMEMBERED + over)))
+    box.tool_bash("tee " + " ".join(f"{number:03}" for number in range(1, limits.MAX_REMEMBERED + over)))
     box.tool_bash("sh script")
     assert len(box.log("--all", "000")) == 2 - over
 
 
 @both_sides
 def test_the_lines_of_a_card(box, over):
-    box.tool_write("a", "line\n" * (hooks.MAX_CARD_LINES + over))
+    box.tool_write("a", "line\n" * (limits.MAX_CARD_LINES + over))
     shown = box.run("log").out
-    assert shown.count("+line") == hooks.MAX_CARD_LINES and ("1 more line" in shown) == over
-    assert len(changed_lines(box.log()[0])) == hooks.MAX_CARD_LINES + over
+    assert shown.count("+line") == limits.MAX_CARD_LINES and ("1 more line" in shown) == over
+    assert len(changed_lines(box.log()[0])) == limits.MAX_CARD_LINES + over

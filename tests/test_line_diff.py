@@ -50,13 +50,17 @@ def test_a_lock_file_with_every_fifth_line_changed_shows_just_those(versions):
 
 
 def test_git_applies_our_unified_diffs(box):
-    rng, wanted, patch = random.Random(2), {}, ""
+    rng, originals, wanted = random.Random(2), {}, {}
     for number in range(60):
         old, new = ("".join(rng.choices(["a\n", "b\r\n", "\n", "-- c\n", "d\f"], k=rng.randrange(40))) for _ in "12")
         name = rng.choice(["plain", "with space", 'q"uote', "é", "tab\t"]) + str(number)
-        box.write(name, old)
-        wanted[name] = new
-        hunks = hooks.diff_hunks(hooks.split_lines(old), hooks.split_lines(new))
-        patch += hooks.file_diff(hunks, name, False, False) if hunks else ""
+        originals[name], wanted[name] = old, new
+    box.commit(originals)
+    call = box.begin("Bash", {"command": "make"})
+    for name, text in wanted.items():
+        box.write(name, text)
+    call.end()
+    patch = "".join(card["diff"] for card in box.log())
+    box.git("checkout", ".")
     box.git("apply", "--whitespace=nowarn", stdin=patch)
     assert {name: box.read(name) for name in wanted} == wanted

@@ -2,10 +2,9 @@ import json
 import os
 import shutil
 
+import limits
 import pytest
 from sandbox import changed_lines
-
-import agentdoc_hooks as hooks
 
 
 def names(cards):
@@ -199,13 +198,23 @@ def test_with_no_boundary_the_last_200_records_count(box):
     assert names(store.log()) == [str(number) for number in range(30, 230)]
 
 
+def test_a_plain_log_says_when_it_leaves_out_earlier_changes(box):
+    box.send("SessionStart")
+    arguments = {"file_path": str(box.write("a", "x\n"))}
+    calls = [f"call{number}" for number in range(limits.MAX_PLAIN_CARDS + 1)]
+    box.send_all([box.payload("PostToolUse", "Edit", tool_input=arguments, tool_use_id=call) for call in calls])
+    done = box.run("log")
+    assert done.out.count("●") == limits.MAX_PLAIN_CARDS
+    assert "last 500 changes; --all" in done.err
+
+
 def test_nothing_to_show_is_said_and_a_missing_spool_is_an_error(box):
     assert "No changes are recorded" in box.run("log").err
     assert "no spool at" in box.run("log", "--spool", "absent", status=3).err
 
 
 def test_a_reader_that_stops_early_is_no_error(box):
-    box.tool_write("a.txt", ("x" * 1000 + "\n") * hooks.MAX_CARD_LINES)
+    box.tool_write("a.txt", ("x" * 1000 + "\n") * limits.MAX_CARD_LINES)
     done = box.spawn(["bash", "-c", 'set -o pipefail; "$@" | head -1', "bash", *box.argv("log")])
     assert (done.returncode, done.err) == (0, "")
 

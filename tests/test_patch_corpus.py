@@ -1,17 +1,19 @@
 """The engine against damaged patches of real files, and against seeded random input."""
 
 import difflib
+import io
 import random
 
 import corpus
 import pytest
+from sandbox import LONG
 
 import agentdoc_hooks as hooks
 
 
 def test_nearly_all_land_and_none_lands_wrongly():
     """The rate is over all dialects, because one dialect's share is too small a sample. The benchmark has each."""
-    cases = list(corpus.cases(seed=0, each=6))
+    cases = list(corpus.cases(seed=0, each=6 if LONG else 2))
     outcomes = [corpus.outcome(case, hooks.apply_diff(case.original, case.diff).content) for case in cases]
     assert [case for case, outcome in zip(cases, outcomes) if outcome == "wrong"] == []
     appliable = [outcome for case, outcome in zip(cases, outcomes) if case.expected is not None]
@@ -51,8 +53,12 @@ def mutated(rng, lines, pool):
     return lines
 
 
+def lines_of(text):
+    return io.StringIO(text, newline="\n").readlines()
+
+
 def exact_diff(old, new, context):
-    lines = difflib.unified_diff(hooks.split_lines(old), hooks.split_lines(new), "a/f", "b/f", n=context)
+    lines = difflib.unified_diff(lines_of(old), lines_of(new), "a/f", "b/f", n=context)
     return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
 
 

@@ -1,16 +1,21 @@
 import json
+import os
+import re
+import time
 
+import limits
 import pytest
+from sandbox import ROOT
 
-import agentdoc_hooks as hooks
-
-CLEAN = '{\n  "record": {\n    "mode": "off",\n    "secrets": ["clé.txt"]\n  }\n}\n'
+CLEAN = '{\n  "notice": {\n    "mode": "off"\n  },\n  "record": {\n    "secrets": ["clé.txt"]\n  }\n}\n'
 
 
-def loaded(data, trusted=True):
-    settings = hooks.Settings()
-    settings.add_file("agentdoc.json", lambda _: hooks.Content("file", data), trusted)
-    return settings
+def examined(box, content):
+    """Save the user's settings. Return the faults that `doctor` finds in them, and its other details by name."""
+    box.write(box.claude / "agentdoc.json", content)
+    checks = json.loads(box.run("doctor", "--json", status=None).out)["checks"]
+    faults = [check["detail"] for check in checks if check["name"] == "settings"]
+    return faults, {check["name"]: check["detail"] for check in checks}
 
 
 @pytest.mark.parametrize(
@@ -24,8 +29,11 @@ def loaded(data, trusted=True):
         CLEAN.replace("record", "Record").replace("off", "OFF").encode(),
     ],
 )
-def test_a_file_as_people_save_it(data):
-    assert loaded(data).values == {"record.mode": "off", "record.secrets": ["clé.txt"]}
+def test_a_file_as_people_save_it(box, data):
+    faults, details = examined(box, data)
+    assert (faults, details["notice"]) == ([], "off")
+    box.tool_write("clé.txt", "text\n")
+    assert [card["kind"] for card in box.log()] == ["secret"]
 
 
 @pytest.mark.parametrize(
@@ -42,15 +50,16 @@ def test_a_file_as_people_save_it(data):
     ],
     ids=lambda text: text[:30],
 )
-def test_a_bad_file_is_named_with_its_line(text, message):
-    settings = loaded(text.encode())
-    assert len(settings.errors) == 1 and message in settings.errors[0] and settings.values == {}
+def test_a_bad_file_is_named_with_its_line(box, text, message):
+    (fault,), details = examined(box, text)
+    assert message in fault
+    assert details["record"] == "on"
 
 
-def test_an_unknown_key_gets_a_suggestion_and_the_rest_applies():
-    settings = loaded(b'{"record": {"mode": "off",\n"secret": []}}')
-    assert settings.warnings == ["agentdoc.json, line 2: unknown setting record.secret (did you mean record.secrets?)"]
-    assert settings["record.mode"] == "off"
+def test_an_unknown_key_gets_a_suggestion_and_the_rest_applies(box):
+    (fault,), details = examined(box, '{"record": {"mode": "off",\n"secret": []}}')
+    assert fault.endswith("agentdoc.json, line 2: unknown setting record.secret (did you mean record.secrets?)")
+    assert details["record"] == "off"
 
 
 def test_the_person_is_told_once_and_the_defaults_apply(box):
@@ -79,23 +88,34 @@ def test_a_project_cannot_call_every_file_a_secret(box, pattern):
     assert [card["kind"] for card in box.log()] == ["secret", "created"]
 
 
-def test_only_the_first_of_very_many_unknown_keys_are_named():
-    settings = loaded(json.dumps({**{f"key{n}": 1 for n in range(50_000)}, "record": {"mode": "off"}}).encode())
-    assert (len(settings.warnings), settings.values) == (hooks.MAX_IGNORED_KEYS, {"record.mode": "off"})
+def test_only_the_first_of_very_many_unknown_keys_are_named(box):
+    unknown = {f"key{number}": 1 for number in range(50_000)}
+    faults, details = examined(box, json.dumps({**unknown, "record": {"mode": "off"}}))
+    assert (len(faults), details["record"]) == (limits.MAX_IGNORED_KEYS, "off")
 
 
 @pytest.mark.parametrize("number", ["7", "7.0", '"7"'])
-def test_a_whole_number_however_it_is_spelled(number):
-    assert loaded(b'{"record": {"keep_days": %s}}' % number.encode()).values == {"record.keep_days": 7}
+def test_a_whole_number_however_it_is_spelled(box, number):
+    box.write(box.claude / "agentdoc.json", b'{"record": {"keep_days": %s}}' % number.encode())
+    for name, days in (("old", 7.1), ("young", 6.9)):
+        box.write(box.cache / name / "copy", "x")
+        os.utime(box.cache / name, (0, time.time() - days * 86400))
+    assert box.send("SessionStart") == {}
+    assert [path.name for path in box.cache.glob("[!.]*")] == ["young"]
 
 
-def test_every_default_is_a_valid_value():
-    for name, setting in hooks.SETTINGS.items():
-        if setting.default:
-            assert loaded(json.dumps({name: setting.default}).encode()).values.keys() == {name}
+def test_every_documented_default_is_a_valid_value(box):
+    page = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+    defaults = {}
+    for names, values in re.findall(r"(?m)^\| (`\w+\.[^|]*)\|([^|]*)\|", page):
+        defaults.update(zip(re.findall("`(.*?)`", names), re.findall("`(.*?)`", values)))
+    given = {name: [] if value == "[]" else value for name, value in defaults.items()}
+    faults, _ = examined(box, json.dumps(given))
+    assert len(given) > 20
+    assert faults == []
 
 
 @pytest.mark.parametrize("extra", [0, 1])
 def test_the_size_limit_from_both_sides(box, extra):
-    box.write(box.claude / "agentdoc.json", "{}".ljust(hooks.MAX_SETTINGS_BYTES + extra))
+    box.write(box.claude / "agentdoc.json", "{}".ljust(limits.MAX_SETTINGS_BYTES + extra))
     assert ("limit of 1 MB" in box.send("SessionStart").get("systemMessage", "")) == bool(extra)

@@ -1,10 +1,9 @@
 import os
 import time
 
+import limits
 import pytest
 from sandbox import changed_lines
-
-import agentdoc_hooks as hooks
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nb3BlbnNzaC1rZXktdjEAAAAAhunter2\n-----END OPENSSH PRIVATE KEY-----\n"
 
@@ -25,7 +24,7 @@ def test_both_sides_are_copied_in_diffiers_layout(box):
 
 @pytest.mark.parametrize("extra, suffixes, kind", [(0, {"", ".after"}, "modified"), (1, {".toolarge"}, "too-large")])
 def test_the_size_limit_from_both_sides(box, extra, suffixes, kind):
-    box.write("big.txt", "a\n".ljust(hooks.MAX_SNAPSHOT_BYTES + extra, "x"))
+    box.write("big.txt", "a\n".ljust(limits.MAX_SNAPSHOT_BYTES + extra, "x"))
     call = box.tool_edit("big.txt", "a", "b")
     assert snapshots(box).keys() == {call.id + suffix for suffix in suffixes}
     assert [(card["kind"], changed_lines(card)) for card in box.log()] == [(kind, ["-a", "+b"])]

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import random
@@ -5,8 +6,9 @@ import shutil
 import subprocess
 import time
 
+import limits
 import pytest
-from sandbox import MODULE, PYTHON
+from sandbox import IN_PROCESS, MODULE, PYTHON
 
 import agentdoc_hooks as hooks
 
@@ -31,7 +33,7 @@ def test_the_original_file_is_kept_when_there_is_no_copy(box):
 def test_a_record_is_capped(box):
     box.write("a.txt", "x")
     box.tool_edit("a.txt", "x", "y" * 1_000_000, unknown="z" * 1_000_000)
-    assert max(map(len, box.spool.read_bytes().splitlines())) <= hooks.MAX_RECORD_BYTES
+    assert max(map(len, box.spool.read_bytes().splitlines())) <= limits.MAX_RECORD_BYTES
     assert box.log()[0]["added"] == 1
 
 
@@ -52,7 +54,7 @@ def test_a_fifo_in_place_of_the_spool_does_not_hang(rough_box):
 def test_rotation_is_strictly_over_the_limit_and_loses_nothing(box, extra, rotated):
     box.tool_write("a.txt", "a\n")
     with box.spool.open("ab") as spool:
-        spool.write(b" " * (hooks.MAX_SPOOL_BYTES - spool.tell() - 1 + extra) + b"\n")
+        spool.write(b" " * (limits.MAX_SPOOL_BYTES - spool.tell() - 1 + extra) + b"\n")
     box.send("SessionStart", source="compact")
     assert box.spool.with_suffix(".jsonl.1").exists() == rotated
     box.tool_write("b.txt", "b\n")
@@ -89,17 +91,22 @@ def test_a_live_lock_is_respected_and_not_released_by_another(tmp_path):
 def test_a_slow_taker_cannot_remove_a_quicker_ones_lock(tmp_path, monkeypatch):
     path = str(tmp_path / "spool.lock")
     hooks.Lock(path).__enter__()
-    quick = hooks.Lock(path)
+    quick, quick_files = hooks.Lock(path), []
 
-    def overtaken(_):  # The slow taker has judged the owner dead; before it acts, the quick one takes over.
-        monkeypatch.setattr(hooks, "is_running", lambda _: False)
+    def no_such_process(*_):
+        raise ProcessLookupError
+
+    def overtaken(*_):  # The slow taker has judged the owner dead; before it acts, the quick one takes over.
+        monkeypatch.setattr(os, "kill", no_such_process)
         assert quick.__enter__()
         monkeypatch.undo()
-        return False
+        quick_files.extend(os.listdir(path))
+        raise ProcessLookupError
 
-    monkeypatch.setattr(hooks, "is_running", overtaken)
+    monkeypatch.setattr(os, "kill", overtaken)
     with hooks.Lock(path, patience=0.02) as slow:
-        assert not slow and os.listdir(path) == [quick.owner]
+        assert not slow
+        assert quick_files and os.listdir(path) == quick_files
 
 
 def test_another_programs_lock_file_is_left_alone(box):
@@ -124,25 +131,31 @@ def test_an_event_delivered_to_two_copies_takes_effect_once(box):
 
 
 WRITER = """
-hooks.MAX_SPOOL_BYTES = 1_500_000
 template = json.loads(sys.stdin.read())
 for number in range(50):
     name = f"{os.getpid()}-{number}"
-    hooks.read_payload = lambda: json.dumps({**template, "tool_use_id": name}).encode()
-    hooks.handle_event("")
+    deliver({**template, "tool_use_id": name})
     os.write(1, name.encode() + b"\\n")
 os._exit(0)
 """
 
 
+def whole_records(data):
+    for line in data.splitlines():
+        with contextlib.suppress(ValueError):  # Padding, or the last words of a killed writer.
+            yield json.loads(line)
+
+
+@pytest.mark.long
 def test_32_writers_some_killed_leave_every_finished_event_once(rough_box):
     box, writers = rough_box, []
     arguments = {"file_path": str(box.write("a.txt", "a\n")), "old_string": "x" * 500, "new_string": "a"}
     box.run("--version")
+    box.write(box.spool, b" " * (limits.MAX_SPOOL_BYTES - limits.MB) + b"\n")  # So it rotates while they write.
     for number in range(32):
         payload = box.payload("PostToolUse", "Edit", tool_input=arguments, session_id=f"session-{number % 8}")
         with box.write(box.root / f"payload-{number}", json.dumps(payload)).open() as stdin:
-            argv = box.argv(prelude=WRITER)
+            argv = box.argv(prelude=IN_PROCESS + WRITER)
             writers.append(subprocess.Popen(argv, stdin=stdin, stdout=subprocess.PIPE, env=box.env, cwd=box.project))
     finished = []
     for writer in random.Random(1).sample(writers, 8):
@@ -152,19 +165,22 @@ def test_32_writers_some_killed_leave_every_finished_event_once(rough_box):
         with writer:
             finished += writer.stdout.read().split()
     older = box.spool.with_suffix(".jsonl.1")
-    lines = (older.read_bytes() + b"\n" + box.spool.read_bytes()).splitlines()
-    recorded = [record["tool_use_id"].encode() for record in map(hooks.parse_object, lines) if record]
+    records = whole_records(older.read_bytes() + b"\n" + box.spool.read_bytes())
+    recorded = [record["tool_use_id"].encode() for record in records]
     assert len(finished) >= 24 * 50 and set(finished) <= set(recorded)
     assert len(recorded) == len(set(recorded)) == len(box.log("--all"))
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_reading_backward_yields_exactly_the_whole_lines(tmp_path, seed):
+def test_exactly_the_whole_lines_are_read_whatever_their_length(box, seed):
+    def line(name, length):
+        record = box.payload("PostToolUse", "Edit", tool_use_id=name, tool_input={"file_path": name})
+        return json.dumps(record).ljust(length)
+
     rng = random.Random(seed)
-    whole = b"".join(b"x" * rng.choice([0, 1, 900, 65535, 65536, 300_000]) + b"\n" for _ in range(rng.randrange(12)))
-    path = tmp_path / "spool"
-    path.write_bytes(whole + b"y" * rng.choice([0, 5, 70_000]))
-    with path.open("rb") as file:
-        blocks = list(hooks.blocks_backward(file, path.stat().st_size))[::-1]
-    assert b"".join(block for _, block in blocks) == whole
-    assert all(whole.startswith(block, offset) and block.endswith(b"\n") for offset, block in blocks)
+    lengths = rng.choices([0, 1, 900, 65535, 65536, 300_000], k=rng.randrange(12))
+    names = [f"f{number}" for number, length in enumerate(lengths) if length > 1]
+    lines = [line(f"f{number}", length) if length > 1 else "x" * length for number, length in enumerate(lengths)]
+    unfinished = rng.choice(["", "yyyyy", line("unfinished", 70_000)])
+    box.write(box.spool, "\n".join([*lines, unfinished]))
+    assert [os.path.basename(card["path"]) for card in box.log("--all")] == names

@@ -28,15 +28,13 @@ TREE = {
 
 
 def read(text):
-    return hooks.Yaml("f.yaml", hooks.decode_saved(text if isinstance(text, bytes) else text.encode())).read()
+    return hooks.Yaml("f.yaml", text).read()
 
 
 @pytest.mark.parametrize(
     "saved",
     [
         SAMPLE,
-        SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
-        SAMPLE.encode("utf-16"),
         SAMPLE.replace("\n  ", "\n\t"),
         SAMPLE.replace("\n  ", "\n\xa0\xa0"),
         SAMPLE.replace("\n", "  \n\n").strip(),
@@ -46,6 +44,16 @@ def read(text):
 )
 def test_as_people_save_it(saved):
     assert read(saved) == TREE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_budget_file_as_windows_saves_it(box, encoding):
+    text = SAMPLE.replace("400", "123").replace("11", "9").replace("\n", "\r\n")
+    box.commit({".ravenclaude/diff-budget.yaml": text.encode(encoding)})
+    box.write("it's #1", "x\n")
+    report = json.loads(box.run("budget", "--json").out)
+    assert report["limits"] == {"green": {"files": 5, "loc": 123}, "yellow": {"files": 8, "loc": 800}}
+    assert report["exempt"] == ["it's #1"]
 
 
 @pytest.mark.parametrize(

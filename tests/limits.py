@@ -1,0 +1,17 @@
+"""The limits that the product promises. They are spelled out here, so that a change to one fails a test."""
+
+MB = 2**20
+
+MAX_CARD_LINES = 500
+MAX_IGNORED_KEYS = 20
+MAX_NAMED_FILES = 500
+MAX_PLAIN_CARDS = 500
+MAX_RECORD_BYTES = 128 * 1024
+MAX_REMEMBERED = 200
+MAX_REPORTS = 6
+MAX_SETTINGS_BYTES = MB
+MAX_SHELL_DEPTH = 30
+MAX_SNAPSHOT_BYTES = 5 * MB
+MAX_SPOOL_BYTES = 50 * MB
+MAX_UNTRACKED_FILES = 5000
+MAX_YAML_DEPTH = 20
