@@ -407,7 +407,7 @@ def gone_with_a_near_twin(edit):
     twin = [
         re.sub("[a-z]{4}", "other", line.text) if line in differing else line.text for line in hunk if line.tag != "+"
     ]
-    need(not any(is_comment(line.text) or "#" in line.text or "/*" in line.text for line in differing))
+    need(not any(is_comment(line.text) or re.search(r"#|/\*|//", line.text) for line in differing))
     for line in hunk:
         edit.file[line.at] = []
     add_twin(edit, twin)
