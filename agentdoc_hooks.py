@@ -8,48 +8,32 @@
 Stable between releases: the names in `__all__`, the commands with their flags and JSON fields, the
 settings, and everything stored on disk. The rest is internal.
 
-Where to start reading: `handle_event` takes one hook payload through the `HANDLERS` table, and `COMMANDS`
-leads to everything that a person can run. `apply_diff`, `wrote` and `make_report` head the three pure engines.
+Where to start reading: `dispatch` has a host read one payload into an `Event`, and takes that through the `HANDLERS`
+table. `COMMANDS` leads to everything that a person can run. `apply_diff`, `wrote` and `make_report` head the three
+pure engines.
 
-A few words recur. The *spool* is the log of changes, and a *snapshot* a stored copy of one side of a change.
-A *card* is a change as it is shown. A *feed* is the part of the spool that belongs to one repository or
-folder. The *bridge* is the plugin that forwards the two moments which no settings hook sees. A line's *key*
-is its text without white space or look-alike characters, and a *solid* line is one that is not blank.
+A few words recur. A *host* is an agent's client, such as Claude Code. The *spool* is the log of changes, and a
+*snapshot* a stored copy of one side of a change. A *card* is a change as it is shown. A *feed* is the part of the
+spool that belongs to one repository or folder. The *bridge* is the plugin that forwards the two moments which no
+settings hook sees. A line's *key* is its text without white space or look-alike characters, and a *solid* line is one
+that is not blank.
 
-A section uses only those above it; `grep -n '^# == '` prints them with their line numbers.
+A feature's settings, logic, state, handlers and commands are all in its chapter. `grep -n '^# [#=][#=] '` prints the
+chapters and their sections.
 
-    Basics
-        Errors and limits, Text, JSON values, Paths
-        Files: reading, writing
-        Locks, Programs and git, YAML, Settings
-    Pure logic, with no I/O
-        Line diff, Unified diffs, Globs, Secrets, Tool calls
-        Patches: comparing lines, hunks, reading unified diffs, reading other dialects, searching,
-            judging a place, placing a whole match, placing a near match, the cascade, splicing, applying,
-            instructions for a model, repairing an Edit
-        Shell: words, commands, scripts and patches, programs
-        Budget rules
-        Documents: markdown, line tests, diffs, prompts and edits, requests, the report
-        Cards, Card layout
-    Stored state
-        Error log, Snapshot store
-        Spool: writing, reading
-        History, State files, Sessions, Asking git, Work-tree scans, Measuring a change, The budget of a change,
-            The escalation, Document store, Events
-    The parts: handlers, which take an `Event` and return a `Reply`, and never call each other
-        Record: what to watch, Bash, file tools, turns and sessions
-        Notice
-        Patch: failed Edits
-        Budget: walls, tiers, context fill
-        Documents: which to follow, a turn
-        Housekeeping
-    Edges
-        Dispatch, Terminal
-        Commands: log, stats and purge, undo, budget reports, budget verdicts, budget, patching files, apply,
-            documents
-        Viewer: layout and keys, the terminal
-        Installer: the launcher, hook entries, the bridge, the git hook, the self-check, commands
-        Doctor, Command table, Command line
+    Chapter          Uses   Holds
+    1. Foundations          errors, text, typed state, paths, files, locks, programs and git, YAML, settings
+    2. Diffs         1      the line diff, cards, their layout
+    3. Shell         1      what a command may write
+    4. Model         1-2    events, calls and replies; commands and their results
+    5. Store         1-4    secrets, snapshots, the spool, sessions, housekeeping
+    6. Record        1-5    recording changes, the notice, log, undo
+    7. Patch         1-5    the patch engine, failed edits, apply
+    8. Budget        1-5    counting, tiers, briefs, gates, context fill
+    9. Documents     1-5    analysis, turns, diff, doc
+    10. Hosts        1-5    for each host: reading its payloads, writing its replies, installing
+    11. Dispatch     1-10   the handler table, and an event's way through it
+    12. Command line 1-11   the terminal, the viewer, doctor, main
 """
 
 from __future__ import annotations
@@ -121,12 +105,11 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
-    from collections.abc import Callable, Iterable, Iterator, Sequence
-    from typing import Any, BinaryIO, NoReturn, TypedDict, TypeVar
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    from typing import Any, BinaryIO, NoReturn, TypeVar
     from typing import NamedTuple as Record
 
     Json = dict[str, Any]
-    Place = tuple[BinaryIO, int]  # A line of an open file, by its offset.
     T = TypeVar("T")
     StateType = TypeVar("StateType", bound="State")
 else:
@@ -144,7 +127,8 @@ else:
 
         def __new__(cls, *values, **named):
             if named or len(values) != len(cls._fields):
-                rest, known = cls._fields[len(values) :], {**cls._field_defaults, **named}
+                rest = cls._fields[len(values) :]
+                known = {**cls._field_defaults, **named}
                 values += tuple(known[name] for name in rest if name in known)
                 if len(values) != len(cls._fields) or named.keys() - rest:
                     raise TypeError(f"{cls.__name__} takes the fields {', '.join(cls._fields)}")
@@ -167,17 +151,23 @@ else:
             return cls(*values)
 
 
+# ## 1. Foundations ####################################################################################################
+
 # == Errors and limits =================================================================================================
 
 FORMAT = 1  # The version in every record and state file that we write.
-MB, DAY = 2**20, 86400
+MB = 2**20
+HOUR = 3600
+DAY = 24 * HOUR
 MAX_PAYLOAD_BYTES = 64 * MB
 MAX_SNAPSHOT_BYTES = 5 * MB  # The agent waits while we copy, so keep it small.
+MAX_PATCH_BYTES = 32 * MB  # For the patch, and for each file that it changes.
 MAX_SETTINGS_BYTES = MB
 MAX_CONTEXT_CHARS = 9000  # The client moves a longer reply to a file and shows the model only a preview.
 HOOK_TIMEOUT = 10  # Seconds, as registered with the client.
-EVENT_SECONDS = 5.0  # What we allow ourselves of that,
-HANDLER_SECONDS = 3.0  # and any one part of it.
+EVENT_SECONDS = 5.0  # How much of that an event may take.
+HANDLER_SECONDS = 3.0  # How much one handler may take.
+LEAST_SECONDS = 0.2  # What a handler still gets once the event's time is up.
 
 
 class Problem(Exception):
@@ -223,7 +213,8 @@ class TimeLimit:
 
     def __exit__(self, *_: object) -> None:
         if self.outer:
-            signal, (handler, end) = self.signal, self.outer
+            signal = self.signal
+            handler, end = self.outer
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, handler)
             if end:
@@ -239,6 +230,7 @@ BOM = "\ufeff"
 UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 # What a terminal would obey or hide: controls, direction overrides, and bytes that were not UTF-8.
 UNPRINTABLE = "[\0-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
+STRAIGHT_QUOTES = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}
 
 
 def decode(data: bytes) -> str:
@@ -406,6 +398,94 @@ def remember(table: dict[Any, T], key: object, value: T, most: int) -> None:
         del table[next(iter(table))]
 
 
+def first_time(seen: dict[str, int], key: str, most: int = 50) -> bool:
+    """Return True only the first time that a key is seen. The latest `most` keys are remembered."""
+    is_new = key not in seen
+    remember(seen, key, 1, most)
+    return is_new
+
+
+# == Typed state =======================================================================================================
+
+EMPTY_VALUES: dict[str, Callable[[], object]] = {"str": str, "int": int, "float": float, "bool": bool, "list": list}
+
+
+class State:
+    """A typed view of a JSON object that we stored. A subclass declares the fields, as annotations.
+
+    A field is checked when it is read. One that is missing or has the wrong shape reads as empty, or as None if its
+    type allows that, so damaged state heals. Keys that the class does not declare are kept: they may be another
+    feature's, or another release's.
+
+    >>> class Example(State):
+    ...     count: int
+    ...     names: dict[str, str]
+    >>> example = Example({"count": "7", "names": {"a": "b", "c": 4}})
+    >>> example.count, example.names
+    (0, {'a': 'b'})
+    """
+
+    data: Json
+    shapes: Mapping[str, str] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.shapes = {**cls.shapes, **cls.__annotations__}
+
+    def __init__(self, data: Json | None = None, /, **fields: object) -> None:
+        vars(self)["data"] = {} if data is None else data
+        self.data.update(fields)
+
+    @classmethod
+    def read(cls, data: Json) -> State | None:
+        """Return the view for a stored object, or None if it is of no use. A class with several kinds chooses here."""
+        return cls(data)
+
+    if not TYPE_CHECKING:  # The type checker is to know the declared fields only.
+
+        def __getattr__(self, name):
+            if name not in self.shapes:
+                raise AttributeError(name)
+            shape = self.shapes[name]
+            value = in_shape(self.data.get(name), shape)
+            if value is None and not shape.endswith(" | None"):
+                value = in_shape(EMPTY_VALUES.get(shape.partition("[")[0], dict)(), shape)
+            if isinstance(value, (list, dict, State)):  # It will be changed in place, and need not be checked again.
+                self.data[name] = vars(self)[name] = value
+            return value
+
+        def __setattr__(self, name, value):
+            vars(self).pop(name, None)
+            if value is None:
+                self.data.pop(name, None)
+            else:
+                self.data[name] = value
+
+
+def in_shape(value: Any, shape: str) -> Any:
+    """Return a JSON value as the type that `shape` spells, or None. A table loses only its faulty entries."""
+    outer, _, inner = shape.removesuffix(" | None").removesuffix("]").partition("[")
+    if outer == "list":
+        fits = isinstance(value, list) and all(in_shape(item, inner) is not None for item in value)
+        return value if fits else None
+    if outer == "dict" and isinstance(value, dict):
+        for key in list(value):
+            value[key] = in_shape(value[key], inner.removeprefix("str, "))
+            if value[key] is None:
+                del value[key]
+        return value
+    if outer in ("int", "float"):
+        return value if type(value).__name__ in ("int", outer) and abs(value) < 2**63 else None
+    if outer in ("str", "bool", "dict", "Json"):
+        return value if type(value).__name__ == outer.replace("Json", "dict") else None
+    if isinstance(value, dict):
+        return globals()[outer].read(value)
+    return value if isinstance(value, State) else None
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, default=lambda state: state.data).encode()
+
+
 # == Paths =============================================================================================================
 
 
@@ -433,30 +513,6 @@ def relative(path: str, folder: str) -> str:
     return path[len(folder) :].lstrip(os.sep).replace(os.sep, "/") or "."
 
 
-def home() -> str:
-    return os.environ.get("HOME") or os.environ.get("USERPROFILE", "")
-
-
-def own_folder(variable: str, default: str) -> str:
-    for base in (os.environ.get(variable, ""), os.path.join(home(), default)):
-        if os.path.isabs(base):
-            return os.path.join(base, "agentdoc")
-    raise Problem(f"neither HOME nor {variable} is set to an absolute path", "set one of them", "no-home")
-
-
-def state_path(*names: str) -> str:
-    return os.path.join(own_folder("XDG_STATE_HOME", os.path.join(".local", "state")), *names)
-
-
-def cache_path(*names: str) -> str:
-    return os.path.join(own_folder("XDG_CACHE_HOME", ".cache"), *names)
-
-
-def claude_folder() -> str:
-    """Return the user's Claude Code folder, or "" if there is no telling."""
-    return os.environ.get("CLAUDE_CONFIG_DIR") or (home() and os.path.join(home(), ".claude"))
-
-
 def own_command(path: str = "") -> str:
     """Return what to type to run this program."""
     return "python3 " + shell_quote(path or os.path.abspath(__file__))
@@ -477,9 +533,122 @@ def safe_name(identifier: str) -> str:
     return identifier if harmless and len(identifier) <= 128 else "h-" + digest(identifier)
 
 
+# == Globs =============================================================================================================
+
+
+def wildcard_match(pattern: Sequence[str], items: Sequence[str], star: str, fits: Callable[[str, str], bool]) -> bool:
+    """Match a sequence in which `star` stands for any run of items. Unlike a regex, it never backtracks far."""
+    p = i = 0
+    retry: tuple[int, int] | None = None
+    while i < len(items):
+        if p < len(pattern) and pattern[p] == star:
+            p += 1
+            retry = p, i
+        elif p < len(pattern) and fits(pattern[p], items[i]):
+            p, i = p + 1, i + 1
+        elif retry:
+            p, i = retry = retry[0], retry[1] + 1
+        else:
+            return False
+    return all(rest == star for rest in pattern[p:])
+
+
+def name_matches(pattern: str, name: str) -> bool:
+    """Match one file name against `*`, `?` and `[a-z]`."""
+    if "[" in pattern:
+        return wildcard_match(re.findall(r"(?s)\[[!^]?.[^\]]{0,99}\]|.", pattern), name, "*", character_matches)
+    pieces = pattern.replace("?", "*").split("*")
+    if len(pieces) == 1 or not all(piece in name for piece in pieces):  # Most names are ruled out this cheaply.
+        return pattern == name
+    return wildcard_match(pattern, name, "*", character_matches)
+
+
+def character_matches(part: str, character: str) -> bool:
+    """Match one character against itself, `?`, or a set in brackets."""
+    if len(part) == 1:
+        return part in (character, "?")
+    negated = part[1] in "!^" and len(part) > 3
+    ranges = re.findall(r"(?s)(.)(?:-(.))?", part[2:-1] if negated else part[1:-1])
+    return any(low <= character <= (high or low) for low, high in ranges) != negated
+
+
+def glob_matches(pattern: str, path: str) -> bool:
+    """Match a whole relative path. `*` stops at a slash, `**/` is any number of folders, and `dir/` is `dir/**`.
+
+    >>> glob_matches("docs/**/*.md", "docs/a.md"), glob_matches("*.md", "docs/a.md")
+    (True, False)
+    """
+    parts = pattern.removeprefix("./").lstrip("/").split("/")
+    if parts[-1] in ("", "**"):
+        parts[-1:] = ["**", "*"]
+    return wildcard_match(parts, path.lstrip("/").split("/"), "**", name_matches)
+
+
+# == Context ===========================================================================================================
+
+
+class Context:
+    """The environment, folder and deadline of one event or command. Nothing else reads those of the process."""
+
+    def __init__(self, env: Mapping[str, str], folder: str, seconds: float = EVENT_SECONDS) -> None:
+        self.env = dict(env)
+        self.start = folder  # "" if the folder no longer exists.
+        self.deadline = time.monotonic() + seconds
+        self.home = env.get("HOME") or env.get("USERPROFILE", "")
+
+    @classmethod
+    def of_process(cls) -> Context:
+        return cls(os.environ, resolve("."))
+
+    @property
+    def folder(self) -> str:
+        if not self.start:
+            raise Problem("the working directory no longer exists", "change to one that does")
+        return self.start
+
+    @property
+    def is_disabled(self) -> bool:
+        return self.env.get("AGENTDOC_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+    @property
+    def claude_folder(self) -> str:
+        """The user's Claude Code folder, which also holds our user settings, or "" if there is no telling."""
+        folder = self.env.get("CLAUDE_CONFIG_DIR") or (self.home and os.path.join(self.home, ".claude"))
+        return folder and os.path.normpath(os.path.join(self.start, folder))
+
+    @property
+    def user_settings(self) -> str:
+        return self.claude_folder and os.path.join(self.claude_folder, "agentdoc.json")
+
+    def resolve(self, path: str) -> str:
+        return resolve(path, "" if os.path.isabs(path) else self.folder)
+
+    def state_path(self, *names: str) -> str:
+        return os.path.join(self.own_folder("XDG_STATE_HOME", os.path.join(".local", "state")), *names)
+
+    def cache_path(self, *names: str) -> str:
+        return os.path.join(self.own_folder("XDG_CACHE_HOME", ".cache"), *names)
+
+    def own_folder(self, variable: str, default: str) -> str:
+        for base in (self.env.get(variable, ""), os.path.join(self.home, default)):
+            if os.path.isabs(base):
+                return os.path.join(base, "agentdoc")
+        raise Problem(f"neither HOME nor {variable} is set to an absolute path", "set one of them", "no-home")
+
+    def time_limit(self) -> TimeLimit:
+        """Return the limit for one handler, which ends by the deadline."""
+        left = max(self.deadline - time.monotonic(), LEAST_SECONDS)
+        return TimeLimit(min(HANDLER_SECONDS, left))
+
+
 # == Files: reading ====================================================================================================
 
-FILE_TYPE, REGULAR, SYMLINK = 0o170000, 0o100000, 0o120000  # Parts of `st_mode`; git uses the same.
+# Parts of `st_mode`; git uses the same.
+FILE_TYPE = 0o170000
+REGULAR = 0o100000
+SYMLINK = 0o120000
+TICK_SECONDS = 0.02  # How far a file's time may lag behind the clock,
+COARSE_TICK_SECONDS = 2  # and how far on a file system that counts in whole seconds.
 RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must not hang us, nor Windows translate.
 
 
@@ -500,7 +669,8 @@ class Content(Record):
         return self.kind == other.kind and self.data == other.data
 
 
-ABSENT, UNREADABLE = Content("absent"), Content("error")
+ABSENT = Content("absent")
+UNREADABLE = Content("error")
 
 
 def fingerprint(content: Content) -> str:
@@ -578,7 +748,7 @@ def signature(path: str) -> str:
 
 def is_before(stamp: float, moment: float) -> bool:
     """Say whether a file's time is surely earlier than a moment. Some file systems count in seconds."""
-    return stamp < moment - (0.02 if stamp % 1 else 2)
+    return stamp < moment - (TICK_SECONDS if stamp % 1 else COARSE_TICK_SECONDS)
 
 
 def last_written(path: str) -> float:
@@ -651,7 +821,7 @@ def write_private(path: str, data: bytes) -> None:
 
 
 def write_state(path: str, data: Json) -> None:
-    write_private(path, json.dumps({"format": FORMAT, **data}).encode())
+    write_private(path, to_json({"format": FORMAT, **data}))
 
 
 class Change(Record):
@@ -727,6 +897,10 @@ def remove_tree(path: str) -> None:
 # == Locks =============================================================================================================
 
 
+FIRST_PAUSE_SECONDS = 0.001
+LONGEST_PAUSE_SECONDS = 0.02
+
+
 class Lock:
     """A lock directory that holds one file, which gives its owner's pid. `with` yields whether it was got in time.
 
@@ -736,7 +910,9 @@ class Lock:
     """
 
     def __init__(self, path: str, patience: float = 1.0, lease: float = EVENT_SECONDS + 1) -> None:
-        self.path, self.patience, self.lease = path, patience, lease
+        self.path = path
+        self.patience = patience  # Seconds to wait for it.
+        self.lease = lease  # Seconds after which an owner is taken to be dead.
         self.claim = temporary_beside(path)
         self.owner = os.path.basename(self.claim)
 
@@ -759,13 +935,14 @@ class Lock:
         owner = os.path.join(self.claim, self.owner)
         with open(os.open(owner, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(b"%d" % os.getpid())
-        end, pause = time.monotonic() + self.patience, 0.001
+        end = time.monotonic() + self.patience
+        pause = FIRST_PAUSE_SECONDS
         while not attempt(os.rename, self.claim, self.path):
             if time.monotonic() > end or os.path.isfile(self.path):  # A file is another program's kind of lock.
                 return False
             if not self.evict():
                 time.sleep(pause)
-                pause = min(pause * 1.5, 0.02)
+                pause = min(pause * 1.5, LONGEST_PAUSE_SECONDS)
             os.utime(owner)  # The lease runs from when the lock is got.
         return True
 
@@ -805,8 +982,28 @@ def append_line(path: str, line: bytes, limit: int, lock: str) -> None:
                 raise OSError(0, "the disk is full", path)
 
 
+# == Error log =========================================================================================================
+
+MAX_ERROR_LOG_BYTES = 64 * 1024
+
+
+def log_fault(context: Context, where: str, error: BaseException) -> None:
+    """Add a line to the error log that `doctor` shows. It never raises."""
+    trace = error.__traceback__
+    while trace and trace.tb_next and trace.tb_next.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    origin = "" if isinstance(error, Problem) or not trace else f" ({type(error).__name__}, line {trace.tb_lineno})"
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {where}: {visible(shorten(str(error), 300))}{origin}\n"
+    try:
+        path = context.state_path("errors.log")
+        append_line(path, encode(line), MAX_ERROR_LOG_BYTES, context.state_path("errors.lock"))
+    except (OSError, Problem):
+        return
+
+
 # == Programs and git ==================================================================================================
 
+MAX_UNTRACKED_FILES = 5000
 # Only look: no index refresh, no file-system monitor, and a path is never a pattern.
 GIT_OPTIONS = ("--no-optional-locks", "--literal-pathspecs", "-c", "core.fsmonitor=false")
 GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX")
@@ -918,13 +1115,14 @@ class Repo(Record):
     root: str  # The top of the work tree.
     folder: str  # That work tree's own git folder.
     common: str  # The git folder that all of the repository's work trees share.
+    context: Context
 
     def git(self, *arguments: str, stdin: bytes = b"", env: dict[str, str] | None = None) -> Job:
-        inherited = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+        inherited = {name: value for name, value in self.context.env.items() if name not in GIT_LOCATORS}
         return Job(["git", "-C", self.root, *GIT_OPTIONS, *arguments], {**inherited, **(env or {})}, stdin)
 
 
-def find_repo(start: str) -> Repo | None:
+def find_repo(context: Context, start: str) -> Repo | None:
     """Find the work tree around a resolved path, as git would but without starting it."""
     root, previous = start, ""
     while os.path.isabs(root) and root != previous:
@@ -933,7 +1131,7 @@ def find_repo(start: str) -> Repo | None:
             folder = resolve(decode(read_file(folder, 8192).data).removeprefix("gitdir:").strip(), root)
         if folder and os.path.exists(os.path.join(folder, "HEAD")):
             common = decode(read_file(os.path.join(folder, "commondir"), 8192).data).strip()
-            return Repo(root, folder, resolve(common or ".", folder))
+            return Repo(root, folder, resolve(common or ".", folder), context)
         root, previous = os.path.dirname(root), root
     return None
 
@@ -1128,36 +1326,7 @@ SETTING_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "globs": ("a list of patterns", is_texts),
 }
 
-SETTINGS = {
-    "record.mode": Setting("on", ("on", "off"), user_only=True),
-    "record.secrets": Setting([], "globs"),
-    "record.not_secrets": Setting([], "globs", user_only=True),
-    "record.keep_days": Setting(2, "count", user_only=True),
-    "record.max_megabytes": Setting(1024, "count", user_only=True),
-    "notice.mode": Setting("on", ("on", "off")),
-    "patch.mode": Setting("repair", ("repair", "hint", "off")),
-    "budget.mode": Setting("warn", ("warn", "enforce", "off")),
-    "budget.base": Setting("", "ref"),
-    "budget.brief": Setting("", "path"),
-    "budget.defaults.files": Setting(5, "count"),
-    "budget.defaults.loc": Setting(400, "count"),
-    "budget.yellow.files": Setting(10, "count"),
-    "budget.yellow.loc": Setting(800, "count"),
-    "budget.red.files": Setting(11, "count"),
-    "budget.red.loc": Setting(801, "count"),
-    "budget.exempt_paths": Setting([], "globs"),
-    "budget.reviewer": Setting("", "command", user_only=True),
-    "budget.review_seconds": Setting(300, "count", user_only=True),
-    "context.mode": Setting("warn", ("warn", "enforce", "off")),
-    "context.window": Setting(0, "count"),
-    "context.plan": Setting("PLAN.md", "path"),
-    "context.mark_at": Setting(40, "percent"),
-    "context.compact_at": Setting(60, "percent"),
-    "context.plan_at": Setting(80, "percent"),
-    "documents.mode": Setting("on", ("on", "off")),
-    "documents.paths": Setting([], "paths"),
-}
-SETTING_GROUPS = {name.rpartition(".")[0] for name in SETTINGS}
+SETTINGS: dict[str, Setting] = {}  # Each chapter adds its own.
 PROJECT_SETTINGS = (".ravenclaude/diff-budget.yaml", ".claude/agentdoc.json")
 MAX_IGNORED_KEYS = 20  # How many of a file's are named: finding a line and a suggestion for each takes time.
 YOURS_ONLY = " is ignored outside your own agentdoc.json"
@@ -1166,10 +1335,11 @@ YOURS_ONLY = " is ignored outside your own agentdoc.json"
 class Settings:
     """The user's settings overlaid with the project's, by dotted name."""
 
-    def __init__(self, project: str = "") -> None:
+    def __init__(self, context: Context, project: str) -> None:
+        self.context = context
         self.project = project
         self.values: Json = {}
-        self.aliases: Json = {}  # Paths that a session has found to be other names for a secret file.
+        self.aliases: dict[str, int] = {}  # Paths that a session has found to be other names for a secret file.
         self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
         self.warnings: list[str] = []  # Single keys that were.
 
@@ -1196,9 +1366,11 @@ class Settings:
 
     def add(self, path: str, text: str, tree: Json, trusted: bool = False) -> None:
         """Take in one file's values: all of them or, raising `Problem`, none."""
-        taken, ignored = {}, []
+        taken = {}
+        ignored = []
+        groups = {name.rpartition(".")[0] for name in SETTINGS}
         for name, value in dict(dotted(tree)).items():
-            if name in SETTING_GROUPS:
+            if name in groups:
                 raise Problem(f"{key_line(path, text, name)}: {name} must be a group of settings")
             if name in SETTINGS and (trusted or not SETTINGS[name].user_only):
                 taken[name] = checked_value(SETTINGS[name], value, f"{key_line(path, text, name)}: {name}")
@@ -1291,21 +1463,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" (did you mean {close[0]}?)" if close else ""
 
 
-def is_disabled() -> bool:
-    return os.environ.get("AGENTDOC_DISABLE", "").lower() not in ("", "0", "false", "no")
-
-
-def user_settings_path() -> str:
-    return claude_folder() and os.path.join(claude_folder(), "agentdoc.json")
-
-
 def read_settings_file(path: str) -> Content:
     return require_file(path, MAX_SETTINGS_BYTES)
 
 
-def load_settings(project: str, read: Callable[[str], Content] = read_settings_file) -> Settings:
+def load_settings(context: Context, project: str, read: Callable[[str], Content] = read_settings_file) -> Settings:
     """Read the user's settings, then the project's, which `read` may take from a commit instead of the disk."""
-    settings, own = Settings(project), user_settings_path()
+    settings = Settings(context, project)
+    own = context.user_settings
     if own:
         settings.add_file(own, read_settings_file, trusted=True)
     for path in (os.path.join(project, name) for name in PROJECT_SETTINGS if project):
@@ -1314,24 +1479,31 @@ def load_settings(project: str, read: Callable[[str], Content] = read_settings_f
     return settings
 
 
-def find_project(start: str) -> str:
+def find_project(context: Context, start: str) -> str:
     """Return the folder whose settings govern `start`: the nearest with any, else its work tree, else itself."""
-    repo, folder = find_repo(start), start
-    while folder != os.path.dirname(folder) and folder != resolve(home()):
+    repo = find_repo(context, start)
+    home = resolve(context.home)
+    folder = start
+    while folder not in (os.path.dirname(folder), home):
         if (repo and folder == repo.root) or any(os.path.exists(f"{folder}/{name}") for name in PROJECT_SETTINGS):
             return folder
         folder = os.path.dirname(folder)
     return repo.root if repo else start
 
 
-def settings_for(folder: str) -> Settings:
-    return load_settings(find_project(folder))
+def settings_for(context: Context, folder: str) -> Settings:
+    return load_settings(context, find_project(context, folder))
 
+
+# ## 2. Diffs ##########################################################################################################
 
 # == Line diff =========================================================================================================
 
 
 MAX_EXACT_EDITS = 120  # A shortest diff costs the square of its length; past this many steps, a good one will do.
+EDITS_PER_STRETCH = 30  # How far such a good diff looks ahead.
+BASE_DIFF_EFFORT = 50_000  # The steps that any diff may take,
+DIFF_EFFORT_PER_LINE = 8  # and how many more for each line.
 
 
 class Span(Record):
@@ -1387,7 +1559,7 @@ class Matcher:
     def __init__(self, old: list[str], new: list[str]) -> None:
         self.old, self.new = old, new
         self.found: list[tuple[int, int]] = []
-        self.effort = 50_000 + 8 * (len(old) + len(new))
+        self.effort = BASE_DIFF_EFFORT + DIFF_EFFORT_PER_LINE * (len(old) + len(new))
 
     def pairs(self) -> list[tuple[int, int]]:
         """Try for a shortest diff. Failing that, diff the stretches between the lines that occur once."""
@@ -1399,7 +1571,7 @@ class Matcher:
         self.found, i, j = [], 0, 0
         for x, y in [*self.anchors(), ends]:
             while i < x and j < y and self.effort > 0:
-                i, j = self.advance(i, j, x, y, 30)
+                i, j = self.advance(i, j, x, y, EDITS_PER_STRETCH)
             self.found.append((x, y))
             i, j = x + 1, y + 1
         return self.found[:-1]
@@ -1561,56 +1733,1403 @@ def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted:
     return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
 
 
-# == Globs =============================================================================================================
+# == Cards =============================================================================================================
+
+MAX_CARD_LINES = 500
+OUTSIDE_CHANGE = "something else changed this file between two of its recorded changes"
 
 
-def wildcard_match(pattern: Sequence[str], items: Sequence[str], star: str, fits: Callable[[str, str], bool]) -> bool:
-    """Match a sequence in which `star` stands for any run of items. Unlike a regex, it never backtracks far."""
-    p = i = 0
-    retry: tuple[int, int] | None = None
-    while i < len(items):
-        if p < len(pattern) and pattern[p] == star:
-            p += 1
-            retry = p, i
-        elif p < len(pattern) and fits(pattern[p], items[i]):
-            p, i = p + 1, i + 1
-        elif retry:
-            p, i = retry = retry[0], retry[1] + 1
+class Replacement(Record):
+    """One string of a file giving way to another, as an edit asks for."""
+
+    old: str
+    new: str
+    everywhere: bool = False
+
+
+class Place(Record):
+    """Where a record is. The inode finds its file again after the spool has been rotated."""
+
+    inode: int
+    offset: int
+
+
+class Detail(State):
+    """What our records add to diffier's; see docs/storage.md."""
+
+    root: str
+    feeds: list[str]
+    turn: str
+    prompt: str
+    command: str
+    path: str
+    path_hex: str
+    uncertain: str
+    notes: list[str]
+    group: str
+    undoes: str
+
+    @classmethod
+    def read(cls, data: Json) -> Detail:
+        return SummaryDetail(data) if "summary" in data else FileDetail(data)
+
+
+class FileDetail(Detail):
+    """The detail of one file's change."""
+
+    before: str
+    after: str
+    before_mode: int
+    after_mode: int
+
+
+class SummaryDetail(Detail):
+    """The detail of a card that tells of many files, or of files unseen, and has no text of its own."""
+
+    summary: str
+    kind: str
+    parts: int
+
+
+class Entry(Record):
+    """A recorded change, without its text."""
+
+    id: str
+    session: str
+    call: str  # The name of its snapshots: the tool call's id, with a number if the call changed several files.
+    ts: int
+    tool: str
+    agent: str
+    agent_id: str
+    path: str
+    root: str  # The work tree that it was made from.
+    detail: Detail
+    place: Place | None = None  # Where the whole record is.
+    since: Any = None  # For the net of several changes, the first of them.
+
+    @property
+    def name(self) -> str:
+        return relative(self.path, self.root)
+
+    @property
+    def doubt(self) -> str:
+        return self.detail.uncertain
+
+    @property
+    def summary(self) -> SummaryDetail | None:
+        return self.detail if isinstance(self.detail, SummaryDetail) else None
+
+    @property
+    def parts(self) -> int:
+        """How many changes a summary stands for."""
+        return self.summary.parts if self.summary else 0
+
+    @property
+    def only_warns(self) -> bool:
+        return bool(self.summary and self.summary.kind == "error")
+
+
+def joined(group: Sequence[Entry]) -> Entry:
+    """Make one entry of a file's changes, given oldest first."""
+    last = FileDetail(group[-1].detail.data)
+    detail = FileDetail(after=last.after, after_mode=last.after_mode)
+    detail.uncertain = next((entry.doubt for entry in group if entry.doubt), "")
+    if any(OUTSIDE_CHANGE in entry.detail.notes for entry in group[1:]):
+        detail.notes = [OUTSIDE_CHANGE]
+    return group[-1]._replace(tool=counted(len(group), "change"), agent="", detail=detail, place=None, since=group[0])
+
+
+class Card(Record):
+    """A recorded change, ready to show."""
+
+    entry: Entry
+    kind: str
+    hunks: Sequence[Sequence[Row]] = ()
+    notes: Sequence[str] = ()
+
+    def total(self, tag: str) -> int:
+        return count_rows(self.hunks, tag)
+
+
+def notebook_source(text: str) -> str | None:
+    """Return a notebook's cells as plain text, or None if it is not a notebook."""
+    notebook = parse_object(encode(text)) or {}
+    if text and "cells" not in notebook:
+        return None
+    parts = []
+    for cell in objects_at(notebook, "cells"):
+        source = "".join(cell["source"]) if is_texts(cell.get("source")) else field(cell, "source", "")
+        title = f"# %% [{field(cell, 'cell_type', 'code')}] {field(cell, 'id', '')}".rstrip()
+        parts.append(title + "\n" + source.removesuffix("\n") + "\n")
+    return "".join(parts)
+
+
+def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str] = ()) -> Card:
+    """Compare the two sides of a change."""
+    kinds = (before.kind, after.kind)
+    if "secret" in kinds:
+        return Card(entry, "secret", (), [*notes, "looks like a secret: it changed, but its text is not stored"])
+    if "toolarge" in kinds:
+        return Card(entry, "too-large", (), [*notes, f"over {MAX_SNAPSHOT_BYTES // MB} MB: its text is not stored"])
+    if after == ABSENT and before.kind != "file":
+        return Card(entry, "missing", (), [*notes, "the file is missing after the change"])
+    if "error" in kinds:
+        side = "before" if before.kind == "error" else "after"
+        return Card(entry, "error", (), [*notes, f"no diff: the text {side} the change is not stored"])
+    old, new = as_text(before.data), as_text(after.data)
+    if old is None or new is None:
+        sizes = [counted(len(side.data), "byte") if side.kind == "file" else "no file" for side in (before, after)]
+        return Card(entry, "binary", (), [*notes, f"binary file: {sizes[0]} → {sizes[1]}"])
+    if entry.path.lower().endswith(".ipynb"):
+        old_cells, new_cells = notebook_source(old), notebook_source(new)
+        if old_cells is not None and new_cells is not None and old_cells != new_cells:
+            old, new = old_cells, new_cells
+    kind = "created" if before == ABSENT else "deleted" if after == ABSENT else "modified"
+    hunks = diff_hunks(split_lines(old), split_lines(new))
+    if SYMLINK in (before.mode, after.mode):
+        notes = [*notes, "symbolic link"]
+    elif before.mode and after.mode and before.mode != after.mode:
+        notes = [*notes, f"mode {before.mode & 0o7777:o} → {after.mode & 0o7777:o}"]
+    elif not hunks:
+        notes = [*notes, "unchanged" if kind == "modified" else "empty file"]
+    return Card(entry, kind, hunks, notes)
+
+
+def card_from_edits(entry: Entry, edits: Iterable[Replacement], notes: Sequence[str], too_large: bool) -> Card:
+    """Show an Edit's own strings, for a change whose file is not stored."""
+    sides = [[[line + "\n" for line in lines_of(text)] for text in (old, new)] for old, new, _ in edits]
+    hunks = [hunk for old, new in sides for hunk in diff_hunks(old, new)]
+    reason = "the file is too large to store" if too_large else "no snapshot is kept"
+    notes = [*notes, f"{reason}: showing the edit's own strings, not file lines"]
+    return Card(entry, "too-large" if too_large else "modified", hunks, notes)
+
+
+def card_json(card: Card) -> Json:
+    entry = card.entry
+    diff = file_diff(card.hunks, entry.name, card.kind == "created", card.kind == "deleted") if card.hunks else None
+    return {
+        "id": entry.id,
+        "time": iso_time(entry.ts // 1000) if entry.ts else None,
+        "session": entry.session or None,
+        "agent": entry.agent or None,
+        "tool": entry.tool,
+        "path": entry.path,
+        "kind": card.kind,
+        "added": card.total("+"),
+        "removed": card.total("-"),
+        "diff": diff,
+        "command": entry.detail.command or None,
+        "uncertain": bool(entry.doubt),
+        "notes": list(card.notes),
+    }
+
+
+# == Card layout =======================================================================================================
+
+if TYPE_CHECKING:
+    Line = list[tuple[str, str]]  # Pieces of text, each with the name of its style.
+
+MAX_LINE_CHARS = 2000  # A minified file is one line of megabytes.
+ANSI_STYLES = {
+    "title": "1",
+    "dim": "2",
+    "note": "33",
+    "hunk": "36",
+    "agent": "35",
+    "prompt": "1;34",
+    "+": "32",
+    "-": "31",
+    "+word": "32;7",
+    "-word": "31;7",
+    "selected": "1;36",
+    "bar": "7",
+    "alert": "1;33;7",
+    "green": "32;7",
+    "yellow": "33;7",
+    "red": "31;7",
+}
+
+
+class Layout(Record):
+    """How cards are to be drawn."""
+
+    width: int = 0  # 0 leaves long lines to the terminal.
+    split: bool = False
+    wrap: bool = True
+    numbers: bool = False
+    tags: bool = False  # Whether to name each card's session.
+    root: str = ""  # The work tree that the person is looking from.
+
+
+def cell_width(character: str) -> int:
+    import unicodedata
+
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def line_width(line: Line) -> int:
+    return sum(len(text) if text.isascii() else sum(map(cell_width, text)) for text, _ in line)
+
+
+def fit_line(line: Line, width: int, wrap: bool) -> list[Line]:
+    """Break a line into rows of at most `width` cells or, without `wrap`, cut it with an ellipsis."""
+    if width <= 0 or line_width(line) <= width:
+        return [line]
+    rows: list[Line] = [[]]
+    room = width if wrap else width - 1
+    for text, style in line:
+        start = 0
+        for at, character in enumerate(text):
+            cells = 1 if character < "\x80" else cell_width(character)
+            if cells > room and not wrap:
+                return [[*rows[0], (text[:at], style), ("…", "dim")]]
+            if cells > room and room < width:
+                cut = text.rfind(" ", max(start, at - width // 6), at) + 1 or at  # Between words, if that is near.
+                rows[-1].append((text[start:cut], style))
+                rows.append([])
+                start, room = cut, width - line_width([(text[cut:at], "")])
+            room -= cells
+        rows[-1].append((text[start:], style))
+    return rows
+
+
+def pad_line(line: Line, width: int) -> Line:
+    return [*line, (" " * (width - line_width(line)), "")]
+
+
+def session_tag(entry: Entry, root: str) -> str:
+    worktree = os.path.basename(entry.root) + ":" if entry.root != root else ""
+    return worktree + (entry.session[-6:] or "none")
+
+
+def card_header(card: Card, layout: Layout) -> Line:
+    entry = card.entry
+    clock = "%H:%M:%S" if time.time() - entry.ts / 1000 < 20 * HOUR else "%b %d %H:%M"
+    pieces = [
+        (f"[{session_tag(entry, layout.root)}]" if layout.tags else "", "hunk"),
+        (entry.name, "title"),
+        (f"+{card.total('+')}" if card.hunks else "", "+"),
+        (f"-{card.total('-')}" if card.hunks else "", "-"),
+        (card.kind, "dim" if card.kind == "modified" else "note"),
+        (entry.tool, ""),
+        (f"({entry.agent})" if entry.agent else "", "agent"),
+        (time.strftime(clock, time.localtime(entry.ts // 1000)) if entry.ts else "", "dim"),
+        (entry.id, "dim"),
+    ]
+    line = [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
+    excess, at = line_width(line) - layout.width, 2 if layout.tags else 1
+    if layout.width and excess > 0 and len(name := line[at][0]) > 18:  # The start of a long path matters least.
+        line[at] = " …" + name[-max(len(name) - excess - 2, 16) :], "title"
+    return line
+
+
+def card_lines(card: Card, layout: Layout) -> list[Line]:
+    """Lay out a card: one line of header, its command and notes, then the diff, cut at MAX_CARD_LINES."""
+    lines = fit_line(card_header(card, layout), layout.width, wrap=False)
+    command = card.entry.detail.command
+    remarks = [(f"$ {command}", "dim")] if command else []
+    for text, style in remarks + [(note, "note") for note in card.notes]:
+        rows = fit_line([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
+        lines += [[("  ", ""), *row] for row in rows]
+    rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
+    last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
+    digits, room = max(len(str(max(last.old, last.new) + 1)), 3), MAX_CARD_LINES
+    for number, hunk in enumerate(card.hunks):
+        if room > 0:
+            if number or not layout.numbers:
+                lines.append([("⋮".rjust(digits), "dim")] if layout.numbers else [(hunk_header(hunk), "hunk")])
+            lines += rows_of(hunk[:room], layout, digits)
+        room -= len(hunk)
+    if room < 0:
+        lines.append([(f"… {counted(-room, 'more line')}", "note")])
+    return lines
+
+
+def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], list[Line]]:
+    """Style a group of rows, marking the changed words where a line was edited rather than replaced."""
+    # A CR at the end of a line is only worth showing where it is part of what changed.
+    with_cr = len({row.text.endswith("\r\n") for row in (*old, *new) if row.text.endswith("\n")}) > 1
+
+    def styled(row: Row) -> Line:
+        text = row.text.removesuffix("\n")
+        text = text if with_cr else text.removesuffix("\r")
+        more = f"… {len(text) - MAX_LINE_CHARS:,} more characters" if len(text) > MAX_LINE_CHARS else ""
+        return [(visible(text[:MAX_LINE_CHARS]) + more, row.tag.strip())]
+
+    left, right = [styled(row) for row in old], [styled(row) for row in new]
+    for number, (a, b) in enumerate(zip(left, right)):
+        if a[0][0] != b[0][0] and len(a[0][0]) + len(b[0][0]) < 2 * MAX_LINE_CHARS:
+            left[number], right[number] = changed_words(a[0][0], b[0][0])
+    return left, right
+
+
+def changed_words(old: str, new: str) -> tuple[Line, Line]:
+    """Style the two versions of a line, with the words that differ marked."""
+    a, b = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
+    left: Line = []
+    right: Line = []
+    i = j = 0
+    for start, end, new_start, new_end in [*line_diff(a, b), Span(len(a), len(a), len(b), len(b))]:
+        same = "".join(a[i:start])
+        lone_space = "word" if i and same == " " and end > start and new_end > new_start else ""
+        left += [(same, "-" + lone_space), ("".join(a[start:end]), "-word")]
+        right += [("".join(b[j:new_start]), "+" + lone_space), ("".join(b[new_start:new_end]), "+word")]
+        i, j = end, new_end
+    kept = sum(len(text.strip()) for text, style in left if style == "-")
+    if 3 * kept < min(len(old.strip()), len(new.strip())):  # With so little in common, marks are only noise.
+        return [(old, "-")], [(new, "+")]
+    return left, right
+
+
+def row_lines(row: Row, text: Line, gutter: str, layout: Layout, width: int) -> list[Line]:
+    sign = (row.tag, row.tag.strip())
+    if width:
+        text = [(piece.replace("\t", "    "), style) for piece, style in text]
+    first, *rest = fit_line(text, max(width - len(gutter) - 1, 2) if width else 0, layout.wrap)
+    lines = [[(gutter, "dim"), sign, *first], *([(" " * (len(gutter) + 1), ""), *more] for more in rest)]
+    if not row.text.endswith("\n"):
+        lines += fit_line([(" " * len(gutter) + NO_NEWLINE, "dim")], width, wrap=False)
+    return lines
+
+
+def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
+    lines = []
+    for old, new in row_groups(rows):
+        left, right = styled_sides(old, new)
+        for row, text in [*zip(old, left), *(pair for pair in zip(new, right) if pair[0].tag == "+")]:
+            old_number, new_number = "" if row.tag == "+" else row.old + 1, "" if row.tag == "-" else row.new + 1
+            gutter = f"{old_number:>{digits}} {new_number:>{digits}} " if layout.numbers else ""
+            lines += row_lines(row, text, gutter, layout, layout.width)
+    return lines
+
+
+def split_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
+    from itertools import zip_longest
+
+    width, lines = (layout.width - 2) // 2, []
+    for old, new in row_groups(rows):
+        left, right = styled_sides(old, new)
+        old_cells = [row_lines(r, text, f"{r.old + 1:{digits}} ", layout, width) for r, text in zip(old, left)]
+        new_cells = [row_lines(r, text, f"{r.new + 1:{digits}} ", layout, width) for r, text in zip(new, right)]
+        for one, other in zip_longest(old_cells, new_cells):
+            for a, b in zip_longest(one or [], other or []):
+                lines.append([*pad_line(a or [], width), ("│ ", "dim"), *(b or [])])
+    return lines
+
+
+def painted(line: Line, colour: bool) -> str:
+    return "".join(f"\x1b[{ANSI_STYLES[s]}m{text}\x1b[0m" if colour and s and text else text for text, s in line)
+
+
+def as_lines(*texts: str) -> list[Line]:
+    """Make unstyled lines of text that may hold file names or contents."""
+    return [[(visible(line), "")] for text in texts for line in text.split("\n")]
+
+
+# ## 3. Shell ##########################################################################################################
+
+# == Shell: words ======================================================================================================
+
+MAX_COMMAND_CHARS = MB
+MAX_SHELL_DEPTH = 30
+BASE_SHELL_EFFORT = 200_000  # The steps that reading any command may take,
+SHELL_EFFORT_PER_CHARACTER = 40  # and how many more for each of its characters.
+MAX_VALUES = 200  # How many values one word may stand for, through loops and braces.
+MAX_NAMED_FILES = 500  # How many files one pattern may stand for.
+# In a word's value these mark what is not plain text: unquoted wildcards, and a part that only running would tell.
+WILDCARDS, UNKNOWN = "\1\2\3", "\0"
+ACTIVE, LITERAL = str.maketrans("*?[", WILDCARDS), str.maketrans(WILDCARDS, "*?[")
+SHELL_OPERATOR = r"[0-9]?(?:<<<|<<-|<<|<>|<&|>>|>\||>&|[<>](?!\())|&>>?|&&|\|[|&]?|;;&?|[;&()\n]"
+ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+ANY_DEPTH = "\1\1"  # As a part of a path: any number of folders.
+
+
+class TooComplex(Exception):
+    """A command is past a limit of size or nesting, or is not valid shell."""
+
+
+class Word:
+    """One shell word, as parts: ("bare", text), ("quoted", text), ("$", name), ('"$"', name) or ("run", tokens)."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[str, Any]] = []
+
+    @property
+    def bare(self) -> str:
+        """The word's text if it is wholly unquoted, as a keyword is."""
+        return self.parts[0][1] if len(self.parts) == 1 and self.parts[0][0] == "bare" else ""
+
+
+class Lexer:
+    """Splits shell text into words and operators in one pass. A here-document becomes its operator's word."""
+
+    def __init__(self, text: str, depth: int) -> None:
+        self.text, self.at, self.depth = text, 0, depth
+
+    def take(self, pattern: str) -> str:
+        found = re.compile(pattern).match(self.text, self.at)
+        self.at = found.end() if found else self.at
+        return found[0] if found else ""
+
+    def skip_space(self) -> bool:
+        """Pass over blanks and comments, and say whether any text is left."""
+        self.take(r"(?:[ \t\r]|\\\n|#.*)*")
+        return self.at < len(self.text)
+
+    def until(self, end: str) -> str:
+        stop = self.text.find(end, self.at)
+        if stop < 0:
+            raise TooComplex
+        taken, self.at = self.text[self.at : stop], stop + len(end)
+        return taken
+
+    def tokens(self, nested: bool = False) -> list[Word | str]:
+        """Read to the end of the text or, if `nested`, to the bracket that closes what has just been opened."""
+        self.depth += 1
+        if self.depth > MAX_SHELL_DEPTH:
+            raise TooComplex
+        tokens: list[Word | str] = []
+        documents: list[tuple[Word, bool]] = []
+        open_groups = 0
+        while self.skip_space():
+            if self.text.startswith("((", self.at):
+                tokens.append(self.arithmetic(Word()))
+            elif operator := self.take(SHELL_OPERATOR):
+                open_groups += (operator == "(") - (operator == ")")
+                if nested and open_groups < 0:
+                    break
+                tokens.append(operator)
+                while operator == "\n" and documents:
+                    self.here_document(*documents.pop(0))
+            else:
+                word, previous = self.word(), tokens[-1] if tokens else ""
+                if isinstance(previous, str) and previous.lstrip("0123456789") in ("<<", "<<-"):
+                    documents.append((word, previous.endswith("-")))
+                tokens.append(word)
+        self.depth -= 1
+        return tokens
+
+    def here_document(self, word: Word, strip_tabs: bool) -> None:
+        """Read up to the line that `word` spells, and make that text the word."""
+        end, expands, lines = "".join(str(part) for _, part in word.parts), bool(word.bare), []
+        while self.at < len(self.text):
+            line = self.take(r".*\n?")
+            line = line.lstrip("\t") if strip_tabs else line
+            if line.rstrip("\r\n") == end:
+                break
+            lines.append(line)
+        word.parts = [] if expands else [("quoted", "".join(lines))]
+        if expands:
+            Lexer("".join(lines), self.depth).double_quoted(word, closed=False)
+
+    def word(self) -> Word:
+        word = Word()
+        while True:
+            if bare := self.take(r"""[^ \t\r\n;&|<>()'"\\$`]+"""):
+                word.parts.append(("bare", bare))
+            mark = self.text[self.at : self.at + 1]
+            if self.text.startswith(("<(", ">("), self.at):
+                self.at += 2
+                word.parts.append(("run", self.tokens(nested=True)))
+            elif mark == "(" and word.bare.endswith("="):  # An array, which we take as its words side by side.
+                self.at += 1
+                for item in self.tokens(nested=True):
+                    word.parts += [*item.parts, ("quoted", " ")] if isinstance(item, Word) else []
+            elif not mark or mark not in "'\"\\$`":
+                return word
+            else:
+                self.at += 1
+                self.special(word, mark)
+
+    def special(self, word: Word, mark: str) -> None:
+        """Read what follows a quote, a backslash, a dollar or a backtick."""
+        if mark == "'":
+            word.parts.append(("quoted", self.until("'")))
+        elif mark == '"':
+            self.double_quoted(word)
+        elif mark == "\\":
+            word.parts.append(("quoted", self.text[self.at : self.at + 1].replace("\n", "")))
+            self.at += 1
+        elif mark == "$" and self.text.startswith("'", self.at):
+            quoted = self.take(r"(?s)'(?:[^'\\]|\\.)*'?")[1:-1]
+            word.parts.append(("quoted", re.sub(r"(?s)\\(.)", lambda found: ESCAPES.get(found[1], found[1]), quoted)))
         else:
-            return False
-    return all(rest == star for rest in pattern[p:])
+            self.expansion(word, mark, "$")
+
+    def double_quoted(self, word: Word, closed: bool = True) -> None:
+        """Read up to the closing quote or, in a here-document, which is not `closed`, to the end."""
+        while True:
+            word.parts.append(("quoted", self.take(r'[^"\\$`]*')))
+            mark, self.at = self.text[self.at : self.at + 1], self.at + 1
+            if not mark and closed:
+                raise TooComplex
+            if not mark or (mark == '"' and closed):
+                return
+            if mark == "\\":
+                escaped = self.take(r'["\\$`\n]' if closed else r"[\\$`\n]")
+                word.parts.append(("quoted", escaped.strip("\n") if escaped else mark))
+            elif mark == '"':
+                word.parts.append(("quoted", mark))
+            else:
+                self.expansion(word, mark, '"$"')
+
+    def expansion(self, word: Word, mark: str, kind: str) -> None:
+        """Read a variable, a command substitution or arithmetic, after its `$` or backtick."""
+        if mark == "`":
+            word.parts.append(("run", Lexer(self.until("`"), self.depth).tokens()))
+        elif self.text.startswith("((", self.at):
+            self.arithmetic(word)
+        elif self.text.startswith("(", self.at):
+            self.at += 1
+            word.parts.append(("run", self.tokens(nested=True)))
+        elif self.text.startswith("{", self.at):
+            name = self.until("}")[1:]
+            word.parts.append(("run", [Word()]) if "(" in name or "`" in name else (kind, name))
+        else:
+            name = self.take(r"[A-Za-z_]\w*|[0-9@*#?$!-]")
+            word.parts.append((kind, name) if name else ("quoted", "$"))
+
+    def arithmetic(self, word: Word) -> Word:
+        """Pass over `(( ))`, in which `>` is no redirect. A wordless command stands for anything run inside."""
+        runs_something = re.search(r"[`;|]|\$\(", self.until("))"))
+        word.parts.append(("run", [Word()] if runs_something else []))
+        return word
 
 
-def name_matches(pattern: str, name: str) -> bool:
-    """Match one file name against `*`, `?` and `[a-z]`."""
-    if "[" in pattern:
-        return wildcard_match(re.findall(r"(?s)\[[!^]?.[^\]]{0,99}\]|.", pattern), name, "*", character_matches)
-    pieces = pattern.replace("?", "*").split("*")
-    if len(pieces) == 1 or not all(piece in name for piece in pieces):  # Most names are ruled out this cheaply.
-        return pattern == name
-    return wildcard_match(pattern, name, "*", character_matches)
+def with_braces(text: str) -> list[str]:
+    """Expand `{a,b}`, innermost first."""
+    done: list[str] = []
+    waiting = [text]
+    while waiting and len(done) + len(waiting) <= MAX_VALUES:
+        text = waiting.pop()
+        found = re.search(r"\{([^{},]*,[^{}]*)\}", text) if "{" in text and len(text) < 1000 else None
+        if found:
+            waiting += [text[: found.start()] + one + text[found.end() :] for one in reversed(found[1].split(","))]
+        else:
+            done.append(text)
+    return done + waiting
 
 
-def character_matches(part: str, character: str) -> bool:
-    """Match one character against itself, `?`, or a set in brackets."""
-    if len(part) == 1:
-        return part in (character, "?")
-    negated = part[1] in "!^" and len(part) > 3
-    ranges = re.findall(r"(?s)(.)(?:-(.))?", part[2:-1] if negated else part[1:-1])
-    return any(low <= character <= (high or low) for low, high in ranges) != negated
+def trimmed(value: str, operator: str, pattern: str) -> str:
+    """Apply `${name%pattern}` or one of its three kin."""
+    if len(value) > 300 or "$" in pattern:
+        return UNKNOWN
+    cuts = range(len(value), -1, -1) if operator in ("%", "##") else range(len(value) + 1)
+    for cut in cuts:
+        kept, dropped = (value[:cut], value[cut:]) if operator[0] == "%" else (value[cut:], value[:cut])
+        if name_matches(pattern, dropped):
+            return kept
+    return value
 
 
-def glob_matches(pattern: str, path: str) -> bool:
-    """Match a whole relative path. `*` stops at a slash, `**/` is any number of folders, and `dir/` is `dir/**`.
+def is_pattern(value: str) -> bool:
+    return "\1" in value or "\2" in value or "\3" in value
 
-    >>> glob_matches("docs/**/*.md", "docs/a.md"), glob_matches("*.md", "docs/a.md")
-    (True, False)
+
+def as_glob(value: str) -> str:
+    return value.replace("[", "[[]").replace("*", "[*]").replace("?", "[?]").translate(LITERAL)
+
+
+def shell_name_matches(value: str, name: str) -> bool:
+    """Match one part of a path as the shell does: no wildcard matches a leading dot."""
+    if not is_pattern(value):
+        return value == name
+    return (name[:1] != "." or value[0] == ".") and name_matches(as_glob(value), name)
+
+
+def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str] | None:
+    """Return the paths that a shell pattern stands for now, or None if that takes looking at too many."""
+    paths, budget = ["/"], 10 * limit
+    for part in pattern.split("/")[1:]:
+        if part == ANY_DEPTH:
+            for path in paths:  # It grows as we go.
+                names = [] if os.path.islink(path) else list_folder(path)
+                paths += [os.path.join(path, name) for name in names if name != ".git"]
+                if len(paths) > budget:
+                    return None
+        elif is_pattern(part):
+            paths = [os.path.join(p, name) for p in paths for name in list_folder(p) if shell_name_matches(part, name)]
+        else:
+            paths = [os.path.join(path, part) for path in paths]
+        if len(paths) > budget:
+            return None
+    paths = [path for path in paths if os.path.isfile(path) or os.path.islink(path)]
+    return paths if len(paths) <= limit else None
+
+
+# == Shell: commands ===================================================================================================
+
+if TYPE_CHECKING:
+    Field = list[str]  # One argument, as each of the values that it may have.
+
+KEYWORDS = ("if", "then", "else", "elif", "fi", "while", "until", "do", "done", "{", "}", "!", "esac")
+# Programs that change no file, whatever their arguments.
+READERS = """
+    : [ [[ ack ag basename cal cat cksum cmp column comm cut date df diff dirname du echo egrep exit expand expr false
+    fgrep fold free grep head hexdump hostname id jq ls lsof md5sum nl nproc od paste pgrep printenv printf ps pwd
+    readlink realpath rev seq set sha1sum sha256sum shasum sleep stat strings tac tail test tr true type uname uptime
+    wait wc whereis which whoami file
+"""
+
+
+class Arguments:
+    """A program's arguments, sorted into options and operands."""
+
+    def __init__(self, fields: Sequence[Field], valued: str = "", attached: str = "", leading: bool = False) -> None:
+        """`valued` options take a value, and `attached` letters only the rest of their word, as `-i.bak` does.
+
+        With `leading`, the options end at the first operand.
+        """
+        self.options: dict[str, list[Field]] = {}
+        self.operands: list[Field] = []
+        rest, takes_value = iter(fields), valued.split()
+        for values in rest:
+            text = values[0]
+            if text == "--":
+                self.operands += rest
+            elif text == "-" or not text.startswith("-"):
+                self.operands.append(values)
+                if leading:
+                    self.operands += rest
+            elif text.startswith("--"):
+                given, equals, _ = text.partition("=")
+                name = next((full for full in takes_value if equals and full.startswith(given)), given)  # `--out=f`
+                follows = name in takes_value and not equals
+                self.add(name, next(rest, [""]) if follows else [value[len(given) + 1 :] for value in values])
+            else:
+                for at, letter in enumerate(text[1:100], 2):
+                    follows = "-" + letter in takes_value and at == len(text)
+                    self.add("-" + letter, next(rest, [""]) if follows else [value[at:] for value in values])
+                    if "-" + letter in takes_value or letter in attached:
+                        break
+
+    def add(self, name: str, values: Field) -> None:
+        self.options.setdefault(name, []).append(values)
+
+    def has(self, names: str) -> bool:
+        return any(name in self.options for name in names.split())
+
+    def values(self, names: str) -> list[Field]:
+        return [values for name in names.split() for values in self.options.get(name, ())]
+
+
+class Shell:
+    """Follows a command as the shell would, without running any of it or looking at the disk.
+
+    Every branch is taken, and a loop's body is read once, with its variable standing for all of its values.
     """
-    parts = pattern.removeprefix("./").lstrip("/").split("/")
-    if parts[-1] in ("", "**"):
-        parts[-1:] = ["**", "*"]
-    return wildcard_match(parts, path.lstrip("/").split("/"), "**", name_matches)
 
+    def __init__(self, command: str, cwd: str, home: str) -> None:
+        self.targets: dict[str, None] = {}  # Paths and patterns that it plausibly writes, in order.
+        self.named: dict[str, None] = {}  # Others that it hands to a program which might.
+        self.folders: dict[str, None] = {}  # Where such programs run.
+        self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
+        self.copies: list[tuple[list[str], list[str]]] = []  # The sources of each copy or move, and where they go.
+        self.reads_only = True  # It provably changes no file.
+        self.detaches = False  # It leaves something running, with `&`.
+        self.moves_unseen = False  # It moves files whose names only running would tell.
+        self.cwd, self.variables = [cwd], {"HOME": [home] if home else [UNKNOWN]}
+        self.pushed: list[Field] = []
+        self.piped: list[Field] = []  # What the command is known to get on its stdin,
+        self.printed: list[Field] = []  # and to pass on.
+        self.depth = -1  # The command itself will be at 0.
+        self.effort = BASE_SHELL_EFFORT + SHELL_EFFORT_PER_CHARACTER * len(command)
+        try:
+            self.script(command)
+        except TooComplex:
+            self.reads_only = False
+            self.folders[cwd] = None
+
+    def writes(self, path: str) -> bool:
+        parts = path.split("/")
+        patterns = (target.split("/") for target in self.targets if is_pattern(target))
+        return path in self.targets or any(wildcard_match(p, parts, ANY_DEPTH, shell_name_matches) for p in patterns)
+
+    def spend(self, effort: int) -> None:
+        self.effort -= effort
+        if self.effort < 0:
+            raise TooComplex
+
+    def script(self, text: str) -> None:
+        if len(text) > MAX_COMMAND_CHARS:
+            raise TooComplex
+        self.spend(len(text))
+        unmarked = text.translate(dict.fromkeys(map(ord, UNKNOWN + WILDCARDS)))
+        self.subshell(Lexer(unmarked, self.depth).tokens())
+
+    def subshell(self, tokens: Sequence[Word | str]) -> None:
+        """Read a list of commands, whose changes of folder and variables do not outlast it."""
+        outer = self.cwd, self.variables, self.piped
+        self.spend(len(self.variables))
+        self.depth, self.variables = self.depth + 1, dict(self.variables)
+        groups, start = [], 0
+        for at, token in enumerate([*tokens, ";"]):
+            if isinstance(token, Word) or "<" in token or ">" in token:
+                continue
+            before = self.cwd
+            self.command(tokens[start:at])
+            if token in ("|", "|&", "&"):  # It ran in a shell of its own.
+                self.cwd = before
+            if at > start:
+                self.piped = self.printed if token in ("|", "|&") else []
+            self.detaches |= token == "&"
+            if token == "(":
+                self.spend(len(self.variables))
+                groups.append((self.cwd, dict(self.variables)))
+            elif token == ")" and groups:
+                self.cwd, self.variables = groups.pop()
+            start = at + 1
+        self.depth -= 1
+        self.cwd, self.variables, self.piped = outer
+
+    def command(self, tokens: Sequence[Word | str]) -> None:
+        """Read one simple command: its redirects, keywords and assignments, then the program."""
+        words: list[Word] = []
+        rest = iter(tokens)
+        for token in rest:
+            if isinstance(token, Word):
+                if words or token.bare not in KEYWORDS:
+                    words.append(token)
+            elif isinstance(operand := next(rest, ""), Word) and not is_inside_test(words):
+                self.redirect(token.lstrip("0123456789"), operand)
+        if words and words[0].bare in ("for", "select") and words[1:]:
+            values = [value for word in words[3:] for values in self.expand(word) for value in values]
+            self.variables[words[1].bare] = values[:MAX_VALUES] or [UNKNOWN]
+            return
+        declares = bool(words) and words[0].bare in ("export", "local", "declare", "readonly")
+        start = int(declares)
+        while start < len(words) and (name := assigned_name(words[start])):
+            values = self.expand(words[start], split=False)[0]
+            if declares or assigned_name(words[-1]):
+                values = [self.with_home(value[len(name) + 1 :]) for value in values]
+                self.variables[name] = [value if len(value) <= 4096 else UNKNOWN for value in values]
+            self.reads_only &= not name.startswith(("PATH", "LD_", "GIT_"))
+            start += 1
+        self.printed = []
+        fields = [values for word in words[start:] for values in self.expand(word)]
+        if fields:
+            self.program(fields)
+
+    def redirect(self, operator: str, word: Word) -> None:
+        fields = self.expand(word, split=not operator.startswith("<<"))
+        if operator.startswith("<<"):
+            self.piped = fields
+        elif ">" in operator and fields and not (operator == ">&" and fields[0][0].strip("0123456789") in ("", "-")):
+            if not fields[0][0].startswith("/dev/"):
+                self.unknown(())
+                self.write(fields)
+
+    def expand(self, word: Word, split: bool = True) -> list[Field]:
+        """Return the arguments that a word becomes."""
+        values, splits = [""], False
+        for kind, part in word.parts:
+            if kind == "run":
+                self.subshell(part)
+                is_pwd = len(part) == 1 and isinstance(part[0], Word) and part[0].bare == "pwd"
+                pieces = self.cwd if is_pwd else [UNKNOWN]
+            elif kind in ("bare", "quoted"):
+                pieces = [part.translate(ACTIVE) if kind == "bare" and split else part]
+            else:
+                pieces = self.variable(part)
+                if split and (kind == "$" or part.endswith("[@]")):
+                    pieces, splits = ["\n".join(piece.translate(ACTIVE).split()) for piece in pieces], True
+            values = [value + piece for value in values for piece in pieces[: MAX_VALUES // len(values)]]
+            self.spend(len(values) * (len(pieces[0]) + len(values[0]) // 100 + 1))
+        if not word.parts:
+            return [[UNKNOWN]]
+        if word.parts[0][0] == "bare":
+            values = [self.with_home(value) for value in values]
+        if split and any(kind == "bare" and "{" in part for kind, part in word.parts):
+            each = [with_braces(value) for value in values]
+        else:
+            each = [list(filter(None, value.split("\n"))) if splits else [value] for value in values]
+        self.spend(sum(len(value) for one in each for value in one))
+        same_shape = len(set(map(len, each))) == 1
+        return [list(values) for values in zip(*each)] if same_shape else [[value for one in each for value in one]]
+
+    def with_home(self, value: str) -> str:
+        return self.variables["HOME"][0] + value[1:] if value == "~" or value.startswith("~/") else value
+
+    def variable(self, expression: str) -> Field:
+        found = re.fullmatch(r"(\w+)(?:\[[@*]\])?(?:(%%?|##?|:?-)(.*))?", expression[:200])
+        if not found:
+            return [UNKNOWN]
+        name, operator, operand = found.groups()
+        values = self.cwd if name == "PWD" else self.variables.get(name, [UNKNOWN])
+        if operator in (None, "-", ":-"):
+            return values
+        self.spend(sum(len(value) ** 2 // 20 for value in values))
+        return [trimmed(value, operator, operand) for value in values]
+
+    def paths(self, fields: Iterable[Field]) -> list[str]:
+        """Return the absolute paths that arguments may stand for, less those that only running would tell."""
+        found = []
+        for value in (value for values in fields for value in values if value and UNKNOWN not in value):
+            folders = ["/"] if value.startswith("/") else self.cwd
+            for cwd in folders:
+                self.spend(len(cwd) // 8 + 1)
+                if UNKNOWN not in cwd and len(cwd) + len(value) < 4096:
+                    found.append(os.path.normpath(os.path.join(cwd, value)))
+        return found
+
+    def write(self, fields: Iterable[Field], below: bool = False) -> None:
+        """Note arguments as files that are written or, with `below`, as files or whole folders."""
+        for path in self.paths(fields):
+            self.targets[path] = None
+            if below:
+                self.targets[f"{path.rstrip('/')}/{ANY_DEPTH}"] = None
+
+    def unknown(self, fields: Iterable[Field]) -> None:
+        """Note a program that may write anything, and so may write what it is given."""
+        self.reads_only = False
+        self.folders.update(dict.fromkeys(self.paths([["."]])))
+        self.named.update(dict.fromkeys(self.paths([v.rpartition("=")[2] for v in values] for values in fields)))
+
+    def enter(self, fields: Sequence[Field]) -> None:
+        for values in fields:
+            self.cwd = self.paths([values])[:MAX_VALUES] or [UNKNOWN]
+
+    def program(self, fields: Sequence[Field]) -> None:
+        """Read a program and its arguments. One that is not known to only read goes to `read_program`."""
+        if self.depth > MAX_SHELL_DEPTH:
+            raise TooComplex
+        self.spend(len(fields))
+        path, rest = fields[0][0].translate(LITERAL), fields[1:]
+        name = path.rpartition("/")[2]
+        if "python" in name:
+            name = re.sub(r"(?<=python)[\d.]+$", "", name)
+        installed = "/" not in path or path.startswith(("/bin/", "/usr/", "/opt/"))
+        if name in ("cd", "pushd", "popd"):
+            self.change_folder(name, Arguments(rest).operands)
+        elif name in READERS.split() and installed:
+            self.detaches &= name != "wait"
+            self.printed = self.piped if name == "cat" else Arguments(rest).operands
+        else:
+            cwd, self.depth = self.cwd, self.depth + 1
+            self.reads_only &= installed
+            self.runs.append([values[0] for values in fields])
+            read_program(self, name, path, rest)
+            self.cwd, self.depth = cwd, self.depth - 1
+
+    def change_folder(self, name: str, operands: Sequence[Field]) -> None:
+        earlier = self.cwd
+        if name == "popd":
+            self.cwd = self.pushed.pop() if self.pushed else [UNKNOWN]
+        elif operands == [["-"]]:
+            self.cwd = self.variables.get("OLDPWD", [UNKNOWN])
+        else:
+            self.enter(operands[:1] or [self.variables["HOME"]])
+        if name == "pushd":
+            self.pushed.append(earlier)
+        self.variables["OLDPWD"] = earlier
+
+
+def texts_of(fields: Iterable[Field]) -> list[str]:
+    return [value.translate(LITERAL) for values in fields for value in values]
+
+
+def all_known(fields: Iterable[Field]) -> bool:
+    """Say whether no argument could turn out to be an option."""
+    return not any(value.startswith(UNKNOWN) for values in fields for value in values)
+
+
+def substituted(fields: Sequence[Field], mark: str, values: Field) -> list[Field]:
+    """Put file names in place of a mark such as `{}`."""
+    return [[old[0].replace(mark, value, 3) for value in values] if mark in old[0] else old for old in fields]
+
+
+def is_inside_test(words: Sequence[Word]) -> bool:
+    """Between `[[` and `]]`, `<` and `>` compare."""
+    return bool(words) and words[0].bare == "[[" and words[-1].bare != "]]"
+
+
+def assigned_name(word: Word) -> str:
+    name, equals, _ = word.parts[0][1].partition("=") if word.parts and word.parts[0][0] == "bare" else ("", "", "")
+    return str(name) if equals and name.isidentifier() else ""
+
+
+# == Shell: scripts and patches ========================================================================================
+
+SCRIPT_WRITES = (
+    r"""(?i)write|unlink|remove|rename|replace\(|truncate|dump|save|copy|move|append|inplace|["'][wa]b?\+?["']|["']>"""
+)
+# Around a name in a script, these show that it is only being read there.
+READ_BEFORE = r"""(?:\bread\w{0,9}|\bcopy\w{0,9}|require|load\w{0,9})\( ?["']$"""
+OPEN_BEFORE = r"""open\( ?["']$"""
+OPEN_AFTER = r"""["'](?:\)|, ?["']r[bt]?["']|, ?(?:encoding|errors|newline)=[^,]*\))"""
+
+
+def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read a script that is given to a shell. One in a file may write whatever it is given."""
+    arguments = Arguments(fields, "-o", leading=True)
+    operands = arguments.operands
+    if name == "eval":
+        scripts = [" ".join(texts_of(values[:1] for values in fields))]
+    elif operands and not arguments.has("-c"):
+        shell.write(Arguments(operands[1:]).operands)
+        return False
+    else:
+        scripts = texts_of(operands[:1] or shell.piped)
+    shell.variables.update({str(number): values for number, values in enumerate(operands[1:11])})
+    for script in scripts:
+        shell.script(script.replace(UNKNOWN, "$_"))
+    return bool(scripts)
+
+
+def read_sed(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    # BSD's sed takes the backup's suffix as an argument of its own.
+    bsd = {at + 1 for at, values in enumerate(fields[:-1]) if re.fullmatch(r"-[a-zA-Z]*i", values[0])}
+    fields = [f for at, f in enumerate(fields) if at not in bsd or not re.fullmatch(r"|\.\w{1,9}", f[0])]
+    arguments = Arguments(fields, "-e -f -l --expression --file", attached="iI")
+    given = arguments.has("-e -f --expression --file")
+    scripts = texts_of(arguments.values("-e --expression") if given else arguments.operands[:1])
+    if arguments.has("-i -I") or any(option.startswith("--i") for option in arguments.options):
+        files = arguments.operands if given else arguments.operands[1:]
+        shell.write(files)
+        for suffix in filter(None, texts_of(arguments.values("-i --in-place"))[:1]):
+            for values in files:
+                backups = [value + suffix for value in values]
+                shell.write([backups])
+                shell.copies.append((shell.paths([values]), shell.paths([backups])))
+        return False
+    shell.write([name] for script in scripts for name in re.findall(r"(?:^|[/;\d$ ])g?w +(\S+)", script))
+    # With the text of patterns left out, a script that has no `w` or `e` only prints.
+    bare = [re.sub(r"s/[^/\\]*/[^/\\]*/|/[^/\\]*/", "", script[:500]) for script in scripts]
+    plain_commands = all(len(text) < 500 and not text.strip("0123456789,;$!=~+ {}pdqgn") for text in bare)
+    return plain_commands and not arguments.has("-f --file") and all_known(fields)
+
+
+def read_awk(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    arguments = Arguments(fields, "-F -v -f -i --include --file", leading=True)
+    first_file = 0 if arguments.has("-f --file") else 1
+    script = "".join(texts_of(arguments.operands[:first_file]))
+    if any("inplace" in text for text in texts_of(arguments.values("-i --include"))):
+        shell.write(arguments.operands[first_file:])
+    shell.write([name] for name in re.findall(r'>>? ?"([^"]{1,300})"', script))
+    return not (arguments.has("-f --file -i --include") or re.search("[>|\0]|system", script))
+
+
+def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read `patch`, `git apply` or our own `apply`. A patch on stdin names its files itself."""
+    ours = name.startswith("agentdoc")
+    if ours and fields[:1] != [["apply"]]:
+        return bool(fields) and fields[0][0] in ("log", "stats", "doctor")
+    valued = "-p -i -d -o -r -F -B -z --input --directory --output --diff --strategy --threshold --key --timeout"
+    arguments = Arguments(fields[1:] if ours else fields, valued + " --start-line --end-line")
+    if arguments.has("--dry-run --check --stat --numstat --describe --cached"):
+        return True
+    shell.enter(arguments.values("-d --directory"))
+    names = arguments.values("-o --output") or ([] if name == "git" else arguments.operands[:1])
+    header = r"(?m)^(?:--- |\+\+\+ |\*\*\* \w+ (?:File|to): |rename \w+ )(.+)|^(\S+)\n(?:```\w*\n)?<{7} SEARCH"
+    found = [file_name(a or b) for text in texts_of(shell.piped) for a, b in re.findall(header, text)]
+    stripped = [name[2:] if name.startswith(("a/", "b/")) else name for name in found if name != "/dev/null"]
+    shell.write(names or [stripped])
+    return False
+
+
+def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read Python, Node, Perl or Ruby. Code in the line writes the names that it quotes, if it writes at all."""
+    code = "-c" if name == "python" else "-e -p --eval --print" if name == "node" else "-e -E"
+    valued = code + {"python": " -m -W -X", "perl": " -I -M", "ruby": " -I -r", "node": " -r"}[name]
+    modules = [at for at, values in enumerate(fields[:4]) if values == ["-m"] and name == "python"]
+    if modules and fields[modules[0] + 1 :]:
+        shell.program(fields[modules[0] + 1 :])
+        return False
+    arguments = Arguments(fields, valued, attached="iF" if name in ("perl", "ruby") else "", leading=True)
+    operands, scripts = arguments.operands, texts_of(arguments.values(code))
+    if not scripts and operands and operands[0] != ["-"]:
+        if operands[0][0].endswith("agentdoc_hooks.py"):
+            return read_patcher(shell, "agentdoc-hooks", operands[1:])
+        shell.write(Arguments(operands[1:]).operands)  # A script that we cannot see may write what it is given.
+        return False
+    operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
+    if name in ("perl", "ruby") and arguments.has("-i -n -p"):
+        if arguments.has("-i"):
+            shell.write(operands)
+        return False
+    for script in scripts:
+        shell.spend(len(script))
+        if re.search(SCRIPT_WRITES, script):
+            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]])
+    return False
+
+
+def names_written(script: str) -> Iterator[str]:
+    """Yield the quoted strings of a script that writes something, less those that it is seen only to read."""
+    for found in re.finditer(r"""(?<=["'])[^"'\n]{1,300}(?=["'])""", script):
+        before, after = script[max(found.start() - 20, 0) : found.start()], script[found.end() : found.end() + 50]
+        opened_to_read = re.search(OPEN_BEFORE, before) and re.match(OPEN_AFTER, after)
+        if not (opened_to_read or re.search(READ_BEFORE, before) or after[1:].startswith(").read")):
+            yield found[0].lstrip(">").strip()
+
+
+# == Shell: programs ===================================================================================================
+
+GIT_READERS = """
+    add blame branch cat-file check-ignore describe diff diff-tree fetch for-each-ref grep log ls-files ls-remote
+    ls-tree merge-base reflog remote rev-list rev-parse shortlog show show-ref status tag
+"""
+# Programs that run the rest of their line: their options that take a value, and how many operands come first.
+WRAPPERS = {
+    "env": ("-u -C -S --unset --chdir", 0),
+    "sudo": ("-u -g -h -p -C -D --user --group --chdir", 0),
+    "timeout": ("-k -s --signal --kill-after", 1),
+    "nice": ("-n --adjustment", 0),
+    "flock": ("-w -E", 1),
+    "stdbuf": ("-i -o -e", 0),
+    "xargs": ("-I -n -P -d -L -s -a -E", 0),
+    **dict.fromkeys(("command", "builtin", "exec", "nohup", "time", "doas", "busybox", "npx", "uvx"), ("", 0)),
+}
+
+
+class Writer(Record):
+    """A program that writes the files given as its operands."""
+
+    valued: str = ""  # Its options that take a value.
+    needs: str = ""  # It writes only with one of these options or subcommands,
+    unless: str = ""  # and never with one of these.
+
+
+WRITERS = {
+    **dict.fromkeys(("tee", "sponge", "unlink", "dos2unix", "unix2dos", "ed"), Writer()),
+    **dict.fromkeys(("ex", "vi", "vim", "nvim"), Writer("-c -u --cmd")),
+    **dict.fromkeys(("gzip", "bzip2", "xz"), Writer(unless="-c -k -l -t --stdout --keep")),
+    **dict.fromkeys(("black", "isort", "rustfmt"), Writer("-l --config", unless="-c --check --check-only --diff")),
+    **dict.fromkeys(("prettier", "gofmt", "goimports", "shfmt", "biome"), Writer("--config", "-w --write")),
+    **dict.fromkeys(("clang-format", "autopep8", "yapf", "autoflake", "yq"), Writer("", "-i --in-place --inplace")),
+    "eslint": Writer("-c --config", "--fix"),
+    "ruff": Writer("--config", "format --fix", "--check --diff"),
+    "shred": Writer("-n -s"),
+    "truncate": Writer("-s -r --size --reference"),
+}
+
+
+def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
+    """Read the command that a program such as `sudo` or `xargs` runs."""
+    valued, own_operands = WRAPPERS[name]
+    arguments = Arguments(fields, valued, leading=True)
+    rest = arguments.operands[own_operands:]
+    shell.enter(arguments.values("--chdir -C" if name == "env" else "--chdir -D"))
+    shell.reads_only &= not arguments.has("-S" if name != "time" else "-o --output")
+    while rest and name in ("env", "sudo") and "=" in rest[0][0]:
+        rest.pop(0)
+    if name == "xargs" and rest:
+        given = [name for values in shell.piped for value in values for name in value.split()]
+        given = [*given[:MAX_VALUES], UNKNOWN]
+        marks = arguments.values("-I")
+        rest = substituted(rest, marks[0][0], given) if marks else [*rest, given]
+    if rest and not (name == "command" and arguments.has("-v -V")):
+        shell.program(rest)
+
+
+def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    valued = "-t -S --target-directory" + (" -m -o -g" if name == "install" else "")
+    arguments = Arguments(fields, "-e --exclude" if name == "rsync" else valued)
+    operands, folders = arguments.operands, [] if name == "rsync" else arguments.values("-t --target-directory")
+    sources, destinations = (operands, folders) if folders else (operands[:-1], operands[-1:])
+    if sources and not arguments.has("--dry-run"):
+        whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
+        if name == "mv":
+            shell.write(sources, below=True)
+            shell.moves_unseen |= any(UNKNOWN in value for values in sources for value in values)
+        if not folders and len(sources) == 1:  # The destination may be a file or a folder, so take it as both.
+            shell.write(destinations)
+        names = [os.path.basename(value.rstrip("/")) for values in sources for value in values]
+        shell.spend(len(names) * len(destinations[0]))
+        shell.write([[f"{folder}/{name}" for folder in destinations[0] for name in names]], below=whole)
+        shell.copies.append((shell.paths(sources), shell.paths(destinations)))
+    return False
+
+
+def read_remove(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    arguments = Arguments(fields)
+    shell.write(arguments.operands, below=arguments.has("-r -R --recursive"))
+    return False
+
+
+def read_chmod(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    """It writes no text, but git does not know the modes that it changes, so its files must be looked at."""
+    arguments = Arguments(fields)
+    if arguments.has("-R --recursive"):
+        shell.unknown([f"{value}/{ANY_DEPTH}" for value in values] for values in arguments.operands)
+    return False
+
+
+def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read a program that writes only where an option or a last operand tells it to."""
+    outputs = {"wget": "-O --output-document", "rg": "--pre"}.get(name, "-o --output")
+    valued = {"sort": "-k -t -S -T", "uniq": "-f -s -w", "curl": "-d -H -X -u"}.get(name, "")
+    arguments = Arguments(fields, f"{outputs} {valued}")
+    targets = arguments.values(outputs) + (arguments.operands[1:2] if name in ("uniq", "xxd") else [])
+    if name == "dd":
+        targets += [[value[3:] for value in values] for values in fields if values[0].startswith("of=")]
+    if name != "rg":  # Its option names a program, which may write anything.
+        shell.write([shell.with_home(value) for value in values] for values in targets)
+    return not targets and name in ("sort", "uniq", "tree", "rg") and all_known(fields)
+
+
+def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    words = [values[0] for values in fields]
+    tests = next((at for at, word in enumerate(words) if word.startswith(("-", "(", "!"))), len(words))
+    names = [words[at + 1].translate(ACTIVE) for at, word in enumerate(words[:-1]) if word == "-name"]
+    roots = [value for values in fields[:tests] for value in values] or ["."]
+    found = [f"{root}/{ANY_DEPTH}/{name}" for root in roots[:20] for name in names[:10]] or [UNKNOWN]
+    if "-delete" in words:
+        shell.write([found])
+    actions = [at for at, word in enumerate(words) if word in ("-exec", "-execdir", "-ok")]
+    for at in actions[:10]:
+        end = next((end for end in range(at, len(words)) if words[end] in (";", "+")), len(words))
+        shell.program(substituted(fields[at + 1 : end], "{}", found) or [[UNKNOWN]])
+    shell.printed = [found]
+    may_write = any(word.startswith(("-delete", "-fp", "-fls", "-okdir", UNKNOWN)) for word in words)
+    return len(actions) <= 10 and not may_write
+
+
+def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    outer = Arguments(fields, "-C -c --git-dir --work-tree", leading=True)
+    shell.enter(outer.values("-C"))
+    verb, rest = "".join(texts_of(outer.operands[:1])), outer.operands[1:]
+    arguments = Arguments(rest, "-b -B -m -s --source --message --output")
+    shell.write(arguments.values("--output"))
+    if verb in GIT_READERS.split():
+        return not (arguments.has("--output -O") or outer.has("-c"))
+    if verb == "apply":
+        return read_patcher(shell, "git", rest)
+    index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
+    stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
+    if verb == "mv":
+        read_copy(shell, "mv", rest)
+    elif (verb in ("checkout", "restore", "rm", "reset", "clean") or stashes) and not index_only:
+        # `git checkout .` names no file, and is as blind as `git stash`.
+        shell.write((values for values in arguments.operands if values != ["."]), below=True)
+    return False
+
+
+# Each of these notes what one kind of program writes, and returns whether it surely only reads.
+PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
+    **dict.fromkeys(("sh", "bash", "zsh", "dash", "eval"), read_shell),
+    **dict.fromkeys(("sed", "gsed"), read_sed),
+    **dict.fromkeys(("awk", "gawk"), read_awk),
+    **dict.fromkeys(("python", "node", "perl", "ruby"), read_interpreter),
+    **dict.fromkeys(("cp", "mv", "ln", "install", "rsync"), read_copy),
+    **dict.fromkeys(("sort", "uniq", "tree", "rg", "xxd", "dd", "curl", "wget", "iconv"), read_output),
+    **dict.fromkeys(("patch", "apply_patch", "agentdoc-hooks", "agentdoc_hooks", "agentdoc_hooks.py"), read_patcher),
+    "rm": read_remove,
+    "chmod": read_chmod,
+    "find": read_find,
+    "git": read_git,
+}
+
+
+def read_program(shell: Shell, name: str, path: str, rest: Sequence[Field]) -> None:
+    """Note what a program does with its arguments, as far as the program is known."""
+    if name in WRAPPERS:
+        read_wrapper(shell, name, rest)
+    elif name in ("uv", "poetry", "pipenv", "pnpm", "bundle") and rest[1:] and rest[0] in (["run"], ["exec"]):
+        read_wrapper(shell, "command", rest[1:])
+    elif name in PROGRAMS:
+        if not PROGRAMS[name](shell, name, rest):
+            shell.unknown(rest)
+    else:
+        shell.unknown(rest)
+        valued, needs, unless = WRITERS.get(name, Writer())
+        arguments = Arguments(rest, valued)
+        asked = not needs or arguments.has(needs) or arguments.operands[:1] in ([[word]] for word in needs.split())
+        is_script = "/" in path and path.endswith((".sh", ".py", ".pl", ".js", ".rb"))
+        if (name in WRITERS or is_script) and asked and not arguments.has(unless):
+            shell.write(arguments.operands)
+
+
+def wrote(
+    command: str, path: str | os.PathLike[str], *, cwd: str | os.PathLike[str], home: str | os.PathLike[str]
+) -> bool:
+    """Say whether a shell command, run in `cwd`, names a file and plausibly writes it. Nothing is run or read.
+
+    >>> [wrote(c, "/src/f", cwd="/", home="/src") for c in ("cd src && sed -i s/a/b/ f", "cp ~/f g", "date >~/f")]
+    [True, False, True]
+    """
+    folder = os.fspath(cwd)
+    shell = Shell(command, folder, os.fspath(home or ""))
+    return shell.writes(os.path.normpath(os.path.join(folder, shell.with_home(os.fspath(path)))))
+
+
+# ## 4. Model ##########################################################################################################
+
+# == Events ============================================================================================================
+
+# Every host's payloads are read into these. No feature knows a host's names for its events, tools or fields.
+
+
+class FileUse(Record):
+    """A file that a call reads or edits."""
+
+    name: str  # As the call gave it.
+    path: str  # Absolute, with symlinks followed; "" if the name is no path.
+    edits: Sequence[Replacement] = ()  # Empty unless the call replaces strings.
+    text: str = ""  # All the text that the call brings in.
+    predict: Callable[[bytes], bytes | None] = lambda _: None  # What it would leave in a file, if that can be told.
+    original: str | None = None  # Afterwards: what the host says that the file held,
+    created: bool = False  # or that there was none.
+
+
+class ToolCall(Record):
+    """One use of a tool."""
+
+    kind: str = ""  # "edit", "shell", "read", "stop-task" or "other".
+    tool: str = ""  # The host's name for it, which is only shown.
+    id: str = ""  # Where the host gives none, dispatch makes one up.
+    files: Sequence[FileUse] = ()
+    command: str = ""
+    background: bool = False  # It asks to go on running after it has returned.
+    task: str = ""  # The host's id for the background task that it has started, or that it stops.
+    error: str | None = None  # What it failed with.
+    missed: bool = False  # It is an edit that failed because its old string is absent or ambiguous.
+    interrupted: bool = False
+
+    @property
+    def edited(self) -> list[FileUse]:
+        return [file for file in self.files if file.path] if self.kind == "edit" else []
+
+
+class Usage(Record):
+    """How much of its context an agent has used."""
+
+    tokens: int = 0
+    compacted_at: int = -1  # A number that grows with each compaction; -1 if none was seen.
+
+
+class Event(Record):
+    """Something that happened in an agent's session.
+
+    | Kind | When |
+    |---|---|
+    | start, end | A session starts or ends. |
+    | prompt, stop | A turn starts or ends. |
+    | before, after, failure | Around one call. |
+    | step | Some calls are over, and the model is about to be asked again. |
+    | edit-failed | An edit has failed, and can still be tried again with other strings. |
+    | notice | The model is about to be told that a file has changed on disk. |
+    """
+
+    kind: str
+    name: str  # The host's name for it, which is only shown.
+    session: str = ""
+    cwd: str = ""
+    project: str = ""  # The folder where the session was started, if the host says.
+    agent_id: str = ""  # "" for the main agent.
+    agent_type: str = ""
+    turn: str = ""  # The host's id for the prompt, if it has one.
+    prompt: str = ""  # What the person typed; "" if the host submitted this prompt by itself.
+    source: str = ""  # Why a session starts: "compact" and "clear" have a meaning here.
+    call: ToolCall = ToolCall()
+    calls: Sequence[ToolCall] = ()  # A step's calls.
+    implied: bool = False  # The host reports no steps, so this one follows a single call, and others may be running.
+    tasks: Sequence[str] | None = None  # At a stop: the background tasks that go on, if the host says.
+    ended_tasks: Sequence[str] = ()
+    notice: str = ""  # The notice's text,
+    noticed: str = ""  # and the file that it is about.
+    window: int = 0  # The size of the context in tokens, if the host says.
+    usage: Callable[[], Usage] = Usage  # It reads the transcript, so it is called only when needed.
+    record: Json | None = None  # The event as a record of the spool, if the host's payloads have that format.
+
+
+class Reply(Record):
+    """What a handler has to say."""
+
+    context: str = ""  # To the model.
+    message: str = ""  # To the person.
+    decision: str = ""  # "deny" or "ask"; never "allow", which would skip the person's own prompt.
+    reason: str = ""
+    retry: Replacement | None = None  # The strings with which to try a failed edit again.
+    notice: str = ""  # The text to put in a notice's place.
+
+
+def merged(replies: Sequence[Reply]) -> Reply:
+    """Make one reply of several. The stricter decision stands."""
+    decisions = {reply.decision for reply in replies if reply.reason}
+    decision = next((word for word in ("deny", "ask") if word in decisions), "")
+    reasons = [reply.reason for reply in replies if decision and reply.decision == decision]
+    contexts = [reply.context for reply in replies if reply.context]
+    messages = [visible(line) for reply in replies for line in reply.message.splitlines()]
+    return Reply(
+        context=shorten("\n\n".join(contexts), MAX_CONTEXT_CHARS),
+        message=shorten("\n".join(messages), MAX_CONTEXT_CHARS),
+        decision=decision,
+        reason=shorten("\n\n".join(reasons), MAX_CONTEXT_CHARS),
+        retry=next((reply.retry for reply in replies if reply.retry), None),
+        notice=next((reply.notice for reply in replies if reply.notice), ""),
+    )
+
+
+# == Commands and results ==============================================================================================
+
+
+class Result(Record):
+    """What a command has to say. It prints nothing itself, so the terminal, JSON and the viewer share one result.
+
+    `lines` and `data` may be generators, and only the one that is shown is run.
+    """
+
+    lines: Iterable[Line] = ()
+    data: Iterable[Json] = ()  # What `--json` prints in place of the lines, one object a line.
+    asides: Sequence[str] = ()  # For the person, on stderr.
+    status: int = 0
+    raw: str = ""  # Text that must reach a pipe byte for byte.
+    question: Question | None = None  # What the person must answer before the command goes on.
+    problem: Problem | None = None  # What went wrong after the lines' work was done.
+
+
+class Question(Record):
+    text: str
+    yes: Callable[[], Result]
+    no: Callable[[], Result]
+
+
+class Command(Record):
+    run: Callable[[Namespace, Context], Result]
+    summary: str
+    example: str
+    add_arguments: Callable[[ArgumentParser], None]
+
+
+class Finding(Record):
+    """One line of `doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+
+
+class Objection(Record):
+    """Why some changes must not be made, and what to do about it."""
+
+    what: str
+    fix: str
+
+
+def add_json_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="one JSON object")
+
+
+def add_yes_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--yes", action="store_true", help="do not ask")
+
+
+# ## 5. Store ##########################################################################################################
+
+# == The store's settings ==============================================================================================
+
+SETTINGS.update(
+    {
+        "record.mode": Setting("on", ("on", "off"), user_only=True),
+        "record.secrets": Setting([], "globs"),
+        "record.not_secrets": Setting([], "globs", user_only=True),
+        "record.keep_days": Setting(2, "count", user_only=True),
+        "record.max_megabytes": Setting(1024, "count", user_only=True),
+    }
+)
 
 # == Secrets ===========================================================================================================
 
@@ -1693,78 +3212,1888 @@ def label_for_secret_writer(command: str) -> str:
     return label_for(first_word(command).partition("=")[0]) + " " + REDACTED
 
 
-# == Tool calls ========================================================================================================
+# == Snapshot store ====================================================================================================
 
-FILE_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
-STRAIGHT_QUOTES = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}
+MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in for a copy.
+# The launcher's two entries in the cache; no session can be so named.
+BYTECODE = ".bytecode"
+INTERPRETER = ".python"
+
+
+def shielded(content: Content, settings: Settings, path: str) -> Content:
+    """Withhold the text of a secret file. Everything that is stored passes through here."""
+    if content != ABSENT and is_secret(path, content.data, settings):
+        return Content("secret", b"", content.mode)
+    return content
+
+
+def snapshot_path(cache: str, session: str, call: str) -> str:
+    return os.path.join(cache, safe_name(session), safe_name(call))
+
+
+def save_snapshot(path: str, content: Content) -> Content:
+    """Store one side of a change, and return what was in fact stored."""
+    if content.kind == "file":
+        if attempt(write_private, path, content.data):
+            return content
+        content = UNREADABLE
+    if content == ABSENT or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
+        attempt(write_private, f"{path}.{content.kind}", b"")
+    return content
+
+
+def load_snapshot(path: str) -> Content | None:
+    """Return what was stored, or None if that was nothing or it has been pruned."""
+    content = read_file(path)
+    if content.kind == "file":
+        return Content("file", content.data)
+    return next((Content(kind) for kind in MARKERS if os.path.exists(f"{path}.{kind}")), None)
+
+
+def drop_snapshot(path: str) -> None:
+    for suffix in ("", *("." + kind for kind in MARKERS)):
+        attempt(os.unlink, path + suffix)
+
+
+# == Spool: writing ====================================================================================================
+
+# Format 1 is diffier's: a record has the fields of a Claude Code payload, whichever host the event came from.
+MAX_SPOOL_BYTES = 50 * MB
+MAX_RECORD_BYTES = 128 * 1024
+MAX_FIELD_CHARS = 4096
+FILE_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")  # The tools whose PostToolUse record is a change.
+# A wrong type in one of these makes diffier skip the whole line.
+TEXT_FIELDS = "hook_event_name session_id cwd tool_name tool_use_id agent_id agent_type prompt_id source"
+BULKY_FIELDS = "content structuredPatch original_file updated_file oldString newString old_source new_source gitDiff"
+
+
+class Origin(State):
+    """The fields of a record that say whose it is."""
+
+    hook_event_name: str
+    cwd: str
+    session_id: str
+    tool_name: str
+    tool_use_id: str
+    agent_id: str
+    agent_type: str
+
+    @classmethod
+    def of(cls, cwd: str, session: str, tool: str, call: str, agent_id: str = "", agent_type: str = "") -> Origin:
+        """Return the origin of a change."""
+        names = ("cwd", "session_id", "tool_name", "tool_use_id", "agent_id", "agent_type")
+        given = zip(names, (cwd, session, tool, call, agent_id, agent_type))
+        return cls({"hook_event_name": "FileChange", **{name: value for name, value in given if value}})
+
+    @property
+    def session(self) -> str:
+        return self.session_id
+
+    @property
+    def call(self) -> str:
+        return self.tool_use_id
+
+    def for_call(self, call: str) -> Origin:
+        return Origin({**self.data, "tool_use_id": call})
+
+    def for_event(self, name: str, **fields: str) -> Origin:
+        return Origin({**self.data, "hook_event_name": name, **fields})
+
+    def for_start(self, source: str) -> Origin:
+        return self.for_event("SessionStart", source=source)
 
 
 def named_file(arguments: Json) -> str:
     return field(arguments, "file_path", "") or field(arguments, "notebook_path", "")
 
 
-def replacements(arguments: Json) -> list[tuple[str, str, bool]]:
-    """Return an Edit's or MultiEdit's old strings, new strings and `replace_all` flags."""
+def replacements(arguments: Json) -> list[Replacement]:
+    """Return the strings in an Edit's or a MultiEdit's arguments."""
     return [
-        (edit["old_string"], edit["new_string"], edit.get("replace_all") is True)
+        Replacement(edit["old_string"], edit["new_string"], edit.get("replace_all") is True)
         for edit in objects_at(arguments, "edits") or [arguments]
         if isinstance(edit.get("old_string"), str) and isinstance(edit.get("new_string"), str)
     ]
 
 
-def proposed(tool: str, arguments: Json, current: bytes) -> bytes | None:
-    """Return what a file tool would leave in a file that holds `current`, or None if there is no telling."""
-    if tool == "Write":
-        return encode(arguments["content"]) if isinstance(arguments.get("content"), str) else None
-    if tool == "NotebookEdit":
-        return edited_notebook(arguments, current)
-    text, edits = decode(current), replacements(arguments)
-    for old, new, everywhere in edits:
-        if "\r\n" in text and "\r" not in old + new and (old not in text or "\n" not in old):
-            old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
-        if old not in text:  # The client takes straight quotes for curly ones.
-            at = text.translate(STRAIGHT_QUOTES).find(old.translate(STRAIGHT_QUOTES))
-            if at < 0:
-                return None
-            old = text[at : at + len(old)]
-        if old and not new and not old.endswith("\n"):  # Deleting a line's text takes its ending too.
-            old += next((ending for ending in ("\n", "\r\n") if old + ending in text), "")
-        text = text.replace(old, new, -1 if everywhere and old else 1)
-    return encode(text) if edits else None
+def slimmed(payload: Json, bulky: Sequence[str]) -> Json:
+    """Return a payload without its text fields, and without the bulky ones of the tool's input and response."""
+    parts = ("tool_input", "tool_response")
+    texts = TEXT_FIELDS.split()
+    form = {key: value for key, value in payload.items() if key not in texts and key not in parts}
+    for name in parts:
+        if part := object_at(payload, name):
+            form[name] = {key: value for key, value in part.items() if key not in bulky}
+    return form
 
 
-def edited_notebook(arguments: Json, current: bytes) -> bytes | None:
-    """Make a NotebookEdit as the client would, near enough to count its lines."""
-    notebook = parse_object(current) or {}
-    cells, wanted = objects_at(notebook, "cells"), field(arguments, "cell_id", "")
-    mode, source = field(arguments, "edit_mode", "replace"), field(arguments, "new_source", "")
-    at = next((i for i, cell in enumerate(cells) if wanted in (cell.get("id"), f"cell-{i}")), -1)
-    blank: Json = {"execution_count": None, "outputs": []}
-    if mode == "insert":
-        kind = field(arguments, "cell_type", "code")
-        cell = {"cell_type": kind, "id": "00000000", "source": source, "metadata": {}}
-        cells.insert(at + 1, {**cell, **blank} if kind == "code" else cell)
-    elif at < 0:
+def record_line(origin: Origin, detail: Detail, keep_text: bool = True) -> bytes:
+    """Return the fullest form of a record that is valid JSON and within the limit."""
+    payload = origin.data
+    head = {key: payload[key][:MAX_FIELD_CHARS] for key in TEXT_FIELDS.split() if isinstance(payload.get(key), str)}
+    stamp = {"ts": int(time.time() * 1000), "agentdoc": {"format": FORMAT, **detail.data}}
+    arguments = object_at(payload, "tool_input")
+    names = {key: field(arguments, key, "")[:MAX_FIELD_CHARS] for key in ("file_path", "notebook_path")}
+    names = {key: name for key, name in names.items() if name}
+    forms: list[Json] = []
+    if keep_text and FileDetail(detail.data).before != "file":  # A snapshot makes `originalFile` redundant.
+        forms.append(slimmed(payload, BULKY_FIELDS.split()))
+    if keep_text:
+        forms.append(slimmed(payload, [*BULKY_FIELDS.split(), "originalFile"]))
+    forms.append({"tool_input": names} if names else {})
+    for form in forms:
+        try:
+            line = json.dumps({**head, **form, **stamp}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        except (ValueError, RecursionError):
+            continue
+        data = line.encode("utf-8", "replace") + b"\n"
+        if len(data) <= MAX_RECORD_BYTES and not holds_private_key(data):
+            break
+    return data
+
+
+def append_records(context: Context, lines: Sequence[bytes]) -> None:
+    if lines:
+        path = context.state_path("events.jsonl")
+        append_line(path, b"".join(lines), MAX_SPOOL_BYTES, context.state_path("spool.lock"))
+
+
+def packed_path(path: str) -> Json:
+    """Spell a path for a record, which may hold only valid UTF-8."""
+    return {"path": path} if as_text(encode(path)) is not None else {"path_hex": encode(path).hex()}
+
+
+def unpacked_path(detail: Detail) -> str:
+    spelled = detail.path_hex
+    return decode(bytes.fromhex(spelled)) if spelled and re.fullmatch("(?:[0-9a-f]{2})+", spelled) else detail.path
+
+
+# == Spool: reading ====================================================================================================
+
+BLOCK_BYTES = MB  # The spool is read in pieces, so its size costs no memory.
+MAX_LINE_BYTES = 64 * MB  # diffier's records have no cap; a longer line than this is skipped.
+RECORDS_WITHOUT_BOUNDARY = 200
+
+
+def blocks_backward(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
+    """Yield runs of whole lines with their offsets, last run first. An unterminated last line is held back."""
+    size = 64 * 1024
+    while end > 0:
+        start = max(end - size, 0)
+        file.seek(start)
+        block = file.read(end - start)
+        first, last = (block.find(b"\n") + 1 if start else 0), block.rfind(b"\n") + 1
+        if first < last:
+            yield start + first, block[first:last]
+        if first < last or not start or size > MAX_LINE_BYTES:
+            end, size = start + first - (first == len(block)), min(size * 4, BLOCK_BYTES)
+        else:
+            size *= 4
+
+
+def feed_of(context: Context, folder: str) -> str:
+    """Name the feed that a folder belongs to, which a repository's work trees and subfolders all share."""
+    real = resolve(folder)
+    repo = find_repo(context, real)
+    return repo.common if repo else real
+
+
+def is_boundary(record: Json) -> bool:
+    """Say whether a record starts a session, as a resume does and a compaction does not."""
+    return record.get("hook_event_name") == "SessionStart" and record.get("source") != "compact"
+
+
+class Spool:
+    """The records of some feeds. A file is open only while it is being read, and a rotation loses nothing."""
+
+    def __init__(self, context: Context, path: str, feeds: set[str]) -> None:
+        self.context = context
+        self.path = path
+        self.feeds = feeds
+        self.folders: dict[str, tuple[str, str]] = {}
+        self.ends: dict[int, int] = {}  # How far each file has been taken in, by inode.
+        for inode, file in self.generations():
+            offset, block = next(blocks_backward(file, os.fstat(file.fileno()).st_size), (0, b""))
+            self.ends[inode] = offset + len(block)
+
+    def generations(self, oldest_first: bool = False) -> Iterator[tuple[int, BinaryIO]]:
+        """Yield the spool's open files with their inodes. Both are opened first, in case they are rotated meanwhile."""
+        files: dict[int, BinaryIO] = {}
+        try:
+            for path in (self.path, self.path + ".1"):
+                try:
+                    file = open_regular(path)
+                except OSError:
+                    continue
+                if files.setdefault(os.fstat(file.fileno()).st_ino, file) is not file:
+                    file.close()
+            yield from reversed(files.items()) if oldest_first else files.items()
+        finally:
+            for file in files.values():
+                file.close()
+
+    def locate(self, cwd: str) -> tuple[str, str]:
+        """Return the feed and the work tree of a record's folder."""
+        if cwd not in self.folders:
+            real = resolve(cwd)
+            repo = find_repo(self.context, real)
+            self.folders[cwd] = (repo.common, repo.root) if repo else (real, real)
+        return self.folders[cwd]
+
+    def belongs(self, record: Json) -> bool:
+        feeds = object_at(record, "agentdoc").get("feeds")
+        if isinstance(feeds, list) and any(feed in feeds for feed in self.feeds):
+            return True
+        cwd = field(record, "cwd", "")
+        return os.path.isabs(cwd) and self.locate(cwd)[0] in self.feeds
+
+    def backward(self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False) -> Iterator[tuple[Json, Place]]:
+        """Yield this feed's records, newest first, with their places. Only lines that hold a needle are parsed.
+
+        The caller may change `needles` as it goes.
+        """
+        foreign: set[bytes] = set()  # How the lines of other feeds begin, which spares parsing the rest of them.
+        origin_of = re.compile(rb'"session_id":.{0,500}?"cwd": ?"[^"\\]*"').search
+        for inode, file in self.generations():
+            for offset, block in blocks_backward(file, self.ends.get(inode, 0)):
+                if not any(needle in block for needle in needles):
+                    continue
+                offset += len(block)
+                for line in reversed(block[:-1].split(b"\n")):
+                    offset -= len(line) + 1
+                    origin = origin_of(line, 0, 1000)
+                    if (origin and origin[0] in foreign) or not any(needle in line for needle in needles):
+                        continue
+                    record = parse_object(line)
+                    if record and (anywhere or self.belongs(record)):
+                        yield record, Place(inode, offset)
+                    elif record and origin and field(record, "cwd", ""):
+                        foreign.add(origin[0])
+
+    def current(self) -> Iterator[tuple[Json, Place]]:
+        """Like `backward`, but only the session that started last and those active since, each from its own start."""
+        from itertools import islice
+
+        if not any(is_boundary(record) for record, _ in self.backward([b'"SessionStart"'])):
+            yield from islice(self.backward(), RECORDS_WITHOUT_BOUNDARY)
+            return
+        needles = [b"{"]
+        sessions = set()
+        past_boundary = False
+        for record, place in self.backward(needles):
+            session = field(record, "session_id", "")
+            if not past_boundary:
+                sessions.add(session)
+            if session in sessions and is_boundary(record):
+                sessions.remove(session)
+                needles[:] = [name.encode() if name == safe_name(name) else b"{" for name in sessions]
+                past_boundary = True
+                if not sessions:
+                    return
+            elif session in sessions:
+                yield record, place
+
+    def news(self) -> Iterator[tuple[Json, Place]]:
+        """Yield the records written since the last look, oldest first."""
+        ends = {}
+        for inode, file in self.generations(oldest_first=True):
+            offset = self.ends.get(inode, 0)
+            if offset > file.seek(0, os.SEEK_END):  # It has been emptied.
+                offset = 0
+            file.seek(offset)
+            while (line := file.readline()).endswith(b"\n"):
+                record = parse_object(line)
+                if record and self.belongs(record):
+                    yield record, Place(inode, offset)
+                offset += len(line)
+            ends[inode] = offset
+        self.ends = ends  # A file that is gone is forgotten, because a new one may get its inode.
+
+    def record_at(self, place: Place) -> Json:
+        for inode, file in self.generations():
+            if inode == place.inode:
+                file.seek(place.offset)
+                return parse_object(file.readline()) or {}
+        return {}
+
+    def path_at_start(self, call: str, place: Place) -> str:
+        """Look a short way back for the file that a call's PreToolUse named."""
+        for inode, file in self.generations():
+            if call and inode == place.inode:
+                _, block = next(blocks_backward(file, place.offset), (0, b""))
+                for line in block.split(b"\n"):
+                    record = parse_object(line) if encode(call) in line else None
+                    if record and record.get("tool_use_id") == call:
+                        return named_file(object_at(record, "tool_input"))
+        return ""
+
+
+# == History ===========================================================================================================
+
+CHANGE_RECORDS = (b'"PostToolUse"', b'"FileChange"')
+
+
+class History:
+    """The recorded changes as seen from one folder: the spool's records, joined with their snapshots."""
+
+    def __init__(self, context: Context, folder: str, spool: str = "", snapshots: str = "") -> None:
+        self.context = context
+        self.settings = settings_for(context, folder)
+        self.snapshots = snapshots or context.cache_path()
+        feeds = {feed_of(context, folder), feed_of(context, self.settings.project)}
+        self.spool = Spool(context, spool or context.state_path("events.jsonl"), feeds)
+        self.root = self.spool.locate(folder)[1]
+        self.announced: set[str] = set()  # What `news` has yielded.
+
+    def entries(self, everything: bool = False) -> Iterator[Entry]:
+        """Yield the changes of the current sessions, or of all, newest first."""
+        return self.listed(self.spool.backward(CHANGE_RECORDS) if everything else self.spool.current(), set())
+
+    def news(self) -> Iterator[Entry]:
+        """Yield the changes recorded since the last look, oldest first."""
+        return self.listed(self.spool.news(), self.announced)
+
+    def listed(self, records: Iterable[tuple[Json, Place]], seen: set[str]) -> Iterator[Entry]:
+        """Yield the changes among some records. One that was recorded twice is listed once."""
+        for record, place in records:
+            event = record.get("hook_event_name")
+            if event == "FileChange" or (event == "PostToolUse" and record.get("tool_name") in FILE_TOOLS):
+                session = field(record, "session_id", "")
+                call = field(record, "tool_use_id", "")
+                identity = digest(f"{session} {call}" if call else f"{place.offset} {record.get('ts')!r}")
+                if identity not in seen:
+                    seen.add(identity)
+                    yield self.entry(identity[:8], record, place)
+
+    def entry(self, identity: str, record: Json, place: Place) -> Entry:
+        detail = Detail.read(object_at(record, "agentdoc"))
+        cwd = field(record, "cwd", "")
+        call = field(record, "tool_use_id", "")
+        agent_id = field(record, "agent_id", "")
+        ts = record.get("ts")
+        path = (
+            unpacked_path(detail)
+            or named_file(object_at(record, "tool_input"))
+            or self.spool.path_at_start(call, place)
+            or field(object_at(record, "tool_response"), "filePath", "")
+        )
+        return Entry(
+            id=identity,
+            session=field(record, "session_id", ""),
+            call=call,
+            ts=int(ts) if isinstance(ts, (int, float)) and 0 < ts < 1e14 else 0,
+            tool=field(record, "tool_name", ""),
+            agent=field(record, "agent_type", "") or ("subagent" if agent_id else ""),
+            agent_id=agent_id,
+            path=os.path.normpath(os.path.join(cwd, path)),
+            root=detail.root or self.spool.locate(cwd)[1],
+            detail=detail,
+            place=place,
+        )
+
+    def stored(self, entry: Entry, side: str) -> Content | None:
+        """Return the "before" or "after" of a change exactly as it was recorded, or None if it is not kept."""
+        detail = FileDetail(entry.detail.data)
+        kind, mode = (detail.after, detail.after_mode) if side == "after" else (detail.before, detail.before_mode)
+        if kind in MARKERS:
+            return Content(kind)
+        path = snapshot_path(self.snapshots, entry.session, entry.call) + (".after" if side == "after" else "")
+        content = load_snapshot(path) if entry.session and entry.call else None
+        return content._replace(mode=mode) if content and content.kind == "file" else content
+
+    def net(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Of changes given oldest first, make one for each file, from its first "before" to its last "after"."""
+        by_path: dict[str, list[Entry]] = {}
+        for entry in entries:
+            if not entry.summary:
+                by_path.setdefault(entry.path, []).append(entry)
+        return [joined(group) for group in by_path.values() if not self.comes_to_nothing(group[0], group[-1])]
+
+    def comes_to_nothing(self, first: Entry, last: Entry) -> bool:
+        """Say whether a file is known to be the same after one change as it was before another."""
+        before = self.stored(first, "before")
+        return bool(before and before.exact and before == self.stored(last, "after"))
+
+    def card(self, entry: Entry) -> Card:
+        """Build a change's card from the best that is left of each side, and say where that is not a snapshot."""
+        notes = list(entry.detail.notes)
+        if entry.doubt:
+            notes.append(f"uncertain: {entry.doubt}")
+        if entry.summary:
+            return Card(entry, entry.summary.kind or "modified", (), [entry.summary.summary, *notes])
+        record = self.spool.record_at(entry.place) if entry.place else {}
+        response = object_at(record, "tool_response")
+        if response.get("userModified") is True:
+            notes.append("you changed this edit before accepting it")
+        before = self.stored(entry.since or entry, "before") or UNREADABLE
+        if before.kind in ("error", "toolarge") and isinstance(response.get("originalFile"), str):
+            before = Content("file", encode(response["originalFile"]))
+        after = self.stored(entry, "after")
+        if not after:
+            after = read_file(entry.path)._replace(mode=0)
+            if before.exact:
+                notes.append("no snapshot after the change: compared with the file as it is now")
+        before = shielded(before, self.settings, entry.path)
+        after = shielded(after, self.settings, entry.path)
+        card = make_card(entry, before, after, notes)
+        edits = replacements(object_at(record, "tool_input"))
+        if edits and (card.kind in ("error", "too-large") or (card.kind == "missing" and before != ABSENT)):
+            return card_from_edits(entry, edits, notes, too_large=card.kind == "too-large")
+        return card
+
+    def totals(self) -> dict[str, int]:
+        """Count what the spool holds, for every project."""
+        changes = [
+            entry.tool for entry in self.listed(self.spool.backward(CHANGE_RECORDS, True), set()) if not entry.summary
+        ]
+        others = [record for record, _ in self.spool.backward((b'"EditRepaired"', b'"NoticeShortened"'), True)]
+        names = [record.get("hook_event_name") for record in others]
+        return {
+            "changes": len(changes) - changes.count("undo"),
+            "bash_changes": changes.count("Bash"),
+            "undone": changes.count("undo"),
+            "edits_repaired": names.count("EditRepaired"),
+            "notices_shortened": names.count("NoticeShortened"),
+            "characters_saved": sum(field(object_at(record, "agentdoc"), "saved", 0) for record in others),
+        }
+
+
+# == State files =======================================================================================================
+
+MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
+STATE_LOCK_SECONDS = 2.0
+
+
+class StateFile:
+    """A JSON file of ours, locked while the block runs and saved at its end if it changed."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.lock = Lock(path + ".lock", STATE_LOCK_SECONDS)
+
+    def __enter__(self) -> Json:
+        self.lock.__enter__()  # Out of patience, go on regardless: a lost update beats a held-up tool call.
+        self.saved = read_file(self.path, MAX_PAYLOAD_BYTES).data
+        self.data = parse_object(self.saved) or {"format": FORMAT}
+        return self.data
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if (data := to_json(self.data)) != self.saved:
+                write_private(self.path, data)
+        finally:
+            self.lock.__exit__()
+
+
+# == Sessions ==========================================================================================================
+
+MAX_AGENTS = 16  # How many of a session's agents have state of their own.
+MAX_ENDED_CALLS = 50
+
+
+class OpenCall(State):
+    """A tool call that has begun and not been seen to end, with all that it takes to record its changes later."""
+
+    origin: Origin
+    detail: Detail
+    began: float
+    task: str | None  # Once it goes on in the background: the host's id for it, or "" if it detached itself.
+
+    @classmethod
+    def read(cls, data: Json) -> OpenCall | None:
+        """Format 1 has no field for a call's kind: an edit is the one with a path, and a command has roots."""
+        kind = OpenEdit if "path" in data else OpenCommand if "roots" in data else OpenCall
+        call = kind(data)
+        return call if call.origin.call and os.path.isabs(call.origin.cwd) else None
+
+
+class OpenEdit(OpenCall):
+    """One file of an edit."""
+
+    path: str
+    mode: int
+    signature: str
+
+
+class OpenCommand(OpenCall):
+    """A command that may write."""
+
+    roots: list[str]  # The work trees to scan.
+    folders: list[str]  # What it names that was a folder already.
+    notes: list[str]  # What could not be seen before it ran.
+    doubt: str
+    moves_unseen: bool
+    keeps_times: bool  # It runs a program that may give a new file an old time.
+    count: int  # How many records it has had.
+
+
+class FirstChange(State):
+    """A file's first change in a session outside git. Its snapshot stands in for git's base."""
+
+    call: str
+    came: str  # The fingerprint of a created file.
+    renamed: bool
+    signature: str  # The file as it was when `lines` was counted.
+    lines: int | None
+
+
+class Session(State):
+    """What is known about one conversation. Each feature adds a view of its own, of this or of an agent's state."""
+
+    project: str
+    turn: str
+    prompt: str  # The label of the prompt that the agent is working on.
+    last: str  # The name of the latest event.
+    calls: dict[str, OpenCall]  # By id, oldest first.
+    ended: dict[str, int]  # The latest finished calls, so that an event which is delivered again does nothing.
+    files: dict[str, str]  # The fingerprint of what the session's last change left in each file.
+    firsts: dict[str, FirstChange]
+    aliases: dict[str, int]  # Paths that are other names for a secret file.
+    agents: dict[str, Json]
+    once: dict[str, int]  # What the person has been told.
+    stored: int  # Bytes copied since the store was last pruned.
+
+    def agent(self, agent_id: str) -> Json:
+        """Return one agent's own state. The main agent's id is "", and its state is never dropped."""
+        main = self.agents.get("", {})
+        remember(self.agents, agent_id, self.agents.get(agent_id, {}), MAX_AGENTS)
+        self.agents.setdefault("", main)
+        return self.agents[agent_id]
+
+    def commands(self) -> list[OpenCommand]:
+        return [call for call in self.calls.values() if isinstance(call, OpenCommand)]
+
+    def being_edited(self) -> set[str]:
+        """Return the files of the open edits. Those calls will report what happens to them."""
+        return {call.path for call in self.calls.values() if isinstance(call, OpenEdit)}
+
+    def has_begun(self, call_id: str) -> bool:
+        return call_id in self.calls or call_id in self.ended
+
+    def mark_ended(self, call_id: str) -> None:
+        remember(self.ended, call_id, 1, MAX_ENDED_CALLS)
+
+    def store(self, path: str, content: Content) -> Content:
+        """Save a snapshot, and count it towards the next pruning."""
+        self.stored += len(content.data)
+        return save_snapshot(path, content)
+
+    def prepare(
+        self, cache: str, origin: Origin, detail: Detail, change: Change, before_is_stored: bool = False
+    ) -> bytes:
+        """Store both sides of a change and return its record, so that no reader finds the record without them."""
+        path, before, after, doubt = change
+        notes = list(detail.notes)
+        if before.exact and self.files.get(path, "") not in ("", fingerprint(before)):
+            notes.append(OUTSIDE_CHANGE)
+        remember(self.files, path, fingerprint(after), MAX_REMEMBERED)
+        if detail.root in detail.feeds:  # Outside git: a repository's feed is its git folder.
+            self.note_first_change(change, origin.call)
+        if origin.session and origin.call:
+            snapshot = snapshot_path(cache, origin.session, origin.call)
+            before = before if before_is_stored else self.store(snapshot, before)
+            after = self.store(snapshot + ".after", after)
+        facts = {"before": before.kind, "after": after.kind, "before_mode": before.mode, "after_mode": after.mode}
+        facts.update(notes=notes, uncertain=doubt, **packed_path(path))
+        whole = FileDetail({key: value for key, value in {**detail.data, **facts}.items() if value})
+        return record_line(origin, whole, keep_text="secret" not in (before.kind, after.kind))
+
+    def note_first_change(self, change: Change, call: str) -> None:
+        """Keep each file's first snapshot. A renamed file keeps the one of its old name."""
+        path, before, after, _ = change
+        if path not in self.firsts:
+            came = fingerprint(after) if before == ABSENT else ""
+            remember(self.firsts, path, FirstChange(call=call, came=came), MAX_REMEMBERED)
+        if after == ABSENT and before.data:
+            left = fingerprint(before)
+            new_names = [other for other, first in self.firsts.items() if first.came == left and other != path]
+            if new_names:
+                self.firsts[new_names[0]] = FirstChange(call=self.firsts.pop(path).call, renamed=True)
+
+
+def session_path(context: Context, session: str) -> str:
+    return context.state_path("sessions", safe_name(session) + ".json")
+
+
+# == Handling an event =================================================================================================
+
+
+class Hook:
+    """One event as the handlers see it: with its session, its settings, and what they find out for each other."""
+
+    def __init__(self, event: Event, context: Context, session: Session) -> None:
+        self.event = event
+        self.call = event.call
+        self.context = context
+        self.session = session
+        if event.project:  # Not every event says, so the session keeps it.
+            session.project = event.project
+        project = resolve(session.project)
+        self.cwd = event.cwd or project or context.start
+        self.repo = find_repo(context, self.cwd)
+        self.settings = settings_for(context, project or self.cwd)
+        self.settings.aliases = session.aliases
+        self.project = self.settings.project
+        # What recording learned of this agent's call, for the handlers that run after it.
+        self.changes: list[Change] = []
+        self.changed_any = False  # True also for changes too many to list.
+        self.shell: Shell | None = None
+
+    def agent_state(self, view: type[StateType]) -> StateType:
+        return view(self.session.agent(self.event.agent_id))
+
+    def shown(self, path: str) -> str:
+        """Return a path as it goes in a message."""
+        return visible(relative(path, self.project))
+
+    def read_command(self, cwd: str = "") -> Shell:
+        """Return what this call's command may do. It is read once, from the folder that the first caller gives."""
+        self.shell = self.shell or Shell(self.call.command, cwd or self.cwd, self.context.home)
+        return self.shell
+
+    def names(self, path: str) -> bool:
+        """Say whether this call's command names a file as one that it writes, under any of its names."""
+        shell = self.read_command()
+        return shell.writes(path) or path in map(resolve, list(shell.targets)[:MAX_NAMED_FILES])
+
+    def predicted(self, path: str, before: Content) -> bytes | None:
+        """Return what this edit alone would have left in one of its files, if that can be told."""
+        return next((file.predict(before.data) for file in self.call.edited if file.path == path), None)
+
+    def capture(self, path: str) -> Content:
+        """Read a file to store it."""
+        return shielded(read_file(path), self.settings, path)
+
+    def snapshot(self, call: str) -> str:
+        return snapshot_path(self.context.cache_path(), self.event.session, call)
+
+    def note_alias(self, known: str, others: Iterable[str]) -> None:
+        """If `known` is a secret file, treat its other names as secret too, for the rest of the session."""
+        if is_secret_path(known, self.settings):
+            for path in others:
+                remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
+
+    def label(self, limit: int = 120) -> str:
+        """Return the start of this call's command, fit to be stored."""
+        if any(is_secret_path(path, self.settings) for path in list(self.read_command().targets)[:50]):
+            return label_for_secret_writer(self.call.command)
+        return label_for(self.call.command, limit)
+
+    def origin(self) -> Origin:
+        event = self.event
+        return Origin.of(self.cwd, event.session, self.call.tool, self.call.id, event.agent_id, event.agent_type)
+
+    def detail(self) -> Detail:
+        """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
+        return Detail(
+            root=self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd,
+            feeds=sorted({self.repo.common if self.repo else self.cwd, self.project_feed}),
+            turn=self.event.turn or self.session.turn,
+            prompt=self.session.prompt,
+        )
+
+    @cached_property
+    def project_feed(self) -> str:
+        return self.repo.common if self.repo and self.repo.root == self.project else feed_of(self.context, self.project)
+
+    def as_call(self) -> Json:
+        """Return the fields of an `OpenCall`, which a later event needs in order to record a change for this call."""
+        return {"origin": self.origin(), "detail": self.detail(), "began": time.time()}
+
+    def record(self, origin: Origin, detail: Detail, keep_text: bool = True) -> None:
+        append_records(self.context, [record_line(origin, detail, keep_text)])
+
+
+# == Asking git ========================================================================================================
+
+
+class Status(Record):
+    """What git says of a work tree."""
+
+    head: str
+    branch: str
+    ignored: list[str]  # Paths, and folders with their slash.
+    dirty: dict[str, tuple[int, str]]  # For each path, its mode and blob in HEAD; the mode is 0 if it has none.
+
+
+def is_flooded(repo: Repo, ignored: Sequence[str]) -> bool:
+    """Say whether a work tree has too many untracked files to look at. All of it then counts as ignored."""
+    return os.path.join(repo.root, "") in ignored
+
+
+def git_status(repo: Repo) -> Status:
+    """Ask git what is changed, untracked and ignored, in one call."""
+    flags = "-z --porcelain=v2 --branch --no-ahead-behind --no-renames --untracked-files=all --ignored=matching"
+    output = repo.git("status", *flags.split(), "--ignore-submodules=all").output()
+    listed: dict[str, list[str]] = {"?": [], "!": []}
+    headers, dirty = {}, {}
+    for line in nul_separated(output):
+        if line[0] == "#":
+            headers[line.split()[1]] = line.split()[2]
+        elif line[0] in listed:
+            listed[line[0]].append(os.path.join(repo.root, line[2:]))
+        else:
+            words = line.split(" ", 8 if line[0] == "1" else 10)
+            mode, blob = (words[3], words[6]) if line[0] == "1" else (words[4], words[8])
+            dirty[os.path.join(repo.root, words[-1])] = int(mode, 8), blob
+    listed["!"] += [path for path in listed["?"] if path.endswith("/")]  # Another repository: git does not look inside.
+    if len(listed["?"]) > MAX_UNTRACKED_FILES:
+        listed = {"?": [], "!": [os.path.join(repo.root, "")]}
+    dirty = {**{path: (0, "") for path in listed["?"] if not path.endswith("/")}, **dirty}
+    return Status(headers["branch.oid"], headers["branch.head"], listed["!"], dirty)
+
+
+def moved_by_head(repo: Repo, old: str, new: str) -> dict[str, tuple[int, str]]:
+    """Return each path that differs between two commits, with its mode and blob in the older."""
+    trees = [empty_tree(repo) if head == "(initial)" else head for head in (old, new)]
+    words = nul_separated(repo.git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules", *trees).output())
+    rows = [(facts.split(), name) for facts, name in zip(words[::2], words[1::2])]
+    return {os.path.join(repo.root, name): (int(facts[0][1:], 8), facts[2]) for facts, name in rows}
+
+
+def has_just_committed(repo: Repo) -> bool:
+    """Say whether HEAD last moved by a commit, as in `git checkout -b x && ... && git commit`, which is no switch."""
+    return repo.git("reflog", "-1", "--format=%gs").answer().startswith("commit")
+
+
+def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Content]:
+    """Return what files held while they were clean. That is git's copy, unless git converts them on checkout."""
+    names = [relative(path, repo.root) for path in blobs]
+    index = repo.git("ls-files", "-z", "--stage", "--eol", "--debug", "--", *names)
+    texts = read_blobs(repo, [blob for _, blob in blobs.values()])
+    # The index remembers how large each file was in the work tree, which shows whether it was converted.
+    pattern = r"(?s)\d+ (\w+) \d\ti/(\S*) +w/(\S*) [^\t]*\t([^\0]*)\0.*?size: (\d+)"
+    entries = {row[3]: (*row[:3], int(row[4])) for row in re.findall(pattern, index.answer())}
+    restaged = [name for name, (_, blob) in zip(names, blobs.values()) if entries.get(name, ("",))[0] != blob]
+    endings = attribute(repo.git, "eol", restaged) if restaged else {}  # For those, it has forgotten.
+    contents = {}
+    for name, (path, (mode, blob)) in zip(names, blobs.items()):
+        data = texts.get(blob)
+        if data is None:
+            contents[path] = Content("toolarge")
+            continue
+        indexed, index_ending, tree_ending, size = entries.get(name, ("", "", "", 0))
+        with_crlf = data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
+        if indexed == blob and size:
+            data = next((text for text in (data, with_crlf) if len(text) == size), None)
+        elif (index_ending, tree_ending) == ("lf", "crlf") or (endings.get(name) == "crlf" and b"\0" not in data):
+            data = with_crlf
+        is_pointer = data and data.startswith(b"version https://git-lfs") and not size
+        contents[path] = UNREADABLE if data is None or is_pointer else Content("file", data, mode)
+    return contents
+
+
+def read_blobs(repo: Repo, blobs: Sequence[str]) -> dict[str, bytes]:
+    """Return the blobs that are small enough to store."""
+    asked = [f"{blob}\n".encode() for blob in blobs]
+    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=b"".join(asked)).output().split()
+    small = b"".join(line for line, size in zip(asked, sizes) if int(size) <= MAX_SNAPSHOT_BYTES)
+    output, at, texts = repo.git("cat-file", "--batch", stdin=small).output(), 0, {}
+    while at < len(output):
+        start = output.index(b"\n", at) + 1
+        blob, _, length = output[at:start].decode().split()
+        texts[blob], at = output[start : start + int(length)], start + int(length) + 1
+    return texts
+
+
+# == Work-tree scans ===================================================================================================
+
+SCAN_SECONDS = 1.5  # For git to say what is changed,
+COPY_SECONDS = 0.25  # and for copying files that no earlier scan has copied.
+MAX_STORED_CHANGES = 1000  # The text of a command that changes more files than this is not kept.
+
+
+class Look(Record):
+    """What a scan saw at one path."""
+
+    signature: str
+    kind: str
+    digest: str = ""  # The name of the copy that is held.
+    mode: int = 0
+    settled: bool = True  # False if it was written so lately that another write might leave the same signature.
+
+    def same_as(self, other: Look) -> bool:
+        if self.kind == other.kind == "file":
+            return (self.digest, self.mode) == (other.digest, other.mode)
+        return self.signature == other.signature
+
+
+NO_FILE = Look("absent", "absent")
+
+
+class Scanner:
+    """A session's view of the files that its commands may change, with a copy of each that git has not got.
+
+    One view serves all of a session's commands and is brought up to date by each scan, so that where commands
+    overlap every change is still found exactly once.
+    """
+
+    def __init__(self, session_id: str, session: Session, settings: Settings) -> None:
+        self.session = session
+        self.settings = settings
+        self.folder = settings.context.cache_path(safe_name(session_id) + ".scan")
+        self.view = os.path.join(self.folder, "view.json")
+        view = read_state(self.view)
+        try:
+            self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
+        except TypeError:  # It is damaged, which is the same as lost.
+            self.old, view = {}, {}
+        self.old_words = object_at(view, "words")  # Of a command's words that named no file, the digests.
+        self.old_repos, self.old_time = object_at(view, "repos"), field(view, "time", 0.0)
+        self.held = set(list_folder(self.folder))
+        self.new: dict[str, Look] = {}
+        self.words: Json = {}
+        self.diverted: dict[str, bool] = {}
+        self.statuses: dict[Repo, Status] = {}
+        self.notes: list[str] = []  # What this scan could not see.
+        self.summaries: list[str] = []  # What it saw, but does not list file by file.
+        self.time = self.copy_until = time.time()
+
+    def look(self, path: str, must_copy: bool = False) -> Look:
+        """Look at one path, and copy it unless the view's copy is still good or the time for copying is up."""
+        stamp, known = signature(path), self.old.get(path)
+        if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)) or self.is_diverted(path):
+            return NO_FILE
+        if known and known.signature == stamp and known.settled and known.kind != "error":
+            if known.kind != "file" or known.digest in self.held:
+                return known
+        if not must_copy and time.time() > self.copy_until:
+            return Look(stamp, "error")
+        settled = is_before(last_written(path), time.time())
+        content = shielded(read_file(path, follow=False), self.settings, path)
+        name = digest(content.data) if content.kind == "file" else ""
+        if name and name not in self.held:
+            content = self.session.store(os.path.join(self.folder, name), content)
+            self.held.add(name)
+        return Look(stamp, content.kind, name, content.mode, settled)
+
+    def has_seen(self, path: str) -> bool:
+        return path in self.old or digest(path) in self.old_words
+
+    def is_diverted(self, path: str) -> bool:
+        """Say whether a folder above a path has become a symlink, so that what it now names is another file."""
+        folder = os.path.dirname(path)
+        if folder not in self.diverted:
+            self.diverted[folder] = folder != path and (os.path.islink(folder) or self.is_diverted(folder))
+        return self.diverted[folder]
+
+    def look_at(self, paths: Iterable[str], must_copy: bool = False) -> None:
+        self.new.update({path: self.look(path, must_copy) for path in paths if path not in self.new})
+
+    def content(self, look: Look) -> Content:
+        if look.kind != "file":
+            return Content(look.kind)
+        copy = read_file(os.path.join(self.folder, look.digest))
+        return copy._replace(mode=look.mode) if copy.kind == "file" else UNREADABLE
+
+    def followed(self) -> list[str]:
+        """Return the files that the session has changed, and those that git calls changed."""
+        return [*self.session.files, *(path for status in self.statuses.values() for path in status.dirty)]
+
+    def scan(self, roots: Iterable[str], named: Iterable[str]) -> None:
+        """Ask git about some work trees, then look at the named files and the followed ones."""
+        for repo in filter(None, (find_repo(self.settings.context, root) for root in roots)):
+            try:
+                with TimeLimit(SCAN_SECONDS):
+                    self.statuses[repo] = git_status(repo)
+            except (Problem, OutOfTime) as error:
+                self.notes.append(f"only named files were checked, because the scan of {repo.root} failed: {error}")
+        self.copy_until = time.time() + COPY_SECONDS
+        self.look_at(named, must_copy=True)
+        self.look_at(self.followed())
+        if any(is_flooded(repo, status.ignored) for repo, status in self.statuses.items()):
+            self.notes.append(f"untracked files were not checked: there are over {MAX_UNTRACKED_FILES:,}")
+
+    def changes(self, named: Sequence[str], created: Iterable[str]) -> list[Change]:
+        """After `scan`, return what differs from the view. A `created` file was absent, unless the view has it."""
+        if not self.old_time:
+            self.notes.append("its changes could not be captured: the copies from before it ran are gone")
+            return []
+        self.words = dict(self.old_words)
+        self.old = {**{path: NO_FILE for path in named if digest(path) in self.words}, **self.old}
+        self.look_at(self.old)
+        befores = dict.fromkeys(created, NO_FILE)
+        blobs: dict[Repo, dict[str, tuple[int, str]]] = {}
+        for repo, status in self.statuses.items():
+            if repo.root in self.old_repos:
+                self.compare_repo(repo, status, {*named}, befores, blobs.setdefault(repo, {}))
+        befores.update(self.old)
+        being_edited = self.session.being_edited()
+        paths = [p for p, look in befores.items() if p not in being_edited and not look.same_as(self.again(p))]
+        count = len(paths) + sum(map(len, blobs.values()))
+        if count > MAX_STORED_CHANGES:
+            self.summaries.append(f"{counted(count, 'file')} changed: too many to store their text")
+            return []
+        contents = {path: self.content(befores[path]) for path in paths}
+        for repo, clean in blobs.items():
+            if clean:
+                contents.update(checked_out(repo, clean))
+        found = [self.change(p, before, p not in befores) for p, before in contents.items() if p not in being_edited]
+        found = [change for change in found if not change.before.exact or change.before != change.after]
+        # A deletion comes last, so that undoing a rename first brings the old name back.
+        return sorted(found, key=lambda change: (change.after == ABSENT, change.path))
+
+    def again(self, path: str) -> Look:
+        """Return this scan's look at a path, copying it after all if it has changed."""
+        look = self.new.get(path)
+        if not look or (look.kind == "error" and look.signature != self.old.get(path, Look("", "")).signature):
+            look = self.new[path] = self.look(path, must_copy=True)
+        return look
+
+    def compare_repo(
+        self, repo: Repo, status: Status, named: set[str], befores: dict[str, Look], blobs: dict[str, tuple[int, str]]
+    ) -> None:
+        """Find what held the files that were not in the view: nothing, something unseen, or a blob."""
+        head, branch, ignored, was_dirty = self.old_repos[repo.root]
+        moved = moved_by_head(repo, head, status.head) if head != status.head else {}
+        paths = moved.keys() - {*named, *status.dirty, *was_dirty}
+        if paths and branch != status.branch and not has_just_committed(repo):
+            self.summaries.append(f"switched from {branch} to {status.branch}: {counted(len(paths), 'file')} changed")
+            for path in paths:
+                del moved[path]
+                self.old.pop(path, None)
+                self.session.files.pop(path, None)
+        if is_flooded(repo, status.ignored) and not is_flooded(repo, ignored):
+            self.summaries.append(f"over {MAX_UNTRACKED_FILES:,} untracked files appeared")
+        folders, files = tuple(path for path in ignored if path.endswith("/")), set(ignored)
+        for path, (mode, blob) in {**status.dirty, **moved}.items():
+            if path in self.old:
+                continue
+            if mode:
+                blobs[path] = mode, blob
+                befores.pop(path, None)
+            elif not (path in files or path.startswith(folders)):
+                befores[path] = NO_FILE
+            elif last_written(path) > self.old_time:
+                befores.setdefault(path, Look("", "error"))
+
+    def change(self, path: str, before: Content, from_git: bool) -> Change:
+        after = self.content(self.again(path))
+        if from_git and before.mode & FILE_TYPE == REGULAR:  # Git knows only whether a file was executable.
+            alike = after.mode & FILE_TYPE == REGULAR and (after.mode ^ before.mode) & 0o100 == 0
+            before = before._replace(mode=after.mode if alike else before.mode)
+        return Change(path, shielded(before, self.settings, path), after)
+
+    def amend(self, paths: Iterable[str]) -> None:
+        """Bring some paths up to date in the view, and leave the rest of it as it is."""
+        files = {**self.old, **{path: self.look(path, must_copy=True) for path in paths}}
+        self.write_view(files, self.old_words, self.old_repos, self.old_time)
+
+    def write_view(self, files: dict[str, Look], words: Json, repos: Json, when: float) -> None:
+        write_state(self.view, {"files": files, "words": words, "repos": repos, "time": when})
+
+    def save(self, unshown: Iterable[str] = ()) -> None:
+        """Make this scan the view, and drop the copies that it no longer needs.
+
+        An `unshown` path is a word of a command. If it names no file it may be a password, so it is not written out.
+        """
+        files, known = dict(self.new), set(self.followed())
+        for path in unshown:
+            if files.get(path) == NO_FILE and path not in known:
+                del files[path]
+                remember(self.words, digest(path), 1, 4 * MAX_NAMED_FILES)
+        repos = {repo.root: [s.head, s.branch, s.ignored, list(s.dirty)] for repo, s in self.statuses.items()}
+        self.write_view(files, self.words, repos, self.time)
+        for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
+            attempt(os.unlink, os.path.join(self.folder, name))
+
+
+def keep_out_of_scans(session_id: str, session: Session, settings: Settings, paths: Iterable[str]) -> None:
+    """Bring recorded changes into the view, so that a command which is still running is not blamed for them."""
+    if session.commands():
+        Scanner(session_id, session, settings).amend(paths)
+
+
+def changed_by_others(context: Context, session_id: str, since: float) -> set[tuple[str, str]]:
+    """Return each file that the other sessions active since then have changed, with what they left in it."""
+    own = session_path(context, session_id)
+    active = [path for when, _, path in files_in(os.path.dirname(own)) if when > (since - TICK_SECONDS) * 1e9]
+    return {pair for path in active if path != own for pair in Session(read_state(path)).files.items()}
+
+
+# == Housekeeping ======================================================================================================
+
+BRANCH_STATE_DAYS = 30
+PRUNINGS_PER_CAP = 20  # A session prunes again each time that it has stored this fraction of the size cap.
+MAX_FAULTS_SHOWN = 8
+
+
+class Ledger(State):
+    folders: dict[str, list[int]]  # For each folder in the cache: its time, and the size of its files.
+
+
+def prune_state(context: Context, oldest: float) -> None:
+    """Delete the state files that have outlived their use, and the temporary ones that killed processes left."""
+    rules = [
+        ("", ".tmp", HOUR),
+        ("sessions", "", oldest),
+        ("keys", "", oldest),
+        ("branches", "", BRANCH_STATE_DAYS * DAY),
+    ]
+    for folder, ending, limit in rules:
+        for name in list_folder(context.state_path(folder)):
+            path = context.state_path(folder, name)
+            if name.endswith(ending) and age(path) > limit:
+                remove_tree(path)
+
+
+def prune_store(context: Context, settings: Settings) -> None:
+    """Delete the sessions that are too old, then the oldest snapshots until the rest fit the size cap."""
+    oldest = settings["record.keep_days"] * DAY
+    prune_state(context, oldest)
+    ledger = context.state_path("usage.json")
+    known = Ledger(read_state(ledger)).folders
+    usage = {}
+    for name in list_folder(context.cache_path()):
+        folder = context.cache_path(name)
+        status = status_of(folder)
+        if name.startswith(".") or not status or os.path.islink(folder):
+            continue
+        if time.time() - status.st_mtime > oldest:
+            remove_tree(folder)
+        elif known.get(name, [])[:-1] == [status.st_mtime_ns]:  # Files are only added and removed, which would show.
+            usage[name] = known[name]
+        else:
+            usage[name] = [status.st_mtime_ns, sum(size for _, size, _ in files_in(folder))]
+    excess = sum(size for _, size in usage.values()) - settings["record.max_megabytes"] * MB
+    if excess > 0:
+        for _, size, path in sorted(file for name in usage for file in files_in(context.cache_path(name))):
+            if excess > 0 and attempt(os.unlink, path):
+                excess -= size
+    if usage != known:
+        write_state(ledger, {"folders": usage})
+
+
+def keep_store_small(hook: Hook) -> None:
+    """Prune when a session starts, and again whenever it has stored a good part of the cap."""
+    is_due = hook.session.stored > hook.settings["record.max_megabytes"] * MB // PRUNINGS_PER_CAP
+    if hook.event.kind == "start" or is_due:
+        hook.session.stored = 0
+        prune_store(hook.context, hook.settings)
+
+
+def note_interpreter(hook: Hook) -> None:
+    """Store the path of a working Python, for launchers that name none or one that an upgrade has removed."""
+    path = hook.context.cache_path(INTERPRETER)
+    if not os.path.isfile(decode(read_file(path, 4096).data).strip()):
+        write_private(path, encode(real_interpreter() + "\n"))
+
+
+def report_settings(hook: Hook) -> Reply | None:
+    """Tell the person, once a session, what is wrong with their settings."""
+    if hook.event.kind in ("end", "edit-failed", "notice"):  # Nobody would see it.
         return None
-    elif mode == "delete":
-        del cells[at]
+    faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in hook.settings.errors]
+    faults += hook.settings.warnings
+    fresh = [fault for fault in faults[:MAX_FAULTS_SHOWN] if first_time(hook.session.once, fault)]
+    return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
+
+
+# == Commands: stats and purge =========================================================================================
+
+STATS = """\
+Changes recorded   {changes:,} ({bash_changes:,} through Bash, {undone:,} undone)
+Edits repaired     {edits_repaired:,}
+Notices shortened  {notices_shortened:,}
+Characters saved   {characters_saved:,}"""
+
+
+def command_stats(_: Namespace, context: Context) -> Result:
+    totals = History(context, context.folder).totals()
+    return Result(as_lines(STATS.format_map(totals)), [totals])
+
+
+def stored_bytes(folder: str) -> int:
+    return sum(size for parent, _, _ in os.walk(folder) for _, size, path in files_in(parent) if os.path.isfile(path))
+
+
+def command_purge(options: Namespace, context: Context) -> Result:
+    folders = [context.cache_path(), context.state_path()]
+    size = f"{sum(map(stored_bytes, folders)) / MB:.1f} MB"
+
+    def purge() -> Result:
+        for folder in folders:
+            for name in list_folder(folder):  # The folder itself may be a link to another disk.
+                remove_tree(os.path.join(folder, name))
+            attempt(os.rmdir, folder)
+            if list_folder(folder):
+                raise Problem(f"could not empty {folder}", "check its permissions")
+        return Result(as_lines(f"Deleted {size} from {folders[0]} and {folders[1]}."))
+
+    if options.yes or not options.interactive:
+        return purge()
+    text = f"Delete all recorded changes and state ({size})? None of them can be undone afterwards."
+    return Result(question=Question(text, purge, lambda: Result(problem=Refusal("nothing was deleted"))))
+
+
+STATS_COMMAND = Command(command_stats, "Count what was recorded, repaired and saved.", "--json", add_json_flag)
+PURGE_COMMAND = Command(command_purge, "Delete all stored data.", "--yes", add_yes_flag)
+
+
+# ## 6. Record #########################################################################################################
+
+# == Record: what to watch =============================================================================================
+
+
+def named_files(hook: Hook, effects: Shell) -> tuple[list[str], list[str], list[str]]:
+    """Return the files to watch for a command, those of them that a pattern matched, and notes on any left out."""
+    given = dict.fromkeys([*effects.targets, *(path for path in effects.named if inside(path, hook.project))])
+    literal, patterns = [path for path in given if not is_pattern(path)], list(filter(is_pattern, given))
+    matches = [files_matching(pattern) for pattern in patterns[:50]]
+    matched = list(dict.fromkeys(path for found in matches for path in found or ()))
+    left_out = literal[MAX_NAMED_FILES:] + matched[MAX_NAMED_FILES:]  # Some of a command's words are no files.
+    too_many = None in matches or patterns[50:] or any(map(os.path.lexists, left_out))
+    notes = ["it names too many files to copy them all"] if too_many else []
+    del literal[MAX_NAMED_FILES:], matched[MAX_NAMED_FILES:]
+    off_limits = ("/dev/", "/proc/", "/sys/", hook.context.state_path(""), hook.context.cache_path(""))
+
+    def watched(paths: Sequence[str]) -> list[str]:
+        # A write may go through a symlink or replace it, so both are watched.
+        own = [os.path.join(resolve(os.path.dirname(path)), os.path.basename(path)) for path in paths]
+        both = dict.fromkeys([*own, *(resolve(path) for path in own if os.path.islink(path))])
+        return [path for path in both if path and not path.startswith(off_limits) and "/.git/" not in path]
+
+    # A match that is reached through a symlink may be an old file behind a new link, so it never counts as created.
+    return watched(literal + matched), [path for path in watched(matched) if path in matched], notes
+
+
+def unshown_words(hook: Hook, named: Sequence[str]) -> list[str]:
+    """Return the named paths that a command's label does not give away. The others outlive an interrupted call."""
+    label = hook.label(1000) if named else ""
+    return [path for path in named if relative(path, hook.cwd) not in label]
+
+
+def note_link_targets(hook: Hook, links: Iterable[str]) -> None:
+    """Treat as secret what a link with a secret's name points to. No other link is worth following."""
+    for link in links:
+        if is_secret_path(link, hook.settings):
+            hook.note_alias(link, [resolve(link)])
+
+
+def note_secret_links(hook: Hook) -> None:
+    """A `.env` at the top of the project is often a link, to a file whose own name gives nothing away."""
+    try:
+        with os.scandir(hook.project) as entries:
+            links = [entry.path for entry in entries if entry.is_symlink()]
+    except OSError:
+        return
+    note_link_targets(hook, links[:MAX_NAMED_FILES])
+
+
+def note_secret_copies(hook: Hook, effects: Shell) -> None:
+    """Treat as secret every name that a command may give to a secret file, by itself or with its folder."""
+    pairs = [(source, target) for sources, targets in effects.copies for source in sources for target in targets]
+    for source, target in pairs[:50]:
+        for path in files_matching(f"{source}/{ANY_DEPTH}") or [source]:
+            tails = relative(path, source) if inside(path, source) else ".", relative(path, os.path.dirname(source))
+            names = [os.path.normpath(os.path.join(target, tail)) for tail in (*tails, os.path.basename(path))]
+            hook.note_alias(path, map(resolve, names))
+
+
+# == Record: commands ==================================================================================================
+
+OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
+MAX_CARDS_PER_COMMAND = 100
+# Programs that may give a new file an old time.
+KEEP_TIMES = "cp rsync scp install tar unzip 7z gzip gunzip bzip2 bunzip2 xz unxz zstd curl wget touch"
+BACKGROUND, OVERLAP = "a background command was running", "another command ran at the same time"
+
+
+def begin_command(hook: Hook) -> None:
+    """Open a command. One that provably only reads costs no scan, and is noted only if it runs in the background."""
+    call = hook.call
+    if call.kind != "shell" or not call.id or hook.session.has_begun(call.id):
+        return
+    shell = hook.read_command()
+    if not shell.reads_only:
+        remember(hook.session.calls, call.id, look_before(hook, shell), MAX_REMEMBERED)
+    elif call.background:
+        remember(hook.session.calls, call.id, OpenCall(hook.as_call()), MAX_REMEMBERED)
+
+
+def look_before(hook: Hook, shell: Shell) -> OpenCall:
+    """Look at the files that a command may change, and return its call."""
+    session = hook.session
+    running = session.commands()
+    named, _, notes = named_files(hook, shell)
+    note_link_targets(hook, filter(os.path.islink, named))
+    note_secret_copies(hook, shell)
+    folders = [hook.cwd, *(resolve(folder) for folder in list(shell.folders)[:10]), hook.project]
+    repos = [find_repo(hook.context, folder) for folder in folders]
+    roots = list(dict.fromkeys(repo.root for repo in repos if repo))[:3]
+    if running:  # What has changed so far is theirs.
+        notes += catch_up(hook, running[0], roots, named)
     else:
-        cells[at].update(blank if cells[at].get("cell_type") == "code" else {}, source=source)
-    return encode(json.dumps({**notebook, "cells": cells}, indent=1, ensure_ascii=False))
+        scanner = Scanner(hook.event.session, session, hook.settings)
+        scanner.scan(roots, named)
+        scanner.save(unshown_words(hook, named))
+        notes += scanner.notes
+    for other in running:
+        other.doubt = other.doubt or OVERLAP
+    busy = any(other.task is not None for other in session.calls.values())
+    call = OpenCommand(hook.as_call(), roots=roots, notes=notes, count=0)
+    call.detail.command = hook.label()
+    call.folders = list(filter(os.path.isdir, named))
+    call.doubt = BACKGROUND if busy else OVERLAP if running else ""
+    call.moves_unseen = shell.moves_unseen
+    call.keeps_times = any(os.path.basename(words[0]) in KEEP_TIMES.split() for words in shell.runs)
+    return call
 
 
-def notebook_source(text: str) -> str | None:
-    """Return a notebook's cells as plain text, or None if it is not a notebook."""
-    notebook = parse_object(encode(text)) or {}
-    if text and "cells" not in notebook:
+def end_command(hook: Hook) -> None:
+    """Record what a command changed, whether it succeeded or failed."""
+    session = hook.session
+    call = session.calls.get(hook.call.id) if hook.call.kind == "shell" else None
+    if not call or call.task is not None or isinstance(call, OpenEdit):
+        return
+    if hook.call.task:  # It has only just begun, so the call stays open.
+        call.task = hook.call.task
+        for other in session.commands():
+            other.doubt = BACKGROUND
+        return
+    shell = hook.read_command(call.origin.cwd)  # The event's is the folder that the command ended in.
+    try:
+        if isinstance(call, OpenCommand):
+            named, matched, notes = named_files(hook, shell)
+            catch_up(hook, call, (), named, () if notes or call.notes else matched)
+    finally:
+        if shell.detaches and isinstance(call, OpenCommand):  # We allow what it left running the rest of the turn.
+            call.task = ""
+            call.doubt = BACKGROUND
+        else:
+            del session.calls[hook.call.id]
+        session.mark_ended(hook.call.id)
+
+
+def catch_up(
+    hook: Hook, call: OpenCommand, roots: Sequence[str] = (), named: Sequence[str] = (), matched: Sequence[str] = ()
+) -> list[str]:
+    """Record all that has changed since the last scan as the work of `call`, and return what could not be seen."""
+    session = hook.session
+    scanner = Scanner(hook.event.session, session, hook.settings)
+    own = call.origin.call == hook.call.id
+    created = in_new_folders(scanner, [path for path in named if path not in call.folders]) if own else []
+    created += [path for path in matched if last_written(path) > scanner.old_time - 1]
+    try:
+        scanner.scan({*roots, *(root for other in session.commands() for root in other.roots)}, [*named, *created])
+        changes = scanner.changes(named, created)
+    except (Problem, OutOfTime) as error:
+        changes = []
+        scanner.notes.insert(0, f"its changes could not be captured: {error}")
+    attempt(scanner.save, unshown_words(hook, named))
+    doubt = call.doubt or (OVERLAP if hook.event.kind == "before" and not own else "")
+    others = changed_by_others(hook.context, hook.event.session, scanner.old_time) if changes else set()
+    strays = arrived_unseen(changes, call, scanner.old_time)
+    changes = [change._replace(doubt=doubt or doubt_about(change, call, others, strays)) for change in changes]
+    notes = list(dict.fromkeys([*call.notes, *scanner.notes]))
+    record_command(hook, call, changes, scanner.summaries, notes)
+    if own:
+        hook.changes += changes
+    hook.changed_any = bool(changes or scanner.summaries)
+    return scanner.notes
+
+
+def in_new_folders(scanner: Scanner, named: Iterable[str]) -> list[str]:
+    """Return the files under the named paths that have become folders, as after `mv old new`. All are new there."""
+    created: list[str] = []
+    for folder in named:
+        if not (scanner.has_seen(folder) and os.path.isdir(folder)) or os.path.islink(folder):
+            continue
+        git = os.path.join(folder, ".git")
+        if os.path.isfile(git) or (os.path.isdir(git) and is_before(last_written(git), scanner.old_time)):
+            scanner.summaries.append(f"a git work tree was added or moved to {folder}")  # An undo would break it.
+        else:
+            created += files_matching(f"{folder}/{ANY_DEPTH}") or ()
+    return created
+
+
+def arrived_unseen(changes: Sequence[Change], call: OpenCommand, since: float) -> set[str]:
+    """Return the files whose text is older than the command and came from no file that was watched.
+
+    Such a one was moved in, or has only now become visible to git. An undo would destroy its only copy.
+    """
+    watched, strays = {change.before.data for change in changes if change.before.kind == "file"}, set()
+    for path, before, after, _ in changes:
+        status = status_of(path)
+        if status and after.kind == "file" and after.data not in watched:
+            # Moving a file updates its ctime, and so does making a copy that keeps the mtime.
+            looks_old = is_before(status.st_mtime, since) and not call.keeps_times
+            may_be_moved = before == ABSENT and (looks_old or call.moves_unseen)
+            if is_before(last_written(path), since) or may_be_moved:
+                strays.add(path)
+    return strays
+
+
+def doubt_about(change: Change, call: OpenCall, others: set[tuple[str, str]], strays: set[str]) -> str:
+    """Say why a change that was found after a command may not be the command's."""
+    if last_written(change.path) > call.began + OWN_WRITE_SECONDS:
+        return "it was written well after the command began, so someone else may have saved it"
+    if (change.path, fingerprint(change.after)) in others:
+        return "another session recorded the same change"
+    if change.path in strays:
+        return "it may have come from a place that was not watched, so this may be its only copy"
+    return ""
+
+
+def record_command(
+    hook: Hook, call: OpenCommand, changes: Sequence[Change], summaries: list[str], notes: list[str]
+) -> None:
+    """Give each change a card or, if there are very many, fold them into one."""
+
+    def numbered() -> Origin:
+        call.count += 1
+        return call.origin.for_call(f"{call.origin.call}-{call.count}")
+
+    def summary(origin: Origin, text: str, **facts: object) -> bytes:
+        return record_line(origin, SummaryDetail({**detail.data}, summary=text, path=detail.root, **facts), False)
+
+    session = hook.session
+    cache = hook.context.cache_path()
+    detail = Detail({**call.detail.data}, notes=notes)
+    if any(change.after.kind == "secret" for change in changes):
+        detail.command = label_for_secret_writer(detail.command)
+    lines = [summary(numbered(), text) for text in summaries]
+    if len(changes) > MAX_CARDS_PER_COMMAND:
+        origin = numbered()
+        doubt = next((change.doubt for change in changes if change.doubt), "")
+        part = Detail({**detail.data}, group=origin.call)
+        lines += [session.prepare(cache, numbered(), part, change) for change in changes]
+        some = ", ".join(relative(change.path, detail.root) for change in changes[:3])
+        text = f"{counted(len(changes), 'file')} changed: {some}, …"
+        lines.append(summary(origin, text, parts=len(changes), uncertain=doubt))
+    else:
+        lines += [session.prepare(cache, numbered(), detail, change) for change in changes]
+    if notes and not lines and first_time(session.once, notes[0][:60]):
+        text = "this command, and others like it, may have changed files unseen"
+        lines.append(summary(numbered(), text, kind="error"))
+    append_records(hook.context, lines)
+
+
+# == Record: edits =====================================================================================================
+
+
+class WrittenFile(State):
+    origin: Origin
+    detail: Detail
+    began: float  # When the edit was recorded,
+    signature: str  # and what the file was like then.
+
+
+class RecentEdits(State):
+    written: dict[str, WrittenFile]  # By path: the agent's edits in this step, to be looked at once more.
+
+
+def edited_files(hook: Hook) -> list[tuple[str, FileUse]]:
+    """Return an edit's files, each with the name of its snapshots: the call's id, numbered if there are several."""
+    files = hook.call.files if hook.call.kind == "edit" else ()
+    if len(files) == 1:
+        return [(hook.call.id, files[0])]
+    return [(f"{hook.call.id}-{number}", file) for number, file in enumerate(files, 1)]
+
+
+def record_edit(hook: Hook, origin: Origin, detail: Detail, change: Change, before_is_stored: bool = False) -> None:
+    """Record a change that no scan found, and keep the scans of any running command from finding it again."""
+    line = hook.session.prepare(hook.context.cache_path(), origin, detail, change, before_is_stored)
+    append_records(hook.context, [line])
+    keep_out_of_scans(hook.event.session, hook.session, hook.settings, [change.path])
+
+
+def begin_edit(hook: Hook) -> None:
+    """Copy the files that an edit is about to change."""
+    session = hook.session
+    for name, file in edited_files(hook):
+        if session.has_begun(name):
+            continue
+        path = file.path
+        hook.note_alias(file.name, [path])
+        stamp = signature(path)
+        before = hook.capture(path)
+        secret = is_secret_path(path, hook.settings) if before == ABSENT else before.kind == "secret"
+        if hook.event.session and path:
+            before = session.store(hook.snapshot(name), before)
+            running = session.commands()
+            if running and last_written(path) > running[0].began - 0.1:
+                if fingerprint(before) != session.files.get(path, ""):  # A running command got there first.
+                    catch_up(hook, running[0])
+            call = OpenEdit(hook.as_call(), path=path, mode=before.mode, signature=stamp)
+            call.origin = call.origin.for_call(name)
+            remember(session.calls, name, call, MAX_REMEMBERED)
+        if hook.event.record:
+            hook.record(Origin(hook.event.record), hook.detail(), keep_text=not secret)
+
+
+def end_edit(hook: Hook) -> None:
+    """Record what an edit did."""
+    session = hook.session
+    for name, file in edited_files(hook):
+        if name in session.ended:
+            continue
+        call = session.calls.pop(name, None)
+        path = file.path or (call.path if isinstance(call, OpenEdit) else "")
+        if not path:
+            continue
+        session.mark_ended(name)
+        hook.note_alias(file.name, [path])
+        after = hook.capture(path)
+        before = load_snapshot(hook.snapshot(name)) or UNREADABLE
+        truer = text_at_write(file, before, after)
+        before = truer or before
+        if before.kind == "file":
+            before = before._replace(mode=call.mode if isinstance(call, OpenEdit) else after.mode)
+        elif before.kind == "error" and (after.kind == "secret" or is_secret_path(path, hook.settings)):
+            before = Content("secret")
+        change = Change(path, before, after)
+        origin = hook.origin().for_call(name)
+        record = Origin(hook.event.record).for_call(name) if hook.event.record else origin
+        record_edit(hook, record, hook.detail(), change, before_is_stored=not truer)
+        hook.changes.append(change)
+        written = WrittenFile(hook.as_call(), origin=origin, signature=signature(path))
+        hook.agent_state(RecentEdits).written[path] = written
+
+
+def text_at_write(file: FileUse, before: Content, after: Content) -> Content | None:
+    """Return the true "before" if the file was saved between our copy and the edit, as while a dialog is open."""
+    if file.created and before == UNREADABLE:
+        return ABSENT
+    if not file.edits or before.kind != "file" or after.kind != "file" or file.original is None:
         return None
-    parts = []
-    for cell in objects_at(notebook, "cells"):
-        source = "".join(cell["source"]) if is_texts(cell.get("source")) else field(cell, "source", "")
-        title = f"# %% [{field(cell, 'cell_type', 'code')}] {field(cell, 'id', '')}".rstrip()
-        parts.append(title + "\n" + source.removesuffix("\n") + "\n")
-    return "".join(parts)
+    if plain(file.original) == plain(decode(before.data)):
+        return None
+    for text in (file.original, file.original.replace("\n", "\r\n")):
+        data = encode(bom_of(after.data) + text.removeprefix(BOM))
+        if file.predict(data) == after.data and not holds_private_key(data):
+            return Content("file", data)
+    return None
 
+
+def settle_edit(hook: Hook, name: str, call: OpenEdit) -> None:
+    """Close an edit that never reported back: it was denied, it failed, or it was interrupted."""
+    before = load_snapshot(hook.snapshot(name)) or UNREADABLE
+    after = hook.capture(call.path)
+    known = after.exact and fingerprint(after) in (fingerprint(before), hook.session.files.get(call.path))
+    if known or signature(call.path) == call.signature:
+        drop_snapshot(hook.snapshot(name))
+        return
+    if before.kind == "secret":
+        after = Content("secret")
+    doubt = "the call did not report back, so someone else may have made this change"
+    change = Change(call.path, before._replace(mode=call.mode), after, doubt)
+    record_edit(hook, call.origin, call.detail, change, before_is_stored=True)
+    hook.session.mark_ended(name)
+
+
+def record_formatting(hook: Hook) -> None:
+    """Record what happened to this step's files after we looked: a formatter hook runs at the same time as ours."""
+    session = hook.session
+    written = hook.agent_state(RecentEdits).written
+    for path in list(written):
+        call = written.pop(path)
+        if signature(path) == call.signature or path in session.being_edited():
+            continue
+        before = load_snapshot(hook.snapshot(call.origin.call) + ".after")
+        after = hook.capture(path)
+        if before and fingerprint(after) != fingerprint(before) == session.files.get(path):
+            doubt = "written well after the edit" if last_written(path) > call.began + OWN_WRITE_SECONDS else ""
+            change = Change(path, before._replace(mode=after.mode), after, doubt)
+            detail = Detail({**call.detail.data}, notes=["changed just after the edit, perhaps by a formatter hook"])
+            record_edit(hook, call.origin.for_call(call.origin.call + "-later"), detail, change)
+
+
+# == Record: turns and sessions ========================================================================================
+
+REPEAT_SECONDS = 2  # A session that starts again this soon, for the same reason, is one event delivered twice.
+
+
+class TurnState(State):
+    source: str  # Why the session last started.
+    busy: bool  # Background tasks were running when the last turn stopped.
+
+
+def start_session(hook: Hook) -> None:
+    """Record where a session starts, once, even if the event is delivered twice."""
+    event = hook.event
+    state = TurnState(hook.session.data)
+    repeated = hook.session.last == event.name and age(session_path(hook.context, event.session)) < REPEAT_SECONDS
+    if not repeated or state.source != event.source:
+        state.source = event.source
+        hook.record(Origin(event.record) if event.record else hook.origin().for_start(event.source), hook.detail())
+
+
+def start_turn(hook: Hook) -> None:
+    """Note the prompt that the coming changes are made for."""
+    if hook.event.prompt:
+        hook.session.turn = hook.event.turn or os.urandom(8).hex()
+        hook.session.prompt = label_for(hook.event.prompt)
+
+
+def is_over(hook: Hook, call_id: str, call: OpenCall) -> bool:
+    """Say whether this event shows that an open call will never report back."""
+    event = hook.event
+    if call.task is not None and event.kind not in ("start", "end"):
+        return task_has_ended(event, call.task)
+    if event.kind == "failure":
+        return call_id == hook.call.id or call_id.startswith(hook.call.id + "-")
+    if event.kind == "step":
+        return call.origin.agent_id == event.agent_id and not event.implied
+    if event.kind == "start" and event.source == "compact":
+        return False
+    if event.kind == "prompt" and event.turn and event.turn == call.detail.turn:
+        return False  # Typed in the middle of the turn.
+    if event.kind in ("prompt", "stop"):  # A subagent may be at work in the background.
+        return not call.origin.agent_id or not TurnState(hook.session.data).busy
+    return True
+
+
+def task_has_ended(event: Event, task: str) -> bool:
+    """Say whether this event shows that a background command is over. One detached with `&` has no id."""
+    if event.kind == "stop":
+        return not task or (event.tasks is not None and task not in event.tasks)
+    return bool(task) and task in event.ended_tasks
+
+
+def settle_calls(hook: Hook) -> None:
+    """Close the calls that will never report back, and record what they did."""
+    session = hook.session
+    if hook.event.kind == "stop":
+        TurnState(session.data).busy = bool(hook.event.tasks)
+    over = {call_id: call for call_id, call in session.calls.items() if is_over(hook, call_id, call)}
+    for call_id, call in over.items():
+        if isinstance(call, OpenEdit):
+            del session.calls[call_id]
+            settle_edit(hook, call_id, call)
+    writers = [call for call in over.values() if isinstance(call, OpenCommand)]
+    if hook.event.kind == "stop":  # Also show what the commands that go on running have done so far.
+        writers += session.commands()
+    try:
+        if writers:
+            catch_up(hook, writers[0])
+    finally:
+        for call_id in over:
+            session.calls.pop(call_id, None)
+
+
+# == Notice ============================================================================================================
+
+SETTINGS["notice.mode"] = Setting("on", ("on", "off"))
+MAX_KNOWN_FILES = 100
+NOTICE_LABEL_CHARS = 60
+
+
+class KnownFile(State):
+    """A file that the agent wrote, and in which its own commands explain all that has happened since."""
+
+    holds: str  # The fingerprint of what it should now contain.
+    command: str | None  # The command that last changed it,
+    steps: int | None  # and the model requests since.
+
+
+class NoticeState(State):
+    known: dict[str, KnownFile]
+
+
+def follow_own_changes(hook: Hook) -> None:
+    known = hook.agent_state(NoticeState).known
+    for path, before, after, doubt in hook.changes:
+        earlier = known.pop(path, None)
+        if after.kind != "file":
+            continue
+        if hook.call.kind == "edit":
+            # A formatter or an editor may have been quicker than our copy; then the agent knows another text.
+            expected = hook.predicted(path, before)
+            if expected is not None and plain(decode(expected)) == plain(decode(after.data)):
+                remember(known, path, KnownFile(holds=fingerprint(after)), MAX_KNOWN_FILES)
+        elif earlier and earlier.holds == fingerprint(before) and not doubt and hook.names(path):
+            known[path] = KnownFile(holds=fingerprint(after), command=hook.label(NOTICE_LABEL_CHARS), steps=0)
+
+
+def count_step(hook: Hook) -> None:
+    """Note that a model request follows. A command explains only the notice that comes with the next one."""
+    known = hook.agent_state(NoticeState).known
+    for path, file in list(known.items()):
+        if file.steps is not None:
+            file.steps += 1
+            if file.steps > 1:
+                del known[path]
+
+
+def shorten_notice(hook: Hook) -> Reply | None:
+    """Put one line in place of the notice, if the agent's own commands made all of the change."""
+    event = hook.event
+    path = resolve(event.noticed, hook.cwd)
+    file = hook.agent_state(NoticeState).known.pop(path, None)
+    if not file or file.command is None or file.holds != fingerprint(read_file(path)):
+        return None
+    line = f"Note: your command `{visible(file.command)}` changed {event.noticed}, so your copy of it is stale."
+    if len(line) >= len(event.notice):
+        return None
+    hook.record(hook.origin().for_event("NoticeShortened"), Detail(saved=len(event.notice) - len(line)))
+    return Reply(notice=line)
+
+
+# == Commands: log =====================================================================================================
+
+MAX_PLAIN_CARDS = 500  # More than anyone scrolls through, and it keeps a plain `log` quick on a full spool.
+MIN_COLUMNS_WIDTH = 40
+
+
+def add_filters(parser: ArgumentParser) -> None:
+    """Add the options that `log` and `watch` share."""
+    add = parser.add_argument
+    add("path", metavar="PATH", nargs="?", default="", help="only this file or folder")
+    add("--all", action="store_true", help="every session that is kept, not only the current one")
+    add("--session", metavar="S", default="", help="only the session whose id starts or ends with S")
+    add("--agent", metavar="A", default="", help="only this type or id of agent; `main` is the main one")
+    add("--json", action="store_true", help="one JSON object a line")
+    add("--stat", action="store_true", help="one line a change, without the diff")
+    add("--net", action="store_true", help="one diff for each file, from before its first change to after its last")
+    add("--side-by-side", action="store_true", help="old and new in two columns")
+    add("--spool", metavar="FILE", default="", help="read this spool instead, such as diffier's events.jsonl")
+    add("--snapshots", metavar="DIR", default="", help="read this snapshot folder instead")
+
+
+def open_history(options: Namespace, context: Context) -> History:
+    options.path = context.resolve(options.path)
+    return History(context, context.folder, context.resolve(options.spool), context.resolve(options.snapshots))
+
+
+def passes_filters(entry: Entry, options: Namespace) -> bool:
+    return (
+        (entry.session.startswith(options.session) or entry.session.endswith(options.session))
+        and options.agent.lower() in ("", entry.agent.lower() or "main", entry.agent_id.lower())
+        and (not options.path or inside(entry.path, options.path) or inside(resolve(entry.path), options.path))
+    )
+
+
+def is_listed(entry: Entry, options: Namespace) -> bool:
+    """Say whether a change gets a card. A summary stands for its parts, unless files are asked for."""
+    return passes_filters(entry, options) and (not entry.detail.group or bool(options.path or options.net))
+
+
+def listing(history: History, entries: Sequence[Entry], options: Namespace, tags: bool) -> Result:
+    """Lay out some changes as the options ask. With `tags`, each names its session."""
+    split = options.side_by_side
+    width = max(options.width, MIN_COLUMNS_WIDTH) if split else 0
+    layout = Layout(width, split=split, numbers=split, tags=tags, root=history.root)
+
+    def lines() -> Iterator[Line]:
+        for card in map(history.card, entries):
+            yield from [card_header(card, layout)] if options.stat else [*card_lines(card, layout), []]
+
+    return Result(lines(), (card_json(history.card(entry)) for entry in entries))
+
+
+def select_entries(history: History, options: Namespace) -> tuple[list[Entry], list[str]]:
+    """Return the changes that the options ask for, oldest first, with a word on any that were cut off."""
+    from itertools import islice
+
+    everything = options.all or bool(options.session)
+    found = (entry for entry in history.entries(everything) if is_listed(entry, options))
+    is_plain = not (everything or options.json or options.stat or options.net)
+    entries = list(islice(found, MAX_PLAIN_CARDS if is_plain else None))[::-1]
+    asides = []
+    if next(found, None):
+        asides.append(f"Showing the last {MAX_PLAIN_CARDS} changes; --all shows the earlier ones too.")
+    return history.net(entries) if options.net else entries, asides
+
+
+def command_log(options: Namespace, context: Context) -> Result:
+    if options.spool and not os.path.isfile(context.resolve(options.spool)):
+        raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
+    history = open_history(options, context)
+    entries, asides = select_entries(history, options)
+    if not entries and not options.json:
+        hint = "" if options.all or options.session else " in the current session; --all shows earlier ones"
+        asides.append(f"No changes are recorded for {history.root}{hint}.")
+        if not find_repo(context, history.root):
+            asides.append("Outside git, run this in the folder where the session was started.")
+    tags = len({entry.session for entry in entries}) > 1
+    return listing(history, entries, options, tags)._replace(asides=asides)
+
+
+LOG_COMMAND = Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", add_filters)
+
+
+# == Commands: undo ====================================================================================================
+
+
+def still_standing(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Of changes given newest first, pass over those that have been undone and not redone."""
+    undone = set()
+    for entry in entries:
+        if entry.id not in undone:
+            undone.add(entry.detail.undoes)
+            yield entry
+
+
+def to_undo(history: History, name: str, whole_turn: bool) -> list[Entry]:
+    """Choose the changes to reverse, newest first."""
+    standing = still_standing(history.entries(everything=True))
+    if name:
+        first = next((entry for entry in standing if name in (entry.id, entry.call)), None)
+    else:  # Undos are passed over, so that each plain `undo` walks further back.
+        first = next((entry for entry in standing if has_effect(history, entry)), None)
+    if not first:
+        what = f"{name} is not a change of this repository that still stands" if name else "there is nothing to undo"
+        raise Refusal(what, "`log --all` lists what is recorded", "not-found")
+    chosen = [first]
+    if whole_turn:  # Start again, for the turn's changes after the one that was named.
+        standing = still_standing(history.entries(everything=True))
+        same = (entry for entry in standing if entry.session == first.session)
+        chosen = list(run_of(same, lambda entry: entry.detail.turn == first.detail.turn, past_undos=True))
+    elif first.parts:
+        chosen += run_of(standing, lambda entry: entry.detail.group == first.call)
+    doubtful = next((entry for entry in chosen if entry.doubt and (whole_turn or not name)), None)
+    if doubtful:
+        what = f"the change to {doubtful.name} is uncertain: {doubtful.doubt}"
+        raise Refusal(what, f"check it with `log`, and if it is the agent's, run `undo {doubtful.id}`", "uncertain")
+    # A card that only warns is passed over. If it is all there is, `reversal` says why it cannot be undone.
+    return [entry for entry in chosen if not entry.only_warns] or chosen
+
+
+def run_of(entries: Iterable[Entry], belongs: Callable[[Entry], bool], past_undos: bool = False) -> Iterator[Entry]:
+    """Yield the first unbroken run of entries that belong."""
+    begun = False
+    for entry in entries:
+        if belongs(entry):
+            begun = True
+            yield entry
+        elif begun and not (past_undos and entry.detail.undoes):
+            return
+
+
+def has_effect(history: History, entry: Entry) -> bool:
+    """Say whether a change is one that a plain `undo` should stop at."""
+    if entry.detail.undoes or entry.only_warns:
+        return False
+    return bool(entry.summary) or not history.comes_to_nothing(entry, entry)
+
+
+def reversal(history: History, entry: Entry, current: Content) -> Content:
+    """Return what a file should hold once a change is taken out of it. Later work is kept, or we refuse."""
+    before, after = history.stored(entry, "before"), history.stored(entry, "after")
+    if entry.summary:
+        raise Refusal(f"{entry.id} cannot be undone: {entry.summary.summary}", "use git for it", "no-text")
+    if not (before and after and before.exact and after.exact):
+        reasons = {"secret": "it looks like a secret", "toolarge": "it is too large", "error": "it could not be copied"}
+        reason = next((reasons[side.kind] for side in (before, after) if side and not side.exact), "it has been pruned")
+        raise Refusal(f"{entry.name} cannot be restored: its text is not stored, because {reason}", code="no-text")
+    folder = os.path.dirname(entry.path)  # If that has become a symlink, the path now names another file.
+    restored = taken_back(before, after, current) if resolve(folder) == folder else None
+    if not restored and current == ABSENT:
+        raise Refusal(f"{entry.path} is gone, so {entry.id} cannot be reversed", code="changed")
+    if not restored:
+        what = f"{entry.name} has changed since, and reversing {entry.id} would lose that work"
+        raise Refusal(what, "nothing was changed; undo the later change first, or edit the file by hand", "changed")
+    return restored
+
+
+def taken_back(before: Content, after: Content, current: Content) -> Content | None:
+    """Take the change from `before` to `after` out of `current`, or return None if later work is in the way."""
+    mode = before.mode if current.mode == after.mode or current == ABSENT else current.mode
+    if current.same_text(before) and not before.same_text(after):
+        return current
+    if current.same_text(after) and (current.mode == SYMLINK) == (after.mode == SYMLINK):
+        return before._replace(mode=mode if before.kind == "file" else 0)
+    sides = (after, before, current)
+    if any(side.kind != "file" or side.mode == SYMLINK or b"\0" in side.data for side in sides):
+        return None
+    base, changed, other = (split_lines(decode(side.data)) for side in sides)
+    lines, whole = replay(base, changed, other, margin=1)
+    return Content("file", encode("".join(lines)), mode) if whole else None
+
+
+class Undo:
+    """The reversal of some changes, given newest first. It is worked out in full before anything is written."""
+
+    def __init__(self, history: History, entries: Sequence[Entry]) -> None:
+        self.history, self.entries, self.turn = history, entries, "undo-" + os.urandom(6).hex()
+        self.summaries = {entry.call: entry for entry in entries if entry.parts}  # Their parts do the work.
+        self.steps: list[tuple[Entry, Change]] = []
+        net: dict[str, Change] = {}
+        for entry in entries:
+            if not entry.parts:
+                path = entry.path
+                current = net[path].after if path in net else read_file(path, MAX_PATCH_BYTES, follow=False)
+                restored = reversal(history, entry, current)
+                net[path] = Change(path, net[path].before if path in net else current, restored)
+                self.steps.append((entry, Change(path, current, restored)))
+        self.changes = [change for change in net.values() if change.before != change.after]
+
+    def shielded(self, change: Change) -> Change:
+        path, before, after, _ = change
+        return Change(path, shielded(before, self.history.settings, path), shielded(after, self.history.settings, path))
+
+    def preview(self) -> Iterator[Card]:
+        for path, before, after, _ in map(self.shielded, self.changes[:MAX_CARDS_PER_COMMAND]):
+            entry = next(entry for entry in self.entries if entry.path == path)
+            yield make_card(entry._replace(tool="undo of", agent="", ts=0, detail=Detail()), before, after)
+
+    def record_for(self, entry: Entry) -> tuple[Origin, Detail]:
+        """Return the origin and the detail that record one entry's reversal."""
+        origin = Origin.of(self.history.context.folder, entry.session, "undo", f"{self.turn}-{entry.id}")
+        detail = Detail(root=entry.root, feeds=sorted(self.history.spool.feeds), turn=self.turn)
+        detail.undoes = entry.id
+        detail.notes = [f"reverses {entry.id}"]
+        if summary := self.summaries.get(entry.detail.group):
+            detail.group = f"{self.turn}-{summary.id}"
+        return origin, detail
+
+    def carry_out(self) -> None:
+        """Restore the files, and record that as changes which can be undone in their turn."""
+        context = self.history.context
+        session_id = self.entries[0].session
+        with StateFile(session_path(context, session_id)) as data:
+            session = Session(data)
+            write_changes(self.changes)
+            cache = context.cache_path()
+            lines = [session.prepare(cache, *self.record_for(entry), self.shielded(step)) for entry, step in self.steps]
+            for entry in self.summaries.values():  # A summary comes after its parts, as it did when it was recorded.
+                origin, detail = self.record_for(entry)
+                text = f"{counted(entry.parts, 'file')} restored"
+                lines.append(record_line(origin, Detail(detail.data, summary=text, parts=entry.parts, path=entry.path)))
+            if not attempt(append_records, context, lines):
+                raise Problem("the files were restored, but that could not be recorded", "check that the disk has room")
+            keep_out_of_scans(session_id, session, self.history.settings, [change.path for change in self.changes])
+
+
+def command_undo(options: Namespace, context: Context) -> Result:
+    history = History(context, context.folder)
+    entries = to_undo(history, options.id, options.turn)
+    try:
+        undo = Undo(history, entries)
+    except Refusal as refusal:
+        others = "" if options.id else "the other changes can each be undone by ID, as `log --stat` lists them"
+        raise Refusal(str(refusal), others, refusal.code) from None
+    preview: list[Line] = []
+    for card in undo.preview():
+        preview += [*card_lines(card, Layout(tags=card.entry.root != history.root, root=history.root)), []]
+    files = counted(len(undo.changes), "file")
+
+    def carry_out(shown: Sequence[Line] = ()) -> Result:
+        undo.carry_out()
+        return Result(
+            [*shown, *as_lines(f"Restored {files}." if undo.changes else "That change had been reversed already.")]
+        )
+
+    if options.yes or not undo.changes:
+        return carry_out(preview)
+    declined = Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined"))
+    return Result(preview, question=Question(f"Restore {files} as shown?", carry_out, lambda: declined))
+
+
+def add_undo_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("id", metavar="ID", nargs="?", default="", help="the change, as `log` names it; the last one by default")
+    add("--turn", action="store_true", help="all changes made for the same prompt, together or not at all")
+    add_yes_flag(parser)
+
+
+UNDO_COMMAND = Command(
+    command_undo, "Reverse the last change, a named one, or the last turn.", "--turn", add_undo_arguments
+)
+
+
+# ## 7. Patch ##########################################################################################################
 
 # == Patches: comparing lines ==========================================================================================
 
@@ -1921,8 +5250,6 @@ def find_indentation(pairs: Iterable[tuple[str, str]], new_indents: Sequence[str
 
 
 # == Patches: hunks ====================================================================================================
-
-MAX_PATCH_BYTES = 32 * MB  # For the patch, and for each file that it changes.
 
 
 class PatchError(Refusal):
@@ -3564,815 +6891,373 @@ def adjustments(target: Target, placement: Placement, numbered: bool) -> str:
     return ", ".join(name for name, seen in found.items() if seen) or "white space"
 
 
-# == Shell: words ======================================================================================================
+# == Failed edits ======================================================================================================
 
-MAX_COMMAND_CHARS = MB
-MAX_SHELL_DEPTH = 30
-MAX_VALUES = 200  # How many values one word may stand for, through loops and braces.
-# In a word's value these mark what is not plain text: unquoted wildcards, and a part that only running would tell.
-WILDCARDS, UNKNOWN = "\1\2\3", "\0"
-ACTIVE, LITERAL = str.maketrans("*?[", WILDCARDS), str.maketrans(WILDCARDS, "*?[")
-SHELL_OPERATOR = r"[0-9]?(?:<<<|<<-|<<|<>|<&|>>|>\||>&|[<>](?!\())|&>>?|&&|\|[|&]?|;;&?|[;&()\n]"
-ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+SETTINGS["patch.mode"] = Setting("repair", ("repair", "hint", "off"))
+MAX_PENDING_REPAIRS = 20
+MAX_FILES_READ = 300
+MAX_HINTS = 3  # For one step.
+MAX_QUOTE_CHARS = 1500
 
 
-class TooComplex(Exception):
-    """A command is past a limit of size or nesting, or is not valid shell."""
+class Repairs(State):
+    repairs: dict[str, str]  # For each edit that is being tried again, what was adjusted.
 
 
-class Word:
-    """One shell word, as parts: ("bare", text), ("quoted", text), ("$", name), ('"$"', name) or ("run", tokens)."""
-
-    def __init__(self) -> None:
-        self.parts: list[tuple[str, Any]] = []
-
-    @property
-    def bare(self) -> str:
-        """The word's text if it is wholly unquoted, as a keyword is."""
-        return self.parts[0][1] if len(self.parts) == 1 and self.parts[0][0] == "bare" else ""
+class HintState(State):
+    seen: dict[str, int]  # The files that the agent has read or written, the only ones that a hint may quote.
+    once: dict[str, int]  # The hints that it has had.
 
 
-class Lexer:
-    """Splits shell text into words and operators in one pass. A here-document becomes its operator's word."""
-
-    def __init__(self, text: str, depth: int) -> None:
-        self.text, self.at, self.depth = text, 0, depth
-
-    def take(self, pattern: str) -> str:
-        found = re.compile(pattern).match(self.text, self.at)
-        self.at = found.end() if found else self.at
-        return found[0] if found else ""
-
-    def skip_space(self) -> bool:
-        """Pass over blanks and comments, and say whether any text is left."""
-        self.take(r"(?:[ \t\r]|\\\n|#.*)*")
-        return self.at < len(self.text)
-
-    def until(self, end: str) -> str:
-        stop = self.text.find(end, self.at)
-        if stop < 0:
-            raise TooComplex
-        taken, self.at = self.text[self.at : stop], stop + len(end)
-        return taken
-
-    def tokens(self, nested: bool = False) -> list[Word | str]:
-        """Read to the end of the text or, if `nested`, to the bracket that closes what has just been opened."""
-        self.depth += 1
-        if self.depth > MAX_SHELL_DEPTH:
-            raise TooComplex
-        tokens: list[Word | str] = []
-        documents: list[tuple[Word, bool]] = []
-        open_groups = 0
-        while self.skip_space():
-            if self.text.startswith("((", self.at):
-                tokens.append(self.arithmetic(Word()))
-            elif operator := self.take(SHELL_OPERATOR):
-                open_groups += (operator == "(") - (operator == ")")
-                if nested and open_groups < 0:
-                    break
-                tokens.append(operator)
-                while operator == "\n" and documents:
-                    self.here_document(*documents.pop(0))
-            else:
-                word, previous = self.word(), tokens[-1] if tokens else ""
-                if isinstance(previous, str) and previous.lstrip("0123456789") in ("<<", "<<-"):
-                    documents.append((word, previous.endswith("-")))
-                tokens.append(word)
-        self.depth -= 1
-        return tokens
-
-    def here_document(self, word: Word, strip_tabs: bool) -> None:
-        """Read up to the line that `word` spells, and make that text the word."""
-        end, expands, lines = "".join(str(part) for _, part in word.parts), bool(word.bare), []
-        while self.at < len(self.text):
-            line = self.take(r".*\n?")
-            line = line.lstrip("\t") if strip_tabs else line
-            if line.rstrip("\r\n") == end:
-                break
-            lines.append(line)
-        word.parts = [] if expands else [("quoted", "".join(lines))]
-        if expands:
-            Lexer("".join(lines), self.depth).double_quoted(word, closed=False)
-
-    def word(self) -> Word:
-        word = Word()
-        while True:
-            if bare := self.take(r"""[^ \t\r\n;&|<>()'"\\$`]+"""):
-                word.parts.append(("bare", bare))
-            mark = self.text[self.at : self.at + 1]
-            if self.text.startswith(("<(", ">("), self.at):
-                self.at += 2
-                word.parts.append(("run", self.tokens(nested=True)))
-            elif mark == "(" and word.bare.endswith("="):  # An array, which we take as its words side by side.
-                self.at += 1
-                for item in self.tokens(nested=True):
-                    word.parts += [*item.parts, ("quoted", " ")] if isinstance(item, Word) else []
-            elif not mark or mark not in "'\"\\$`":
-                return word
-            else:
-                self.at += 1
-                self.special(word, mark)
-
-    def special(self, word: Word, mark: str) -> None:
-        """Read what follows a quote, a backslash, a dollar or a backtick."""
-        if mark == "'":
-            word.parts.append(("quoted", self.until("'")))
-        elif mark == '"':
-            self.double_quoted(word)
-        elif mark == "\\":
-            word.parts.append(("quoted", self.text[self.at : self.at + 1].replace("\n", "")))
-            self.at += 1
-        elif mark == "$" and self.text.startswith("'", self.at):
-            quoted = self.take(r"(?s)'(?:[^'\\]|\\.)*'?")[1:-1]
-            word.parts.append(("quoted", re.sub(r"(?s)\\(.)", lambda found: ESCAPES.get(found[1], found[1]), quoted)))
-        else:
-            self.expansion(word, mark, "$")
-
-    def double_quoted(self, word: Word, closed: bool = True) -> None:
-        """Read up to the closing quote or, in a here-document, which is not `closed`, to the end."""
-        while True:
-            word.parts.append(("quoted", self.take(r'[^"\\$`]*')))
-            mark, self.at = self.text[self.at : self.at + 1], self.at + 1
-            if not mark and closed:
-                raise TooComplex
-            if not mark or (mark == '"' and closed):
-                return
-            if mark == "\\":
-                escaped = self.take(r'["\\$`\n]' if closed else r"[\\$`\n]")
-                word.parts.append(("quoted", escaped.strip("\n") if escaped else mark))
-            elif mark == '"':
-                word.parts.append(("quoted", mark))
-            else:
-                self.expansion(word, mark, '"$"')
-
-    def expansion(self, word: Word, mark: str, kind: str) -> None:
-        """Read a variable, a command substitution or arithmetic, after its `$` or backtick."""
-        if mark == "`":
-            word.parts.append(("run", Lexer(self.until("`"), self.depth).tokens()))
-        elif self.text.startswith("((", self.at):
-            self.arithmetic(word)
-        elif self.text.startswith("(", self.at):
-            self.at += 1
-            word.parts.append(("run", self.tokens(nested=True)))
-        elif self.text.startswith("{", self.at):
-            name = self.until("}")[1:]
-            word.parts.append(("run", [Word()]) if "(" in name or "`" in name else (kind, name))
-        else:
-            name = self.take(r"[A-Za-z_]\w*|[0-9@*#?$!-]")
-            word.parts.append((kind, name) if name else ("quoted", "$"))
-
-    def arithmetic(self, word: Word) -> Word:
-        """Pass over `(( ))`, in which `>` is no redirect. A wordless command stands for anything run inside."""
-        runs_something = re.search(r"[`;|]|\$\(", self.until("))"))
-        word.parts.append(("run", [Word()] if runs_something else []))
-        return word
+def short_hash(text: str) -> str:
+    return digest(text)[:12]
 
 
-def with_braces(text: str) -> list[str]:
-    """Expand `{a,b}`, innermost first."""
-    done: list[str] = []
-    waiting = [text]
-    while waiting and len(done) + len(waiting) <= MAX_VALUES:
-        text = waiting.pop()
-        found = re.search(r"\{([^{},]*,[^{}]*)\}", text) if "{" in text and len(text) < 1000 else None
-        if found:
-            waiting += [text[: found.start()] + one + text[found.end() :] for one in reversed(found[1].split(","))]
-        else:
-            done.append(text)
-    return done + waiting
+def failed_edit(call: ToolCall) -> tuple[FileUse, str] | None:
+    """Return the file and its text, for an edit of one string that missed."""
+    if not call.missed or len(call.files) != 1 or len(call.files[0].edits) != 1:
+        return None
+    text = as_text(read_file(call.files[0].path).data)
+    return (call.files[0], text) if text else None
 
 
-def trimmed(value: str, operator: str, pattern: str) -> str:
-    """Apply `${name%pattern}` or one of its three kin."""
-    if len(value) > 300 or "$" in pattern:
-        return UNKNOWN
-    cuts = range(len(value), -1, -1) if operator in ("%", "##") else range(len(value) + 1)
-    for cut in cuts:
-        kept, dropped = (value[:cut], value[cut:]) if operator[0] == "%" else (value[cut:], value[:cut])
-        if name_matches(pattern, dropped):
-            return kept
-    return value
+def repair_failed_edit(hook: Hook) -> Reply | None:
+    """Answer a failed edit with strings that will succeed."""
+    failed = failed_edit(hook.call) if hook.settings["patch.mode"] == "repair" else None
+    if not failed:
+        return None
+    file, text = failed
+    try:
+        repair = repair_edit(text, *file.edits[0])
+    except PatchError:
+        return None  # `hint_at_failures` explains, with or without a bridge.
+    remember(Repairs(hook.session.data).repairs, hook.call.id, repair.adjusted, MAX_PENDING_REPAIRS)
+    note = f"agentdoc: old_string was not exact; applied at line {repair.line} after adjusting {repair.adjusted}."
+    return Reply(context=note, retry=Replacement(repair.old, repair.new))
 
 
-def is_pattern(value: str) -> bool:
-    return "\1" in value or "\2" in value or "\3" in value
+def track_files_read(hook: Hook) -> None:
+    calls = [hook.call, *(call for call in hook.event.calls if call.kind == "read")]
+    for file in (file for call in calls for file in call.files):
+        remember(hook.agent_state(HintState).seen, short_hash(file.path), 1, MAX_FILES_READ)
 
 
-def as_glob(value: str) -> str:
-    return value.replace("[", "[[]").replace("*", "[*]").replace("?", "[?]").translate(LITERAL)
+def count_repair(hook: Hook) -> None:
+    """Record a repair for `stats`, now that the retried edit has succeeded."""
+    if adjusted := Repairs(hook.session.data).repairs.pop(hook.call.id, ""):
+        hook.record(hook.origin().for_event("EditRepaired"), Detail(adjusted=adjusted))
 
 
-def shell_name_matches(value: str, name: str) -> bool:
-    """Match one part of a path as the shell does: no wildcard matches a leading dot."""
-    if not is_pattern(value):
-        return value == name
-    return (name[:1] != "." or value[0] == ".") and name_matches(as_glob(value), name)
+def hint_at_failures(hook: Hook) -> Reply | None:
+    """Tell the model why an edit's string was not found, or where its rivals are."""
+    hints = []
+    for file, text in filter(None, map(failed_edit, hook.event.calls)):
+        state = hook.agent_state(HintState)
+        edit = file.edits[0]
+        key = short_hash(f"hint {file.path} {digest(text)} {edit.old}")
+        if short_hash(file.path) in state.seen and first_time(state.once, key):
+            secret = any(is_secret(name, encode(text), hook.settings) for name in (file.path, file.name))
+            hint = edit_hint(text, edit, quoting=not secret)
+            hints.append(f"agentdoc: about the failed Edit of {hook.shown(file.path)}: {hint}")
+    return Reply("\n\n".join(hints[:MAX_HINTS])) if hints else None
 
 
-# == Shell: commands ===================================================================================================
+def edit_hint(text: str, edit: Replacement, quoting: bool) -> str:
+    """Explain a failed edit. Without `quoting`, none of the file's own text is given."""
+    from itertools import accumulate
+
+    old = edit.old
+    try:
+        if old and text.count(old) > 1:
+            pieces = text.split(old, 1000)[:-1]
+            ends = accumulate(piece.count("\n") + old.count("\n") for piece in pieces)
+            raise ambiguous(end - old.count("\n") for end in ends)
+        repair = repair_edit(text, *edit)
+    except PatchError as error:
+        return error.explain(quoting)
+    exact = f" The file has exactly:\n{shorten(plain(repair.old), MAX_QUOTE_CHARS)}" if quoting else " Read it again."
+    return f"it would match at line {repair.line} but for its {repair.adjusted}.{exact}"
+
+
+# == Commands: patching files ==========================================================================================
+
+
+def may_create(patch: FilePatch) -> bool:
+    """Say whether a patch needs no file to start from: it looks for no line, and counts on none being there."""
+
+    def needs_lines(hunk: Hunk) -> bool:
+        if hunk.block:
+            return next(tag for tag, text in hunk.lines if text.strip() not in ("", "-------")) != "="
+        return bool(hunk.old or hunk.scopes or (patch.action == "update" and (hunk.hint or 0) > 1))
+
+    return patch.action in ("update", "create") and not any(map(needs_lines, patch.hunks))
+
+
+def patched_mode(mode: int, asked: int) -> int:
+    """Like git, take only the executable bit from a patch, and give it to whoever may read."""
+    if not asked or asked & 0o100 == mode & 0o100:
+        return mode
+    mode = mode or REGULAR | 0o644
+    return mode | (mode & 0o444) >> 2 if asked & 0o100 else mode & ~0o111
+
+
+class Workspace:
+    """The files that a patch changes, as they were and as they would be. Nothing is written here."""
+
+    def __init__(self, options: Namespace, context: Context) -> None:
+        self.folder = context.folder
+        self.settings = settings_for(context, self.folder)
+        threshold = PatchOptions().threshold if options.threshold is None else options.threshold
+        self.options = PatchOptions(options.strategy or "auto", threshold, options.start_line, options.end_line)
+        self.options.check()
+        self.changes: dict[str, Change] = {}
+        self.hunks: dict[str, list[Json]] = {}
+
+    def named(self, name: str) -> str:
+        """Resolve a path that the patch gave, which must stay in the working directory and out of git's own files."""
+        if not name:
+            raise PatchError("no-file", "The patch does not say which file it is for", "Give the file as an argument.")
+        if name.startswith(("a/", "b/")) and not os.path.lexists(os.path.join(self.folder, name[0])):
+            name = name[2:] if os.path.lexists(os.path.join(self.folder, name[2:])) else name
+        path = resolve(name, self.folder)
+        if not inside(path, self.folder) or ".git" in relative(path, self.folder).lower().split("/"):
+            what = f"The patch names {shorten(name, 200)}, which is outside the working directory or inside .git"
+            raise PatchError("outside", what, "Nothing was changed.")
+        return path
+
+    def has_file(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(self.folder, name))
+
+    def content(self, path: str) -> Content:
+        return self.changes[path].after if path in self.changes else require_file(path, MAX_PATCH_BYTES)
+
+    def put(self, path: str, seen: Content, content: Content) -> None:
+        self.changes[path] = Change(path, self.changes[path].before if path in self.changes else seen, content)
+
+    def add_given(self, patch: FilePatch, path: str) -> None:
+        """Patch the file that the command line gave, whatever the patch calls it. Only its text may change so."""
+        if patch.action in ("rename", "copy") or (patch.action == "delete" and resolve(patch.old, self.folder) != path):
+            what = f"The patch would {patch.action} {patch.old}"
+            raise PatchError("unsupported", what, "Leave out the file's name, so that the patch names its own.")
+        self.add(patch, path, path)
+
+    def add_named(self, patch: FilePatch) -> None:
+        """Patch the file that the patch itself names."""
+        # A name such as `LICENSE` or `my notes.txt` passes for prose, until the disk shows that it is none.
+        titles = [line.strip("`*: ") for line in patch.prose[:1]]
+        title = patch.new or next(filter(self.has_file, titles), "")
+        new = self.named(title)
+        for name in (word.strip("`*:,.'\"") for line in patch.prose for word in (line, *line.split())):
+            if self.has_file(name) and resolve(name, self.folder) != new:
+                what = f"It is unclear whether a block is for {title} or for {name}"
+                raise PatchError("no-file", what, "Put the file's name alone on the line above each block.")
+        if patch.action in ("rename", "copy"):
+            old = self.named(patch.old)
+        else:  # `diff -u a.orig a` gives two names for one file.
+            if patch.action != "create" and self.content(new) == ABSENT != self.content(self.named(patch.old)):
+                new = self.named(patch.old)
+            old = new
+        if patch.action in ("rename", "delete") and os.path.islink(os.path.join(self.folder, patch.old)):
+            raise PatchError("unsupported", f"{patch.old} is a symlink", "Move or remove it yourself.")
+        self.add(patch, old, new)
+
+    def add(self, patch: FilePatch, old: str, new: str) -> None:
+        """Patch the file at `old`, and put the result at `new`."""
+        name, source = relative(old, self.folder), self.content(old)
+        if patch.action == "copy" and old in self.changes and self.changes[old].before != ABSENT:
+            source = self.changes[old].before  # Git describes a copy against the original, changed or not.
+        if source == ABSENT and not may_create(patch):
+            raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
+        if new != old and self.content(new) != ABSENT:
+            raise PatchError("exists", f"{relative(new, self.folder)} exists already", "Nothing was changed.")
+        if source.data.startswith(UTF16_MARKS) and patch.hunks:
+            raise PatchError("encoding", f"{name} is saved as UTF-16", "Convert it to UTF-8 first.")
+        try:
+            text, hunks = patch_text(decode(source.data), patch, self.options)
+        except PatchError as error:
+            secret = any(is_secret(path, source.data, self.settings) for path in (old, patch.old))
+            details = {key: value for key, value in error.details.items() if not (secret and key == "difference")}
+            quote = "" if secret else error.quote
+            raise PatchError(error.code, f"{name}: {error.what}", error.fix, quote, file=name, **details) from None
+        mode = patched_mode(source.mode, patch.mode)
+        if patch.action == "delete" or (patch.action == "rename" and new != old):
+            self.put(old, source, ABSENT)
+        if patch.action != "delete":
+            self.put(new, source if new == old else ABSENT, Content("file", encode(text), mode))
+        self.hunks.setdefault(new, []).extend(hunks)
+
+    def report(self, change: Change) -> Json:
+        path, before, after, _ = change
+        name, created, deleted = relative(path, self.folder), before == ABSENT, after == ABSENT
+        hunks = diff_hunks(split_lines(decode(before.data)), split_lines(decode(after.data)))
+        secret = any(is_secret(path, side.data, self.settings) for side in (before, after))
+        return {
+            "path": name,
+            "action": "created" if created else "deleted" if deleted else "modified",
+            "added": count_rows(hunks, "+"),
+            "removed": count_rows(hunks, "-"),
+            "hunks": self.hunks.get(path, []),
+            "diff": None if secret else file_diff(hunks, name, created, deleted),
+        }
+
+
+# == Commands: apply ===================================================================================================
+
 
 if TYPE_CHECKING:
-    Field = list[str]  # One argument, as each of the values that it may have.
+    Gate = Callable[[Sequence[Change], Settings], Objection | None]  # It may object to a patch before it is written.
 
-ANY_DEPTH = "\1\1"  # As a part of a path: any number of folders.
-KEYWORDS = ("if", "then", "else", "elif", "fi", "while", "until", "do", "done", "{", "}", "!", "esac")
-# Programs that change no file, whatever their arguments.
-READERS = """
-    : [ [[ ack ag basename cal cat cksum cmp column comm cut date df diff dirname du echo egrep exit expand expr false
-    fgrep fold free grep head hexdump hostname id jq ls lsof md5sum nl nproc od paste pgrep printenv printf ps pwd
-    readlink realpath rev seq set sha1sum sha256sum shasum sleep stat strings tac tail test tr true type uname uptime
-    wait wc whereis which whoami file
-"""
+APPLY_SECONDS = 60.0
 
 
-class Arguments:
-    """A program's arguments, sorted into options and operands."""
+class KeyUse(State):
+    """What is kept of a request with `--key`."""
 
-    def __init__(self, fields: Sequence[Field], valued: str = "", attached: str = "", leading: bool = False) -> None:
-        """`valued` options take a value, and `attached` letters only the rest of their word, as `-i.bak` does.
-
-        With `leading`, the options end at the first operand.
-        """
-        self.options: dict[str, list[Field]] = {}
-        self.operands: list[Field] = []
-        rest, takes_value = iter(fields), valued.split()
-        for values in rest:
-            text = values[0]
-            if text == "--":
-                self.operands += rest
-            elif text == "-" or not text.startswith("-"):
-                self.operands.append(values)
-                if leading:
-                    self.operands += rest
-            elif text.startswith("--"):
-                given, equals, _ = text.partition("=")
-                name = next((full for full in takes_value if equals and full.startswith(given)), given)  # `--out=f`
-                follows = name in takes_value and not equals
-                self.add(name, next(rest, [""]) if follows else [value[len(given) + 1 :] for value in values])
-            else:
-                for at, letter in enumerate(text[1:100], 2):
-                    follows = "-" + letter in takes_value and at == len(text)
-                    self.add("-" + letter, next(rest, [""]) if follows else [value[at:] for value in values])
-                    if "-" + letter in takes_value or letter in attached:
-                        break
-
-    def add(self, name: str, values: Field) -> None:
-        self.options.setdefault(name, []).append(values)
-
-    def has(self, names: str) -> bool:
-        return any(name in self.options for name in names.split())
-
-    def values(self, names: str) -> list[Field]:
-        return [values for name in names.split() for values in self.options.get(name, ())]
+    request: str
+    outcome: Json
+    pending: dict[str, str]  # While the files are being written: the fingerprint that each is to get.
 
 
-class Shell:
-    """Follows a command as the shell would, without running any of it or looking at the disk.
-
-    Every branch is taken, and a loop's body is read once, with its variable standing for all of its values.
-    """
-
-    def __init__(self, command: str, cwd: str, home: str) -> None:
-        self.targets: dict[str, None] = {}  # Paths and patterns that it plausibly writes, in order.
-        self.named: dict[str, None] = {}  # Others that it hands to a program which might.
-        self.folders: dict[str, None] = {}  # Where such programs run.
-        self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
-        self.copies: list[tuple[list[str], list[str]]] = []  # The sources of each copy or move, and where they go.
-        self.reads_only = True  # It provably changes no file.
-        self.detaches = False  # It leaves something running, with `&`.
-        self.moves_unseen = False  # It moves files whose names only running would tell.
-        self.cwd, self.variables = [cwd], {"HOME": [home] if home else [UNKNOWN]}
-        self.pushed: list[Field] = []
-        self.piped: list[Field] = []  # What the command is known to get on its stdin,
-        self.printed: list[Field] = []  # and to pass on.
-        self.depth = -1  # The command itself will be at 0.
-        self.effort = 200_000 + 40 * len(command)
-        try:
-            self.script(command)
-        except TooComplex:
-            self.reads_only = False
-            self.folders[cwd] = None
-
-    def writes(self, path: str) -> bool:
-        parts = path.split("/")
-        patterns = (target.split("/") for target in self.targets if is_pattern(target))
-        return path in self.targets or any(wildcard_match(p, parts, ANY_DEPTH, shell_name_matches) for p in patterns)
-
-    def spend(self, effort: int) -> None:
-        self.effort -= effort
-        if self.effort < 0:
-            raise TooComplex
-
-    def script(self, text: str) -> None:
-        if len(text) > MAX_COMMAND_CHARS:
-            raise TooComplex
-        self.spend(len(text))
-        unmarked = text.translate(dict.fromkeys(map(ord, UNKNOWN + WILDCARDS)))
-        self.subshell(Lexer(unmarked, self.depth).tokens())
-
-    def subshell(self, tokens: Sequence[Word | str]) -> None:
-        """Read a list of commands, whose changes of folder and variables do not outlast it."""
-        outer = self.cwd, self.variables, self.piped
-        self.spend(len(self.variables))
-        self.depth, self.variables = self.depth + 1, dict(self.variables)
-        groups, start = [], 0
-        for at, token in enumerate([*tokens, ";"]):
-            if isinstance(token, Word) or "<" in token or ">" in token:
-                continue
-            before = self.cwd
-            self.command(tokens[start:at])
-            if token in ("|", "|&", "&"):  # It ran in a shell of its own.
-                self.cwd = before
-            if at > start:
-                self.piped = self.printed if token in ("|", "|&") else []
-            self.detaches |= token == "&"
-            if token == "(":
-                self.spend(len(self.variables))
-                groups.append((self.cwd, dict(self.variables)))
-            elif token == ")" and groups:
-                self.cwd, self.variables = groups.pop()
-            start = at + 1
-        self.depth -= 1
-        self.cwd, self.variables, self.piped = outer
-
-    def command(self, tokens: Sequence[Word | str]) -> None:
-        """Read one simple command: its redirects, keywords and assignments, then the program."""
-        words: list[Word] = []
-        rest = iter(tokens)
-        for token in rest:
-            if isinstance(token, Word):
-                if words or token.bare not in KEYWORDS:
-                    words.append(token)
-            elif isinstance(operand := next(rest, ""), Word) and not is_inside_test(words):
-                self.redirect(token.lstrip("0123456789"), operand)
-        if words and words[0].bare in ("for", "select") and words[1:]:
-            values = [value for word in words[3:] for values in self.expand(word) for value in values]
-            self.variables[words[1].bare] = values[:MAX_VALUES] or [UNKNOWN]
-            return
-        declares = bool(words) and words[0].bare in ("export", "local", "declare", "readonly")
-        start = int(declares)
-        while start < len(words) and (name := assigned_name(words[start])):
-            values = self.expand(words[start], split=False)[0]
-            if declares or assigned_name(words[-1]):
-                values = [self.with_home(value[len(name) + 1 :]) for value in values]
-                self.variables[name] = [value if len(value) <= 4096 else UNKNOWN for value in values]
-            self.reads_only &= not name.startswith(("PATH", "LD_", "GIT_"))
-            start += 1
-        self.printed = []
-        fields = [values for word in words[start:] for values in self.expand(word)]
-        if fields:
-            self.program(fields)
-
-    def redirect(self, operator: str, word: Word) -> None:
-        fields = self.expand(word, split=not operator.startswith("<<"))
-        if operator.startswith("<<"):
-            self.piped = fields
-        elif ">" in operator and fields and not (operator == ">&" and fields[0][0].strip("0123456789") in ("", "-")):
-            if not fields[0][0].startswith("/dev/"):
-                self.unknown(())
-                self.write(fields)
-
-    def expand(self, word: Word, split: bool = True) -> list[Field]:
-        """Return the arguments that a word becomes."""
-        values, splits = [""], False
-        for kind, part in word.parts:
-            if kind == "run":
-                self.subshell(part)
-                is_pwd = len(part) == 1 and isinstance(part[0], Word) and part[0].bare == "pwd"
-                pieces = self.cwd if is_pwd else [UNKNOWN]
-            elif kind in ("bare", "quoted"):
-                pieces = [part.translate(ACTIVE) if kind == "bare" and split else part]
-            else:
-                pieces = self.variable(part)
-                if split and (kind == "$" or part.endswith("[@]")):
-                    pieces, splits = ["\n".join(piece.translate(ACTIVE).split()) for piece in pieces], True
-            values = [value + piece for value in values for piece in pieces[: MAX_VALUES // len(values)]]
-            self.spend(len(values) * (len(pieces[0]) + len(values[0]) // 100 + 1))
-        if not word.parts:
-            return [[UNKNOWN]]
-        if word.parts[0][0] == "bare":
-            values = [self.with_home(value) for value in values]
-        if split and any(kind == "bare" and "{" in part for kind, part in word.parts):
-            each = [with_braces(value) for value in values]
-        else:
-            each = [list(filter(None, value.split("\n"))) if splits else [value] for value in values]
-        self.spend(sum(len(value) for one in each for value in one))
-        same_shape = len(set(map(len, each))) == 1
-        return [list(values) for values in zip(*each)] if same_shape else [[value for one in each for value in one]]
-
-    def with_home(self, value: str) -> str:
-        return self.variables["HOME"][0] + value[1:] if value == "~" or value.startswith("~/") else value
-
-    def variable(self, expression: str) -> Field:
-        found = re.fullmatch(r"(\w+)(?:\[[@*]\])?(?:(%%?|##?|:?-)(.*))?", expression[:200])
-        if not found:
-            return [UNKNOWN]
-        name, operator, operand = found.groups()
-        values = self.cwd if name == "PWD" else self.variables.get(name, [UNKNOWN])
-        if operator in (None, "-", ":-"):
-            return values
-        self.spend(sum(len(value) ** 2 // 20 for value in values))
-        return [trimmed(value, operator, operand) for value in values]
-
-    def paths(self, fields: Iterable[Field]) -> list[str]:
-        """Return the absolute paths that arguments may stand for, less those that only running would tell."""
-        found = []
-        for value in (value for values in fields for value in values if value and UNKNOWN not in value):
-            folders = ["/"] if value.startswith("/") else self.cwd
-            for cwd in folders:
-                self.spend(len(cwd) // 8 + 1)
-                if UNKNOWN not in cwd and len(cwd) + len(value) < 4096:
-                    found.append(os.path.normpath(os.path.join(cwd, value)))
-        return found
-
-    def write(self, fields: Iterable[Field], below: bool = False) -> None:
-        """Note arguments as files that are written or, with `below`, as files or whole folders."""
-        for path in self.paths(fields):
-            self.targets[path] = None
-            if below:
-                self.targets[f"{path.rstrip('/')}/{ANY_DEPTH}"] = None
-
-    def unknown(self, fields: Iterable[Field]) -> None:
-        """Note a program that may write anything, and so may write what it is given."""
-        self.reads_only = False
-        self.folders.update(dict.fromkeys(self.paths([["."]])))
-        self.named.update(dict.fromkeys(self.paths([v.rpartition("=")[2] for v in values] for values in fields)))
-
-    def enter(self, fields: Sequence[Field]) -> None:
-        for values in fields:
-            self.cwd = self.paths([values])[:MAX_VALUES] or [UNKNOWN]
-
-    def program(self, fields: Sequence[Field]) -> None:
-        """Read a program and its arguments. One that is not known to only read goes to `dispatch`."""
-        if self.depth > MAX_SHELL_DEPTH:
-            raise TooComplex
-        self.spend(len(fields))
-        path, rest = fields[0][0].translate(LITERAL), fields[1:]
-        name = path.rpartition("/")[2]
-        if "python" in name:
-            name = re.sub(r"(?<=python)[\d.]+$", "", name)
-        installed = "/" not in path or path.startswith(("/bin/", "/usr/", "/opt/"))
-        if name in ("cd", "pushd", "popd"):
-            self.change_folder(name, Arguments(rest).operands)
-        elif name in READERS.split() and installed:
-            self.detaches &= name != "wait"
-            self.printed = self.piped if name == "cat" else Arguments(rest).operands
-        else:
-            cwd, self.depth = self.cwd, self.depth + 1
-            self.reads_only &= installed
-            self.runs.append([values[0] for values in fields])
-            self.dispatch(name, path, rest)
-            self.cwd, self.depth = cwd, self.depth - 1
-
-    def change_folder(self, name: str, operands: Sequence[Field]) -> None:
-        earlier = self.cwd
-        if name == "popd":
-            self.cwd = self.pushed.pop() if self.pushed else [UNKNOWN]
-        elif operands == [["-"]]:
-            self.cwd = self.variables.get("OLDPWD", [UNKNOWN])
-        else:
-            self.enter(operands[:1] or [self.variables["HOME"]])
-        if name == "pushd":
-            self.pushed.append(earlier)
-        self.variables["OLDPWD"] = earlier
-
-    def dispatch(self, name: str, path: str, rest: Sequence[Field]) -> None:
-        """Note what a program does with its arguments. The shell knows of no program; `Effects` does."""
-        self.unknown(rest)
-
-
-def texts_of(fields: Iterable[Field]) -> list[str]:
-    return [value.translate(LITERAL) for values in fields for value in values]
-
-
-def all_known(fields: Iterable[Field]) -> bool:
-    """Say whether no argument could turn out to be an option."""
-    return not any(value.startswith(UNKNOWN) for values in fields for value in values)
-
-
-def substituted(fields: Sequence[Field], mark: str, values: Field) -> list[Field]:
-    """Put file names in place of a mark such as `{}`."""
-    return [[old[0].replace(mark, value, 3) for value in values] if mark in old[0] else old for old in fields]
-
-
-def is_inside_test(words: Sequence[Word]) -> bool:
-    """Between `[[` and `]]`, `<` and `>` compare."""
-    return bool(words) and words[0].bare == "[[" and words[-1].bare != "]]"
-
-
-def assigned_name(word: Word) -> str:
-    name, equals, _ = word.parts[0][1].partition("=") if word.parts and word.parts[0][0] == "bare" else ("", "", "")
-    return str(name) if equals and name.isidentifier() else ""
-
-
-# == Shell: scripts and patches ========================================================================================
-
-SCRIPT_WRITES = (
-    r"""(?i)write|unlink|remove|rename|replace\(|truncate|dump|save|copy|move|append|inplace|["'][wa]b?\+?["']|["']>"""
-)
-# Around a name in a script, these show that it is only being read there.
-READ_BEFORE = r"""(?:\bread\w{0,9}|\bcopy\w{0,9}|require|load\w{0,9})\( ?["']$"""
-OPEN_BEFORE = r"""open\( ?["']$"""
-OPEN_AFTER = r"""["'](?:\)|, ?["']r[bt]?["']|, ?(?:encoding|errors|newline)=[^,]*\))"""
-
-
-def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    """Read a script that is given to a shell. One in a file may write whatever it is given."""
-    arguments = Arguments(fields, "-o", leading=True)
-    operands = arguments.operands
-    if name == "eval":
-        scripts = [" ".join(texts_of(values[:1] for values in fields))]
-    elif operands and not arguments.has("-c"):
-        shell.write(Arguments(operands[1:]).operands)
-        return False
+def read_patch(context: Context, path: str) -> str:
+    if path in ("", "-"):
+        if sys.stdin.isatty():
+            raise Refusal("there is no patch on stdin", "pipe one in, or give --diff PATH", "usage")
+        data = sys.stdin.buffer.read(MAX_PATCH_BYTES + 1)
     else:
-        scripts = texts_of(operands[:1] or shell.piped)
-    shell.variables.update({str(number): values for number, values in enumerate(operands[1:11])})
-    for script in scripts:
-        shell.script(script.replace(UNKNOWN, "$_"))
-    return bool(scripts)
+        with open(os.path.join(context.folder, path), "rb") as file:  # It may be a pipe, as from `<(git diff)`.
+            data = file.read(MAX_PATCH_BYTES + 1)
+    if len(data) > MAX_PATCH_BYTES:
+        raise Refusal(f"the patch is over the limit of {MAX_PATCH_BYTES // MB} MB", "split it", "too-large")
+    return decode_saved(data) if data.startswith(UTF16_MARKS) else decode(data)
 
 
-def read_sed(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    # BSD's sed takes the backup's suffix as an argument of its own.
-    bsd = {at + 1 for at, values in enumerate(fields[:-1]) if re.fullmatch(r"-[a-zA-Z]*i", values[0])}
-    fields = [f for at, f in enumerate(fields) if at not in bsd or not re.fullmatch(r"|\.\w{1,9}", f[0])]
-    arguments = Arguments(fields, "-e -f -l --expression --file", attached="iI")
-    given = arguments.has("-e -f --expression --file")
-    scripts = texts_of(arguments.values("-e --expression") if given else arguments.operands[:1])
-    if arguments.has("-i -I") or any(option.startswith("--i") for option in arguments.options):
-        files = arguments.operands if given else arguments.operands[1:]
-        shell.write(files)
-        for suffix in filter(None, texts_of(arguments.values("-i --in-place"))[:1]):
-            for values in files:
-                backups = [value + suffix for value in values]
-                shell.write([backups])
-                shell.copies.append((shell.paths([values]), shell.paths([backups])))
-        return False
-    shell.write([name] for script in scripts for name in re.findall(r"(?:^|[/;\d$ ])g?w +(\S+)", script))
-    # With the text of patterns left out, a script that has no `w` or `e` only prints.
-    bare = [re.sub(r"s/[^/\\]*/[^/\\]*/|/[^/\\]*/", "", script[:500]) for script in scripts]
-    plain_commands = all(len(text) < 500 and not text.strip("0123456789,;$!=~+ {}pdqgn") for text in bare)
-    return plain_commands and not arguments.has("-f --file") and all_known(fields)
-
-
-def read_awk(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    arguments = Arguments(fields, "-F -v -f -i --include --file", leading=True)
-    first_file = 0 if arguments.has("-f --file") else 1
-    script = "".join(texts_of(arguments.operands[:first_file]))
-    if any("inplace" in text for text in texts_of(arguments.values("-i --include"))):
-        shell.write(arguments.operands[first_file:])
-    shell.write([name] for name in re.findall(r'>>? ?"([^"]{1,300})"', script))
-    return not (arguments.has("-f --file -i --include") or re.search("[>|\0]|system", script))
-
-
-def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    """Read `patch`, `git apply` or our own `apply`. A patch on stdin names its files itself."""
-    ours = name.startswith("agentdoc")
-    if ours and fields[:1] != [["apply"]]:
-        return bool(fields) and fields[0][0] in ("log", "stats", "doctor")
-    valued = "-p -i -d -o -r -F -B -z --input --directory --output --diff --strategy --threshold --key --timeout"
-    arguments = Arguments(fields[1:] if ours else fields, valued + " --start-line --end-line")
-    if arguments.has("--dry-run --check --stat --numstat --describe --cached"):
-        return True
-    shell.enter(arguments.values("-d --directory"))
-    names = arguments.values("-o --output") or ([] if name == "git" else arguments.operands[:1])
-    header = r"(?m)^(?:--- |\+\+\+ |\*\*\* \w+ (?:File|to): |rename \w+ )(.+)|^(\S+)\n(?:```\w*\n)?<{7} SEARCH"
-    found = [file_name(a or b) for text in texts_of(shell.piped) for a, b in re.findall(header, text)]
-    stripped = [name[2:] if name.startswith(("a/", "b/")) else name for name in found if name != "/dev/null"]
-    shell.write(names or [stripped])
-    return False
-
-
-def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    """Read Python, Node, Perl or Ruby. Code in the line writes the names that it quotes, if it writes at all."""
-    code = "-c" if name == "python" else "-e -p --eval --print" if name == "node" else "-e -E"
-    valued = code + {"python": " -m -W -X", "perl": " -I -M", "ruby": " -I -r", "node": " -r"}[name]
-    modules = [at for at, values in enumerate(fields[:4]) if values == ["-m"] and name == "python"]
-    if modules and fields[modules[0] + 1 :]:
-        shell.program(fields[modules[0] + 1 :])
-        return False
-    arguments = Arguments(fields, valued, attached="iF" if name in ("perl", "ruby") else "", leading=True)
-    operands, scripts = arguments.operands, texts_of(arguments.values(code))
-    if not scripts and operands and operands[0] != ["-"]:
-        if operands[0][0].endswith("agentdoc_hooks.py"):
-            return read_patcher(shell, "agentdoc-hooks", operands[1:])
-        shell.write(Arguments(operands[1:]).operands)  # A script that we cannot see may write what it is given.
-        return False
-    operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
-    if name in ("perl", "ruby") and arguments.has("-i -n -p"):
-        if arguments.has("-i"):
-            shell.write(operands)
-        return False
-    for script in scripts:
-        shell.spend(len(script))
-        if re.search(SCRIPT_WRITES, script):
-            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]])
-    return False
-
-
-def names_written(script: str) -> Iterator[str]:
-    """Yield the quoted strings of a script that writes something, less those that it is seen only to read."""
-    for found in re.finditer(r"""(?<=["'])[^"'\n]{1,300}(?=["'])""", script):
-        before, after = script[max(found.start() - 20, 0) : found.start()], script[found.end() : found.end() + 50]
-        opened_to_read = re.search(OPEN_BEFORE, before) and re.match(OPEN_AFTER, after)
-        if not (opened_to_read or re.search(READ_BEFORE, before) or after[1:].startswith(").read")):
-            yield found[0].lstrip(">").strip()
-
-
-# == Shell: programs ===================================================================================================
-
-GIT_READERS = """
-    add blame branch cat-file check-ignore describe diff diff-tree fetch for-each-ref grep log ls-files ls-remote
-    ls-tree merge-base reflog remote rev-list rev-parse shortlog show show-ref status tag
-"""
-# Programs that run the rest of their line: their options that take a value, and how many operands come first.
-WRAPPERS = {
-    "env": ("-u -C -S --unset --chdir", 0),
-    "sudo": ("-u -g -h -p -C -D --user --group --chdir", 0),
-    "timeout": ("-k -s --signal --kill-after", 1),
-    "nice": ("-n --adjustment", 0),
-    "flock": ("-w -E", 1),
-    "stdbuf": ("-i -o -e", 0),
-    "xargs": ("-I -n -P -d -L -s -a -E", 0),
-    **dict.fromkeys(("command", "builtin", "exec", "nohup", "time", "doas", "busybox", "npx", "uvx"), ("", 0)),
-}
-
-
-class Writer(Record):
-    """A program that writes the files given as its operands."""
-
-    valued: str = ""  # Its options that take a value.
-    needs: str = ""  # It writes only with one of these options or subcommands,
-    unless: str = ""  # and never with one of these.
-
-
-WRITERS = {
-    **dict.fromkeys(("tee", "sponge", "unlink", "dos2unix", "unix2dos", "ed"), Writer()),
-    **dict.fromkeys(("ex", "vi", "vim", "nvim"), Writer("-c -u --cmd")),
-    **dict.fromkeys(("gzip", "bzip2", "xz"), Writer(unless="-c -k -l -t --stdout --keep")),
-    **dict.fromkeys(("black", "isort", "rustfmt"), Writer("-l --config", unless="-c --check --check-only --diff")),
-    **dict.fromkeys(("prettier", "gofmt", "goimports", "shfmt", "biome"), Writer("--config", "-w --write")),
-    **dict.fromkeys(("clang-format", "autopep8", "yapf", "autoflake", "yq"), Writer("", "-i --in-place --inplace")),
-    "eslint": Writer("-c --config", "--fix"),
-    "ruff": Writer("--config", "format --fix", "--check --diff"),
-    "shred": Writer("-n -s"),
-    "truncate": Writer("-s -r --size --reference"),
-}
-
-
-def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
-    """Read the command that a program such as `sudo` or `xargs` runs."""
-    valued, own_operands = WRAPPERS[name]
-    arguments = Arguments(fields, valued, leading=True)
-    rest = arguments.operands[own_operands:]
-    shell.enter(arguments.values("--chdir -C" if name == "env" else "--chdir -D"))
-    shell.reads_only &= not arguments.has("-S" if name != "time" else "-o --output")
-    while rest and name in ("env", "sudo") and "=" in rest[0][0]:
-        rest.pop(0)
-    if name == "xargs" and rest:
-        given = [name for values in shell.piped for value in values for name in value.split()]
-        given = [*given[:MAX_VALUES], UNKNOWN]
-        marks = arguments.values("-I")
-        rest = substituted(rest, marks[0][0], given) if marks else [*rest, given]
-    if rest and not (name == "command" and arguments.has("-v -V")):
-        shell.program(rest)
-
-
-def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    valued = "-t -S --target-directory" + (" -m -o -g" if name == "install" else "")
-    arguments = Arguments(fields, "-e --exclude" if name == "rsync" else valued)
-    operands, folders = arguments.operands, [] if name == "rsync" else arguments.values("-t --target-directory")
-    sources, destinations = (operands, folders) if folders else (operands[:-1], operands[-1:])
-    if sources and not arguments.has("--dry-run"):
-        whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
-        if name == "mv":
-            shell.write(sources, below=True)
-            shell.moves_unseen |= any(UNKNOWN in value for values in sources for value in values)
-        if not folders and len(sources) == 1:  # The destination may be a file or a folder, so take it as both.
-            shell.write(destinations)
-        names = [os.path.basename(value.rstrip("/")) for values in sources for value in values]
-        shell.spend(len(names) * len(destinations[0]))
-        shell.write([[f"{folder}/{name}" for folder in destinations[0] for name in names]], below=whole)
-        shell.copies.append((shell.paths(sources), shell.paths(destinations)))
-    return False
-
-
-def read_remove(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    arguments = Arguments(fields)
-    shell.write(arguments.operands, below=arguments.has("-r -R --recursive"))
-    return False
-
-
-def read_chmod(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    """It writes no text, but git does not know the modes that it changes, so its files must be looked at."""
-    arguments = Arguments(fields)
-    if arguments.has("-R --recursive"):
-        shell.unknown([f"{value}/{ANY_DEPTH}" for value in values] for values in arguments.operands)
-    return False
-
-
-def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    """Read a program that writes only where an option or a last operand tells it to."""
-    outputs = {"wget": "-O --output-document", "rg": "--pre"}.get(name, "-o --output")
-    valued = {"sort": "-k -t -S -T", "uniq": "-f -s -w", "curl": "-d -H -X -u"}.get(name, "")
-    arguments = Arguments(fields, f"{outputs} {valued}")
-    targets = arguments.values(outputs) + (arguments.operands[1:2] if name in ("uniq", "xxd") else [])
-    if name == "dd":
-        targets += [[value[3:] for value in values] for values in fields if values[0].startswith("of=")]
-    if name != "rg":  # Its option names a program, which may write anything.
-        shell.write([shell.with_home(value) for value in values] for values in targets)
-    return not targets and name in ("sort", "uniq", "tree", "rg") and all_known(fields)
-
-
-def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    words = [values[0] for values in fields]
-    tests = next((at for at, word in enumerate(words) if word.startswith(("-", "(", "!"))), len(words))
-    names = [words[at + 1].translate(ACTIVE) for at, word in enumerate(words[:-1]) if word == "-name"]
-    roots = [value for values in fields[:tests] for value in values] or ["."]
-    found = [f"{root}/{ANY_DEPTH}/{name}" for root in roots[:20] for name in names[:10]] or [UNKNOWN]
-    if "-delete" in words:
-        shell.write([found])
-    actions = [at for at, word in enumerate(words) if word in ("-exec", "-execdir", "-ok")]
-    for at in actions[:10]:
-        end = next((end for end in range(at, len(words)) if words[end] in (";", "+")), len(words))
-        shell.program(substituted(fields[at + 1 : end], "{}", found) or [[UNKNOWN]])
-    shell.printed = [found]
-    may_write = any(word.startswith(("-delete", "-fp", "-fls", "-okdir", UNKNOWN)) for word in words)
-    return len(actions) <= 10 and not may_write
-
-
-def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    outer = Arguments(fields, "-C -c --git-dir --work-tree", leading=True)
-    shell.enter(outer.values("-C"))
-    verb, rest = "".join(texts_of(outer.operands[:1])), outer.operands[1:]
-    arguments = Arguments(rest, "-b -B -m -s --source --message --output")
-    shell.write(arguments.values("--output"))
-    if verb in GIT_READERS.split():
-        return not (arguments.has("--output -O") or outer.has("-c"))
-    if verb == "apply":
-        return read_patcher(shell, "git", rest)
-    index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
-    stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
-    if verb == "mv":
-        read_copy(shell, "mv", rest)
-    elif (verb in ("checkout", "restore", "rm", "reset", "clean") or stashes) and not index_only:
-        # `git checkout .` names no file, and is as blind as `git stash`.
-        shell.write((values for values in arguments.operands if values != ["."]), below=True)
-    return False
-
-
-# Each of these notes what one kind of program writes, and returns whether it surely only reads.
-PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
-    **dict.fromkeys(("sh", "bash", "zsh", "dash", "eval"), read_shell),
-    **dict.fromkeys(("sed", "gsed"), read_sed),
-    **dict.fromkeys(("awk", "gawk"), read_awk),
-    **dict.fromkeys(("python", "node", "perl", "ruby"), read_interpreter),
-    **dict.fromkeys(("cp", "mv", "ln", "install", "rsync"), read_copy),
-    **dict.fromkeys(("sort", "uniq", "tree", "rg", "xxd", "dd", "curl", "wget", "iconv"), read_output),
-    **dict.fromkeys(("patch", "apply_patch", "agentdoc-hooks", "agentdoc_hooks", "agentdoc_hooks.py"), read_patcher),
-    "rm": read_remove,
-    "chmod": read_chmod,
-    "find": read_find,
-    "git": read_git,
-}
-
-
-class Effects(Shell):
-    """What a command may do to files, given what is known of the programs in it."""
-
-    def dispatch(self, name: str, path: str, rest: Sequence[Field]) -> None:
-        if name in WRAPPERS:
-            read_wrapper(self, name, rest)
-        elif name in ("uv", "poetry", "pipenv", "pnpm", "bundle") and rest[1:] and rest[0] in (["run"], ["exec"]):
-            read_wrapper(self, "command", rest[1:])
-        elif name in PROGRAMS:
-            if not PROGRAMS[name](self, name, rest):
-                self.unknown(rest)
+def plan_patch(diff: str, options: Namespace, context: Context, gate: Gate) -> tuple[Json, list[Change]]:
+    """Work out the outcome of `apply` and the changes that bring it about."""
+    try:
+        workspace = Workspace(options, context)
+        dialect, patches = parse_patch(diff, workspace.options.strategy)
+        if options.file:
+            workspace.add_given(as_one_file(patches), resolve(options.file, workspace.folder))
         else:
-            self.unknown(rest)
-            valued, needs, unless = WRITERS.get(name, Writer())
-            arguments = Arguments(rest, valued)
-            asked = not needs or arguments.has(needs) or arguments.operands[:1] in ([[word]] for word in needs.split())
-            is_script = "/" in path and path.endswith((".sh", ".py", ".pl", ".js", ".rb"))
-            if (name in WRITERS or is_script) and asked and not arguments.has(unless):
-                self.write(arguments.operands)
+            for patch in by_file(patches):
+                workspace.add_named(patch)
+        changes = [change for change in workspace.changes.values() if change.before != change.after]
+        if objection := gate(changes, workspace.settings):
+            raise PatchError("budget", *objection)
+    except PatchError as error:
+        return {"success": False, "error": error.explain(), "code": error.code, "details": error.details}, []
+    files = [workspace.report(change) for change in changes]
+    return {"success": True, "dry_run": options.dry_run, "strategy": dialect, "files": files}, changes
 
 
-def wrote(
-    command: str, path: str | os.PathLike[str], *, cwd: str | os.PathLike[str], home: str | os.PathLike[str]
-) -> bool:
-    """Say whether a shell command, run in `cwd`, names a file and plausibly writes it. Nothing is run or read.
-
-    >>> [wrote(c, "/src/f", cwd="/", home="/src") for c in ("cd src && sed -i s/a/b/ f", "cp ~/f g", "date >~/f")]
-    [True, False, True]
-    """
-    folder, own = os.fspath(cwd), os.fspath(home or "")
-    effects = Effects(command, folder, own)
-    return effects.writes(os.path.normpath(os.path.join(folder, effects.with_home(os.fspath(path)))))
+def by_file(patches: Sequence[FilePatch]) -> list[FilePatch]:
+    """Join the parts that update one file, so that all of its hunks are located in the original."""
+    groups: dict[object, list[FilePatch]] = {}
+    for number, patch in enumerate(patches):
+        groups.setdefault(patch.new if patch.action == "update" else number, []).append(patch)
+    return [as_one_file(group) for group in groups.values()]
 
 
-# == Budget rules ======================================================================================================
+def apply_once(diff: str, options: Namespace, context: Context, gate: Gate) -> Json:
+    """Apply a patch unless its key has been used. The outcome is stored first, so a kill cannot make it run twice."""
+    request = [options.file, options.strategy, options.threshold, options.start_line, options.end_line]
+    asked = digest(json.dumps([diff, *request]))
+    path = context.state_path("keys", digest(f"{context.folder}\0{options.key}") + ".json")
+    with Lock(path + ".lock", options.timeout, lease=options.timeout + 60) as locked:
+        if not locked:
+            raise Problem(f"cannot keep the key in {os.path.dirname(path)}", "check that it is writable", "io")
+        earlier = KeyUse(read_state(path))
+        if earlier.request not in ("", asked):
+            raise Refusal(f"the key {options.key} was used for a different request", "choose a new key", "key-reused")
+        written = all(fingerprint(read_file(name, MAX_PATCH_BYTES)) == due for name, due in earlier.pending.items())
+        if earlier.request and "success" in earlier.outcome and written:
+            return {**earlier.outcome, "replayed": True}
+        outcome, changes = plan_patch(diff, options, context, gate)
+        kept = {**outcome, "files": [{**file, "diff": None} for file in outcome["files"]]} if changes else outcome
+        pending = {change.path: fingerprint(change.after) for change in changes}
+        write_state(path, KeyUse(request=asked, outcome=kept, pending=pending).data)
+        write_changes(changes)
+        attempt(write_state, path, KeyUse(request=asked, outcome=kept, pending={}).data)
+        return kept
+
+
+def describe_patched(file: Json, dry_run: bool) -> str:
+    """Return a line on one patched file or, for a dry run, its diff, which can be piped into another patcher."""
+    inexact = sum(hunk["match"] != "exact" for hunk in file["hunks"])
+    summary = f"{file['path']} +{file['added']} -{file['removed']}" + (f" ({inexact} inexact)" if inexact else "")
+    if not dry_run:
+        return visible(f"{file['action']} {summary}") + "\n"
+    if file["diff"] is None:
+        return visible(f"{summary}: it looks like a secret, so the diff is not shown") + "\n"
+    return str(file["diff"])
+
+
+def command_apply(options: Namespace, context: Context, gate: Gate) -> Result:
+    if options.describe is not None:
+        strategy = options.describe or options.strategy or "auto"
+        PatchOptions(strategy).check()
+        options.json = False  # The instructions are text.
+        return Result(as_lines(get_tool_description(strategy).rstrip()))
+    if not 0 < options.timeout <= DAY:
+        raise Refusal(f"--timeout must be above 0 and at most {DAY} seconds", code="usage")
+    with TimeLimit(options.timeout):
+        diff = read_patch(context, options.diff)
+        if options.key and not options.dry_run:
+            outcome = apply_once(diff, options, context, gate)
+        else:
+            outcome, changes = plan_patch(diff, options, context, gate)
+            write_changes([] if options.dry_run else changes)
+    if not outcome["success"]:
+        return Result(data=[outcome], asides=[] if options.json else [f"agentdoc: {outcome['error']}"], status=1)
+    return Result(data=[outcome], raw="".join(describe_patched(file, options.dry_run) for file in outcome["files"]))
+
+
+def add_apply_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    file = "the file to patch; without it, the files that the patch names"
+    threshold = "the least confidence to accept, 0.95 by default; 1 admits only exact matches"
+    timeout = "give up after this many seconds, 60 by default"
+    key = "a repeat of the request with this key gives the first outcome and changes nothing"
+    add("file", metavar="FILE", nargs="?", default="", help=file)
+    add("--diff", metavar="PATH", default="", help="read the patch from here, not from stdin")
+    add("--dry-run", action="store_true", help="show the diff that would result, and write nothing")
+    add("--strategy", metavar="NAME", default="", help=f"one of {', '.join(STRATEGIES)}")
+    add("--threshold", metavar="X", type=float, help=threshold)
+    add("--start-line", metavar="N", type=int, help="change nothing above this line")
+    add("--end-line", metavar="N", type=int, help="change nothing below this line")
+    add("--describe", metavar="STRATEGY", nargs="?", const="", help="print the instructions for a model")
+    add("--json", action="store_true", help="give the result or the error as one JSON object")
+    add("--timeout", metavar="X", type=float, default=APPLY_SECONDS, help=timeout)
+    add("--key", metavar="K", default="", help=key)
+
+
+def apply_command(gate: Gate) -> Command:
+    def run(options: Namespace, context: Context) -> Result:
+        return command_apply(options, context, gate)
+
+    return Command(run, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", add_apply_arguments)
+
+
+# ## 8. Budget #########################################################################################################
+
+# == Budget: rules =====================================================================================================
+
+SETTINGS.update(
+    {
+        "budget.mode": Setting("warn", ("warn", "enforce", "off")),
+        "budget.base": Setting("", "ref"),
+        "budget.brief": Setting("", "path"),
+        "budget.defaults.files": Setting(5, "count"),
+        "budget.defaults.loc": Setting(400, "count"),
+        "budget.yellow.files": Setting(10, "count"),
+        "budget.yellow.loc": Setting(800, "count"),
+        "budget.red.files": Setting(11, "count"),
+        "budget.red.loc": Setting(801, "count"),
+        "budget.exempt_paths": Setting([], "globs"),
+        "budget.reviewer": Setting("", "command", user_only=True),
+        "budget.review_seconds": Setting(300, "count", user_only=True),
+    }
+)
 
 DEFAULT_BRIEF = ".claude/brief.md"
 EXEMPT_PATTERNS = (
@@ -4497,6 +7382,868 @@ def rationale_in(description: str) -> str:
             return one_line(written)
     return ""
 
+
+# == Budget: measuring =================================================================================================
+
+MEASURE_SECONDS = 2.0
+CI_TARGETS = """
+    GITHUB_BASE_REF CI_MERGE_REQUEST_TARGET_BRANCH_NAME BITBUCKET_PR_DESTINATION_BRANCH
+    SYSTEM_PULLREQUEST_TARGETBRANCH BUILDKITE_PULL_REQUEST_BASE_BRANCH CHANGE_TARGET
+"""
+USUAL_BASES = ("origin/HEAD", "main", "master", "origin/main", "origin/master")
+NUMSTAT = "diff --numstat -z -M -l3000 --no-ext-diff --no-textconv --diff-algorithm=myers --ignore-submodules=dirty"
+
+
+def attribute(git: Callable[..., Job], which: str, names: Iterable[str], *options: str) -> dict[str, str]:
+    """Return the value that `.gitattributes` gives to each file."""
+    asked = encode("".join(name + "\0" for name in names))
+    words = nul_separated(git("check-attr", *options, "-z", "--stdin", which, stdin=asked).output())
+    return dict(zip(words[::3], words[2::3]))
+
+
+def is_ignored(repo: Repo, path: str) -> bool:
+    return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
+
+
+class Base(Record):
+    """What a change is measured from."""
+
+    name: str
+    commit: str = ""  # Where the change forked from it.
+    tip: str = ""  # Where it is now; "" if there is no true base, and `name` stands in for one.
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.commit[:7]})" if self.commit else self.name
+
+
+def find_base(repo: Repo, wanted: str) -> Base:
+    """Find what a change is measured from. A name that was asked for and is missing raises `Problem`."""
+    target = next(filter(None, map(repo.context.env.get, CI_TARGETS.split())), "").removeprefix("refs/heads/")
+    names = [wanted] if wanted else [f"origin/{target}", target] if target else list(USUAL_BASES)
+    asked = "".join(f"{one_line(name)}^{{commit}}\n" for name in ["HEAD", "MERGE_HEAD", *names])
+    answers = repo.git("cat-file", "--batch-check=%(objectname)", stdin=encode(asked)).output().splitlines()
+    head, merging, *tips = (answer.decode() if b" " not in answer else "" for answer in answers)
+    name, tip = next(((name, tip) for name, tip in zip(names, tips) if tip), ("", ""))
+    if wanted and not tip:
+        raise Problem(f"the base {wanted} is not a commit of this repository", "fetch it, or name another", "no-base")
+    if not head:
+        return Base("the empty tree", empty_tree(repo))
+    # During a merge, what the other side brings from the base is not this change's.
+    fork = tip if tip in ("", head) else repo.git("merge-base", tip, head, *filter(None, [merging])).answer()
+    return Base(name, fork, tip) if fork else Base("HEAD", head)
+
+
+class Scratch:
+    """A throw-away index and object store, so that git can be asked "what if" without a write to the repository."""
+
+    def __init__(self, repo: Repo) -> None:
+        env = repo.context.env
+        temporary = os.path.join(repo.context.start, env.get("TMPDIR") or env.get("TEMP") or "/tmp")
+        self.repo = repo
+        self.folder = temporary_beside(os.path.join(temporary, ""))
+        self.index = os.path.join(self.folder, "index")
+
+    def __enter__(self) -> Scratch:
+        os.mkdir(self.folder, 0o700)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        remove_tree(self.folder)
+
+    def copy_index(self) -> None:
+        source = os.path.join(self.repo.folder, "index")
+        if status := status_of(source):
+            write_private(self.index, require_file(source, 1024 * MB).data)
+            os.utime(self.index, ns=(status.st_atime_ns, status.st_mtime_ns))  # Git trusts entries by this time.
+
+    def git(self, *arguments: str, stdin: bytes = b"") -> Job:
+        objects = os.path.join(self.repo.common, "objects").replace("\\", "\\\\").replace('"', '\\"')
+        env = {"GIT_OBJECT_DIRECTORY": self.folder, "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{objects}"'}
+        quiet = ("-c", "core.splitIndex=false", "-c", f"core.hooksPath={os.devnull}", "-c", "core.safecrlf=false")
+        return self.repo.git(*quiet, *arguments, stdin=stdin, env={**env, "GIT_INDEX_FILE": self.index})
+
+
+def line_counts(numstat: bytes) -> dict[str, int]:
+    """Read `git diff --numstat -z`. A binary file has no lines."""
+    counts, words = {}, iter(nul_separated(numstat))
+    for word in words:
+        added, removed, name = word.split("\t", 2)
+        if not name:  # A rename, whose old and new names follow.
+            _, name = next(words), next(words)
+        counts[name] = 0 if added == "-" else int(added) + int(removed)
+    return counts
+
+
+def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tuple[Base, dict[str, int]]:
+    """Have git count from the base to the work tree, as if all untracked files were added and the proposals made."""
+    with Scratch(repo) as scratch:
+        listing = repo.git("ls-files", "-z", "--others", "--exclude-standard")
+        planned = {relative(change.path, repo.root): change.after for change in proposals}
+        blobs = {
+            name: scratch.git("hash-object", "-w", "--stdin", f"--path={name}", stdin=content.data)
+            for name, content in planned.items()
+            if content != ABSENT
+        }
+        scratch.copy_index()
+        base = find_base(repo, wanted)
+        untracked = [name for name in nul_separated(listing.output()) if name[-1] != "/" and name not in planned]
+        # An entry with a made-up blob and no times makes git read the file; one "assumed unchanged", the blob.
+        unknown = "1" * len(base.commit)
+        entries = [f"100644 {unknown}\t{name}\0" for name in untracked[:MAX_UNTRACKED_FILES]]
+        entries += [f"0 {unknown}\t{name}\0" for name in planned if name not in blobs]
+        update = []
+        for name, blob in blobs.items():
+            mode = "100755" if planned[name].mode & 0o100 else "100644"
+            entry = f"{mode},{blob.output().decode().strip()},{name}"
+            update += ["--cacheinfo", entry, "--assume-unchanged", f"./{name}"]
+        if entries or update:
+            scratch.git("update-index", "--add", *update, "-z", "--index-info", stdin=encode("".join(entries))).output()
+        numstat = scratch.git("-c", "diff.autoRefreshIndex=true", *NUMSTAT.split(), base.commit, "--").output()
+    return base, {**dict.fromkeys(untracked[MAX_UNTRACKED_FILES:], 0), **line_counts(numstat)}
+
+
+def lines_changed(before: Content, after: Content) -> int | None:
+    """Count as git would, or return None if there is no change. What is not text has no lines."""
+    if before.exact and before.same_text(after):
+        return None
+    old, new = (as_text(side.data) if side.exact else None for side in (before, after))
+    spans = line_diff(split_lines(old), split_lines(new)) if old is not None and new is not None else []
+    return sum(end - start + new_end - new_start for start, end, new_start, new_end in spans)
+
+
+def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str) -> set[str]:
+    values = attribute(git, "linguist-generated", names, *options)
+    return {name for name, value in values.items() if value in ("set", "true")}
+
+
+# == Budget: one change ================================================================================================
+
+TOLD_DAYS = 14  # A long-lived branch such as main carries many changes, so "once" does not last for ever.
+
+MAX_TRIP_LOG_BYTES = 5 * MB
+
+
+class Tally(Record):
+    """A measured change, and the limits that it is held to."""
+
+    base: Base
+    counts: dict[str, int]  # The lines of each file that counts, largest first.
+    exempt: list[str]
+    limits: Limits
+    brief: Brief
+
+    @property
+    def size(self) -> Size:
+        return Size(len(self.counts), sum(self.counts.values()))
+
+    @property
+    def tier(self) -> str:
+        return self.limits.tier(self.size)
+
+
+class Approval(State):
+    """A raise that git cannot see, because the brief is in an ignored folder."""
+
+    limit: list[int]
+    why: str
+    fork: str | None  # It holds while the change still starts from this commit.
+
+
+class BranchState(State):
+    told: str  # The highest tier that the agent and the person have been told of.
+    verdict: str
+    approval: Approval
+
+
+class Budget:
+    """The budget of the change under way in one work tree or, outside git, in one session."""
+
+    def __init__(
+        self, repo: Repo | None, settings: Settings, session: str = "", firsts: dict[str, FirstChange] | None = None
+    ) -> None:
+        self.repo = repo
+        self.settings = settings
+        self.context = settings.context
+        self.root = repo.root if repo else settings.project
+        self.project = settings.project if inside(settings.project, self.root) else self.root
+        self.base: str = settings["budget.base"]
+        self.session = session
+        self.firsts = firsts or {}
+        chosen = self.context.env.get("AGENTDOC_BRIEF") or settings["budget.brief"]
+        self.brief_path = os.path.join(self.project, chosen or DEFAULT_BRIEF)
+        self.brief_is_named = bool(chosen)
+        self.read: Callable[[str], Content] = read_settings_file
+        head = decode(read_file(os.path.join(repo.folder, "HEAD"), 4096).data).strip() if repo else session
+        self.branch = head.removeprefix("ref: refs/heads/") if head.startswith("ref:") or not repo else "detached HEAD"
+        key = digest(f"{repo.common if repo else settings.project} {self.branch}")
+        self.state_path = self.context.state_path("branches", key + ".json")
+        self.state = BranchState(read_state(self.state_path) if age(self.state_path) < TOLD_DAYS * DAY else {})
+
+    def save(self) -> None:
+        write_state(self.state_path, self.state.data)
+
+    def own_files(self) -> list[str]:
+        """Return the files that set the limits."""
+        paths = [os.path.join(folder, name) for folder in {self.project, self.root} for name in PROJECT_SETTINGS]
+        paths += [self.brief_path, self.context.user_settings]
+        return list(filter(None, {*paths, *map(resolve, paths)}))
+
+    def ignores(self, path: str) -> bool:
+        return bool(self.repo and inside(path, self.root) and is_ignored(self.repo, path))
+
+    def is_exempt(self, name: str) -> bool:
+        path = os.path.join(self.root, name)
+        if path in (self.brief_path, os.path.join(self.project, self.settings["context.plan"])):
+            return True
+        patterns = (*EXEMPT_PATTERNS, *self.settings["budget.exempt_paths"])
+        names = {name, relative(path, self.project)}
+        return os.path.basename(name) in LOCK_FILES.split() or any(glob_matches(p, n) for p in patterns for n in names)
+
+    def measure(self, proposals: Sequence[Change] = (), exactly: bool = True) -> Tally:
+        """Measure up to the work tree. Unless `exactly`, a green change is not worth a search for generated files."""
+        if not self.repo:
+            return self.tally(Base("the start of the session"), self.count_recorded(proposals), set())
+        base, counts = count_work_tree(self.repo, self.base, proposals)
+        tally = self.tally(base, counts, set())
+        if exactly or tally.tier != "green":
+            return self.tally(base, counts, generated_files(self.repo.git, tally.counts))
+        return tally
+
+    def count_recorded(self, proposals: Sequence[Change]) -> dict[str, int]:
+        """Count without git: from what each file held before its first recorded change to what it holds now."""
+
+        def at_first(path: str) -> Content:
+            snapshot = snapshot_path(self.context.cache_path(), self.session, self.firsts[path].call)
+            return load_snapshot(snapshot) or UNREADABLE
+
+        counts = {p: lines_changed(at_first(p) if p in self.firsts else was, will) for p, was, will, _ in proposals}
+        for path, first in self.firsts.items():
+            if path not in counts and inside(path, self.root):
+                stamp = signature(path)
+                if first.signature != stamp:
+                    first.signature = stamp
+                    first.data["lines"] = lines_changed(at_first(path), read_file(path, follow=False))  # Even None.
+                counts[path] = (first.lines or 0) if first.renamed else first.lines
+        return {relative(path, self.root): lines for path, lines in counts.items() if lines is not None}
+
+    def tally(self, base: Base, counts: dict[str, int], generated: set[str]) -> Tally:
+        """Set the exempt files aside, and find the limits that hold for the rest."""
+        exempt = {name for name in counts if name in generated or self.is_exempt(name)}
+        kept = sorted(counts.keys() - exempt, key=lambda name: (-counts[name], name))
+        limits = configured_limits(self.settings)
+        # A brief that was merged long ago must not raise the limits of every later branch.
+        applies = self.brief_is_named or not self.repo or relative(self.brief_path, self.root) in counts
+        brief = self.brief(limits.green) if applies else Brief()
+        approval = self.state.approval
+        if approval.fork == base.commit and len(approval.limit) == len(Size._fields) and not brief.limit:
+            brief = brief._replace(limit=Size(*approval.limit), rationale=approval.why, approved=True)
+        limits = limits.with_green(brief.limit) if brief.limit else limits
+        return Tally(base, {name: counts[name] for name in kept}, sorted(exempt), limits, brief)
+
+    def brief(self, green: Size) -> Brief:
+        name = relative(self.brief_path, self.root)
+        try:
+            if leads_out(self.brief_path, self.root):
+                raise Problem(f"{name} is a symlink that leads out of the project")
+            return parse_brief(name, decode_saved(self.read(self.brief_path).data), green)
+        except Problem as problem:
+            if str(problem) not in self.settings.errors:
+                self.settings.errors.append(str(problem))
+            return Brief()
+
+    def growth(self, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> Tally | None:
+        """Return the change as the proposals would make it, if that matters and they raise either figure."""
+        proposals = [one for one in proposals if inside(one.path, self.root) and "/.git/" not in one.path]
+        proposals = [one for one in proposals if not self.is_exempt(relative(one.path, self.root))]
+        tally = self.measure(proposals, exactly=False) if proposals else None
+        if not tally or not matters(tally):
+            return None
+        kept = [one for one in proposals if not self.ignores(one.path)]  # Asked last, because it takes a git call each.
+        if kept != proposals:
+            return self.growth(kept, matters)
+        return tally if tally.size.exceeds(self.measure().size) else None
+
+    def log(self, what: str, tally: Tally, **facts: object) -> None:
+        """Add a trip or a verdict to the log, which is in the project if it has a folder for it."""
+        line = {"format": FORMAT, "time": iso_time(time.time()), "event": what, "branch": self.branch}
+        line.update(tier=tally.tier, **tally.size._asdict(), base=tally.base.name, **facts)
+        path = resolve(os.path.join(self.project, ".ravenclaude", "runs", "diff-budget", "trips.jsonl"))
+        if not (os.path.isdir(os.path.join(self.project, ".ravenclaude")) and inside(path, self.project)):
+            path = self.context.state_path("trips.jsonl")
+            line["project"] = self.project
+        attempt(append_line, path, to_json(line) + b"\n", MAX_TRIP_LOG_BYTES, self.context.state_path("trips.lock"))
+
+
+# == Budget: the escalation ============================================================================================
+
+
+def signs_of_straying(budget: Budget, tally: Tally) -> Iterator[str]:
+    """Yield what suggests that a change has lost its way."""
+    folders = {found[0] for name in tally.counts if (found := re.match(r"(?:.*/)?(?:utils|lib|helpers)/", name))}
+    for folder in sorted(folders)[:3]:
+        if budget.repo and not budget.repo.git("ls-tree", tally.base.commit, "--", folder).answer():
+            yield f"{folder} is a new folder; does the project have such helpers already?"
+    green = tally.limits.green
+    if tally.size.files <= green.files and tally.size.loc > 2 * green.loc:
+        yield "few files but very many lines; has the scope grown inside them?"
+
+
+def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
+    """Describe a change that is over its budget, and the ways out."""
+
+    def listed(items: Sequence[str]) -> str:
+        return ", ".join(shorten(item, 120) for item in items[:5]) + (", …" if len(items) > 5 else "")
+
+    scope = [pattern for given in tally.brief.scope for pattern in (given, given.rstrip("/") + "/")]
+    stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
+    files, loc = (figure + figure // 4 + 1 for figure in tally.size)  # With room to finish, not just for this edit.
+    request = f"--files {files} --loc {loc} --why 'the reason'"
+    lines = [
+        failing
+        and f"First, a wall: {failing} keeps failing with the same error. That may be why the change has grown.",
+        f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.",
+        "Largest: " + listed([f"{name} ({lines:,})" for name, lines in tally.counts.items()]),
+        tally.brief.task and f"Task: {shorten(tally.brief.task, 300)}",
+        stray and f"Outside the task's scope: {stray}",
+        *(f"Sign: {sign}" for sign in signs_of_straying(budget, tally)),
+        tally.brief.ignored and f"The brief's limits are ignored: {tally.brief.ignored}",
+        "Ways out: shrink it (an edit that adds to neither figure is always allowed); split it, moving a part to"
+        f" another branch; or get a verdict, with `{own_command()} budget review {request}`, or by asking the user"
+        " to run that with `approve` in place of `review`.",
+    ]
+    return "\n".join(visible(line) for line in lines if line)
+
+
+# == Budget: repeated failures =========================================================================================
+
+FAILURES_BEFORE_WARNING = 3
+FAILURE_NOTE = (
+    "agentdoc: {tool} has failed with the same error three times running. Stop retrying it: reread the task, then try"
+    " another way, or ask the user."
+)
+MAX_COUNTED_CALLS = 30
+MAX_ERROR_CHARS = 20_000
+
+
+class Streak(State):
+    key: str  # What the latest failures have in common.
+    count: int
+    wall: str | None  # The tool that the agent has been warned about, until it succeeds.
+    once: dict[str, int]  # The calls that have been counted: a failure may reach us by two events.
+
+
+class FailureState(State):
+    streak: Streak
+
+
+def failing_tool(hook: Hook) -> str:
+    """Return the tool that keeps failing for this agent, if there is one."""
+    return hook.agent_state(FailureState).streak.wall or ""
+
+
+def warn_on_repeated_failure(hook: Hook) -> Reply | None:
+    """Say so, once, when one tool fails in one way again and again."""
+    streak = hook.agent_state(FailureState).streak
+    note = ""
+    for call in [hook.call] if hook.event.kind == "failure" else hook.event.calls:
+        if call.id and not first_time(streak.once, call.id, MAX_COUNTED_CALLS):
+            continue
+        if call.interrupted or call.error is None:
+            streak.count = 0
+            if call.tool == streak.wall:
+                streak.wall = None
+            continue
+        key = failure_key(call, call.error)
+        streak.count = streak.count + 1 if streak.key == key else 1
+        streak.key = key
+        if streak.count == FAILURES_BEFORE_WARNING:
+            streak.wall = visible(shorten(call.tool, 80))
+            note = FAILURE_NOTE.format(tool=streak.wall)
+    return Reply(note) if note else None
+
+
+def failure_key(call: ToolCall, error: str) -> str:
+    """Return what two failures share if they are the same, durations aside."""
+    says_little = error.startswith("Exit code ") and "\n" not in error.strip()  # Too little to tell commands apart.
+    command = call.command if says_little else ""
+    return digest(call.tool + command + re.sub(r"\d\.\d{1,9} ?m?s", "", error[:MAX_ERROR_CHARS]))
+
+
+# == Budget: tiers =====================================================================================================
+
+
+def budget_for(hook: Hook, path: str = "") -> Budget | None:
+    """Return the budget that a file counts towards, or None if it lies outside the project."""
+    repo = find_repo(hook.context, os.path.dirname(path)) if path else hook.repo
+    if repo and repo != hook.repo and repo.common != hook.project_feed and not inside(repo.root, hook.project):
+        return None
+    return Budget(repo, hook.settings, hook.event.session, hook.session.firsts)
+
+
+def is_news(budget: Budget, tally: Tally) -> bool:
+    """Say whether a change has reached a tier that this branch has not been told of."""
+    return tally.tier != "green" and budget.state.told not in (tally.tier, "red")
+
+
+def warn_once(hook: Hook, budget: Budget, tally: Tally) -> Reply:
+    """Tell both the model and the person of a tier, and note for the branch that they know."""
+    budget.state.told = tally.tier
+    budget.save()
+    budget.log("warned", tally)
+    headline = f"agentdoc: the diff budget is {tally.tier}"
+    enforced = hook.settings.is_enforced("budget")
+    if tally.tier == "red":
+        text = f"{headline}, so edits that add to it will be denied.\n" if enforced else f"{headline}.\n"
+        text += escalation(budget, tally, failing_tool(hook))
+    else:
+        text = f"{headline}: {tally.size} from {tally.base}, and red begins past {tally.limits.yellow}."
+        text += " A review and a rationale are due before it is merged." if enforced else " Keep it to the task."
+    return Reply(text, f"{headline}: {tally.size}.")
+
+
+def note_ignored_brief(hook: Hook, tally: Tally) -> None:
+    if tally.brief.ignored:
+        hook.settings.warnings.append(f"{tally.brief.ignored}, so the brief's limits are ignored")
+
+
+def proposed_changes(call: ToolCall) -> Iterator[Change]:
+    for file in call.edited:
+        current = read_file(file.path, MAX_PATCH_BYTES)
+        data = file.predict(current.data) if current.exact else None
+        if data is not None:
+            yield Change(file.path, current, Content("file", data, current.mode))
+
+
+def check_edit(hook: Hook) -> Reply | None:
+    """Measure the change as it would be after this edit, before the edit lands."""
+    files = hook.call.edited
+    budget = budget_for(hook, files[0].path) if files else None
+    if not budget or (budget.state.told == "red" and not hook.settings.is_enforced("budget")):
+        return None
+
+    def stops(tally: Tally) -> bool:
+        return tally.tier == "red" and hook.settings.is_enforced("budget")
+
+    def matters(tally: Tally) -> bool:
+        note_ignored_brief(hook, tally)
+        return stops(tally) or is_news(budget, tally)
+
+    proposals = list(proposed_changes(hook.call))
+    with TimeLimit(MEASURE_SECONDS):
+        tally = budget.growth(proposals, matters)
+    if not tally:
+        return None
+    if not stops(tally):
+        return warn_once(hook, budget, tally)
+    budget.log("denied", tally, path=relative(files[0].path, budget.root))
+    reason = "agentdoc: this edit would put the diff budget in the red.\n"
+    return Reply(decision="deny", reason=reason + escalation(budget, tally, failing_tool(hook)))
+
+
+def check_command(hook: Hook) -> Reply | None:
+    """Report growth through a command, which can only be known afterwards."""
+    if hook.call.kind != "shell":
+        return None
+    may_have_grown = hook.changed_any if hook.settings.is_on("record") else not hook.read_command().reads_only
+    budget = budget_for(hook) if may_have_grown else None
+    if not budget or budget.state.told == "red":
+        return None
+    with TimeLimit(MEASURE_SECONDS):
+        tally = budget.measure(exactly=False)
+    note_ignored_brief(hook, tally)
+    return warn_once(hook, budget, tally) if is_news(budget, tally) else None
+
+
+def guard_limits(hook: Hook) -> Reply | None:
+    """Leave it to the person whether the agent may change its own limits."""
+    call = hook.call
+    if not hook.settings.is_enforced("budget") or not (call.edited or call.kind == "shell"):
+        return None
+    own = Budget(hook.repo, hook.settings, hook.event.session).own_files()
+    if call.edited:
+        touched = [file.path for file in call.edited if file.path in own]
+        written = " ".join(file.name + " " + file.text for file in call.edited)
+    else:
+        shell = hook.read_command()
+        if any("budget" in words and "approve" in words[words.index("budget") :] for words in shell.runs):
+            return Reply(decision="ask", reason="agentdoc: only the user can approve a larger diff budget.")
+        touched = list(filter(shell.writes, own))
+        written = "" if shell.reads_only else call.command
+    if ".gitattributes" in written and "linguist-generated" in written:  # That would exempt files.
+        touched.append(".gitattributes")
+    if not touched:
+        return None
+    reason = f"agentdoc: {hook.shown(touched[0])} sets the diff budget, so changing it needs the user's word."
+    return Reply(decision="ask", reason=reason)
+
+
+# == Budget: context fill ==============================================================================================
+
+SETTINGS.update(
+    {
+        "context.mode": Setting("warn", ("warn", "enforce", "off")),
+        "context.window": Setting(0, "count"),
+        "context.plan": Setting("PLAN.md", "path"),
+        "context.mark_at": Setting(40, "percent"),
+        "context.compact_at": Setting(60, "percent"),
+        "context.plan_at": Setting(80, "percent"),
+    }
+)
+BANDS = ("context.mark_at", "context.compact_at", "context.plan_at")
+BAND_NOTES = (
+    "Mark what you no longer need as a candidate for compaction.",
+    "A compaction is near. Preserve the decisions made, the errors still open, and the diffs in progress.",
+    "Write your plan to {plan} now, with the decisions made, the open errors and the diffs in progress; then go on.",
+)
+COMPACT_BAND = 2
+
+
+class Fill(State):
+    size: int  # The window, as the host last gave it.
+    band: int  # The highest band that the agent has been told of.
+    plan: str  # The plan's signature at that moment.
+    boundary: int | None  # The latest compaction that has been seen.
+
+
+class FillState(State):
+    context: Fill
+
+
+def context_fill(hook: Hook, state: Fill) -> float:
+    """Return the percentage of this agent's window that is in use, or 0 if that is not known."""
+    state.size = hook.event.window or state.size
+    size = state.size or hook.settings["context.window"]
+    if size <= 0:
+        return 0
+    usage = hook.event.usage()
+    if usage.compacted_at > (-1 if state.boundary is None else state.boundary):  # The bands start again.
+        state.boundary = usage.compacted_at
+        state.band = 0
+    return float(100 * usage.tokens / size)
+
+
+def forget_bands(hook: Hook) -> None:
+    if hook.event.source in ("compact", "clear"):
+        hook.agent_state(FillState).context.band = 0
+
+
+def watch_context(hook: Hook) -> Reply | None:
+    """Speak once for each band that the context passes and, if asked to, hold edits until the plan is written."""
+    settings = hook.settings
+    is_before_call = hook.event.kind == "before"
+    if is_before_call and not (settings.is_enforced("context") and hook.call.edited):
+        return None
+    state = hook.agent_state(FillState).context
+    plan = settings["context.plan"]
+    plan_path = resolve(plan, hook.project)
+    fill = context_fill(hook, state)
+    band = max((number for number, name in enumerate(BANDS, 1) if fill >= settings[name]), default=0)
+    headline = f"agentdoc: the context is {min(fill, 100):.0f}% full."
+    note = f"{headline} {BAND_NOTES[band - 1].format(plan=visible(plan))}"
+    reply = Reply()
+    if band > state.band:
+        asks_to_compact = state.band < COMPACT_BAND <= band and not hook.event.agent_id
+        reply = Reply(note, f"{headline} Run /compact at the next good moment." if asks_to_compact else "")
+        state.band = band
+        state.plan = signature(plan_path)
+    unwritten = band == len(BANDS) and state.plan == signature(plan_path) and inside(plan_path, hook.project)
+    if is_before_call and unwritten and all(file.path != plan_path for file in hook.call.edited):
+        return reply._replace(context="", decision="deny", reason=f"{note} Other edits are denied until you have.")
+    return reply
+
+
+# == Commands: budget reports ==========================================================================================
+
+GATE_ADVICE = {
+    "yellow": "a review and a rationale are due before merge: put what `budget --markdown --rationale TEXT` prints in"
+    " the pull request",
+    "red": "shrink or split the change, or commit the brief that `budget approve --files N --loc N --why TEXT` writes",
+}
+TIER_STYLES = {"green": "+", "yellow": "note", "red": "-"}
+
+
+def pull_request_text(context: Context, path: str) -> str:
+    """Read a pull request's description from a file, or else from where GitHub or GitLab leaves it."""
+    if path:
+        with open(0 if path == "-" else os.path.join(context.folder, path), "rb") as file:
+            return decode_saved(file.read(MAX_SETTINGS_BYTES))
+    event = parse_object(read_file(context.resolve(context.env.get("GITHUB_EVENT_PATH", ""))).data) or {}
+    return field(object_at(event, "pull_request"), "body", "") or context.env.get("CI_MERGE_REQUEST_DESCRIPTION", "")
+
+
+def budget_json(tally: Tally, rationale: str, verdict: str) -> Json:
+    return {
+        "tier": tally.tier,
+        **tally.size._asdict(),
+        "base": tally.base.name,
+        "merge_base": tally.base.commit or None,
+        "limits": {name: size._asdict() for name, size in tally.limits._asdict().items()},
+        "changed": [{"path": name, "loc": lines} for name, lines in tally.counts.items()],
+        "exempt": tally.exempt,
+        "task": tally.brief.task or None,
+        "rationale": rationale or None,
+        "verdict": verdict or None,
+        "brief_ignored": tally.brief.ignored or None,
+    }
+
+
+def budget_lines(tally: Tally, rationale: str, verdict: str) -> Iterator[Line]:
+    tier, size = tally.tier, tally.size
+    yield [(tier.upper(), TIER_STYLES[tier]), (f"  {size} from {visible(str(tally.base))}", "title")]
+    limit = tally.limits.ceiling(size)
+    gap = Size(*(max(b - a if tier != "red" else a - b, 0) for a, b in zip(size, limit)))
+    following = "yellow" if tier == "green" else "red"
+    headroom = f"{gap} over the most allowed, {limit}" if tier == "red" else f"room for {gap} more before {following}"
+    yield [(f"  {headroom}", "")]
+    for name, lines in list(tally.counts.items())[:10]:
+        yield [(f"  {lines:7,}  ", "dim"), (visible(name), "")]
+    if size.files > 10:
+        yield [(f"           … and {size.files - 10:,} more", "dim")]
+    exempt = ", ".join(tally.exempt[:10]) + (f" and {len(tally.exempt) - 10:,} more" if tally.exempt[10:] else "")
+    facts = {"exempt": exempt, "rationale": rationale, "verdict": verdict, "brief ignored": tally.brief.ignored}
+    yield from ([(f"  {label}: ", "dim"), (visible(text), "")] for label, text in facts.items() if text)
+
+
+def budget_markdown(tally: Tally, rationale: str, verdict: str) -> str:
+    written = re.sub(r"([\\`<\[])", r"\\\1", rationale) or "none given"
+    figures = f"{tally.size} from `{tally.base.name}`; green is up to {tally.limits.green}"
+    return f"**Diff budget: {tally.tier}.** {figures}.\nRationale: {written}\nVerdict: {verdict or 'none'}"
+
+
+def report_budget(budget: Budget, tally: Tally, options: Namespace) -> Result:
+    """Describe a measurement. The status is 1 if it fails its gate."""
+    context = budget.context
+    described = rationale_in(pull_request_text(context, options.pr_body)) if options.ci or options.pr_body else ""
+    rationale = one_line(options.rationale) or tally.brief.rationale or described
+    # An approval counts only for as long as the brief holds it.
+    verdict = "approved" if tally.brief.approved else budget.state.verdict.replace("approved", "")
+    unexplained = options.ci and tally.tier == "yellow" and not (rationale or tally.brief.approved)
+    waived = not budget.settings.is_on("budget") or budget.settings.errors or (options.staged and context.is_disabled)
+    fails = bool((tally.tier == "red" or unexplained) and not waived)
+    lines: Iterable[Line] = ()
+    if options.markdown:
+        lines = as_lines(budget_markdown(tally, rationale, verdict))
+    elif not (options.staged and tally.tier == "green"):
+        lines = budget_lines(tally, rationale, verdict)
+    asides = []
+    if (options.staged or options.ci) and tally.tier != "green":
+        budget.log("failed" if fails else "warned", tally, gate="ci" if options.ci else "commit")
+        if fails or options.staged:
+            escape = "; `git commit --no-verify` skips this check" if fails and options.staged else ""
+            asides.append(f"agentdoc: {GATE_ADVICE[tally.tier]}{escape}")
+    return Result(lines, [budget_json(tally, rationale, verdict)], asides, status=int(fails))
+
+
+# == Commands: budget verdicts =========================================================================================
+
+VERDICTS = {"approve": "approved", "reject": "rejected", "defer": "deferred"}
+
+
+def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[str, str]:
+    """Return the reviewer's verdict and its reason. Whatever is not a clear answer is a deferral."""
+    command = budget.settings["budget.reviewer"]
+    if not command:
+        path = budget.context.user_settings
+        return "defer", f"no budget.reviewer is set in {path}; ask the user to run `budget approve`"
+    request = {
+        "question": "Should this change exceed its budget? Answer approve, reject or defer, then give the reason.",
+        "request": {**limit._asdict(), "why": why},
+        "change": budget_json(tally, tally.brief.rationale, ""),
+        "escalation": escalation(budget, tally),
+    }
+    env = {**budget.context.env, "AGENTDOC_DISABLE": "1"}
+    env.pop("CLAUDECODE", None)  # With it, Claude Code would refuse to start as the reviewer.
+    try:
+        with TimeLimit(budget.settings["budget.review_seconds"]):
+            argv = ["sh", "-c", command] if isinstance(command, str) else command
+            output = Job(argv, env, json.dumps(request).encode()).output()
+    except (Problem, OutOfTime) as error:
+        return "defer", f"the reviewer did not answer: {error}"
+    answer = parse_object(output[output.find(b"{") : output.rfind(b"}") + 1]) or {}
+    text = f"{answer['verdict']}: {field(answer, 'reason', '')}" if "verdict" in answer else decode(output)
+    found = re.match(r"(?is)[\s*]*(approve|reject|defer)(?:d|ed|red)?\** *(?:$|[\n:.,—–-])(.*)", text)
+    hedge = r"(?i)\W*(?:but|only (?:if|when|after)|if|unless|provided|or|reject|defer)\b"
+    if not found or (found[1].lower() == "approve" and re.match(hedge, found[2])):
+        return "defer", f"the reviewer's answer was unclear: {first_line(text, 500)}"
+    return found[1].lower(), first_line(found[2], 500)
+
+
+def write_brief(budget: Budget, block: Sequence[str]) -> list[str]:
+    """Put a `diff_budget` block in the brief, and return what to tell the person."""
+    path = resolve(budget.brief_path)
+    if leads_out(budget.brief_path, budget.root):
+        raise Refusal(f"{budget.brief_path} leads out of the project", "replace the symlink with a real path")
+    old = read_settings_file(path)
+    text = with_budget_block(decode_saved(old.data), block)
+    write_changes([Change(path, old, Content("file", saved_like(old.data, text), old.mode))])
+    asides = [f"Wrote {relative(path, budget.root)}; commit it, so that it reaches CI."]
+    if budget.ignores(path):
+        asides.append("Git ignores that file: add it with `git add -f`.")
+    return asides
+
+
+def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> Result:
+    """Record the person's verdict, or ask the reviewer for one."""
+    action = options.action
+    why = one_line(options.why)
+    if action not in ("review", *VERDICTS):
+        raise Refusal(f"unknown action {action}{suggestion(action, ['review', *VERDICTS])}", "see --help", "usage")
+    asked = (options.files, options.loc)
+    limit = Size(*(max(now, green) if n is None else n for n, now, green in zip(asked, tally.size, tally.limits.green)))
+    is_bounded = asked != (None, None) and all(map(SETTING_KINDS["count"][1], limit))
+    if action in ("review", "approve") and not (why and is_bounded):
+        raise Refusal(f"{action} needs limits above zero and a reason", "give --files N --loc N --why TEXT", "usage")
+    reason = ""
+    asides = []
+    if action == "review":
+        action, reason = ask_reviewer(budget, tally, limit, why)
+    if action == "approve":
+        given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {json.dumps(why, ensure_ascii=False)}"]
+        # A brief counts only if the change touches it, so this one must differ from any that was merged before.
+        given += ["verdict: approved", f"# Given at {iso_time(time.time())}, from {visible(str(tally.base))}."]
+        asides = write_brief(budget, ["diff_budget:", *(f"  {line}" for line in given)])
+        unseen = budget.ignores(budget.brief_path)
+        budget.state.approval = Approval(limit=list(limit), why=why, fork=tally.base.commit) if unseen else Approval()
+        budget.state.told = ""
+    elif options.action == "reject" and tally.brief.approved:  # The person takes an approval back; a reviewer cannot.
+        asides = write_brief(budget, [])
+        budget.state.approval = Approval()
+    verdict = budget.state.verdict = VERDICTS[action]
+    budget.save()
+    budget.log(verdict, tally, request=limit._asdict(), why=why, reason=reason, by=options.action)
+    outcome = f"Approved: up to {limit}" if action == "approve" else f"{verdict.title()}: no raise"
+    data = {"verdict": verdict, "reason": reason or None, **limit._asdict()}
+    refused = options.action == "review" and action != "approve"
+    return Result(as_lines(f"{outcome}. {reason}".rstrip()), [data], asides, status=int(refused))
+
+
+# == Commands: budget ==================================================================================================
+
+
+def budget_here(settings: Settings) -> Budget:
+    """Return the budget of this work tree or, outside git, of the session that last changed something here."""
+    context = settings.context
+    repo = find_repo(context, context.folder)
+    latest = None if repo else next(History(context, context.folder).entries(), None)
+    if not latest:
+        return Budget(repo, settings)
+    return Budget(None, settings, latest.session, Session(read_state(session_path(context, latest.session))).firsts)
+
+
+def check_planned_changes(changes: Sequence[Change], settings: Settings) -> Objection | None:
+    """Object to what would be denied to an edit. As there, a failure to measure stops nothing."""
+    context = settings.context
+    if not settings.is_enforced("budget") or context.is_disabled:
+        return None
+    budget = budget_here(settings)
+    if own := {change.path for change in changes}.intersection(budget.own_files()):
+        fix = "Use the Edit tool, which asks the user, or edit it by hand."
+        return Objection(f"{relative(min(own), context.folder)} sets the diff budget", fix)
+    try:
+        tally = budget.growth(changes, lambda tally: tally.tier == "red" and settings.is_enforced("budget"))
+    except Problem as error:
+        log_fault(context, "apply", error)
+        return None
+    if not tally:
+        return None
+    budget.log("denied", tally)
+    return Objection("The patch would put the diff budget in the red", escalation(budget, tally))
+
+
+def reader_at(repo: Repo, revision: str, env: dict[str, str] | None = None) -> Callable[[str], Content]:
+    """Return a way to read files from a commit or, given no revision, from the index."""
+
+    def read(path: str) -> Content:
+        status, data, _ = repo.git("cat-file", "blob", f"{revision}:{relative(path, repo.root)}", env=env).finish()
+        return ABSENT if status else Content("file", data[:MAX_SETTINGS_BYTES])
+
+    return read
+
+
+def measure_staged(budget: Budget, repo: Repo) -> Tally:
+    # `git commit -a` stages into an index of its own, and names it to its hooks.
+    index = repo.context.env.get("GIT_INDEX_FILE") or os.path.join(repo.folder, "index")
+    env = {"GIT_INDEX_FILE": os.path.join(repo.context.folder, index)}
+    base = find_base(repo, budget.base)
+    counts = line_counts(repo.git(*NUMSTAT.split(), "--cached", base.commit, "--", env=env).output())
+    if not budget.brief_is_named:
+        budget.read = reader_at(repo, "", env)
+    return budget.tally(base, counts, generated_files(repo.git, counts))
+
+
+def measure_for_merge(repo: Repo, options: Namespace) -> tuple[Budget, Tally]:
+    """Measure HEAD by the base's own rules, so that a change cannot bring its own."""
+    base = find_base(repo, options.base)
+    if not base.tip and (named := load_settings(repo.context, repo.root)["budget.base"]) and not options.base:
+        base = find_base(repo, named)
+    if not base.tip:
+        fix = "fetch the target branch with its history (on GitHub, `fetch-depth: 0`), or name it with --base"
+        raise Problem("there is no base to measure from, or the clone is too shallow to reach it", fix, "no-base")
+    settings = load_settings(repo.context, repo.root, reader_at(repo, base.tip))
+    if settings["budget.base"] and not options.base:
+        return measure_for_merge(repo, type(options)(**{**vars(options), "base": settings["budget.base"]}))
+    budget = with_options(Budget(repo, settings), options)
+    if not budget.brief_is_named:
+        budget.read = reader_at(repo, "HEAD")
+    counts = line_counts(repo.git(*NUMSTAT.split(), base.commit, "HEAD", "--").output())
+    with Scratch(repo) as scratch:
+        scratch.git("read-tree", base.tip).output()
+        return budget, budget.tally(base, counts, generated_files(scratch.git, counts, "--cached"))
+
+
+def with_options(budget: Budget, options: Namespace) -> Budget:
+    budget.base = options.base or budget.base
+    if options.brief:
+        budget.brief_path = budget.context.resolve(options.brief)
+        budget.brief_is_named = True
+        if not os.path.isfile(budget.brief_path) and not options.action:
+            raise Problem(f"there is no brief at {options.brief}", "check the path")
+    return budget
+
+
+def command_budget(options: Namespace, context: Context) -> Result:
+    folder = context.folder
+    repo = find_repo(context, folder)
+    if (options.staged and options.ci) or (options.json and options.markdown):
+        raise Refusal("give only one of --staged and --ci, and one of --json and --markdown", code="usage")
+    if not repo and (options.staged or options.ci):
+        raise Problem(f"{folder} is not in a git repository", "run this in one")
+    if repo and options.ci:
+        budget, tally = measure_for_merge(repo, options)
+    else:
+        budget = with_options(budget_here(settings_for(context, folder)), options)
+        tally = measure_staged(budget, repo) if repo and options.staged else budget.measure()
+    settings = budget.settings
+    if settings.errors and (options.ci or options.action):
+        raise Problem(settings.errors[0], "mend it, and run this again", "bad-settings")
+    faults = [f"agentdoc: {fault}" for fault in settings.errors + settings.warnings]
+    result = give_verdict(budget, tally, options) if options.action else report_budget(budget, tally, options)
+    return result._replace(asides=[*faults, *result.asides])
+
+
+def add_budget_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    actions = "review (ask the reviewer for a raise), approve, reject or defer; without one, report"
+    add("action", metavar="ACTION", nargs="?", default="", help=actions)
+    add("--staged", action="store_true", help="measure up to the index, as a pre-commit hook")
+    add("--ci", action="store_true", help="measure up to HEAD by the base's settings, as the gate before a merge")
+    add("--base", metavar="REF", default="", help="measure from where the change left this branch")
+    add("--brief", metavar="FILE", default="", help="take the task's limits from this brief")
+    add("--rationale", metavar="TEXT", default="", help="why a yellow change is as large as it is")
+    add("--pr-body", metavar="FILE", default="", help="look for the rationale in this pull request description")
+    add_json_flag(parser)
+    add("--markdown", action="store_true", help="the paragraph for a pull request")
+    add("--files", metavar="N", type=int, help="with an action: how many files to allow")
+    add("--loc", metavar="N", type=int, help="with an action: how many lines to allow")
+    add("--why", metavar="TEXT", default="", help="with an action: the reason")
+
+
+BUDGET_COMMAND = Command(
+    command_budget, "Measure the change, gate it, or give a verdict on it.", "--ci", add_budget_arguments
+)
+
+
+# ## 9. Documents ######################################################################################################
 
 # == Documents: markdown ===============================================================================================
 
@@ -5399,1513 +9146,14 @@ def make_report(snapshot: str, document: str) -> Report | None:
     return Report(kind, whole, brief, document, active and not is_queue_active(snapshot))
 
 
-# == Cards =============================================================================================================
+# == Documents: snapshots ==============================================================================================
 
-MAX_CARD_LINES = 500
-OUTSIDE_CHANGE = "something else changed this file between two of its recorded changes"
-
-
-class Entry(Record):
-    """A recorded change, without its text."""
-
-    id: str
-    session: str
-    call: str  # The name of its snapshots: the tool call's id, with a number if the call changed several files.
-    ts: int
-    tool: str
-    agent: str
-    agent_id: str
-    path: str
-    root: str  # The work tree that it was made from.
-    detail: Json  # What our records add to diffier's; see docs/storage.md.
-    place: Place | None = None  # Where the whole record is.
-    since: Any = None  # For the net of several changes, the first of them.
-
-    @property
-    def name(self) -> str:
-        return relative(self.path, self.root)
-
-    @property
-    def doubt(self) -> str:
-        return field(self.detail, "uncertain", "")
-
-    @property
-    def is_summary(self) -> bool:
-        """Whether it tells of many files, or of files unseen, and has no text of its own."""
-        return "summary" in self.detail
-
-
-def joined(group: Sequence[Entry]) -> Entry:
-    """Make one entry of a file's changes, given oldest first."""
-    first, last = group[0], group[-1]
-    detail = {key: value for key, value in last.detail.items() if key.startswith("after")}
-    detail["uncertain"] = next((entry.doubt for entry in group if entry.doubt), "")
-    if any(OUTSIDE_CHANGE in str(entry.detail.get("notes")) for entry in group[1:]):
-        detail["notes"] = [OUTSIDE_CHANGE]
-    return last._replace(tool=counted(len(group), "change"), agent="", detail=detail, place=None, since=first)
-
-
-class Card(Record):
-    """A recorded change, ready to show."""
-
-    entry: Entry
-    kind: str
-    hunks: Sequence[Sequence[Row]] = ()
-    notes: Sequence[str] = ()
-
-    def total(self, tag: str) -> int:
-        return count_rows(self.hunks, tag)
-
-
-def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str] = ()) -> Card:
-    """Compare the two sides of a change."""
-    kinds = (before.kind, after.kind)
-    if "secret" in kinds:
-        return Card(entry, "secret", (), [*notes, "looks like a secret: it changed, but its text is not stored"])
-    if "toolarge" in kinds:
-        return Card(entry, "too-large", (), [*notes, f"over {MAX_SNAPSHOT_BYTES // MB} MB: its text is not stored"])
-    if after == ABSENT and before.kind != "file":
-        return Card(entry, "missing", (), [*notes, "the file is missing after the change"])
-    if "error" in kinds:
-        side = "before" if before.kind == "error" else "after"
-        return Card(entry, "error", (), [*notes, f"no diff: the text {side} the change is not stored"])
-    old, new = as_text(before.data), as_text(after.data)
-    if old is None or new is None:
-        sizes = [counted(len(side.data), "byte") if side.kind == "file" else "no file" for side in (before, after)]
-        return Card(entry, "binary", (), [*notes, f"binary file: {sizes[0]} → {sizes[1]}"])
-    if entry.path.lower().endswith(".ipynb"):
-        old_cells, new_cells = notebook_source(old), notebook_source(new)
-        if old_cells is not None and new_cells is not None and old_cells != new_cells:
-            old, new = old_cells, new_cells
-    kind = "created" if before == ABSENT else "deleted" if after == ABSENT else "modified"
-    hunks = diff_hunks(split_lines(old), split_lines(new))
-    if SYMLINK in (before.mode, after.mode):
-        notes = [*notes, "symbolic link"]
-    elif before.mode and after.mode and before.mode != after.mode:
-        notes = [*notes, f"mode {before.mode & 0o7777:o} → {after.mode & 0o7777:o}"]
-    elif not hunks:
-        notes = [*notes, "unchanged" if kind == "modified" else "empty file"]
-    return Card(entry, kind, hunks, notes)
-
-
-def card_from_edits(
-    entry: Entry, edits: Iterable[tuple[str, str, bool]], notes: Sequence[str], too_large: bool
-) -> Card:
-    """Show an Edit's own strings, for a change whose file is not stored."""
-    sides = [[[line + "\n" for line in lines_of(text)] for text in (old, new)] for old, new, _ in edits]
-    hunks = [hunk for old, new in sides for hunk in diff_hunks(old, new)]
-    reason = "the file is too large to store" if too_large else "no snapshot is kept"
-    notes = [*notes, f"{reason}: showing the edit's own strings, not file lines"]
-    return Card(entry, "too-large" if too_large else "modified", hunks, notes)
-
-
-def card_json(card: Card) -> Json:
-    entry = card.entry
-    diff = file_diff(card.hunks, entry.name, card.kind == "created", card.kind == "deleted") if card.hunks else None
-    return {
-        "id": entry.id,
-        "time": iso_time(entry.ts // 1000) if entry.ts else None,
-        "session": entry.session or None,
-        "agent": entry.agent or None,
-        "tool": entry.tool,
-        "path": entry.path,
-        "kind": card.kind,
-        "added": card.total("+"),
-        "removed": card.total("-"),
-        "diff": diff,
-        "command": field(entry.detail, "command", "") or None,
-        "uncertain": bool(entry.doubt),
-        "notes": list(card.notes),
-    }
-
-
-# == Card layout =======================================================================================================
-
-if TYPE_CHECKING:
-    Line = list[tuple[str, str]]  # Pieces of text, each with the name of its style.
-
-MAX_LINE_CHARS = 2000  # A minified file is one line of megabytes.
-ANSI_STYLES = {
-    "title": "1",
-    "dim": "2",
-    "note": "33",
-    "hunk": "36",
-    "agent": "35",
-    "prompt": "1;34",
-    "+": "32",
-    "-": "31",
-    "+word": "32;7",
-    "-word": "31;7",
-    "selected": "1;36",
-    "bar": "7",
-    "alert": "1;33;7",
-    "green": "32;7",
-    "yellow": "33;7",
-    "red": "31;7",
-}
-
-
-class Layout(Record):
-    """How cards are to be drawn."""
-
-    width: int = 0  # 0 leaves long lines to the terminal.
-    split: bool = False
-    wrap: bool = True
-    numbers: bool = False
-    tags: bool = False  # Whether to name each card's session.
-    root: str = ""  # The work tree that the person is looking from.
-
-
-def cell_width(character: str) -> int:
-    import unicodedata
-
-    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
-
-
-def line_width(line: Line) -> int:
-    return sum(len(text) if text.isascii() else sum(map(cell_width, text)) for text, _ in line)
-
-
-def fit_line(line: Line, width: int, wrap: bool) -> list[Line]:
-    """Break a line into rows of at most `width` cells or, without `wrap`, cut it with an ellipsis."""
-    if width <= 0 or line_width(line) <= width:
-        return [line]
-    rows: list[Line] = [[]]
-    room = width if wrap else width - 1
-    for text, style in line:
-        start = 0
-        for at, character in enumerate(text):
-            cells = 1 if character < "\x80" else cell_width(character)
-            if cells > room and not wrap:
-                return [[*rows[0], (text[:at], style), ("…", "dim")]]
-            if cells > room and room < width:
-                cut = text.rfind(" ", max(start, at - width // 6), at) + 1 or at  # Between words, if that is near.
-                rows[-1].append((text[start:cut], style))
-                rows.append([])
-                start, room = cut, width - line_width([(text[cut:at], "")])
-            room -= cells
-        rows[-1].append((text[start:], style))
-    return rows
-
-
-def pad_line(line: Line, width: int) -> Line:
-    return [*line, (" " * (width - line_width(line)), "")]
-
-
-def session_tag(entry: Entry, root: str) -> str:
-    worktree = os.path.basename(entry.root) + ":" if entry.root != root else ""
-    return worktree + (entry.session[-6:] or "none")
-
-
-def card_header(card: Card, layout: Layout) -> Line:
-    entry = card.entry
-    clock = "%H:%M:%S" if time.time() - entry.ts / 1000 < 20 * 3600 else "%b %d %H:%M"
-    pieces = [
-        (f"[{session_tag(entry, layout.root)}]" if layout.tags else "", "hunk"),
-        (entry.name, "title"),
-        (f"+{card.total('+')}" if card.hunks else "", "+"),
-        (f"-{card.total('-')}" if card.hunks else "", "-"),
-        (card.kind, "dim" if card.kind == "modified" else "note"),
-        (entry.tool, ""),
-        (f"({entry.agent})" if entry.agent else "", "agent"),
-        (time.strftime(clock, time.localtime(entry.ts // 1000)) if entry.ts else "", "dim"),
-        (entry.id, "dim"),
-    ]
-    line = [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
-    excess, at = line_width(line) - layout.width, 2 if layout.tags else 1
-    if layout.width and excess > 0 and len(name := line[at][0]) > 18:  # The start of a long path matters least.
-        line[at] = " …" + name[-max(len(name) - excess - 2, 16) :], "title"
-    return line
-
-
-def card_lines(card: Card, layout: Layout) -> list[Line]:
-    """Lay out a card: one line of header, its command and notes, then the diff, cut at MAX_CARD_LINES."""
-    lines = fit_line(card_header(card, layout), layout.width, wrap=False)
-    command = field(card.entry.detail, "command", "")
-    remarks = [(f"$ {command}", "dim")] if command else []
-    for text, style in remarks + [(note, "note") for note in card.notes]:
-        rows = fit_line([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
-        lines += [[("  ", ""), *row] for row in rows]
-    rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
-    last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
-    digits, room = max(len(str(max(last.old, last.new) + 1)), 3), MAX_CARD_LINES
-    for number, hunk in enumerate(card.hunks):
-        if room > 0:
-            if number or not layout.numbers:
-                lines.append([("⋮".rjust(digits), "dim")] if layout.numbers else [(hunk_header(hunk), "hunk")])
-            lines += rows_of(hunk[:room], layout, digits)
-        room -= len(hunk)
-    if room < 0:
-        lines.append([(f"… {counted(-room, 'more line')}", "note")])
-    return lines
-
-
-def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], list[Line]]:
-    """Style a group of rows, marking the changed words where a line was edited rather than replaced."""
-    # A CR at the end of a line is only worth showing where it is part of what changed.
-    with_cr = len({row.text.endswith("\r\n") for row in (*old, *new) if row.text.endswith("\n")}) > 1
-
-    def styled(row: Row) -> Line:
-        text = row.text.removesuffix("\n")
-        text = text if with_cr else text.removesuffix("\r")
-        more = f"… {len(text) - MAX_LINE_CHARS:,} more characters" if len(text) > MAX_LINE_CHARS else ""
-        return [(visible(text[:MAX_LINE_CHARS]) + more, row.tag.strip())]
-
-    left, right = [styled(row) for row in old], [styled(row) for row in new]
-    for number, (a, b) in enumerate(zip(left, right)):
-        if a[0][0] != b[0][0] and len(a[0][0]) + len(b[0][0]) < 4000:
-            left[number], right[number] = changed_words(a[0][0], b[0][0])
-    return left, right
-
-
-def changed_words(old: str, new: str) -> tuple[Line, Line]:
-    """Style the two versions of a line, with the words that differ marked."""
-    a, b = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
-    left: Line = []
-    right: Line = []
-    i = j = 0
-    for start, end, new_start, new_end in [*line_diff(a, b), Span(len(a), len(a), len(b), len(b))]:
-        same = "".join(a[i:start])
-        lone_space = "word" if i and same == " " and end > start and new_end > new_start else ""
-        left += [(same, "-" + lone_space), ("".join(a[start:end]), "-word")]
-        right += [("".join(b[j:new_start]), "+" + lone_space), ("".join(b[new_start:new_end]), "+word")]
-        i, j = end, new_end
-    kept = sum(len(text.strip()) for text, style in left if style == "-")
-    if 3 * kept < min(len(old.strip()), len(new.strip())):  # With so little in common, marks are only noise.
-        return [(old, "-")], [(new, "+")]
-    return left, right
-
-
-def row_lines(row: Row, text: Line, gutter: str, layout: Layout, width: int) -> list[Line]:
-    sign = (row.tag, row.tag.strip())
-    if width:
-        text = [(piece.replace("\t", "    "), style) for piece, style in text]
-    first, *rest = fit_line(text, max(width - len(gutter) - 1, 2) if width else 0, layout.wrap)
-    lines = [[(gutter, "dim"), sign, *first], *([(" " * (len(gutter) + 1), ""), *more] for more in rest)]
-    if not row.text.endswith("\n"):
-        lines += fit_line([(" " * len(gutter) + NO_NEWLINE, "dim")], width, wrap=False)
-    return lines
-
-
-def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
-    lines = []
-    for old, new in row_groups(rows):
-        left, right = styled_sides(old, new)
-        for row, text in [*zip(old, left), *(pair for pair in zip(new, right) if pair[0].tag == "+")]:
-            old_number, new_number = "" if row.tag == "+" else row.old + 1, "" if row.tag == "-" else row.new + 1
-            gutter = f"{old_number:>{digits}} {new_number:>{digits}} " if layout.numbers else ""
-            lines += row_lines(row, text, gutter, layout, layout.width)
-    return lines
-
-
-def split_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
-    from itertools import zip_longest
-
-    width, lines = (layout.width - 2) // 2, []
-    for old, new in row_groups(rows):
-        left, right = styled_sides(old, new)
-        old_cells = [row_lines(r, text, f"{r.old + 1:{digits}} ", layout, width) for r, text in zip(old, left)]
-        new_cells = [row_lines(r, text, f"{r.new + 1:{digits}} ", layout, width) for r, text in zip(new, right)]
-        for one, other in zip_longest(old_cells, new_cells):
-            for a, b in zip_longest(one or [], other or []):
-                lines.append([*pad_line(a or [], width), ("│ ", "dim"), *(b or [])])
-    return lines
-
-
-def painted(line: Line, colour: bool) -> str:
-    return "".join(f"\x1b[{ANSI_STYLES[s]}m{text}\x1b[0m" if colour and s and text else text for text, s in line)
-
-
-# == Error log =========================================================================================================
-
-
-def log_fault(where: str, error: BaseException) -> None:
-    """Add a line to the error log that `doctor` shows. It never raises."""
-    trace = error.__traceback__
-    while trace and trace.tb_next and trace.tb_next.tb_frame.f_globals is globals():
-        trace = trace.tb_next
-    origin = "" if isinstance(error, Problem) or not trace else f" ({type(error).__name__}, line {trace.tb_lineno})"
-    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {where}: {visible(shorten(str(error), 300))}{origin}\n"
-    try:
-        append_line(state_path("errors.log"), encode(line), 64 * 1024, state_path("errors.lock"))
-    except (OSError, Problem):
-        return
-
-
-# == Snapshot store ====================================================================================================
-
-MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in for a copy.
-BYTECODE, INTERPRETER = ".bytecode", ".python"  # The launcher's two entries in the cache; no session can be so named.
-
-
-def shielded(content: Content, settings: Settings, path: str) -> Content:
-    """Withhold the text of a secret file. Everything that is stored passes through here."""
-    if content != ABSENT and is_secret(path, content.data, settings):
-        return Content("secret", b"", content.mode)
-    return content
-
-
-def snapshot_path(session: str, call: str, root: str = "") -> str:
-    return os.path.join(root or cache_path(), safe_name(session), safe_name(call))
-
-
-def save_snapshot(path: str, content: Content) -> Content:
-    """Store one side of a change, and return what was in fact stored."""
-    if content.kind == "file":
-        if attempt(write_private, path, content.data):
-            return content
-        content = UNREADABLE
-    if content == ABSENT or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
-        attempt(write_private, f"{path}.{content.kind}", b"")
-    return content
-
-
-def load_snapshot(path: str) -> Content | None:
-    """Return what was stored, or None if that was nothing or it has been pruned."""
-    content = read_file(path)
-    if content.kind == "file":
-        return Content("file", content.data)
-    return next((Content(kind) for kind in MARKERS if os.path.exists(f"{path}.{kind}")), None)
-
-
-def drop_snapshot(path: str) -> None:
-    for suffix in ("", *("." + kind for kind in MARKERS)):
-        attempt(os.unlink, path + suffix)
-
-
-def prune_state(oldest: float) -> None:
-    """Delete the state files that have outlived their use, and the temporary ones that killed processes left."""
-    rules = (("", ".tmp", 3600), ("sessions", "", oldest), ("keys", "", oldest), ("branches", "", 30 * DAY))
-    for folder, ending, limit in rules:
-        for name in list_folder(state_path(folder)):
-            if name.endswith(ending) and age(state_path(folder, name)) > limit:
-                remove_tree(state_path(folder, name))
-
-
-def prune_store(settings: Settings) -> None:
-    """Delete the sessions that are too old, then the oldest snapshots until the rest fit the size cap."""
-    oldest, ledger = settings["record.keep_days"] * DAY, state_path("usage.json")
-    prune_state(oldest)
-    known, usage = object_at(read_state(ledger), "folders"), {}
-    for name in list_folder(cache_path()):
-        status = status_of(cache_path(name))
-        if name.startswith(".") or not status or os.path.islink(cache_path(name)):
-            continue
-        if time.time() - status.st_mtime > oldest:
-            remove_tree(cache_path(name))
-        elif known.get(name, [0])[0] == status.st_mtime_ns:  # Files are only added and removed, which would show.
-            usage[name] = known[name]
-        else:
-            usage[name] = [status.st_mtime_ns, sum(size for _, size, _ in files_in(cache_path(name)))]
-    excess = sum(size for _, size in usage.values()) - settings["record.max_megabytes"] * MB
-    if excess > 0:
-        for _, size, path in sorted(file for name in usage for file in files_in(cache_path(name))):
-            if excess > 0 and attempt(os.unlink, path):
-                excess -= size
-    if usage != known:
-        write_state(ledger, {"folders": usage})
-
-
-# == Spool: writing ====================================================================================================
-
-MAX_SPOOL_BYTES = 50 * MB
-MAX_RECORD_BYTES = 128 * 1024
-# A wrong type in one of these makes diffier skip the whole line.
-TEXT_FIELDS = "hook_event_name session_id cwd tool_name tool_use_id agent_id agent_type prompt_id source"
-BULKY_FIELDS = "content structuredPatch original_file updated_file oldString newString old_source new_source gitDiff"
-
-
-def spool_path() -> str:
-    return state_path("events.jsonl")
-
-
-def slimmed(payload: Json, bulky: Sequence[str]) -> Json:
-    """Return a payload without its text fields, and without the bulky ones of the tool's input and response."""
-    parts, texts = ("tool_input", "tool_response"), TEXT_FIELDS.split()
-    form = {key: value for key, value in payload.items() if key not in texts and key not in parts}
-    for name in parts:
-        if part := object_at(payload, name):
-            form[name] = {key: value for key, value in part.items() if key not in bulky}
-    return form
-
-
-def record_line(payload: Json, detail: Json, keep_text: bool) -> bytes:
-    """Return the fullest form of a payload that is valid JSON and fits in a record."""
-    head = {key: payload[key][:4096] for key in TEXT_FIELDS.split() if isinstance(payload.get(key), str)}
-    stamp = {"ts": int(time.time() * 1000), "agentdoc": {"format": FORMAT, **detail}}
-    arguments = object_at(payload, "tool_input")
-    names = {key: arguments[key][:4096] for key in ("file_path", "notebook_path") if field(arguments, key, "")}
-    forms: list[Json] = []
-    if keep_text and detail.get("before") != "file":  # A snapshot makes `originalFile` redundant.
-        forms.append(slimmed(payload, BULKY_FIELDS.split()))
-    if keep_text:
-        forms.append(slimmed(payload, [*BULKY_FIELDS.split(), "originalFile"]))
-    forms.append({"tool_input": names} if names else {})
-    for form in forms:
-        try:
-            line = json.dumps({**head, **form, **stamp}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        except (ValueError, RecursionError):
-            continue
-        data = line.encode("utf-8", "replace") + b"\n"
-        if len(data) <= MAX_RECORD_BYTES and not holds_private_key(data):
-            break
-    return data
-
-
-def append_records(lines: Sequence[bytes]) -> None:
-    if lines:
-        append_line(spool_path(), b"".join(lines), MAX_SPOOL_BYTES, state_path("spool.lock"))
-
-
-def append_record(payload: Json, detail: Json, keep_text: bool = True) -> None:
-    append_records([record_line(payload, detail, keep_text)])
-
-
-def packed_path(path: str) -> Json:
-    """Spell a path for a record, which may hold only valid UTF-8."""
-    return {"path": path} if as_text(encode(path)) is not None else {"path_hex": encode(path).hex()}
-
-
-def unpacked_path(detail: Json) -> str:
-    spelled = field(detail, "path_hex", "")
-    return decode(bytes.fromhex(spelled)) if re.fullmatch("(?:[0-9a-f]{2})+", spelled) else field(detail, "path", "")
-
-
-# == Spool: reading ====================================================================================================
-
-BLOCK_BYTES = MB  # The spool is read in pieces, so its size costs no memory.
-MAX_LINE_BYTES = 64 * MB  # diffier's records have no cap; a longer line than this is skipped.
-RECORDS_WITHOUT_BOUNDARY = 200
-
-
-def blocks_backward(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
-    """Yield runs of whole lines with their offsets, last run first. An unterminated last line is held back."""
-    size = 64 * 1024
-    while end > 0:
-        start = max(end - size, 0)
-        file.seek(start)
-        block = file.read(end - start)
-        first, last = (block.find(b"\n") + 1 if start else 0), block.rfind(b"\n") + 1
-        if first < last:
-            yield start + first, block[first:last]
-        if first < last or not start or size > MAX_LINE_BYTES:
-            end, size = start + first - (first == len(block)), min(size * 4, BLOCK_BYTES)
-        else:
-            size *= 4
-
-
-def feed_of(folder: str) -> str:
-    """Name the feed that a folder belongs to, which a repository's work trees and subfolders all share."""
-    real = resolve(folder)
-    repo = find_repo(real)
-    return repo.common if repo else real
-
-
-def is_boundary(record: Json) -> bool:
-    """Say whether a record starts a session, as a resume does and a compaction does not."""
-    return record.get("hook_event_name") == "SessionStart" and record.get("source") != "compact"
-
-
-class Spool:
-    """The records of some feeds. It holds the spool's files open, so a rotation loses nothing."""
-
-    def __init__(self, path: str, feeds: set[str]) -> None:
-        self.path, self.feeds = path, feeds
-        self.folders: dict[str, tuple[str, str]] = {}
-        self.files: list[Place] = []  # Newest first, each with how far it has been read.
-        for file in self.unopened():
-            last = next(blocks_backward(file, os.fstat(file.fileno()).st_size), (0, b""))
-            self.files.append((file, last[0] + len(last[1])))
-
-    def unopened(self) -> list[BinaryIO]:
-        """Open the generations of the spool that are new to us, newest first."""
-        found: list[BinaryIO] = []
-        for path in (self.path, self.path + ".1"):
-            try:
-                file = open_regular(path)
-            except OSError:
-                continue
-            known = [*found, *(other for other, _ in self.files)]
-            if any(os.path.sameopenfile(file.fileno(), other.fileno()) for other in known):
-                file.close()
-            else:
-                found.append(file)
-        return found
-
-    def locate(self, cwd: str) -> tuple[str, str]:
-        """Return the feed and the work tree of a record's folder."""
-        if cwd not in self.folders:
-            repo = find_repo(resolve(cwd))
-            self.folders[cwd] = feed_of(cwd), repo.root if repo else resolve(cwd)
-        return self.folders[cwd]
-
-    def belongs(self, record: Json) -> bool:
-        cwd, feeds = field(record, "cwd", ""), object_at(record, "agentdoc").get("feeds")
-        if isinstance(feeds, list) and any(feed in feeds for feed in self.feeds):
-            return True
-        return os.path.isabs(cwd) and self.locate(cwd)[0] in self.feeds
-
-    def backward(self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False) -> Iterator[tuple[Json, Place]]:
-        """Yield this feed's records, newest first, with their places. Only lines that hold a needle are parsed.
-
-        The caller may change `needles` as it goes.
-        """
-        foreign: set[bytes] = set()  # How the lines of other feeds begin, which spares parsing the rest of them.
-        origin_of = re.compile(rb'"session_id":.{0,500}?"cwd": ?"[^"\\]*"').search
-        for file, end in list(self.files):
-            for offset, block in blocks_backward(file, end):
-                if not any(needle in block for needle in needles):
-                    continue
-                offset += len(block)
-                for line in reversed(block[:-1].split(b"\n")):
-                    offset -= len(line) + 1
-                    origin = origin_of(line, 0, 1000)
-                    if (origin and origin[0] in foreign) or not any(needle in line for needle in needles):
-                        continue
-                    record = parse_object(line)
-                    if record and (anywhere or self.belongs(record)):
-                        yield record, (file, offset)
-                    elif record and origin and field(record, "cwd", ""):
-                        foreign.add(origin[0])
-
-    def current(self) -> Iterator[tuple[Json, Place]]:
-        """Like `backward`, but only the session that started last and those active since, each from its own start."""
-        from itertools import islice
-
-        if not any(is_boundary(record) for record, _ in self.backward([b'"SessionStart"'])):
-            yield from islice(self.backward(), RECORDS_WITHOUT_BOUNDARY)
-            return
-        needles, sessions, past_boundary = [b"{"], set(), False
-        for record, place in self.backward(needles):
-            session = field(record, "session_id", "")
-            if not past_boundary:
-                sessions.add(session)
-            if session in sessions and is_boundary(record):
-                sessions.remove(session)
-                needles[:] = [name.encode() if name == safe_name(name) else b"{" for name in sessions]
-                past_boundary = True
-                if not sessions:
-                    return
-            elif session in sessions:
-                yield record, place
-
-    def news(self) -> Iterator[tuple[Json, Place]]:
-        """Yield the records written since the last look, oldest first."""
-        # Open before draining: whatever the old file is still to get was written before the new one appeared.
-        fresh = self.unopened()
-        self.files[:0] = [(file, 0) for file in fresh]
-        for number in reversed(range(min(len(fresh) + 1, len(self.files)))):
-            file, offset = self.files[number]
-            if offset > file.seek(0, os.SEEK_END):  # It has been emptied.
-                offset = 0
-            while file.seek(offset) >= 0 and (line := file.readline()).endswith(b"\n"):
-                record = parse_object(line)
-                if record and self.belongs(record):
-                    yield record, (file, offset)
-                offset += len(line)
-            self.files[number] = file, offset
-
-
-def record_at(place: Place) -> Json:
-    file, offset = place
-    file.seek(offset)
-    return parse_object(file.readline()) or {}
-
-
-def path_at_start(call: str, place: Place) -> str:
-    """Look a short way back for the file that a call's PreToolUse named."""
-    for line in next(blocks_backward(*place), (0, b""))[1].split(b"\n"):
-        record = parse_object(line) if call and encode(call) in line else None
-        if record and record.get("tool_use_id") == call:
-            return named_file(object_at(record, "tool_input"))
-    return ""
-
-
-# == History ===========================================================================================================
-
-CHANGE_RECORDS = (b'"PostToolUse"', b'"FileChange"')
-
-
-class History:
-    """The recorded changes as seen from one folder: the spool's records, joined with their snapshots."""
-
-    def __init__(self, folder: str, spool: str = "", snapshots: str = "") -> None:
-        self.settings, self.snapshots = settings_for(folder), snapshots or cache_path()
-        self.spool = Spool(spool or spool_path(), {feed_of(folder), feed_of(self.settings.project)})
-        self.root = self.spool.locate(folder)[1]
-        self.listed: set[str] = set()
-
-    def entries(self, everything: bool = False) -> Iterator[Entry]:
-        """Yield the changes of the current sessions, or of all, newest first."""
-        records = self.spool.backward(CHANGE_RECORDS) if everything else self.spool.current()
-        return (entry for record, place in records for entry in self.entry(record, place))
-
-    def news(self) -> Iterator[Entry]:
-        """Yield the changes recorded since the last look, oldest first."""
-        return (entry for record, place in self.spool.news() for entry in self.entry(record, place))
-
-    def entry(self, record: Json, place: Place) -> Iterator[Entry]:
-        """Yield the change that a record stands for, unless it stands for none or that was listed before."""
-        event, tool = record.get("hook_event_name"), field(record, "tool_name", "")
-        if event != "FileChange" and not (event == "PostToolUse" and tool in FILE_TOOLS):
-            return
-        detail, cwd = object_at(record, "agentdoc"), field(record, "cwd", "")
-        session, call = field(record, "session_id", ""), field(record, "tool_use_id", "")
-        identity = digest(f"{session} {call}" if call else f"{place[1]} {record.get('ts')!r}")
-        if identity in self.listed:
-            return
-        self.listed.add(identity)
-        path = unpacked_path(detail) or named_file(object_at(record, "tool_input"))
-        path = path or path_at_start(call, place) or field(object_at(record, "tool_response"), "filePath", "")
-        ts, agent_id = record.get("ts"), field(record, "agent_id", "")
-        yield Entry(
-            id=identity[:8],
-            session=session,
-            call=call,
-            ts=int(ts) if isinstance(ts, (int, float)) and 0 < ts < 1e14 else 0,
-            tool=tool,
-            agent=field(record, "agent_type", "") or ("subagent" if agent_id else ""),
-            agent_id=agent_id,
-            path=os.path.normpath(os.path.join(cwd, path)),
-            root=field(detail, "root", "") or self.spool.locate(cwd)[1],
-            detail=detail,
-            place=place,
-        )
-
-    def stored(self, entry: Entry, side: str) -> Content | None:
-        """Return the "before" or "after" of a change exactly as it was recorded, or None if it is not kept."""
-        kind = field(entry.detail, side, "file")
-        if kind in MARKERS:
-            return Content(kind)
-        path = snapshot_path(entry.session, entry.call, self.snapshots) + (".after" if side == "after" else "")
-        content = load_snapshot(path) if entry.session and entry.call else None
-        if content and content.kind == "file":
-            return content._replace(mode=field(entry.detail, side + "_mode", 0))
-        return content
-
-    def net(self, entries: Iterable[Entry]) -> list[Entry]:
-        """Of changes given oldest first, make one for each file, from its first "before" to its last "after"."""
-        by_path: dict[str, list[Entry]] = {}
-        for entry in entries:
-            if not entry.is_summary:
-                by_path.setdefault(entry.path, []).append(entry)
-        return [joined(group) for group in by_path.values() if not self.comes_to_nothing(group[0], group[-1])]
-
-    def comes_to_nothing(self, first: Entry, last: Entry) -> bool:
-        """Say whether a file is known to be the same after one change as it was before another."""
-        before = self.stored(first, "before")
-        return bool(before and before.exact and before == self.stored(last, "after"))
-
-    def card(self, entry: Entry) -> Card:
-        """Build a change's card from the best that is left of each side, and say where that is not a snapshot."""
-        detail = entry.detail
-        notes = [*detail["notes"]] if is_texts(detail.get("notes")) else []
-        if entry.doubt:
-            notes.append(f"uncertain: {entry.doubt}")
-        if entry.is_summary:
-            return Card(entry, field(detail, "kind", "modified"), (), [field(detail, "summary", ""), *notes])
-        record = record_at(entry.place) if entry.place else {}
-        response, edits = object_at(record, "tool_response"), replacements(object_at(record, "tool_input"))
-        if response.get("userModified") is True:
-            notes.append("you changed this edit before accepting it")
-        before, after = self.stored(entry.since or entry, "before") or UNREADABLE, self.stored(entry, "after")
-        if before.kind in ("error", "toolarge") and isinstance(response.get("originalFile"), str):
-            before = Content("file", encode(response["originalFile"]))
-        if not after:
-            after = read_file(entry.path)._replace(mode=0)
-            if before.exact:
-                notes.append("no snapshot after the change: compared with the file as it is now")
-        before, after = (shielded(side, self.settings, entry.path) for side in (before, after))
-        card = make_card(entry, before, after, notes)
-        if edits and (card.kind in ("error", "too-large") or (card.kind == "missing" and before != ABSENT)):
-            return card_from_edits(entry, edits, notes, too_large=card.kind == "too-large")
-        return card
-
-
-# == State files =======================================================================================================
-
-MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
-
-
-class State:
-    """A state file, locked while the block runs and saved at its end if it changed."""
-
-    def __init__(self, path: str, patience: float = 2.0) -> None:
-        self.path, self.lock = path, Lock(path + ".lock", patience)
-        self.data: Json = {}
-
-    def __enter__(self: StateType) -> StateType:
-        self.lock.__enter__()  # Out of patience, go on regardless: a lost update beats a held-up tool call.
-        self.saved = read_file(self.path, MAX_PAYLOAD_BYTES).data
-        self.data = parse_object(self.saved) or {"format": FORMAT}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            if (data := json.dumps(self.data).encode()) != self.saved:
-                write_private(self.path, data)
-        finally:
-            self.lock.__exit__()
-
-    def table(self, name: str) -> Json:
-        return table_in(self.data, name)
-
-
-def table_in(owner: Json, name: str) -> Json:
-    """Return an object inside some state, starting it afresh if it is missing or damaged."""
-    owner[name] = table = object_at(owner, name)
-    return table
-
-
-def first_time(owner: Json, what: str, most: int = 50) -> bool:
-    """Say whether this is the first that `owner` hears of `what`, and make sure that it is the last."""
-    heard = table_in(owner, "once")
-    new = what not in heard
-    remember(heard, what, 1, most)
-    return new
-
-
-# == Sessions ==========================================================================================================
-
-if TYPE_CHECKING:
-
-    class OpenCall(TypedDict, total=False):
-        """A tool call that has begun and not been seen to end, with all that it takes to record its changes later."""
-
-        origin: Json  # The payload's fields that say whose call it is.
-        detail: Json  # What our records add to those.
-        began: float
-        # Only for a file tool:
-        path: str
-        mode: int
-        signature: str
-        # Only for a command that may write:
-        roots: list[str]  # The work trees to scan.
-        folders: list[str]  # What it names that was a folder already.
-        notes: list[str]  # What could not be seen before it ran.
-        doubt: str
-        moves_unseen: bool
-        keeps_times: bool  # It runs a program that may give a new file an old time.
-        count: int  # How many records it has had.
-        # Only for a command that goes on in the background:
-        task: str  # The client's id for it, or "" if it detached itself.
-
-
-class Session(State):
-    """What is known about one conversation. Its lock makes a session's events happen one at a time."""
-
-    def __init__(self, identifier: str) -> None:
-        super().__init__(state_path("sessions", safe_name(identifier) + ".json"))
-        self.id = identifier
-
-    @property
-    def calls(self) -> dict[str, OpenCall]:
-        """The open calls by id, oldest first."""
-        return self.table("calls")
-
-    def commands(self) -> list[OpenCall]:
-        """Return the open Bash calls that may be writing."""
-        return [call for call in self.calls.values() if "roots" in call]
-
-    def being_edited(self) -> set[str]:
-        """Return the files of the open file tools. Those calls will report what happens to them."""
-        return {call["path"] for call in self.calls.values() if "path" in call}
-
-    def has_begun(self, call_id: str) -> bool:
-        return call_id in self.calls or self.has_ended(call_id)
-
-    def has_ended(self, call_id: str) -> bool:
-        return call_id in self.table("ended")
-
-    def mark_ended(self, call_id: str) -> None:
-        """Keep the ids of the latest finished calls, so that an event which is delivered again does nothing."""
-        remember(self.table("ended"), call_id, 1, 50)
-
-    def agent(self, agent_id: str) -> Json:
-        """Return one agent's own state; the main agent's id is ""."""
-        agents = self.table("agents")
-        main = object_at(agents, "")
-        remember(agents, agent_id, object_at(agents, agent_id), 16)
-        agents.setdefault("", main)
-        return object_at(agents, agent_id)
-
-    def store(self, path: str, content: Content) -> Content:
-        """Save a snapshot, and count it towards the next pruning."""
-        self.data["stored"] = field(self.data, "stored", 0) + len(content.data)
-        return save_snapshot(path, content)
-
-    def last_left(self, path: str) -> str:
-        """Return the fingerprint of what this session's last recorded change left in a file, if it made one."""
-        return field(self.table("files"), path, "")
-
-    def prepare(self, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> bytes:
-        """Store both sides of a change and return its record, so that no reader finds the record without them."""
-        path, before, after, doubt = change
-        call, notes = field(payload, "tool_use_id", ""), list(detail.get("notes", ()))
-        if before.exact and self.last_left(path) not in ("", fingerprint(before)):
-            notes.append(OUTSIDE_CHANGE)
-        remember(self.table("files"), path, fingerprint(after), MAX_REMEMBERED)
-        outside_git = detail.get("root") in detail.get("feeds", ())  # A repository's feed is its git folder.
-        if outside_git:
-            self.note_firsts(change, call)
-        if self.id and call:
-            snapshot = snapshot_path(self.id, call)
-            before = before if before_is_stored else self.store(snapshot, before)
-            after = self.store(snapshot + ".after", after)
-        facts = {"before": before.kind, "after": after.kind, "before_mode": before.mode, "after_mode": after.mode}
-        facts.update(notes=notes, uncertain=doubt, **packed_path(path))
-        detail = {key: value for key, value in {**detail, **facts}.items() if value}
-        return record_line(payload, detail, keep_text="secret" not in (before.kind, after.kind))
-
-    def changed_by_others(self, since: float) -> set[tuple[str, str]]:
-        """Return each file that the other sessions active since then have changed, with what they left in it."""
-        active = [path for when, _, path in files_in(os.path.dirname(self.path)) if when > (since - 0.02) * 1e9]
-        return {pair for path in active if path != self.path for pair in object_at(read_state(path), "files").items()}
-
-    def note_firsts(self, change: Change, call: str) -> None:
-        """Keep each file's first snapshot, which stands in for git's base. A renamed file keeps its old name's."""
-        firsts, (path, before, after, _) = self.table("firsts"), change
-        if path not in firsts:
-            came = fingerprint(after) if before == ABSENT else ""
-            remember(firsts, path, {"call": call, "came": came}, MAX_REMEMBERED)
-        if after == ABSENT and before.data:
-            left = fingerprint(before)
-            new_names = [other for other, first in firsts.items() if first.get("came") == left and other != path]
-            if new_names:
-                firsts[new_names[0]] = {"call": firsts.pop(path)["call"], "renamed": True}
-
-
-# == Asking git ========================================================================================================
-
-MAX_UNTRACKED_FILES = 5000
-
-
-class Status(Record):
-    """What git says of a work tree."""
-
-    head: str
-    branch: str
-    ignored: list[str]  # Paths, and folders with their slash.
-    dirty: dict[str, tuple[int, str]]  # For each path, its mode and blob in HEAD; the mode is 0 if it has none.
-
-
-def is_flooded(repo: Repo, ignored: Sequence[str]) -> bool:
-    """Say whether a work tree has too many untracked files to look at. All of it then counts as ignored."""
-    return os.path.join(repo.root, "") in ignored
-
-
-def git_status(repo: Repo) -> Status:
-    """Ask git what is changed, untracked and ignored, in one call."""
-    flags = "-z --porcelain=v2 --branch --no-ahead-behind --no-renames --untracked-files=all --ignored=matching"
-    output = repo.git("status", *flags.split(), "--ignore-submodules=all").output()
-    listed: dict[str, list[str]] = {"?": [], "!": []}
-    headers, dirty = {}, {}
-    for line in nul_separated(output):
-        if line[0] == "#":
-            headers[line.split()[1]] = line.split()[2]
-        elif line[0] in listed:
-            listed[line[0]].append(os.path.join(repo.root, line[2:]))
-        else:
-            words = line.split(" ", 8 if line[0] == "1" else 10)
-            mode, blob = (words[3], words[6]) if line[0] == "1" else (words[4], words[8])
-            dirty[os.path.join(repo.root, words[-1])] = int(mode, 8), blob
-    listed["!"] += [path for path in listed["?"] if path.endswith("/")]  # Another repository: git does not look inside.
-    if len(listed["?"]) > MAX_UNTRACKED_FILES:
-        listed = {"?": [], "!": [os.path.join(repo.root, "")]}
-    dirty = {**{path: (0, "") for path in listed["?"] if not path.endswith("/")}, **dirty}
-    return Status(headers["branch.oid"], headers["branch.head"], listed["!"], dirty)
-
-
-def moved_by_head(repo: Repo, old: str, new: str) -> dict[str, tuple[int, str]]:
-    """Return each path that differs between two commits, with its mode and blob in the older."""
-    trees = [empty_tree(repo) if head == "(initial)" else head for head in (old, new)]
-    words = nul_separated(repo.git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules", *trees).output())
-    rows = [(facts.split(), name) for facts, name in zip(words[::2], words[1::2])]
-    return {os.path.join(repo.root, name): (int(facts[0][1:], 8), facts[2]) for facts, name in rows}
-
-
-def has_just_committed(repo: Repo) -> bool:
-    """Say whether HEAD last moved by a commit, as in `git checkout -b x && ... && git commit`, which is no switch."""
-    return repo.git("reflog", "-1", "--format=%gs").answer().startswith("commit")
-
-
-def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Content]:
-    """Return what files held while they were clean. That is git's copy, unless git converts them on checkout."""
-    names = [relative(path, repo.root) for path in blobs]
-    index = repo.git("ls-files", "-z", "--stage", "--eol", "--debug", "--", *names)
-    texts = read_blobs(repo, [blob for _, blob in blobs.values()])
-    # The index remembers how large each file was in the work tree, which shows whether it was converted.
-    pattern = r"(?s)\d+ (\w+) \d\ti/(\S*) +w/(\S*) [^\t]*\t([^\0]*)\0.*?size: (\d+)"
-    entries = {row[3]: (*row[:3], int(row[4])) for row in re.findall(pattern, index.answer())}
-    restaged = [name for name, (_, blob) in zip(names, blobs.values()) if entries.get(name, ("",))[0] != blob]
-    endings = attribute(repo.git, "eol", restaged) if restaged else {}  # For those, it has forgotten.
-    contents = {}
-    for name, (path, (mode, blob)) in zip(names, blobs.items()):
-        data = texts.get(blob)
-        if data is None:
-            contents[path] = Content("toolarge")
-            continue
-        indexed, index_ending, tree_ending, size = entries.get(name, ("", "", "", 0))
-        with_crlf = data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
-        if indexed == blob and size:
-            data = next((text for text in (data, with_crlf) if len(text) == size), None)
-        elif (index_ending, tree_ending) == ("lf", "crlf") or (endings.get(name) == "crlf" and b"\0" not in data):
-            data = with_crlf
-        is_pointer = data and data.startswith(b"version https://git-lfs") and not size
-        contents[path] = UNREADABLE if data is None or is_pointer else Content("file", data, mode)
-    return contents
-
-
-def read_blobs(repo: Repo, blobs: Sequence[str]) -> dict[str, bytes]:
-    """Return the blobs that are small enough to store."""
-    asked = [f"{blob}\n".encode() for blob in blobs]
-    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=b"".join(asked)).output().split()
-    small = b"".join(line for line, size in zip(asked, sizes) if int(size) <= MAX_SNAPSHOT_BYTES)
-    output, at, texts = repo.git("cat-file", "--batch", stdin=small).output(), 0, {}
-    while at < len(output):
-        start = output.index(b"\n", at) + 1
-        blob, _, length = output[at:start].decode().split()
-        texts[blob], at = output[start : start + int(length)], start + int(length) + 1
-    return texts
-
-
-def attribute(git: Callable[..., Job], which: str, names: Iterable[str], *options: str) -> dict[str, str]:
-    """Return the value that `.gitattributes` gives to each file."""
-    asked = encode("".join(name + "\0" for name in names))
-    words = nul_separated(git("check-attr", *options, "-z", "--stdin", which, stdin=asked).output())
-    return dict(zip(words[::3], words[2::3]))
-
-
-def is_ignored(repo: Repo, path: str) -> bool:
-    return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
-
-
-# == Work-tree scans ===================================================================================================
-
-SCAN_SECONDS = 1.5  # For git to say what is changed,
-COPY_SECONDS = 0.25  # and for copying files that no earlier scan has copied.
-MAX_NAMED_FILES = 500
-MAX_STORED_CHANGES = 1000  # The text of a command that changes more files than this is not kept.
-
-
-class Look(Record):
-    """What a scan saw at one path."""
-
-    signature: str
-    kind: str
-    digest: str = ""  # The name of the copy that is held.
-    mode: int = 0
-    settled: bool = True  # False if it was written so lately that another write might leave the same signature.
-
-    def same_as(self, other: Look) -> bool:
-        if self.kind == other.kind == "file":
-            return (self.digest, self.mode) == (other.digest, other.mode)
-        return self.signature == other.signature
-
-
-NO_FILE = Look("absent", "absent")
-
-
-def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str] | None:
-    """Return the paths that a shell pattern stands for now, or None if that takes looking at too many."""
-    paths, budget = ["/"], 10 * limit
-    for part in pattern.split("/")[1:]:
-        if part == ANY_DEPTH:
-            for path in paths:  # It grows as we go.
-                names = [] if os.path.islink(path) else list_folder(path)
-                paths += [os.path.join(path, name) for name in names if name != ".git"]
-                if len(paths) > budget:
-                    return None
-        elif is_pattern(part):
-            paths = [os.path.join(p, name) for p in paths for name in list_folder(p) if shell_name_matches(part, name)]
-        else:
-            paths = [os.path.join(path, part) for path in paths]
-        if len(paths) > budget:
-            return None
-    paths = [path for path in paths if os.path.isfile(path) or os.path.islink(path)]
-    return paths if len(paths) <= limit else None
-
-
-class Scanner:
-    """A session's view of the files that its commands may change, with a copy of each that git has not got.
-
-    One view serves all of a session's commands and is brought up to date by each scan, so that where commands
-    overlap every change is still found exactly once.
-    """
-
-    def __init__(self, session: Session, settings: Settings) -> None:
-        self.session, self.settings = session, settings
-        self.folder = cache_path(safe_name(session.id) + ".scan")
-        self.view = os.path.join(self.folder, "view.json")
-        view = read_state(self.view)
-        try:
-            self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
-        except TypeError:  # It is damaged, which is the same as lost.
-            self.old, view = {}, {}
-        self.old_words = object_at(view, "words")  # Of a command's words that named no file, the digests.
-        self.old_repos, self.old_time = object_at(view, "repos"), field(view, "time", 0.0)
-        self.held = set(list_folder(self.folder))
-        self.new: dict[str, Look] = {}
-        self.words: Json = {}
-        self.diverted: dict[str, bool] = {}
-        self.statuses: dict[Repo, Status] = {}
-        self.notes: list[str] = []  # What this scan could not see.
-        self.summaries: list[str] = []  # What it saw, but does not list file by file.
-        self.time = self.copy_until = time.time()
-
-    def look(self, path: str, must_copy: bool = False) -> Look:
-        """Look at one path, and copy it unless the view's copy is still good or the time for copying is up."""
-        stamp, known = signature(path), self.old.get(path)
-        if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)) or self.is_diverted(path):
-            return NO_FILE
-        if known and known.signature == stamp and known.settled and known.kind != "error":
-            if known.kind != "file" or known.digest in self.held:
-                return known
-        if not must_copy and time.time() > self.copy_until:
-            return Look(stamp, "error")
-        settled = is_before(last_written(path), time.time())
-        content = shielded(read_file(path, follow=False), self.settings, path)
-        name = digest(content.data) if content.kind == "file" else ""
-        if name and name not in self.held:
-            content = self.session.store(os.path.join(self.folder, name), content)
-            self.held.add(name)
-        return Look(stamp, content.kind, name, content.mode, settled)
-
-    def has_seen(self, path: str) -> bool:
-        return path in self.old or digest(path) in self.old_words
-
-    def is_diverted(self, path: str) -> bool:
-        """Say whether a folder above a path has become a symlink, so that what it now names is another file."""
-        folder = os.path.dirname(path)
-        if folder not in self.diverted:
-            self.diverted[folder] = folder != path and (os.path.islink(folder) or self.is_diverted(folder))
-        return self.diverted[folder]
-
-    def look_at(self, paths: Iterable[str], must_copy: bool = False) -> None:
-        self.new.update({path: self.look(path, must_copy) for path in paths if path not in self.new})
-
-    def content(self, look: Look) -> Content:
-        if look.kind != "file":
-            return Content(look.kind)
-        copy = read_file(os.path.join(self.folder, look.digest))
-        return copy._replace(mode=look.mode) if copy.kind == "file" else UNREADABLE
-
-    def followed(self) -> list[str]:
-        """Return the files that the session has changed, and those that git calls changed."""
-        return [*self.session.table("files"), *(path for status in self.statuses.values() for path in status.dirty)]
-
-    def scan(self, roots: Iterable[str], named: Iterable[str]) -> None:
-        """Ask git about some work trees, then look at the named files and the followed ones."""
-        for repo in filter(None, map(find_repo, roots)):
-            try:
-                with TimeLimit(SCAN_SECONDS):
-                    self.statuses[repo] = git_status(repo)
-            except (Problem, OutOfTime) as error:
-                self.notes.append(f"only named files were checked, because the scan of {repo.root} failed: {error}")
-        self.copy_until = time.time() + COPY_SECONDS
-        self.look_at(named, must_copy=True)
-        self.look_at(self.followed())
-        if any(is_flooded(repo, status.ignored) for repo, status in self.statuses.items()):
-            self.notes.append(f"untracked files were not checked: there are over {MAX_UNTRACKED_FILES:,}")
-
-    def changes(self, named: Sequence[str], created: Iterable[str]) -> list[Change]:
-        """After `scan`, return what differs from the view. A `created` file was absent, unless the view has it."""
-        if not self.old_time:
-            self.notes.append("its changes could not be captured: the copies from before it ran are gone")
-            return []
-        self.words = dict(self.old_words)
-        self.old = {**{path: NO_FILE for path in named if digest(path) in self.words}, **self.old}
-        self.look_at(self.old)
-        befores = dict.fromkeys(created, NO_FILE)
-        blobs: dict[Repo, dict[str, tuple[int, str]]] = {}
-        for repo, status in self.statuses.items():
-            if repo.root in self.old_repos:
-                self.compare_repo(repo, status, {*named}, befores, blobs.setdefault(repo, {}))
-        befores.update(self.old)
-        being_edited = self.session.being_edited()
-        paths = [p for p, look in befores.items() if p not in being_edited and not look.same_as(self.again(p))]
-        count = len(paths) + sum(map(len, blobs.values()))
-        if count > MAX_STORED_CHANGES:
-            self.summaries.append(f"{counted(count, 'file')} changed: too many to store their text")
-            return []
-        contents = {path: self.content(befores[path]) for path in paths}
-        for repo, clean in blobs.items():
-            if clean:
-                contents.update(checked_out(repo, clean))
-        found = [self.change(p, before, p not in befores) for p, before in contents.items() if p not in being_edited]
-        found = [change for change in found if not change.before.exact or change.before != change.after]
-        # A deletion comes last, so that undoing a rename first brings the old name back.
-        return sorted(found, key=lambda change: (change.after == ABSENT, change.path))
-
-    def again(self, path: str) -> Look:
-        """Return this scan's look at a path, copying it after all if it has changed."""
-        look = self.new.get(path)
-        if not look or (look.kind == "error" and look.signature != self.old.get(path, Look("", "")).signature):
-            look = self.new[path] = self.look(path, must_copy=True)
-        return look
-
-    def compare_repo(
-        self, repo: Repo, status: Status, named: set[str], befores: dict[str, Look], blobs: dict[str, tuple[int, str]]
-    ) -> None:
-        """Find what held the files that were not in the view: nothing, something unseen, or a blob."""
-        head, branch, ignored, was_dirty = self.old_repos[repo.root]
-        moved = moved_by_head(repo, head, status.head) if head != status.head else {}
-        paths = moved.keys() - {*named, *status.dirty, *was_dirty}
-        if paths and branch != status.branch and not has_just_committed(repo):
-            self.summaries.append(f"switched from {branch} to {status.branch}: {counted(len(paths), 'file')} changed")
-            for path in paths:
-                del moved[path]
-                self.old.pop(path, None)
-                self.session.table("files").pop(path, None)
-        if is_flooded(repo, status.ignored) and not is_flooded(repo, ignored):
-            self.summaries.append(f"over {MAX_UNTRACKED_FILES:,} untracked files appeared")
-        folders, files = tuple(path for path in ignored if path.endswith("/")), set(ignored)
-        for path, (mode, blob) in {**status.dirty, **moved}.items():
-            if path in self.old:
-                continue
-            if mode:
-                blobs[path] = mode, blob
-                befores.pop(path, None)
-            elif not (path in files or path.startswith(folders)):
-                befores[path] = NO_FILE
-            elif last_written(path) > self.old_time:
-                befores.setdefault(path, Look("", "error"))
-
-    def change(self, path: str, before: Content, from_git: bool) -> Change:
-        after = self.content(self.again(path))
-        if from_git and before.mode & FILE_TYPE == REGULAR:  # Git knows only whether a file was executable.
-            alike = after.mode & FILE_TYPE == REGULAR and (after.mode ^ before.mode) & 0o100 == 0
-            before = before._replace(mode=after.mode if alike else before.mode)
-        return Change(path, shielded(before, self.settings, path), after)
-
-    def amend(self, paths: Iterable[str]) -> None:
-        """Bring some paths up to date in the view, and leave the rest of it as it is."""
-        files = {**self.old, **{path: self.look(path, must_copy=True) for path in paths}}
-        self.write_view(files, self.old_words, self.old_repos, self.old_time)
-
-    def write_view(self, files: dict[str, Look], words: Json, repos: Json, when: float) -> None:
-        write_state(self.view, {"files": files, "words": words, "repos": repos, "time": when})
-
-    def save(self, unshown: Iterable[str] = ()) -> None:
-        """Make this scan the view, and drop the copies that it no longer needs.
-
-        An `unshown` path is a word of a command. If it names no file it may be a password, so it is not written out.
-        """
-        files, known = dict(self.new), set(self.followed())
-        for path in unshown:
-            if files.get(path) == NO_FILE and path not in known:
-                del files[path]
-                remember(self.words, digest(path), 1, 4 * MAX_NAMED_FILES)
-        repos = {repo.root: [s.head, s.branch, s.ignored, list(s.dirty)] for repo, s in self.statuses.items()}
-        self.write_view(files, self.words, repos, self.time)
-        for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
-            attempt(os.unlink, os.path.join(self.folder, name))
-
-
-def keep_out_of_scans(session: Session, settings: Settings, paths: Iterable[str]) -> None:
-    """Bring recorded changes into the view, so that a command which is still running is not blamed for them."""
-    if session.commands():
-        Scanner(session, settings).amend(paths)
-
-
-# == Measuring a change ================================================================================================
-
-MEASURE_SECONDS = 2.0
-CI_TARGETS = """
-    GITHUB_BASE_REF CI_MERGE_REQUEST_TARGET_BRANCH_NAME BITBUCKET_PR_DESTINATION_BRANCH
-    SYSTEM_PULLREQUEST_TARGETBRANCH BUILDKITE_PULL_REQUEST_BASE_BRANCH CHANGE_TARGET
-"""
-USUAL_BASES = ("origin/HEAD", "main", "master", "origin/main", "origin/master")
-NUMSTAT = "diff --numstat -z -M -l3000 --no-ext-diff --no-textconv --diff-algorithm=myers --ignore-submodules=dirty"
-
-
-class Base(Record):
-    """What a change is measured from."""
-
-    name: str
-    commit: str = ""  # Where the change forked from it.
-    tip: str = ""  # Where it is now; "" if there is no true base, and `name` stands in for one.
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.commit[:7]})" if self.commit else self.name
-
-
-def find_base(repo: Repo, wanted: str) -> Base:
-    """Find what a change is measured from. A name that was asked for and is missing raises `Problem`."""
-    target = next(filter(None, map(os.environ.get, CI_TARGETS.split())), "").removeprefix("refs/heads/")
-    names = [wanted] if wanted else [f"origin/{target}", target] if target else list(USUAL_BASES)
-    asked = "".join(f"{one_line(name)}^{{commit}}\n" for name in ["HEAD", "MERGE_HEAD", *names])
-    answers = repo.git("cat-file", "--batch-check=%(objectname)", stdin=encode(asked)).output().splitlines()
-    head, merging, *tips = (answer.decode() if b" " not in answer else "" for answer in answers)
-    name, tip = next(((name, tip) for name, tip in zip(names, tips) if tip), ("", ""))
-    if wanted and not tip:
-        raise Problem(f"the base {wanted} is not a commit of this repository", "fetch it, or name another", "no-base")
-    if not head:
-        return Base("the empty tree", empty_tree(repo))
-    # During a merge, what the other side brings from the base is not this change's.
-    fork = tip if tip in ("", head) else repo.git("merge-base", tip, head, *filter(None, [merging])).answer()
-    return Base(name, fork, tip) if fork else Base("HEAD", head)
-
-
-class Scratch:
-    """A throw-away index and object store, so that git can be asked "what if" without a write to the repository."""
-
-    def __init__(self, repo: Repo) -> None:
-        temporary = os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp"
-        self.repo, self.folder = repo, temporary_beside(os.path.join(os.path.abspath(temporary), ""))
-        self.index = os.path.join(self.folder, "index")
-
-    def __enter__(self) -> Scratch:
-        os.mkdir(self.folder, 0o700)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        remove_tree(self.folder)
-
-    def copy_index(self) -> None:
-        source = os.path.join(self.repo.folder, "index")
-        if status := status_of(source):
-            write_private(self.index, require_file(source, 1024 * MB).data)
-            os.utime(self.index, ns=(status.st_atime_ns, status.st_mtime_ns))  # Git trusts entries by this time.
-
-    def git(self, *arguments: str, stdin: bytes = b"") -> Job:
-        objects = os.path.join(self.repo.common, "objects").replace("\\", "\\\\").replace('"', '\\"')
-        env = {"GIT_OBJECT_DIRECTORY": self.folder, "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{objects}"'}
-        quiet = ("-c", "core.splitIndex=false", "-c", f"core.hooksPath={os.devnull}", "-c", "core.safecrlf=false")
-        return self.repo.git(*quiet, *arguments, stdin=stdin, env={**env, "GIT_INDEX_FILE": self.index})
-
-
-def line_counts(numstat: bytes) -> dict[str, int]:
-    """Read `git diff --numstat -z`. A binary file has no lines."""
-    counts, words = {}, iter(nul_separated(numstat))
-    for word in words:
-        added, removed, name = word.split("\t", 2)
-        if not name:  # A rename, whose old and new names follow.
-            _, name = next(words), next(words)
-        counts[name] = 0 if added == "-" else int(added) + int(removed)
-    return counts
-
-
-def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tuple[Base, dict[str, int]]:
-    """Have git count from the base to the work tree, as if all untracked files were added and the proposals made."""
-    with Scratch(repo) as scratch:
-        listing = repo.git("ls-files", "-z", "--others", "--exclude-standard")
-        planned = {relative(change.path, repo.root): change.after for change in proposals}
-        blobs = {
-            name: scratch.git("hash-object", "-w", "--stdin", f"--path={name}", stdin=content.data)
-            for name, content in planned.items()
-            if content != ABSENT
-        }
-        scratch.copy_index()
-        base = find_base(repo, wanted)
-        untracked = [name for name in nul_separated(listing.output()) if name[-1] != "/" and name not in planned]
-        # An entry with a made-up blob and no times makes git read the file; one "assumed unchanged", the blob.
-        unknown = "1" * len(base.commit)
-        entries = [f"100644 {unknown}\t{name}\0" for name in untracked[:MAX_UNTRACKED_FILES]]
-        entries += [f"0 {unknown}\t{name}\0" for name in planned if name not in blobs]
-        update = []
-        for name, blob in blobs.items():
-            mode = "100755" if planned[name].mode & 0o100 else "100644"
-            entry = f"{mode},{blob.output().decode().strip()},{name}"
-            update += ["--cacheinfo", entry, "--assume-unchanged", f"./{name}"]
-        if entries or update:
-            scratch.git("update-index", "--add", *update, "-z", "--index-info", stdin=encode("".join(entries))).output()
-        numstat = scratch.git("-c", "diff.autoRefreshIndex=true", *NUMSTAT.split(), base.commit, "--").output()
-    return base, {**dict.fromkeys(untracked[MAX_UNTRACKED_FILES:], 0), **line_counts(numstat)}
-
-
-def lines_changed(before: Content, after: Content) -> int | None:
-    """Count as git would, or return None if there is no change. What is not text has no lines."""
-    if before.exact and before.same_text(after):
-        return None
-    old, new = (as_text(side.data) if side.exact else None for side in (before, after))
-    spans = line_diff(split_lines(old), split_lines(new)) if old is not None and new is not None else []
-    return sum(end - start + new_end - new_start for start, end, new_start, new_end in spans)
-
-
-def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str) -> set[str]:
-    values = attribute(git, "linguist-generated", names, *options)
-    return {name for name, value in values.items() if value in ("set", "true")}
-
-
-# == The budget of a change ============================================================================================
-
-TOLD_DAYS = 14  # A long-lived branch such as main carries many changes, so "once" does not last for ever.
-
-
-class Tally(Record):
-    """A measured change, and the limits that it is held to."""
-
-    base: Base
-    counts: dict[str, int]  # The lines of each file that counts, largest first.
-    exempt: list[str]
-    limits: Limits
-    brief: Brief
-
-    @property
-    def size(self) -> Size:
-        return Size(len(self.counts), sum(self.counts.values()))
-
-    @property
-    def tier(self) -> str:
-        return self.limits.tier(self.size)
-
-
-class Budget:
-    """The budget of the change under way in one work tree or, outside git, in one session."""
-
-    def __init__(self, repo: Repo | None, settings: Settings, session: str = "", firsts: Json | None = None) -> None:
-        self.repo, self.settings, project = repo, settings, settings.project
-        self.root = repo.root if repo else project
-        self.project = project if inside(project, self.root) else self.root
-        self.base: str = settings["budget.base"]
-        self.session = session
-        self.firsts = firsts or {}  # Outside git: each file's first recorded call, and its latest count.
-        chosen = os.environ.get("AGENTDOC_BRIEF") or settings["budget.brief"]
-        self.brief_path = os.path.join(self.project, chosen or DEFAULT_BRIEF)
-        self.brief_is_named = bool(chosen)
-        self.read: Callable[[str], Content] = read_settings_file
-        head = decode(read_file(os.path.join(repo.folder, "HEAD"), 4096).data).strip() if repo else session
-        self.branch = head.removeprefix("ref: refs/heads/") if head.startswith("ref:") or not repo else "detached HEAD"
-        self.state_path = state_path("branches", digest(f"{repo.common if repo else project} {self.branch}") + ".json")
-        self.state = read_state(self.state_path) if age(self.state_path) < TOLD_DAYS * DAY else {}
-
-    def update(self, **facts: object) -> None:
-        self.state.update(facts)
-        write_state(self.state_path, self.state)
-
-    def own_files(self) -> list[str]:
-        """Return the files that set the limits."""
-        paths = [os.path.join(folder, name) for folder in {self.project, self.root} for name in PROJECT_SETTINGS]
-        paths += [self.brief_path, user_settings_path()]
-        return list(filter(None, {*paths, *map(resolve, paths)}))
-
-    def ignores(self, path: str) -> bool:
-        return bool(self.repo and inside(path, self.root) and is_ignored(self.repo, path))
-
-    def is_exempt(self, name: str) -> bool:
-        path = os.path.join(self.root, name)
-        if path in (self.brief_path, os.path.join(self.project, self.settings["context.plan"])):
-            return True
-        patterns = (*EXEMPT_PATTERNS, *self.settings["budget.exempt_paths"])
-        names = {name, relative(path, self.project)}
-        return os.path.basename(name) in LOCK_FILES.split() or any(glob_matches(p, n) for p in patterns for n in names)
-
-    def measure(self, proposals: Sequence[Change] = (), exactly: bool = True) -> Tally:
-        """Measure up to the work tree. Unless `exactly`, a green change is not worth a search for generated files."""
-        if not self.repo:
-            return self.tally(Base("the start of the session"), self.count_recorded(proposals), set())
-        base, counts = count_work_tree(self.repo, self.base, proposals)
-        tally = self.tally(base, counts, set())
-        if exactly or tally.tier != "green":
-            return self.tally(base, counts, generated_files(self.repo.git, tally.counts))
-        return tally
-
-    def count_recorded(self, proposals: Sequence[Change]) -> dict[str, int]:
-        """Count without git: from what each file held before its first recorded change to what it holds now."""
-
-        def at_first(path: str) -> Content:
-            return load_snapshot(snapshot_path(self.session, self.firsts[path]["call"])) or UNREADABLE
-
-        counts = {p: lines_changed(at_first(p) if p in self.firsts else was, will) for p, was, will, _ in proposals}
-        for path, first in self.firsts.items():
-            if path not in counts and inside(path, self.root):
-                if first.get("signature") != (stamp := signature(path)):
-                    first.update(signature=stamp, lines=lines_changed(at_first(path), read_file(path, follow=False)))
-                counts[path] = (first["lines"] or 0) if "renamed" in first else first["lines"]
-        return {relative(path, self.root): lines for path, lines in counts.items() if lines is not None}
-
-    def tally(self, base: Base, counts: dict[str, int], generated: set[str]) -> Tally:
-        """Set the exempt files aside, and find the limits that hold for the rest."""
-        exempt = {name for name in counts if name in generated or self.is_exempt(name)}
-        kept = sorted(counts.keys() - exempt, key=lambda name: (-counts[name], name))
-        limits = configured_limits(self.settings)
-        # A brief that was merged long ago must not raise the limits of every later branch.
-        applies = self.brief_is_named or not self.repo or relative(self.brief_path, self.root) in counts
-        brief = self.brief(limits.green) if applies else Brief()
-        approval = object_at(self.state, "approval")  # For where the brief cannot be seen, as in an ignored folder.
-        if approval.get("fork") == base.commit and not brief.limit:
-            brief = brief._replace(limit=Size(*approval["limit"]), rationale=approval["why"], approved=True)
-        limits = limits.with_green(brief.limit) if brief.limit else limits
-        return Tally(base, {name: counts[name] for name in kept}, sorted(exempt), limits, brief)
-
-    def brief(self, green: Size) -> Brief:
-        name = relative(self.brief_path, self.root)
-        try:
-            if leads_out(self.brief_path, self.root):
-                raise Problem(f"{name} is a symlink that leads out of the project")
-            return parse_brief(name, decode_saved(self.read(self.brief_path).data), green)
-        except Problem as problem:
-            if str(problem) not in self.settings.errors:
-                self.settings.errors.append(str(problem))
-            return Brief()
-
-    def growth(self, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> Tally | None:
-        """Return the change as the proposals would make it, if that matters and they raise either figure."""
-        proposals = [one for one in proposals if inside(one.path, self.root) and "/.git/" not in one.path]
-        proposals = [one for one in proposals if not self.is_exempt(relative(one.path, self.root))]
-        tally = self.measure(proposals, exactly=False) if proposals else None
-        if not tally or not matters(tally):
-            return None
-        kept = [one for one in proposals if not self.ignores(one.path)]  # Asked last, because it takes a git call each.
-        if kept != proposals:
-            return self.growth(kept, matters)
-        return tally if tally.size.exceeds(self.measure().size) else None
-
-    def log(self, what: str, tally: Tally, **facts: object) -> None:
-        """Add a trip or a verdict to the log, which is in the project if it has a folder for it."""
-        line = {"format": FORMAT, "time": iso_time(time.time()), "event": what, "branch": self.branch}
-        line.update(tier=tally.tier, **tally.size._asdict(), base=tally.base.name, **facts)
-        path = resolve(os.path.join(self.project, ".ravenclaude", "runs", "diff-budget", "trips.jsonl"))
-        if not (os.path.isdir(os.path.join(self.project, ".ravenclaude")) and inside(path, self.project)):
-            path, line["project"] = state_path("trips.jsonl"), self.project
-        attempt(append_line, path, json.dumps(line).encode() + b"\n", 5 * MB, state_path("trips.lock"))
-
-
-# == The escalation ====================================================================================================
-
-
-def signs_of_straying(budget: Budget, tally: Tally) -> Iterator[str]:
-    """Yield what suggests that a change has lost its way."""
-    folders = {found[0] for name in tally.counts if (found := re.match(r"(?:.*/)?(?:utils|lib|helpers)/", name))}
-    for folder in sorted(folders)[:3]:
-        if budget.repo and not budget.repo.git("ls-tree", tally.base.commit, "--", folder).answer():
-            yield f"{folder} is a new folder; does the project have such helpers already?"
-    green = tally.limits.green
-    if tally.size.files <= green.files and tally.size.loc > 2 * green.loc:
-        yield "few files but very many lines; has the scope grown inside them?"
-
-
-def escalation(budget: Budget, tally: Tally, wall: str = "") -> str:
-    """Describe a change that is over its budget, and the ways out."""
-
-    def listed(items: Sequence[str]) -> str:
-        return ", ".join(shorten(item, 120) for item in items[:5]) + (", …" if len(items) > 5 else "")
-
-    scope = [pattern for given in tally.brief.scope for pattern in (given, given.rstrip("/") + "/")]
-    stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
-    files, loc = (figure + figure // 4 + 1 for figure in tally.size)  # With room to finish, not just for this edit.
-    request = f"--files {files} --loc {loc} --why 'the reason'"
-    lines = [
-        wall and f"First, a wall: {wall} keeps failing with the same error. That may be why the change has grown.",
-        f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.",
-        "Largest: " + listed([f"{name} ({lines:,})" for name, lines in tally.counts.items()]),
-        tally.brief.task and f"Task: {shorten(tally.brief.task, 300)}",
-        stray and f"Outside the task's scope: {stray}",
-        *(f"Sign: {sign}" for sign in signs_of_straying(budget, tally)),
-        tally.brief.ignored and f"The brief's limits are ignored: {tally.brief.ignored}",
-        "Ways out: shrink it (an edit that adds to neither figure is always allowed); split it, moving a part to"
-        f" another branch; or get a verdict, with `{own_command()} budget review {request}`, or by asking the user"
-        " to run that with `approve` in place of `review`.",
-    ]
-    return "\n".join(visible(line) for line in lines if line)
-
-
-# == Document store ====================================================================================================
+SETTINGS["documents.mode"] = Setting("on", ("on", "off"))
+SETTINGS["documents.paths"] = Setting([], "paths")
 
 MARKDOWN_ENDINGS = (".md", ".markdown", ".mdx")
+
+CHECKS_AT_REST = 3  # A document that is the same this many times running is no longer being typed in.
 
 
 def is_markdown(path: str) -> bool:
@@ -6918,10 +9166,12 @@ class Document:
     During a turn there is also a baseline: the text as it was reported, which is to become the snapshot.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = resolve(os.fspath(path))
-        stem = state_path("documents", digest(self.path))
-        self.snapshot, self.baseline, self.report = stem + ".snapshot", stem + ".baseline", stem + ".report"
+    def __init__(self, context: Context, path: str | os.PathLike[str]) -> None:
+        self.path = context.resolve(os.fspath(path))
+        stem = context.state_path("documents", digest(self.path))
+        self.snapshot = stem + ".snapshot"
+        self.baseline = stem + ".baseline"
+        self.report = stem + ".report"
 
     def read(self) -> str:
         content = require_file(self.path, MAX_SNAPSHOT_BYTES)
@@ -6930,6 +9180,20 @@ class Document:
         text = decode_saved(content.data)
         if "\0" in text:
             raise Refusal(f"{self.path} is not a text file", code="binary")
+        return text
+
+    def read_when_stable(self, previous: str, interval: float = 0.5, max_rechecks: int = 12) -> str:
+        text = self.read()
+        unchanged = 0
+        for _ in range(max_rechecks):
+            lines = read_diff(unified_diff_from_contents(previous, text) or "")
+            added = [line.text for line in lines if line.tag == "+" and line.trimmed]
+            if unchanged == CHECKS_AT_REST or not added or not looks_truncated(added[-1]):
+                break
+            time.sleep(interval)
+            earlier = text
+            text = self.read()
+            unchanged = unchanged + 1 if text == earlier else 0
         return text
 
     @staticmethod
@@ -6955,8 +9219,9 @@ class Document:
 
     def compare(self, wait: bool, recover: bool = True) -> tuple[str, str]:
         """Return the snapshot and the document. With `recover`, a snapshot that missed an answer is first updated."""
-        stamp, seen = signature(self.snapshot), self.seen()
-        text = wait_for_stable_content(self.path, seen) if wait else self.read()
+        stamp = signature(self.snapshot)
+        seen = self.seen()
+        text = self.read_when_stable(seen) if wait else self.read()
         is_stale = recover and is_stale_snapshot(seen, text)
         if is_stale and not os.path.exists(self.baseline) and signature(self.snapshot) == stamp:
             self.mark_seen(text)
@@ -6964,43 +9229,43 @@ class Document:
         return seen, text
 
 
-class Followed(State):
-    """The documents that are followed in one project, each with what is under way for it."""
+class DocumentFacts(State):
+    """What is under way for one document."""
 
-    def __init__(self, project: str) -> None:
-        super().__init__(state_path("documents", f"project-{digest(project)}.json"))
+    turn: list[str] | None  # The session and prompt that it was last reported for, until that turn ends.
+    found: str | None  # "agent" or "settings", if it was followed without being named, until it is first reported.
+    trouble: str | None  # The code of a fault that the person has been told of.
+    forgotten: bool | None
+
+
+class Followed(State):
+    """The documents that are followed in one project."""
+
+    documents: dict[str, DocumentFacts]
 
     def paths(self) -> list[str]:
-        """Return the documents. It needs no lock, and in a project with none it costs one failed look."""
-        documents = object_at(self.data or read_state(self.path), "documents")
-        return [path for path, facts in documents.items() if not facts.get("forgotten")]
+        return [path for path, facts in self.documents.items() if not facts.forgotten and os.path.isabs(path)]
 
-    def follow(self, path: str) -> Json:
-        """Follow a document, and return its facts.
-
-        `turn` is the session and prompt that it was last reported for, until that turn ends. `found` says how it was
-        come across, until it is first reported. `trouble` is the code of a fault that the person has been told of.
-        """
-        facts = table_in(self.table("documents"), path)
-        facts.pop("forgotten", None)
+    def follow(self, path: str) -> DocumentFacts:
+        facts = self.documents.setdefault(path, DocumentFacts())
+        facts.forgotten = None
         return facts
+
+
+def followed_path(context: Context, project: str) -> str:
+    return context.state_path("documents", f"project-{digest(project)}.json")
+
+
+def read_followed(context: Context, project: str) -> Followed:
+    """Read the list without its lock. In a project with no documents this costs one failed look."""
+    return Followed(read_state(followed_path(context, project)))
 
 
 def wait_for_stable_content(
     doc: str | os.PathLike[str], previous: str, interval: float = 0.5, max_rechecks: int = 12
 ) -> str:
     """Return a document's text once its last added line looks complete, or it rests, or the rechecks run out."""
-    document = Document(doc)
-    text, unchanged = document.read(), 0
-    for _ in range(max_rechecks):
-        lines = read_diff(unified_diff_from_contents(previous, text) or "")
-        added = [line.text for line in lines if line.tag == "+" and line.trimmed]
-        if unchanged == 3 or not added or not looks_truncated(added[-1]):
-            break
-        time.sleep(interval)
-        earlier, text = text, document.read()
-        unchanged = unchanged + 1 if text == earlier else 0
-    return text
+    return Document(Context.of_process(), doc).read_when_stable(previous, interval, max_rechecks)
 
 
 def compute(doc: str | os.PathLike[str], wait: bool = True) -> str | None:
@@ -7008,7 +9273,7 @@ def compute(doc: str | os.PathLike[str], wait: bool = True) -> str | None:
 
     It writes only to bring a stale snapshot up to date. A file that cannot be read raises `Problem`.
     """
-    seen, text = Document(doc).compare(wait)
+    seen, text = Document(Context.of_process(), doc).compare(wait)
     whole = unified_diff_from_contents(seen, text, None)
     if not whole or classify_diff(whole).diff_type is DiffType.BOUNDARY_ARTIFACT:
         return None
@@ -7026,969 +9291,131 @@ def run(file: str | os.PathLike[str], wait: bool) -> int:
     return 0
 
 
-# == Events ============================================================================================================
-
-
-# How the prompts begin that the client submits by itself.
-INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
-
-
-class Reply(Record):
-    """What one handler has to say."""
-
-    context: str = ""  # To the model.
-    message: str = ""  # To the person.
-    decision: str = ""  # "deny" or "ask"; never "allow", which would skip the person's own prompt.
-    reason: str = ""
-    answer: Json | None = None  # To the bridge.
-
-
-class Event:
-    """One hook payload with its fields checked, and what the handlers share while they deal with it."""
-
-    def __init__(self, name: str, payload: Json, session: Session) -> None:
-        self.name, self.payload, self.session = name, {**payload, "hook_event_name": name}, session
-        self.tool, self.call = field(payload, "tool_name", ""), field(payload, "tool_use_id", "")
-        self.arguments, self.response = object_at(payload, "tool_input"), object_at(payload, "tool_response")
-        self.agent_id = field(payload, "agent_id", "")
-        # The bridge's events come without the variable, so the session keeps it.
-        project = resolve(os.environ.get("CLAUDE_PROJECT_DIR") or field(session.data, "project", ""))
-        self.cwd = resolve(field(payload, "cwd", "")) or project or resolve(".")
-        self.repo = find_repo(self.cwd)
-        if os.environ.get("CLAUDE_PROJECT_DIR"):
-            session.data["project"] = project
-        self.settings = settings_for(project or self.cwd)
-        self.project = self.settings.project
-        self.settings.aliases = session.table("aliases")
-        self.path = resolve(named_file(self.arguments), self.cwd) if self.tool in FILE_TOOLS else ""
-        # What recording learned of this agent's call, for the parts that run after it.
-        self.changes: list[Change] = []
-        self.changed_any = False  # True also for changes too many to list.
-        self.effects: Effects | None = None
-
-    @property
-    def agent(self) -> Json:
-        return self.session.agent(self.agent_id)
-
-    @property
-    def prompt(self) -> str:
-        """What the person typed, or "" if the client submitted this prompt by itself."""
-        prompt = field(self.payload, "prompt", "")
-        return "" if prompt.lstrip().startswith(INJECTED_PROMPTS) else prompt
-
-    def batch(self, *tools: str) -> list[tuple[Json, object]]:
-        """Return the arguments and the response of each of this step's calls to some tools."""
-        calls = [call for call in objects_at(self.payload, "tool_calls") if call.get("tool_name") in tools]
-        return [(object_at(call, "tool_input"), call.get("tool_response")) for call in calls]
-
-    def shown(self, path: str) -> str:
-        """Return a path as it goes in a message."""
-        return visible(relative(path, self.project))
-
-    def read_command(self, cwd: str = "") -> Effects:
-        """Return what this Bash call's command may do. It is read once, from the folder that the first caller gives."""
-        self.effects = self.effects or Effects(field(self.arguments, "command", ""), cwd or self.cwd, home())
-        return self.effects
-
-    def names(self, path: str) -> bool:
-        """Say whether this Bash call's command names a file as one that it writes, under any of its names."""
-        effects = self.read_command()
-        return effects.writes(path) or path in map(resolve, list(effects.targets)[:MAX_NAMED_FILES])
-
-    def capture(self, path: str) -> Content:
-        """Read a file to store it."""
-        return shielded(read_file(path), self.settings, path)
-
-    def note_alias(self, known: str, others: Iterable[str]) -> None:
-        """If `known` is a secret file, treat its other names as secret too, for the rest of the session."""
-        if is_secret_path(known, self.settings):
-            for path in others:
-                remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
-
-    def label(self, limit: int = 120) -> str:
-        """Return the start of this Bash call's command, fit to be stored."""
-        command = field(self.arguments, "command", "")
-        if any(is_secret_path(path, self.settings) for path in list(self.read_command().targets)[:50]):
-            return label_for_secret_writer(command)
-        return label_for(command, limit)
-
-    def origin(self) -> Json:
-        """Return the fields that say whose call this is, for records that are written after the event."""
-        keys = ("session_id", "tool_name", "tool_use_id", "agent_id", "agent_type")
-        known = {key: self.payload[key] for key in keys if field(self.payload, key, "")}
-        return {"hook_event_name": "FileChange", "cwd": self.cwd, **known}
-
-    def detail(self) -> Json:
-        """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
-        return {
-            "root": self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd,
-            "feeds": sorted({self.repo.common if self.repo else self.cwd, self.project_feed}),
-            "turn": field(self.payload, "prompt_id", "")[:100] or field(self.session.data, "turn", ""),
-            "prompt": field(self.session.data, "prompt", ""),
-        }
-
-    @cached_property
-    def project_feed(self) -> str:
-        return self.repo.common if self.repo and self.repo.root == self.project else feed_of(self.project)
-
-    def as_call(self) -> OpenCall:
-        """Return what a later event needs in order to record a change for this call."""
-        return {"origin": self.origin(), "detail": self.detail(), "began": time.time()}
-
-
-# == Record: what to watch =============================================================================================
-
-
-def named_files(event: Event, effects: Effects) -> tuple[list[str], list[str], list[str]]:
-    """Return the files to watch for a command, those of them that a pattern matched, and notes on any left out."""
-    given = dict.fromkeys([*effects.targets, *(path for path in effects.named if inside(path, event.project))])
-    literal, patterns = [path for path in given if not is_pattern(path)], list(filter(is_pattern, given))
-    matches = [files_matching(pattern) for pattern in patterns[:50]]
-    matched = list(dict.fromkeys(path for found in matches for path in found or ()))
-    left_out = literal[MAX_NAMED_FILES:] + matched[MAX_NAMED_FILES:]  # Some of a command's words are no files.
-    too_many = None in matches or patterns[50:] or any(map(os.path.lexists, left_out))
-    notes = ["it names too many files to copy them all"] if too_many else []
-    del literal[MAX_NAMED_FILES:], matched[MAX_NAMED_FILES:]
-    off_limits = ("/dev/", "/proc/", "/sys/", os.path.join(state_path(), ""), os.path.join(cache_path(), ""))
-
-    def watched(paths: Sequence[str]) -> list[str]:
-        # A write may go through a symlink or replace it, so both are watched.
-        own = [os.path.join(resolve(os.path.dirname(path)), os.path.basename(path)) for path in paths]
-        both = dict.fromkeys([*own, *(resolve(path) for path in own if os.path.islink(path))])
-        return [path for path in both if path and not path.startswith(off_limits) and "/.git/" not in path]
-
-    # A match that is reached through a symlink may be an old file behind a new link, so it never counts as created.
-    return watched(literal + matched), [path for path in watched(matched) if path in matched], notes
-
-
-def unshown_words(event: Event, named: Sequence[str]) -> list[str]:
-    """Return the named paths that a command's label does not give away. The others outlive an interrupted call."""
-    label = event.label(1000) if named else ""
-    return [path for path in named if relative(path, event.cwd) not in label]
-
-
-def note_link_targets(event: Event, links: Iterable[str]) -> None:
-    """Treat as secret what a link with a secret's name points to. No other link is worth following."""
-    for link in links:
-        if is_secret_path(link, event.settings):
-            event.note_alias(link, [resolve(link)])
-
-
-def note_secret_links(event: Event) -> None:
-    """A `.env` at the top of the project is often a link, to a file whose own name gives nothing away."""
-    try:
-        with os.scandir(event.project) as entries:
-            links = [entry.path for entry in entries if entry.is_symlink()]
-    except OSError:
-        return
-    note_link_targets(event, links[:MAX_NAMED_FILES])
-
-
-def note_secret_copies(event: Event, effects: Effects) -> None:
-    """Treat as secret every name that a command may give to a secret file, by itself or with its folder."""
-    pairs = [(source, target) for sources, targets in effects.copies for source in sources for target in targets]
-    for source, target in pairs[:50]:
-        for path in files_matching(f"{source}/{ANY_DEPTH}") or [source]:
-            tails = relative(path, source) if inside(path, source) else ".", relative(path, os.path.dirname(source))
-            names = [os.path.normpath(os.path.join(target, tail)) for tail in (*tails, os.path.basename(path))]
-            event.note_alias(path, map(resolve, names))
-
-
-# == Record: Bash ======================================================================================================
-
-OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
-MAX_CARDS_PER_COMMAND = 100
-# Programs that may give a new file an old time.
-KEEP_TIMES = "cp rsync scp install tar unzip 7z gzip gunzip bzip2 bunzip2 xz unxz zstd curl wget touch"
-BACKGROUND, OVERLAP = "a background command was running", "another command ran at the same time"
-
-
-def begin_command(event: Event) -> None:
-    """Open a Bash call. One that provably only reads costs no scan, and is noted only if it runs in the background."""
-    if event.tool != "Bash" or not event.call or event.session.has_begun(event.call):
-        return
-    effects = event.read_command()
-    if not effects.reads_only:
-        remember(event.session.calls, event.call, look_before(event, effects), MAX_REMEMBERED)
-    elif event.arguments.get("run_in_background") is True:
-        remember(event.session.calls, event.call, event.as_call(), MAX_REMEMBERED)
-
-
-def look_before(event: Event, effects: Effects) -> OpenCall:
-    """Look at the files that a command may change, and return its call."""
-    session, running = event.session, event.session.commands()
-    named, _, notes = named_files(event, effects)
-    note_link_targets(event, filter(os.path.islink, named))
-    note_secret_copies(event, effects)
-    folders = [event.cwd, *(resolve(folder) for folder in list(effects.folders)[:10]), event.project]
-    roots = list(dict.fromkeys(repo.root for repo in map(find_repo, folders) if repo))[:3]
-    if running:  # What has changed so far is theirs.
-        notes += catch_up(event, running[0], roots, named)
-    else:
-        scanner = Scanner(session, event.settings)
-        scanner.scan(roots, named)
-        scanner.save(unshown_words(event, named))
-        notes += scanner.notes
-    for other in running:
-        other["doubt"] = other["doubt"] or OVERLAP
-    busy = any("task" in other for other in session.calls.values())
-    call = event.as_call()
-    call["detail"]["command"] = event.label()
-    return {
-        **call,
-        "roots": roots,
-        "folders": list(filter(os.path.isdir, named)),
-        "notes": notes,
-        "doubt": BACKGROUND if busy else OVERLAP if running else "",
-        "moves_unseen": effects.moves_unseen,
-        "keeps_times": any(os.path.basename(words[0]) in KEEP_TIMES.split() for words in effects.runs),
-        "count": 0,
-    }
-
-
-def end_command(event: Event) -> None:
-    """Record what a command changed, whether it succeeded or failed."""
-    session = event.session
-    call = session.calls.get(event.call) if event.tool == "Bash" else None
-    if not call or "task" in call or "path" in call:
-        return
-    task = field(event.response, "backgroundTaskId", "")
-    if task:  # It has only just begun, so the call stays open.
-        call["task"] = task
-        for other in session.commands():
-            other["doubt"] = BACKGROUND
-        return
-    effects = event.read_command(call["origin"]["cwd"])  # The payload's is the folder that the command ended in.
-    try:
-        if "roots" in call:
-            named, matched, notes = named_files(event, effects)
-            catch_up(event, call, (), named, () if notes or call["notes"] else matched)
-    finally:
-        if effects.detaches and "roots" in call:  # It left something running, which we allow the rest of the turn.
-            call["task"], call["doubt"] = "", BACKGROUND
-        else:
-            del session.calls[event.call]
-        session.mark_ended(event.call)
-
-
-def catch_up(
-    event: Event, call: OpenCall, roots: Sequence[str] = (), named: Sequence[str] = (), matched: Sequence[str] = ()
-) -> list[str]:
-    """Record all that has changed since the last scan as the work of `call`, and return what could not be seen."""
-    session, scanner = event.session, Scanner(event.session, event.settings)
-    own = call["origin"]["tool_use_id"] == event.call
-    created = in_new_folders(scanner, [path for path in named if path not in call["folders"]]) if own else []
-    created += [path for path in matched if last_written(path) > scanner.old_time - 1]
-    try:
-        scanner.scan({*roots, *(root for other in session.commands() for root in other["roots"])}, [*named, *created])
-        changes = scanner.changes(named, created)
-    except (Problem, OutOfTime) as error:
-        changes = []
-        scanner.notes.insert(0, f"its changes could not be captured: {error}")
-    attempt(scanner.save, unshown_words(event, named))
-    doubt = call["doubt"] or (OVERLAP if event.name == "PreToolUse" and not own else "")
-    others = session.changed_by_others(scanner.old_time) if changes else set()
-    strays = arrived_unseen(changes, call, scanner.old_time)
-    changes = [change._replace(doubt=doubt or doubt_about(change, call, others, strays)) for change in changes]
-    notes = list(dict.fromkeys([*call["notes"], *scanner.notes]))
-    record_command(session, call, changes, scanner.summaries, notes)
-    if own:
-        event.changes += changes
-    event.changed_any = bool(changes or scanner.summaries)
-    return scanner.notes
-
-
-def in_new_folders(scanner: Scanner, named: Iterable[str]) -> list[str]:
-    """Return the files under the named paths that have become folders, as after `mv old new`. All are new there."""
-    created: list[str] = []
-    for folder in named:
-        if not (scanner.has_seen(folder) and os.path.isdir(folder)) or os.path.islink(folder):
-            continue
-        git = os.path.join(folder, ".git")
-        if os.path.isfile(git) or (os.path.isdir(git) and is_before(last_written(git), scanner.old_time)):
-            scanner.summaries.append(f"a git work tree was added or moved to {folder}")  # An undo would break it.
-        else:
-            created += files_matching(f"{folder}/{ANY_DEPTH}") or ()
-    return created
-
-
-def arrived_unseen(changes: Sequence[Change], call: OpenCall, since: float) -> set[str]:
-    """Return the files whose text is older than the command and came from no file that was watched.
-
-    Such a one was moved in, or has only now become visible to git. An undo would destroy its only copy.
-    """
-    watched, strays = {change.before.data for change in changes if change.before.kind == "file"}, set()
-    for path, before, after, _ in changes:
-        status = status_of(path)
-        if status and after.kind == "file" and after.data not in watched:
-            # Moving a file updates its ctime, and so does making a copy that keeps the mtime.
-            looks_old = is_before(status.st_mtime, since) and not call.get("keeps_times")
-            may_be_moved = before == ABSENT and (looks_old or call.get("moves_unseen"))
-            if is_before(last_written(path), since) or may_be_moved:
-                strays.add(path)
-    return strays
-
-
-def doubt_about(change: Change, call: OpenCall, others: set[tuple[str, str]], strays: set[str]) -> str:
-    """Say why a change that was found after a command may not be the command's."""
-    if last_written(change.path) > call["began"] + OWN_WRITE_SECONDS:
-        return "it was written well after the command began, so someone else may have saved it"
-    if (change.path, fingerprint(change.after)) in others:
-        return "another session recorded the same change"
-    if change.path in strays:
-        return "it may have come from a place that was not watched, so this may be its only copy"
-    return ""
-
-
-def record_command(
-    session: Session, call: OpenCall, changes: Sequence[Change], summaries: list[str], notes: list[str]
-) -> None:
-    """Give each change a card or, if there are very many, fold them into one."""
-
-    def numbered() -> Json:
-        call["count"] += 1
-        return {**call["origin"], "tool_use_id": f"{call['origin']['tool_use_id']}-{call['count']}"}
-
-    def summary(origin: Json, text: str, **facts: object) -> bytes:
-        return record_line(origin, {**detail, "summary": text, "path": detail["root"], **facts}, keep_text=False)
-
-    detail = {**call["detail"], "notes": notes}
-    if any(change.after.kind == "secret" for change in changes):
-        detail["command"] = label_for_secret_writer(detail["command"])
-    lines = [summary(numbered(), text) for text in summaries]
-    if len(changes) > MAX_CARDS_PER_COMMAND:
-        origin, doubt = numbered(), next((change.doubt for change in changes if change.doubt), "")
-        lines += [session.prepare(numbered(), {**detail, "group": origin["tool_use_id"]}, one) for one in changes]
-        some = ", ".join(relative(change.path, detail["root"]) for change in changes[:3])
-        text = f"{counted(len(changes), 'file')} changed: {some}, …"
-        lines.append(summary(origin, text, parts=len(changes), uncertain=doubt))
-    else:
-        lines += [session.prepare(numbered(), detail, change) for change in changes]
-    if notes and not lines and first_time(session.data, notes[0][:60]):
-        text = "this command, and others like it, may have changed files unseen"
-        lines.append(summary(numbered(), text, kind="error"))
-    append_records(lines)
-
-
-# == Record: file tools ================================================================================================
-
-
-def record_edit(event: Event, payload: Json, detail: Json, change: Change, before_is_stored: bool = False) -> None:
-    """Record a change that no scan found, and keep the scans of any running command from finding it again."""
-    append_records([event.session.prepare(payload, detail, change, before_is_stored)])
-    keep_out_of_scans(event.session, event.settings, [change.path])
-
-
-def begin_edit(event: Event) -> None:
-    """Copy the file that a tool is about to change."""
-    session, path = event.session, event.path
-    if event.tool not in FILE_TOOLS or session.has_begun(event.call):
-        return
-    event.note_alias(named_file(event.arguments), [path])
-    stamp, before = signature(path), event.capture(path)
-    secret = is_secret_path(path, event.settings) if before == ABSENT else before.kind == "secret"
-    if session.id and event.call and path:
-        before, running = session.store(snapshot_path(session.id, event.call), before), session.commands()
-        if running and last_written(path) > running[0]["began"] - 0.1:
-            if fingerprint(before) != session.last_left(path):  # A running command got there first.
-                catch_up(event, running[0])
-        call: OpenCall = {**event.as_call(), "path": path, "mode": before.mode, "signature": stamp}
-        remember(session.calls, event.call, call, MAX_REMEMBERED)
-    append_record(event.payload, event.detail(), keep_text=not secret)
-
-
-def end_edit(event: Event) -> None:
-    """Record what a file tool did."""
-    session = event.session
-    if event.tool not in FILE_TOOLS or session.has_ended(event.call):
-        return
-    call = session.calls.pop(event.call, {})
-    event.path = event.path or call.get("path") or resolve(field(event.response, "filePath", ""), event.cwd)
-    if not event.path:
-        return
-    if event.call:
-        session.mark_ended(event.call)
-    event.note_alias(named_file(event.arguments), [event.path])
-    after = event.capture(event.path)
-    before = load_snapshot(snapshot_path(session.id, event.call)) or UNREADABLE
-    truer = text_at_write(event, before, after)
-    before = truer or before
-    if before.kind == "file":
-        before = before._replace(mode=call.get("mode", after.mode))
-    elif before.kind == "error" and (after.kind == "secret" or is_secret_path(event.path, event.settings)):
-        before = Content("secret")
-    change = Change(event.path, before, after)
-    record_edit(event, event.payload, event.detail(), change, before_is_stored=not truer)
-    event.changes.append(change)
-    table_in(event.agent, "written")[event.path] = {**event.as_call(), "signature": signature(event.path)}
-
-
-def text_at_write(event: Event, before: Content, after: Content) -> Content | None:
-    """Return the true "before" if the file was saved between our copy and the edit, as while a dialog is open."""
-    original = event.response.get("originalFile")
-    if event.tool == "Write" and before == UNREADABLE and event.response.get("type") == "create":
-        return ABSENT
-    if event.tool != "Edit" or before.kind != "file" or after.kind != "file" or not isinstance(original, str):
-        return None
-    if plain(original) == plain(decode(before.data)):
-        return None
-    for text in (original, original.replace("\n", "\r\n")):
-        data = encode(bom_of(after.data) + text.removeprefix(BOM))
-        if proposed("Edit", event.arguments, data) == after.data and not holds_private_key(data):
-            return Content("file", data)
-    return None
-
-
-def settle_edit(event: Event, call_id: str) -> None:
-    """Close a file tool's call that never reported back: it was denied, it failed, or it was interrupted."""
-    session = event.session
-    call, snapshot = session.calls.pop(call_id), snapshot_path(session.id, call_id)
-    path, before = call["path"], load_snapshot(snapshot) or UNREADABLE
-    after = event.capture(path)
-    known = after.exact and fingerprint(after) in (fingerprint(before), session.last_left(path))
-    if known or signature(path) == call["signature"]:
-        drop_snapshot(snapshot)
-        return
-    doubt = "the call did not report back, so someone else may have made this change"
-    change = Change(path, before._replace(mode=call["mode"]), Content("secret") if before.kind == "secret" else after)
-    record_edit(event, call["origin"], call["detail"], change._replace(doubt=doubt), before_is_stored=True)
-    session.mark_ended(call_id)
-
-
-def look_again(event: Event) -> None:
-    """Record what happened to this step's files after we looked: a formatter hook runs at the same time as ours."""
-    session = event.session
-    for path, call in event.agent.pop("written", {}).items():
-        if signature(path) == call["signature"] or path in session.being_edited():
-            continue
-        name = field(call["origin"], "tool_use_id", "")
-        before, after = load_snapshot(snapshot_path(session.id, name) + ".after"), event.capture(path)
-        if before and fingerprint(after) != fingerprint(before) == session.table("files").get(path):
-            doubt = "written well after the edit" if last_written(path) > call["began"] + OWN_WRITE_SECONDS else ""
-            change = Change(path, before._replace(mode=after.mode), after, doubt)
-            detail = {**call["detail"], "notes": ["changed just after the edit, perhaps by a formatter hook"]}
-            record_edit(event, {**call["origin"], "tool_use_id": name + "-later"}, detail, change)
-
-
-# == Record: turns and sessions ========================================================================================
-
-
-def start_session(event: Event) -> None:
-    """Record where a session starts, once, even if the event is delivered twice."""
-    repeated = field(event.session.data, "last", "") == event.name and age(event.session.path) < 2
-    if not repeated or event.session.data.get("source") != event.payload.get("source"):
-        event.session.data["source"] = field(event.payload, "source", "")
-        append_record(event.payload, event.detail())
-
-
-def start_turn(event: Event) -> None:
-    """Note the prompt that the coming changes are made for."""
-    if event.prompt:
-        event.session.data["turn"] = field(event.payload, "prompt_id", "")[:100] or os.urandom(8).hex()
-        event.session.data["prompt"] = label_for(event.prompt)
-
-
-def is_over(event: Event, call_id: str, call: OpenCall) -> bool:
-    """Say whether this event shows that an open call will never report back."""
-    agent_id = call["origin"].get("agent_id", "")
-    if "task" in call and event.name not in ("SessionStart", "SessionEnd"):
-        return task_has_ended(event, call["task"])
-    if event.name == "PostToolUseFailure":
-        return call_id == event.call
-    if event.name == "PostToolBatch":
-        return bool(agent_id == event.agent_id)
-    if event.name == "SessionStart" and event.payload.get("source") == "compact":
-        return False
-    if event.name == "UserPromptSubmit" and event.payload.get("prompt_id", 0) == call["detail"]["turn"]:
-        return False  # Typed in the middle of the turn.
-    if event.name in ("UserPromptSubmit", "Stop"):
-        return not agent_id or not event.session.data.get("busy")  # A subagent may be at work in the background.
-    return True
-
-
-def task_has_ended(event: Event, task: str) -> bool:
-    """Say whether this event shows that a background command is over. One detached with `&` has no id."""
-    if event.name == "Stop":
-        tasks = event.payload.get("background_tasks")
-        return not task or (isinstance(tasks, list) and task not in json.dumps(tasks))
-    if event.name == "UserPromptSubmit":
-        return bool(task) and not event.prompt and f"<task-id>{task}<" in field(event.payload, "prompt", "")
-    return any(task in arguments.values() for arguments, _ in event.batch("TaskStop", "KillShell"))
-
-
-def settle_calls(event: Event) -> None:
-    """Close the calls that will never report back, and record what they did."""
-    session = event.session
-    if event.name == "Stop":
-        session.data["busy"] = bool(event.payload.get("background_tasks"))
-    over = [call_id for call_id, call in session.calls.items() if is_over(event, call_id, call)]
-    for call_id in [call_id for call_id in over if "path" in session.calls[call_id]]:
-        settle_edit(event, call_id)
-    writers = [session.calls[call_id] for call_id in over if "roots" in session.calls.get(call_id, ())]
-    if event.name == "Stop":  # Also show what the commands that go on running have done so far.
-        writers += session.commands()
-    try:
-        if writers:
-            catch_up(event, writers[0])
-    finally:
-        for call_id in over:
-            session.calls.pop(call_id, None)
-
-
-# == Notice ============================================================================================================
-
-NOTICE = r"(?s)Note: (.{1,4096}?) changed on disk since you last read it\. [^\n]{0,400}shown with line numbers\):\n"
-
-
-def follow_own_changes(event: Event) -> None:
-    """Keep, for each file that the agent wrote, whether its own commands explain everything that has happened since.
-
-    An entry holds what the file should now contain and, once a command has changed it, that command and its age.
-    """
-    known = table_in(event.agent, "known")
-    for path, before, after, doubt in event.changes:
-        earlier = known.pop(path, {})
-        if after.kind != "file":
-            continue
-        if event.tool in FILE_TOOLS:
-            # A formatter or an editor may have been quicker than our copy; then the agent knows another text.
-            expected = proposed(event.tool, event.arguments, before.data)
-            if expected is not None and plain(decode(expected)) == plain(decode(after.data)):
-                remember(known, path, {"holds": fingerprint(after)}, 100)
-        elif earlier.get("holds") == fingerprint(before) and not doubt and event.names(path):
-            known[path] = {"holds": fingerprint(after), "command": event.label(60), "steps": 0}
-
-
-def count_step(event: Event) -> None:
-    """Note that a model request follows. A command explains only the notice that comes with the next one."""
-    known = table_in(event.agent, "known")
-    for path, entry in list(known.items()):
-        if "steps" in entry:
-            entry["steps"] += 1
-            if entry["steps"] > 1:
-                del known[path]
-
-
-def shorten_notice(event: Event) -> Reply | None:
-    """Answer the bridge with one line in place of the notice, if the agent's own commands made all of the change."""
-    text = field(event.payload, "text", "")
-    found = re.match(NOTICE, text)
-    path = resolve(found[1], event.cwd) if found else ""
-    entry = table_in(event.agent, "known").pop(path, {})
-    if not found or "command" not in entry or entry["holds"] != fingerprint(read_file(path)):
-        return None
-    line = f"Note: your command `{visible(entry['command'])}` changed {found[1]}, so your copy of it is stale."
-    if len(line) >= len(text):
-        return None
-    append_record({**event.origin(), "hook_event_name": "NoticeShortened"}, {"saved": len(text) - len(line)})
-    return Reply(answer={"text": line})
-
-
-# == Patch: failed Edits ===============================================================================================
-
-NOT_FOUND = "String to replace not found"
-
-
-def failed_edit(arguments: Json, cwd: str) -> tuple[str, str, tuple[str, str, bool]] | None:
-    """Return the path, its text and the strings of an Edit that we can look into."""
-    path, edits = resolve(named_file(arguments), cwd), replacements(arguments)
-    text = as_text(read_file(path).data)
-    return (path, text, edits[0]) if text and len(edits) == 1 else None
-
-
-def repair_failed_edit(event: Event) -> Reply | None:
-    """Answer the bridge, whose Edit has failed, with strings that will succeed."""
-    failed = failed_edit(event.arguments, event.cwd)
-    if not failed or event.settings["patch.mode"] != "repair" or NOT_FOUND not in field(event.payload, "error", ""):
-        return None
-    _, text, edit = failed
-    try:
-        repair = repair_edit(text, *edit)
-    except PatchError:
-        return None  # `hint_at_failures` explains, with or without a bridge.
-    remember(event.session.table("repairs"), event.call, repair.adjusted, 20)
-    note = f"agentdoc: old_string was not exact; applied at line {repair.line} after adjusting {repair.adjusted}."
-    # The client matches against the file with LF endings, and puts CRLF back itself.
-    old, new = (string.replace("\r\n", "\n") for string in (repair.old, repair.new))
-    retry = {"old_string": old, "new_string": new, "replace_all": False}
-    return Reply(answer={"retry": retry, "note": note})
-
-
-def note_acquaintance(event: Event) -> None:
-    """Keep track of the files that this agent has read or written, the only ones that a hint may quote."""
-    seen = [event.arguments] if event.tool in ("Read", *FILE_TOOLS) else []
-    for arguments, response in event.batch("Read"):
-        # A denial is free text, so go by what success looks like: numbered lines, or a structure.
-        if response.lstrip()[:1].isdigit() if isinstance(response, str) else response:
-            seen.append(arguments)
-    for arguments in seen:
-        remember(table_in(event.agent, "seen"), digest(resolve(named_file(arguments), event.cwd))[:12], 1, 300)
-
-
-def count_repair(event: Event) -> None:
-    """Record a repair for `stats`, now that the retried Edit has succeeded."""
-    if adjusted := event.session.table("repairs").pop(event.call, ""):
-        append_record({**event.origin(), "hook_event_name": "EditRepaired"}, {"adjusted": adjusted})
-
-
-def hint_at_failures(event: Event) -> Reply | None:
-    """Tell the model why an Edit's string was not found, or where its rivals are."""
-    hints = []
-    for arguments, response in event.batch("Edit"):
-        error = response[:200] if isinstance(response, str) else ""
-        missed = "<tool_use_error>" in error and (NOT_FOUND in error or " matches" in error)
-        failed = failed_edit(arguments, event.cwd) if missed else None
-        if not failed or digest(failed[0])[:12] not in table_in(event.agent, "seen"):
-            continue
-        path, text, (old, new, everywhere) = failed
-        if first_time(event.agent, digest(f"hint {path} {digest(text)} {old}")[:12]):
-            secret = any(is_secret(name, encode(text), event.settings) for name in (path, named_file(arguments)))
-            hint = edit_hint(text, old, new, everywhere, quoting=not secret)
-            hints.append(f"agentdoc: about the failed Edit of {event.shown(path)}: {hint}")
-    return Reply("\n\n".join(hints[:3])) if hints else None
-
-
-def edit_hint(text: str, old: str, new: str, everywhere: bool, quoting: bool) -> str:
-    """Explain a failed Edit. Without `quoting`, none of the file's own text is given."""
-    from itertools import accumulate
-
-    try:
-        if old and text.count(old) > 1:
-            pieces = text.split(old, 1000)[:-1]
-            ends = accumulate(piece.count("\n") + old.count("\n") for piece in pieces)
-            raise ambiguous(end - old.count("\n") for end in ends)
-        repair = repair_edit(text, old, new, everywhere)
-    except PatchError as error:
-        return error.explain(quoting)
-    exact = f" The file has exactly:\n{shorten(plain(repair.old), 1500)}" if quoting else " Read it again."
-    return f"it would match at line {repair.line} but for its {repair.adjusted}.{exact}"
-
-
-# == Budget: walls =====================================================================================================
-
-WALL_FAILURES = 3
-WALL_NOTE = (
-    "agentdoc: {tool} has failed with the same error three times running. Stop retrying it: reread the task, then try"
-    " another way, or ask the user."
-)
-ERROR_STARTS = ("<tool_use_error>", "Exit code ", "PreToolUse:")  # In a batch, only its text marks a failure.
-
-
-def wall_of(event: Event) -> str:
-    """Return the tool that keeps failing for this agent, if there is one."""
-    return field(object_at(event.agent, "streak"), "wall", "")
-
-
-def watch_for_walls(event: Event) -> Reply | None:
-    """Say so, once, when one tool fails in one way again and again. A failure may reach us by two events."""
-    streak, note, failed = table_in(event.agent, "streak"), "", event.name == "PostToolUseFailure"
-    calls = objects_at(event.payload, "tool_calls")
-    if failed:
-        calls = [{**event.payload, "tool_response": event.payload.get("error")}]
-    for call in calls:
-        tool, error = field(call, "tool_name", ""), field(call, "tool_response", "")
-        if call.get("tool_use_id") and not first_time(streak, field(call, "tool_use_id", ""), most=30):
-            continue
-        if call.get("is_interrupt") or not (failed or error.startswith(ERROR_STARTS)):
-            streak["count"] = 0
-            if tool == streak.get("wall"):
-                del streak["wall"]
-            continue
-        key = failure_key(tool, object_at(call, "tool_input"), error)
-        streak.update(count=streak.get("count", 0) + 1 if streak.get("key") == key else 1, key=key)
-        if streak["count"] == WALL_FAILURES:
-            streak["wall"] = visible(shorten(tool, 80))
-            note = WALL_NOTE.format(tool=streak["wall"])
-    return Reply(note) if note else None
-
-
-def failure_key(tool: str, arguments: Json, error: str) -> str:
-    """Return what two failures share if they are the same, durations aside."""
-    says_little = error.startswith("Exit code ") and "\n" not in error.strip()  # Too little to tell commands apart.
-    command = field(arguments, "command", "") if says_little else ""
-    return digest(tool + command + re.sub(r"\d\.\d{1,9} ?m?s", "", error[:20_000]))
-
-
-# == Budget: tiers =====================================================================================================
-
-
-def budget_for(event: Event, path: str = "") -> Budget | None:
-    """Return the budget that a file counts towards, or None if it lies outside the project."""
-    repo = find_repo(os.path.dirname(path)) if path else event.repo
-    if repo and repo != event.repo and repo.common != event.project_feed and not inside(repo.root, event.project):
-        return None
-    return Budget(repo, event.settings, event.session.id, event.session.table("firsts"))
-
-
-def is_news(budget: Budget, tally: Tally) -> bool:
-    """Say whether a change has reached a tier that this branch has not been told of."""
-    return tally.tier != "green" and budget.state.get("told") not in (tally.tier, "red")
-
-
-def warn_once(event: Event, budget: Budget, tally: Tally) -> Reply:
-    """Tell both the model and the person of a tier, and note for the branch that they know."""
-    budget.update(told=tally.tier)
-    budget.log("warned", tally)
-    headline = f"agentdoc: the diff budget is {tally.tier}"
-    enforced = event.settings.is_enforced("budget")
-    if tally.tier == "red":
-        text = f"{headline}, so edits that add to it will be denied.\n" if enforced else f"{headline}.\n"
-        text += escalation(budget, tally, wall_of(event))
-    else:
-        text = f"{headline}: {tally.size} from {tally.base}, and red begins past {tally.limits.yellow}."
-        text += " A review and a rationale are due before it is merged." if enforced else " Keep it to the task."
-    return Reply(text, f"{headline}: {tally.size}.")
-
-
-def note_ignored_brief(event: Event, tally: Tally) -> None:
-    if tally.brief.ignored:
-        event.settings.warnings.append(f"{tally.brief.ignored}, so the brief's limits are ignored")
-
-
-def check_edit(event: Event) -> Reply | None:
-    """Measure the change as it would be after this edit, before the edit lands."""
-    budget = budget_for(event, event.path) if event.path else None
-    if not budget or (budget.state.get("told") == "red" and not event.settings.is_enforced("budget")):
-        return None
-    current = read_file(event.path, MAX_PATCH_BYTES)
-    data = proposed(event.tool, event.arguments, current.data) if current.exact else None
-    if data is None:
-        return None
-
-    def stops(tally: Tally) -> bool:
-        return tally.tier == "red" and event.settings.is_enforced("budget")
-
-    def matters(tally: Tally) -> bool:
-        note_ignored_brief(event, tally)
-        return stops(tally) or is_news(budget, tally)
-
-    with TimeLimit(MEASURE_SECONDS):
-        tally = budget.growth([Change(event.path, current, Content("file", data, current.mode))], matters)
-    if not tally:
-        return None
-    if not stops(tally):
-        return warn_once(event, budget, tally)
-    budget.log("denied", tally, path=relative(event.path, budget.root))
-    reason = "agentdoc: this edit would put the diff budget in the red.\n" + escalation(budget, tally, wall_of(event))
-    return Reply(decision="deny", reason=reason)
-
-
-def check_command(event: Event) -> Reply | None:
-    """Report growth through Bash, which can only be known afterwards."""
-    if event.tool != "Bash":
-        return None
-    may_have_grown = event.changed_any if event.settings.is_on("record") else not event.read_command().reads_only
-    budget = budget_for(event) if may_have_grown else None
-    if not budget or budget.state.get("told") == "red":
-        return None
-    with TimeLimit(MEASURE_SECONDS):
-        tally = budget.measure(exactly=False)
-    note_ignored_brief(event, tally)
-    return warn_once(event, budget, tally) if is_news(budget, tally) else None
-
-
-def guard_limits(event: Event) -> Reply | None:
-    """Leave it to the person whether the agent may change its own limits."""
-    if not event.settings.is_enforced("budget") or not (event.path or event.tool == "Bash"):
-        return None
-    own = Budget(event.repo, event.settings, event.session.id).own_files()
-    if event.path:
-        touched, may_write = [path for path in own if path == event.path], True
-    else:
-        effects = event.read_command()
-        touched, may_write = list(filter(effects.writes, own)), not effects.reads_only
-        if any("budget" in words and "approve" in words[words.index("budget") :] for words in effects.runs):
-            return Reply(decision="ask", reason="agentdoc: only the user can approve a larger diff budget.")
-    text = json.dumps(event.arguments)
-    if may_write and ".gitattributes" in text and "linguist-generated" in text:  # That would exempt files.
-        touched.append(".gitattributes")
-    if not touched:
-        return None
-    reason = f"agentdoc: {event.shown(touched[0])} sets the diff budget, so changing it needs the user's word."
-    return Reply(decision="ask", reason=reason)
-
-
-# == Budget: context fill ==============================================================================================
-
-TAIL_BYTES = (32 * 1024, MB, 8 * MB)  # How much of a transcript's end to read, until it shows the context in use.
-BANDS = ("context.mark_at", "context.compact_at", "context.plan_at")
-BAND_NOTES = (
-    "Mark what you no longer need as a candidate for compaction.",
-    "A compaction is near. Preserve the decisions made, the errors still open, and the diffs in progress.",
-    "Write your plan to {plan} now, with the decisions made, the open errors and the diffs in progress; then go on.",
-)
-
-
-def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
-    """Return the context in use by the end of a transcript, or None if this much of it does not say."""
-    for line in reversed(tail.split(b"\n")):
-        record = (parse_object(line) or {}) if b'"usage"' in line or b"compact_boundary" in line else {}
-        if record.get("subtype") == "compact_boundary":
-            return field(object_at(record, "compactMetadata"), "postTokens", 0)
-        if record.get("type") == "assistant" and (is_subagent or not record.get("isSidechain")):
-            usage = object_at(object_at(record, "message"), "usage")
-            kinds = ("input", "cache_creation_input", "cache_read_input", "output")
-            if tokens := sum(field(usage, kind + "_tokens", 0) for kind in kinds):  # The client's own notes have none.
-                return tokens
-    return None
-
-
-def context_fill(event: Event, state: Json) -> float:
-    """Return the percentage of this agent's window that is in use, or 0 if that is not known."""
-    state["size"] = field(object_at(event.payload, "context_window"), "context_window_size", 0) or state.get("size", 0)
-    size, path = state["size"] or event.settings["context.window"], field(event.payload, "transcript_path", "")
-    if event.agent_id:
-        path = os.path.join(path.removesuffix(".jsonl"), "subagents", f"agent-{safe_name(event.agent_id)}.jsonl")
-    if size <= 0 or not os.path.isfile(path):
-        return 0
-    with open_regular(path) as file:
-        for length in TAIL_BYTES:
-            start = file.seek(max(os.fstat(file.fileno()).st_size - length, 0))
-            tail = file.read(length)
-            tokens = tokens_in_use(tail, bool(event.agent_id))
-            if tokens is not None or not start:
-                break
-    boundary = max(tail.rfind(b'"subtype":"compact_boundary"'), tail.rfind(b'"subtype": "compact_boundary"'))
-    if boundary >= 0 and start + boundary > state.get("boundary", -1):  # A new compaction, so the bands speak again.
-        state.update(boundary=start + boundary, band=0)
-    return float(100 * (tokens or 0) / size)
-
-
-def forget_bands(event: Event) -> None:
-    if event.payload.get("source") in ("compact", "clear"):
-        table_in(event.agent, "context")["band"] = 0
-
-
-def watch_context(event: Event) -> Reply | None:
-    """Speak once for each band that the context passes and, if asked to, hold edits until the plan is written."""
-    enforced = event.settings.is_enforced("context")
-    if event.name == "PreToolUse" and not (enforced and event.path):
-        return None
-    state, plan = table_in(event.agent, "context"), event.settings["context.plan"]
-    fill, plan_path = context_fill(event, state), resolve(plan, event.project)
-    told = field(state, "band", 0)
-    band = max((number for number, name in enumerate(BANDS, 1) if fill >= event.settings[name]), default=0)
-    headline = f"agentdoc: the context is {min(fill, 100):.0f}% full."
-    note = f"{headline} {BAND_NOTES[band - 1].format(plan=visible(plan))}"
-    reply = Reply()
-    if band > told:
-        state.update(band=band, plan=signature(plan_path))
-        asks_to_compact = told < 2 <= band and not event.agent_id
-        reply = Reply(note, f"{headline} Run /compact at the next good moment." if asks_to_compact else "")
-    unwritten = band == len(BANDS) and state.get("plan") == signature(plan_path) and inside(plan_path, event.project)
-    if event.name == "PreToolUse" and unwritten and event.path != plan_path:
-        return reply._replace(context="", decision="deny", reason=f"{note} Other edits are denied until you have.")
-    return reply
-
-
 # == Documents: which to follow ========================================================================================
 
+FRONTMATTER_BYTES = 16 * 1024  # How much of a file is read to see whether it opts in.
+MAX_NAMES_IN_PROMPT = 30
+MAX_DOCUMENT_PATTERNS = 50
+MAX_DOCUMENTS_PER_PATTERN = 100
 
-def is_document(path: str, event: Event) -> bool:
-    patterns = event.settings["documents.paths"] if inside(path, event.project) else ()
-    if not is_markdown(path) or not os.path.isfile(path) or is_secret_path(path, event.settings):
+
+def is_document(path: str, hook: Hook) -> bool:
+    patterns = hook.settings["documents.paths"] if inside(path, hook.project) else ()
+    if not is_markdown(path) or not os.path.isfile(path) or is_secret_path(path, hook.settings):
         return False
-    if any(glob_matches(pattern, relative(path, event.project)) for pattern in patterns):
+    if any(glob_matches(pattern, relative(path, hook.project)) for pattern in patterns):
         return True
     try:
         with open_regular(path) as file:
-            return opts_in(decode_saved(file.read(16 * 1024)))
+            return opts_in(decode_saved(file.read(FRONTMATTER_BYTES)))
     except OSError:
         return False
 
 
-def named_in_prompt(event: Event) -> Iterator[str]:
+def named_in_prompt(hook: Hook) -> Iterator[str]:
     """Yield the markdown files that a prompt names. A name may hold spaces, so try each place where it could start."""
-    prompt = event.prompt.replace("\\ ", " ")
+    prompt = hook.event.prompt.replace("\\ ", " ")
     if ".md" not in prompt.lower() and ".markdown" not in prompt.lower():  # Spares compiling the pattern.
         return
-    for found in list(re.finditer(r"(?i)\.(?:mdx?|markdown)\b", prompt))[:30]:
+    for found in list(re.finditer(r"(?i)\.(?:mdx?|markdown)\b", prompt))[:MAX_NAMES_IN_PROMPT]:
         line = prompt[max(found.end() - 400, 0) : found.end()].rpartition("\n")[2]
         names = [line[at:] for at in range(len(line)) if not at or line[at - 1] in " \t@\"'`([<*:,=“‘"][-12:]
-        names = [home() + name[1:] if name.startswith("~/") else name for name in names]
-        paths = (os.path.join(folder, name) for name in names for folder in (event.cwd, event.project))
+        names = [hook.context.home + name[1:] if name.startswith("~/") else name for name in names]
+        paths = (os.path.join(folder, name) for name in names for folder in (hook.cwd, hook.project))
         if path := next(filter(os.path.isfile, paths), ""):
             yield resolve(path)
 
 
-def listed_in_settings(event: Event) -> Iterator[str]:
+def listed_in_settings(hook: Hook) -> Iterator[str]:
     """Yield the files in the folders that `documents.paths` names. No tree is walked, so `**` is taken as no folder."""
-    for pattern in event.settings["documents.paths"][:50]:
+    for pattern in hook.settings["documents.paths"][:MAX_DOCUMENT_PATTERNS]:
         whole = pattern + "*" if pattern.endswith("/") else pattern
         shallow = whole.replace("**/", "").replace("**", "*").translate(ACTIVE)
-        yield from map(resolve, files_matching(os.path.normpath(os.path.join(event.project, shallow)), 100) or ())
+        found = files_matching(os.path.normpath(os.path.join(hook.project, shallow)), MAX_DOCUMENTS_PER_PATTERN)
+        yield from map(resolve, found or ())
 
 
-def come_across(event: Event, paths: Iterable[str], how: str) -> None:
+def auto_follow_documents(hook: Hook, paths: Iterable[str], how: str) -> None:
     """Follow documents that the person has not named. They may be a stranger's, so their text so far is no news."""
-    followed = Followed(event.project)
-    paths = [path for path in paths if is_markdown(path) and inside(path, event.project)]
-    known = object_at(read_state(followed.path), "documents") if paths else {}
-    for document in [Document(path) for path in paths if path not in known and is_document(path, event)]:
+    paths = [path for path in paths if is_markdown(path) and inside(path, hook.project)]
+    known = read_followed(hook.context, hook.project).documents if paths else {}
+    for path in paths:
+        if path in known or not is_document(path, hook):
+            continue
+        document = Document(hook.context, path)
         is_new = not os.path.exists(document.snapshot)
         try:
             if is_new:
                 document.mark_seen(document.read())
         except Problem:
             continue
-        with followed:
-            followed.follow(document.path).update({"found": how} if is_new else {})
+        with StateFile(followed_path(hook.context, hook.project)) as data:
+            facts = Followed(data).follow(document.path)
+            if is_new:
+                facts.found = how
 
 
 # == Documents: a turn =================================================================================================
 
 MAX_REPORTS = 6  # For one prompt. Any other changed document waits for the next.
+ROOM_BESIDE_REPORTS = 600  # Characters of a reply that are kept for other messages.
 GIT_UPDATES = {"checkout", "switch", "pull", "merge", "rebase"}  # What these bring into a document is not the person's.
 
 
-def report_documents(event: Event) -> Reply | None:
+def report_documents(hook: Hook) -> Reply | None:
     """Tell the agent what the person has changed. No snapshot moves yet, so an interrupted turn is reported again."""
-    followed, turn = Followed(event.project), [event.session.id, field(event.payload, "prompt_id", "")]
-    named = [path for path in named_in_prompt(event) if is_document(path, event)]
-    come_across(event, (path for path in listed_in_settings(event) if path not in named), "settings")
-    if not named and not followed.paths():
+    named = [path for path in named_in_prompt(hook) if is_document(path, hook)]
+    auto_follow_documents(hook, (path for path in listed_in_settings(hook) if path not in named), "settings")
+    if not named and not read_followed(hook.context, hook.project).paths():
         return None
+    turn = [hook.event.session, hook.event.turn]
     reports: list[tuple[Document, Report]] = []
     troubles = []
-    with followed:
-        for document in map(Document, dict.fromkeys([*named, *followed.paths()])):
+    with StateFile(followed_path(hook.context, hook.project)) as data:
+        followed = Followed(data)
+        for path in dict.fromkeys([*named, *followed.paths()]):
+            document = Document(hook.context, path)
             facts = followed.follow(document.path)
-            if document.path in named and facts.get("found") == "settings":  # The agent has never seen its text.
+            if document.path in named and facts.found == "settings":  # The agent has never seen its text.
                 attempt(os.unlink, document.snapshot)
-            if not event.prompt:  # The client's own prompt must not finish off a turn that was interrupted.
-                if facts.get("turn", turn)[0] == turn[0] and facts.get("turn", turn) != turn:
-                    del facts["turn"]
+            if not hook.event.prompt:  # The host's own prompt must not finish off a turn that was interrupted.
+                if facts.turn and facts.turn[0] == turn[0] and facts.turn != turn:
+                    facts.turn = None
             elif len(reports) < MAX_REPORTS:
                 try:
                     if report := news_in(document, facts):
                         reports.append((document, report))
                 except Problem as problem:
-                    if facts.get("trouble") != problem.code:
+                    if facts.trouble != problem.code:
                         troubles.append(f"agentdoc: {visible(str(problem))}.")
-                    facts["trouble"] = problem.code
-        texts = [fitted_report(event, *pair, (MAX_CONTEXT_CHARS - 600) // len(reports)) for pair in reports]
+                    facts.trouble = problem.code
+        room = MAX_CONTEXT_CHARS - ROOM_BESIDE_REPORTS
+        texts = [fitted_report(hook, document, report, room // len(reports)) for document, report in reports]
         for document, report in reports:
             write_private(document.baseline, encode(report.document))
-            followed.follow(document.path).update(turn=turn, found=None)
+            facts = followed.follow(document.path)
+            facts.turn = turn
+            facts.found = None
     return Reply("\n\n".join([*texts, *troubles]), "\n".join(troubles))
 
 
-def news_in(document: Document, facts: Json) -> Report | None:
+def news_in(document: Document, facts: DocumentFacts) -> Report | None:
     """Return the report on a document or, if there is nothing to tell, bring its state up to date."""
-    seen, text = document.seen(), document.read()
+    seen = document.seen()
+    text = document.read()
     report = make_report(seen, text)
-    facts.pop("trouble", None)
+    facts.trouble = None
     if not report:
-        facts.pop("turn", None)
+        facts.turn = None
         attempt(os.unlink, document.baseline)
         if text != seen:  # Only comments or the like, which need not be looked through again.
             document.mark_seen(text)
     return report
 
 
-def fitted_report(event: Event, document: Document, report: Report, limit: int) -> str:
+def fitted_report(hook: Hook, document: Document, report: Report, limit: int) -> str:
     """Write a report out. One that is over the limit is cut, and points to a file with all of it."""
-    opening, body, close = report.parts(event.shown(document.path))
+    opening, body, close = report.parts(hook.shown(document.path))
     whole = f"{opening}\n{body}\n{close}"
     if max(whole) > "\uffff":  # The client counts such a character as two.
         limit //= 2
@@ -7999,1057 +9426,56 @@ def fitted_report(event: Event, document: Document, report: Report, limit: int) 
     return f"{opening}\n{body[: max(limit - len(opening) - len(close) - 2, 0)]}\n{close}"[:limit]
 
 
-def own_edits(event: Event) -> Iterator[tuple[str, bytes, bytes]]:
+def own_edits(hook: Hook) -> Iterator[tuple[str, bytes, bytes]]:
     """Yield each markdown file that this call surely changed, as it was before and as the call alone left it."""
-    changes = event.changes
-    if event.path and event.name == "PostToolUse" and not event.settings.is_on("record"):
-        original = Content("file", encode(field(event.response, "originalFile", "")))
-        changes = [Change(event.path, original, read_file(event.path))]
+    changes = hook.changes
+    if hook.event.kind == "after" and not hook.settings.is_on("record"):
+        originals = {file.path: Content("file", encode(file.original or "")) for file in hook.call.edited}
+        changes = [Change(path, original, read_file(path)) for path, original in originals.items()]
     for path, before, after, doubt in changes:
         if doubt or not (is_markdown(path) and before.exact and after.kind == "file"):
             continue
-        if event.tool != "Bash":  # The person may have saved between the edit and our copy of its result.
-            yield path, before.data, proposed(event.tool, event.arguments, before.data) or after.data
-        elif event.names(path) or any(run[0] == "git" and GIT_UPDATES & {*run} for run in event.read_command().runs):
+        if hook.call.kind == "edit":  # The person may have saved between the edit and our copy of its result.
+            yield path, before.data, hook.predicted(path, before) or after.data
+        elif hook.names(path) or any(run[0] == "git" and GIT_UPDATES & {*run} for run in hook.read_command().runs):
             yield path, before.data, after.data
         elif adds_answer(decode_saved(before.data), decode_saved(after.data)):
             yield path, before.data, after.data  # Short of that, it may be the person typing while tests ran.
 
 
-def follow_agents_edits(event: Event) -> None:
+def follow_agents_edits(hook: Hook) -> None:
     """Move the snapshots by what the agent wrote, and start to follow the documents that it reads or writes."""
-    followed, edits = Followed(event.project), list(own_edits(event))
+    edits = list(own_edits(hook))
     for path, before, after in edits:
-        if path in followed.paths():
-            with followed:
-                Document(path).take_in(decode_saved(before), decode_saved(after))
-                followed.follow(path).pop("found", None)
-    reads = [event.arguments] if event.tool == "Read" else [arguments for arguments, _ in event.batch("Read")]
-    read = [resolve(named_file(arguments), event.cwd) for arguments in reads]
-    come_across(event, [*(path for path, _, _ in edits), *read], "agent")
+        if path in read_followed(hook.context, hook.project).paths():
+            with StateFile(followed_path(hook.context, hook.project)) as data:
+                Document(hook.context, path).take_in(decode_saved(before), decode_saved(after))
+                Followed(data).follow(path).found = None
+    read = [file.path for call in (hook.call, *hook.event.calls) if call.kind == "read" for file in call.files]
+    auto_follow_documents(hook, [*(path for path, _, _ in edits), *read], "agent")
 
 
-def finish_documents(event: Event) -> Reply | None:
+def finish_documents(hook: Hook) -> Reply | None:
     """At the end of a turn, make each baseline the snapshot, and tell the person of text that is still waiting."""
-    followed, waiting = Followed(event.project), []
-    if not followed.paths():
+    if not read_followed(hook.context, hook.project).paths():
         return None
-    with followed:
-        for document in map(Document, followed.paths()):
+    waiting = []
+    with StateFile(followed_path(hook.context, hook.project)) as data:
+        followed = Followed(data)
+        for path in followed.paths():
+            document = Document(hook.context, path)
             facts = followed.follow(document.path)
-            if facts.get("turn", [None])[0] == event.session.id:
+            if facts.turn and facts.turn[0] == hook.event.session:
                 attempt(os.replace, document.baseline, document.snapshot)
-                del facts["turn"]
+                facts.turn = None
             try:
-                if make_report(document.seen(), document.read()) and "turn" not in facts:
-                    waiting.append(relative(document.path, event.project))
+                if make_report(document.seen(), document.read()) and not facts.turn:
+                    waiting.append(relative(document.path, hook.project))
             except Problem:  # The next prompt says what is wrong.
                 continue
     if not waiting:
         return None
     return Reply(message=f"agentdoc: the agent has not seen your latest text in {', '.join(waiting)}; send any prompt.")
-
-
-# == Housekeeping ======================================================================================================
-
-
-def report_settings(event: Event) -> Reply | None:
-    """Tell the person, once a session, what is wrong with their settings."""
-    if event.name == "SessionEnd" or event.name.startswith("Bridge"):  # Nobody would see it.
-        return None
-    faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in event.settings.errors]
-    fresh = [fault for fault in (faults + event.settings.warnings)[:8] if first_time(event.session.data, fault)]
-    return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
-
-
-def keep_store_small(event: Event) -> None:
-    """Prune when a session starts, and again whenever it has stored a twentieth of the cap."""
-    stored = field(event.session.data, "stored", 0)
-    if event.name == "SessionStart" or stored > event.settings["record.max_megabytes"] * MB // 20:
-        event.session.data["stored"] = 0
-        prune_store(event.settings)
-
-
-def note_interpreter(_: Event) -> None:
-    """Leave word of a working Python for launchers that name none, or one that an upgrade has removed."""
-    path = cache_path(INTERPRETER)
-    if not os.path.isfile(decode(read_file(path, 4096).data).strip()):
-        write_private(path, encode(real_interpreter() + "\n"))
-
-
-# == Dispatch ==========================================================================================================
-
-TWIN_SECONDS = 30.0
-
-
-# Each event's handlers in the order they run, under the part whose `mode` switches them off.
-HANDLERS: dict[str, list[tuple[str, Callable[[Event], Reply | None]]]] = {
-    "SessionStart": [
-        ("record", settle_calls),
-        ("record", start_session),
-        ("context", forget_bands),
-        ("", keep_store_small),
-        ("", note_interpreter),
-    ],
-    "UserPromptSubmit": [
-        ("record", settle_calls),
-        ("record", start_turn),
-        ("documents", report_documents),
-    ],
-    "PreToolUse": [
-        ("record", note_secret_links),
-        ("record", begin_edit),
-        ("record", begin_command),
-        ("budget", guard_limits),
-        ("budget", check_edit),
-        ("context", watch_context),
-    ],
-    "PostToolUse": [
-        ("record", end_edit),
-        ("record", end_command),
-        ("record", keep_store_small),
-        ("notice", follow_own_changes),
-        ("patch", note_acquaintance),
-        ("patch", count_repair),
-        ("documents", follow_agents_edits),
-        ("budget", check_command),
-        ("context", watch_context),
-    ],
-    "PostToolUseFailure": [
-        ("record", end_command),
-        ("record", settle_calls),
-        ("notice", follow_own_changes),
-        ("documents", follow_agents_edits),
-        ("budget", watch_for_walls),
-        ("budget", check_command),
-    ],
-    "PostToolBatch": [
-        ("record", settle_calls),
-        ("record", look_again),
-        ("notice", count_step),
-        ("patch", note_acquaintance),
-        ("documents", follow_agents_edits),
-        ("patch", hint_at_failures),
-        ("budget", watch_for_walls),
-        ("context", watch_context),
-    ],
-    "Stop": [
-        ("record", settle_calls),
-        ("notice", count_step),
-        ("documents", finish_documents),
-    ],
-    "SessionEnd": [("record", settle_calls)],
-    "BridgeEditFailed": [("patch", repair_failed_edit)],
-    "BridgeNotice": [("notice", shorten_notice)],
-}
-CLIENT_EVENTS = [name for name in HANDLERS if not name.startswith("Bridge")]
-# The client's other events. Someone may register us for one by hand; that is no usage error.
-IDLE_EVENTS = """
-    ConfigChange CwdChanged Elicitation ElicitationResult FileChanged InstructionsLoaded Interrupt Notification
-    PermissionDenied PermissionRequest PostCompact PreCompact Setup StopFailure SubagentStart SubagentStop
-    TaskCompleted TaskCreated TeammateIdle WorktreeCreate WorktreeRemove
-"""
-
-
-def event_named(word: str) -> str:
-    """Return the event that a command-line word spells, in any letter case and with any `-` and `_`."""
-    bare = word.lower().replace("-", "").replace("_", "")
-    return next((name for name in [*HANDLERS, *IDLE_EVENTS.split()] if name.lower() == bare), "")
-
-
-def is_twin(session: Session, data: bytes) -> bool:
-    """Say whether another copy of this program, such as a vendored one, has just had the same payload."""
-    delivered, key, copy = session.table("delivered"), digest(data)[:16], digest(__file__)[:8]
-    other, when = delivered.get(key, (copy, 0))
-    if other != copy and time.time() - when < TWIN_SECONDS:
-        return True
-    remember(delivered, key, (copy, int(time.time())), 32)
-    return False
-
-
-def run_handlers(event: Event, deadline: float) -> list[Reply]:
-    """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
-    replies = []
-    for part, handler in [*HANDLERS[event.name], ("", report_settings)]:
-        if part and not event.settings.is_on(part):
-            continue
-        try:
-            with TimeLimit(min(HANDLER_SECONDS, max(deadline - time.monotonic(), 0.2))):
-                replies.append(handler(event))
-        except Exception as error:
-            log_fault(f"{event.name} {handler.__name__}", error)
-    return [reply for reply in replies if reply]
-
-
-def merged(name: str, replies: Sequence[Reply]) -> Json:
-    """Merge the replies into the one object that the client reads."""
-    output: Json = {key: value for reply in replies for key, value in (reply.answer or {}).items()}
-    specific: Json = {}
-    context = "\n\n".join(reply.context for reply in replies if reply.context)
-    if context and name not in ("Stop", "SessionEnd"):  # On Stop it would restart the turn.
-        specific["additionalContext"] = shorten(context, MAX_CONTEXT_CHARS)
-    for decision in ("ask", "deny"):  # The stricter comes last, and stands.
-        reason = "\n\n".join(reply.reason for reply in replies if reply.decision == decision)
-        if reason:
-            specific.update(permissionDecision=decision, permissionDecisionReason=shorten(reason, MAX_CONTEXT_CHARS))
-    if specific:
-        output["hookSpecificOutput"] = {"hookEventName": name, **specific}
-    message = "\n".join(visible(line) for reply in replies for line in reply.message.splitlines())
-    if message:
-        output["systemMessage"] = shorten(message, MAX_CONTEXT_CHARS)
-    return output
-
-
-def read_payload() -> bytes:
-    """Read stdin to its end, so that the client never writes into a closed pipe, but keep no more than the limit."""
-    chunks, size = [], 0
-    with TimeLimit(HANDLER_SECONDS):
-        while not os.isatty(0) and (chunk := os.read(0, MB)):
-            size += len(chunk)
-            if size <= MAX_PAYLOAD_BYTES:
-                chunks.append(chunk)
-    if size > MAX_PAYLOAD_BYTES:
-        raise Problem(f"ignored a payload of {size:,} bytes: the limit is {MAX_PAYLOAD_BYTES // MB} MB")
-    return b"".join(chunks)
-
-
-def handle_event(fallback: str) -> bool:
-    """Deal with the event on stdin, and say whether there was one. This is the boundary: it never raises."""
-    deadline, name, replies = time.monotonic() + EVENT_SECONDS, "", []
-    disabled = is_disabled()
-    try:
-        data = read_payload()
-        payload = parse_object(data)
-        if payload is None and data.strip():
-            raise Problem(f"ignored {counted(len(data), 'byte')} on stdin: not a JSON object")
-        name = field(payload or {}, "hook_event_name", "") or fallback
-        if payload and name in HANDLERS and not disabled:
-            with Session(field(payload, "session_id", "")) as session:
-                if not is_twin(session, data):
-                    with TimeLimit(HANDLER_SECONDS):  # It reads the settings, which may be a stranger's.
-                        event = Event(name, payload, session)
-                    replies = run_handlers(event, deadline)
-                    session.data["last"] = name
-    except (Exception, KeyboardInterrupt) as error:
-        if not disabled:
-            log_fault(name or fallback or "event", error)
-    output = merged(name, replies)
-    if output:
-        attempt(os.write, 1, json.dumps(output).encode() + b"\n")
-    return bool(name)
-
-
-# == Terminal ==========================================================================================================
-
-
-def reserve_standard_streams() -> None:
-    """Open the null device on any of the three that is closed, so that no file of ours takes its number."""
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(spare, True)
-    os.close(spare)
-
-
-def prepare_text_streams() -> None:
-    """Make the text streams work whatever the locale, and even where a stream was closed."""
-    sys.stdin, sys.stdout, sys.stderr = (s or open(os.devnull, "r+") for s in (sys.stdin, sys.stdout, sys.stderr))
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
-
-
-def in_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def terminal_width() -> int:
-    import shutil
-
-    return shutil.get_terminal_size((160, 24)).columns
-
-
-def say(text: str = "", aside: bool = False) -> None:
-    """Print text that may hold file names or contents, to stderr if it is an aside."""
-    print("\n".join(map(visible, text.split("\n"))), file=sys.stderr if aside else sys.stdout)
-
-
-def say_json(value: Json) -> None:
-    print(json.dumps(value))
-
-
-def say_lines(lines: Iterable[Line]) -> None:
-    colour = in_colour()
-    sys.stdout.write("".join(painted(line, colour) + "\n" for line in lines))
-
-
-def confirmed(question: str) -> bool:
-    print(f"{question} [y/N] ", end="", flush=True)
-    answer = sys.stdin.readline()
-    if not sys.stdin.isatty():
-        print()
-    return answer.strip().lower() in ("y", "yes")
-
-
-def working_folder() -> str:
-    try:
-        return os.path.realpath(os.getcwd())
-    except OSError:
-        raise Problem("the working directory no longer exists", "change to one that does") from None
-
-
-# == Commands: log =====================================================================================================
-
-
-MAX_PLAIN_CARDS = 500  # More than anyone scrolls through, and it keeps a plain `log` quick on a full spool.
-
-
-def open_history(options: Namespace) -> History:
-    if options.spool and not os.path.isfile(options.spool) and options.command == "log":
-        raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
-    return History(working_folder(), options.spool, options.snapshots)
-
-
-def passes_filters(entry: Entry, options: Namespace) -> bool:
-    """Apply the filters that `log` and `watch` share."""
-    session, agent = options.session, options.agent.lower()
-    return (
-        (entry.session.startswith(session) or entry.session.endswith(session))
-        and agent in ("", entry.agent.lower() or "main", entry.agent_id.lower())
-        and ("group" not in entry.detail or bool(options.path or options.net))  # A summary card stands for these.
-        and (not options.path or inside(entry.path, options.path) or inside(resolve(entry.path), options.path))
-    )
-
-
-def print_card(card: Card, layout: Layout, options: Namespace) -> None:
-    if options.json:
-        say_json(card_json(card))
-    elif options.stat:
-        say_lines([card_header(card, layout)])
-    else:
-        say_lines([*card_lines(card, layout), []])
-
-
-def printed_layout(history: History, entries: Sequence[Entry], options: Namespace) -> Layout:
-    width = max(terminal_width(), 40) if options.side_by_side else 0
-    tags = len({entry.session for entry in entries}) > 1
-    return Layout(width, split=options.side_by_side, numbers=options.side_by_side, tags=tags, root=history.root)
-
-
-def print_replay(history: History, options: Namespace) -> list[Entry]:
-    """Print the recorded changes that the options ask for, oldest first, and return them."""
-    from itertools import islice
-
-    everything = options.all or bool(options.session)
-    found = (entry for entry in history.entries(everything) if passes_filters(entry, options))
-    is_plain = not (everything or options.json or options.stat or options.net)
-    entries = list(islice(found, MAX_PLAIN_CARDS if is_plain else None))[::-1]
-    if next(found, None):
-        say(f"Showing the last {MAX_PLAIN_CARDS} changes; --all shows the earlier ones too.", aside=True)
-    entries = history.net(entries) if options.net else entries
-    layout = printed_layout(history, entries, options)
-    for entry in entries:
-        print_card(history.card(entry), layout, options)
-    return entries
-
-
-def command_log(options: Namespace) -> int:
-    history = open_history(options)
-    if not print_replay(history, options) and not options.json:
-        hint = "" if options.all or options.session else " in the current session; --all shows earlier ones"
-        say(f"No changes are recorded for {history.root}{hint}.", aside=True)
-        if not find_repo(history.root):
-            say("Outside git, run this in the folder where the session was started.", aside=True)
-    return 0
-
-
-# == Commands: stats and purge =========================================================================================
-
-
-COUNTS = "changes bash_changes undone edits_repaired notices_shortened characters_saved"
-STATS = """\
-Changes recorded   {changes:,} ({bash_changes:,} through Bash, {undone:,} undone)
-Edits repaired     {edits_repaired:,}
-Notices shortened  {notices_shortened:,}
-Characters saved   {characters_saved:,}"""
-
-
-def command_stats(options: Namespace) -> int:
-    """Count what the spool holds, for every project."""
-    history, counts = History(working_folder()), dict.fromkeys(COUNTS.split(), 0)
-    needles = (*CHANGE_RECORDS, b'"EditRepaired"', b'"NoticeShortened"')
-    for record, place in history.spool.backward(needles, anywhere=True):
-        name = record.get("hook_event_name")
-        counts["edits_repaired"] += name == "EditRepaired"
-        counts["notices_shortened"] += name == "NoticeShortened"
-        counts["characters_saved"] += field(object_at(record, "agentdoc"), "saved", 0)
-        for entry in history.entry(record, place):
-            if not entry.is_summary:
-                counts["undone" if entry.tool == "undo" else "changes"] += 1
-                counts["bash_changes"] += entry.tool == "Bash"
-    if options.json:
-        say_json(counts)
-    else:
-        say(STATS.format_map(counts))
-    return 0
-
-
-def stored_bytes(folder: str) -> int:
-    return sum(size for parent, _, _ in os.walk(folder) for _, size, path in files_in(parent) if os.path.isfile(path))
-
-
-def command_purge(options: Namespace) -> int:
-    folders = [cache_path(), state_path()]
-    size = f"{sum(map(stored_bytes, folders)) / MB:.1f} MB"
-    question = f"Delete all recorded changes and state ({size})? None of them can be undone afterwards."
-    if not options.yes and sys.stdin.isatty() and not confirmed(question):
-        raise Refusal("nothing was deleted")
-    for folder in folders:
-        for name in list_folder(folder):  # The folder itself may be a link to another disk.
-            remove_tree(os.path.join(folder, name))
-        attempt(os.rmdir, folder)
-        if list_folder(folder):
-            raise Problem(f"could not empty {folder}", "check its permissions")
-    say(f"Deleted {size} from {folders[0]} and {folders[1]}.")
-    return 0
-
-
-# == Commands: undo ====================================================================================================
-
-
-def still_standing(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Of changes given newest first, pass over those that have been undone and not redone."""
-    undone = set()
-    for entry in entries:
-        if entry.id not in undone:
-            undone.add(field(entry.detail, "undoes", ""))
-            yield entry
-
-
-def to_undo(history: History, name: str, whole_turn: bool) -> list[Entry]:
-    """Choose the changes to reverse, newest first."""
-    standing = still_standing(history.entries(everything=True))
-    if name:
-        first = next((entry for entry in standing if name in (entry.id, entry.call)), None)
-    else:  # Undos are passed over, so that each plain `undo` walks further back.
-        first = next((entry for entry in standing if has_effect(history, entry)), None)
-    if not first:
-        what = f"{name} is not a change of this repository that still stands" if name else "there is nothing to undo"
-        raise Refusal(what, "`log --all` lists what is recorded", "not-found")
-    chosen, turn = [first], field(first.detail, "turn", "")
-    if whole_turn:  # Start again, for the turn's changes after the one that was named.
-        history.listed.clear()
-        standing = still_standing(history.entries(everything=True))
-        same = (entry for entry in standing if entry.session == first.session)
-        chosen = list(run_of(same, lambda entry: field(entry.detail, "turn", "") == turn, skipping="undoes"))
-    elif "parts" in first.detail:
-        chosen += run_of(standing, lambda entry: entry.detail.get("group") == first.call)
-    doubtful = next((entry for entry in chosen if entry.doubt and (whole_turn or not name)), None)
-    if doubtful:
-        what = f"the change to {doubtful.name} is uncertain: {doubtful.doubt}"
-        raise Refusal(what, f"check it with `log`, and if it is the agent's, run `undo {doubtful.id}`", "uncertain")
-    # A card that only warns is passed over. If it is all there is, `reversal` says why it cannot be undone.
-    return [entry for entry in chosen if entry.detail.get("kind") != "error"] or chosen
-
-
-def run_of(entries: Iterable[Entry], belongs: Callable[[Entry], bool], skipping: str = "") -> Iterator[Entry]:
-    """Yield the first unbroken run of entries that belong. One with the `skipping` key does not break it."""
-    begun = False
-    for entry in entries:
-        if belongs(entry):
-            begun = True
-            yield entry
-        elif begun and skipping not in entry.detail:
-            return
-
-
-def has_effect(history: History, entry: Entry) -> bool:
-    """Say whether a change is one that a plain `undo` should stop at."""
-    if "undoes" in entry.detail or entry.detail.get("kind") == "error":
-        return False
-    return entry.is_summary or not history.comes_to_nothing(entry, entry)
-
-
-def reversal(history: History, entry: Entry, current: Content) -> Content:
-    """Return what a file should hold once a change is taken out of it. Later work is kept, or we refuse."""
-    before, after = history.stored(entry, "before"), history.stored(entry, "after")
-    if entry.is_summary:
-        raise Refusal(f"{entry.id} cannot be undone: {entry.detail['summary']}", "use git for it", "no-text")
-    if not (before and after and before.exact and after.exact):
-        reasons = {"secret": "it looks like a secret", "toolarge": "it is too large", "error": "it could not be copied"}
-        reason = next((reasons[side.kind] for side in (before, after) if side and not side.exact), "it has been pruned")
-        raise Refusal(f"{entry.name} cannot be restored: its text is not stored, because {reason}", code="no-text")
-    folder = os.path.dirname(entry.path)  # If that has become a symlink, the path now names another file.
-    restored = taken_back(before, after, current) if resolve(folder) == folder else None
-    if not restored and current == ABSENT:
-        raise Refusal(f"{entry.path} is gone, so {entry.id} cannot be reversed", code="changed")
-    if not restored:
-        what = f"{entry.name} has changed since, and reversing {entry.id} would lose that work"
-        raise Refusal(what, "nothing was changed; undo the later change first, or edit the file by hand", "changed")
-    return restored
-
-
-def taken_back(before: Content, after: Content, current: Content) -> Content | None:
-    """Take the change from `before` to `after` out of `current`, or return None if later work is in the way."""
-    mode = before.mode if current.mode == after.mode or current == ABSENT else current.mode
-    if current.same_text(before) and not before.same_text(after):
-        return current
-    if current.same_text(after) and (current.mode == SYMLINK) == (after.mode == SYMLINK):
-        return before._replace(mode=mode if before.kind == "file" else 0)
-    sides = (after, before, current)
-    if any(side.kind != "file" or side.mode == SYMLINK or b"\0" in side.data for side in sides):
-        return None
-    base, changed, other = (split_lines(decode(side.data)) for side in sides)
-    lines, whole = replay(base, changed, other, margin=1)
-    return Content("file", encode("".join(lines)), mode) if whole else None
-
-
-class Undo:
-    """The reversal of some changes, given newest first. It is worked out in full before anything is written."""
-
-    def __init__(self, history: History, entries: Sequence[Entry]) -> None:
-        self.history, self.entries, self.turn = history, entries, "undo-" + os.urandom(6).hex()
-        self.summaries = {entry.call: entry for entry in entries if "parts" in entry.detail}  # Their parts do the work.
-        self.steps: list[tuple[Entry, Change]] = []
-        net: dict[str, Change] = {}
-        for entry in entries:
-            if "parts" not in entry.detail:
-                path = entry.path
-                current = net[path].after if path in net else read_file(path, MAX_PATCH_BYTES, follow=False)
-                restored = reversal(history, entry, current)
-                net[path] = Change(path, net[path].before if path in net else current, restored)
-                self.steps.append((entry, Change(path, current, restored)))
-        self.changes = [change for change in net.values() if change.before != change.after]
-
-    def shielded(self, change: Change) -> Change:
-        path, before, after, _ = change
-        return Change(path, shielded(before, self.history.settings, path), shielded(after, self.history.settings, path))
-
-    def preview(self) -> Iterator[Card]:
-        for path, before, after, _ in map(self.shielded, self.changes[:MAX_CARDS_PER_COMMAND]):
-            entry = next(entry for entry in self.entries if entry.path == path)
-            yield make_card(entry._replace(tool="undo of", agent="", ts=0, detail={}), before, after)
-
-    def record_for(self, entry: Entry) -> tuple[Json, Json]:
-        """Return the payload and the detail that record one entry's reversal."""
-        origin = {"hook_event_name": "FileChange", "session_id": entry.session, "cwd": working_folder()}
-        origin.update(tool_name="undo", tool_use_id=f"{self.turn}-{entry.id}")
-        detail: Json = {"root": entry.root, "feeds": sorted(self.history.spool.feeds), "turn": self.turn}
-        detail.update(undoes=entry.id, notes=[f"reverses {entry.id}"])
-        if summary := self.summaries.get(field(entry.detail, "group", "")):
-            detail["group"] = f"{self.turn}-{summary.id}"
-        return origin, detail
-
-    def carry_out(self) -> None:
-        """Restore the files, and record that as changes which can be undone in their turn."""
-        with Session(self.entries[0].session) as session:
-            write_changes(self.changes)
-            lines = [session.prepare(*self.record_for(entry), self.shielded(step)) for entry, step in self.steps]
-            for entry in self.summaries.values():  # A summary comes after its parts, as it did when it was recorded.
-                (origin, detail), parts = self.record_for(entry), field(entry.detail, "parts", 0)
-                detail.update(summary=f"{counted(parts, 'file')} restored", parts=parts, path=entry.path)
-                lines.append(record_line(origin, detail, keep_text=False))
-            if not attempt(append_records, lines):
-                raise Problem("the files were restored, but that could not be recorded", "check that the disk has room")
-            keep_out_of_scans(session, self.history.settings, [change.path for change in self.changes])
-
-
-def command_undo(options: Namespace) -> int:
-    history = History(working_folder())
-    entries = to_undo(history, options.id, options.turn)
-    try:
-        undo = Undo(history, entries)
-    except Refusal as refusal:
-        others = "" if options.id else "the other changes can each be undone by ID, as `log --stat` lists them"
-        raise Refusal(str(refusal), others, refusal.code) from None
-    for card in undo.preview():
-        say_lines([*card_lines(card, Layout(tags=card.entry.root != history.root, root=history.root)), []])
-    files = counted(len(undo.changes), "file")
-    if undo.changes and not options.yes and not confirmed(f"Restore {files} as shown?"):
-        raise Refusal("nothing was changed", "answer y, or pass --yes", "declined")
-    undo.carry_out()
-    say(f"Restored {files}." if undo.changes else "That change had been reversed already.")
-    return 0
-
-
-# == Commands: budget reports ==========================================================================================
-
-GATE_ADVICE = {
-    "yellow": "a review and a rationale are due before merge: put what `budget --markdown --rationale TEXT` prints in"
-    " the pull request",
-    "red": "shrink or split the change, or commit the brief that `budget approve --files N --loc N --why TEXT` writes",
-}
-TIER_STYLES = {"green": "+", "yellow": "note", "red": "-"}
-
-
-def pull_request_text(path: str) -> str:
-    """Read a pull request's description from a file, or else from where GitHub or GitLab leaves it."""
-    if path:
-        with open(0 if path == "-" else path, "rb") as file:
-            return decode_saved(file.read(MAX_SETTINGS_BYTES))
-    event = parse_object(read_file(os.environ.get("GITHUB_EVENT_PATH", "")).data) or {}
-    return field(object_at(event, "pull_request"), "body", "") or os.environ.get("CI_MERGE_REQUEST_DESCRIPTION", "")
-
-
-def budget_json(tally: Tally, rationale: str, verdict: str) -> Json:
-    return {
-        "tier": tally.tier,
-        **tally.size._asdict(),
-        "base": tally.base.name,
-        "merge_base": tally.base.commit or None,
-        "limits": {name: size._asdict() for name, size in tally.limits._asdict().items()},
-        "changed": [{"path": name, "loc": lines} for name, lines in tally.counts.items()],
-        "exempt": tally.exempt,
-        "task": tally.brief.task or None,
-        "rationale": rationale or None,
-        "verdict": verdict or None,
-        "brief_ignored": tally.brief.ignored or None,
-    }
-
-
-def budget_lines(tally: Tally, rationale: str, verdict: str) -> Iterator[Line]:
-    tier, size = tally.tier, tally.size
-    yield [(tier.upper(), TIER_STYLES[tier]), (f"  {size} from {visible(str(tally.base))}", "title")]
-    limit = tally.limits.ceiling(size)
-    gap = Size(*(max(b - a if tier != "red" else a - b, 0) for a, b in zip(size, limit)))
-    following = "yellow" if tier == "green" else "red"
-    headroom = f"{gap} over the most allowed, {limit}" if tier == "red" else f"room for {gap} more before {following}"
-    yield [(f"  {headroom}", "")]
-    for name, lines in list(tally.counts.items())[:10]:
-        yield [(f"  {lines:7,}  ", "dim"), (visible(name), "")]
-    if size.files > 10:
-        yield [(f"           … and {size.files - 10:,} more", "dim")]
-    exempt = ", ".join(tally.exempt[:10]) + (f" and {len(tally.exempt) - 10:,} more" if tally.exempt[10:] else "")
-    facts = {"exempt": exempt, "rationale": rationale, "verdict": verdict, "brief ignored": tally.brief.ignored}
-    yield from ([(f"  {label}: ", "dim"), (visible(text), "")] for label, text in facts.items() if text)
-
-
-def budget_markdown(tally: Tally, rationale: str, verdict: str) -> str:
-    written = re.sub(r"([\\`<\[])", r"\\\1", rationale) or "none given"
-    figures = f"{tally.size} from `{tally.base.name}`; green is up to {tally.limits.green}"
-    return f"**Diff budget: {tally.tier}.** {figures}.\nRationale: {written}\nVerdict: {verdict or 'none'}"
-
-
-def report_budget(budget: Budget, tally: Tally, options: Namespace) -> int:
-    """Print a measurement, and return 1 if it fails its gate."""
-    described = rationale_in(pull_request_text(options.pr_body)) if options.ci or options.pr_body else ""
-    rationale = one_line(options.rationale) or tally.brief.rationale or described
-    # An approval counts only for as long as the brief holds it.
-    verdict = "approved" if tally.brief.approved else field(budget.state, "verdict", "").replace("approved", "")
-    unexplained = options.ci and tally.tier == "yellow" and not (rationale or tally.brief.approved)
-    is_gate = options.staged or options.ci
-    waived = not budget.settings.is_on("budget") or budget.settings.errors or (options.staged and is_disabled())
-    fails = bool((tally.tier == "red" or unexplained) and not waived)
-    if options.json:
-        say_json(budget_json(tally, rationale, verdict))
-    elif options.markdown:
-        say(budget_markdown(tally, rationale, verdict))
-    elif not (options.staged and tally.tier == "green"):
-        say_lines(budget_lines(tally, rationale, verdict))
-    if is_gate and tally.tier != "green":
-        budget.log("failed" if fails else "warned", tally, gate="ci" if options.ci else "commit")
-        if fails or options.staged:
-            escape = "; `git commit --no-verify` skips this check" if fails and options.staged else ""
-            say(f"agentdoc: {GATE_ADVICE[tally.tier]}{escape}", aside=True)
-    return int(fails)
-
-
-# == Commands: budget verdicts =========================================================================================
-
-VERDICTS = {"approve": "approved", "reject": "rejected", "defer": "deferred"}
-
-
-def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[str, str]:
-    """Return the reviewer's verdict and its reason. Whatever is not a clear answer is a deferral."""
-    command = budget.settings["budget.reviewer"]
-    if not command:
-        return "defer", f"no budget.reviewer is set in {user_settings_path()}; ask the user to run `budget approve`"
-    request = {
-        "question": "Should this change exceed its budget? Answer approve, reject or defer, then give the reason.",
-        "request": {**limit._asdict(), "why": why},
-        "change": budget_json(tally, tally.brief.rationale, ""),
-        "escalation": escalation(budget, tally),
-    }
-    env = {**{name: value for name, value in os.environ.items() if name != "CLAUDECODE"}, "AGENTDOC_DISABLE": "1"}
-    try:
-        with TimeLimit(budget.settings["budget.review_seconds"]):
-            argv = ["sh", "-c", command] if isinstance(command, str) else command
-            output = Job(argv, env, json.dumps(request).encode()).output()
-    except (Problem, OutOfTime) as error:
-        return "defer", f"the reviewer did not answer: {error}"
-    answer = parse_object(output[output.find(b"{") : output.rfind(b"}") + 1]) or {}
-    text = f"{answer['verdict']}: {field(answer, 'reason', '')}" if "verdict" in answer else decode(output)
-    found = re.match(r"(?is)[\s*]*(approve|reject|defer)(?:d|ed|red)?\** *(?:$|[\n:.,—–-])(.*)", text)
-    hedge = r"(?i)\W*(?:but|only (?:if|when|after)|if|unless|provided|or|reject|defer)\b"
-    if not found or (found[1].lower() == "approve" and re.match(hedge, found[2])):
-        return "defer", f"the reviewer's answer was unclear: {first_line(text, 500)}"
-    return found[1].lower(), first_line(found[2], 500)
-
-
-def write_brief(budget: Budget, block: Sequence[str]) -> None:
-    path = resolve(budget.brief_path)
-    if leads_out(budget.brief_path, budget.root):
-        raise Refusal(f"{budget.brief_path} leads out of the project", "replace the symlink with a real path")
-    old = read_settings_file(path)
-    text = with_budget_block(decode_saved(old.data), block)
-    write_changes([Change(path, old, Content("file", saved_like(old.data, text), old.mode))])
-    say(f"Wrote {relative(path, budget.root)}; commit it, so that it reaches CI.", aside=True)
-    if budget.ignores(path):
-        say("Git ignores that file: add it with `git add -f`.", aside=True)
-
-
-def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> int:
-    """Record the person's verdict, or ask the reviewer for one."""
-    action, why, reason = options.action, one_line(options.why), ""
-    if action not in ("review", *VERDICTS):
-        raise Refusal(f"unknown action {action}{suggestion(action, ['review', *VERDICTS])}", "see --help", "usage")
-    asked = (options.files, options.loc)
-    limit = Size(*(max(now, green) if n is None else n for n, now, green in zip(asked, tally.size, tally.limits.green)))
-    is_bounded = asked != (None, None) and all(map(SETTING_KINDS["count"][1], limit))
-    if action in ("review", "approve") and not (why and is_bounded):
-        raise Refusal(f"{action} needs limits above zero and a reason", "give --files N --loc N --why TEXT", "usage")
-    if action == "review":
-        action, reason = ask_reviewer(budget, tally, limit, why)
-    if action == "approve":
-        given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {json.dumps(why, ensure_ascii=False)}"]
-        # A brief counts only if the change touches it, so this one must differ from any that was merged before.
-        given += ["verdict: approved", f"# Given at {iso_time(time.time())}, from {visible(str(tally.base))}."]
-        write_brief(budget, ["diff_budget:", *(f"  {line}" for line in given)])
-        unseen = budget.ignores(budget.brief_path)
-        budget.update(approval={"limit": limit, "why": why, "fork": tally.base.commit} if unseen else {}, told="")
-    elif options.action == "reject" and tally.brief.approved:  # The person takes an approval back; a reviewer cannot.
-        write_brief(budget, [])
-        budget.update(approval={})
-    budget.update(verdict=VERDICTS[action])
-    budget.log(VERDICTS[action], tally, request=limit._asdict(), why=why, reason=reason, by=options.action)
-    if options.json:
-        say_json({"verdict": VERDICTS[action], "reason": reason or None, **limit._asdict()})
-    else:
-        outcome = f"Approved: up to {limit}" if action == "approve" else f"{VERDICTS[action].title()}: no raise"
-        say(f"{outcome}. {reason}".rstrip())
-    return int(options.action == "review" and action != "approve")
-
-
-# == Commands: budget ==================================================================================================
-
-
-def budget_here(folder: str, settings: Settings) -> Budget:
-    """Return the budget of a folder's work tree or, outside git, of the session that last changed something there."""
-    repo = find_repo(folder)
-    latest = None if repo else next(History(folder).entries(), None)
-    if not latest:
-        return Budget(repo, settings)
-    return Budget(None, settings, latest.session, object_at(read_state(Session(latest.session).path), "firsts"))
-
-
-def reader_at(repo: Repo, revision: str, env: dict[str, str] | None = None) -> Callable[[str], Content]:
-    """Return a way to read files from a commit or, given no revision, from the index."""
-
-    def read(path: str) -> Content:
-        status, data, _ = repo.git("cat-file", "blob", f"{revision}:{relative(path, repo.root)}", env=env).finish()
-        return ABSENT if status else Content("file", data[:MAX_SETTINGS_BYTES])
-
-    return read
-
-
-def measure_staged(budget: Budget, repo: Repo) -> Tally:
-    # `git commit -a` stages into an index of its own, and names it to its hooks.
-    env = {"GIT_INDEX_FILE": os.path.abspath(os.environ.get("GIT_INDEX_FILE") or os.path.join(repo.folder, "index"))}
-    base = find_base(repo, budget.base)
-    counts = line_counts(repo.git(*NUMSTAT.split(), "--cached", base.commit, "--", env=env).output())
-    if not budget.brief_is_named:
-        budget.read = reader_at(repo, "", env)
-    return budget.tally(base, counts, generated_files(repo.git, counts))
-
-
-def measure_for_merge(repo: Repo, options: Namespace) -> tuple[Budget, Tally]:
-    """Measure HEAD by the base's own rules, so that a change cannot bring its own."""
-    base = find_base(repo, options.base)
-    if not base.tip and (named := load_settings(repo.root)["budget.base"]) and not options.base:
-        base = find_base(repo, named)
-    if not base.tip:
-        fix = "fetch the target branch with its history (on GitHub, `fetch-depth: 0`), or name it with --base"
-        raise Problem("there is no base to measure from, or the clone is too shallow to reach it", fix, "no-base")
-    settings = load_settings(repo.root, reader_at(repo, base.tip))
-    if settings["budget.base"] and not options.base:
-        return measure_for_merge(repo, type(options)(**{**vars(options), "base": settings["budget.base"]}))
-    budget = with_options(Budget(repo, settings), options)
-    if not budget.brief_is_named:
-        budget.read = reader_at(repo, "HEAD")
-    counts = line_counts(repo.git(*NUMSTAT.split(), base.commit, "HEAD", "--").output())
-    with Scratch(repo) as scratch:
-        scratch.git("read-tree", base.tip).output()
-        return budget, budget.tally(base, counts, generated_files(scratch.git, counts, "--cached"))
-
-
-def with_options(budget: Budget, options: Namespace) -> Budget:
-    budget.base = options.base or budget.base
-    if options.brief:
-        budget.brief_path, budget.brief_is_named = resolve(options.brief, working_folder()), True
-        if not os.path.isfile(budget.brief_path) and not options.action:
-            raise Problem(f"there is no brief at {options.brief}", "check the path")
-    return budget
-
-
-def command_budget(options: Namespace) -> int:
-    folder = working_folder()
-    repo = find_repo(folder)
-    if (options.staged and options.ci) or (options.json and options.markdown):
-        raise Refusal("give only one of --staged and --ci, and one of --json and --markdown", code="usage")
-    if not repo and (options.staged or options.ci):
-        raise Problem(f"{folder} is not in a git repository", "run this in one")
-    if repo and options.ci:
-        budget, tally = measure_for_merge(repo, options)
-    else:
-        budget = with_options(budget_here(folder, settings_for(folder)), options)
-        tally = measure_staged(budget, repo) if repo and options.staged else budget.measure()
-    settings = budget.settings
-    if settings.errors and (options.ci or options.action):
-        raise Problem(settings.errors[0], "mend it, and run this again", "bad-settings")
-    for fault in settings.errors + settings.warnings:
-        say(f"agentdoc: {fault}", aside=True)
-    return give_verdict(budget, tally, options) if options.action else report_budget(budget, tally, options)
-
-
-# == Commands: patching files ==========================================================================================
-
-
-def may_create(patch: FilePatch) -> bool:
-    """Say whether a patch needs no file to start from: it looks for no line, and counts on none being there."""
-
-    def needs_lines(hunk: Hunk) -> bool:
-        if hunk.block:
-            return next(tag for tag, text in hunk.lines if text.strip() not in ("", "-------")) != "="
-        return bool(hunk.old or hunk.scopes or (patch.action == "update" and (hunk.hint or 0) > 1))
-
-    return patch.action in ("update", "create") and not any(map(needs_lines, patch.hunks))
-
-
-def patched_mode(mode: int, asked: int) -> int:
-    """Like git, take only the executable bit from a patch, and give it to whoever may read."""
-    if not asked or asked & 0o100 == mode & 0o100:
-        return mode
-    mode = mode or REGULAR | 0o644
-    return mode | (mode & 0o444) >> 2 if asked & 0o100 else mode & ~0o111
-
-
-class Workspace:
-    """The files that a patch changes, as they were and as they would be. Nothing is written here."""
-
-    def __init__(self, options: Namespace) -> None:
-        self.folder = working_folder()
-        self.settings = settings_for(self.folder)
-        threshold = PatchOptions().threshold if options.threshold is None else options.threshold
-        self.options = PatchOptions(options.strategy or "auto", threshold, options.start_line, options.end_line)
-        self.options.check()
-        self.changes: dict[str, Change] = {}
-        self.hunks: dict[str, list[Json]] = {}
-
-    def named(self, name: str) -> str:
-        """Resolve a path that the patch gave, which must stay in the working directory and out of git's own files."""
-        if not name:
-            raise PatchError("no-file", "The patch does not say which file it is for", "Give the file as an argument.")
-        if name.startswith(("a/", "b/")) and not os.path.lexists(os.path.join(self.folder, name[0])):
-            name = name[2:] if os.path.lexists(os.path.join(self.folder, name[2:])) else name
-        path = resolve(name, self.folder)
-        if not inside(path, self.folder) or ".git" in relative(path, self.folder).lower().split("/"):
-            what = f"The patch names {shorten(name, 200)}, which is outside the working directory or inside .git"
-            raise PatchError("outside", what, "Nothing was changed.")
-        return path
-
-    def has_file(self, name: str) -> bool:
-        return os.path.isfile(os.path.join(self.folder, name))
-
-    def content(self, path: str) -> Content:
-        return self.changes[path].after if path in self.changes else require_file(path, MAX_PATCH_BYTES)
-
-    def put(self, path: str, seen: Content, content: Content) -> None:
-        self.changes[path] = Change(path, self.changes[path].before if path in self.changes else seen, content)
-
-    def add_given(self, patch: FilePatch, path: str) -> None:
-        """Patch the file that the command line gave, whatever the patch calls it. Only its text may change so."""
-        if patch.action in ("rename", "copy") or (patch.action == "delete" and resolve(patch.old, self.folder) != path):
-            what = f"The patch would {patch.action} {patch.old}"
-            raise PatchError("unsupported", what, "Leave out the file's name, so that the patch names its own.")
-        self.add(patch, path, path)
-
-    def add_named(self, patch: FilePatch) -> None:
-        """Patch the file that the patch itself names."""
-        # A name such as `LICENSE` or `my notes.txt` passes for prose, until the disk shows that it is none.
-        titles = [line.strip("`*: ") for line in patch.prose[:1]]
-        title = patch.new or next(filter(self.has_file, titles), "")
-        new = self.named(title)
-        for name in (word.strip("`*:,.'\"") for line in patch.prose for word in (line, *line.split())):
-            if self.has_file(name) and resolve(name, self.folder) != new:
-                what = f"It is unclear whether a block is for {title} or for {name}"
-                raise PatchError("no-file", what, "Put the file's name alone on the line above each block.")
-        if patch.action in ("rename", "copy"):
-            old = self.named(patch.old)
-        else:  # `diff -u a.orig a` gives two names for one file.
-            if patch.action != "create" and self.content(new) == ABSENT != self.content(self.named(patch.old)):
-                new = self.named(patch.old)
-            old = new
-        if patch.action in ("rename", "delete") and os.path.islink(os.path.join(self.folder, patch.old)):
-            raise PatchError("unsupported", f"{patch.old} is a symlink", "Move or remove it yourself.")
-        self.add(patch, old, new)
-
-    def add(self, patch: FilePatch, old: str, new: str) -> None:
-        """Patch the file at `old`, and put the result at `new`."""
-        name, source = relative(old, self.folder), self.content(old)
-        if patch.action == "copy" and old in self.changes and self.changes[old].before != ABSENT:
-            source = self.changes[old].before  # Git describes a copy against the original, changed or not.
-        if source == ABSENT and not may_create(patch):
-            raise PatchError("no-file", f"There is no file {name}", "Check the path and the working directory.")
-        if new != old and self.content(new) != ABSENT:
-            raise PatchError("exists", f"{relative(new, self.folder)} exists already", "Nothing was changed.")
-        if source.data.startswith(UTF16_MARKS) and patch.hunks:
-            raise PatchError("encoding", f"{name} is saved as UTF-16", "Convert it to UTF-8 first.")
-        try:
-            text, hunks = patch_text(decode(source.data), patch, self.options)
-        except PatchError as error:
-            secret = any(is_secret(path, source.data, self.settings) for path in (old, patch.old))
-            details = {key: value for key, value in error.details.items() if not (secret and key == "difference")}
-            quote = "" if secret else error.quote
-            raise PatchError(error.code, f"{name}: {error.what}", error.fix, quote, file=name, **details) from None
-        mode = patched_mode(source.mode, patch.mode)
-        if patch.action == "delete" or (patch.action == "rename" and new != old):
-            self.put(old, source, ABSENT)
-        if patch.action != "delete":
-            self.put(new, source if new == old else ABSENT, Content("file", encode(text), mode))
-        self.hunks.setdefault(new, []).extend(hunks)
-
-    def report(self, change: Change) -> Json:
-        path, before, after, _ = change
-        name, created, deleted = relative(path, self.folder), before == ABSENT, after == ABSENT
-        hunks = diff_hunks(split_lines(decode(before.data)), split_lines(decode(after.data)))
-        secret = any(is_secret(path, side.data, self.settings) for side in (before, after))
-        return {
-            "path": name,
-            "action": "created" if created else "deleted" if deleted else "modified",
-            "added": count_rows(hunks, "+"),
-            "removed": count_rows(hunks, "-"),
-            "hunks": self.hunks.get(path, []),
-            "diff": None if secret else file_diff(hunks, name, created, deleted),
-        }
-
-
-# == Commands: apply ===================================================================================================
-
-
-def read_patch(path: str) -> str:
-    if path in ("", "-"):
-        if sys.stdin.isatty():
-            raise Refusal("there is no patch on stdin", "pipe one in, or give --diff PATH", "usage")
-        data = sys.stdin.buffer.read(MAX_PATCH_BYTES + 1)
-    else:
-        with open(path, "rb") as file:  # It may be a pipe, as from `<(git diff)`.
-            data = file.read(MAX_PATCH_BYTES + 1)
-    if len(data) > MAX_PATCH_BYTES:
-        raise Refusal(f"the patch is over the limit of {MAX_PATCH_BYTES // MB} MB", "split it", "too-large")
-    return decode_saved(data) if data.startswith(UTF16_MARKS) else decode(data)
-
-
-def plan_patch(diff: str, options: Namespace) -> tuple[Json, list[Change]]:
-    """Work out the outcome of `apply` and the changes that bring it about."""
-    try:
-        workspace = Workspace(options)
-        dialect, patches = parse_patch(diff, workspace.options.strategy)
-        if options.file:
-            workspace.add_given(as_one_file(patches), resolve(options.file, workspace.folder))
-        else:
-            for patch in by_file(patches):
-                workspace.add_named(patch)
-        changes = [change for change in workspace.changes.values() if change.before != change.after]
-        check_budget(changes, workspace.folder, workspace.settings)
-    except PatchError as error:
-        return {"success": False, "error": error.explain(), "code": error.code, "details": error.details}, []
-    files = [workspace.report(change) for change in changes]
-    return {"success": True, "dry_run": options.dry_run, "strategy": dialect, "files": files}, changes
-
-
-def check_budget(changes: Sequence[Change], folder: str, settings: Settings) -> None:
-    """Refuse what would be denied to an Edit. As there, a failure to measure stops nothing."""
-    if not settings.is_enforced("budget") or is_disabled():
-        return
-    budget = budget_here(folder, settings)
-    if own := {change.path for change in changes}.intersection(budget.own_files()):
-        fix = "Use the Edit tool, which asks the user, or edit it by hand."
-        raise PatchError("budget", f"{relative(min(own), folder)} sets the diff budget", fix)
-    try:
-        tally = budget.growth(changes, lambda tally: tally.tier == "red" and settings.is_enforced("budget"))
-    except Problem as error:
-        log_fault("apply", error)
-        return
-    if tally:
-        budget.log("denied", tally)
-        raise PatchError("budget", "The patch would put the diff budget in the red", escalation(budget, tally))
-
-
-def by_file(patches: Sequence[FilePatch]) -> list[FilePatch]:
-    """Join the parts that update one file, so that all of its hunks are located in the original."""
-    groups: dict[object, list[FilePatch]] = {}
-    for number, patch in enumerate(patches):
-        groups.setdefault(patch.new if patch.action == "update" else number, []).append(patch)
-    return [as_one_file(group) for group in groups.values()]
-
-
-def apply_once(diff: str, options: Namespace) -> Json:
-    """Apply a patch unless its key has been used. The outcome is stored first, so a kill cannot make it run twice."""
-    request = [options.file, options.strategy, options.threshold, options.start_line, options.end_line]
-    asked = digest(json.dumps([diff, *request]))
-    path = state_path("keys", digest(f"{working_folder()}\0{options.key}") + ".json")
-    with Lock(path + ".lock", options.timeout, lease=options.timeout + 60) as locked:
-        earlier = read_state(path)
-        if not locked:
-            raise Problem(f"cannot keep the key in {os.path.dirname(path)}", "check that it is writable", "io")
-        if earlier and earlier.get("request") != asked:
-            raise Refusal(f"the key {options.key} was used for a different request", "choose a new key", "key-reused")
-        if earlier and all(fingerprint(read_file(p, MAX_PATCH_BYTES)) == f for p, f in earlier["pending"].items()):
-            return {**earlier["outcome"], "replayed": True}
-        outcome, changes = plan_patch(diff, options)
-        kept = {**outcome, "files": [{**file, "diff": None} for file in outcome["files"]]} if changes else outcome
-        pending = {change.path: fingerprint(change.after) for change in changes}
-        write_state(path, {"request": asked, "outcome": kept, "pending": pending})
-        write_changes(changes)
-        attempt(write_state, path, {"request": asked, "outcome": kept, "pending": {}})
-        return kept
-
-
-def print_patched(file: Json, dry_run: bool) -> None:
-    inexact = sum(hunk["match"] != "exact" for hunk in file["hunks"])
-    summary = f"{file['path']} +{file['added']} -{file['removed']}" + (f" ({inexact} inexact)" if inexact else "")
-    if not dry_run:
-        say(f"{file['action']} {summary}")
-    elif file["diff"] is None:
-        say(f"{summary}: it looks like a secret, so the diff is not shown")
-    elif sys.stdout.isatty():
-        say(file["diff"].removesuffix("\n"))
-    else:  # Byte for byte, so that it can be piped into another patcher.
-        sys.stdout.write(file["diff"])
-
-
-def command_apply(options: Namespace) -> int:
-    if options.describe is not None:
-        strategy = options.describe or options.strategy or "auto"
-        PatchOptions(strategy).check()
-        say(get_tool_description(strategy).rstrip())
-        return 0
-    options.timeout = 60.0 if options.timeout is None else options.timeout
-    if not 0 < options.timeout <= DAY:
-        raise Refusal(f"--timeout must be above 0 and at most {DAY} seconds", code="usage")
-    with TimeLimit(options.timeout):
-        diff = read_patch(options.diff)
-        if options.key and not options.dry_run:
-            outcome = apply_once(diff, options)
-        else:
-            outcome, changes = plan_patch(diff, options)
-            write_changes([] if options.dry_run else changes)
-    if options.json:
-        say_json(outcome)
-    elif outcome["success"]:
-        for file in outcome["files"]:
-            print_patched(file, options.dry_run)
-    else:
-        say(f"agentdoc: {outcome['error']}", aside=True)
-    return 0 if outcome["success"] else 1
 
 
 # == Commands: documents ===============================================================================================
@@ -9061,27 +9487,29 @@ NEW_DOCUMENTS = {
 }
 
 
-def command_diff(options: Namespace) -> int:
-    document = Document(options.file)
+def command_diff(options: Namespace, context: Context) -> Result:
+    document = Document(context, options.file)
     # A look at a document that was just added must not keep its text from the agent.
-    followed = Followed(find_project(working_folder())).paths()
+    followed = read_followed(context, find_project(context, context.folder)).paths()
     awaited = document.path in followed and not os.path.exists(document.snapshot)
     report = make_report(*document.compare(options.wait, recover=not awaited))
-    if options.json:
-        result: Json = {"path": document.path, "changed": bool(report), "diff": None, "changes": []}
-        if report:
-            changes = [change._asdict() for change in report.changes()]
-            result.update(report.kind._asdict(), diff=report.brief, changes=changes, **report.detected())
-            if options.annotate:
-                result["annotated"] = annotate_diff(report.brief)
-        say_json(result)
-    elif not report:
-        say(f"No changes in {options.file}.", aside=True)
-    elif options.annotate:
-        say(annotate_diff(report.brief) or "")
-    else:
-        say("\n".join(report.parts(options.file)))
-    return 0
+    facts: Json = {"path": document.path, "changed": bool(report), "diff": None, "changes": []}
+    if not report:
+        return Result(data=[facts], asides=[] if options.json else [f"No changes in {options.file}."])
+
+    def lines() -> Iterator[Line]:
+        yield from (
+            as_lines(annotate_diff(report.brief) or "") if options.annotate else as_lines(*report.parts(options.file))
+        )
+
+    def data() -> Iterator[Json]:
+        changes = [change._asdict() for change in report.changes()]
+        facts.update(report.kind._asdict(), diff=report.brief, changes=changes, **report.detected())
+        if options.annotate:
+            facts["annotated"] = annotate_diff(report.brief)
+        yield facts
+
+    return Result(lines(), data())
 
 
 def document_state(document: Document) -> str:
@@ -9101,17 +9529,17 @@ def start_document(document: Document, form: str) -> None:
     document.mark_seen(text)
 
 
-def command_doc(options: Namespace) -> int:
-    project = find_project(working_folder())
-    followed, action = Followed(project), options.action
+def command_doc(options: Namespace, context: Context) -> Result:
+    project = find_project(context, context.folder)
+    paths = read_followed(context, project).paths()
+    action = options.action
     if action == "list":
-        for path in followed.paths():
-            say(f"{document_state(Document(path)):10} {relative(path, project)}")
-        return 0
+        rows = [f"{document_state(Document(context, path)):10} {relative(path, project)}" for path in paths]
+        return Result(as_lines(*rows))
     if action not in ("new", "add", "forget") or not options.file:
         raise Refusal("give `list`, or `new`, `add` or `forget` and a file", "see --help", "usage")
-    document = Document(options.file)
-    if action == "forget" and document.path not in followed.paths():
+    document = Document(context, options.file)
+    if action == "forget" and document.path not in paths:
         raise Refusal(f"{options.file} is not followed in {project}", "`doc list` shows what is", "not-found")
     if not is_markdown(document.path):
         raise Refusal(f"{options.file} is not markdown", f"its name must end in one of {', '.join(MARKDOWN_ENDINGS)}")
@@ -9119,20 +9547,1060 @@ def command_doc(options: Namespace) -> int:
         start_document(document, options.format or "inline")
     elif action == "add":
         document.read()  # Which says what is wrong with it, if anything is.
-    with followed:
+    with StateFile(followed_path(context, project)) as data:
+        followed = Followed(data)
         facts = followed.follow(document.path)
-        if facts.pop("found", None):  # It was only come across, so its text has not been reported yet.
+        if facts.found:  # It was followed without being named, so its text has not been reported yet.
+            facts.found = None
             attempt(os.unlink, document.snapshot)
         if action == "forget":  # Marked, so that the agent's reading it does not bring it back.
-            facts.clear()
-            facts["forgotten"] = True
+            followed.documents[document.path] = DocumentFacts(forgotten=True)
             for path in (document.snapshot, document.baseline, document.report):
                 attempt(os.unlink, path)
+            return Result(as_lines(f"No longer following {options.file}."))
     next_step = "Write in it, save, and send any prompt."
-    if not find_repo(project):  # Then there is no telling which folder a session will call its project.
+    if not find_repo(context, project):  # Then there is no telling which folder a session will call its project.
         next_step = f"Write in it, save, and send any prompt to a session that was started in {project}."
-    say(f"No longer following {options.file}." if action == "forget" else f"Following {options.file}. {next_step}")
-    return 0
+    return Result(as_lines(f"Following {options.file}. {next_step}"))
+
+
+def add_diff_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the document")
+    add("--wait", action="store_true", help="first wait, for up to 6 seconds, while the last line looks half typed")
+    add("--annotate", action="store_true", help="tag each line of the diff as unchanged, added, removed or edited")
+    add_json_flag(parser)
+
+
+def add_doc_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("action", metavar="ACTION", help="new, add, list or forget")
+    add("file", metavar="FILE", nargs="?", default="", help="the document")
+    add("--format", metavar="FORM", default="", help="with new: inline, the default, or template")
+
+
+DIFF_COMMAND = Command(
+    command_diff, "Show what you changed in a document since the agent saw it.", "plan.md", add_diff_arguments
+)
+DOC_COMMAND = Command(command_doc, "Start, follow, list or forget documents.", "new plan.md", add_doc_arguments)
+
+
+# ## 10. Hosts #########################################################################################################
+
+# == The launcher ======================================================================================================
+
+MODULE_NAME = "agentdoc_hooks.py"
+USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
+PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
+
+# Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
+# kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
+# A process this short is quicker without garbage collection, without `importlib` proper, and without a tidy exit.
+LOADER = (
+    "import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();os.umask(63);"
+    '_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=None;'
+    'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
+)
+
+
+def launcher(module: str, interpreter: str = "") -> str:
+    """Return the shell command to register for `module`, which is already quoted. It exits 0 whatever happens."""
+    return "; ".join([
+        f"exec 2>/dev/null; f={module}; p={shell_quote(interpreter)}",
+        '[ -f "$f" ] || { cat >/dev/null; exit 0; }',
+        'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
+        f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
+        '[ -x "$p" ] || p=python3',
+        f"""\"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}" || python3 -I -S "$f" hook --reset""",
+        "exit 0",
+    ])  # fmt: skip
+
+
+def reset_launcher_cache(context: Context) -> None:
+    try:
+        for name in (BYTECODE, INTERPRETER):
+            remove_tree(context.cache_path(name))
+    except Problem:
+        return
+
+
+# == The git hook ======================================================================================================
+
+
+class PreCommit:
+    """Our line in a repository's pre-commit hook. Any other hook there goes on working.
+
+    The line joins a shell script. A hook in another language is moved aside, and run from a script of ours.
+    """
+
+    SHEBANG = b"#!/bin/sh\n"
+    CHAIN = b'[ ! -x "$0.before-agentdoc" ] || exec "$0.before-agentdoc" "$@"\n'
+
+    def __init__(self, repo: Repo, vendored: str) -> None:
+        folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
+        self.path, self.aside = os.path.join(folder, "pre-commit"), os.path.join(folder, "pre-commit.before-agentdoc")
+        self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
+        module = shell_quote(relative(vendored, repo.root))
+        program, guard = f"python3 -I -S {module}", f"[ -f {module} ]"
+        if not (inside(folder, repo.root) or inside(folder, repo.common)):
+            # A folder that other repositories use too must not run whatever a clone has put in our place.
+            guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && {guard}'
+        self.check = f"{program} budget --staged"
+        # Only a refusal stops the commit. A Python that cannot load the file exits 1 too, hence the second try.
+        stop = f"[ $? != 1 ] || ! {program} --version >/dev/null || exit 1"
+        self.line = encode(f"if {guard}; then {self.check} || {stop}; fi\n")
+
+    def adding(self) -> list[Change]:
+        hook = self.hook
+        if self.line in hook.data:
+            return []
+        shebang, _, body = hook.data.partition(b"\n")
+        if hook.mode & 0o100 and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
+            return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
+        if not hook.exact or self.moved != ABSENT:
+            raise Refusal(f"cannot add to {self.path}", f"add `{self.check}` to it yourself")
+        ours = Change(self.path, hook, Content("file", self.SHEBANG + self.line + self.CHAIN, REGULAR | 0o755))
+        return [ours] if hook == ABSENT else [Change(self.aside, ABSENT, hook), ours]
+
+    def removing(self) -> list[Change]:
+        if self.line not in self.hook.data:
+            return []
+        rest = self.hook.data.replace(self.line, b"")
+        if rest != self.SHEBANG + self.CHAIN:
+            return [Change(self.path, self.hook, self.hook._replace(data=rest))]
+        back = Change(self.path, self.hook, self.moved)
+        return [back] if self.moved == ABSENT else [back, Change(self.aside, self.moved, ABSENT)]
+
+
+# == Claude Code: its file tools =======================================================================================
+
+
+def edit_result(edits: Sequence[Replacement], current: bytes) -> bytes | None:
+    """Return what Edit or MultiEdit would leave in a file that holds `current`, or None if it would fail."""
+    text = decode(current)
+    for old, new, everywhere in edits:
+        if "\r\n" in text and "\r" not in old + new and (old not in text or "\n" not in old):
+            old = old.replace("\n", "\r\n")
+            new = new.replace("\n", "\r\n")
+        if old not in text:  # The client takes straight quotes for curly ones.
+            at = text.translate(STRAIGHT_QUOTES).find(old.translate(STRAIGHT_QUOTES))
+            if at < 0:
+                return None
+            old = text[at : at + len(old)]
+        if old and not new and not old.endswith("\n"):  # Deleting a line's text takes its ending too.
+            old += next((ending for ending in ("\n", "\r\n") if old + ending in text), "")
+        text = text.replace(old, new, -1 if everywhere and old else 1)
+    return encode(text) if edits else None
+
+
+def notebook_result(arguments: Json, current: bytes) -> bytes | None:
+    """Make a NotebookEdit as the client would, near enough to count its lines."""
+    notebook = parse_object(current) or {}
+    cells = objects_at(notebook, "cells")
+    wanted = field(arguments, "cell_id", "")
+    mode = field(arguments, "edit_mode", "replace")
+    source = field(arguments, "new_source", "")
+    at = next((i for i, cell in enumerate(cells) if wanted in (cell.get("id"), f"cell-{i}")), -1)
+    blank: Json = {"execution_count": None, "outputs": []}
+    if mode == "insert":
+        kind = field(arguments, "cell_type", "code")
+        cell = {"cell_type": kind, "id": "00000000", "source": source, "metadata": {}}
+        cells.insert(at + 1, {**cell, **blank} if kind == "code" else cell)
+    elif at < 0:
+        return None
+    elif mode == "delete":
+        del cells[at]
+    else:
+        cells[at].update(blank if cells[at].get("cell_type") == "code" else {}, source=source)
+    return encode(json.dumps({**notebook, "cells": cells}, indent=1, ensure_ascii=False))
+
+
+def read_file_use(tool: str, arguments: Json, response: Json, cwd: str) -> FileUse:
+    """Read what a file tool's arguments and response say of its file."""
+    name = named_file(arguments) or field(response, "filePath", "")
+    edits = replacements(arguments)
+    content = arguments.get("content")
+    original = response.get("originalFile")
+
+    def predict(current: bytes) -> bytes | None:
+        if tool == "Write":
+            return encode(content) if isinstance(content, str) else None
+        return notebook_result(arguments, current) if tool == "NotebookEdit" else edit_result(edits, current)
+
+    return FileUse(
+        name=name,
+        path=resolve(name, cwd),
+        edits=edits,
+        text=content if isinstance(content, str) else "\n".join(edit.new for edit in edits),
+        predict=predict,
+        original=original if isinstance(original, str) else None,
+        created=response.get("type") == "create",
+    )
+
+
+# == Claude Code: its transcript =======================================================================================
+
+TAIL_BYTES = (32 * 1024, MB, 8 * MB)  # How much of a transcript's end to read, until it shows the context in use.
+
+
+def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
+    """Return the context in use by the end of a transcript, or None if this much of it does not say."""
+    for line in reversed(tail.split(b"\n")):
+        record = (parse_object(line) or {}) if b'"usage"' in line or b"compact_boundary" in line else {}
+        if record.get("subtype") == "compact_boundary":
+            return field(object_at(record, "compactMetadata"), "postTokens", 0)
+        if record.get("type") == "assistant" and (is_subagent or not record.get("isSidechain")):
+            usage = object_at(object_at(record, "message"), "usage")
+            kinds = ("input", "cache_creation_input", "cache_read_input", "output")
+            if tokens := sum(field(usage, kind + "_tokens", 0) for kind in kinds):  # The client's own notes have none.
+                return tokens
+    return None
+
+
+def read_usage(transcript: str, agent_id: str) -> Usage:
+    """Read an agent's use of its context from the end of its transcript."""
+    if agent_id:
+        transcript = os.path.join(transcript.removesuffix(".jsonl"), "subagents", f"agent-{safe_name(agent_id)}.jsonl")
+    if not os.path.isfile(transcript):
+        return Usage()
+    with open_regular(transcript) as file:
+        for length in TAIL_BYTES:
+            start = file.seek(max(os.fstat(file.fileno()).st_size - length, 0))
+            tail = file.read(length)
+            tokens = tokens_in_use(tail, bool(agent_id))
+            if tokens is not None or not start:
+                break
+    boundary = max(tail.rfind(b'"subtype":"compact_boundary"'), tail.rfind(b'"subtype": "compact_boundary"'))
+    return Usage(tokens or 0, start + boundary if boundary >= 0 else -1)
+
+
+# == Claude Code: payloads and replies =================================================================================
+
+CLIENT_EVENTS = {
+    "SessionStart": "start",
+    "UserPromptSubmit": "prompt",
+    "PreToolUse": "before",
+    "PostToolUse": "after",
+    "PostToolUseFailure": "failure",
+    "PostToolBatch": "step",
+    "Stop": "stop",
+    "SessionEnd": "end",
+}
+EVENT_KINDS = {**CLIENT_EVENTS, "BridgeEditFailed": "edit-failed", "BridgeNotice": "notice"}
+# The client's other events. Someone may register us for one by hand; that is no usage error.
+IDLE_EVENTS = """
+    ConfigChange CwdChanged Elicitation ElicitationResult FileChanged InstructionsLoaded Interrupt Notification
+    PermissionDenied PermissionRequest PostCompact PreCompact Setup StopFailure SubagentStart SubagentStop
+    TaskCompleted TaskCreated TeammateIdle WorktreeCreate WorktreeRemove
+"""
+TOOL_KINDS = {
+    **dict.fromkeys(FILE_TOOLS, "edit"),
+    "Bash": "shell",
+    "Read": "read",
+    "TaskStop": "stop-task",
+    "KillShell": "stop-task",
+}
+# How the prompts begin that the client submits by itself.
+INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
+ERROR_STARTS = ("<tool_use_error>", "Exit code ", "PreToolUse:")  # In a batch, only its text marks a failure.
+NOT_FOUND = "String to replace not found"
+NOTICE = r"(?s)Note: (.{1,4096}?) changed on disk since you last read it\. [^\n]{0,400}shown with line numbers\):\n"
+
+
+def event_named(word: str) -> str:
+    """Return the event that a command-line word spells, in any letter case and with any `-` and `_`."""
+    bare = word.lower().replace("-", "").replace("_", "")
+    return next((name for name in [*EVENT_KINDS, *IDLE_EVENTS.split()] if name.lower() == bare), "")
+
+
+def read_claude_call(fields: Json, cwd: str, error: str | None) -> ToolCall:
+    """Read a call from a tool event's payload, or from one item of a batch."""
+    tool = field(fields, "tool_name", "")
+    kind = TOOL_KINDS.get(tool, "other")
+    arguments = object_at(fields, "tool_input")
+    response = object_at(fields, "tool_response")
+    stopped = field(arguments, "task_id", "") or field(arguments, "shell_id", "")
+    return ToolCall(
+        kind=kind,
+        tool=tool,
+        id=field(fields, "tool_use_id", ""),
+        files=[read_file_use(tool, arguments, response, cwd)] if kind in ("edit", "read") else [],
+        command=field(arguments, "command", ""),
+        background=arguments.get("run_in_background") is True,
+        task=stopped if kind == "stop-task" else field(response, "backgroundTaskId", ""),
+        error=error,
+        missed=NOT_FOUND in (error or ""),
+        interrupted=bool(fields.get("is_interrupt")),
+    )
+
+
+def read_batched_call(fields: Json, cwd: str) -> ToolCall:
+    """Read one call of a batch, where only the text of the response tells how it went."""
+    response = fields.get("tool_response")
+    text = response if isinstance(response, str) else ""
+    call = read_claude_call(fields, cwd, text if text.startswith(ERROR_STARTS) else None)
+    # A denial is free text, so go by what a Read's success looks like: numbered lines, or a structure.
+    was_read = text.lstrip()[:1].isdigit() if text else response
+    if call.kind == "read" and not was_read:
+        call = call._replace(files=[])
+    start = text[:200]
+    missed = "<tool_use_error>" in start and (NOT_FOUND in start or " matches" in start)
+    return call._replace(missed=missed and call.tool == "Edit")
+
+
+def running_tasks(payload: Json) -> list[str] | None:
+    tasks = payload.get("background_tasks")
+    if not isinstance(tasks, list):
+        return None
+    return [field(task, "id", "") if isinstance(task, dict) else str(task) for task in tasks]
+
+
+def read_claude_event(payload: Json, word: str, context: Context) -> Event | None:
+    name = field(payload, "hook_event_name", "") or event_named(word)
+    if name not in EVENT_KINDS:
+        return None
+    kind = EVENT_KINDS[name]
+    project = resolve(context.env.get("CLAUDE_PROJECT_DIR", ""), context.start)
+    cwd = resolve(field(payload, "cwd", ""), context.start)
+    folder = cwd or project or context.start
+    agent_id = field(payload, "agent_id", "")
+    prompt = field(payload, "prompt", "")
+    is_injected = prompt.lstrip().startswith(INJECTED_PROMPTS)
+    notice = field(payload, "text", "") if kind == "notice" else ""
+    noticed = re.match(NOTICE, notice) if notice else None
+    error = field(payload, "error", "") if kind in ("failure", "edit-failed") else None
+    calls = [read_batched_call(fields, folder) for fields in objects_at(payload, "tool_calls")]
+    ended_tasks = [call.task for call in calls if call.kind == "stop-task"]
+    if is_injected:
+        ended_tasks += [rest.partition("<")[0] for rest in prompt.split("<task-id>")[1:]]
+    return Event(
+        kind=kind,
+        name=name,
+        session=field(payload, "session_id", ""),
+        cwd=cwd,
+        project=project,
+        agent_id=agent_id,
+        agent_type=field(payload, "agent_type", ""),
+        turn=field(payload, "prompt_id", "")[:100],
+        prompt="" if is_injected else prompt,
+        source=field(payload, "source", ""),
+        call=read_claude_call(payload, folder, error),
+        calls=calls,
+        tasks=running_tasks(payload),
+        ended_tasks=ended_tasks,
+        notice=notice,
+        noticed=noticed[1] if noticed else "",
+        window=field(object_at(payload, "context_window"), "context_window_size", 0),
+        usage=lambda: read_usage(field(payload, "transcript_path", ""), agent_id),
+        record={**payload, "hook_event_name": name},
+    )
+
+
+def write_claude_reply(event: Event, reply: Reply) -> Json:
+    """Return the one object that the client, or the bridge, reads."""
+    if reply.retry:
+        # The client matches against the file with LF endings, and puts CRLF back itself.
+        old = reply.retry.old.replace("\r\n", "\n")
+        new = reply.retry.new.replace("\r\n", "\n")
+        return {"retry": {"old_string": old, "new_string": new, "replace_all": False}, "note": reply.context}
+    if reply.notice:
+        return {"text": reply.notice}
+    specific: Json = {}
+    if reply.context and event.kind not in ("stop", "end"):  # On Stop it would restart the turn.
+        specific["additionalContext"] = reply.context
+    if reply.decision:
+        specific.update(permissionDecision=reply.decision, permissionDecisionReason=reply.reason)
+    output: Json = {}
+    if specific:
+        output["hookSpecificOutput"] = {"hookEventName": event.name, **specific}
+    if reply.message:
+        output["systemMessage"] = reply.message
+    return output
+
+
+# == Claude Code: hook entries =========================================================================================
+
+TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that change files.
+
+
+def hook_entries(command: str) -> Json:
+    hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
+    matcher = {"matcher": "|".join([*FILE_TOOLS, "Bash"])}
+    return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in CLIENT_EVENTS}
+
+
+def is_our_hook(hook: object) -> bool:
+    """Recognise our launcher, and a direct call of this file for an event; not a command of the user's own."""
+    command = field(hook, "command", "").strip() if isinstance(hook, dict) else ""
+    if MODULE_NAME in command and '"__name__":"agentdoc_hooks"' in command:
+        return True
+    python = r"""(?:["']?[^;&|]{0,300}python[\d.]{0,9}["']?(?: -\w+){0,5} +)?"""
+    direct = re.fullmatch(python + r"""(?:"[^"]*/|'[^']*/|\S*/|["'])?agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command)
+    return bool(direct and (not direct[1] or event_named(direct[1])))
+
+
+def our_hooks(tree: Json) -> dict[str, str]:
+    """Return our command for each event that has one."""
+    hooks = object_at(tree, "hooks")
+    groups = [(name, group) for name in hooks for group in objects_at(hooks, name)]
+    return {name: hook["command"] for name, group in groups for hook in objects_at(group, "hooks") if is_our_hook(hook)}
+
+
+def holds_our_hook(group: object) -> bool:
+    return isinstance(group, dict) and any(map(is_our_hook, objects_at(group, "hooks")))
+
+
+def without_our_hooks(tree: Json) -> Json:
+    """Return the settings less our entries, and less any list that only they filled."""
+    if not our_hooks(tree):
+        return tree
+    hooks = dict(tree["hooks"])
+    for name in our_hooks(tree):
+        groups = []
+        for group in hooks[name]:
+            if not holds_our_hook(group):
+                groups.append(group)
+            elif others := [hook for hook in group["hooks"] if not is_our_hook(hook)]:
+                groups.append({**group, "hooks": others})
+        hooks[name] = groups
+        if not groups:
+            del hooks[name]
+    return {key: hooks if key == "hooks" else value for key, value in tree.items() if key != "hooks" or hooks}
+
+
+def with_our_hooks(tree: Json, command: str) -> Json:
+    """Return the settings with our entries, once each. If they have just those already, they keep their order."""
+    entries = hook_entries(command)
+    if {name: list(filter(holds_our_hook, tree["hooks"][name])) for name in our_hooks(tree)} == entries:
+        return tree
+    hooks = dict(object_at(without_our_hooks(tree), "hooks"))
+    for name, groups in entries.items():
+        hooks[name] = [*(hooks.get(name) or ()), *groups]
+    return {**tree, "hooks": hooks}
+
+
+def in_style_of(original: bytes, tree: Json) -> bytes:
+    """Write JSON with the indentation, line endings and byte-order mark of the file that it replaces."""
+    indent = re.search(r'\n([ \t]+)"', decode_saved(original))
+    return saved_like(original, json.dumps(tree, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n")
+
+
+# == Claude Code: the bridge ===========================================================================================
+
+# No settings hook sees a failed Edit or the changed-on-disk notice. This plugin hands both to the launcher, as
+# events of our own, and applies the answer. If anything goes wrong, the client goes on as if it were not there.
+BRIDGE_SCRIPT = """\
+// Written by `agentdoc_hooks.py install`. It only forwards; the Python file decides.
+const LAUNCHER = %s;
+
+async function ask($, event, e, fields) {
+  try {
+    const payload = {
+      hook_event_name: event,
+      session_id: await $.session.id(),
+      cwd: await $.session.cwd(),
+      agent_id: e.agentId,
+      ...fields,
+    };
+    const options = { stdin: JSON.stringify(payload), timeoutMs: %d };
+    const { stdout } = await $.process.run(["sh", "-c", LAUNCHER, "sh", $.plugin.root], options);
+    return JSON.parse(stdout) ?? {};
+  } catch {
+    return {};
+  }
+}
+
+export function register(on) {
+  on("tool.call", { tool: "Edit" }, async ($, e, next) => {
+    const first = await next(e);
+    if (!first.isError) return first;
+    const call = { tool_name: "Edit", tool_use_id: e.tool_use_id, tool_input: e, error: first.text };
+    const { retry, note } = await ask($, "BridgeEditFailed", e, call);
+    if (!retry) return first;
+    const second = await next({ ...e, ...retry });
+    return second.isError ? second : { ...second, context: [...(second.context ?? []), note] };
+  });
+
+  on("prompt.attachment", { type: "edited_text_file" }, async ($, e, next) => {
+    const { text } = await ask($, "BridgeNotice", e, { text: e.text });
+    return next(text ? { ...e, text } : e);
+  });
+}
+"""
+BESIDE_BRIDGE = '"${1%/skills/*}/hooks/agentdoc_hooks.py"'  # A vendored bridge is told its own folder, not the project.
+
+
+def bridge_script(command: str) -> str:
+    return BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000)
+
+
+def bridge_files(command: str) -> dict[str, bytes]:
+    """Return the plugin's files by name. A user's and a vendored copy share a name, so the client runs only one."""
+    about = "Repairs near-miss Edits, and shortens the notice about the agent's own Bash edits."
+    manifest = {"name": "agentdoc", "version": __version__, "description": about}
+    return {
+        os.path.join(".claude-plugin", "plugin.json"): encode(json.dumps(manifest, indent=2) + "\n"),
+        os.path.join("hooks", "hooks.json"): b'{"modules": ["./bridge.js"]}\n',
+        os.path.join("hooks", "bridge.js"): encode(bridge_script(command)),
+    }
+
+
+# == Claude Code: the self-check =======================================================================================
+
+
+def try_sample_edit(context: Context, command: str, project: str) -> str:
+    """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as scratch, TimeLimit(60):
+        scratch = resolve(scratch)
+        path = os.path.join(scratch, "sample.txt")
+        env = {**context.env, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
+        env.update(AGENTDOC_DISABLE="", CLAUDE_PROJECT_DIR=project or scratch)
+        call = {"session_id": "sample", "cwd": scratch, "tool_name": "Edit", "tool_use_id": "sample"}
+        arguments = {"file_path": path, "old_string": "before", "new_string": "after"}
+        for name, text in (("SessionStart", b""), ("PreToolUse", b"before\n"), ("PostToolUse", b"after\n")):
+            write_private(path, text)
+            payload = {"hook_event_name": name, **call, "tool_input": arguments}
+            status = Job(["sh", "-c", command], env, json.dumps(payload).encode()).finish()[0]
+            if status:
+                return f"the registered command exited with {status} on {name}"
+        if not list_folder(scratch + "/state/agentdoc/sessions"):
+            return "the registered command did not run: its Python or its file is missing or broken"
+        history = History(Context(env, scratch), scratch)
+        recorded = [history.card(entry).total("+") for entry in history.entries()] == [1]
+        return "" if recorded or not history.settings.is_on("record") else "the sample edit was not recorded"
+
+
+# == Claude Code: installing ===========================================================================================
+
+
+class Site:
+    """Where a copy is installed: the user's Claude Code folder, or a project's."""
+
+    def __init__(self, context: Context, project: str | None) -> None:
+        self.context = context
+        self.project = "" if project is None else context.resolve(project) or find_project(context, context.folder)
+        if self.project and not os.path.isdir(self.project):
+            raise Problem(f"{self.project} is not a folder", "give --project the project's top folder")
+        if not self.project and not context.claude_folder:
+            raise Problem("neither HOME nor CLAUDE_CONFIG_DIR is set", "set one, or use --project")
+        self.folder = os.path.join(self.project, ".claude") if self.project else context.claude_folder
+        self.module = os.path.join(self.folder, "hooks", MODULE_NAME)
+        self.settings = os.path.join(self.folder, "settings.json")
+        self.bridge = os.path.join(self.folder, "skills", "agentdoc")
+        # Backups lie beside the user's settings, but would only litter a repository.
+        stem = self.settings
+        if self.project:
+            stem = context.state_path("backups", digest(self.project)[:12], "settings.json")
+        self.backup_stem = stem + ".agentdoc-backup"
+
+    def command(self) -> str:
+        return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
+
+    def bridge_command(self) -> str:
+        return launcher(BESIDE_BRIDGE) if self.project else self.command()
+
+    def target(self, path: str) -> str:
+        """Follow symlinks, so that one stays a symlink, but never out of a project, which may be a stranger's."""
+        real = resolve(path)
+        if self.project and not inside(real, self.project):
+            raise Refusal(f"{path} leads out of the project, to {real}", "replace the symlink with a real path")
+        return real
+
+    def put(self, path: str, data: bytes | None, mode: int = 0) -> list[Change]:
+        """Plan to make `path` hold `data`, or to remove it. There is nothing to do if that is so already."""
+        real = self.target(path)
+        before = require_file(real, MAX_PAYLOAD_BYTES)
+        after = ABSENT if data is None else Content("file", data, before.mode or mode)
+        return [Change(real, before, after)] if before != after else []
+
+    def read_settings(self) -> tuple[bytes, Json]:
+        """Return the client's settings as bytes and as JSON, or refuse a file that we could not safely rewrite."""
+        data = require_file(self.settings, MAX_SETTINGS_BYTES * 16).data
+        try:
+            if as_text(data) is None:
+                raise Problem(f"{self.settings} is not saved as UTF-8")
+            tree = load_json(self.settings, decode_saved(data))
+        except Problem as problem:
+            raise Refusal(str(problem), "nothing was changed; mend the file and run this again") from None
+        hooks = tree.get("hooks") or {}
+        if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name) or [], list) for name in CLIENT_EVENTS):
+            raise Refusal(f'"hooks" in {self.settings} must map each event to a list', "nothing was changed")
+        return data, tree
+
+    def backups(self) -> list[str]:
+        folder, stem = os.path.split(self.backup_stem)
+        return [os.path.join(folder, name) for name in list_folder(folder) if name.startswith(stem)]
+
+    def back_up(self, data: bytes) -> list[str]:
+        """Keep a copy of the settings, unless there is one already, and return what to tell the person."""
+        if any(read_file(path, len(data)).same_text(Content("file", data)) for path in self.backups()):
+            return []
+        path = f"{self.backup_stem}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(data)[:4]}"
+        write_private(path, data)
+        return [f"Saved the old settings as {path}"]
+
+
+def carry_out(site: Site, changes: Sequence[Change], dry_run: bool) -> list[str]:
+    """Make the changes, and return a line on each."""
+    report = []
+    for path, before, _, _ in changes:
+        if path == resolve(site.settings) and before.kind == "file" and not dry_run:
+            report += site.back_up(before.data)
+    if not dry_run:
+        write_changes(changes)
+    for path, before, after, _ in changes:
+        verb = "remove" if after == ABSENT else "create" if before == ABSENT else "update"
+        report.append(f"Would {verb} {path}" if dry_run else f"{verb.capitalize()}d {path}")
+    return report
+
+
+def install_in_claude(options: Namespace, context: Context) -> Result:
+    site = Site(context, options.project)
+    changes = []
+    if not options.bridge_only:
+        changes += site.put(site.module, require_file(__file__, MAX_PAYLOAD_BYTES).data, REGULAR | 0o755)
+        data, tree = site.read_settings()
+        registered = with_our_hooks(tree, site.command())
+        if registered != tree:
+            changes += site.put(site.settings, in_style_of(data, registered))
+    elif not os.path.isfile(site.module):
+        if site.project:
+            raise Problem(f"the bridge needs {site.module}", "copy this file there, or leave out --bridge-only")
+        site.module = os.path.abspath(__file__)  # Copied by hand to a place of the user's choosing.
+    for name, data in bridge_files(site.bridge_command()).items():
+        changes += site.put(os.path.join(site.bridge, name), data)
+    if options.pre_commit:
+        repo = find_repo(context, site.project)
+        if not repo:
+            raise Refusal("--pre-commit needs --project and a git repository", code="usage")
+        changes += PreCommit(repo, site.module).adding()
+    report = carry_out(site, changes, options.dry_run)
+    if options.dry_run:
+        return Result(as_lines(*report))
+    if fault := try_sample_edit(context, site.command(), site.project):
+        problem = Problem(f"installed, but {fault}", f"run {own_command(site.module)} doctor")
+        return Result(as_lines(*report), problem=problem)
+    report.append("A sample edit went through the registered command. New Claude Code sessions will use it.")
+    report.append(f"\nTo see what the agent changes, run this in your project:\n\n  {own_command(site.module)} log")
+    return Result(as_lines(*report))
+
+
+def restored_settings(site: Site, data: bytes, tree: Json) -> bytes | None:
+    """Return the settings without us: the very bytes from before the install, if nothing else has changed."""
+    for path in reversed(site.backups()):
+        earlier = read_file(path, MAX_PAYLOAD_BYTES).data
+        was = parse_object(earlier if earlier.strip() else b"{}")
+        if was is not None and not our_hooks(was) and with_our_hooks(was, "") == with_our_hooks(tree, ""):
+            return earlier
+    remaining = without_our_hooks(tree)
+    return in_style_of(data, remaining) if remaining or os.path.islink(site.settings) else None
+
+
+def uninstall_from_claude(options: Namespace, context: Context) -> Result:
+    site = Site(context, options.project)
+    data, tree = site.read_settings()
+    changes = site.put(site.settings, restored_settings(site, data, tree)) if our_hooks(tree) else []
+    for path in [site.module, *(os.path.join(site.bridge, name) for name in bridge_files(""))]:
+        # A link is removed, not what it points to, which may be someone's checkout.
+        path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
+        if os.path.lexists(path):
+            changes.append(Change(path, read_file(path, follow=False), ABSENT))
+    if repo := find_repo(context, site.project):
+        changes += PreCommit(repo, site.module).removing()
+    report = carry_out(site, changes, options.dry_run)
+    if not options.dry_run:
+        for path, _, after, _ in changes:  # Take away the folders that this has emptied.
+            while after == ABSENT and inside(path := os.path.dirname(path), resolve(site.folder)):
+                attempt(os.rmdir, path)
+    kept = "Recorded changes are kept; `purge` deletes them."
+    return Result(as_lines(*report, kept if changes else f"Nothing is installed in {site.folder}."))
+
+
+# == Claude Code: checking an install ==================================================================================
+
+
+def unmatched_tools(tree: Json) -> list[str]:
+    """Return the tools that we are registered for by no matcher of one of the tool events."""
+
+    def admits(group: Json, tool: str) -> bool:
+        matcher = field(group, "matcher", "")
+        is_list = re.fullmatch(r"[\w|, ]+", matcher)  # Anything else is a pattern, which we take on trust.
+        return not is_list or tool in re.findall(r"\w+", matcher)
+
+    ours = [list(filter(holds_our_hook, objects_at(object_at(tree, "hooks"), event))) for event in TOOL_EVENTS]
+    return [
+        tool for tool in ("Edit", "Write", "Bash") if not all(any(admits(g, tool) for g in groups) for groups in ours)
+    ]
+
+
+def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
+    """Look for the client's own off switch. The last file that sets it decides."""
+    paths = [site.settings for site in sites]
+    paths += [os.path.join(site.folder, "settings.local.json") for site in sites if site.project]
+    for path in reversed(paths):
+        switch = read_state(path).get("disableAllHooks")
+        if switch is True:
+            yield Finding("hooks", False, f"disableAllHooks is set in {path}")
+        if switch is not None:
+            return
+
+
+def examine_site(site: Site) -> Iterator[Finding]:
+    """Check one set of registered hooks, by running them if they can be trusted."""
+    name, again = ("project hooks", "install --project") if site.project else ("user hooks", "install")
+    try:
+        tree = site.read_settings()[1]
+    except Problem as problem:
+        yield Finding(name, False, str(problem))
+        return
+    commands = our_hooks(tree)
+    if not commands:
+        return
+    missing = [event for event in CLIENT_EVENTS if event not in commands]
+    same = read_file(site.module).data == read_file(__file__).data
+    if missing:
+        yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
+    elif unmatched := unmatched_tools(tree):
+        yield Finding(name, False, f"its matcher leaves out {', '.join(unmatched)}; run {again}")
+    elif site.project and not os.path.isfile(site.module):
+        yield Finding(name, False, f"{site.module} is missing; run {again}")
+    elif site.project and not (same and commands["PreToolUse"] == site.command()):
+        # A clone's command is a stranger's program until the person runs it themselves.
+        yield Finding(name, True, f"registered, but not tried: it differs from this copy; {again} updates it")
+    else:
+        distinct = {commands[event] for event in TOOL_EVENTS}
+        faults = [try_sample_edit(site.context, command, site.project) for command in distinct]
+        fault = next(filter(None, faults), "")
+        yield Finding(name, not fault, f"{fault}; run {again}" if fault else f"working, in {site.settings}")
+
+
+def examine_bridge(sites: Sequence[Site]) -> Finding:
+    """Look at the bridge that the client would load: the user's, or else the project's."""
+    without = "failed Edits get hints but no repair, and notices stay whole; run install --bridge-only"
+    for site in sites:
+        found = {name: read_file(os.path.join(site.bridge, name)) for name in bridge_files("")}
+        if all(content == ABSENT for content in found.values()):
+            continue
+        script = plain(decode(found[os.path.join("hooks", "bridge.js")].data))
+        named = re.search(r'(?m)^const LAUNCHER = (".*");$', script)
+        command = parse_string(named[1]) if named else ""
+        if ABSENT in found.values() or script != bridge_script(command):
+            return Finding("bridge", False, f"damaged or outdated in {site.bridge}: {without}")
+        if not site.project and try_sample_edit(site.context, command, ""):
+            return Finding("bridge", False, f"its Python or its file is missing: {without}")
+        condition = "; it loads once the project is trusted" if site.project else ""
+        return Finding("bridge", True, f"in {site.bridge}{condition}")
+    return Finding("bridge", True, f"missing: {without}")
+
+
+def examine_claude(context: Context, project: str) -> list[Finding]:
+    sites = [Site(context, None)] if context.claude_folder else []
+    if resolve(os.path.join(project, ".claude")) != resolve(context.claude_folder):
+        sites.append(Site(context, project))
+    findings = [finding for site in sites for finding in examine_site(site)]
+    findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
+    return [*findings, *examine_switch(sites), examine_bridge(sites)]
+
+
+# == The host table ====================================================================================================
+
+
+class Host(Record):
+    """An agent's client. Only these functions know its events, tools, payloads, replies and settings files."""
+
+    name: str
+    read: Callable[[Json, str, Context], Event | None]  # Given a payload, and the event's name from the command line.
+    write: Callable[[Event, Reply], Json]
+    knows_event: Callable[[str], object]  # Whether a word on the command line names one of its events.
+    install: Callable[[Namespace, Context], Result]
+    uninstall: Callable[[Namespace, Context], Result]
+    examine: Callable[[Context, str], list[Finding]]
+    reports_steps: bool = False  # Without that, dispatch follows each call with a step of its own.
+
+
+CLAUDE_CODE = Host(
+    name="claude",
+    read=read_claude_event,
+    write=write_claude_reply,
+    knows_event=event_named,
+    install=install_in_claude,
+    uninstall=uninstall_from_claude,
+    examine=examine_claude,
+    reports_steps=True,
+)
+HOSTS = [CLAUDE_CODE]  # The first that can read a payload answers it.
+
+
+def add_site_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--project", metavar="DIR", nargs="?", const="", help="in a project's .claude folder, not your own")
+    add("--dry-run", action="store_true", help="only say what would change")
+
+
+def add_install_arguments(parser: ArgumentParser) -> None:
+    add_site_arguments(parser)
+    add = parser.add_argument
+    add("--bridge-only", action="store_true", help="add only the plugin, to hooks that were set up by hand")
+    add("--pre-commit", action="store_true", help="with --project, also check the diff budget before each commit")
+
+
+INSTALL_COMMAND = Command(
+    CLAUDE_CODE.install, "Register the hooks with Claude Code, or upgrade them.", "--project", add_install_arguments
+)
+UNINSTALL_COMMAND = Command(
+    CLAUDE_CODE.uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", add_site_arguments
+)
+
+
+# ## 11. Dispatch ######################################################################################################
+
+# == The handler table =================================================================================================
+
+# Each kind of event's handlers in the order they run, under the part whose `mode` switches them off.
+HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
+    "start": [
+        ("record", settle_calls),
+        ("record", start_session),
+        ("context", forget_bands),
+        ("", keep_store_small),
+        ("", note_interpreter),
+    ],
+    "prompt": [
+        ("record", settle_calls),
+        ("record", start_turn),
+        ("documents", report_documents),
+    ],
+    "before": [
+        ("record", note_secret_links),
+        ("record", begin_edit),
+        ("record", begin_command),
+        ("budget", guard_limits),
+        ("budget", check_edit),
+        ("context", watch_context),
+    ],
+    "after": [
+        ("record", end_edit),
+        ("record", end_command),
+        ("record", keep_store_small),
+        ("notice", follow_own_changes),
+        ("patch", track_files_read),
+        ("patch", count_repair),
+        ("documents", follow_agents_edits),
+        ("budget", check_command),
+        ("context", watch_context),
+    ],
+    "failure": [
+        ("record", end_command),
+        ("record", settle_calls),
+        ("notice", follow_own_changes),
+        ("documents", follow_agents_edits),
+        ("budget", warn_on_repeated_failure),
+        ("budget", check_command),
+    ],
+    "step": [
+        ("record", settle_calls),
+        ("record", record_formatting),
+        ("notice", count_step),
+        ("patch", track_files_read),
+        ("documents", follow_agents_edits),
+        ("patch", hint_at_failures),
+        ("budget", warn_on_repeated_failure),
+        ("context", watch_context),
+    ],
+    "stop": [
+        ("record", settle_calls),
+        ("notice", count_step),
+        ("documents", finish_documents),
+    ],
+    "end": [("record", settle_calls)],
+    "edit-failed": [("patch", repair_failed_edit)],
+    "notice": [("notice", shorten_notice)],
+}
+
+
+# == Dispatch ==========================================================================================================
+
+TWIN_SECONDS = 30.0
+MAX_DELIVERIES = 32
+
+
+class Deliveries(State):
+    delivered: Json  # For the hash of each recent payload: which copy of the program had it, and when.
+    unnamed: dict[str, str]  # The ids that we made up for open calls, by the hash of what each call asks for.
+
+
+def is_twin(session: Session, payload: bytes) -> bool:
+    """Say whether another copy of this program, such as a vendored one, has just had the same payload."""
+    delivered = Deliveries(session.data).delivered
+    key = digest(payload)[:16]
+    copy = digest(__file__)[:8]
+    earlier = delivered.get(key)
+    if isinstance(earlier, list) and len(earlier) == 2 and earlier[0] != copy:
+        if time.time() - (in_shape(earlier[1], "float") or 0) < TWIN_SECONDS:
+            return True
+    remember(delivered, key, [copy, int(time.time())], MAX_DELIVERIES)
+    return False
+
+
+def with_call_id(event: Event, session: Session) -> Event:
+    """Give a call an id if its host does not. Its later events are recognised by what the call asks for."""
+    call = event.call
+    if call.id or event.kind not in ("before", "after", "failure"):
+        return event
+    unnamed = Deliveries(session.data).unnamed
+    key = digest(repr([event.agent_id, call.tool, call.command, [(file.name, file.text) for file in call.files]]))
+    fresh = "call-" + os.urandom(8).hex()
+    if event.kind == "before":
+        remember(unnamed, key, fresh, MAX_DELIVERIES)
+    return event._replace(call=call._replace(id=fresh if event.kind == "before" else unnamed.pop(key, fresh)))
+
+
+def run_handlers(event: Event, context: Context, session: Session) -> list[Reply]:
+    """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
+    with context.time_limit():  # It reads the settings, which may be a stranger's.
+        hook = Hook(event, context, session)
+    replies = []
+    for part, handler in [*HANDLERS[event.kind], ("", report_settings)]:
+        if part and not hook.settings.is_on(part):
+            continue
+        try:
+            with context.time_limit():
+                replies.append(handler(hook))
+        except Exception as error:
+            log_fault(context, f"{event.name} {handler.__name__}", error)
+    return [reply for reply in replies if reply]
+
+
+def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
+    replies = []
+    try:
+        with StateFile(session_path(context, event.session)) as data:
+            session = Session(data)
+            if not is_twin(session, payload):
+                event = with_call_id(event, session)
+                replies += run_handlers(event, context, session)
+                if event.kind in ("after", "failure") and not host.reports_steps:
+                    step = event._replace(kind="step", call=ToolCall(), calls=[event.call], implied=True)
+                    replies += run_handlers(step, context, session)
+                session.last = event.name
+    except Exception as error:  # The state could not be saved, but the handlers' replies still count.
+        log_fault(context, event.name, error)
+    return merged(replies)
+
+
+def dispatch(payload: bytes, context: Context, word: str = "") -> Json:
+    """Deal with one payload, and return the reply in its host's form. It never raises.
+
+    `word` names the event if the payload does not. A payload that no host knows is passed over.
+    """
+    if context.is_disabled or not payload.strip():
+        return {}
+    try:
+        fields = parse_object(payload)
+        if fields is None:
+            raise Problem(f"ignored {counted(len(payload), 'byte')} on stdin: not a JSON object")
+        for host in HOSTS:
+            if fields and (event := host.read(fields, word, context)):
+                return host.write(event, handle_event(host, event, payload, context))
+    except Exception as error:
+        log_fault(context, word or "event", error)
+    return {}
+
+
+def read_payload() -> bytes:
+    """Read stdin to its end, so that the client never writes into a closed pipe, but keep no more than the limit."""
+    chunks = []
+    size = 0
+    with TimeLimit(HANDLER_SECONDS):
+        while not os.isatty(0) and (chunk := os.read(0, MB)):
+            size += len(chunk)
+            if size <= MAX_PAYLOAD_BYTES:
+                chunks.append(chunk)
+    if size > MAX_PAYLOAD_BYTES:
+        raise Problem(f"ignored a payload of {size:,} bytes: the limit is {MAX_PAYLOAD_BYTES // MB} MB")
+    return b"".join(chunks)
+
+
+def serve_one_event(context: Context, word: str) -> bool:
+    """Answer the payload on stdin, and say whether there was one. It never raises."""
+    try:
+        payload = read_payload()
+        reply = dispatch(payload, context, word)
+    except (Exception, KeyboardInterrupt) as error:
+        if not context.is_disabled:
+            log_fault(context, word or "event", error)
+        return False
+    if reply:
+        attempt(os.write, 1, to_json(reply) + b"\n")
+    return payload.removeprefix(encode(BOM)).lstrip().startswith(b"{")
+
+
+# ## 12. Command line ##################################################################################################
+
+# == Terminal ==========================================================================================================
+
+
+def reserve_standard_streams() -> None:
+    """Open the null device on any of the three that is closed, so that no file of ours takes its number."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+
+
+def prepare_text_streams() -> None:
+    """Make the text streams work whatever the locale, and even where a stream was closed."""
+    sys.stdin, sys.stdout, sys.stderr = (s or open(os.devnull, "r+") for s in (sys.stdin, sys.stdout, sys.stderr))
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def in_colour(context: Context) -> bool:
+    return sys.stdout.isatty() and not context.env.get("NO_COLOR") and context.env.get("TERM") != "dumb"
+
+
+def terminal_width() -> int:
+    import shutil
+
+    return shutil.get_terminal_size((160, 24)).columns
+
+
+def say(text: str = "", aside: bool = False) -> None:
+    """Print text that may hold file names or contents, to stderr if it is an aside."""
+    print("\n".join(map(visible, text.split("\n"))), file=sys.stderr if aside else sys.stdout)
+
+
+def confirmed(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", flush=True)
+    answer = sys.stdin.readline()
+    if not sys.stdin.isatty():
+        print()
+    return answer.strip().lower() in ("y", "yes")
+
+
+def show(result: Result, context: Context, as_json: bool) -> int:
+    """Print a result, put its question if it has one, and return the exit status."""
+    if as_json:
+        for value in result.data:
+            print(json.dumps(value))
+    else:
+        colour = in_colour(context)
+        sys.stdout.writelines(painted(line, colour) + "\n" for line in result.lines)
+        if result.raw and sys.stdout.isatty():
+            say(result.raw.removesuffix("\n"))
+        else:
+            sys.stdout.write(result.raw)
+    sys.stdout.flush()
+    for text in result.asides:
+        say(text, aside=True)
+    if result.problem:
+        raise result.problem
+    if result.question:
+        go_on = result.question.yes if confirmed(result.question.text) else result.question.no
+        return show(go_on(), context, as_json)
+    return result.status
 
 
 # == Viewer: layout and keys ===========================================================================================
@@ -9196,7 +10664,7 @@ class Viewer:
         if self.net:
             self.shown = self.history.net(chosen)
         else:  # A summary stands for its parts.
-            self.shown = [entry for entry in chosen if "group" not in entry.detail]
+            self.shown = [entry for entry in chosen if not entry.detail.group]
         places = {entry.id: at for at, entry in enumerate(self.shown)}
         self.top = (places[anchors[0]], self.top[1]) if anchors[0] in places else (0, 0)
         self.selected = places.get(anchors[1], self.top[0])
@@ -9212,9 +10680,10 @@ class Viewer:
 
     def heading(self, at: int) -> list[Line]:
         """Return the line that names a card's prompt, if it is the first card of its turn."""
-        entry, previous = self.shown[at], self.shown[at - 1]
-        prompt = field(entry.detail, "prompt", "")
-        same = at and (entry.session, entry.detail.get("turn")) == (previous.session, previous.detail.get("turn"))
+        entry = self.shown[at]
+        previous = self.shown[at - 1]
+        prompt = entry.detail.prompt
+        same = at and (entry.session, entry.detail.turn) == (previous.session, previous.detail.turn)
         return fit_line([(f"❯ {visible(prompt)}", "prompt")], self.width, wrap=False) if prompt and not same else []
 
     def lines(self, at: int) -> list[Line]:
@@ -9351,6 +10820,7 @@ class Viewer:
 # == Viewer: the terminal ==============================================================================================
 
 POLL_SECONDS = 0.1
+ESCAPE_MILLISECONDS = 25  # How long Esc waits to see whether it begins another key.
 GAUGE_SECONDS = 60.0  # With no new card, the budget is measured this seldom.
 CONTROL_KEYS = {4: "Ctrl-d", 21: "Ctrl-u", 9: "Tab", 10: "Enter", 13: "Enter", 27: "Esc"}
 CURSES_KEYS = {"NPAGE": "PgDn", "PPAGE": "PgUp", **{key.upper(): key for key in ("Down", "Up", "Home", "End", "Enter")}}
@@ -9359,7 +10829,8 @@ CURSES_KEYS = {"NPAGE": "PgDn", "PPAGE": "PgUp", **{key.upper(): key for key in 
 class Gauge:
     """The budget's figures for the status bar, measured on a thread so that git never holds up the screen."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self.line: Line = []
         self.thread: Any = None
         self.due = 0.0
@@ -9374,18 +10845,19 @@ class Gauge:
 
     def measure(self) -> None:
         try:
-            settings = settings_for(working_folder())
+            settings = settings_for(self.context, self.context.folder)
             if settings.is_on("budget"):
-                tally = budget_here(working_folder(), settings).measure()
-                (files, loc), most = tally.size, tally.limits.ceiling(tally.size)
+                tally = budget_here(settings).measure()
+                files, loc = tally.size
+                most = tally.limits.ceiling(tally.size)
                 self.line = [(f" {tally.tier} {files}/{most.files} files {loc}/{most.loc} lines ", tally.tier)]
         except (Problem, OSError):
             self.line = [(" budget unknown ", "bar")]
 
 
-def curses_attributes(curses: Any) -> dict[str, int]:
+def curses_attributes(curses: Any, context: Context) -> dict[str, int]:
     """Translate the ANSI styles. A terminal without colour still has bold, dim and reverse."""
-    coloured = curses.has_colors() and not os.environ.get("NO_COLOR")
+    coloured = curses.has_colors() and not context.env.get("NO_COLOR")
     codes = {"1": curses.A_BOLD, "2": curses.A_DIM, "7": curses.A_REVERSE}
     try:
         curses.curs_set(0)
@@ -9411,11 +10883,11 @@ def draw(curses: Any, window: Any, lines: Sequence[Line], attributes: dict[str, 
     window.refresh()
 
 
-def undo_from_viewer(entry: Entry, options: Namespace) -> str:
+def undo_from_viewer(entry: Entry, options: Namespace, context: Context) -> str:
     if options.spool or options.snapshots:
         return "A change in another store cannot be undone."
     try:
-        history = History(working_folder())
+        history = History(context, context.folder)
         Undo(history, to_undo(history, entry.id, whole_turn=False)).carry_out()
     except (Problem, OSError) as problem:
         return str(problem)
@@ -9426,13 +10898,15 @@ def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -
     """Draw, read keys and take in new changes, until the person quits."""
 
     def is_wanted(entry: Entry) -> bool:  # The viewer folds a summary's parts itself.
-        return passes_filters(entry._replace(detail={}), options)
+        return passes_filters(entry, options)
 
     older = filter(is_wanted, history.entries(options.all or bool(options.session)))
-    viewer, gauge = Viewer(history, older, not options.unified, options.net), Gauge()
-    attributes = curses_attributes(curses)
+    viewer = Viewer(history, older, not options.unified, options.net)
+    gauge = Gauge(history.context)
+    attributes = curses_attributes(curses, history.context)
     keys = {**CONTROL_KEYS, **{getattr(curses, f"KEY_{name}"): key for name, key in CURSES_KEYS.items()}}
     window.timeout(int(POLL_SECONDS * 1000))
+    curses.set_escdelay(ESCAPE_MILLISECONDS)
     changed = True
     try:
         while True:
@@ -9449,7 +10923,7 @@ def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -
             if action == "quit":
                 return
             if isinstance(action, Entry):
-                viewer.message = undo_from_viewer(action, options)
+                viewer.message = undo_from_viewer(action, options, history.context)
             if news := list(filter(is_wanted, history.news())):
                 viewer.add(news)
                 gauge.due = 0
@@ -9475,7 +10949,6 @@ def full_screen() -> Any:
                 break
         except locale.Error:
             continue
-    os.environ.setdefault("ESCDELAY", "25")
     try:
         curses.setupterm()
     except curses.error:
@@ -9484,19 +10957,20 @@ def full_screen() -> Any:
 
 
 def stream_cards(history: History, options: Namespace) -> NoReturn:
-    by_session = {entry.session: entry for entry in print_replay(history, options)}
+    entries, asides = select_entries(history, options)
+    show(Result(asides=asides), history.context, options.json)
+    sessions: set[str] = set()
     while True:
-        sys.stdout.flush()
+        sessions.update(entry.session for entry in entries)
+        show(listing(history, entries, options, tags=len(sessions) > 1), history.context, options.json)
         time.sleep(POLL_SECONDS)
-        for entry in (entry for entry in history.news() if passes_filters(entry, options)):
-            by_session[entry.session] = entry
-            print_card(history.card(entry), printed_layout(history, list(by_session.values()), options), options)
+        entries = [entry for entry in history.news() if is_listed(entry, options)]
 
 
-def command_watch(options: Namespace) -> int:
+def command_watch(options: Namespace, context: Context) -> Result:
     import signal
 
-    history = open_history(options)
+    history = open_history(options, context)
     curses = None if options.json or options.stat else full_screen()
     for number in (signal.SIGINT, signal.SIGTERM):  # Either must restore the terminal, however we were started.
         signal.signal(number, signal.default_int_handler)
@@ -9506,469 +10980,23 @@ def command_watch(options: Namespace) -> int:
         curses.wrapper(run_viewer, curses, history, options)
     except KeyboardInterrupt:
         pass
-    return 0
+    return Result()
 
 
-# == Installer: the launcher ===========================================================================================
+def add_watch_arguments(parser: ArgumentParser) -> None:
+    add_filters(parser)
+    parser.add_argument("--unified", action="store_true", help="one column")
 
-MODULE_NAME = "agentdoc_hooks.py"
-USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
-PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
 
-# Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
-# kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
-# A process this short is quicker without garbage collection, without `importlib` proper, and without a tidy exit.
-LOADER = (
-    "import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();os.umask(63);"
-    '_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=None;'
-    'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
-)
-
-
-def launcher(module: str, interpreter: str = "") -> str:
-    """Return the shell command to register for `module`, which is already quoted. It exits 0 whatever happens."""
-    return "; ".join([
-        f"exec 2>/dev/null; f={module}; p={shell_quote(interpreter)}",
-        '[ -f "$f" ] || { cat >/dev/null; exit 0; }',
-        'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
-        f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
-        '[ -x "$p" ] || p=python3',
-        f"""\"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}" || python3 -I -S "$f" hook --reset""",
-        "exit 0",
-    ])  # fmt: skip
-
-
-def reset_launcher_cache() -> None:
-    try:
-        for name in (BYTECODE, INTERPRETER):
-            remove_tree(cache_path(name))
-    except Problem:
-        return
-
-
-# == Installer: hook entries ===========================================================================================
-
-TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that change files.
-
-
-def hook_entries(command: str) -> Json:
-    hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
-    matcher = {"matcher": "|".join([*FILE_TOOLS, "Bash"])}
-    return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in CLIENT_EVENTS}
-
-
-def is_our_hook(hook: object) -> bool:
-    """Recognise our launcher, and a direct call of this file for an event; not a command of the user's own."""
-    command = field(hook, "command", "").strip() if isinstance(hook, dict) else ""
-    if MODULE_NAME in command and '"__name__":"agentdoc_hooks"' in command:
-        return True
-    python = r"""(?:["']?[^;&|]{0,300}python[\d.]{0,9}["']?(?: -\w+){0,5} +)?"""
-    direct = re.fullmatch(python + r"""(?:"[^"]*/|'[^']*/|\S*/|["'])?agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command)
-    return bool(direct and (not direct[1] or event_named(direct[1])))
-
-
-def our_hooks(tree: Json) -> dict[str, str]:
-    """Return our command for each event that has one."""
-    hooks = object_at(tree, "hooks")
-    groups = [(name, group) for name in hooks for group in objects_at(hooks, name)]
-    return {name: hook["command"] for name, group in groups for hook in objects_at(group, "hooks") if is_our_hook(hook)}
-
-
-def holds_our_hook(group: object) -> bool:
-    return isinstance(group, dict) and any(map(is_our_hook, objects_at(group, "hooks")))
-
-
-def without_our_hooks(tree: Json) -> Json:
-    """Return the settings less our entries, and less any list that only they filled."""
-    if not our_hooks(tree):
-        return tree
-    hooks = dict(tree["hooks"])
-    for name in our_hooks(tree):
-        groups = []
-        for group in hooks[name]:
-            if not holds_our_hook(group):
-                groups.append(group)
-            elif others := [hook for hook in group["hooks"] if not is_our_hook(hook)]:
-                groups.append({**group, "hooks": others})
-        hooks[name] = groups
-        if not groups:
-            del hooks[name]
-    return {key: hooks if key == "hooks" else value for key, value in tree.items() if key != "hooks" or hooks}
-
-
-def with_our_hooks(tree: Json, command: str) -> Json:
-    """Return the settings with our entries, once each. If they have just those already, they keep their order."""
-    entries = hook_entries(command)
-    if {name: list(filter(holds_our_hook, tree["hooks"][name])) for name in our_hooks(tree)} == entries:
-        return tree
-    hooks = dict(object_at(without_our_hooks(tree), "hooks"))
-    for name, groups in entries.items():
-        hooks[name] = [*(hooks.get(name) or ()), *groups]
-    return {**tree, "hooks": hooks}
-
-
-def in_style_of(original: bytes, tree: Json) -> bytes:
-    """Write JSON with the indentation, line endings and byte-order mark of the file that it replaces."""
-    indent = re.search(r'\n([ \t]+)"', decode_saved(original))
-    return saved_like(original, json.dumps(tree, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n")
-
-
-# == Installer: the bridge =============================================================================================
-
-# No settings hook sees a failed Edit or the changed-on-disk notice. This plugin hands both to the launcher, as
-# events of our own, and applies the answer. If anything goes wrong, the client goes on as if it were not there.
-BRIDGE_SCRIPT = """\
-// Written by `agentdoc_hooks.py install`. It only forwards; the Python file decides.
-const LAUNCHER = %s;
-
-async function ask($, event, e, fields) {
-  try {
-    const payload = {
-      hook_event_name: event,
-      session_id: await $.session.id(),
-      cwd: await $.session.cwd(),
-      agent_id: e.agentId,
-      ...fields,
-    };
-    const options = { stdin: JSON.stringify(payload), timeoutMs: %d };
-    const { stdout } = await $.process.run(["sh", "-c", LAUNCHER, "sh", $.plugin.root], options);
-    return JSON.parse(stdout) ?? {};
-  } catch {
-    return {};
-  }
-}
-
-export function register(on) {
-  on("tool.call", { tool: "Edit" }, async ($, e, next) => {
-    const first = await next(e);
-    if (!first.isError) return first;
-    const call = { tool_name: "Edit", tool_use_id: e.tool_use_id, tool_input: e, error: first.text };
-    const { retry, note } = await ask($, "BridgeEditFailed", e, call);
-    if (!retry) return first;
-    const second = await next({ ...e, ...retry });
-    return second.isError ? second : { ...second, context: [...(second.context ?? []), note] };
-  });
-
-  on("prompt.attachment", { type: "edited_text_file" }, async ($, e, next) => {
-    const { text } = await ask($, "BridgeNotice", e, { text: e.text });
-    return next(text ? { ...e, text } : e);
-  });
-}
-"""
-BESIDE_BRIDGE = '"${1%/skills/*}/hooks/agentdoc_hooks.py"'  # A vendored bridge is told its own folder, not the project.
-
-
-def bridge_script(command: str) -> str:
-    return BRIDGE_SCRIPT % (json.dumps(command), HOOK_TIMEOUT * 1000)
-
-
-def bridge_files(command: str) -> dict[str, bytes]:
-    """Return the plugin's files by name. A user's and a vendored copy share a name, so the client runs only one."""
-    about = "Repairs near-miss Edits, and shortens the notice about the agent's own Bash edits."
-    manifest = {"name": "agentdoc", "version": __version__, "description": about}
-    return {
-        os.path.join(".claude-plugin", "plugin.json"): encode(json.dumps(manifest, indent=2) + "\n"),
-        os.path.join("hooks", "hooks.json"): b'{"modules": ["./bridge.js"]}\n',
-        os.path.join("hooks", "bridge.js"): encode(bridge_script(command)),
-    }
-
-
-# == Installer: the git hook ===========================================================================================
-
-
-class PreCommit:
-    """Our line in a repository's pre-commit hook. Any other hook there goes on working.
-
-    The line joins a shell script. A hook in another language is moved aside, and run from a script of ours.
-    """
-
-    SHEBANG = b"#!/bin/sh\n"
-    CHAIN = b'[ ! -x "$0.before-agentdoc" ] || exec "$0.before-agentdoc" "$@"\n'
-
-    def __init__(self, repo: Repo, vendored: str) -> None:
-        folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
-        self.path, self.aside = os.path.join(folder, "pre-commit"), os.path.join(folder, "pre-commit.before-agentdoc")
-        self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
-        module = shell_quote(relative(vendored, repo.root))
-        program, guard = f"python3 -I -S {module}", f"[ -f {module} ]"
-        if not (inside(folder, repo.root) or inside(folder, repo.common)):
-            # A folder that other repositories use too must not run whatever a clone has put in our place.
-            guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && {guard}'
-        self.check = f"{program} budget --staged"
-        # Only a refusal stops the commit. A Python that cannot load the file exits 1 too, hence the second try.
-        stop = f"[ $? != 1 ] || ! {program} --version >/dev/null || exit 1"
-        self.line = encode(f"if {guard}; then {self.check} || {stop}; fi\n")
-
-    def adding(self) -> list[Change]:
-        hook = self.hook
-        if self.line in hook.data:
-            return []
-        shebang, _, body = hook.data.partition(b"\n")
-        if hook.mode & 0o100 and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
-            return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
-        if not hook.exact or self.moved != ABSENT:
-            raise Refusal(f"cannot add to {self.path}", f"add `{self.check}` to it yourself")
-        ours = Change(self.path, hook, Content("file", self.SHEBANG + self.line + self.CHAIN, REGULAR | 0o755))
-        return [ours] if hook == ABSENT else [Change(self.aside, ABSENT, hook), ours]
-
-    def removing(self) -> list[Change]:
-        if self.line not in self.hook.data:
-            return []
-        rest = self.hook.data.replace(self.line, b"")
-        if rest != self.SHEBANG + self.CHAIN:
-            return [Change(self.path, self.hook, self.hook._replace(data=rest))]
-        back = Change(self.path, self.hook, self.moved)
-        return [back] if self.moved == ABSENT else [back, Change(self.aside, self.moved, ABSENT)]
-
-
-# == Installer: the self-check =========================================================================================
-
-
-def try_sample_edit(command: str, project: str) -> str:
-    """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory() as scratch, TimeLimit(60):
-        scratch = resolve(scratch)
-        path = os.path.join(scratch, "sample.txt")
-        env = {**os.environ, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
-        env.update(AGENTDOC_DISABLE="", CLAUDE_PROJECT_DIR=project or scratch)
-        call = {"session_id": "sample", "cwd": scratch, "tool_name": "Edit", "tool_use_id": "sample"}
-        arguments = {"file_path": path, "old_string": "before", "new_string": "after"}
-        for name, text in (("SessionStart", b""), ("PreToolUse", b"before\n"), ("PostToolUse", b"after\n")):
-            write_private(path, text)
-            payload = {"hook_event_name": name, **call, "tool_input": arguments}
-            status = Job(["sh", "-c", command], env, json.dumps(payload).encode()).finish()[0]
-            if status:
-                return f"the registered command exited with {status} on {name}"
-        if not list_folder(scratch + "/state/agentdoc/sessions"):
-            return "the registered command did not run: its Python or its file is missing or broken"
-        history = History(scratch, scratch + "/state/agentdoc/events.jsonl", scratch + "/cache/agentdoc")
-        recorded = [history.card(entry).total("+") for entry in history.entries()] == [1]
-        return "" if recorded or not history.settings.is_on("record") else "the sample edit was not recorded"
-
-
-# == Installer: commands ===============================================================================================
-
-
-class Site:
-    """Where a copy is installed: the user's Claude Code folder, or a project's."""
-
-    def __init__(self, project: str | None) -> None:
-        self.project = "" if project is None else resolve(project) or find_project(working_folder())
-        if self.project and not os.path.isdir(self.project):
-            raise Problem(f"{self.project} is not a folder", "give --project the project's top folder")
-        if not self.project and not claude_folder():
-            raise Problem("neither HOME nor CLAUDE_CONFIG_DIR is set", "set one, or use --project")
-        self.folder = os.path.join(self.project, ".claude") if self.project else os.path.abspath(claude_folder())
-        self.module = os.path.join(self.folder, "hooks", MODULE_NAME)
-        self.settings = os.path.join(self.folder, "settings.json")
-        self.bridge = os.path.join(self.folder, "skills", "agentdoc")
-        # Backups lie beside the user's settings, but would only litter a repository.
-        stem = state_path("backups", digest(self.project)[:12], "settings.json") if self.project else self.settings
-        self.backup_stem = stem + ".agentdoc-backup"
-
-    def command(self) -> str:
-        return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
-
-    def bridge_command(self) -> str:
-        return launcher(BESIDE_BRIDGE) if self.project else self.command()
-
-    def target(self, path: str) -> str:
-        """Follow symlinks, so that one stays a symlink, but never out of a project, which may be a stranger's."""
-        real = resolve(path)
-        if self.project and not inside(real, self.project):
-            raise Refusal(f"{path} leads out of the project, to {real}", "replace the symlink with a real path")
-        return real
-
-    def put(self, path: str, data: bytes | None, mode: int = 0) -> list[Change]:
-        """Plan to make `path` hold `data`, or to remove it. There is nothing to do if that is so already."""
-        real = self.target(path)
-        before = require_file(real, MAX_PAYLOAD_BYTES)
-        after = ABSENT if data is None else Content("file", data, before.mode or mode)
-        return [Change(real, before, after)] if before != after else []
-
-    def read_settings(self) -> tuple[bytes, Json]:
-        """Return the client's settings as bytes and as JSON, or refuse a file that we could not safely rewrite."""
-        data = require_file(self.settings, MAX_SETTINGS_BYTES * 16).data
-        try:
-            if as_text(data) is None:
-                raise Problem(f"{self.settings} is not saved as UTF-8")
-            tree = load_json(self.settings, decode_saved(data))
-        except Problem as problem:
-            raise Refusal(str(problem), "nothing was changed; mend the file and run this again") from None
-        hooks = tree.get("hooks") or {}
-        if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name) or [], list) for name in CLIENT_EVENTS):
-            raise Refusal(f'"hooks" in {self.settings} must map each event to a list', "nothing was changed")
-        return data, tree
-
-    def backups(self) -> list[str]:
-        folder, stem = os.path.split(self.backup_stem)
-        return [os.path.join(folder, name) for name in list_folder(folder) if name.startswith(stem)]
-
-    def back_up(self, data: bytes) -> None:
-        if not any(read_file(path, len(data)).same_text(Content("file", data)) for path in self.backups()):
-            path = f"{self.backup_stem}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(data)[:4]}"
-            write_private(path, data)
-            say(f"Saved the old settings as {path}")
-
-
-def carry_out(site: Site, changes: Sequence[Change], dry_run: bool) -> None:
-    for path, before, _, _ in changes:
-        if path == resolve(site.settings) and before.kind == "file" and not dry_run:
-            site.back_up(before.data)
-    if not dry_run:
-        write_changes(changes)
-    for path, before, after, _ in changes:
-        verb = "remove" if after == ABSENT else "create" if before == ABSENT else "update"
-        say(f"Would {verb} {path}" if dry_run else f"{verb.capitalize()}d {path}")
-
-
-def command_install(options: Namespace) -> int:
-    site, changes = Site(options.project), []
-    if not options.bridge_only:
-        changes += site.put(site.module, require_file(__file__, MAX_PAYLOAD_BYTES).data, REGULAR | 0o755)
-        data, tree = site.read_settings()
-        registered = with_our_hooks(tree, site.command())
-        if registered != tree:
-            changes += site.put(site.settings, in_style_of(data, registered))
-    elif not os.path.isfile(site.module):
-        if site.project:
-            raise Problem(f"the bridge needs {site.module}", "copy this file there, or leave out --bridge-only")
-        site.module = os.path.abspath(__file__)  # Copied by hand to a place of the user's choosing.
-    for name, data in bridge_files(site.bridge_command()).items():
-        changes += site.put(os.path.join(site.bridge, name), data)
-    if options.pre_commit:
-        repo = find_repo(site.project)
-        if not repo:
-            raise Refusal("--pre-commit needs --project and a git repository", code="usage")
-        changes += PreCommit(repo, site.module).adding()
-    carry_out(site, changes, options.dry_run)
-    if not options.dry_run:
-        fault = try_sample_edit(site.command(), site.project)
-        if fault:
-            raise Problem(f"installed, but {fault}", f"run {own_command(site.module)} doctor")
-        say("A sample edit went through the registered command. New Claude Code sessions will use it.")
-        say(f"\nTo see what the agent changes, run this in your project:\n\n  {own_command(site.module)} log")
-    return 0
-
-
-def restored_settings(site: Site, data: bytes, tree: Json) -> bytes | None:
-    """Return the settings without us: the very bytes from before the install, if nothing else has changed."""
-    for path in reversed(site.backups()):
-        earlier = read_file(path, MAX_PAYLOAD_BYTES).data
-        was = parse_object(earlier if earlier.strip() else b"{}")
-        if was is not None and not our_hooks(was) and with_our_hooks(was, "") == with_our_hooks(tree, ""):
-            return earlier
-    remaining = without_our_hooks(tree)
-    return in_style_of(data, remaining) if remaining or os.path.islink(site.settings) else None
-
-
-def command_uninstall(options: Namespace) -> int:
-    site = Site(options.project)
-    data, tree = site.read_settings()
-    changes = site.put(site.settings, restored_settings(site, data, tree)) if our_hooks(tree) else []
-    for path in [site.module, *(os.path.join(site.bridge, name) for name in bridge_files(""))]:
-        # A link is removed, not what it points to, which may be someone's checkout.
-        path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
-        if os.path.lexists(path):
-            changes.append(Change(path, read_file(path, follow=False), ABSENT))
-    if repo := find_repo(site.project):
-        changes += PreCommit(repo, site.module).removing()
-    carry_out(site, changes, options.dry_run)
-    if not options.dry_run:
-        for path, _, after, _ in changes:  # Take away the folders that this has emptied.
-            while after == ABSENT and inside(path := os.path.dirname(path), resolve(site.folder)):
-                attempt(os.rmdir, path)
-    say("Recorded changes are kept; `purge` deletes them." if changes else f"Nothing is installed in {site.folder}.")
-    return 0
+WATCH_COMMAND = Command(command_watch, "Show the changes live.", "--unified", add_watch_arguments)
 
 
 # == Doctor ============================================================================================================
 
 
-class Finding(Record):
-    name: str
-    ok: bool
-    detail: str
-
-
-def unmatched_tools(tree: Json) -> list[str]:
-    """Return the tools that we are registered for by no matcher of one of the tool events."""
-
-    def admits(group: Json, tool: str) -> bool:
-        matcher = field(group, "matcher", "")
-        is_list = re.fullmatch(r"[\w|, ]+", matcher)  # Anything else is a pattern, which we take on trust.
-        return not is_list or tool in re.findall(r"\w+", matcher)
-
-    ours = [list(filter(holds_our_hook, objects_at(object_at(tree, "hooks"), event))) for event in TOOL_EVENTS]
-    return [
-        tool for tool in ("Edit", "Write", "Bash") if not all(any(admits(g, tool) for g in groups) for groups in ours)
-    ]
-
-
-def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
-    """Look for the client's own off switch. The last file that sets it decides."""
-    paths = [site.settings for site in sites]
-    paths += [os.path.join(site.folder, "settings.local.json") for site in sites if site.project]
-    for path in reversed(paths):
-        switch = read_state(path).get("disableAllHooks")
-        if switch is True:
-            yield Finding("hooks", False, f"disableAllHooks is set in {path}")
-        if switch is not None:
-            return
-
-
-def examine_site(site: Site) -> Iterator[Finding]:
-    """Check one set of registered hooks, by running them if they can be trusted."""
-    name, again = ("project hooks", "install --project") if site.project else ("user hooks", "install")
-    try:
-        tree = site.read_settings()[1]
-    except Problem as problem:
-        yield Finding(name, False, str(problem))
-        return
-    commands = our_hooks(tree)
-    if not commands:
-        return
-    missing = [event for event in CLIENT_EVENTS if event not in commands]
-    same = read_file(site.module).data == read_file(__file__).data
-    if missing:
-        yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
-    elif unmatched := unmatched_tools(tree):
-        yield Finding(name, False, f"its matcher leaves out {', '.join(unmatched)}; run {again}")
-    elif site.project and not os.path.isfile(site.module):
-        yield Finding(name, False, f"{site.module} is missing; run {again}")
-    elif site.project and not (same and commands["PreToolUse"] == site.command()):
-        # A clone's command is a stranger's program until the person runs it themselves.
-        yield Finding(name, True, f"registered, but not tried: it differs from this copy; {again} updates it")
-    else:
-        faults = [try_sample_edit(command, site.project) for command in {commands[event] for event in TOOL_EVENTS}]
-        fault = next(filter(None, faults), "")
-        yield Finding(name, not fault, f"{fault}; run {again}" if fault else f"working, in {site.settings}")
-
-
-def examine_bridge(sites: Sequence[Site]) -> Finding:
-    """Look at the bridge that the client would load: the user's, or else the project's."""
-    without = "failed Edits get hints but no repair, and notices stay whole; run install --bridge-only"
-    for site in sites:
-        found = {name: read_file(os.path.join(site.bridge, name)) for name in bridge_files("")}
-        if all(content == ABSENT for content in found.values()):
-            continue
-        script = plain(decode(found[os.path.join("hooks", "bridge.js")].data))
-        named = re.search(r'(?m)^const LAUNCHER = (".*");$', script)
-        command = parse_string(named[1]) if named else ""
-        if ABSENT in found.values() or script != bridge_script(command):
-            return Finding("bridge", False, f"damaged or outdated in {site.bridge}: {without}")
-        if not site.project and try_sample_edit(command, ""):
-            return Finding("bridge", False, f"its Python or its file is missing: {without}")
-        condition = "; it loads once the project is trusted" if site.project else ""
-        return Finding("bridge", True, f"in {site.bridge}{condition}")
-    return Finding("bridge", True, f"missing: {without}")
-
-
-def examine_store() -> Iterator[Finding]:
+def examine_store(context: Context) -> Iterator[Finding]:
     """Check that our folders can be written, and say what last happened in them."""
-    for name, folder in (("snapshots", cache_path()), ("state", state_path())):
+    for name, folder in (("snapshots", context.cache_path()), ("state", context.state_path())):
         existing = folder
         while not os.path.lexists(existing):
             existing = os.path.dirname(existing)
@@ -9976,158 +11004,66 @@ def examine_store() -> Iterator[Finding]:
         writable = attempt(write_private, probe, b"probe") and attempt(os.unlink, probe)
         usage = f"{stored_bytes(folder) / MB:.1f} MB in {folder}"
         yield Finding(name, writable, usage if writable else f"{usage}: not writable")
-    sessions = [file for file in files_in(state_path("sessions")) if file[2].endswith(".json")]
+    sessions = [file for file in files_in(context.state_path("sessions")) if file[2].endswith(".json")]
     when, _, path = max(sessions, default=(0, 0, ""))
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when / 1e9))
-    yield Finding("last event", True, f"{moment} {field(read_state(path), 'last', '')}" if when else "none yet")
-    errors = decode(read_file(state_path("errors.log")).data).splitlines()
+    yield Finding("last event", True, f"{moment} {Session(read_state(path)).last}" if when else "none yet")
+    errors = decode(read_file(context.state_path("errors.log")).data).splitlines()
     yield Finding("last error", True, errors[-1] if errors else "none")
 
 
-def command_doctor(options: Namespace) -> int:
-    project = find_project(working_folder())
-    sites = [Site(None)] if claude_folder() else []
-    if resolve(os.path.join(project, ".claude")) != resolve(claude_folder()):
-        sites.append(Site(project))
-    findings = [finding for site in sites for finding in examine_site(site)]
-    findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
-    findings += [*examine_switch(sites), examine_bridge(sites)]
-    if is_disabled():
+def command_doctor(_: Namespace, context: Context) -> Result:
+    project = find_project(context, context.folder)
+    findings = [finding for host in HOSTS for finding in host.examine(context, project)]
+    if context.is_disabled:
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
-    settings = load_settings(project)
+    settings = load_settings(context, project)
     findings += [Finding("settings", False, fault) for fault in settings.errors + settings.warnings]
     modes = [name for name in SETTINGS if name.endswith(".mode")]
     findings += [Finding(name.removesuffix(".mode"), True, settings[name]) for name in modes]
-    findings += examine_store()
+    findings += examine_store(context)
     ok = all(finding.ok for finding in findings)
-    if options.json:
-        say_json({"ok": ok, "version": __version__, "checks": [finding._asdict() for finding in findings]})
-    else:
-        say(f"agentdoc_hooks {__version__}, Python {sys.version.split()[0]}")
-        for name, fine, detail in findings:
-            say_lines([[("ok   ", "+") if fine else ("FAIL ", "-"), (f"{name:15}", "title"), (visible(detail), "")]])
-    return 0 if ok else 1
+    lines = as_lines(f"agentdoc_hooks {__version__}, Python {sys.version.split()[0]}")
+    for name, fine, detail in findings:
+        lines.append([("ok   ", "+") if fine else ("FAIL ", "-"), (f"{name:15}", "title"), (visible(detail), "")])
+    data = {"ok": ok, "version": __version__, "checks": [finding._asdict() for finding in findings]}
+    return Result(lines, [data], status=0 if ok else 1)
 
 
-# == Command table =====================================================================================================
+DOCTOR_COMMAND = Command(command_doctor, "Check that everything works.", "--json", add_json_flag)
 
 
-class Command(Record):
-    run: Callable[[Namespace], int]
-    summary: str
-    example: str
-    options: Sequence[tuple[str, str]] = ()  # Each as its usage would show it, with its help.
+# == Main ==============================================================================================================
 
-
-FILTERS = (
-    ("[PATH]", "only this file or folder"),
-    ("--all", "every session that is kept, not only the current one"),
-    ("--session S", "only the session whose id starts or ends with S"),
-    ("--agent A", "only this type or id of agent; `main` is the main one"),
-    ("--json", "one JSON object a line"),
-    ("--stat", "one line a change, without the diff"),
-    ("--net", "one diff for each file, from before its first change to after its last"),
-    ("--side-by-side", "old and new in two columns"),
-    ("--spool FILE", "read this spool instead, such as diffier's events.jsonl"),
-    ("--snapshots DIR", "read this snapshot folder instead"),
-)
-SITE = (("--project [DIR]", "in a project's .claude folder, not your own"), ("--dry-run", "only say what would change"))
-INSTALL = (
-    *SITE,
-    ("--bridge-only", "add only the plugin, to hooks that were set up by hand"),
-    ("--pre-commit", "with --project, also check the diff budget before each commit"),
-)
-AS_JSON = ("--json", "one JSON object")
-UNDO = (
-    ("[ID]", "the change, as `log` names it; the last one by default"),
-    ("--turn", "all changes made for the same prompt, together or not at all"),
-    ("--yes", "do not ask"),
-)
-BUDGET = (
-    ("[ACTION]", "review (ask the reviewer for a raise), approve, reject or defer; without one, report"),
-    ("--staged", "measure up to the index, as a pre-commit hook"),
-    ("--ci", "measure up to HEAD by the base's settings, as the gate before a merge"),
-    ("--base REF", "measure from where the change left this branch"),
-    ("--brief FILE", "take the task's limits from this brief"),
-    ("--rationale TEXT", "why a yellow change is as large as it is"),
-    ("--pr-body FILE", "look for the rationale in this pull request description"),
-    AS_JSON,
-    ("--markdown", "the paragraph for a pull request"),
-    ("--files N", "with an action: how many files to allow"),
-    ("--loc N", "with an action: how many lines to allow"),
-    ("--why TEXT", "with an action: the reason"),
-)
-DIFF = (
-    ("FILE", "the document"),
-    ("--wait", "first wait, for up to 6 seconds, while the last line looks half typed"),
-    ("--annotate", "tag each line of the diff as unchanged, added, removed or edited"),
-    AS_JSON,
-)
-DOC = (
-    ("ACTION", "new, add, list or forget"),
-    ("[FILE]", "the document"),
-    ("--format FORM", "with new: inline, the default, or template"),
-)
-APPLY = (
-    ("[FILE]", "the file to patch; without it, the files that the patch names"),
-    ("--diff PATH", "read the patch from here, not from stdin"),
-    ("--dry-run", "show the diff that would result, and write nothing"),
-    ("--strategy NAME", f"one of {', '.join(STRATEGIES)}"),
-    ("--threshold X", "the least confidence to accept, 0.95 by default; 1 admits only exact matches"),
-    ("--start-line N", "change nothing above this line"),
-    ("--end-line N", "change nothing below this line"),
-    ("--describe [STRATEGY]", "print the instructions for a model"),
-    ("--json", "give the result or the error as one JSON object"),
-    ("--timeout X", "give up after this many seconds, 60 by default"),
-    ("--key K", "a repeat of the request with this key gives the first outcome and changes nothing"),
-)
 
 COMMANDS = {
-    "install": Command(command_install, "Register the hooks with Claude Code, or upgrade them.", "--project", INSTALL),
-    "uninstall": Command(command_uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", SITE),
-    "doctor": Command(command_doctor, "Check that everything works.", "--json", [AS_JSON]),
-    "log": Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", FILTERS),
-    "watch": Command(command_watch, "Show the changes live.", "--unified", (*FILTERS, ("--unified", "one column"))),
-    "undo": Command(command_undo, "Reverse the last change, a named one, or the last turn.", "--turn", UNDO),
-    "apply": Command(command_apply, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", APPLY),
-    "budget": Command(command_budget, "Measure the change, gate it, or give a verdict on it.", "--ci", BUDGET),
-    "diff": Command(command_diff, "Show what you changed in a document since the agent saw it.", "plan.md", DIFF),
-    "doc": Command(command_doc, "Start, follow, list or forget documents.", "new plan.md", DOC),
-    "stats": Command(command_stats, "Count what was recorded, repaired and saved.", "--json", [AS_JSON]),
-    "purge": Command(command_purge, "Delete all stored data.", "--yes", [("--yes", "do not ask")]),
+    "install": INSTALL_COMMAND,
+    "uninstall": UNINSTALL_COMMAND,
+    "doctor": DOCTOR_COMMAND,
+    "log": LOG_COMMAND,
+    "watch": WATCH_COMMAND,
+    "undo": UNDO_COMMAND,
+    "apply": apply_command(gate=check_planned_changes),
+    "budget": BUDGET_COMMAND,
+    "diff": DIFF_COMMAND,
+    "doc": DOC_COMMAND,
+    "stats": STATS_COMMAND,
+    "purge": PURGE_COMMAND,
 }
 
 
-# == Command line ======================================================================================================
-
-OPTION_TYPES: dict[str, Callable[[str], object]] = {"N": int, "X": float}
-
-
 def command_parser(name: str) -> ArgumentParser:
-    """Build a command's parser from the usage lines in its table."""
     import argparse
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:  # argparse would exit 2, which to Claude Code means "block".
             raise Refusal(message, f"see `{self.prog} --help`", "usage")
 
-    _, summary, example, options = COMMANDS[name]
+    command = COMMANDS[name]
     prog = f"{program_name()} {name}"
-    parser = Parser(prog, description=summary, epilog=f"example: {prog} {example}", allow_abbrev=False)
-    parser.set_defaults(command=name)
-    for usage, text in options:
-        flag, _, value = usage.partition(" ")
-        if not flag.startswith("--"):
-            word = flag.strip("[]")
-            parser.add_argument(word.lower(), metavar=word, nargs="?" if word != flag else None, default="", help=text)
-        elif not value:
-            parser.add_argument(flag, action="store_true", help=text)
-        elif value.startswith("["):
-            parser.add_argument(flag, metavar=value.strip("[]"), nargs="?", const="", help=text)
-        elif value in OPTION_TYPES:
-            parser.add_argument(flag, metavar=value, type=OPTION_TYPES[value], help=text)
-        else:
-            parser.add_argument(flag, metavar=value, default="", help=text)
+    parser = Parser(prog, description=command.summary, epilog=f"example: {prog} {command.example}", allow_abbrev=False)
+    parser.set_defaults(command=name, json=False)
+    command.add_arguments(parser)
     return parser
 
 
@@ -10144,16 +11080,15 @@ def overview() -> str:
     )
 
 
-def run_command(name: str, arguments: Sequence[str]) -> int:
+def run_command(name: str, arguments: Sequence[str], context: Context) -> int:
     """Run a command for a person: a failure is one line with its cause and an exit status, never a traceback."""
     failure: Problem
     try:
         options = command_parser(name).parse_args(arguments)
-        if getattr(options, "path", ""):
-            options.path = resolve(options.path, working_folder())
-        status = COMMANDS[name].run(options)
-        sys.stdout.flush()
-        return status
+        options.interactive = sys.stdin.isatty()
+        options.width = terminal_width()
+        result = COMMANDS[name].run(options, context)
+        return show(result, context, options.json)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
@@ -10166,11 +11101,11 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
     except OSError as error:
         failure = Problem(f"{error.filename2 or error.filename or name}: {error.strerror or error}", code="io")
     except Exception as error:
-        log_fault(name, error)
+        log_fault(context, name, error)
         fix = f"please report it, with the output of `{own_command()} doctor`"
         failure = Problem(f"internal error: {error!r}", fix)
     if "--json" in arguments:
-        say_json({"success": False, "error": str(failure), "code": failure.code})
+        print(json.dumps({"success": False, "error": str(failure), "code": failure.code}))
     say(f"agentdoc: {failure}", aside=True)
     return failure.status
 
@@ -10182,18 +11117,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and os.name == "posix" and sys.getfilesystemencoding() != "utf-8":
         # Paths arrive as UTF-8 whatever the locale says, and only a fresh start can tell Python so.
         attempt(os.execv, sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", __file__, *sys.argv[1:]])
-    if word == "hook" or event_named(word) or not (word or os.isatty(0)):
+    context = Context.of_process()
+    if word == "hook" or any(host.knows_event(word) for host in HOSTS) or not (word or os.isatty(0)):
         if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
-            reset_launcher_cache()
-        handle_event(event_named(word))
+            reset_launcher_cache(context)
+        serve_one_event(context, word)
         return 0
     prepare_text_streams()
     if word in COMMANDS:
-        return run_command(word, rest)
+        return run_command(word, rest, context)
     if word in ("", "-h", "--help", "help", "--version"):
         say(f"agentdoc_hooks {__version__}" if word == "--version" else overview())
         return 0
-    if handle_event(""):  # An unknown word with a payload is an event from a later client.
+    if serve_one_event(context, ""):  # An unknown word with a payload is an event from a later client.
         return 0
     say(f"agentdoc: unknown command {word}{suggestion(word, COMMANDS)}; see `{program_name()} --help`", aside=True)
     return 1
