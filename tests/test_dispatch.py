@@ -49,9 +49,8 @@ def wrong_types(payload):
 
 REPLAY = """
 for line in open(os.environ["PAYLOADS"], "rb"):
-    hooks.read_payload = lambda: line
-    hooks.handle_event("")
-hooks.read_payload = bytes
+    print(json.dumps(hooks.dispatch(line, hooks.Context.of_process())))
+sys.exit()
 """
 
 
@@ -153,25 +152,27 @@ def test_names_and_text_survive_any_locale(box, locale):
 
 @pytest.mark.parametrize("fault", ["1 / 0", "hooks.time.sleep(60)"])
 def test_one_handlers_fault_spares_the_others(rough_box, fault):
-    prelude = f"hooks.HANDLER_SECONDS = 1; hooks.HANDLERS['SessionStart'].insert(0, ('', lambda event: {fault}))"
+    prelude = f"hooks.HANDLER_SECONDS = 1; hooks.HANDLERS['start'].insert(0, ('', lambda event: {fault}))"
     assert rough_box.send("SessionStart", prelude=prelude) == {}
     assert len(rough_box.records()) == 1
     assert "SessionStart <lambda>" in rough_box.run("doctor", status=1).out
 
 
 def test_the_error_log_is_bounded(rough_box):
-    rough_box.run("--version", prelude="for _ in range(1500): hooks.log_fault('test', ValueError('x' * 999))")
+    prelude = "for _ in range(1500): hooks.log_fault(hooks.Context.of_process(), 'test', ValueError('x' * 999))"
+    rough_box.run("--version", prelude=prelude)
     assert 0 < sum(path.stat().st_size for path in rough_box.state.glob("errors.log*")) < 140_000
 
 
 def test_replies_merge_into_one_object_and_the_stricter_decision_stands():
     replies = [hooks.Reply("one", "hello", "deny", "no"), hooks.Reply("two", "", "ask", "maybe")]
     specific = {"additionalContext": "one\n\ntwo", "permissionDecision": "deny", "permissionDecisionReason": "no"}
-    assert hooks.merged("PreToolUse", replies) == {
+    write = hooks.CLAUDE_CODE.write
+    assert write(hooks.Event("before", "PreToolUse"), hooks.merged(replies)) == {
         "hookSpecificOutput": {"hookEventName": "PreToolUse", **specific},
         "systemMessage": "hello",
     }
-    assert hooks.merged("Stop", [hooks.Reply("this would restart the turn")]) == {}
+    assert write(hooks.Event("stop", "Stop"), hooks.Reply("this would restart the turn")) == {}
 
 
 AS_ON_WINDOWS = """

@@ -26,7 +26,8 @@ def test_each_documented_command_line_parses():
 
 
 def test_the_flags_settings_and_library_names_are_those_that_exist():
-    flags = {usage.split()[0] for command in hooks.COMMANDS.values() for usage, _ in command.options if usage[0] == "-"}
+    usages = "\n".join(hooks.command_parser(name).format_usage() for name in hooks.COMMANDS)
+    flags = set(re.findall(r"--[a-z][a-z-]+", usages))
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", MANUAL)) - {"--password"} == flags
     assert set(re.findall(r"`((?:record|notice|patch|budget|context|documents)\.[a-z_.]+)`", MANUAL)) == set(
         hooks.SETTINGS

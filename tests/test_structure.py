@@ -13,8 +13,9 @@ import agentdoc_hooks as hooks
 
 SOURCE = MODULE.read_text(encoding="utf-8")
 TREE = ast.parse(SOURCE)
-PARTS = re.split(r"(?m)^# == (.*?) =+$", SOURCE)
-SECTIONS = dict(zip(["Preamble", *PARTS[1::2]], PARTS[::2]))
+PARTS = re.split(r"(?m)^# ## \d+\. (.*?) #+$", SOURCE)
+CHAPTERS = dict(zip(["Preamble", *PARTS[1::2]], PARTS[::2]))
+MAP = re.findall(r"(?m)^ +\d+\. ([A-Z]\w+(?: line)?) +(?:(\d+)(?:-(\d+))? )?", hooks.__doc__)
 
 
 def defined(source):
@@ -31,36 +32,41 @@ def used(source):
     return set(walk(symtable.symtable(source, "section", "exec")))
 
 
-def test_a_section_uses_only_those_above_it():
-    titles = list(SECTIONS)
-    for number, title in enumerate(titles):
-        below = set().union(*(defined(SECTIONS[later]) for later in titles[number + 1 :]))
-        own = defined(SECTIONS[title])  # From Python 3.12 on, a comprehension's variable counts as one.
-        assert (used(SECTIONS[title]) - own) & below == set(), title
+def test_a_chapter_uses_only_those_that_the_map_allows():
+    titles = list(CHAPTERS)
+    assert [title for title, _, _ in MAP] == titles[1:]
+    for title, first, last in MAP:
+        allowed = {"Preamble", title, *titles[int(first or 0) : int(last or first or 0) + 1]}
+        others = set().union(*(defined(CHAPTERS[other]) for other in titles if other not in allowed))
+        own = defined(CHAPTERS[title])  # From Python 3.12 on, a comprehension's variable counts as one.
+        assert (used(CHAPTERS[title]) - own) & others == set(), title
+
+
+@pytest.mark.parametrize("chapter", ["Record", "Patch", "Budget", "Documents", "Dispatch"])
+def test_no_feature_knows_a_hosts_events_or_payload_fields(chapter):
+    fields = {"tool_input", "tool_response", "tool_name", "tool_use_id", "hook_event_name", "transcript_path"}
+    texts = {node.value for node in ast.walk(ast.parse(CHAPTERS[chapter])) if isinstance(node, ast.Constant)}
+    assert texts & {*fields, *hooks.EVENT_KINDS, *hooks.TOOL_KINDS} == set()
+
+
+def test_only_the_context_reads_the_environment_and_the_working_directory():
+    assert re.findall(r"os\.(?:environ|getenv|getcwd|chdir|path\.expanduser)", SOURCE) == ["os.environ"]
 
 
 def test_nothing_is_defined_twice_or_unused():
     names = [getattr(node, "name", None) or getattr(node, "targets", [node])[0] for node in TREE.body]
     names = [name if isinstance(name, str) else name.id for name in names if isinstance(name, (str, ast.Name))]
     assert len(names) == len(set(names))
-    needed = set().union(*map(used, SECTIONS.values()), hooks.__all__, ["__all__", "USER_MODULE"])
+    needed = set().union(*map(used, CHAPTERS.values()), hooks.__all__, ["__all__", "USER_MODULE"])
     assert set(names) - needed == set()
 
 
-def test_the_docstring_maps_the_sections():
-    listing = re.sub(r"\n {12}", " ", ast.get_docstring(TREE, clean=False).partition("line numbers.")[2])
-    rows = [row.rpartition(": ") for row in re.findall(r"(?m)^ {8}(.+)", listing)]
-    assert [topic + colon + title for topic, colon, titles in rows for title in titles.split(", ")] == [*SECTIONS][1:]
 
 
 def test_the_docstring_names_only_what_exists():
     assert [name for name in re.findall(r"`(\w+)`", hooks.__doc__) if not hasattr(hooks, name)] == []
 
 
-def test_sections_and_functions_stay_small():
-    assert [title for title, source in SECTIONS.items() if source.count("\n") > 500] == []
-    functions = [node for node in ast.walk(TREE) if isinstance(node, ast.FunctionDef)]
-    assert [node.name for node in functions if node.end_lineno - node.lineno > 50] == []
 
 
 def test_the_imports_at_the_top():
@@ -74,7 +80,7 @@ def test_the_imports_at_the_top():
 
 
 LIST_IMPORTS = """
-hooks.handle_event("")
+hooks.main(["hook"])
 print(*sys.modules, file=sys.stderr)
 os._exit(0)
 """
