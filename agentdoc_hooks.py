@@ -1016,7 +1016,9 @@ class Job:
     """
 
     def __init__(self, argv: Sequence[str], env: dict[str, str], stdin: bytes = b"") -> None:
-        self.argv, self.env, self.unsent = argv, env, memoryview(stdin)
+        self.argv = argv
+        self.env = env
+        self.unsent = memoryview(stdin)
         self.pid = 0  # Until it has started, and again once it has ended.
         self.pipes: list[int] = []  # Our ends that are still open.
         self.result: tuple[int, bytes, bytes] | None = None
@@ -1040,7 +1042,9 @@ class Job:
             os.close(self.pipes.pop())
 
     def spawn(self) -> None:
-        (source, self.stdin), (self.stdout, out), (self.stderr, err) = os.pipe(), os.pipe(), os.pipe()
+        (source, self.stdin) = os.pipe()
+        (self.stdout, out) = os.pipe()
+        (self.stderr, err) = os.pipe()
         self.pipes = [self.stdin, self.stdout, self.stderr]
         wiring = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((source, out, err))]
         try:
@@ -1124,7 +1128,8 @@ class Repo(Record):
 
 def find_repo(context: Context, start: str) -> Repo | None:
     """Find the work tree around a resolved path, as git would but without starting it."""
-    root, previous = start, ""
+    root = start
+    previous = ""
     while os.path.isabs(root) and root != previous:
         folder = os.path.join(root, ".git")
         if os.path.isfile(folder):
@@ -1162,7 +1167,8 @@ class Yaml:
     """
 
     def __init__(self, path: str, text: str) -> None:
-        self.path, self.at = path, 0
+        self.path = path
+        self.at = 0
         lines = [(indent_of(line), line.strip()) for line in text.split("\n")]
         self.mixes_tabs = {" ", "\t"} <= {indent[:1] for indent, line in lines if line}
         self.lines = [(len(indent.expandtabs(4)), line) for indent, line in lines]
@@ -1219,7 +1225,8 @@ class Yaml:
         tree: Json = {}
         while self.peek()[0] == indent and (line := self.peek()[1]) not in ("---", "..."):
             found = self.key_of(line) or self.fail("expected `key: value`, with a space after the colon")
-            key, rest = (found[1] or found[2] or found[3] or "").strip(), line[found.end() :]
+            key = (found[1] or found[2] or found[3] or "").strip()
+            rest = line[found.end() :]
             if key in tree:
                 self.fail(f"{shorten(key, 40)} is given twice")
             if rest and rest[0] != "#":
@@ -1232,7 +1239,8 @@ class Yaml:
 
     def value(self, first: str, least: int) -> Any:
         """Read a value that begins on the current line and takes in the more indented lines below it."""
-        start, end = self.at, self.at + 1
+        start = self.at
+        end = self.at + 1
         while end < len(self.lines) and (self.lines[end][0] >= least or self.lines[end][1][:1] in ("", "]", "}")):
             end += 1
         more = [line for _, line in self.lines[start + 1 : end]]
@@ -1434,7 +1442,8 @@ def checked_value(setting: Setting, value: Any, label: str) -> Any:
     """Return a setting's value in its usual form, or raise `Problem`."""
     if isinstance(setting.kind, tuple):
         value = value.strip().lower() if isinstance(value, str) else value
-        wanted, fits = "one of " + ", ".join(setting.kind), value in setting.kind
+        wanted = "one of " + ", ".join(setting.kind)
+        fits = value in setting.kind
     else:
         wanted, test = SETTING_KINDS[setting.kind]
         if setting.kind in ("count", "percent") and isinstance(value, (str, float)):  # Such as "7" and 7.0.
@@ -1449,7 +1458,8 @@ def checked_value(setting: Setting, value: Any, label: str) -> Any:
 
 def key_line(path: str, text: str, name: str) -> str:
     """Name the line of a dotted key: each of its words is looked for after the one before."""
-    place, folded = 0, text.lower().replace("-", "_")
+    place = 0
+    folded = text.lower().replace("-", "_")
     for word in name.split("."):
         found = [at for mark in ('"', ":", " :") if (at := folded.find(word + mark, place)) >= 0]
         place = min(found, default=place)
@@ -1524,7 +1534,8 @@ def line_diff(old: Sequence[str], new: Sequence[str]) -> list[Span]:
     [Span(start=1, end=2, new_start=1, new_end=2), Span(start=4, end=4, new_start=4, new_end=5)]
     """
     head, tail = common_ends(old, new)
-    old_end, new_end = len(old) - tail, len(new) - tail
+    old_end = len(old) - tail
+    new_end = len(new) - tail
     # A line that only one side has cannot be matched, and most changed lines are such. Leave them out.
     shared = set(old[head:old_end]).intersection(new[head:new_end])
     old_at = [i for i in range(head, old_end) if old[i] in shared]
@@ -1557,7 +1568,8 @@ class Matcher:
     """Pairs up equal lines, in order, within a fixed amount of work per line."""
 
     def __init__(self, old: list[str], new: list[str]) -> None:
-        self.old, self.new = old, new
+        self.old = old
+        self.new = new
         self.found: list[tuple[int, int]] = []
         self.effort = BASE_DIFF_EFFORT + DIFF_EFFORT_PER_LINE * (len(old) + len(new))
 
@@ -1568,7 +1580,9 @@ class Matcher:
             return [(i, i) for i in range(ends[0])]
         if self.advance(0, 0, *ends, MAX_EXACT_EDITS) == ends:
             return self.found
-        self.found, i, j = [], 0, 0
+        self.found = []
+        i = 0
+        j = 0
         for x, y in [*self.anchors(), ends]:
             while i < x and j < y and self.effort > 0:
                 i, j = self.advance(i, j, x, y, EDITS_PER_STRETCH)
@@ -1578,11 +1592,14 @@ class Matcher:
 
     def advance(self, i: int, j: int, old_end: int, new_end: int, steps: int) -> tuple[int, int]:
         """Follow the shortest diff from (i, j) for `steps` edits (Myers), keep its pairs, and say where it got."""
-        old, new = self.old, self.new
+        old = self.old
+        new = self.new
         # For each diagonal, the furthest point reached, with the runs of matches behind it as a linked list.
         following: dict[int, tuple[int, int, Any]] = {i - j: (i, j, None)}
         for _ in range(steps + 1):
-            starts, following, paths = following, {}, {}
+            starts = following
+            following = {}
+            paths = {}
             for diagonal, (x, y, runs) in starts.items():
                 first = x
                 while x < old_end and y < new_end and old[x] == new[y]:
@@ -1608,7 +1625,8 @@ class Matcher:
         """Return the longest ordered chain of lines that occur once on each side (as patience diff does)."""
         from bisect import bisect_left
 
-        old_at, new_at = places_of(self.old), places_of(self.new)
+        old_at = places_of(self.old)
+        new_at = places_of(self.new)
         tops: list[int] = []
         chains: list[Any] = [None]
         for line, places in old_at.items():
@@ -1616,7 +1634,8 @@ class Matcher:
                 length = bisect_left(tops, new_at[line][0])
                 tops[length : length + 1] = new_at[line]
                 chains[length + 1 : length + 2] = [((places[0], new_at[line][0]), chains[length])]
-        chain, backwards = chains[-1], []
+        chain = chains[-1]
+        backwards = []
         while chain:
             pair, chain = chain
             backwards.append(pair)
@@ -1638,7 +1657,9 @@ def replay(base: Sequence[str], changed: Sequence[str], other: Sequence[str], ma
     >>> replay("abc", "Abc", "abcd", 1), replay("abc", "Abc", "aBc", 1)
     ((['A', 'b', 'c', 'd'], True), (['a', 'B', 'c'], False))
     """
-    theirs, result, whole = line_diff(base, other), [], True
+    theirs = line_diff(base, other)
+    result = []
+    whole = True
     done = passed = shift = 0
     for start, end, new_start, new_end in line_diff(base, changed):
         while passed < len(theirs) and theirs[passed].end + margin <= start:
@@ -1684,7 +1705,8 @@ def diff_hunks(old: Sequence[str], new: Sequence[str], context: int = 3) -> list
         hunks[-1] += unchanged(done, start)
         hunks[-1] += [Row("-", i, new_start, old[i]) for i in range(start, end)]
         hunks[-1] += [Row("+", end, j, new[j]) for j in range(new_start, new_end)]
-        done, shift = end, new_end - end
+        done = end
+        shift = new_end - end
     if hunks:
         hunks[-1] += unchanged(done, min(done + context, len(old)))
     return hunks
@@ -1695,7 +1717,8 @@ def row_groups(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Ro
     start = 0
     for end in range(1, len(rows) + 1):
         if end == len(rows) or rows[end - 1].tag + rows[end].tag not in ("--", "-+", "++"):
-            group, start = rows[start:end], end
+            group = rows[start:end]
+            start = end
             yield [row for row in group if row.tag != "+"], [row for row in group if row.tag != "-"]
 
 
@@ -1876,14 +1899,17 @@ def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str
     if "error" in kinds:
         side = "before" if before.kind == "error" else "after"
         return Card(entry, "error", (), [*notes, f"no diff: the text {side} the change is not stored"])
-    old, new = as_text(before.data), as_text(after.data)
+    old = as_text(before.data)
+    new = as_text(after.data)
     if old is None or new is None:
         sizes = [counted(len(side.data), "byte") if side.kind == "file" else "no file" for side in (before, after)]
         return Card(entry, "binary", (), [*notes, f"binary file: {sizes[0]} → {sizes[1]}"])
     if entry.path.lower().endswith(".ipynb"):
-        old_cells, new_cells = notebook_source(old), notebook_source(new)
+        old_cells = notebook_source(old)
+        new_cells = notebook_source(new)
         if old_cells is not None and new_cells is not None and old_cells != new_cells:
-            old, new = old_cells, new_cells
+            old = old_cells
+            new = new_cells
     kind = "created" if before == ABSENT else "deleted" if after == ABSENT else "modified"
     hunks = diff_hunks(split_lines(old), split_lines(new))
     if SYMLINK in (before.mode, after.mode):
@@ -1989,7 +2015,8 @@ def fit_line(line: Line, width: int, wrap: bool) -> list[Line]:
                 cut = text.rfind(" ", max(start, at - width // 6), at) + 1 or at  # Between words, if that is near.
                 rows[-1].append((text[start:cut], style))
                 rows.append([])
-                start, room = cut, width - line_width([(text[cut:at], "")])
+                start = cut
+                room = width - line_width([(text[cut:at], "")])
             room -= cells
         rows[-1].append((text[start:], style))
     return rows
@@ -2019,7 +2046,8 @@ def card_header(card: Card, layout: Layout) -> Line:
         (entry.id, "dim"),
     ]
     line = [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
-    excess, at = line_width(line) - layout.width, 2 if layout.tags else 1
+    excess = line_width(line) - layout.width
+    at = 2 if layout.tags else 1
     if layout.width and excess > 0 and len(name := line[at][0]) > 18:  # The start of a long path matters least.
         line[at] = " …" + name[-max(len(name) - excess - 2, 16) :], "title"
     return line
@@ -2035,7 +2063,8 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
         lines += [[("  ", ""), *row] for row in rows]
     rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
     last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
-    digits, room = max(len(str(max(last.old, last.new) + 1)), 3), MAX_CARD_LINES
+    digits = max(len(str(max(last.old, last.new) + 1)), 3)
+    room = MAX_CARD_LINES
     for number, hunk in enumerate(card.hunks):
         if room > 0:
             if number or not layout.numbers:
@@ -2058,7 +2087,8 @@ def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], li
         more = f"… {len(text) - MAX_LINE_CHARS:,} more characters" if len(text) > MAX_LINE_CHARS else ""
         return [(visible(text[:MAX_LINE_CHARS]) + more, row.tag.strip())]
 
-    left, right = [styled(row) for row in old], [styled(row) for row in new]
+    left = [styled(row) for row in old]
+    right = [styled(row) for row in new]
     for number, (a, b) in enumerate(zip(left, right)):
         if a[0][0] != b[0][0] and len(a[0][0]) + len(b[0][0]) < 2 * MAX_LINE_CHARS:
             left[number], right[number] = changed_words(a[0][0], b[0][0])
@@ -2099,7 +2129,8 @@ def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]
     for old, new in row_groups(rows):
         left, right = styled_sides(old, new)
         for row, text in [*zip(old, left), *(pair for pair in zip(new, right) if pair[0].tag == "+")]:
-            old_number, new_number = "" if row.tag == "+" else row.old + 1, "" if row.tag == "-" else row.new + 1
+            old_number = "" if row.tag == "+" else row.old + 1
+            new_number = "" if row.tag == "-" else row.new + 1
             gutter = f"{old_number:>{digits}} {new_number:>{digits}} " if layout.numbers else ""
             lines += row_lines(row, text, gutter, layout, layout.width)
     return lines
@@ -2108,7 +2139,8 @@ def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]
 def split_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
     from itertools import zip_longest
 
-    width, lines = (layout.width - 2) // 2, []
+    width = (layout.width - 2) // 2
+    lines = []
     for old, new in row_groups(rows):
         left, right = styled_sides(old, new)
         old_cells = [row_lines(r, text, f"{r.old + 1:{digits}} ", layout, width) for r, text in zip(old, left)]
@@ -2139,8 +2171,10 @@ SHELL_EFFORT_PER_CHARACTER = 40  # and how many more for each of its characters.
 MAX_VALUES = 200  # How many values one word may stand for, through loops and braces.
 MAX_NAMED_FILES = 500  # How many files one pattern may stand for.
 # In a word's value these mark what is not plain text: unquoted wildcards, and a part that only running would tell.
-WILDCARDS, UNKNOWN = "\1\2\3", "\0"
-ACTIVE, LITERAL = str.maketrans("*?[", WILDCARDS), str.maketrans(WILDCARDS, "*?[")
+WILDCARDS = "\1\2\3"
+UNKNOWN = "\0"
+ACTIVE = str.maketrans("*?[", WILDCARDS)
+LITERAL = str.maketrans(WILDCARDS, "*?[")
 SHELL_OPERATOR = r"[0-9]?(?:<<<|<<-|<<|<>|<&|>>|>\||>&|[<>](?!\())|&>>?|&&|\|[|&]?|;;&?|[;&()\n]"
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 ANY_DEPTH = "\1\1"  # As a part of a path: any number of folders.
@@ -2166,7 +2200,9 @@ class Lexer:
     """Splits shell text into words and operators in one pass. A here-document becomes its operator's word."""
 
     def __init__(self, text: str, depth: int) -> None:
-        self.text, self.at, self.depth = text, 0, depth
+        self.text = text
+        self.at = 0
+        self.depth = depth
 
     def take(self, pattern: str) -> str:
         found = re.compile(pattern).match(self.text, self.at)
@@ -2182,7 +2218,8 @@ class Lexer:
         stop = self.text.find(end, self.at)
         if stop < 0:
             raise TooComplex
-        taken, self.at = self.text[self.at : stop], stop + len(end)
+        taken = self.text[self.at : stop]
+        self.at = stop + len(end)
         return taken
 
     def tokens(self, nested: bool = False) -> list[Word | str]:
@@ -2204,7 +2241,8 @@ class Lexer:
                 while operator == "\n" and documents:
                     self.here_document(*documents.pop(0))
             else:
-                word, previous = self.word(), tokens[-1] if tokens else ""
+                word = self.word()
+                previous = tokens[-1] if tokens else ""
                 if isinstance(previous, str) and previous.lstrip("0123456789") in ("<<", "<<-"):
                     documents.append((word, previous.endswith("-")))
                 tokens.append(word)
@@ -2213,7 +2251,9 @@ class Lexer:
 
     def here_document(self, word: Word, strip_tabs: bool) -> None:
         """Read up to the line that `word` spells, and make that text the word."""
-        end, expands, lines = "".join(str(part) for _, part in word.parts), bool(word.bare), []
+        end = "".join(str(part) for _, part in word.parts)
+        expands = bool(word.bare)
+        lines = []
         while self.at < len(self.text):
             line = self.take(r".*\n?")
             line = line.lstrip("\t") if strip_tabs else line
@@ -2262,7 +2302,8 @@ class Lexer:
         """Read up to the closing quote or, in a here-document, which is not `closed`, to the end."""
         while True:
             word.parts.append(("quoted", self.take(r'[^"\\$`]*')))
-            mark, self.at = self.text[self.at : self.at + 1], self.at + 1
+            mark = self.text[self.at : self.at + 1]
+            self.at = self.at + 1
             if not mark and closed:
                 raise TooComplex
             if not mark or (mark == '"' and closed):
@@ -2341,7 +2382,8 @@ def shell_name_matches(value: str, name: str) -> bool:
 
 def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str] | None:
     """Return the paths that a shell pattern stands for now, or None if that takes looking at too many."""
-    paths, budget = ["/"], 10 * limit
+    paths = ["/"]
+    budget = 10 * limit
     for part in pattern.split("/")[1:]:
         if part == ANY_DEPTH:
             for path in paths:  # It grows as we go.
@@ -2384,7 +2426,8 @@ class Arguments:
         """
         self.options: dict[str, list[Field]] = {}
         self.operands: list[Field] = []
-        rest, takes_value = iter(fields), valued.split()
+        rest = iter(fields)
+        takes_value = valued.split()
         for values in rest:
             text = values[0]
             if text == "--":
@@ -2430,7 +2473,8 @@ class Shell:
         self.reads_only = True  # It provably changes no file.
         self.detaches = False  # It leaves something running, with `&`.
         self.moves_unseen = False  # It moves files whose names only running would tell.
-        self.cwd, self.variables = [cwd], {"HOME": [home] if home else [UNKNOWN]}
+        self.cwd = [cwd]
+        self.variables = {"HOME": [home] if home else [UNKNOWN]}
         self.pushed: list[Field] = []
         self.piped: list[Field] = []  # What the command is known to get on its stdin,
         self.printed: list[Field] = []  # and to pass on.
@@ -2463,8 +2507,10 @@ class Shell:
         """Read a list of commands, whose changes of folder and variables do not outlast it."""
         outer = self.cwd, self.variables, self.piped
         self.spend(len(self.variables))
-        self.depth, self.variables = self.depth + 1, dict(self.variables)
-        groups, start = [], 0
+        self.depth = self.depth + 1
+        self.variables = dict(self.variables)
+        groups = []
+        start = 0
         for at, token in enumerate([*tokens, ";"]):
             if isinstance(token, Word) or "<" in token or ">" in token:
                 continue
@@ -2523,7 +2569,8 @@ class Shell:
 
     def expand(self, word: Word, split: bool = True) -> list[Field]:
         """Return the arguments that a word becomes."""
-        values, splits = [""], False
+        values = [""]
+        splits = False
         for kind, part in word.parts:
             if kind == "run":
                 self.subshell(part)
@@ -2534,7 +2581,8 @@ class Shell:
             else:
                 pieces = self.variable(part)
                 if split and (kind == "$" or part.endswith("[@]")):
-                    pieces, splits = ["\n".join(piece.translate(ACTIVE).split()) for piece in pieces], True
+                    pieces = ["\n".join(piece.translate(ACTIVE).split()) for piece in pieces]
+                    splits = True
             values = [value + piece for value in values for piece in pieces[: MAX_VALUES // len(values)]]
             self.spend(len(values) * (len(pieces[0]) + len(values[0]) // 100 + 1))
         if not word.parts:
@@ -2596,7 +2644,8 @@ class Shell:
         if self.depth > MAX_SHELL_DEPTH:
             raise TooComplex
         self.spend(len(fields))
-        path, rest = fields[0][0].translate(LITERAL), fields[1:]
+        path = fields[0][0].translate(LITERAL)
+        rest = fields[1:]
         name = path.rpartition("/")[2]
         if "python" in name:
             name = re.sub(r"(?<=python)[\d.]+$", "", name)
@@ -2607,11 +2656,13 @@ class Shell:
             self.detaches &= name != "wait"
             self.printed = self.piped if name == "cat" else Arguments(rest).operands
         else:
-            cwd, self.depth = self.cwd, self.depth + 1
+            cwd = self.cwd
+            self.depth = self.depth + 1
             self.reads_only &= installed
             self.runs.append([values[0] for values in fields])
             read_program(self, name, path, rest)
-            self.cwd, self.depth = cwd, self.depth - 1
+            self.cwd = cwd
+            self.depth = self.depth - 1
 
     def change_folder(self, name: str, operands: Sequence[Field]) -> None:
         earlier = self.cwd
@@ -2738,7 +2789,8 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
         shell.program(fields[modules[0] + 1 :])
         return False
     arguments = Arguments(fields, valued, attached="iF" if name in ("perl", "ruby") else "", leading=True)
-    operands, scripts = arguments.operands, texts_of(arguments.values(code))
+    operands = arguments.operands
+    scripts = texts_of(arguments.values(code))
     if not scripts and operands and operands[0] != ["-"]:
         if operands[0][0].endswith("agentdoc_hooks.py"):
             return read_patcher(shell, "agentdoc-hooks", operands[1:])
@@ -2759,7 +2811,8 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
 def names_written(script: str) -> Iterator[str]:
     """Yield the quoted strings of a script that writes something, less those that it is seen only to read."""
     for found in re.finditer(r"""(?<=["'])[^"'\n]{1,300}(?=["'])""", script):
-        before, after = script[max(found.start() - 20, 0) : found.start()], script[found.end() : found.end() + 50]
+        before = script[max(found.start() - 20, 0) : found.start()]
+        after = script[found.end() : found.end() + 50]
         opened_to_read = re.search(OPEN_BEFORE, before) and re.match(OPEN_AFTER, after)
         if not (opened_to_read or re.search(READ_BEFORE, before) or after[1:].startswith(").read")):
             yield found[0].lstrip(">").strip()
@@ -2827,7 +2880,8 @@ def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
 def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     valued = "-t -S --target-directory" + (" -m -o -g" if name == "install" else "")
     arguments = Arguments(fields, "-e --exclude" if name == "rsync" else valued)
-    operands, folders = arguments.operands, [] if name == "rsync" else arguments.values("-t --target-directory")
+    operands = arguments.operands
+    folders = [] if name == "rsync" else arguments.values("-t --target-directory")
     sources, destinations = (operands, folders) if folders else (operands[:-1], operands[-1:])
     if sources and not arguments.has("--dry-run"):
         whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
@@ -2890,7 +2944,8 @@ def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
 def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     outer = Arguments(fields, "-C -c --git-dir --work-tree", leading=True)
     shell.enter(outer.values("-C"))
-    verb, rest = "".join(texts_of(outer.operands[:1])), outer.operands[1:]
+    verb = "".join(texts_of(outer.operands[:1]))
+    rest = outer.operands[1:]
     arguments = Arguments(rest, "-b -B -m -s --source --message --output")
     shell.write(arguments.values("--output"))
     if verb in GIT_READERS.split():
@@ -3382,11 +3437,13 @@ def blocks_backward(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
         start = max(end - size, 0)
         file.seek(start)
         block = file.read(end - start)
-        first, last = (block.find(b"\n") + 1 if start else 0), block.rfind(b"\n") + 1
+        first = block.find(b"\n") + 1 if start else 0
+        last = block.rfind(b"\n") + 1
         if first < last:
             yield start + first, block[first:last]
         if first < last or not start or size > MAX_LINE_BYTES:
-            end, size = start + first - (first == len(block)), min(size * 4, BLOCK_BYTES)
+            end = start + first - (first == len(block))
+            size = min(size * 4, BLOCK_BYTES)
         else:
             size *= 4
 
@@ -3926,7 +3983,8 @@ def git_status(repo: Repo) -> Status:
     flags = "-z --porcelain=v2 --branch --no-ahead-behind --no-renames --untracked-files=all --ignored=matching"
     output = repo.git("status", *flags.split(), "--ignore-submodules=all").output()
     listed: dict[str, list[str]] = {"?": [], "!": []}
-    headers, dirty = {}, {}
+    headers = {}
+    dirty = {}
     for line in nul_separated(output):
         if line[0] == "#":
             headers[line.split()[1]] = line.split()[2]
@@ -3988,11 +4046,14 @@ def read_blobs(repo: Repo, blobs: Sequence[str]) -> dict[str, bytes]:
     asked = [f"{blob}\n".encode() for blob in blobs]
     sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=b"".join(asked)).output().split()
     small = b"".join(line for line, size in zip(asked, sizes) if int(size) <= MAX_SNAPSHOT_BYTES)
-    output, at, texts = repo.git("cat-file", "--batch", stdin=small).output(), 0, {}
+    output = repo.git("cat-file", "--batch", stdin=small).output()
+    at = 0
+    texts = {}
     while at < len(output):
         start = output.index(b"\n", at) + 1
         blob, _, length = output[at:start].decode().split()
-        texts[blob], at = output[start : start + int(length)], start + int(length) + 1
+        texts[blob] = output[start : start + int(length)]
+        at = start + int(length) + 1
     return texts
 
 
@@ -4037,9 +4098,11 @@ class Scanner:
         try:
             self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
         except TypeError:  # It is damaged, which is the same as lost.
-            self.old, view = {}, {}
+            self.old = {}
+            view = {}
         self.old_words = object_at(view, "words")  # Of a command's words that named no file, the digests.
-        self.old_repos, self.old_time = object_at(view, "repos"), field(view, "time", 0.0)
+        self.old_repos = object_at(view, "repos")
+        self.old_time = field(view, "time", 0.0)
         self.held = set(list_folder(self.folder))
         self.new: dict[str, Look] = {}
         self.words: Json = {}
@@ -4051,7 +4114,8 @@ class Scanner:
 
     def look(self, path: str, must_copy: bool = False) -> Look:
         """Look at one path, and copy it unless the view's copy is still good or the time for copying is up."""
-        stamp, known = signature(path), self.old.get(path)
+        stamp = signature(path)
+        known = self.old.get(path)
         if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)) or self.is_diverted(path):
             return NO_FILE
         if known and known.signature == stamp and known.settled and known.kind != "error":
@@ -4155,7 +4219,8 @@ class Scanner:
                 self.session.files.pop(path, None)
         if is_flooded(repo, status.ignored) and not is_flooded(repo, ignored):
             self.summaries.append(f"over {MAX_UNTRACKED_FILES:,} untracked files appeared")
-        folders, files = tuple(path for path in ignored if path.endswith("/")), set(ignored)
+        folders = tuple(path for path in ignored if path.endswith("/"))
+        files = set(ignored)
         for path, (mode, blob) in {**status.dirty, **moved}.items():
             if path in self.old:
                 continue
@@ -4187,7 +4252,8 @@ class Scanner:
 
         An `unshown` path is a word of a command. If it names no file it may be a password, so it is not written out.
         """
-        files, known = dict(self.new), set(self.followed())
+        files = dict(self.new)
+        known = set(self.followed())
         for path in unshown:
             if files.get(path) == NO_FILE and path not in known:
                 del files[path]
@@ -4338,7 +4404,8 @@ PURGE_COMMAND = Command(command_purge, "Delete all stored data.", "--yes", add_y
 def named_files(hook: Hook, effects: Shell) -> tuple[list[str], list[str], list[str]]:
     """Return the files to watch for a command, those of them that a pattern matched, and notes on any left out."""
     given = dict.fromkeys([*effects.targets, *(path for path in effects.named if inside(path, hook.project))])
-    literal, patterns = [path for path in given if not is_pattern(path)], list(filter(is_pattern, given))
+    literal = [path for path in given if not is_pattern(path)]
+    patterns = list(filter(is_pattern, given))
     matches = [files_matching(pattern) for pattern in patterns[:50]]
     matched = list(dict.fromkeys(path for found in matches for path in found or ()))
     left_out = literal[MAX_NAMED_FILES:] + matched[MAX_NAMED_FILES:]  # Some of a command's words are no files.
@@ -4396,7 +4463,8 @@ OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may
 MAX_CARDS_PER_COMMAND = 100
 # Programs that may give a new file an old time.
 KEEP_TIMES = "cp rsync scp install tar unzip 7z gzip gunzip bzip2 bunzip2 xz unxz zstd curl wget touch"
-BACKGROUND, OVERLAP = "a background command was running", "another command ran at the same time"
+BACKGROUND = "a background command was running"
+OVERLAP = "another command ran at the same time"
 
 
 def begin_command(hook: Hook) -> None:
@@ -4512,7 +4580,8 @@ def arrived_unseen(changes: Sequence[Change], call: OpenCommand, since: float) -
 
     Such a one was moved in, or has only now become visible to git. An undo would destroy its only copy.
     """
-    watched, strays = {change.before.data for change in changes if change.before.kind == "file"}, set()
+    watched = {change.before.data for change in changes if change.before.kind == "file"}
+    strays = set()
     for path, before, after, _ in changes:
         status = status_of(path)
         if status and after.kind == "file" and after.data not in watched:
@@ -4970,7 +5039,8 @@ def has_effect(history: History, entry: Entry) -> bool:
 
 def reversal(history: History, entry: Entry, current: Content) -> Content:
     """Return what a file should hold once a change is taken out of it. Later work is kept, or we refuse."""
-    before, after = history.stored(entry, "before"), history.stored(entry, "after")
+    before = history.stored(entry, "before")
+    after = history.stored(entry, "after")
     if entry.summary:
         raise Refusal(f"{entry.id} cannot be undone: {entry.summary.summary}", "use git for it", "no-text")
     if not (before and after and before.exact and after.exact):
@@ -5006,7 +5076,9 @@ class Undo:
     """The reversal of some changes, given newest first. It is worked out in full before anything is written."""
 
     def __init__(self, history: History, entries: Sequence[Entry]) -> None:
-        self.history, self.entries, self.turn = history, entries, "undo-" + os.urandom(6).hex()
+        self.history = history
+        self.entries = entries
+        self.turn = "undo-" + os.urandom(6).hex()
         self.summaries = {entry.call: entry for entry in entries if entry.parts}  # Their parts do the work.
         self.steps: list[tuple[Entry, Change]] = []
         net: dict[str, Change] = {}
@@ -5176,10 +5248,13 @@ def is_slip(one: str, other: str) -> bool:
         return True
     if re.match(COMMENT, one) and re.match(COMMENT, other):
         return similarity(one, other) > 0.8 and re.findall(r"\d+", one) == re.findall(r"\d+", other)
-    one, other = without_look_alikes(one).strip(), without_look_alikes(other).strip()
+    one = without_look_alikes(one).strip()
+    other = without_look_alikes(other).strip()
     head, tail = common_ends(one, other)
-    before, after = one[:head], one[len(one) - tail :]
-    ours, theirs = one[head : len(one) - tail], other[head : len(other) - tail]
+    before = one[:head]
+    after = one[len(one) - tail :]
+    ours = one[head : len(one) - tail]
+    theirs = other[head : len(other) - tail]
     in_string = (before.count('"') + before.count("'")) % 2
     swapped = len(ours) == 2 and ours == theirs[::-1]
     if in_string or (max(len(ours), len(theirs)) > 1 and not swapped):
@@ -5233,13 +5308,15 @@ def find_indentation(pairs: Iterable[tuple[str, str]], new_indents: Sequence[str
         return Indentation()
     ours, theirs = distinct[0]  # The shallowest fixes the shift.
     patch_indents = [*(indent for indent, _ in distinct), *new_indents]
-    patch_uses, file_uses = set("".join(patch_indents)), set("".join(indent for _, indent in distinct))
+    patch_uses = set("".join(patch_indents))
+    file_uses = set("".join(indent for _, indent in distinct))
     longer = len(theirs) - len(ours)
     prefix = Indentation(added=theirs[:longer]) if longer > 0 else Indentation(dropped=ours[:-longer])
     # A patch indented with spaces shows its own step, which is the likeliest width for the file's tab.
     widths = sorted(set(map(len, patch_indents)))
     step = min((b - a for a, b in zip(widths, widths[1:]) if b - a in (2, 4, 8)), default=4)
-    tabs, sizes = "\t" in file_uses, [step, 4, 8, 2, 3]
+    tabs = "\t" in file_uses
+    sizes = [step, 4, 8, 2, 3]
     restyled = [Indentation(size, 0, tabs) for size in sizes]
     restyled += [Indentation(size, len(theirs.expandtabs(size)) - len(ours.expandtabs(size)), tabs) for size in sizes]
     mixed = {" ", "\t"} <= patch_uses | file_uses
@@ -5257,7 +5334,10 @@ class PatchError(Refusal):
 
     def __init__(self, code: str, what: str, fix: str, quote: str = "", **details: object) -> None:
         super().__init__(what, fix, code)
-        self.what, self.fix, self.quote, self.details = what, fix, quote, details
+        self.what = what
+        self.fix = fix
+        self.quote = quote
+        self.details = details
 
     def explain(self, quoting: bool = True) -> str:
         return "\n".join(filter(None, [self.what + ".", self.quote if quoting else "", self.fix]))
@@ -5324,7 +5404,10 @@ class FilePatch:
     """The hunks for one file, and what else is to happen to it. A name is "" where the patch gives none."""
 
     def __init__(self, old: str = "", new: str = "", action: str = "update") -> None:
-        self.old, self.new, self.action = old, new, action  # Or "create", "delete", "rename", "copy".
+        # Or "create", "delete", "rename", "copy".
+        self.old = old
+        self.new = new
+        self.action = action
         self.hunks: list[Hunk] = []
         self.mode = 0
         self.prose: list[str] = []  # What stands above its blocks in place of a name.
@@ -5351,7 +5434,8 @@ def unnumbered(hunk: Hunk) -> Iterator[Hunk]:
             continue
         # New lines may or may not be numbered, and one that is not may start with a number of its own.
         all_numbered = all(prefix.match(text) for text in hunk.new if text.strip())
-        near, lines = range(numbers[0], numbers[-1] + len(hunk.new) + 1), []
+        near = range(numbers[0], numbers[-1] + len(hunk.new) + 1)
+        lines = []
         for tag, text in hunk.lines:
             found = prefix.match(text)
             if found and (tag != "+" or int(found[1]) in near or (all_numbered and found.end() < len(text))):
@@ -5371,7 +5455,8 @@ class Splice(Record):
 def splices_of(hunk: Hunk) -> list[Splice]:
     """Return a hunk's changes, numbered by its own old lines."""
     splices: list[Splice] = []
-    at, previous = 0, " "
+    at = 0
+    previous = " "
     for tag, text in hunk.lines:
         if previous + tag in (" -", " +", "+-"):
             splices.append(Splice(at, at, []))
@@ -5396,7 +5481,8 @@ def as_one_file(patches: Sequence[FilePatch]) -> FilePatch:
         what = f"The patch is for {len(names)} files ({shorten(', '.join(names), 200)}), not one"
         raise PatchError("several-files", what, "Send each file's part by itself, or name no file.")
     whole = FilePatch(patches[0].old, patches[0].new, patches[0].action)
-    whole.mode, whole.unseen = patches[0].mode, patches[0].unseen
+    whole.mode = patches[0].mode
+    whole.unseen = patches[0].unseen
     whole.hunks = [hunk for patch in patches for hunk in patch.hunks]
     whole.prose = [line for patch in patches for line in patch.prose]
     return whole
@@ -5430,11 +5516,13 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
     """Read unified diffs, with or without headers, numbers and right counts."""
     if any(map(is_binary_notice, lines)):
         raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
-    patches, at = [FilePatch()], 0
+    patches = [FilePatch()]
+    at = 0
     begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)  # Until it has, a `-` is a bullet.
     named_by_git = fenced = past_fence = False
     while at < len(lines):
-        line, patch = lines[at], patches[-1]
+        line = lines[at]
+        patch = patches[-1]
         if line.startswith("diff --git "):
             patches.append(FilePatch(*git_names(line.removeprefix("diff --git "))))
             named_by_git = True
@@ -5442,14 +5530,17 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
             if not named_by_git:
                 patches.append(FilePatch())
             name_files(patches[-1], file_name(line[4:]), file_name(lines[at + 1][4:]))
-            at, named_by_git, begun = at + 1, False, True
+            at = at + 1
+            named_by_git = False
+            begun = True
         elif line.startswith("@@") or ((begun or fenced or not at) and starts_bare_hunk(lines, at, past_fence)):
             hunk, at = read_hunk(lines, at)
             if not fenced and is_cut_by_fence(lines, at):
                 raise malformed(f"Line {at + 1} of the patch is a code fence with no `+`, `-` or space before it")
             if hunk.has_effect:
                 patch.hunks.append(hunk)
-            named_by_git, begun = False, True
+            named_by_git = False
+            begun = True
             continue
         elif named_by_git:
             read_git_header(patch, line)
@@ -5508,13 +5599,18 @@ def read_hunk(lines: Sequence[str], at: int) -> tuple[Hunk, int]:
 
 def hunk_ends(lines: Sequence[str], start: int, counts: tuple[int, int] | None, has_header: bool) -> tuple[int, int]:
     """Return where something else begins, and where the hunk's counts are met; that is 0 if they never are."""
-    end, old, new, counted_end = start, 0, 0, 0
+    end = start
+    old = 0
+    new = 0
+    counted_end = 0
     while end < len(lines) and not lines[end].startswith(("@@", "```", "~~~", "diff --git ")):
         if is_file_header(lines, end) and counts != (old + 1, new + 1):  # Else `-- a` is replaced by `++ b`.
             if counted_end or not has_header or "".join(lines[end + 2 : end + 3]).startswith("@@"):
                 break
-        tag, end = lines[end][:1], end + 1
-        old, new = old + (tag not in ("+", "\\")), new + (tag not in ("-", "\\"))
+        tag = lines[end][:1]
+        end = end + 1
+        old = old + (tag not in ("+", "\\"))
+        new = new + (tag not in ("-", "\\"))
         if counts == (old, new):
             counted_end = end
     return end, counted_end
@@ -5576,16 +5672,19 @@ def file_name(text: str) -> str:
 
 def git_names(both: str) -> tuple[str, str]:
     """Read `a/name b/name`. Where the two differ, other headers give them again, so halving will do."""
-    old, new = file_name(both[: len(both) // 2]), file_name(both[len(both) // 2 + 1 :])
+    old = file_name(both[: len(both) // 2])
+    new = file_name(both[len(both) // 2 + 1 :])
     return (old, new) if old == new else (old.partition("/")[2], new.partition("/")[2])
 
 
 def name_files(patch: FilePatch, old: str, new: str) -> None:
     patch.action = "create" if old == "/dev/null" else "delete" if new == "/dev/null" else patch.action
     if old.startswith(("a/", "/dev/null")) and new.startswith(("b/", "/dev/null")):
-        old, new = old.removeprefix("a/"), new.removeprefix("b/")
+        old = old.removeprefix("a/")
+        new = new.removeprefix("b/")
     if not patch.old:
-        patch.old, patch.new = (new if old == "/dev/null" else old), (old if new == "/dev/null" else new)
+        patch.old = new if old == "/dev/null" else old
+        patch.new = old if new == "/dev/null" else new
 
 
 def read_git_header(patch: FilePatch, line: str) -> None:
@@ -5630,17 +5729,21 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
             hunk = tagged(body)._replace(scopes=scopes, at_end=action == "end of file")
             if hunk.has_effect:
                 patches[-1].hunks.append(hunk)
-            body, scopes = [], []
+            body = []
+            scopes = []
         if not marker:
             scopes += scopes_in(line)
         elif action in FILE_ACTIONS:
             patches.append(FilePatch(name, name, FILE_ACTIONS[action]))
             patches[-1].unseen = action == "delete file:"
-            opened, reading, scopes = True, True, []
+            opened = True
+            reading = True
+            scopes = []
         elif action == "move to:" and patches:
             patches[-1].new, patches[-1].action = name, "rename"
         elif action in ("begin patch", "end patch"):
-            opened, reading = action == "begin patch", False
+            opened = action == "begin patch"
+            reading = False
     if opened:
         raise malformed("The patch has no `*** End Patch`, so it may have been cut short")
     return patches
@@ -5649,10 +5752,15 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
 def read_blocks(lines: Sequence[str]) -> list[FilePatch]:
     """Read SEARCH/REPLACE blocks. Each is for the file last named on a line above one."""
     patches = {"": FilePatch()}
-    name, above, start, depth = "", "", 0, 0
+    name = ""
+    above = ""
+    start = 0
+    depth = 0
     for at, line in enumerate(lines):
         if re.fullmatch(SEARCH_MARK, line):
-            start, depth = (start if depth else at), depth + 1  # A block inside a block is content.
+            # A block inside a block is content.
+            start = start if depth else at
+            depth = depth + 1
         elif depth and re.fullmatch(REPLACE_MARK, line):
             depth -= 1
             if not depth:
@@ -5678,10 +5786,12 @@ def name_in(line: str) -> str:
 def read_block(lines: Sequence[str]) -> Hunk:
     """Read one block. Which of its rows of equals signs is the divider, only the file can tell."""
     opener, *body = lines
-    hint, numbered = None, False
+    hint = None
+    numbered = False
     while body and (found := re.fullmatch(r":(start|end)_line: *(\d{0,9}).*", body[0].strip())):
         hint = max(int(found[2]) - 1, 0) if found[1] == "start" and found[2] else hint
-        body, numbered = body[1:], True
+        body = body[1:]
+        numbered = True
     if body and body[0].strip() == "-------" and numbered:
         body = body[1:]
     if any(re.match(r":(?:start|end)_line:", line) for line in body):
@@ -5743,7 +5853,8 @@ class Target:
         self.index = places_of(self.keys)
         self.solid = [at for at, key in enumerate(self.keys) if key]  # The lines that are not blank.
         self.rank = {at: rank for rank, at in enumerate(self.solid)}  # Each one's place among those.
-        self.first, self.last = (first or 1) - 1, last or len(self.lines)
+        self.first = (first or 1) - 1
+        self.last = last or len(self.lines)
         self.effort = 500_000 + 300 * len(self.lines)
         self.definitions: dict[str, list[int]] = {}
         self.blocks: dict[int, range] = {}
@@ -5779,8 +5890,11 @@ class Target:
         from collections import Counter
 
         votes: Counter[int] = Counter()
-        allowed, rare_voters, rank = 3 * len(self.lines) + 1000, 0, self.rank
-        low, high = self.first - len(keys) - MAX_DRIFT, self.last + len(keys) + MAX_DRIFT
+        allowed = 3 * len(self.lines) + 1000
+        rare_voters = 0
+        rank = self.rank
+        low = self.first - len(keys) - MAX_DRIFT
+        high = self.last + len(keys) + MAX_DRIFT
         for offset in sorted(range(len(keys)), key=lambda i: len(self.index.get(keys[i], ()))):
             places = self.index.get(keys[offset], [])
             allowed -= len(places)
@@ -5821,7 +5935,8 @@ class Target:
                         following[drift] = paired, (at, pairs)
                     carried = cost + (0.3 if self.keys[at][0] in "#/*" else 0.6), pairs  # Or pass over it.
             best = following
-        pairs, backwards = min(best.values(), key=lambda path: path[0])[1], []
+        pairs = min(best.values(), key=lambda path: path[0])[1]
+        backwards = []
         while pairs:
             at, pairs = pairs
             backwards.append(at)
@@ -5850,7 +5965,8 @@ class Target:
     def block_from(self, head: int) -> range:
         if head in self.blocks:  # A long class may head every hunk of a patch.
             return self.blocks[head]
-        depth, end = len(indent_of(self.lines[head])), head + 1
+        depth = len(indent_of(self.lines[head]))
+        end = head + 1
         while end < len(self.lines) and (len(indent_of(self.lines[end])) > depth or not defined_name(self.lines[end])):
             end += 1
         self.spend(end - head)
@@ -5860,7 +5976,10 @@ class Target:
 # == Patches: judging a place ==========================================================================================
 
 # What each kind of mismatch costs, in lines.
-CHANGED_LINE, UNSEEN_LINE, SLIP, COMMENT_LINE = 1.0, 0.6, 0.4, 0.2
+CHANGED_LINE = 1.0
+UNSEEN_LINE = 0.6
+SLIP = 0.4
+COMMENT_LINE = 0.2
 HOPELESS = 4.0  # A place that costs this much is neither a match nor a rival, so its mismatches need no closer look.
 
 
@@ -5868,15 +5987,21 @@ class Alignment:
     """A hunk laid over one place in a file, with what that costs and the first rule that it breaks."""
 
     def __init__(self, target: Target, hunk: Hunk, at: dict[int, int]) -> None:
-        self.target, self.at = target, at  # For each of the hunk's old lines that has one, its line in the file.
-        self.old, self.keys, self.tags = hunk.old, hunk.old_keys, [tag for tag, _ in hunk.lines if tag != "+"]
+        # For each of the hunk's old lines that has one, its line in the file.
+        self.target = target
+        self.at = at
+        self.old = hunk.old
+        self.keys = hunk.old_keys
+        self.tags = [tag for tag, _ in hunk.lines if tag != "+"]
         self.same = {i for i, line in at.items() if self.keys[i] == target.keys[line]}
-        self.start, self.end = min(at.values(), default=0), max(at.values(), default=-1) + 1
+        self.start = min(at.values(), default=0)
+        self.end = max(at.values(), default=-1) + 1
         paired = set(at.values())
         self.unseen = [line for line in range(self.start, self.end) if target.keys[line] and line not in paired]
         self.removed = {key for key, tag in zip(self.keys, self.tags) if tag == "-"}
         splices = splices_of(hunk)
-        self.first_change, self.last_change = splices[0].start, splices[-1].end
+        self.first_change = splices[0].start
+        self.last_change = splices[-1].end
         self.depth = len(indent_of(hunk.lines[self.first_change][1]))
         self.cost = 0.0
         self.fault: tuple[str, str] | None = None  # The code of the rule that it breaks, and why.
@@ -5903,12 +6028,14 @@ class Alignment:
 
     def mismatch(self, i: int) -> None:
         """Charge for a line of the hunk that differs from its partner in the file, or has none."""
-        ours, theirs = self.old[i], self.target.text(self.at[i]) if i in self.at else ""
+        ours = self.old[i]
+        theirs = self.target.text(self.at[i]) if i in self.at else ""
         self.same.discard(i)
         if self.tags[i] == "-":
             self.fault = "removed-line-differs", "a line that it removes is different in the file"
         if self.tags[i] == "-" or self.cost > HOPELESS:
-            self.cost, self.changed = self.cost + CHANGED_LINE, True
+            self.cost = self.cost + CHANGED_LINE
+            self.changed = True
             return
         slip = is_slip(ours, theirs) if theirs else re.match(COMMENT, ours)
         names = {defined_name(ours), defined_name(theirs)}
@@ -5921,7 +6048,8 @@ class Alignment:
             self.refuse("scope-differs", "the closest place is in a block that opens differently")
         elif not theirs and self.keys[i] in self.removed:
             self.refuse("ambiguous", "it is unclear which of two equal lines is meant")
-        self.cost, self.changed = self.cost + CHANGED_LINE, True
+        self.cost = self.cost + CHANGED_LINE
+        self.changed = True
         self.unlike |= not self.fault and not resembles(ours, theirs)
 
     def extra(self, line: int) -> None:
@@ -5937,7 +6065,8 @@ class Alignment:
 
     def is_sure_of(self, i: int) -> bool:
         """Say whether an old line can only be the file line that it is paired with."""
-        target, key = self.target, self.keys[i]
+        target = self.target
+        key = self.keys[i]
         if i in self.same:
             return all(target.keys[line] != key for line in self.unseen)
         elsewhere = key in target.keys[max(self.start - MAX_DRIFT, 0) : self.end + MAX_DRIFT]
@@ -5959,7 +6088,8 @@ class Alignment:
 
     def error(self, code: str, why: str) -> PatchError:
         """Explain a refusal by the closest lines, and the first of them that differs."""
-        target, fix = self.target, "Copy the lines exactly as the file has them now, and try again."
+        target = self.target
+        fix = "Copy the lines exactly as the file has them now, and try again."
         differing = [i for i, key in enumerate(self.keys) if key and i not in self.same and i in self.at]
         differing.sort(key=lambda i: self.tags[i] != "-")
         differing += [i for i, line in self.at.items() if self.old[i].removesuffix("\r") != target.text(line)]
@@ -6034,8 +6164,11 @@ def place_bare_insertion(target: Target, hunk: Hunk) -> Placement:
 
 def place_whole(target: Target, hunk: Hunk) -> Placement | None:
     """Place a hunk whose old lines are all in the file, in one run, or return None if they are nowhere."""
-    old, keys, splices = [text.removesuffix("\r") for text in hunk.old], hunk.old_keys, splices_of(hunk)
-    first, last = splices[0].start, splices[-1].end
+    old = [text.removesuffix("\r") for text in hunk.old]
+    keys = hunk.old_keys
+    splices = splices_of(hunk)
+    first = splices[0].start
+    last = splices[-1].end
 
     def in_range(at: int) -> bool:
         return target.first <= at + first and at + last <= target.last
@@ -6092,13 +6225,15 @@ def check_not_applied(target: Target, hunk: Hunk, at: int, distance: int) -> Non
 
 def outer_context(hunk: Hunk) -> tuple[list[str], list[str]]:
     """Return the keys of the lines above a hunk's first change, and of those below its last."""
-    keys, splices = hunk.old_keys, splices_of(hunk)
+    keys = hunk.old_keys
+    splices = splices_of(hunk)
     return keys[: splices[0].start], keys[splices[-1].end :]
 
 
 def check_not_inside_result(target: Target, hunk: Hunk, at: int) -> None:
     """Refuse a hunk whose old lines were found among its own new lines, as after an insertion at either end."""
-    new, (lead, trail) = hunk.new_keys, outer_context(hunk)
+    new = hunk.new_keys
+    (lead, trail) = outer_context(hunk)
     for start in range(max(at + len(hunk.old) - len(new), 0), min(at, len(target.keys) - len(new)) + 1):
         if target.keys[start] == new[0] and target.keys[start + len(new) - 1] == new[-1] and target.holds(start, new):
             # In text that repeats itself, an exact diff may well add one more of the same.
@@ -6110,7 +6245,8 @@ def check_not_inside_result(target: Target, hunk: Hunk, at: int) -> None:
 
 def check_not_meant_for(target: Target, hunk: Hunk, hint: int, at: int) -> None:
     """Refuse a hunk that fits at `at` if the place that its line number gives has its result, or its context."""
-    new, (lead, trail) = hunk.new_keys, outer_context(hunk)
+    new = hunk.new_keys
+    (lead, trail) = outer_context(hunk)
     if sum(map(len, new)) >= 8 and target.holds(hint, new):
         raise already_applied(hint)
     telling = lead and trail and sum(len(key) >= 8 for key in lead + trail) >= 2
@@ -6149,7 +6285,8 @@ def place_anchored(target: Target, hunk: Hunk) -> Placement:
 
 def alignments(target: Target, hunk: Hunk) -> list[Alignment]:
     """Lay a hunk over each place that its rare lines point to, and return the results, cheapest first."""
-    keys, regions = hunk.old_keys, target.reach(hunk.scopes)
+    keys = hunk.old_keys
+    regions = target.reach(hunk.scopes)
     starts = target.windows(list(filter(None, keys)), hunk.hint) if any(keys) else []
     tried = [Alignment(target, hunk, target.pair(keys, start)) for start in starts]
     found = [fit for fit in tried if fit.same and any(fit.start in part or fit.end - 1 in part for part in regions)]
@@ -6177,7 +6314,8 @@ def nothing_like(target: Target, hunk: Hunk) -> PatchError:
     why = "none of its lines is in the file" + (" there" if hunk.scopes or target.first else "")
     target.spend(len(target.index))
     i, longest = max(enumerate(hunk.old), key=lambda pair: len(pair[1].strip()))
-    key, keys = line_key(longest), sorted(target.index)
+    key = line_key(longest)
+    keys = sorted(target.index)
     near = keys[max(bisect_left(keys, key) - 5, 0) :][:10] + [k for k in keys if k.endswith(key[-8:])][:10]
     closest = max(near, key=lambda other: similarity(key, other), default="")
     if not closest or similarity(key, closest) < 0.6:
@@ -6188,10 +6326,12 @@ def nothing_like(target: Target, hunk: Hunk) -> PatchError:
 
 def move_splice(fit: Alignment, splice: Splice, block: bool) -> list[Splice]:
     """Renumber one change by the file's lines, refusing if anything unseen makes its place unclear."""
-    target, (start, end, added) = fit.target, splice
+    target = fit.target
+    (start, end, added) = splice
     solid = [i for i in range(start, end) if fit.keys[i]]
     if not solid:
-        at, keys = insertion_point(fit, splice), keys_of(added)
+        at = insertion_point(fit, splice)
+        keys = keys_of(added)
         if any(keys) and (target.holds(at, keys) or target.holds(at - len(keys), keys)):
             raise already_applied(at)
         return [Splice(at, at + end - start, added)]
@@ -6224,7 +6364,9 @@ def may_straddle(fit: Alignment, splice: Splice, at: int) -> bool:
 
 def insertion_point(fit: Alignment, splice: Splice) -> int:
     """Find the line for a change that removes nothing but blank lines. Its neighbours must be adjacent."""
-    target, keys, (start, end, added) = fit.target, fit.keys, splice
+    target = fit.target
+    keys = fit.keys
+    (start, end, added) = splice
     above = next((i for i in range(start - 1, -1, -1) if keys[i]), None)
     below = next((i for i in range(end, len(keys)) if keys[i]), None)
     if not all(fit.is_sure_of(i) for i in (above, below) if i is not None):
@@ -6236,7 +6378,8 @@ def insertion_point(fit: Alignment, splice: Splice) -> int:
         beyond = [at - 1 if above is None else at + end - start for at in points]
         unsure = dropped and any(target.holds(line, [""]) for line in beyond)
     else:
-        gap, expected = target.keys[fit.at[above] + 1 : fit.at[below]], below - above - 1
+        gap = target.keys[fit.at[above] + 1 : fit.at[below]]
+        expected = below - above - 1
         unsure = not any(gap) and len(gap) != expected
         if unsure and not "".join(added).strip() and len(gap) > expected:
             return fit.at[above] + 1  # Blank lines among blank lines: every place gives the same.
@@ -6263,8 +6406,12 @@ def side_of_gap(added: Sequence[str], blanks: int, following: str) -> str:
 
 def counted_points(fit: Alignment, splice: Splice, above: int | None, below: int | None) -> set[int]:
     """Count to an insertion from each non-blank neighbour. Keep a count if both sides of its point are the hunk's."""
-    target, keys, (start, end, _), points = fit.target, fit.keys, splice, set()
-    touches_above, touches_below = above == start - 1, below == end
+    target = fit.target
+    keys = fit.keys
+    (start, end, _) = splice
+    points = set()
+    touches_above = above == start - 1
+    touches_below = below == end
     if above is not None and target.holds(fit.at[above] + 1, keys[above + 1 : end if touches_below else end + 1]):
         at = fit.at[above] + start - above
         if not touches_below or fit.at[end] == at + end - start:
@@ -6319,7 +6466,8 @@ def divided(target: Target, hunk: Hunk) -> Hunk:
     if not dividers:
         return hunk
     cut = next((at for at in dividers[:50] if not target.find(keys_of(texts[: at + 1]))), dividers[-1])
-    old, new = texts[:cut], texts[cut + 1 :]
+    old = texts[:cut]
+    new = texts[cut + 1 :]
     if old[:1] == ["-------"] != new[:1] and not target.find(keys_of(old)):  # Likewise a row of dashes.
         old = old[1:]
     if new[1:] and dividers[-2:] == [cut, len(texts) - 1] and re.search(r"^\s|[=(;{]", new[-2]):
@@ -6351,7 +6499,8 @@ def place_hunk(target: Target, hunk: Hunk) -> list[Placement]:
 
 def place_pieces(target: Target, hunk: Hunk) -> list[Placement] | None:
     """Place a hunk that jumps ahead: cut it within its context, and place each piece by itself, in order."""
-    first, pieces = target.first, []
+    first = target.first
+    pieces = []
     try:
         while hunk.lines:
             found = leading_piece(target, hunk, fuzzy=False) or leading_piece(target, hunk, fuzzy=True)
@@ -6376,7 +6525,8 @@ def leading_piece(target: Target, hunk: Hunk, fuzzy: bool) -> tuple[Placement, H
     best: tuple[Placement, Hunk] | None = None
     for cut in [*cuts, len(lines)]:
         target.spend(30 * cut)
-        head, rest = hunk._replace(lines=lines[:cut], counts=None), lines[cut:]
+        head = hunk._replace(lines=lines[:cut], counts=None)
+        rest = lines[cut:]
         if rest:
             head = head._replace(unended="", at_end=False)
         if rest[:1] in ([(" ", "...")], [(" ", "…")]):
@@ -6412,7 +6562,8 @@ def place_strictly(target: Target, hunk: Hunk) -> list[Placement]:
 
 def check_heading(target: Target, placement: Placement) -> None:
     """Refuse a hunk that is neither at its line number nor under the function that its header names."""
-    hunk, lines = placement.hunk, (placement.start, placement.splices[0].start)
+    hunk = placement.hunk
+    lines = (placement.start, placement.splices[0].start)
     if hunk.heading and hunk.hint is not None and not starts_at_hint(target, hunk, placement.start):
         if not any(line in region for region in target.reach(hunk.heading) for line in lines):
             raise placement.error(target, "scope-differs", f"it fits only outside `{shorten(hunk.heading[0], 80)}`")
@@ -6430,8 +6581,10 @@ def check_line_number(target: Target, placement: Placement) -> None:
 
 def added_lines(target: Target, placement: Placement, shared: Indentation | None) -> Iterator[Splice]:
     """Give a placement's new lines the file's indentation and line endings. `shared` fits the whole patch."""
-    hunk, lines = placement.hunk, target.lines
-    old, pairs = hunk.old, placement.indents(target)
+    hunk = placement.hunk
+    lines = target.lines
+    old = hunk.old
+    pairs = placement.indents(target)
     new_indents = [indent_of(text) for splice in placement.splices for text in splice.added if text.strip()]
     mapping = find_indentation(pairs, new_indents) or Indentation()
     if not any(ours or theirs for ours, theirs in pairs):  # Lines at the margin say nothing of tabs or spaces.
@@ -6463,7 +6616,8 @@ def style_of_block(target: Target, placement: Placement) -> Indentation | None:
     _, end, added = placement.splices[-1]
     if placement.hunk.counts_are_right or not added or end >= len(target.lines) or not target.keys[end]:
         return None
-    ours, theirs = indent_of(added[0]), indent_of(target.lines[end])
+    ours = indent_of(added[0])
+    theirs = indent_of(target.lines[end])
     if {ours[:1], theirs[:1]} != {" ", "\t"} or ours == " ":  # One space is a comment's, not a level.
         return None
     return find_indentation([("", ""), (ours, theirs)])
@@ -6493,7 +6647,9 @@ def fitted_splices(target: Target, placements: Sequence[Placement]) -> list[Spli
 
 def spliced(target: Target, placements: Sequence[Placement]) -> str:
     """Make the changes. Context is never written from the patch, so no other byte moves."""
-    lines, result, done = list(target.lines), [], 0
+    lines = list(target.lines)
+    result = []
+    done = 0
     unended = bool(lines) and not lines[-1].endswith("\n")
     own_ending = ending_near(lines, len(lines) - 1)
     if unended:  # Let the last line end like any other while lines are put after it.
@@ -6615,7 +6771,8 @@ def patch_text(original: str, patch: FilePatch, options: PatchOptions) -> tuple[
 def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> list[Placement]:
     """Locate every hunk in the original text. A refusal names the hunk."""
     placed: list[tuple[int, Placement]] = []
-    number, shifted = 0, False
+    number = 0
+    shifted = False
     try:
         for number, hunk in enumerate(hunks, 1):
             placed += [(number, placement) for placement in place_as_asked(target, hunk, options, len(hunks) == 1)]
@@ -6747,11 +6904,14 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
     >>> repair_edit("if a:\n\tb(1)\n", "    b(1)", "    b(2)")
     Repair(old='\tb(1)\n', new='\tb(2)\n', line=2, adjusted='indentation')
     """
-    target, (hunk, whole_start, whole_end) = Target(text.removeprefix(BOM)), edit_as_hunk(old, new)
-    hunks, numbered = list(completions(target, hunk, whole_start, whole_end)), False
+    target = Target(text.removeprefix(BOM))
+    (hunk, whole_start, whole_end) = edit_as_hunk(old, new)
+    hunks = list(completions(target, hunk, whole_start, whole_end))
+    numbered = False
     for reading in unnumbered(hunk):
         if not hunks and (found := list(completions(target, reading, True, whole_end))):
-            hunks, numbered = [one for one in found if one.hint == reading.hint and not everywhere] or found, True
+            hunks = [one for one in found if one.hint == reading.hint and not everywhere] or found
+            numbered = True
     if len(hunks) > 1 and not everywhere:
         raise ambiguous(one.hint or 0 for one in hunks)
     placements = [placement for one in hunks or [hunk] for placement in place_hunk(target, one)]
@@ -6770,7 +6930,8 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
 
 def edit_as_hunk(old: str, new: str) -> tuple[Hunk, bool, bool]:
     """Split an Edit's strings into lines, and say whether they surely start and end with a whole line."""
-    before, after = old.replace("\r\n", "\n").split("\n"), new.replace("\r\n", "\n").split("\n") if new else []
+    before = old.replace("\r\n", "\n").split("\n")
+    after = new.replace("\r\n", "\n").split("\n") if new else []
     whole = []
     for edge in (0, -1):
         whole.append(len(before) > 1 and not before[edge].strip())
@@ -6785,7 +6946,9 @@ def edit_as_hunk(old: str, new: str) -> tuple[Hunk, bool, bool]:
 
 def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) -> Iterator[Hunk]:
     """Yield the Edit in whole lines for each place where it is, give or take white space and look-alikes."""
-    old, new, keys = hunk.old, hunk.new or [""], hunk.old_keys
+    old = hunk.old
+    new = hunk.new or [""]
+    keys = hunk.old_keys
     solid = [i for i, key in enumerate(keys) if key]
     whole_start |= not old[0].strip() or indent_of(old[0]) not in ("", " ")
     whole_end |= not old[-1].strip()
@@ -6808,23 +6971,27 @@ def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) 
 
 def occurrences(target: Target, keys: Sequence[str]) -> Iterator[tuple[list[int], str, str]]:
     """Find keys that may start and end in mid-line. Yield their lines, with the text before and after them there."""
-    needle, haystack = "\n".join(keys), "\n".join(target.keys[at] for at in target.solid)
+    needle = "\n".join(keys)
+    haystack = "\n".join(target.keys[at] for at in target.solid)
     rank = counted_to = 0
     found = haystack.find(needle) if needle else -1
     while found >= 0:
         target.spend(1000 + len(needle))
-        rank, counted_to = rank + haystack.count("\n", counted_to, found), found
+        rank = rank + haystack.count("\n", counted_to, found)
+        counted_to = found
         lines = target.solid[rank : rank + len(keys)]
         skipped = found - haystack.rfind("\n", 0, found) - 1
         taken = len(keys[-1]) + (skipped if len(keys) == 1 else 0)
-        first, last = target.text(lines[0]), target.text(lines[-1])
+        first = target.text(lines[0])
+        last = target.text(lines[-1])
         yield lines, first[: column_of(first, skipped)], last[len(last[: column_of(last, taken)].rstrip()) :]
         found = haystack.find(needle, found + 1)
 
 
 def column_of(line: str, count: int) -> int:
     """Return the length of the longest start of a line that holds `count` characters of its key."""
-    low, high = 0, len(line)
+    low = 0
+    high = len(line)
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if len(line_key(line[:middle])) <= count else (low, middle - 1)
@@ -6850,14 +7017,17 @@ def cuts_a_value(old: str, new: str, rest: str) -> bool:
 
 def completed(hunk: Hunk, head: str, tail: str) -> Hunk:
     """Put the rest of the first and last lines around both of an Edit's strings."""
-    old, new = hunk.old, hunk.new
+    old = hunk.old
+    new = hunk.new
     if not new and (head.strip() or tail.strip()):  # Only part of the line is deleted.
         new = [""]
     # Where the old string has space at a cut in mid-line, the file's own spacing there stands for it.
     if head.strip() and old[0][:1].isspace():
-        old[0], new[0] = old[0].lstrip(), new[0].lstrip()
+        old[0] = old[0].lstrip()
+        new[0] = new[0].lstrip()
     if tail.strip() and old[-1][-1:].isspace():
-        old[-1], new[-1] = old[-1].rstrip(), new[-1].rstrip()
+        old[-1] = old[-1].rstrip()
+        new[-1] = new[-1].rstrip()
     for side in filter(None, (old, new)):
         side[0] = head + side[0] if side[0] or head.strip() else ""
         side[-1] += tail
@@ -6866,11 +7036,16 @@ def completed(hunk: Hunk, head: str, tail: str) -> Hunk:
 
 def unique_strings(target: Target, result: str) -> tuple[str, str]:
     """Return the fewest whole lines that occur once in the file and cover the change, before and after it."""
-    lines, new = target.lines, split_lines(result)
-    text, (head, tail), margin = "".join(lines).replace("\r\n", "\n"), common_ends(lines, new), 0
+    lines = target.lines
+    new = split_lines(result)
+    text = "".join(lines).replace("\r\n", "\n")
+    (head, tail) = common_ends(lines, new)
+    margin = 0
     while True:
-        start, kept = max(head - margin, 0), max(tail - margin, 0)
-        before, after = "".join(lines[start : len(lines) - kept]), "".join(new[start : len(new) - kept])
+        start = max(head - margin, 0)
+        kept = max(tail - margin, 0)
+        before = "".join(lines[start : len(lines) - kept])
+        after = "".join(new[start : len(new) - kept])
         sought = before.replace("\r\n", "\n")
         if (before.strip() and text.find(sought) == text.rfind(sought)) or not (start or kept):
             return before, after
@@ -7063,7 +7238,8 @@ class Workspace:
 
     def add(self, patch: FilePatch, old: str, new: str) -> None:
         """Patch the file at `old`, and put the result at `new`."""
-        name, source = relative(old, self.folder), self.content(old)
+        name = relative(old, self.folder)
+        source = self.content(old)
         if patch.action == "copy" and old in self.changes and self.changes[old].before != ABSENT:
             source = self.changes[old].before  # Git describes a copy against the original, changed or not.
         if source == ABSENT and not may_create(patch):
@@ -7088,7 +7264,9 @@ class Workspace:
 
     def report(self, change: Change) -> Json:
         path, before, after, _ = change
-        name, created, deleted = relative(path, self.folder), before == ABSENT, after == ABSENT
+        name = relative(path, self.folder)
+        created = before == ABSENT
+        deleted = after == ABSENT
         hunks = diff_hunks(split_lines(decode(before.data)), split_lines(decode(after.data)))
         secret = any(is_secret(path, side.data, self.settings) for side in (before, after))
         return {
@@ -7303,7 +7481,8 @@ class Limits(Record):
 
 def configured_limits(settings: Settings) -> Limits:
     """Work out the tiers. Where the settings for yellow and red disagree, the stricter holds."""
-    green, yellow = [], []
+    green = []
+    yellow = []
     for figure in Size._fields:
         own_yellow, own_red = (settings.values.get(f"budget.{tier}.{figure}") for tier in ("yellow", "red"))
         ceilings = [own_yellow] if own_yellow else []
@@ -7338,7 +7517,8 @@ def parse_brief(path: str, text: str, green: Size) -> Brief:
     task, scope = (own.get(key, values.get(key, "")) for key in ("task", "scope"))
     if not is_texts(scope):
         scope = [str(scope)] if scope else []
-    brief, rationale = Brief(task=one_line(str(task)), scope=scope), one_line(field(own, "rationale", ""))
+    brief = Brief(task=one_line(str(task)), scope=scope)
+    rationale = one_line(field(own, "rationale", ""))
     try:
         limit = asked_limit(path, text, own, green)
         if limit.exceeds(green) and not rationale:
@@ -7362,7 +7542,8 @@ def asked_limit(path: str, text: str, given: Json, green: Size) -> Size:
 def with_budget_block(text: str, block: Sequence[str]) -> str:
     """Return a brief with `block` in place of its `diff_budget`, and all else as it was."""
     old = frontmatter(text)
-    kept, dropping = [], False
+    kept = []
+    dropping = False
     for line in old or ():
         if line[:1] not in ("", " ", "\t"):
             dropping = line.lower().replace("-", "_").lstrip("\"'").startswith("diff_budget")
@@ -7465,11 +7646,13 @@ class Scratch:
 
 def line_counts(numstat: bytes) -> dict[str, int]:
     """Read `git diff --numstat -z`. A binary file has no lines."""
-    counts, words = {}, iter(nul_separated(numstat))
+    counts = {}
+    words = iter(nul_separated(numstat))
     for word in words:
         added, removed, name = word.split("\t", 2)
         if not name:  # A rename, whose old and new names follow.
-            _, name = next(words), next(words)
+            _ = next(words)
+            name = next(words)
         counts[name] = 0 if added == "-" else int(added) + int(removed)
     return counts
 
@@ -7988,7 +8171,8 @@ def budget_json(tally: Tally, rationale: str, verdict: str) -> Json:
 
 
 def budget_lines(tally: Tally, rationale: str, verdict: str) -> Iterator[Line]:
-    tier, size = tally.tier, tally.size
+    tier = tally.tier
+    size = tally.size
     yield [(tier.upper(), TIER_STYLES[tier]), (f"  {size} from {visible(str(tally.base))}", "title")]
     limit = tally.limits.ceiling(size)
     gap = Size(*(max(b - a if tier != "red" else a - b, 0) for a, b in zip(size, limit)))
@@ -8304,7 +8488,9 @@ class CommentFinder:
 
     def ranges(self) -> Iterator[tuple[int, int]]:
         """Yield the start and end of each comment, in order."""
-        text, fences, at = self.text, Fences(), 0
+        text = self.text
+        fences = Fences()
+        at = 0
         if "<!--" not in text and "[//]" not in text:
             return
         while at < len(text):
@@ -8369,11 +8555,14 @@ def strip_comments(content: str) -> str:
 def without_comments(text: str) -> str:
     """Remove the comments that one pass finds."""
     kept: list[str] = []
-    at, line_start, blank_so_far = 0, 0, True
+    at = 0
+    line_start = 0
+    blank_so_far = True
     for start, end in CommentFinder(text).ranges():
         head, newline, last = text[at:start].rpartition("\n")
         if newline:
-            line_start, blank_so_far = len(kept) + 1, True
+            line_start = len(kept) + 1
+            blank_so_far = True
         kept += [head + newline, last]
         blank_so_far &= not last.strip()
         rest = re.compile(r"[^\S\n]*(?:\n|\Z)").match(text, end) if blank_so_far else None
@@ -8412,7 +8601,9 @@ def components_in(content: str, names: Sequence[str]) -> list[tuple[int, list[st
     text = "".join(compared_lines(content))
     if "agent:" not in text.lower():
         return []
-    found, start, lines = [], None, lines_of(text)
+    found = []
+    start = None
+    lines = lines_of(text)
     for number, line in enumerate(unfenced(text)):
         if component_of(line) in names:
             closes = marker_in(line).startswith("/")
@@ -8616,8 +8807,13 @@ class DiffLine:
     bookkeeping = False  # It is a boundary marker, or either side of a heading whose (HEAD) moved.
 
     def __init__(self, tag: str, text: str, source: int, hunk: int, number: int) -> None:
-        self.tag, self.text, self.trimmed = tag, text, text.strip()
-        self.source, self.hunk, self.number = source, hunk, number  # Its place in the diff, and in the new text.
+        self.tag = tag
+        self.text = text
+        self.trimmed = text.strip()
+        # Its place in the diff, and in the new text.
+        self.source = source
+        self.hunk = hunk
+        self.number = number
 
     @property
     def live(self) -> bool:
@@ -8639,17 +8835,20 @@ def read_diff(diff: str) -> list[DiffLine]:
     header_lines = 2 if is_file_header(source, 0) else 0
     first = next((at for at, line in enumerate(source) if line.startswith("@@")), header_lines)
     hunks: list[list[DiffLine]] = [[]]
-    fences, number = Fences(), 1
+    fences = Fences()
+    number = 1
     for at, text in enumerate(source[first:], first):
         if text.startswith("@@"):
             start = re.search(r"\+(\d{1,9})", text)
-            fences, number = Fences(), int(start[1]) if start else 1
+            fences = Fences()
+            number = int(start[1]) if start else 1
             hunks.append([])
         elif not text.startswith("\\"):
             tag, text = (text[0], text[1:]) if text.startswith(("+", "-", " ")) else (" ", text)
             hunks[-1].append(line := DiffLine(tag, text, at, len(hunks), number))
             if tag != "-":
-                line.fenced, number = fences.holds(text), number + 1
+                line.fenced = fences.holds(text)
+                number = number + 1
     if "<!--" in diff:
         for hunk in hunks:
             mark_comments([line for line in hunk if line.tag != "-"])
@@ -8659,13 +8858,16 @@ def read_diff(diff: str) -> list[DiffLine]:
 
 
 def mark_comments(lines: Sequence[DiffLine]) -> None:
-    text, at, passed = "\n".join(line.text for line in lines), 0, 0
+    text = "\n".join(line.text for line in lines)
+    at = 0
+    passed = 0
     for start, end in CommentFinder(text).ranges():
         passed += text.count("\n", at, start)
         inner = text.count("\n", start, end)
         for line in lines[passed + 1 : passed + 1 + inner]:
             line.commented = True
-        at, passed = end, passed + inner
+        at = end
+        passed = passed + inner
 
 
 def mark_bookkeeping(lines: Sequence[DiffLine]) -> None:
@@ -8692,7 +8894,8 @@ def unified_diff_from_contents(previous: str, current: str, context: int | None 
 
     `context=None` gives the whole document as one hunk, in which a fence cannot be mistaken for its other end.
     """
-    old, new = compared_lines(previous), compared_lines(current)
+    old = compared_lines(previous)
+    new = compared_lines(current)
     if [line for line in old if line != "\n"] == [line for line in new if line != "\n"]:
         return None
     return unified(diff_hunks(old, new, len(old) if context is None else max(context, 0)), "snapshot", "document")
@@ -8716,7 +8919,8 @@ def suppress_inactive_queue_additions(diff: str, current_content: str) -> str:
 
 def is_stale_snapshot(snapshot: str, document: str) -> bool:
     """Say whether an inline document is its snapshot plus finished exchanges, ending in an empty `## User`."""
-    old, new = strip_comments(snapshot).rstrip(), strip_comments(document)
+    old = strip_comments(snapshot).rstrip()
+    new = strip_comments(document)
     if not new.startswith(old) or is_template(new):
         return False
     rest = list(filter(None, unfenced(new)[old.count("\n") + bool(old) :]))
@@ -8848,7 +9052,8 @@ def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
     """Cut a diff's added lines into typed blocks. Where text was typed counts for more than how it is worded."""
     followers = followers_of(lines)
     for group in (group for run in runs_of(lines) for group in cut_run(run)):
-        first, after = group[0], followers[group[-1].source]
+        first = group[0]
+        after = followers[group[-1].source]
         if first.bookkeeping:
             yield Block(Kind.BOUNDARY_ARTIFACT, group)
         elif first.structure:
@@ -9075,7 +9280,8 @@ class Report(Record):
         return {line.number for line in added if is_managed(line.trimmed)}
 
     def changes(self) -> list[PromptBearingChange]:
-        later, changes = self.for_later(), []
+        later = self.for_later()
+        changes = []
         for block in blocks_of(read_diff(self.whole)):
             only_items = all(line.number in later for line in block.lines if line.trimmed)
             if not block.answered:
@@ -9087,7 +9293,8 @@ class Report(Record):
         later = self.for_later()
         asking = [line.trimmed for line in read_diff(self.whole) if line.live and line.number not in later]
         diff = synthetic_added_lines_diff("\n".join(asking), "")  # Spares a long document's context.
-        commands, orchestration = parse_slash_commands_classified(diff), detect_orchestration_request(self.whole)
+        commands = parse_slash_commands_classified(diff)
+        orchestration = detect_orchestration_request(self.whole)
         return {
             **commands._asdict(),
             "directives": extract_imperative_directives(diff),
@@ -9135,7 +9342,8 @@ def make_report(snapshot: str, document: str) -> Report | None:
     whole = unified_diff_from_contents(snapshot, document, None) if snapshot != document else None
     if not whole:
         return None
-    brief, active = unified_diff_from_contents(snapshot, document) or "", is_queue_active(document)
+    brief = unified_diff_from_contents(snapshot, document) or ""
+    active = is_queue_active(document)
     if components_in(document, QUEUE_NAMES) and not (active or detect_queue_trigger(whole)):
         whole, brief = (suppress_inactive_queue_additions(diff, document) for diff in (whole, brief))
         if not any(line.tag != " " and line.trimmed for line in read_diff(brief)):
@@ -9209,7 +9417,8 @@ class Document:
 
     def take_in(self, before: str, after: str) -> None:
         """Make one of the agent's own edits in the snapshot and the baseline, and nothing else that is in the file."""
-        old, new = lines_of(before), lines_of(after)
+        old = lines_of(before)
+        new = lines_of(after)
         answers = adds_answer(before, after) and os.path.exists(self.baseline)  # Then what was reported is dealt with.
         for path in (self.snapshot, self.baseline):
             text = self.stored(self.baseline if answers else path)
@@ -9638,10 +9847,12 @@ class PreCommit:
 
     def __init__(self, repo: Repo, vendored: str) -> None:
         folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
-        self.path, self.aside = os.path.join(folder, "pre-commit"), os.path.join(folder, "pre-commit.before-agentdoc")
+        self.path = os.path.join(folder, "pre-commit")
+        self.aside = os.path.join(folder, "pre-commit.before-agentdoc")
         self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
         module = shell_quote(relative(vendored, repo.root))
-        program, guard = f"python3 -I -S {module}", f"[ -f {module} ]"
+        program = f"python3 -I -S {module}"
+        guard = f"[ -f {module} ]"
         if not (inside(folder, repo.root) or inside(folder, repo.common)):
             # A folder that other repositories use too must not run whatever a clone has put in our place.
             guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && {guard}'
@@ -10631,17 +10842,25 @@ class Viewer:
     """
 
     def __init__(self, history: History, older: Iterator[Entry], split: bool = True, net: bool = False) -> None:
-        self.history, self.older = history, older
+        self.history = history
+        self.older = older
         self.entries: list[Entry] = []  # Oldest first.
         self.shown: list[Entry] = []  # Those of them in the current view.
         self.sessions: list[str] = []
         self.laid_out: dict[tuple[object, ...], list[Line]] = {}
-        self.width, self.height = 80, 24
-        self.top, self.selected = (0, 0), 0
-        self.following, self.split, self.wrap, self.net = True, split, True, net
-        self.fold_all, self.toggled = False, set[str]()
+        self.width = 80
+        self.height = 24
+        self.top = (0, 0)
+        self.selected = 0
+        self.following = True
+        self.split = split
+        self.wrap = True
+        self.net = net
+        self.fold_all = False
+        self.toggled = set[str]()
         self.session: str | None = None
-        self.helping, self.message = False, ""
+        self.helping = False
+        self.message = ""
         self.confirming: Entry | None = None
         self.budget: Line = []
         self.load_older(None if net else OLDER_AT_A_TIME)
@@ -10701,7 +10920,8 @@ class Viewer:
 
     def moved(self, position: tuple[int, int], lines: int) -> tuple[int, int]:
         """Return the position that many lines further down, or up if that is negative."""
-        at, offset = position[0], position[1] + lines
+        at = position[0]
+        offset = position[1] + lines
         while offset < 0 < at:
             at -= 1
             offset += len(self.lines(at))
@@ -10720,11 +10940,13 @@ class Viewer:
 
     def select(self, at: int) -> None:
         self.selected = max(min(at, len(self.shown) - 1), 0)
-        self.top, self.following = (self.selected, 0), False
+        self.top = (self.selected, 0)
+        self.following = False
 
     def screen(self, width: int, height: int) -> list[Line]:
         """Return exactly `height` lines, none wider than `width`."""
-        self.width, self.height = max(width, 1), height
+        self.width = max(width, 1)
+        self.height = height
         rows: list[Line] = [[], [("  Waiting for the agent to change something. Press ? for the keys.", "dim")]]
         if self.helping:
             rows = [[], *([(f"  {keys:15}", "title"), (meaning, "")] for keys, meaning in KEY_HELP)]
@@ -10767,8 +10989,11 @@ class Viewer:
 
     def press(self, key: str) -> str | Entry | None:
         """Act on a key. Return "quit", an entry to undo, or None."""
-        confirming, helping = self.confirming, self.helping
-        self.confirming, self.helping, self.message = None, False, ""
+        confirming = self.confirming
+        helping = self.helping
+        self.confirming = None
+        self.helping = False
+        self.message = ""
         if confirming or helping:
             return confirming if key in ("y", "Y") else "quit" if helping and key == "q" else None
         if key in ("q", "Esc"):
@@ -10810,7 +11035,9 @@ class Viewer:
             self.toggled ^= {self.shown[self.selected].id}
             self.top = min(self.top, (self.selected, 0))
         elif key == "z":
-            self.fold_all, self.toggled, self.top = not self.fold_all, set(), (self.selected, 0)
+            self.fold_all = not self.fold_all
+            self.toggled = set()
+            self.top = (self.selected, 0)
         elif key == "u" and self.net:
             self.message = "Press d to go back to single changes, which can be undone."
         elif key == "u":

@@ -53,7 +53,7 @@ def test_an_edit_of_several_files_and_a_command_are_recorded_and_undone(box, sen
 def test_the_budget_counts_all_files_of_one_edit(box, send):
     box.configure(budget={"mode": "enforce"})
     assert send("before", texts={"a": "x\n" * 300})["refuse"] == ""
-    assert send("before", texts={name: "x\n" * 300 for name in "abcd"})["refuse"] != ""
+    assert send("before", texts=dict.fromkeys("abcd", "x\n" * 300))["refuse"] != ""
 
 
 def test_documents_are_reported(box, send):

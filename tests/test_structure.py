@@ -61,12 +61,8 @@ def test_nothing_is_defined_twice_or_unused():
     assert set(names) - needed == set()
 
 
-
-
 def test_the_docstring_names_only_what_exists():
     assert [name for name in re.findall(r"`(\w+)`", hooks.__doc__) if not hasattr(hooks, name)] == []
-
-
 
 
 def test_the_imports_at_the_top():
