@@ -24,7 +24,7 @@ chapters and their sections.
     Chapter          Uses   Holds
     1. Foundations          errors, text, typed state, paths, files, locks, programs and git, YAML, settings
     2. Diffs         1      the line diff, cards, their layout
-    3. Shell         1      what a command may write
+    3. Shell         1-2    what a command may write
     4. Model         1-2    events, calls and replies; commands and their results
     5. Store         1-4    secrets, snapshots, the spool, sessions, housekeeping
     6. Record        1-5    recording changes, the notice, log, undo
@@ -1754,6 +1754,19 @@ def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted:
         return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in encode(path)) + '"'
 
     return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
+
+
+def file_name(text: str) -> str:
+    """Read a name from a diff header: without its timestamp, and without git's quoting."""
+    quoted = re.match(r'"((?:[^"\\]|\\.)*)"', text)
+    if not quoted:
+        return re.sub(r" \d{4}-\d\d-\d\d[ T]\d\d:.*", "", text.partition("\t")[0]).strip()
+    escapes = dict(zip(b"abtnvfr", b"\a\b\t\n\v\f\r"))
+
+    def unescape(found: re.Match[bytes]) -> bytes:
+        return bytes([int(found[1], 8) if len(found[1]) == 3 else escapes.get(found[1][0], found[1][0])])
+
+    return decode(re.sub(rb"\\([0-3][0-7][0-7]|.)", unescape, encode(quoted[1])))
 
 
 # == Cards =============================================================================================================
@@ -5655,19 +5668,6 @@ def scopes_in(header: str) -> list[str]:
     """Return the text after a header's `@@` and numbers, if it has any words."""
     scope = re.sub(r"^@@+(?:[ .…\d,+-]*@@+)?", "", header).strip().removesuffix("@@").strip()
     return [scope] if re.search(r"[^\W\d]", scope) else []
-
-
-def file_name(text: str) -> str:
-    """Read a name from a diff header: without its timestamp, and without git's quoting."""
-    quoted = re.match(r'"((?:[^"\\]|\\.)*)"', text)
-    if not quoted:
-        return re.sub(r" \d{4}-\d\d-\d\d[ T]\d\d:.*", "", text.partition("\t")[0]).strip()
-    escapes = dict(zip(b"abtnvfr", b"\a\b\t\n\v\f\r"))
-
-    def unescape(found: re.Match[bytes]) -> bytes:
-        return bytes([int(found[1], 8) if len(found[1]) == 3 else escapes.get(found[1][0], found[1][0])])
-
-    return decode(re.sub(rb"\\([0-3][0-7][0-7]|.)", unescape, encode(quoted[1])))
 
 
 def git_names(both: str) -> tuple[str, str]:
