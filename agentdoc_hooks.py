@@ -3,6 +3,7 @@
 
     python3 agentdoc_hooks.py install     register this file as Claude Code's hook
     python3 agentdoc_hooks.py log         show what the agent changed
+    python3 agentdoc_hooks.py restore     take back what it did for the last prompt
     python3 agentdoc_hooks.py --help      list every command
 
 Stable between releases: the names in `__all__`, the commands with their flags and JSON fields, the
@@ -13,10 +14,10 @@ table. `COMMANDS` leads to everything that a person can run. `apply_diff`, `wrot
 pure engines.
 
 A few words recur. A *host* is an agent's client, such as Claude Code. The *spool* is the log of changes, and a
-*snapshot* a stored copy of one side of a change. A *card* is a change as it is shown. A *feed* is the part of the
-spool that belongs to one repository or folder. The *bridge* is the plugin that forwards the two moments which no
-settings hook sees. A line's *key* is its text without white space or look-alike characters, and a *solid* line is one
-that is not blank.
+*snapshot* a stored copy of one side of a change. A *checkpoint* is a look at a whole work tree, and a *turn* all that
+is done for one prompt. A *card* is a change as it is shown. A *feed* is the part of the spool that belongs to one
+repository or folder. The *bridge* is the plugin that forwards the two moments which no settings hook sees. A line's
+*key* is its text without white space or look-alike characters, and a *solid* line is one that is not blank.
 
 A feature's settings, logic, state, handlers and commands are all in its chapter. `grep -n '^# [#=][#=] '` prints the
 chapters and their sections.
@@ -26,14 +27,16 @@ chapters and their sections.
     2. Diffs         1      the line diff, cards, their layout
     3. Shell         1-2    what a command may write
     4. Model         1-2    events, calls and replies; commands and their results
-    5. Store         1-4    secrets, snapshots, the spool, sessions, housekeeping
-    6. Record        1-5    recording changes, the notice, log, undo
-    7. Patch         1-5    the patch engine, failed edits, apply
-    8. Budget        1-5    counting, tiers, briefs, gates, context fill
-    9. Documents     1-5    analysis, turns, diff, doc
-    10. Hosts        1-5    for each host: reading its payloads, writing its replies, installing
-    11. Dispatch     1-10   the handler table, and an event's way through it
-    12. Command line 1-11   the terminal, the viewer, doctor, main
+    5. Store         1-4    secrets, snapshots, the spool, sessions, work trees, housekeeping
+    6. Checkpoints   1-5    walking and copying a work tree, and who made each change
+    7. Record        1-6    following calls and turns, the notice
+    8. History       1-7    turns, log, undo, restore
+    9. Patch         1-5    the patch engine, failed edits, apply
+    10. Budget       1-5    counting, tiers, briefs, gates, context fill
+    11. Documents    1-5    analysis, turns, diff, doc
+    12. Hosts        1-5    for each host: reading its payloads, writing its replies, installing
+    13. Dispatch     1-12   the handler table, and an event's way through it
+    14. Command line 1-13   the terminal, the viewer, doctor, main
 """
 
 from __future__ import annotations
@@ -339,6 +342,11 @@ def iso_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
+def clock_time(seconds: float) -> str:
+    """Return a local time, with its date unless it is recent."""
+    return time.strftime("%H:%M:%S" if time.time() - seconds < 20 * HOUR else "%b %d %H:%M", time.localtime(seconds))
+
+
 def shell_quote(word: str) -> str:
     """Quote a word for the shell if it needs it. `shlex` would cost an import on every Bash call."""
     safe = word.isascii() and word.translate(dict.fromkeys(b"/._-+=:@,")).isalnum()
@@ -352,6 +360,10 @@ def digest(data: bytes | str) -> str:
     except ImportError:
         from hashlib import blake2b
     return blake2b(encode(data) if isinstance(data, str) else data, digest_size=16).hexdigest()
+
+
+def short_hash(text: str) -> str:
+    return digest(text)[:12]
 
 
 # == JSON values =======================================================================================================
@@ -506,6 +518,17 @@ def leads_out(path: str, folder: str) -> bool:
     return inside(path, folder) and not inside(resolve(path), folder)
 
 
+def parents(path: str) -> Iterator[str]:
+    """Yield the folders above an absolute path, nearest first.
+
+    >>> list(parents("/a/b/c"))
+    ['/a/b', '/a', '/']
+    """
+    while (folder := os.path.dirname(path)) != path:
+        yield folder
+        path = folder
+
+
 def relative(path: str, folder: str) -> str:
     """Return `path` as seen from `folder`, with forward slashes, or unchanged if it lies outside."""
     if not inside(path, folder):
@@ -647,6 +670,7 @@ class Context:
 FILE_TYPE = 0o170000
 REGULAR = 0o100000
 SYMLINK = 0o120000
+DIRECTORY = 0o040000
 TICK_SECONDS = 0.02  # How far a file's time may lag behind the clock,
 COARSE_TICK_SECONDS = 2  # and how far on a file system that counts in whole seconds.
 RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must not hang us, nor Windows translate.
@@ -655,14 +679,15 @@ RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must n
 class Content(Record):
     """What a path held at one moment. A symlink's data is its target."""
 
-    kind: str  # "file" has data; "absent" has none; "toolarge", "secret" and "error" say why we do not have it.
+    # A "file" has data, and "folder" and "absent" have none. "toolarge", "secret" and "error" say why we lack it.
+    kind: str
     data: bytes = b""
     mode: int = 0
 
     @property
     def exact(self) -> bool:
         """Whether this is enough to put the path back as it was."""
-        return self.kind in ("file", "absent")
+        return self.kind in ("file", "folder", "absent")
 
     def same_text(self, other: Content) -> bool:
         """Compare two contents without their modes."""
@@ -671,6 +696,7 @@ class Content(Record):
 
 ABSENT = Content("absent")
 UNREADABLE = Content("error")
+PRUNED = Content("pruned")
 
 
 def fingerprint(content: Content) -> str:
@@ -714,6 +740,14 @@ def require_file(path: str, limit: int) -> Content:
     return content
 
 
+def content_now(path: str) -> Content:
+    """Return what is at a path itself, be it a file, a link or a folder."""
+    status = status_of(path)
+    if status and status.st_mode & FILE_TYPE == DIRECTORY:
+        return Content("folder", b"", status.st_mode)
+    return read_file(path, follow=False)
+
+
 def list_folder(folder: str) -> list[str]:
     try:
         return sorted(os.listdir(folder))
@@ -726,6 +760,16 @@ def status_of(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except (OSError, ValueError):
         return None
+
+
+def is_real_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def is_spelled_so(path: str) -> bool:
+    """Say whether a path's last part is there under just that name, with no link above it. A disk may ignore case."""
+    folder, name = os.path.split(path)
+    return resolve(folder) == folder and name in list_folder(folder)
 
 
 def files_in(folder: str) -> list[tuple[int, int, str]]:
@@ -766,6 +810,8 @@ def read_state(path: str) -> Json:
 
 # == Files: writing ====================================================================================================
 
+TEMPORARY = ".agentdoc-"  # How the names of our temporary files begin. The writer's pid follows.
+
 
 def attempt(action: Callable[..., object], *arguments: object) -> bool:
     """Run a file operation whose failure needs no report, and say whether it worked."""
@@ -777,7 +823,7 @@ def attempt(action: Callable[..., object], *arguments: object) -> bool:
 
 
 def temporary_beside(path: str) -> str:
-    return os.path.join(os.path.dirname(path), f".agentdoc-{os.getpid()}-{os.urandom(4).hex()}.tmp")
+    return os.path.join(os.path.dirname(path), f"{TEMPORARY}{os.getpid()}-{os.urandom(6).hex()}.tmp")
 
 
 def make_private(folder: str) -> None:
@@ -833,60 +879,120 @@ class Change(Record):
     doubt: str = ""  # Why the agent may not be its only author. With a doubt, a change is *uncertain*.
 
 
-def write_changes(changes: Sequence[Change]) -> None:
-    """Change the person's files: each atomically, all or none, and only if each still holds its `before`."""
-    staged: dict[str, str] = {}
-    spares: dict[str, str] = {}  # The old files under second names, because going back must need no room on the disk.
-    folders: list[str] = []
-    begun: list[str] = []
+def write_changes(changes: Sequence[Change], then: Callable[[], None] = lambda: None) -> None:
+    """Change the person's files: each atomically, all or none, and only if each still holds its `before`.
+
+    If `then` fails, they are changed back.
+    """
+    transaction = Transaction(changes)
     try:
-        for path, _, after, _ in changes:
-            if after.kind == "file":
-                make_parents(path, folders)
-                staged[path] = stage(path, after.data, after.mode)
-        for path, before, _, _ in changes:
-            if before.kind == "file":
-                spare = spares[path] = temporary_beside(path)
-                if before.mode == SYMLINK or not attempt(os.link, path, spare):
-                    spares[path] = stage(path, before.data, before.mode)
-            if not before.same_text(read_file(path, len(before.data), follow=False)):
-                raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
-        # Removals go last: even a kill halfway then leaves a renamed file under one of its names.
-        for change in sorted(changes, key=lambda change: change.after == ABSENT):
-            begun.append(change.path)
-            put_in_place(change.path, staged.get(change.path))
-        folders.clear()
+        transaction.prepare()
+        transaction.carry_out()
+        then()
     except BaseException:
-        for path in reversed(begun):
-            attempt(put_in_place, path, spares.get(path))
+        transaction.roll_back()
         raise
     finally:
-        for temporary in [*staged.values(), *spares.values()]:
+        for temporary in [*transaction.staged.values(), *transaction.spares.values()]:
             attempt(os.unlink, temporary)
-        for folder in reversed(folders):
-            attempt(os.rmdir, folder)
 
 
-def make_parents(path: str, made: list[str]) -> None:
-    """Create the folders above a path, listing each in `made` so that they can be taken away again."""
-    folder = os.path.dirname(path)
-    if folder != path and not os.path.isdir(folder):
-        make_parents(folder, made)
-        os.mkdir(folder)
-        made.append(folder)
+class Transaction:
+    """The steps of `write_changes`. A file, a link and a folder may take one another's place."""
 
+    def __init__(self, changes: Sequence[Change]) -> None:
+        self.changes = sorted(changes, key=lambda change: change.path)  # A folder comes before what is in it.
+        # What must be removed, either for good or because a rename cannot replace it.
+        self.going = {
+            path: before for path, before, after, _ in self.changes if before != ABSENT and before.kind != after.kind
+        }
+        self.staged: dict[str, str] = {}
+        self.spares: dict[str, str] = {}  # The old files under second names: going back must need no room on the disk.
+        self.way_back: list[tuple[Any, ...]] = []  # For each step taken, the call that reverses it.
 
-def put_in_place(path: str, staged: str | None) -> None:
-    """Rename a staged file over a path or, with none, remove the path."""
-    if staged:
-        os.replace(staged, path)
-    elif os.path.lexists(path):
-        os.unlink(path)
+    def prepare(self) -> None:
+        """Do all that needs room on the disk, and check that nothing has changed."""
+        for path, before, after, _ in self.changes:
+            if before.kind == "folder" and before.mode & 0o700 != 0o700:
+                self.set_mode(path, before.mode | 0o700)
+            if after.kind == "file":
+                self.staged[path] = stage(self.shelter(path), after.data, after.mode)
+        for path, before, _, _ in self.changes:
+            if before.kind == "file":
+                spare = self.spares[path] = temporary_beside(self.shelter(path))
+                if before.mode == SYMLINK or not attempt(os.link, path, spare):
+                    self.spares[path] = stage(spare, before.data, before.mode)
+                if not before.same_text(read_file(path, len(before.data), follow=False)):
+                    self.refuse(path)
+
+    def refuse(self, path: str) -> NoReturn:
+        raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
+
+    def shelter(self, path: str) -> str:
+        """Return the path, or the nearest one above it, whose folder is there now and will stay."""
+        for folder in list(parents(path)):
+            if folder in self.going or not os.path.isdir(folder):
+                path = folder
+        return path
+
+    def carry_out(self) -> None:
+        """Write first and remove afterwards, so that even a kill leaves a renamed file under one of its names.
+
+        A write waits if something is in its way. On a case-insensitive disk that may be `A.js`, for `a.js`.
+        """
+        waiting: dict[str, Change] = {}
+        for change in self.changes:
+            path = change.path
+            is_taken = path in self.going or (change.before == ABSENT and os.path.lexists(path))
+            if is_taken or any(folder in waiting or folder in self.going for folder in parents(path)):
+                waiting[path] = change
+            else:
+                self.put(change)
+        for path, before in reversed(self.going.items()):
+            self.remove(path, before)
+        for change in waiting.values():
+            self.put(change)
+        for path, _, after, _ in reversed(self.changes):
+            if after.kind == "folder" and after.mode:
+                self.set_mode(path, after.mode)
+
+    def put(self, change: Change) -> None:
+        path, before, after, _ = change
+        if after.kind == "folder":
+            self.make_folder(path)
+        elif after.kind == "file":
+            if before.kind != "file" and os.path.lexists(path):
+                self.refuse(path)
+            self.make_folder(os.path.dirname(path))
+            self.way_back.append((os.replace, self.spares[path], path) if before.kind == "file" else (os.unlink, path))
+            os.replace(self.staged[path], path)
+
+    def make_folder(self, path: str) -> None:
+        if path and not os.path.isdir(path):
+            self.make_folder(os.path.dirname(path))
+            os.mkdir(path)
+            self.way_back.append((os.rmdir, path))
+
+    def remove(self, path: str, before: Content) -> None:
+        if before.kind == "folder":
+            os.rmdir(path)
+            self.way_back += [(os.chmod, path, before.mode & ~FILE_TYPE), (os.mkdir, path)]
+        else:
+            self.way_back.append((os.replace, self.spares.get(path, ""), path))
+            os.unlink(path)
+
+    def set_mode(self, path: str, mode: int) -> None:
+        self.way_back.append((os.chmod, path, os.stat(path).st_mode & ~FILE_TYPE))
+        os.chmod(path, mode & ~FILE_TYPE)
+
+    def roll_back(self) -> None:
+        for action, *arguments in reversed(self.way_back):
+            attempt(action, *arguments)
 
 
 def remove_tree(path: str) -> None:
     """Remove as much of `path` as can be removed, never following a symlink."""
-    if os.path.islink(path) or not os.path.isdir(path):
+    if not is_real_folder(path):
         attempt(os.unlink, path)
         return
     for name in list_folder(path):
@@ -1113,6 +1219,14 @@ class Job:
         return "" if status else decode(out).removesuffix("\n")
 
 
+def start_detached(argv: Sequence[str], env: Mapping[str, str]) -> None:
+    """Start a program that may outlive this one. It shares no stream with us, so the client does not wait for it."""
+    if hasattr(os, "posix_spawnp"):
+        silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
+        through_shell = ["sh", "-c", '"$@" &', "sh", *argv]  # The shell ends at once, and leaves us no child to reap.
+        os.waitpid(os.posix_spawnp("/bin/sh", through_shell, env, file_actions=silence, setpgroup=0), 0)
+
+
 class Repo(Record):
     """A git work tree."""
 
@@ -1147,6 +1261,22 @@ def nul_separated(output: bytes) -> list[str]:
 
 def empty_tree(repo: Repo) -> str:
     return repo.git("hash-object", "-t", "tree", "--stdin").answer()
+
+
+def head_name(repo: Repo) -> str:
+    """Return the ref that HEAD points to or, if it is detached, the commit."""
+    name = decode(read_file(os.path.join(repo.folder, "HEAD"), 4096).data).removeprefix("ref:").strip()
+    if name == "refs/heads/.invalid":  # A reftable repository keeps HEAD elsewhere.
+        return repo.git("symbolic-ref", "-q", "HEAD").answer() or repo.git("rev-parse", "HEAD").answer()
+    return name
+
+
+def commit_of(repo: Repo, name: str) -> str:
+    """Return the commit that `head_name`'s answer stands for, or "" on a branch that has none."""
+    if not name.startswith("refs/"):
+        return name
+    loose = decode(read_file(os.path.join(repo.common, name), 100).data).strip()
+    return loose if loose.isalnum() else repo.git("rev-parse", "-q", "--verify", name).answer()
 
 
 # == YAML ==============================================================================================================
@@ -1326,6 +1456,7 @@ def is_project_path(value: object) -> bool:
 
 SETTING_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "count": ("a whole number above zero", lambda value: type(value) is int and 0 < value < 10**12),
+    "switch": ("true or false", lambda value: type(value) is bool),
     "percent": ("a number from 1 to 100", lambda value: type(value) in (int, float) and 1 <= value <= 100),
     "ref": ("a branch or commit", lambda value: isinstance(value, str) and value[:1] not in "-"),
     "command": ("a command, as text or a list of words", lambda value: isinstance(value, str) or is_texts(value)),
@@ -1653,6 +1784,7 @@ def replay(base: Sequence[str], changed: Sequence[str], other: Sequence[str], ma
     """Make the change from `base` to `changed` in `other`, another descendant of `base`; say if all of it fitted.
 
     A piece is left out if `other` differs in the lines that it removes or, with a margin of 1, right beside them.
+    One that `other` has made already counts as fitted.
 
     >>> replay("abc", "Abc", "abcd", 1), replay("abc", "Abc", "aBc", 1)
     ((['A', 'b', 'c', 'd'], True), (['a', 'B', 'c'], False))
@@ -1666,7 +1798,8 @@ def replay(base: Sequence[str], changed: Sequence[str], other: Sequence[str], ma
             passed, shift = passed + 1, theirs[passed].new_end - theirs[passed].end
         clash = theirs[passed] if passed < len(theirs) and theirs[passed].start < end + margin else None
         if clash and (margin or end > start):
-            whole = False
+            is_made = clash[:2] == (start, end) and other[clash.new_start : clash.new_end] == changed[new_start:new_end]
+            whole &= is_made
             continue
         at = max(clash.new_end if clash else start + shift, done)  # An insertion among their lines goes after them.
         result += [*other[done:at], *changed[new_start:new_end]]
@@ -1744,14 +1877,19 @@ def unified(hunks: Iterable[Sequence[Row]], old_name: str, new_name: str) -> str
     return "".join(lines)
 
 
+def header_name(path: str) -> str:
+    """Quote a name for a diff's header, as git would."""
+    if path.isprintable() and '"' not in path and "\\" not in path:
+        return path
+    return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in encode(path)) + '"'
+
+
 def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted: bool) -> str:
     """Write one file's hunks under the headers that git would give them."""
 
     def header(prefix: str) -> str:
-        path = prefix + name.lstrip("/")
-        if path.isprintable() and '"' not in path and "\\" not in path:
-            return path + "\t" if " " in path else path
-        return '"' + "".join(chr(b) if 31 < b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in encode(path)) + '"'
+        quoted = header_name(prefix + name.lstrip("/"))
+        return quoted + "\t" if " " in quoted and quoted[0] != '"' else quoted
 
     return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
 
@@ -1772,6 +1910,7 @@ def file_name(text: str) -> str:
 # == Cards =============================================================================================================
 
 MAX_CARD_LINES = 500
+FIRST_HOST = "claude"  # That of the records which name none.
 OUTSIDE_CHANGE = "something else changed this file between two of its recorded changes"
 
 
@@ -1795,15 +1934,20 @@ class Detail(State):
 
     root: str
     feeds: list[str]
+    host: str
     turn: str
     prompt: str
+    asked: float  # When the turn began.
+    sessions: list[str]  # Only on a change that is no turn's: the sessions that had something running.
     command: str
     path: str
     path_hex: str
     uncertain: str
     notes: list[str]
+    quiet: str  # Why the change has no card: it is of a "folder" or an "ignored" file, or is part of an "undo".
     group: str
     undoes: str
+    also_undoes: list[str]
 
     @classmethod
     def read(cls, data: Json) -> Detail:
@@ -1817,6 +1961,9 @@ class FileDetail(Detail):
     after: str
     before_mode: int
     after_mode: int
+    before_hash: str
+    after_hash: str
+    renamed: str  # For either half of a rename, a text that only the other half shares.
 
 
 class SummaryDetail(Detail):
@@ -1841,7 +1988,8 @@ class Entry(Record):
     root: str  # The work tree that it was made from.
     detail: Detail
     place: Place | None = None  # Where the whole record is.
-    since: Any = None  # For the net of several changes, the first of them.
+    since: Any = None  # For the net of several changes, the first of them,
+    until_now: bool = False  # and whether it runs up to the file as it is now.
 
     @property
     def name(self) -> str:
@@ -1850,6 +1998,15 @@ class Entry(Record):
     @property
     def doubt(self) -> str:
         return self.detail.uncertain
+
+    @property
+    def is_undo(self) -> bool:
+        return self.tool in ("undo", "restore")
+
+    @property
+    def is_stray(self) -> bool:
+        """Whether the change belongs to no turn."""
+        return bool(self.detail.sessions)
 
     @property
     def summary(self) -> SummaryDetail | None:
@@ -1865,14 +2022,20 @@ class Entry(Record):
         return bool(self.summary and self.summary.kind == "error")
 
 
-def joined(group: Sequence[Entry]) -> Entry:
+def joined(group: Sequence[Entry], until_now: bool) -> Entry:
     """Make one entry of a file's changes, given oldest first."""
     last = FileDetail(group[-1].detail.data)
-    detail = FileDetail(after=last.after, after_mode=last.after_mode)
+    detail = FileDetail(after=last.after, after_mode=last.after_mode, after_hash=last.after_hash, host=last.host)
     detail.uncertain = next((entry.doubt for entry in group if entry.doubt), "")
+    if len({entry.detail.turn for entry in group}) == 1:
+        detail.turn = last.turn
+        detail.prompt = last.prompt
     if any(OUTSIDE_CHANGE in entry.detail.notes for entry in group[1:]):
-        detail.notes = [OUTSIDE_CHANGE]
-    return group[-1]._replace(tool=counted(len(group), "change"), agent="", detail=detail, place=None, since=group[0])
+        detail.notes.append(OUTSIDE_CHANGE)
+    if until_now:
+        detail.notes.append("something else has changed this file since: it is shown as it is now")
+    tool = counted(len(group), "change")
+    return group[-1]._replace(tool=tool, agent="", detail=detail, place=None, since=group[0], until_now=until_now)
 
 
 class Card(Record):
@@ -1902,6 +2065,11 @@ def notebook_source(text: str) -> str | None:
 
 def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str] = ()) -> Card:
     """Compare the two sides of a change."""
+    if "folder" in (before.kind, after.kind):
+        notes = [*notes, "it was a folder" if before.kind == "folder" else "it is now a folder"]
+        before, after = (ABSENT if side.kind == "folder" else side for side in (before, after))
+        if before == after:
+            return Card(entry, "modified", (), notes)
     kinds = (before.kind, after.kind)
     if "secret" in kinds:
         return Card(entry, "secret", (), [*notes, "looks like a secret: it changed, but its text is not stored"])
@@ -1958,9 +2126,95 @@ def card_json(card: Card) -> Json:
         "removed": card.total("-"),
         "diff": diff,
         "command": entry.detail.command or None,
+        "prompt": entry.detail.prompt or None,
+        "turn": entry.detail.turn or None,
+        "host": entry.detail.host or FIRST_HOST,
         "uncertain": bool(entry.doubt),
         "notes": list(card.notes),
     }
+
+
+# == Syntax colour =====================================================================================================
+
+LINE_COMMENT = {mark: rf"(?<![^\s;)]){mark}[^\n]*" for mark in ("#", "//", "--")}
+C_COMMENTS = LINE_COMMENT["//"] + r"|/\*(?s:.*?)(?:\*/|\Z)"
+QUOTED = r""""(?:[^"\\\n]|\\.)*"|(?<![\w&<])'(?:[^'\\\n]|\\.)*'"""
+# A hunk may begin inside a long string. Quotes that stand alone on their line are taken to end one.
+TRIPLE_QUOTED = r'''(?:(?<=[=(] )"""|"""(?=\S))(?s:.*?)(?:"""|\Z)|'''
+C_WORDS = "break case catch class const continue default do else enum false for if new return static switch true try"
+
+
+class Language(Record):
+    endings: str
+    comments: str
+    keywords: str = ""
+    strings: str = QUOTED
+
+
+LANGUAGES = (
+    Language(
+        "py pyi",
+        LINE_COMMENT["#"],
+        """False None True and as assert async await break class continue def del elif else except finally for from
+        global if import in is lambda nonlocal not or pass raise return try while with yield""",
+        TRIPLE_QUOTED + r"\b[bfr]{1,2}'(?:[^'\\\n]|\\.)*'|" + QUOTED,
+    ),
+    Language(
+        "js jsx mjs cjs ts tsx vue svelte",
+        C_COMMENTS,
+        f"""{C_WORDS} as async await export extends finally from function import in instanceof interface let null of
+        this throw type typeof undefined var while yield""",
+        r"`[^`\n]*`|" + QUOTED,
+    ),
+    Language(
+        "c h cc cpp hpp cs java kt scala swift dart php",
+        C_COMMENTS,
+        f"""{C_WORDS} bool char double extends final float fun func function import include int interface let long
+        namespace null override package private protected public struct this throw typedef using val var void while""",
+    ),
+    Language(
+        "go rs",
+        C_COMMENTS,
+        f"""{C_WORDS} as async await chan defer fn func go impl import in interface let loop map match mod mut nil
+        package pub range select self struct trait type use var where while""",
+    ),
+    Language(
+        "sh bash zsh rb",
+        LINE_COMMENT["#"],
+        """begin case class def do done elif else elsif end esac export false fi for function if in local module nil
+        require rescue return then true unless until when while yield""",
+    ),
+    Language(
+        "sql lua",
+        LINE_COMMENT["--"],
+        """ALTER AND AS BY CREATE DELETE DROP FROM GROUP INSERT INTO JOIN NOT NULL ON OR ORDER SELECT SET TABLE UPDATE
+        VALUES WHERE and do else end for from function if local nil not or return select then where while""",
+    ),
+    Language("css scss less json jsonc", C_COMMENTS, "false null true"),
+    Language("yaml yml toml ini cfg makefile dockerfile", LINE_COMMENT["#"], "false null true"),
+    Language("html xml svg", r"<!--(?s:.*?)(?:-->|\Z)", strings=r'(?<==)"[^"\n]*"'),
+)
+
+
+def language_of(path: str) -> Language | None:
+    ending = os.path.basename(path).rpartition(".")[2].lower()
+    return next((language for language in LANGUAGES if ending in language.endings.split()), None)
+
+
+def token_kinds(lines: Sequence[str], language: Language) -> list[str]:
+    """Return a letter for each character of each line: c, s, n or k in a comment, string, number or keyword.
+
+    >>> token_kinds(["if x1 > 20:  # a", "'b'"], LANGUAGES[0])
+    ['kk      nn   ccc', 'sss']
+    """
+    keywords = set(language.keywords.split())
+    pattern = rf"(?P<c>{language.comments})|(?P<s>{language.strings})|(?P<n>\d\w*(?:\.\d\w*)?)|\w+|[^\n]"
+
+    def letters(found: re.Match[str]) -> str:
+        letter = found.lastgroup or ("k" if found[0] in keywords else " ")
+        return "\n".join(letter * len(part) for part in found[0].split("\n"))
+
+    return re.sub(pattern, letters, "\n".join(lines)).split("\n")
 
 
 # == Card layout =======================================================================================================
@@ -1986,7 +2240,21 @@ ANSI_STYLES = {
     "green": "32;7",
     "yellow": "33;7",
     "red": "31;7",
+    # Syntax. A changed line keeps the diff's colour, and differs only in weight.
+    "comment": "2",
+    "string": "36",
+    "number": "34",
+    "keyword": "35",
+    "+comment": "32;2",
+    "+string": "32;3",
+    "+number": "32;1",
+    "+keyword": "32;1",
+    "-comment": "31;2",
+    "-string": "31;3",
+    "-number": "31;1",
+    "-keyword": "31;1",
 }
+TOKEN_STYLES = {" ": "", "c": "comment", "s": "string", "n": "number", "k": "keyword"}
 
 
 class Layout(Record):
@@ -1998,6 +2266,7 @@ class Layout(Record):
     numbers: bool = False
     tags: bool = False  # Whether to name each card's session.
     root: str = ""  # The work tree that the person is looking from.
+    syntax: bool = False
 
 
 def cell_width(character: str) -> int:
@@ -2046,16 +2315,16 @@ def session_tag(entry: Entry, root: str) -> str:
 
 def card_header(card: Card, layout: Layout) -> Line:
     entry = card.entry
-    clock = "%H:%M:%S" if time.time() - entry.ts / 1000 < 20 * HOUR else "%b %d %H:%M"
     pieces = [
         (f"[{session_tag(entry, layout.root)}]" if layout.tags else "", "hunk"),
         (entry.name, "title"),
         (f"+{card.total('+')}" if card.hunks else "", "+"),
         (f"-{card.total('-')}" if card.hunks else "", "-"),
         (card.kind, "dim" if card.kind == "modified" else "note"),
+        ("uncertain" if entry.doubt else "", "note"),
         (entry.tool, ""),
         (f"({entry.agent})" if entry.agent else "", "agent"),
-        (time.strftime(clock, time.localtime(entry.ts // 1000)) if entry.ts else "", "dim"),
+        (clock_time(entry.ts // 1000) if entry.ts else "", "dim"),
         (entry.id, "dim"),
     ]
     line = [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
@@ -2072,8 +2341,8 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
     command = card.entry.detail.command
     remarks = [(f"$ {command}", "dim")] if command else []
     for text, style in remarks + [(note, "note") for note in card.notes]:
-        rows = fit_line([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
-        lines += [[("  ", ""), *row] for row in rows]
+        fitted = fit_line([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
+        lines += [[("  ", ""), *row] for row in fitted]
     rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
     last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
     digits = max(len(str(max(last.old, last.new) + 1)), 3)
@@ -2082,14 +2351,38 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
         if room > 0:
             if number or not layout.numbers:
                 lines.append([("⋮".rjust(digits), "dim")] if layout.numbers else [(hunk_header(hunk), "hunk")])
-            lines += rows_of(hunk[:room], layout, digits)
+            rows = hunk[:room]
+            lines += rows_of(rows, layout, digits, tokens_of(rows, card.entry.path) if layout.syntax else {})
         room -= len(hunk)
     if room < 0:
         lines.append([(f"… {counted(-room, 'more line')}", "note")])
     return lines
 
 
-def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], list[Line]]:
+def tokens_of(rows: Sequence[Row], path: str) -> dict[Row, str]:
+    """Return the `token_kinds` of a hunk's rows. Each side is read by itself."""
+    language = language_of(path)
+    tokens: dict[Row, str] = {}
+    for other_side in "+-":
+        side = [row for row in rows if row.tag != other_side]
+        texts = [visible(row.text.removesuffix("\n")[:MAX_LINE_CHARS]) for row in side]
+        tokens.update(zip(side, token_kinds(texts, language) if language else ()))
+    return tokens
+
+
+def with_syntax(line: Line, kinds: str) -> Line:
+    """Split a line's pieces at its tokens. Changed words stay as they are."""
+    pieces = []
+    at = 0
+    for text, style in line:
+        own = kinds[at : at + len(text)].ljust(len(text)) if not style.endswith("word") else " " * len(text)
+        runs = re.finditer(r"(.)\1*", own)
+        pieces += [(text[run.start() : run.end()], style + TOKEN_STYLES[run[1]]) for run in runs]
+        at += len(text)
+    return pieces
+
+
+def styled_sides(old: Sequence[Row], new: Sequence[Row], tokens: Mapping[Row, str]) -> tuple[list[Line], list[Line]]:
     """Style a group of rows, marking the changed words where a line was edited rather than replaced."""
     # A CR at the end of a line is only worth showing where it is part of what changed.
     with_cr = len({row.text.endswith("\r\n") for row in (*old, *new) if row.text.endswith("\n")}) > 1
@@ -2105,6 +2398,9 @@ def styled_sides(old: Sequence[Row], new: Sequence[Row]) -> tuple[list[Line], li
     for number, (a, b) in enumerate(zip(left, right)):
         if a[0][0] != b[0][0] and len(a[0][0]) + len(b[0][0]) < 2 * MAX_LINE_CHARS:
             left[number], right[number] = changed_words(a[0][0], b[0][0])
+    if tokens:
+        left = [with_syntax(line, tokens[row]) for row, line in zip(old, left)]
+        right = [with_syntax(line, tokens[row]) for row, line in zip(new, right)]
     return left, right
 
 
@@ -2137,10 +2433,10 @@ def row_lines(row: Row, text: Line, gutter: str, layout: Layout, width: int) -> 
     return lines
 
 
-def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
+def unified_rows(rows: Sequence[Row], layout: Layout, digits: int, tokens: Mapping[Row, str]) -> list[Line]:
     lines = []
     for old, new in row_groups(rows):
-        left, right = styled_sides(old, new)
+        left, right = styled_sides(old, new, tokens)
         for row, text in [*zip(old, left), *(pair for pair in zip(new, right) if pair[0].tag == "+")]:
             old_number = "" if row.tag == "+" else row.old + 1
             new_number = "" if row.tag == "-" else row.new + 1
@@ -2149,13 +2445,13 @@ def unified_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]
     return lines
 
 
-def split_rows(rows: Sequence[Row], layout: Layout, digits: int) -> list[Line]:
+def split_rows(rows: Sequence[Row], layout: Layout, digits: int, tokens: Mapping[Row, str]) -> list[Line]:
     from itertools import zip_longest
 
     width = (layout.width - 2) // 2
     lines = []
     for old, new in row_groups(rows):
-        left, right = styled_sides(old, new)
+        left, right = styled_sides(old, new, tokens)
         old_cells = [row_lines(r, text, f"{r.old + 1:{digits}} ", layout, width) for r, text in zip(old, left)]
         new_cells = [row_lines(r, text, f"{r.new + 1:{digits}} ", layout, width) for r, text in zip(new, right)]
         for one, other in zip_longest(old_cells, new_cells):
@@ -2207,6 +2503,10 @@ class Word:
     def bare(self) -> str:
         """The word's text if it is wholly unquoted, as a keyword is."""
         return self.parts[0][1] if len(self.parts) == 1 and self.parts[0][0] == "bare" else ""
+
+    @property
+    def is_literal(self) -> bool:
+        return all(kind in ("bare", "quoted") for kind, _ in self.parts)
 
 
 class Lexer:
@@ -2422,11 +2722,22 @@ if TYPE_CHECKING:
 KEYWORDS = ("if", "then", "else", "elif", "fi", "while", "until", "do", "done", "{", "}", "!", "esac")
 # Programs that change no file, whatever their arguments.
 READERS = """
-    : [ [[ ack ag basename cal cat cksum cmp column comm cut date df diff dirname du echo egrep exit expand expr false
-    fgrep fold free grep head hexdump hostname id jq ls lsof md5sum nl nproc od paste pgrep printenv printf ps pwd
-    readlink realpath rev seq set sha1sum sha256sum shasum sleep stat strings tac tail test tr true type uname uptime
-    wait wc whereis which whoami file
+    : [ [[ basename cal cat cksum cmp column comm cut date df diff dirname du echo egrep exit expand expr false fgrep
+    fold free grep head hexdump hostname id jq ls lsof md5sum nl nproc od paste pgrep printenv printf ps pwd readlink
+    realpath rev seq set sha1sum sha256sum shasum sleep stat strings tac tail test tr true type uname uptime wait wc
+    whereis which whoami
 """
+# Programs that only read unless an argument says otherwise, with the options that are known to be harmless.
+# `None` leaves the options to the program's entry in PROGRAMS or WRAPPERS. All else counts as writing.
+CAREFUL_READERS: dict[str, str | None] = {
+    "sed": "-n -e -E -r -s -u -z --quiet --silent --expression --regexp-extended",
+    "awk": "-F -v",
+    "sort": "-b -d -f -g -h -k -M -n -r -R -s -t -u -V -z --numeric-sort --reverse --unique",
+    "tree": "-a -d -f -F -h -i -I -L -P -s --dirsfirst --gitignore --noreport",
+    **dict.fromkeys(("git", "find", "rg", "uniq", "sh", "bash", "xargs", "timeout", "time", "command", "env")),
+}
+HARMLESS_VARIABLES = ("LC_", "LANG", "TZ", "NO_COLOR")  # Any other in capitals may change what a program does.
+NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty")
 
 
 class Arguments:
@@ -2480,6 +2791,7 @@ class Shell:
     def __init__(self, command: str, cwd: str, home: str) -> None:
         self.targets: dict[str, None] = {}  # Paths and patterns that it plausibly writes, in order.
         self.named: dict[str, None] = {}  # Others that it hands to a program which might.
+        self.file_names: dict[str, None] = {}  # The last parts of those, even where the folder cannot be told.
         self.folders: dict[str, None] = {}  # Where such programs run.
         self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
         self.copies: list[tuple[list[str], list[str]]] = []  # The sources of each copy or move, and where they go.
@@ -2548,14 +2860,21 @@ class Shell:
         words: list[Word] = []
         rest = iter(tokens)
         for token in rest:
-            if isinstance(token, Word):
-                if words or token.bare not in KEYWORDS:
-                    words.append(token)
-            elif isinstance(operand := next(rest, ""), Word) and not is_inside_test(words):
-                self.redirect(token.lstrip("0123456789"), operand)
+            if isinstance(token, str):
+                if isinstance(operand := next(rest, ""), Word) and not is_inside_test(words):
+                    self.redirect(token.lstrip("0123456789"), operand)
+            elif token.bare in ("do", "then") and is_whole_head(words):
+                self.simple_command(words)
+                words = []
+            elif words or token.bare not in KEYWORDS:
+                words.append(token)
+        self.simple_command(words)
+
+    def simple_command(self, words: Sequence[Word]) -> None:
         if words and words[0].bare in ("for", "select") and words[1:]:
             values = [value for word in words[3:] for values in self.expand(word) for value in values]
             self.variables[words[1].bare] = values[:MAX_VALUES] or [UNKNOWN]
+            self.reads_only &= words[1].bare.islower()
             return
         declares = bool(words) and words[0].bare in ("export", "local", "declare", "readonly")
         start = int(declares)
@@ -2564,10 +2883,14 @@ class Shell:
             if declares or assigned_name(words[-1]):
                 values = [self.with_home(value[len(name) + 1 :]) for value in values]
                 self.variables[name] = [value if len(value) <= 4096 else UNKNOWN for value in values]
-            self.reads_only &= not name.startswith(("PATH", "LD_", "GIT_"))
+            self.reads_only &= name.islower() or name.startswith(HARMLESS_VARIABLES)
             start += 1
         self.printed = []
-        fields = [values for word in words[start:] for values in self.expand(word)]
+        given = words[start:]
+        # A variable's value is only a guess, since every branch is taken. It may name any program, or any option.
+        if not all(word.is_literal for word in given) and given[0].bare not in READERS.split():
+            self.reads_only = False
+        fields = [values for word in given for values in self.expand(word)]
         if fields:
             self.program(fields)
 
@@ -2576,7 +2899,7 @@ class Shell:
         if operator.startswith("<<"):
             self.piped = fields
         elif ">" in operator and fields and not (operator == ">&" and fields[0][0].strip("0123456789") in ("", "-")):
-            if not fields[0][0].startswith("/dev/"):
+            if not (word.is_literal and fields[0][0] in NOT_FILES):
                 self.unknown(())
                 self.write(fields)
 
@@ -2637,6 +2960,8 @@ class Shell:
 
     def write(self, fields: Iterable[Field], below: bool = False) -> None:
         """Note arguments as files that are written or, with `below`, as files or whole folders."""
+        fields = list(fields)
+        self.file_names.update({value.rpartition("/")[2]: None for values in fields for value in values})
         for path in self.paths(fields):
             self.targets[path] = None
             if below:
@@ -2662,7 +2987,7 @@ class Shell:
         name = path.rpartition("/")[2]
         if "python" in name:
             name = re.sub(r"(?<=python)[\d.]+$", "", name)
-        installed = "/" not in path or path.startswith(("/bin/", "/usr/", "/opt/"))
+        installed = path in (name, "/bin/" + name, "/usr/bin/" + name)
         if name in ("cd", "pushd", "popd"):
             self.change_folder(name, Arguments(rest).operands)
         elif name in READERS.split() and installed:
@@ -2671,7 +2996,7 @@ class Shell:
         else:
             cwd = self.cwd
             self.depth = self.depth + 1
-            self.reads_only &= installed
+            self.reads_only &= installed and is_careful_reader(name, rest)
             self.runs.append([values[0] for values in fields])
             read_program(self, name, path, rest)
             self.cwd = cwd
@@ -2707,6 +3032,19 @@ def substituted(fields: Sequence[Field], mark: str, values: Field) -> list[Field
 def is_inside_test(words: Sequence[Word]) -> bool:
     """Between `[[` and `]]`, `<` and `>` compare."""
     return bool(words) and words[0].bare == "[[" and words[-1].bare != "]]"
+
+
+def is_whole_head(words: Sequence[Word]) -> bool:
+    """Say whether `do` or `then` may follow with no semicolon, as in `for f do` and `if [[ x ]] then`."""
+    is_loop = len(words) == 2 and words[0].bare in ("for", "select")
+    return is_loop or (bool(words) and words[-1].bare == "]]")
+
+
+def is_careful_reader(name: str, fields: Sequence[Field]) -> bool:
+    harmless = CAREFUL_READERS.get(name, "")
+    if not harmless:
+        return harmless is None
+    return Arguments(fields, "-e -F -v -k -t -I -L -P").options.keys() <= set(harmless.split())
 
 
 def assigned_name(word: Word) -> str:
@@ -2779,11 +3117,11 @@ def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     """Read `patch`, `git apply` or our own `apply`. A patch on stdin names its files itself."""
     ours = name.startswith("agentdoc")
     if ours and fields[:1] != [["apply"]]:
-        return bool(fields) and fields[0][0] in ("log", "stats", "doctor")
+        return False
     valued = "-p -i -d -o -r -F -B -z --input --directory --output --diff --strategy --threshold --key --timeout"
     arguments = Arguments(fields[1:] if ours else fields, valued + " --start-line --end-line")
-    if arguments.has("--dry-run --check --stat --numstat --describe --cached"):
-        return True
+    if arguments.has("--dry-run --check --stat --numstat --describe --cached") and not arguments.has("--apply"):
+        return False
     shell.enter(arguments.values("-d --directory"))
     names = arguments.values("-o --output") or ([] if name == "git" else arguments.operands[:1])
     header = r"(?m)^(?:--- |\+\+\+ |\*\*\* \w+ (?:File|to): |rename \w+ )(.+)|^(\S+)\n(?:```\w*\n)?<{7} SEARCH"
@@ -2834,8 +3172,8 @@ def names_written(script: str) -> Iterator[str]:
 # == Shell: programs ===================================================================================================
 
 GIT_READERS = """
-    add blame branch cat-file check-ignore describe diff diff-tree fetch for-each-ref grep log ls-files ls-remote
-    ls-tree merge-base reflog remote rev-list rev-parse shortlog show show-ref status tag
+    add blame branch cat-file check-ignore describe diff diff-tree for-each-ref grep log ls-files ls-tree merge-base
+    reflog remote rev-list rev-parse shortlog show show-ref status tag
 """
 # Programs that run the rest of their line: their options that take a value, and how many operands come first.
 WRAPPERS = {
@@ -2878,9 +3216,9 @@ def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
     arguments = Arguments(fields, valued, leading=True)
     rest = arguments.operands[own_operands:]
     shell.enter(arguments.values("--chdir -C" if name == "env" else "--chdir -D"))
-    shell.reads_only &= not arguments.has("-S" if name != "time" else "-o --output")
+    shell.reads_only &= not arguments.options or name in ("xargs", "timeout", "command")
     while rest and name in ("env", "sudo") and "=" in rest[0][0]:
-        rest.pop(0)
+        shell.reads_only &= rest.pop(0)[0].startswith(HARMLESS_VARIABLES)
     if name == "xargs" and rest:
         given = [name for values in shell.piped for value in values for name in value.split()]
         given = [*given[:MAX_VALUES], UNKNOWN]
@@ -2962,7 +3300,8 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     arguments = Arguments(rest, "-b -B -m -s --source --message --output")
     shell.write(arguments.values("--output"))
     if verb in GIT_READERS.split():
-        return not (arguments.has("--output -O") or outer.has("-c"))
+        may_write = any(option.startswith(("-O", "--ou", "--op", "--ext")) for option in arguments.options)
+        return not may_write and outer.options.keys() <= {"-C", "-P", "--no-pager"}
     if verb == "apply":
         return read_patcher(shell, "git", rest)
     index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
@@ -2996,6 +3335,7 @@ def read_program(shell: Shell, name: str, path: str, rest: Sequence[Field]) -> N
     if name in WRAPPERS:
         read_wrapper(shell, name, rest)
     elif name in ("uv", "poetry", "pipenv", "pnpm", "bundle") and rest[1:] and rest[0] in (["run"], ["exec"]):
+        shell.unknown(())
         read_wrapper(shell, "command", rest[1:])
     elif name in PROGRAMS:
         if not PROGRAMS[name](shell, name, rest):
@@ -3031,7 +3371,7 @@ def wrote(
 
 
 class FileUse(Record):
-    """A file that a call reads or edits."""
+    """A file that a call reads, edits or is given."""
 
     name: str  # As the call gave it.
     path: str  # Absolute, with symlinks followed; "" if the name is no path.
@@ -3045,7 +3385,8 @@ class FileUse(Record):
 class ToolCall(Record):
     """One use of a tool."""
 
-    kind: str = ""  # "edit", "shell", "read", "stop-task" or "other".
+    # "edit", "shell", "read" or "stop-task"; "passive" for another that changes no file; "other" for one that may.
+    kind: str = ""
     tool: str = ""  # The host's name for it, which is only shown.
     id: str = ""  # Where the host gives none, dispatch makes one up.
     files: Sequence[FileUse] = ()
@@ -3055,6 +3396,9 @@ class ToolCall(Record):
     error: str | None = None  # What it failed with.
     missed: bool = False  # It is an edit that failed because its old string is absent or ambiguous.
     interrupted: bool = False
+    withheld: bool = False  # It is a read that did not show the model its file.
+    # A log of the host's, and a text that it gains when the call ends, on a line with the time. No event may say so.
+    end_mark: Sequence[str] = ()
 
     @property
     def edited(self) -> list[FileUse]:
@@ -3083,6 +3427,7 @@ class Event(Record):
 
     kind: str
     name: str  # The host's name for it, which is only shown.
+    host: str = ""
     session: str = ""
     cwd: str = ""
     project: str = ""  # The folder where the session was started, if the host says.
@@ -3145,6 +3490,7 @@ class Result(Record):
     asides: Sequence[str] = ()  # For the person, on stderr.
     status: int = 0
     raw: str = ""  # Text that must reach a pipe byte for byte.
+    is_paged: bool = False  # Whether lines that do not fit the terminal go through the pager.
     question: Question | None = None  # What the person must answer before the command goes on.
     problem: Problem | None = None  # What went wrong after the lines' work was done.
 
@@ -3153,6 +3499,17 @@ class Question(Record):
     text: str
     yes: Callable[[], Result]
     no: Callable[[], Result]
+    certain: Callable[[], Result] | None = None  # A third answer: go on, but with only what is certain.
+
+    @property
+    def prompt(self) -> str:
+        return f"{self.text} [y/N{'/c' if self.certain else ''}]"
+
+    def choice(self, answer: str) -> Callable[[], Result]:
+        answer = answer.strip().lower()
+        if answer == "c" and self.certain:
+            return self.certain
+        return self.yes if answer in ("y", "yes") else self.no
 
 
 class Command(Record):
@@ -3192,6 +3549,7 @@ def add_yes_flag(parser: ArgumentParser) -> None:
 SETTINGS.update(
     {
         "record.mode": Setting("on", ("on", "off"), user_only=True),
+        "record.ignored": Setting(True, "switch", user_only=True),
         "record.secrets": Setting([], "globs"),
         "record.not_secrets": Setting([], "globs", user_only=True),
         "record.keep_days": Setting(2, "count", user_only=True),
@@ -3204,7 +3562,8 @@ SETTINGS.update(
 SECRET_NAMES = """
     .env .env.* .env-* .env_* *.env .envrc .netrc _netrc .npmrc .pypirc .pgpass .my.cnf .htpasswd .git-credentials
     .dev.vars .vault-token .s3cfg .boto id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.jks
-    *.keystore *.ppk *.kdbx *.tfvars *.tfstate credentials credentials.toml credentials.y*ml *credentials.json
+    *.keystore *.ppk *.kdbx *.tfvars *.tfvars.json *.tfstate *.tfstate.* .dev.vars.* .flaskenv .secrets .secrets.toml
+    local.settings.json credentials credentials.toml credentials.y*ml *credentials.json
     kubeconfig secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json service?account*.json
 """
 SECRET_PATHS = (".kube/config", ".docker/config.json", ".config/gh/hosts.yml")
@@ -3236,6 +3595,12 @@ SECRETS_IN_COMMANDS = {
 }
 
 
+@lru_cache(1)
+def secret_name_pieces() -> list[tuple[str, str]]:
+    """Pair each pattern with its longest literal piece. That rules out most names cheaply, which a first copy needs."""
+    return [(max(pattern.replace("?", "*").split("*"), key=len), pattern) for pattern in SECRET_NAMES.split()]
+
+
 def is_secret_path(path: str, settings: Settings) -> bool:
     """Say whether a file's name marks it as holding secrets, in any letter case."""
     if path in settings.aliases:
@@ -3249,7 +3614,8 @@ def is_secret_path(path: str, settings: Settings) -> bool:
 
     if listed("record.not_secrets"):
         return False
-    usual = path.endswith(SECRET_PATHS) or any(name_matches(pattern, name) for pattern in SECRET_NAMES.split())
+    likely = [pattern for piece, pattern in secret_name_pieces() if piece in name]
+    usual = path.endswith(SECRET_PATHS) or any(name_matches(pattern, name) for pattern in likely)
     return (usual and not name.endswith(PUBLIC_ENDINGS)) or listed("record.secrets")
 
 
@@ -3283,31 +3649,156 @@ def label_for_secret_writer(command: str) -> str:
 # == Snapshot store ====================================================================================================
 
 MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in for a copy.
-# The launcher's two entries in the cache; no session can be so named.
+# The cache's entries that are no session's. No session can be so named.
+BLOBS = ".blobs"
 BYTECODE = ".bytecode"
 INTERPRETER = ".python"
 
 
+class Look(Record):
+    """What was seen at one path. It is a `Content` without the bytes, and with enough to tell when they change.
+
+    | Kind | Meaning | `name` |
+    |---|---|---|
+    | file | Its bytes are stored. | Their hash |
+    | in-git | It is not copied, but git has the same bytes. | Git's blob |
+    | error, secret, toolarge, ignored | Why it is not copied. | |
+    | unwatched | A folder that is not looked into. | Why not |
+    | folder, absent | | |
+    """
+
+    stamp: int  # It changes with any write. 0 asks for another look.
+    kind: str
+    name: str = ""
+    mode: int = 0
+    size: int = 0
+    inode: int = 0
+    written: int = 0  # The mtime, in nanoseconds.
+
+    @property
+    def is_folder(self) -> bool:
+        return self.kind in ("folder", "unwatched")
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        """What a rename keeps, and a write does not."""
+        return self[4:]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.name if self.kind == "file" else "absent" if self.kind == "absent" else ""
+
+    def same_as(self, other: Look) -> bool:
+        if self.mode != other.mode:
+            return False
+        if self.kind == other.kind == "file":
+            return self.name == other.name
+        return self.is_folder or self.identity == other.identity
+
+    def as_kind(self, kind: str, name: str = "") -> Look:
+        return Look(self.stamp, kind, name, *self[3:])
+
+
+NO_FILE = Look(0, "absent")
+NOT_SEEN = Look(0, "error")
+
+
+def stamp_of(status: os.stat_result) -> int:
+    return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino))
+
+
+def look_from(status: os.stat_result) -> Look:
+    """Return what a path's status tells. A pipe, socket or device counts as no file."""
+    kind = status.st_mode & FILE_TYPE
+    if kind not in (REGULAR, SYMLINK, DIRECTORY):
+        return NO_FILE
+    is_settled = is_before(status.st_ctime, time.time())  # If not, another write might leave the same stamp.
+    mode = SYMLINK if kind == SYMLINK else status.st_mode
+    facts = mode, status.st_size, status.st_ino, status.st_mtime_ns
+    return Look(stamp_of(status) if is_settled else 0, "folder" if kind == DIRECTORY else "error", "", *facts)
+
+
+def glance(path: str) -> Look:
+    """Look at a path without reading it."""
+    try:
+        return look_from(os.lstat(path))
+    except PermissionError:
+        return NOT_SEEN
+    except (OSError, ValueError):
+        return NO_FILE
+
+
 def shielded(content: Content, settings: Settings, path: str) -> Content:
     """Withhold the text of a secret file. Everything that is stored passes through here."""
-    if content != ABSENT and is_secret(path, content.data, settings):
+    if content.kind not in ("absent", "folder") and is_secret(path, content.data, settings):
         return Content("secret", b"", content.mode)
     return content
 
 
+class Blobs:
+    """The stored texts, each once, under its hash. A snapshot is a hard link to one."""
+
+    def __init__(self, context: Context) -> None:
+        self.folder = context.cache_path(BLOBS)
+        self.added = 0  # Bytes, towards the next pruning.
+        self.has_failed = False
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def keep(self, content: Content, seen: Look | None = None) -> Look:
+        """Store a content that has been shielded, and return the look that says what was in fact stored."""
+        seen = seen or Look(0, "", "", content.mode, len(content.data))
+        if content.kind != "file":
+            return seen.as_kind(content.kind)
+        name = digest(content.data)
+        path = self.path(name)
+        status = status_of(path)
+        is_held = status and status.st_size == len(content.data) and attempt(os.utime, path)
+        if not is_held and not attempt(write_private, path, content.data):
+            self.has_failed = True
+            return seen.as_kind("error")
+        self.added += 0 if is_held else len(content.data)
+        return seen.as_kind("file", name)
+
+    def read(self, look: Look) -> Content:
+        if look.kind != "file":
+            return Content(look.kind, b"", look.mode)
+        copy = read_file(self.path(look.name))
+        return copy._replace(mode=look.mode) if fingerprint(copy) == look.name else UNREADABLE
+
+    def save_snapshot(self, path: str, look: Look) -> Look:
+        """Store one side of a change, and return what was in fact stored."""
+        if look.kind == "file":
+            if attempt(os.link, self.path(look.name), path) or attempt(self.link_with_care, look, path):
+                self.added += look.size
+                return look
+            self.has_failed |= os.path.exists(self.path(look.name))
+            look = look.as_kind("error")
+        marker = "absent" if look.kind == "folder" else look.kind
+        if marker == "absent" or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
+            attempt(write_private, f"{path}.{marker}", b"")
+        return look
+
+    def link_with_care(self, look: Look, path: str) -> None:
+        """Make a snapshot whose folder is missing or whose name is taken, or on a disk that has no hard links."""
+        blob = self.path(look.name)
+        make_private(os.path.dirname(path))
+        attempt(os.unlink, path)
+        if not attempt(os.link, blob, path):
+            with open_regular(blob) as file:
+                write_private(path, file.read())
+
+    def token(self) -> str:
+        """Return a text that changes whenever blobs may have been lost, as when someone empties the cache."""
+        path = self.path(".token")
+        if not os.path.exists(path):
+            attempt(write_private, path, os.urandom(8).hex().encode())
+        return decode(read_file(path, 100).data)
+
+
 def snapshot_path(cache: str, session: str, call: str) -> str:
     return os.path.join(cache, safe_name(session), safe_name(call))
-
-
-def save_snapshot(path: str, content: Content) -> Content:
-    """Store one side of a change, and return what was in fact stored."""
-    if content.kind == "file":
-        if attempt(write_private, path, content.data):
-            return content
-        content = UNREADABLE
-    if content == ABSENT or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
-        attempt(write_private, f"{path}.{content.kind}", b"")
-    return content
 
 
 def load_snapshot(path: str) -> Content | None:
@@ -3361,8 +3852,8 @@ class Origin(State):
     def call(self) -> str:
         return self.tool_use_id
 
-    def for_call(self, call: str) -> Origin:
-        return Origin({**self.data, "tool_use_id": call})
+    def for_call(self, call: str, tool: str = "") -> Origin:
+        return Origin({**self.data, "tool_use_id": call, **({"tool_name": tool} if tool else {})})
 
     def for_event(self, name: str, **fields: str) -> Origin:
         return Origin({**self.data, "hook_event_name": name, **fields})
@@ -3399,6 +3890,8 @@ def record_line(origin: Origin, detail: Detail, keep_text: bool = True) -> bytes
     """Return the fullest form of a record that is valid JSON and within the limit."""
     payload = origin.data
     head = {key: payload[key][:MAX_FIELD_CHARS] for key in TEXT_FIELDS.split() if isinstance(payload.get(key), str)}
+    if detail.quiet:  # Under a name of its own, which readers that know only cards pass over.
+        head["hook_event_name"] = "QuietChange"
     stamp = {"ts": int(time.time() * 1000), "agentdoc": {"format": FORMAT, **detail.data}}
     arguments = object_at(payload, "tool_input")
     names = {key: field(arguments, key, "")[:MAX_FIELD_CHARS] for key in ("file_path", "notebook_path")}
@@ -3424,6 +3917,12 @@ def append_records(context: Context, lines: Sequence[bytes]) -> None:
     if lines:
         path = context.state_path("events.jsonl")
         append_line(path, b"".join(lines), MAX_SPOOL_BYTES, context.state_path("spool.lock"))
+
+
+def summary_line(origin: Origin, detail: Detail, text: str, **facts: object) -> bytes:
+    """Return the record of a card that has no text of its own."""
+    facts = {"path": detail.root, **facts}
+    return record_line(origin, Detail({**detail.data}, summary=text, **facts), keep_text=False)
 
 
 def packed_path(path: str) -> Json:
@@ -3474,13 +3973,14 @@ def is_boundary(record: Json) -> bool:
 
 
 class Spool:
-    """The records of some feeds. A file is open only while it is being read, and a rotation loses nothing."""
+    """The records of some feeds. A file is open only while it is being read or followed."""
 
     def __init__(self, context: Context, path: str, feeds: set[str]) -> None:
         self.context = context
         self.path = path
         self.feeds = feeds
         self.folders: dict[str, tuple[str, str]] = {}
+        self.held: BinaryIO | None = None  # Only while following: the newest file at the last look.
         self.ends: dict[int, int] = {}  # How far each file has been taken in, by inode.
         for inode, file in self.generations():
             offset, block = next(blocks_backward(file, os.fstat(file.fileno()).st_size), (0, b""))
@@ -3517,10 +4017,12 @@ class Spool:
         cwd = field(record, "cwd", "")
         return os.path.isabs(cwd) and self.locate(cwd)[0] in self.feeds
 
-    def backward(self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False) -> Iterator[tuple[Json, Place]]:
+    def backward(
+        self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False, sieve: Callable[[bytes], object] = len
+    ) -> Iterator[tuple[Json, Place]]:
         """Yield this feed's records, newest first, with their places. Only lines that hold a needle are parsed.
 
-        The caller may change `needles` as it goes.
+        The caller may change `needles` as it goes. A line must also pass the `sieve`.
         """
         foreign: set[bytes] = set()  # How the lines of other feeds begin, which spares parsing the rest of them.
         origin_of = re.compile(rb'"session_id":.{0,500}?"cwd": ?"[^"\\]*"').search
@@ -3531,6 +4033,8 @@ class Spool:
                 offset += len(block)
                 for line in reversed(block[:-1].split(b"\n")):
                     offset -= len(line) + 1
+                    if not sieve(line):
+                        continue
                     origin = origin_of(line, 0, 1000)
                     if (origin and origin[0] in foreign) or not any(needle in line for needle in needles):
                         continue
@@ -3541,7 +4045,7 @@ class Spool:
                         foreign.add(origin[0])
 
     def current(self) -> Iterator[tuple[Json, Place]]:
-        """Like `backward`, but only the session that started last and those active since, each from its own start."""
+        """Like `backward`, but only the session that started last and those active since, each from its first start."""
         from itertools import islice
 
         if not any(is_boundary(record) for record, _ in self.backward([b'"SessionStart"'])):
@@ -3555,7 +4059,8 @@ class Spool:
             if not past_boundary:
                 sessions.add(session)
             if session in sessions and is_boundary(record):
-                sessions.remove(session)
+                if record.get("source") != "resume":
+                    sessions.remove(session)
                 needles[:] = [name.encode() if name == safe_name(name) else b"{" for name in sessions]
                 past_boundary = True
                 if not sessions:
@@ -3563,11 +4068,25 @@ class Spool:
             elif session in sessions:
                 yield record, place
 
+    def __enter__(self) -> None:
+        """Follow the spool. Its newest file is kept open, so that `news` loses nothing even to two rotations."""
+        self.__exit__()
+        for _, file in self.generations():
+            self.held = self.held or open(os.dup(file.fileno()), "rb")
+
+    def __exit__(self, *_: object) -> None:
+        if self.held:
+            self.held.close()
+        self.held = None
+
     def news(self) -> Iterator[tuple[Json, Place]]:
-        """Yield the records written since the last look, oldest first."""
-        ends = {}
-        for inode, file in self.generations(oldest_first=True):
-            offset = self.ends.get(inode, 0)
+        """While following, yield the records written since the last look, oldest first."""
+        from itertools import chain
+
+        ends: dict[int, int] = {}
+        held = [(os.fstat(self.held.fileno()).st_ino, self.held)] if self.held else []
+        for inode, file in chain(held, self.generations(oldest_first=True)):
+            offset = ends.get(inode, self.ends.get(inode, 0))
             if offset > file.seek(0, os.SEEK_END):  # It has been emptied.
                 offset = 0
             file.seek(offset)
@@ -3577,7 +4096,9 @@ class Spool:
                     yield record, Place(inode, offset)
                 offset += len(line)
             ends[inode] = offset
-        self.ends = ends  # A file that is gone is forgotten, because a new one may get its inode.
+        self.__enter__()
+        # A file that is gone is forgotten, because a new one may get its inode.
+        self.ends = {inode: ends[inode] for inode, _ in self.generations() if inode in ends}
 
     def record_at(self, place: Place) -> Json:
         for inode, file in self.generations():
@@ -3600,7 +4121,27 @@ class Spool:
 
 # == History ===========================================================================================================
 
-CHANGE_RECORDS = (b'"PostToolUse"', b'"FileChange"')
+ID_DIGITS = 8
+CARD_RECORDS = (b'"PostToolUse"', b'"FileChange"')
+CHANGE_RECORDS = (*CARD_RECORDS, b'"QuietChange"')
+
+
+def change_id(session: str, call: str) -> str:
+    """Return the ID under which a change is shown."""
+    return digest(f"{session} {call}")[:ID_DIGITS]
+
+
+def origin_reader() -> Callable[[bytes], tuple[str, str]]:
+    """Return a function that picks the session and the call out of a record's line, without parsing it."""
+    session_in = re.compile(rb'"session_id": ?"([^"]*)').search
+    call_in = re.compile(rb'"tool_use_id": ?"([^"]*)').search
+
+    def origin_of(line: bytes) -> tuple[str, str]:
+        session = session_in(line)
+        call = call_in(line)
+        return (decode(session[1]), decode(call[1])) if session and call else ("", "")
+
+    return origin_of
 
 
 class History:
@@ -3619,6 +4160,24 @@ class History:
         """Yield the changes of the current sessions, or of all, newest first."""
         return self.listed(self.spool.backward(CHANGE_RECORDS) if everything else self.spool.current(), set())
 
+    def sifted(self, sieve: Callable[[bytes], object]) -> Iterator[Entry]:
+        """Yield the changes of all sessions whose lines pass a quick test, newest first. The rest are not parsed."""
+        return self.listed(self.spool.backward(CHANGE_RECORDS, sieve=sieve), set())
+
+    def mentioning(self, text: str) -> Iterator[Entry]:
+        """Yield at least the changes whose records hold an id or a part of one, newest first."""
+        return self.listed(self.spool.backward([encode(text)] if text == safe_name(text) else CHANGE_RECORDS), set())
+
+    def with_id(self, name: str) -> Entry | None:
+        """Find a change by its ID, or by the id of its call."""
+        is_id = len(name) == ID_DIGITS and not name.strip("0123456789abcdef")
+        origin_of = origin_reader()
+        likely = self.sifted(lambda line: change_id(*origin_of(line)) == name) if is_id else self.mentioning(name)
+        for entries in (likely, self.entries() if is_id else ()):
+            if found := next((entry for entry in entries if name in (entry.id, entry.call)), None):
+                return found
+        return None
+
     def news(self) -> Iterator[Entry]:
         """Yield the changes recorded since the last look, oldest first."""
         return self.listed(self.spool.news(), self.announced)
@@ -3627,13 +4186,14 @@ class History:
         """Yield the changes among some records. One that was recorded twice is listed once."""
         for record, place in records:
             event = record.get("hook_event_name")
-            if event == "FileChange" or (event == "PostToolUse" and record.get("tool_name") in FILE_TOOLS):
+            is_edit = event == "PostToolUse" and record.get("tool_name") in FILE_TOOLS
+            if is_edit or event in ("FileChange", "QuietChange"):
                 session = field(record, "session_id", "")
                 call = field(record, "tool_use_id", "")
                 identity = digest(f"{session} {call}" if call else f"{place.offset} {record.get('ts')!r}")
                 if identity not in seen:
                     seen.add(identity)
-                    yield self.entry(identity[:8], record, place)
+                    yield self.entry(identity[:ID_DIGITS], record, place)
 
     def entry(self, identity: str, record: Json, place: Place) -> Entry:
         detail = Detail.read(object_at(record, "agentdoc"))
@@ -3664,25 +4224,55 @@ class History:
     def stored(self, entry: Entry, side: str) -> Content | None:
         """Return the "before" or "after" of a change exactly as it was recorded, or None if it is not kept."""
         detail = FileDetail(entry.detail.data)
-        kind, mode = (detail.after, detail.after_mode) if side == "after" else (detail.before, detail.before_mode)
+        kind, mode, name = (getattr(detail, side + ending) for ending in ("", "_mode", "_hash"))
         if kind in MARKERS:
             return Content(kind)
+        if kind == "folder":
+            return Content(kind, b"", mode)
         path = snapshot_path(self.snapshots, entry.session, entry.call) + (".after" if side == "after" else "")
         content = load_snapshot(path) if entry.session and entry.call else None
-        return content._replace(mode=mode) if content and content.kind == "file" else content
+        if not content or content.kind != "file":
+            return content
+        return content._replace(mode=mode) if name in ("", fingerprint(content)) else None
 
     def net(self, entries: Iterable[Entry]) -> list[Entry]:
-        """Of changes given oldest first, make one for each file, from its first "before" to its last "after"."""
+        """Of changes given oldest first, make one for each file, from its first "before" to its last "after".
+
+        Where the person has changed a file since its last recorded change, the net runs up to the file as it is.
+        """
         by_path: dict[str, list[Entry]] = {}
         for entry in entries:
             if not entry.summary:
                 by_path.setdefault(entry.path, []).append(entry)
-        return [joined(group) for group in by_path.values() if not self.comes_to_nothing(group[0], group[-1])]
+        drifted = self.latest_among([group[-1] for group in by_path.values() if self.has_drifted(group[-1])])
+        nets = [joined(group, until_now=path in drifted) for path, group in by_path.items()]
+        return [net for net in nets if not self.comes_to_nothing(net)]
 
-    def comes_to_nothing(self, first: Entry, last: Entry) -> bool:
-        """Say whether a file is known to be the same after one change as it was before another."""
-        before = self.stored(first, "before")
-        return bool(before and before.exact and before == self.stored(last, "after"))
+    def has_drifted(self, entry: Entry) -> bool:
+        """Say whether a file is no longer as one of our own records left it."""
+        is_ours = FileDetail(entry.detail.data).after and self.snapshots == self.context.cache_path()
+        after = self.stored(entry, "after") if is_ours else None
+        return bool(after and after.exact and after != content_now(entry.path))
+
+    def latest_among(self, entries: Sequence[Entry]) -> set[str]:
+        """Return the files of those changes that no recorded change has followed."""
+        waiting = {entry.path: entry.id for entry in entries}
+        latest = set()
+        for entry in self.entries(everything=True) if waiting else ():
+            if not entry.summary and waiting.pop(entry.path, "") == entry.id:
+                latest.add(entry.path)
+            if not waiting:
+                break
+        return latest
+
+    def sides(self, entry: Entry) -> tuple[Content | None, Content | None]:
+        """Return what a change, or the net of several, leads from and to."""
+        after = content_now(entry.path) if entry.until_now else self.stored(entry, "after")
+        return self.stored(entry.since or entry, "before"), after
+
+    def comes_to_nothing(self, entry: Entry) -> bool:
+        before, after = self.sides(entry)
+        return bool(before and before.exact and before == after)
 
     def card(self, entry: Entry) -> Card:
         """Build a change's card from the best that is left of each side, and say where that is not a snapshot."""
@@ -3695,10 +4285,10 @@ class History:
         response = object_at(record, "tool_response")
         if response.get("userModified") is True:
             notes.append("you changed this edit before accepting it")
-        before = self.stored(entry.since or entry, "before") or UNREADABLE
+        before, after = self.sides(entry)
+        before = before or UNREADABLE
         if before.kind in ("error", "toolarge") and isinstance(response.get("originalFile"), str):
             before = Content("file", encode(response["originalFile"]))
-        after = self.stored(entry, "after")
         if not after:
             after = read_file(entry.path)._replace(mode=0)
             if before.exact:
@@ -3713,15 +4303,14 @@ class History:
 
     def totals(self) -> dict[str, int]:
         """Count what the spool holds, for every project."""
-        changes = [
-            entry.tool for entry in self.listed(self.spool.backward(CHANGE_RECORDS, True), set()) if not entry.summary
-        ]
+        changes = [entry for entry in self.listed(self.spool.backward(CARD_RECORDS, True), set()) if not entry.summary]
+        undone = sum(entry.is_undo for entry in changes)
         others = [record for record, _ in self.spool.backward((b'"EditRepaired"', b'"NoticeShortened"'), True)]
         names = [record.get("hook_event_name") for record in others]
         return {
-            "changes": len(changes) - changes.count("undo"),
-            "bash_changes": changes.count("Bash"),
-            "undone": changes.count("undo"),
+            "changes": len(changes) - undone,
+            "bash_changes": sum(entry.tool == "Bash" for entry in changes),
+            "undone": undone,
             "edits_repaired": names.count("EditRepaired"),
             "notices_shortened": names.count("NoticeShortened"),
             "characters_saved": sum(field(object_at(record, "agentdoc"), "saved", 0) for record in others),
@@ -3731,7 +4320,7 @@ class History:
 # == State files =======================================================================================================
 
 MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
-STATE_LOCK_SECONDS = 2.0
+STATE_LOCK_SECONDS = 1.0
 
 
 class StateFile:
@@ -3755,6 +4344,25 @@ class StateFile:
             self.lock.__exit__()
 
 
+def merge_changes(base: Json, mine: Json, latest: Json) -> None:
+    """Make in `latest` the changes that lead from `base` to `mine`, so that parallel events keep each other's.
+
+    >>> latest = {"a": {"x": 1, "y": 1}, "b": 1}
+    >>> merge_changes({"a": {}, "b": 1}, {"a": {"z": 1}}, latest)
+    >>> latest
+    {'a': {'x': 1, 'y': 1, 'z': 1}}
+    """
+    for key in base.keys() - mine.keys():
+        latest.pop(key, None)
+    for key, value in mine.items():
+        if key in base and base[key] == value:
+            continue
+        if isinstance(value, dict) and isinstance(latest.get(key), dict):
+            merge_changes(object_at(base, key), value, latest[key])
+        else:
+            latest[key] = value
+
+
 # == Sessions ==========================================================================================================
 
 MAX_AGENTS = 16  # How many of a session's agents have state of their own.
@@ -3771,8 +4379,8 @@ class OpenCall(State):
 
     @classmethod
     def read(cls, data: Json) -> OpenCall | None:
-        """Format 1 has no field for a call's kind: an edit is the one with a path, and a command has roots."""
-        kind = OpenEdit if "path" in data else OpenCommand if "roots" in data else OpenCall
+        """Format 1 has no field for a call's kind: an edit is the one with a path."""
+        kind = cls if cls is not OpenCall else OpenEdit if "path" in data else OpenCall
         call = kind(data)
         return call if call.origin.call and os.path.isabs(call.origin.cwd) else None
 
@@ -3783,18 +4391,40 @@ class OpenEdit(OpenCall):
     path: str
     mode: int
     signature: str
+    expects: str  # The fingerprint of what the edit would leave, if that can be told.
+    new_folders: list[str]  # Those that it would have to make.
 
 
 class OpenCommand(OpenCall):
-    """A command that may write."""
+    """A call that is no file tool's. A command's words may be passwords, so the paths that it names are hashed."""
 
-    roots: list[str]  # The work trees to scan.
-    folders: list[str]  # What it names that was a folder already.
+    trees: list[str]  # The roots of the work trees that it may change.
+    reads_only: bool
+    names: list[str]  # A folder that it names with all of its contents is hashed with a final slash.
+    missing: list[str]  # Those of the names that were not there.
     notes: list[str]  # What could not be seen before it ran.
-    doubt: str
+    looked: str  # What a checkpoint saw just before it: "all", "named" or nothing.
     moves_unseen: bool
-    keeps_times: bool  # It runs a program that may give a new file an old time.
-    count: int  # How many records it has had.
+    takes_back: bool  # It runs our own `undo` or `restore`.
+    end_mark: list[str]
+    ended: float | None
+
+    @cached_property
+    def hashes(self) -> set[str]:
+        return set(self.names)
+
+    def is_naming(self, path: str) -> bool:
+        forms = [path, *(folder + "/" for folder in parents(path))] if self.hashes else []
+        return any(short_hash(form) in self.hashes for form in forms)
+
+
+class TurnStart(State):
+    """What was so when a prompt came."""
+
+    prompt: str
+    time: float
+    head: list[str]  # The work tree, HEAD's name, and its commit.
+    continues: str  # For a prompt of the host's own, the person's turn that it carries on.
 
 
 class FirstChange(State):
@@ -3814,7 +4444,10 @@ class Session(State):
     turn: str
     prompt: str  # The label of the prompt that the agent is working on.
     last: str  # The name of the latest event.
-    calls: dict[str, OpenCall]  # By id, oldest first.
+    turns: dict[str, TurnStart]
+    calls: dict[str, OpenCall]  # The open edits by id, and any command that release 0.1.0 opened.
+    running: dict[str, OpenCommand]  # The other open calls.
+    news: dict[str, str]  # What the model has yet to be told of undos, by their ids.
     ended: dict[str, int]  # The latest finished calls, so that an event which is delivered again does nothing.
     files: dict[str, str]  # The fingerprint of what the session's last change left in each file.
     firsts: dict[str, FirstChange]
@@ -3830,59 +4463,59 @@ class Session(State):
         self.agents.setdefault("", main)
         return self.agents[agent_id]
 
-    def commands(self) -> list[OpenCommand]:
-        return [call for call in self.calls.values() if isinstance(call, OpenCommand)]
-
-    def being_edited(self) -> set[str]:
-        """Return the files of the open edits. Those calls will report what happens to them."""
-        return {call.path for call in self.calls.values() if isinstance(call, OpenEdit)}
-
     def has_begun(self, call_id: str) -> bool:
-        return call_id in self.calls or call_id in self.ended
+        return call_id in self.calls or call_id in self.running or call_id in self.ended
 
     def mark_ended(self, call_id: str) -> None:
         remember(self.ended, call_id, 1, MAX_ENDED_CALLS)
 
-    def store(self, path: str, content: Content) -> Content:
-        """Save a snapshot, and count it towards the next pruning."""
-        self.stored += len(content.data)
-        return save_snapshot(path, content)
-
-    def prepare(
-        self, cache: str, origin: Origin, detail: Detail, change: Change, before_is_stored: bool = False
-    ) -> bytes:
-        """Store both sides of a change and return its record, so that no reader finds the record without them."""
-        path, before, after, doubt = change
-        notes = list(detail.notes)
-        if before.exact and self.files.get(path, "") not in ("", fingerprint(before)):
-            notes.append(OUTSIDE_CHANGE)
-        remember(self.files, path, fingerprint(after), MAX_REMEMBERED)
+    def follow(self, detail: Detail, call: str, found: Found) -> list[str]:
+        """Keep track of one of this session's changes, and return what its card should add."""
+        expected = self.files.get(found.path, "")
+        remember(self.files, found.path, found.after.fingerprint, MAX_REMEMBERED)
         if detail.root in detail.feeds:  # Outside git: a repository's feed is its git folder.
-            self.note_first_change(change, origin.call)
-        if origin.session and origin.call:
-            snapshot = snapshot_path(cache, origin.session, origin.call)
-            before = before if before_is_stored else self.store(snapshot, before)
-            after = self.store(snapshot + ".after", after)
-        facts = {"before": before.kind, "after": after.kind, "before_mode": before.mode, "after_mode": after.mode}
-        facts.update(notes=notes, uncertain=doubt, **packed_path(path))
-        whole = FileDetail({key: value for key, value in {**detail.data, **facts}.items() if value})
-        return record_line(origin, whole, keep_text="secret" not in (before.kind, after.kind))
+            self.note_first_change(found, call)
+        return [OUTSIDE_CHANGE] if expected and found.before.fingerprint not in ("", expected) else []
 
-    def note_first_change(self, change: Change, call: str) -> None:
+    def note_first_change(self, found: Found, call: str) -> None:
         """Keep each file's first snapshot. A renamed file keeps the one of its old name."""
-        path, before, after, _ = change
+        path, before, after, _ = found
         if path not in self.firsts:
-            came = fingerprint(after) if before == ABSENT else ""
+            came = after.fingerprint if before.kind == "absent" else ""
             remember(self.firsts, path, FirstChange(call=call, came=came), MAX_REMEMBERED)
-        if after == ABSENT and before.data:
-            left = fingerprint(before)
-            new_names = [other for other, first in self.firsts.items() if first.came == left and other != path]
+        if after.kind == "absent" and before.kind == "file" and before.size:
+            new_names = [other for other, first in self.firsts.items() if first.came == before.name and other != path]
             if new_names:
                 self.firsts[new_names[0]] = FirstChange(call=self.firsts.pop(path).call, renamed=True)
 
 
 def session_path(context: Context, session: str) -> str:
     return context.state_path("sessions", safe_name(session) + ".json")
+
+
+class Found(Record):
+    """A `Change` whose two sides are in the store."""
+
+    path: str
+    before: Look
+    after: Look
+    doubt: str = ""
+
+
+def change_line(blobs: Blobs, session: Session, origin: Origin, detail: Detail, found: Found) -> bytes:
+    """Make a change's snapshots and return its record, so that no reader finds the record without them."""
+    path, before, after, doubt = found
+    notes = detail.notes if detail.quiet else [*detail.notes, *session.follow(detail, origin.call, found)]
+    if origin.session and origin.call:
+        snapshot = snapshot_path(os.path.dirname(blobs.folder), origin.session, origin.call)
+        if "file" in (before.kind, after.kind) or not detail.quiet:
+            before = blobs.save_snapshot(snapshot, before)
+            after = blobs.save_snapshot(snapshot + ".after", after)
+    facts = {**detail.data, "notes": notes, "uncertain": doubt, **packed_path(path)}
+    for side, look in (("before", before), ("after", after)):
+        facts.update({side: look.kind, side + "_mode": look.mode, side + "_hash": look.name})
+    whole = FileDetail({key: value for key, value in facts.items() if value})
+    return record_line(origin, whole, keep_text="secret" not in (before.kind, after.kind))
 
 
 # == Handling an event =================================================================================================
@@ -3906,7 +4539,9 @@ class Hook:
         self.project = self.settings.project
         # What recording learned of this agent's call, for the handlers that run after it.
         self.changes: list[Change] = []
+        self.change_ids: dict[str, str] = {}  # By path.
         self.changed_any = False  # True also for changes too many to list.
+        self.blobs = Blobs(context)
         self.shell: Shell | None = None
 
     def agent_state(self, view: type[StateType]) -> StateType:
@@ -3930,9 +4565,9 @@ class Hook:
         """Return what this edit alone would have left in one of its files, if that can be told."""
         return next((file.predict(before.data) for file in self.call.edited if file.path == path), None)
 
-    def capture(self, path: str) -> Content:
+    def capture(self, path: str, follow: bool = True) -> Content:
         """Read a file to store it."""
-        return shielded(read_file(path), self.settings, path)
+        return shielded(read_file(path, follow=follow), self.settings, path)
 
     def snapshot(self, call: str) -> str:
         return snapshot_path(self.context.cache_path(), self.event.session, call)
@@ -3945,7 +4580,9 @@ class Hook:
 
     def label(self, limit: int = 120) -> str:
         """Return the start of this call's command, fit to be stored."""
-        if any(is_secret_path(path, self.settings) for path in list(self.read_command().targets)[:50]):
+        shell = self.read_command()
+        written = [*list(shell.targets)[:MAX_VALUES], *list(shell.file_names)[:MAX_VALUES]]
+        if any(is_secret_path(path, self.settings) for path in written):
             return label_for_secret_writer(self.call.command)
         return label_for(self.call.command, limit)
 
@@ -3955,11 +4592,17 @@ class Hook:
 
     def detail(self) -> Detail:
         """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
+        session = self.session
+        turn = self.event.turn or session.turn
+        turn = session.turns.get(turn, TurnStart()).continues or turn
+        start = session.turns.get(turn, TurnStart(prompt=session.prompt))
         return Detail(
             root=self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd,
             feeds=sorted({self.repo.common if self.repo else self.cwd, self.project_feed}),
-            turn=self.event.turn or self.session.turn,
-            prompt=self.session.prompt,
+            host=self.event.host,
+            turn=turn,
+            prompt=start.prompt,
+            asked=start.time,
         )
 
     @cached_property
@@ -3974,331 +4617,158 @@ class Hook:
         append_records(self.context, [record_line(origin, detail, keep_text)])
 
 
-# == Asking git ========================================================================================================
+# == Work trees ========================================================================================================
+
+MARSHAL_VERSION = 4  # Every Python that we run on reads it.
+TREE_LEASE_SECONDS = 600.0  # A restore of a large tree holds the lock for long.
+MAX_FAILED_WALKS = 3  # After so many in a row, only named files are watched,
+WALK_PAUSE_SECONDS = 600  # for this long.
 
 
-class Status(Record):
-    """What git says of a work tree."""
+class Listing:
+    """The latest checkpoint of a work tree. Earlier ones follow from it and the spool."""
 
-    head: str
-    branch: str
-    ignored: list[str]  # Paths, and folders with their slash.
-    dirty: dict[str, tuple[int, str]]  # For each path, its mode and blob in HEAD; the mode is 0 if it has none.
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.looks: dict[str, tuple[Any, ...]] = {}  # By path. `marshal` takes only plain tuples.
+        self.ignored: set[str] = set()
+        self.extras: set[str] = set()  # Paths that no walk reaches, which are watched while a call names them.
+        self.aliases: dict[str, int] = {}  # Other names for secret files.
+        self.counts: dict[str, int] = {}  # How many records each call has had.
+        self.head = ""
+        self.token = ""  # That of the blobs,
+        self.rules = ""  # and the settings that decide what is copied.
+        self.is_walked = False
+        self.has_backlog = False  # Some files are yet to be copied.
+        self.failures = 0  # Walks in a row that found too much or took too long,
+        self.failed_at = 0.0  # and the time of the last.
 
+    @property
+    def is_paused(self) -> bool:
+        return self.failures >= MAX_FAILED_WALKS and time.time() - self.failed_at < WALK_PAUSE_SECONDS
 
-def is_flooded(repo: Repo, ignored: Sequence[str]) -> bool:
-    """Say whether a work tree has too many untracked files to look at. All of it then counts as ignored."""
-    return os.path.join(repo.root, "") in ignored
+    def facts(self) -> list[object]:
+        """Return what shows cheaply whether the listing has changed, apart from the contents of its tables."""
+        return [len(value) if isinstance(value, (dict, set)) else value for value in vars(self).values()]
 
+    def look(self, path: str) -> Look | None:
+        known = self.looks.get(path)
+        return Look(*known) if known else None
 
-def git_status(repo: Repo) -> Status:
-    """Ask git what is changed, untracked and ignored, in one call."""
-    flags = "-z --porcelain=v2 --branch --no-ahead-behind --no-renames --untracked-files=all --ignored=matching"
-    output = repo.git("status", *flags.split(), "--ignore-submodules=all").output()
-    listed: dict[str, list[str]] = {"?": [], "!": []}
-    headers = {}
-    dirty = {}
-    for line in nul_separated(output):
-        if line[0] == "#":
-            headers[line.split()[1]] = line.split()[2]
-        elif line[0] in listed:
-            listed[line[0]].append(os.path.join(repo.root, line[2:]))
+    def put(self, path: str, look: Look) -> None:
+        if look.kind == "absent":
+            self.looks.pop(path, None)
+            self.ignored.discard(path)
         else:
-            words = line.split(" ", 8 if line[0] == "1" else 10)
-            mode, blob = (words[3], words[6]) if line[0] == "1" else (words[4], words[8])
-            dirty[os.path.join(repo.root, words[-1])] = int(mode, 8), blob
-    listed["!"] += [path for path in listed["?"] if path.endswith("/")]  # Another repository: git does not look inside.
-    if len(listed["?"]) > MAX_UNTRACKED_FILES:
-        listed = {"?": [], "!": [os.path.join(repo.root, "")]}
-    dirty = {**{path: (0, "") for path in listed["?"] if not path.endswith("/")}, **dirty}
-    return Status(headers["branch.oid"], headers["branch.head"], listed["!"], dirty)
+            self.looks[path] = tuple(look)
+
+    def reaches(self, path: str) -> bool:
+        """Say whether the last walk would have found a path, had it been there."""
+        if not self.is_walked or not inside(path, self.root):
+            return False
+        return all(self.looks.get(folder, NO_FILE)[1] != "unwatched" for folder in parents(path))
 
 
-def moved_by_head(repo: Repo, old: str, new: str) -> dict[str, tuple[int, str]]:
-    """Return each path that differs between two commits, with its mode and blob in the older."""
-    trees = [empty_tree(repo) if head == "(initial)" else head for head in (old, new)]
-    words = nul_separated(repo.git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules", *trees).output())
-    rows = [(facts.split(), name) for facts, name in zip(words[::2], words[1::2])]
-    return {os.path.join(repo.root, name): (int(facts[0][1:], 8), facts[2]) for facts, name in rows}
+class Written(State):
+    """A note to the next checkpoint, about a change that has a record of its own."""
+
+    time: float
+    looks: Json  # For each path, the `Look` at what was left there.
+    expects: dict[str, str]  # Or, while an edit is open, the fingerprint of what it may leave at any moment.
+
+    def left(self) -> Iterator[tuple[str, Look]]:
+        for path, fields in self.looks.items():
+            if isinstance(fields, list) and list(map(type, fields)) == list(map(type, NO_FILE)):
+                yield path, Look(0, *fields[1:])
 
 
-def has_just_committed(repo: Repo) -> bool:
-    """Say whether HEAD last moved by a commit, as in `git checkout -b x && ... && git commit`, which is no switch."""
-    return repo.git("reflog", "-1", "--format=%gs").answer().startswith("commit")
+class Tree:
+    """The stored state of one work tree, which all sessions share. Only the listing needs the lock.
 
-
-def checked_out(repo: Repo, blobs: dict[str, tuple[int, str]]) -> dict[str, Content]:
-    """Return what files held while they were clean. That is git's copy, unless git converts them on checkout."""
-    names = [relative(path, repo.root) for path in blobs]
-    index = repo.git("ls-files", "-z", "--stage", "--eol", "--debug", "--", *names)
-    texts = read_blobs(repo, [blob for _, blob in blobs.values()])
-    # The index remembers how large each file was in the work tree, which shows whether it was converted.
-    pattern = r"(?s)\d+ (\w+) \d\ti/(\S*) +w/(\S*) [^\t]*\t([^\0]*)\0.*?size: (\d+)"
-    entries = {row[3]: (*row[:3], int(row[4])) for row in re.findall(pattern, index.answer())}
-    restaged = [name for name, (_, blob) in zip(names, blobs.values()) if entries.get(name, ("",))[0] != blob]
-    endings = attribute(repo.git, "eol", restaged) if restaged else {}  # For those, it has forgotten.
-    contents = {}
-    for name, (path, (mode, blob)) in zip(names, blobs.items()):
-        data = texts.get(blob)
-        if data is None:
-            contents[path] = Content("toolarge")
-            continue
-        indexed, index_ending, tree_ending, size = entries.get(name, ("", "", "", 0))
-        with_crlf = data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
-        if indexed == blob and size:
-            data = next((text for text in (data, with_crlf) if len(text) == size), None)
-        elif (index_ending, tree_ending) == ("lf", "crlf") or (endings.get(name) == "crlf" and b"\0" not in data):
-            data = with_crlf
-        is_pointer = data and data.startswith(b"version https://git-lfs") and not size
-        contents[path] = UNREADABLE if data is None or is_pointer else Content("file", data, mode)
-    return contents
-
-
-def read_blobs(repo: Repo, blobs: Sequence[str]) -> dict[str, bytes]:
-    """Return the blobs that are small enough to store."""
-    asked = [f"{blob}\n".encode() for blob in blobs]
-    sizes = repo.git("cat-file", "--batch-check=%(objectsize)", stdin=b"".join(asked)).output().split()
-    small = b"".join(line for line, size in zip(asked, sizes) if int(size) <= MAX_SNAPSHOT_BYTES)
-    output = repo.git("cat-file", "--batch", stdin=small).output()
-    at = 0
-    texts = {}
-    while at < len(output):
-        start = output.index(b"\n", at) + 1
-        blob, _, length = output[at:start].decode().split()
-        texts[blob] = output[start : start + int(length)]
-        at = start + int(length) + 1
-    return texts
-
-
-# == Work-tree scans ===================================================================================================
-
-SCAN_SECONDS = 1.5  # For git to say what is changed,
-COPY_SECONDS = 0.25  # and for copying files that no earlier scan has copied.
-MAX_STORED_CHANGES = 1000  # The text of a command that changes more files than this is not kept.
-
-
-class Look(Record):
-    """What a scan saw at one path."""
-
-    signature: str
-    kind: str
-    digest: str = ""  # The name of the copy that is held.
-    mode: int = 0
-    settled: bool = True  # False if it was written so lately that another write might leave the same signature.
-
-    def same_as(self, other: Look) -> bool:
-        if self.kind == other.kind == "file":
-            return (self.digest, self.mode) == (other.digest, other.mode)
-        return self.signature == other.signature
-
-
-NO_FILE = Look("absent", "absent")
-
-
-class Scanner:
-    """A session's view of the files that its commands may change, with a copy of each that git has not got.
-
-    One view serves all of a session's commands and is brought up to date by each scan, so that where commands
-    overlap every change is still found exactly once.
+    Open calls and edits each have a small file, so that an event which takes no checkpoint never reads the listing.
     """
 
-    def __init__(self, session_id: str, session: Session, settings: Settings) -> None:
-        self.session = session
-        self.settings = settings
-        self.folder = settings.context.cache_path(safe_name(session_id) + ".scan")
-        self.view = os.path.join(self.folder, "view.json")
-        view = read_state(self.view)
-        try:
-            self.old = {path: Look(*look) for path, look in object_at(view, "files").items()}
-        except TypeError:  # It is damaged, which is the same as lost.
-            self.old = {}
-            view = {}
-        self.old_words = object_at(view, "words")  # Of a command's words that named no file, the digests.
-        self.old_repos = object_at(view, "repos")
-        self.old_time = field(view, "time", 0.0)
-        self.held = set(list_folder(self.folder))
-        self.new: dict[str, Look] = {}
-        self.words: Json = {}
-        self.diverted: dict[str, bool] = {}
-        self.statuses: dict[Repo, Status] = {}
-        self.notes: list[str] = []  # What this scan could not see.
-        self.summaries: list[str] = []  # What it saw, but does not list file by file.
-        self.time = self.copy_until = time.time()
+    def __init__(self, context: Context, root: str) -> None:
+        self.root = root
+        self.folder = context.state_path("trees", digest(root))
+        self.listing = os.path.join(self.folder, "listing")
 
-    def look(self, path: str, must_copy: bool = False) -> Look:
-        """Look at one path, and copy it unless the view's copy is still good or the time for copying is up."""
-        stamp = signature(path)
-        known = self.old.get(path)
-        if stamp == "absent" or (os.path.isdir(path) and not os.path.islink(path)) or self.is_diverted(path):
-            return NO_FILE
-        if known and known.signature == stamp and known.settled and known.kind != "error":
-            if known.kind != "file" or known.digest in self.held:
-                return known
-        if not must_copy and time.time() > self.copy_until:
-            return Look(stamp, "error")
-        settled = is_before(last_written(path), time.time())
-        content = shielded(read_file(path, follow=False), self.settings, path)
-        name = digest(content.data) if content.kind == "file" else ""
-        if name and name not in self.held:
-            content = self.session.store(os.path.join(self.folder, name), content)
-            self.held.add(name)
-        return Look(stamp, content.kind, name, content.mode, settled)
+    def lock(self, patience: float) -> Lock:
+        return Lock(os.path.join(self.folder, "lock"), patience, TREE_LEASE_SECONDS)
 
-    def has_seen(self, path: str) -> bool:
-        return path in self.old or digest(path) in self.old_words
+    def finisher_lock(self) -> Lock:
+        return Lock(os.path.join(self.folder, "finisher"), LEAST_SECONDS, TREE_LEASE_SECONDS)
 
-    def is_diverted(self, path: str) -> bool:
-        """Say whether a folder above a path has become a symlink, so that what it now names is another file."""
-        folder = os.path.dirname(path)
-        if folder not in self.diverted:
-            self.diverted[folder] = folder != path and (os.path.islink(folder) or self.is_diverted(folder))
-        return self.diverted[folder]
+    def has_finisher(self) -> bool:
+        lock = self.finisher_lock()
+        return os.path.isdir(lock.path) and not lock.evict()
 
-    def look_at(self, paths: Iterable[str], must_copy: bool = False) -> None:
-        self.new.update({path: self.look(path, must_copy) for path in paths if path not in self.new})
+    def save(self, listing: Listing) -> None:
+        import marshal  # Built in, and loaded already.
 
-    def content(self, look: Look) -> Content:
-        if look.kind != "file":
-            return Content(look.kind)
-        copy = read_file(os.path.join(self.folder, look.digest))
-        return copy._replace(mode=look.mode) if copy.kind == "file" else UNREADABLE
+        data = marshal.dumps({"format": FORMAT, **vars(listing)}, MARSHAL_VERSION)
+        write_private(self.listing, data + digest(data).encode())
 
-    def followed(self) -> list[str]:
-        """Return the files that the session has changed, and those that git calls changed."""
-        return [*self.session.files, *(path for status in self.statuses.values() for path in status.dirty)]
+    def note_path(self, kind: str, session: str, call: str) -> str:
+        return os.path.join(self.folder, kind, digest(f"{session} {call}"))
 
-    def scan(self, roots: Iterable[str], named: Iterable[str]) -> None:
-        """Ask git about some work trees, then look at the named files and the followed ones."""
-        for repo in filter(None, (find_repo(self.settings.context, root) for root in roots)):
-            try:
-                with TimeLimit(SCAN_SECONDS):
-                    self.statuses[repo] = git_status(repo)
-            except (Problem, OutOfTime) as error:
-                self.notes.append(f"only named files were checked, because the scan of {repo.root} failed: {error}")
-        self.copy_until = time.time() + COPY_SECONDS
-        self.look_at(named, must_copy=True)
-        self.look_at(self.followed())
-        if any(is_flooded(repo, status.ignored) for repo, status in self.statuses.items()):
-            self.notes.append(f"untracked files were not checked: there are over {MAX_UNTRACKED_FILES:,}")
+    def notes(self, kind: str) -> dict[str, Json]:
+        folder = os.path.join(self.folder, kind)
+        paths = [os.path.join(folder, name) for name in list_folder(folder) if not name.startswith(TEMPORARY)]
+        return {path: read_state(path) for path in paths}
 
-    def changes(self, named: Sequence[str], created: Iterable[str]) -> list[Change]:
-        """After `scan`, return what differs from the view. A `created` file was absent, unless the view has it."""
-        if not self.old_time:
-            self.notes.append("its changes could not be captured: the copies from before it ran are gone")
-            return []
-        self.words = dict(self.old_words)
-        self.old = {**{path: NO_FILE for path in named if digest(path) in self.words}, **self.old}
-        self.look_at(self.old)
-        befores = dict.fromkeys(created, NO_FILE)
-        blobs: dict[Repo, dict[str, tuple[int, str]]] = {}
-        for repo, status in self.statuses.items():
-            if repo.root in self.old_repos:
-                self.compare_repo(repo, status, {*named}, befores, blobs.setdefault(repo, {}))
-        befores.update(self.old)
-        being_edited = self.session.being_edited()
-        paths = [p for p, look in befores.items() if p not in being_edited and not look.same_as(self.again(p))]
-        count = len(paths) + sum(map(len, blobs.values()))
-        if count > MAX_STORED_CHANGES:
-            self.summaries.append(f"{counted(count, 'file')} changed: too many to store their text")
-            return []
-        contents = {path: self.content(befores[path]) for path in paths}
-        for repo, clean in blobs.items():
-            if clean:
-                contents.update(checked_out(repo, clean))
-        found = [self.change(p, before, p not in befores) for p, before in contents.items() if p not in being_edited]
-        found = [change for change in found if not change.before.exact or change.before != change.after]
-        # A deletion comes last, so that undoing a rename first brings the old name back.
-        return sorted(found, key=lambda change: (change.after == ABSENT, change.path))
+    def call_path(self, call: OpenCall) -> str:
+        return self.note_path("calls", call.origin.session, call.origin.call)
 
-    def again(self, path: str) -> Look:
-        """Return this scan's look at a path, copying it after all if it has changed."""
-        look = self.new.get(path)
-        if not look or (look.kind == "error" and look.signature != self.old.get(path, Look("", "")).signature):
-            look = self.new[path] = self.look(path, must_copy=True)
-        return look
+    def calls(self) -> dict[str, OpenCommand]:
+        """Return the calls that are running here or have ended since the last checkpoint, by their files."""
+        calls = {path: OpenCommand.read(data) for path, data in self.notes("calls").items()}
+        return {path: call for path, call in calls.items() if isinstance(call, OpenCommand)}
 
-    def compare_repo(
-        self, repo: Repo, status: Status, named: set[str], befores: dict[str, Look], blobs: dict[str, tuple[int, str]]
-    ) -> None:
-        """Find what held the files that were not in the view: nothing, something unseen, or a blob."""
-        head, branch, ignored, was_dirty = self.old_repos[repo.root]
-        moved = moved_by_head(repo, head, status.head) if head != status.head else {}
-        paths = moved.keys() - {*named, *status.dirty, *was_dirty}
-        if paths and branch != status.branch and not has_just_committed(repo):
-            self.summaries.append(f"switched from {branch} to {status.branch}: {counted(len(paths), 'file')} changed")
-            for path in paths:
-                del moved[path]
-                self.old.pop(path, None)
-                self.session.files.pop(path, None)
-        if is_flooded(repo, status.ignored) and not is_flooded(repo, ignored):
-            self.summaries.append(f"over {MAX_UNTRACKED_FILES:,} untracked files appeared")
-        folders = tuple(path for path in ignored if path.endswith("/"))
-        files = set(ignored)
-        for path, (mode, blob) in {**status.dirty, **moved}.items():
-            if path in self.old:
-                continue
-            if mode:
-                blobs[path] = mode, blob
-                befores.pop(path, None)
-            elif not (path in files or path.startswith(folders)):
-                befores[path] = NO_FILE
-            elif last_written(path) > self.old_time:
-                befores.setdefault(path, Look("", "error"))
-
-    def change(self, path: str, before: Content, from_git: bool) -> Change:
-        after = self.content(self.again(path))
-        if from_git and before.mode & FILE_TYPE == REGULAR:  # Git knows only whether a file was executable.
-            alike = after.mode & FILE_TYPE == REGULAR and (after.mode ^ before.mode) & 0o100 == 0
-            before = before._replace(mode=after.mode if alike else before.mode)
-        return Change(path, shielded(before, self.settings, path), after)
-
-    def amend(self, paths: Iterable[str]) -> None:
-        """Bring some paths up to date in the view, and leave the rest of it as it is."""
-        files = {**self.old, **{path: self.look(path, must_copy=True) for path in paths}}
-        self.write_view(files, self.old_words, self.old_repos, self.old_time)
-
-    def write_view(self, files: dict[str, Look], words: Json, repos: Json, when: float) -> None:
-        write_state(self.view, {"files": files, "words": words, "repos": repos, "time": when})
-
-    def save(self, unshown: Iterable[str] = ()) -> None:
-        """Make this scan the view, and drop the copies that it no longer needs.
-
-        An `unshown` path is a word of a command. If it names no file it may be a password, so it is not written out.
-        """
-        files = dict(self.new)
-        known = set(self.followed())
-        for path in unshown:
-            if files.get(path) == NO_FILE and path not in known:
-                del files[path]
-                remember(self.words, digest(path), 1, 4 * MAX_NAMED_FILES)
-        repos = {repo.root: [s.head, s.branch, s.ignored, list(s.dirty)] for repo, s in self.statuses.items()}
-        self.write_view(files, self.words, repos, self.time)
-        for name in self.held - {look.digest for look in self.new.values()} - {"view.json"}:
-            attempt(os.unlink, os.path.join(self.folder, name))
+    def announce(self, call: OpenCommand) -> None:
+        write_state(self.call_path(call), call.data)
 
 
-def keep_out_of_scans(session_id: str, session: Session, settings: Settings, paths: Iterable[str]) -> None:
-    """Bring recorded changes into the view, so that a command which is still running is not blamed for them."""
-    if session.commands():
-        Scanner(session_id, session, settings).amend(paths)
+def load_listing(path: str, root: str = "") -> Listing:
+    """Read a listing. One that is missing or damaged reads as empty; `marshal` must never see damaged data."""
+    import marshal
+
+    listing = Listing(root)
+    data = read_file(path, 4 * MAX_PAYLOAD_BYTES).data
+    end = len(digest(b""))
+    body = data[:-end]
+    if digest(body).encode() == data[-end:]:
+        vars(listing).update(marshal.loads(body))
+    return listing
 
 
-def changed_by_others(context: Context, session_id: str, since: float) -> set[tuple[str, str]]:
-    """Return each file that the other sessions active since then have changed, with what they left in it."""
-    own = session_path(context, session_id)
-    active = [path for when, _, path in files_in(os.path.dirname(own)) if when > (since - TICK_SECONDS) * 1e9]
-    return {pair for path in active if path != own for pair in Session(read_state(path)).files.items()}
+def trees_over(context: Context, paths: Iterable[str], root: str) -> list[Tree]:
+    """Return the work trees that may watch some paths: the one at `root`, and any above them."""
+    folders = {root, *(folder for path in paths for folder in parents(path))}
+    trees = [Tree(context, folder) for folder in sorted(folders)]
+    return [tree for tree in trees if os.path.isdir(tree.folder)]
+
+
+def tell_trees(trees: Iterable[Tree], origin: Origin, note: Written) -> None:
+    """Keep checkpoints from finding a change that has a record of its own. A call's later note replaces its earlier."""
+    note.time = time.time()
+    for tree in trees:
+        write_state(tree.note_path("written", origin.session, origin.call), note.data)
 
 
 # == Housekeeping ======================================================================================================
 
 BRANCH_STATE_DAYS = 30
 PRUNINGS_PER_CAP = 20  # A session prunes again each time that it has stored this fraction of the size cap.
+PRESENT_SHARE = 0.5  # How much of the cap the copies of unchanged files may take.
+UNCLAIMED_BLOB_SECONDS = 300  # A younger blob may belong to a checkpoint that is under way.
 MAX_FAULTS_SHOWN = 8
 
 
 class Ledger(State):
     folders: dict[str, list[int]]  # For each folder in the cache: its time, and the size of its files.
+    swept: float  # When the blobs were last gone through,
+    held: int  # and the size of those that no snapshot links to.
 
 
 def prune_state(context: Context, oldest: float) -> None:
@@ -4306,6 +4776,8 @@ def prune_state(context: Context, oldest: float) -> None:
     rules = [
         ("", ".tmp", HOUR),
         ("sessions", "", oldest),
+        ("trees", "", oldest),
+        ("intents", "", oldest),
         ("keys", "", oldest),
         ("branches", "", BRANCH_STATE_DAYS * DAY),
     ]
@@ -4316,12 +4788,8 @@ def prune_state(context: Context, oldest: float) -> None:
                 remove_tree(path)
 
 
-def prune_store(context: Context, settings: Settings) -> None:
-    """Delete the sessions that are too old, then the oldest snapshots until the rest fit the size cap."""
-    oldest = settings["record.keep_days"] * DAY
-    prune_state(context, oldest)
-    ledger = context.state_path("usage.json")
-    known = Ledger(read_state(ledger)).folders
+def measure_sessions(context: Context, known: Mapping[str, list[int]], oldest: float) -> dict[str, list[int]]:
+    """Delete the sessions' snapshots that are too old, and return the time and size of each folder that is left."""
     usage = {}
     for name in list_folder(context.cache_path()):
         folder = context.cache_path(name)
@@ -4334,21 +4802,85 @@ def prune_store(context: Context, settings: Settings) -> None:
             usage[name] = known[name]
         else:
             usage[name] = [status.st_mtime_ns, sum(size for _, size, _ in files_in(folder))]
-    excess = sum(size for _, size in usage.values()) - settings["record.max_megabytes"] * MB
-    if excess > 0:
-        for _, size, path in sorted(file for name in usage for file in files_in(context.cache_path(name))):
-            if excess > 0 and attempt(os.unlink, path):
-                excess -= size
-    if usage != known:
-        write_state(ledger, {"folders": usage})
+    return usage
+
+
+def listed_blobs(context: Context) -> dict[str, int]:
+    """Return the size of each blob that a work tree's listing needs. The tree that was used last comes last."""
+    needed: dict[str, int] = {}
+    for _, _, folder in sorted(files_in(context.state_path("trees"))):
+        looks = load_listing(os.path.join(folder, "listing")).looks.values()
+        sizes = [(size, name) for _, kind, name, _, size, _, _ in looks if kind == "file"]
+        for size, name in sorted(sizes, reverse=True):
+            needed.pop(name, None)
+            needed[name] = size
+    return needed
+
+
+def sweep_blobs(blobs: Blobs, needed: Mapping[str, int], spare_young: bool) -> int:
+    """Delete the blobs that nothing needs, and return the size of the rest that no snapshot links to."""
+    held = 0
+    names = list_folder(blobs.folder)
+    for name in names:
+        status = status_of(blobs.path(name))
+        if not status or status.st_nlink > 1 or name == ".token":
+            continue
+        is_young = time.time() - status.st_mtime < UNCLAIMED_BLOB_SECONDS
+        if name in needed or (is_young and spare_young):
+            held += status.st_size
+        else:
+            attempt(os.unlink, blobs.path(name))
+    if needed.keys() - names:
+        attempt(os.unlink, blobs.path(".token"))
+    return held
+
+
+def shrink_store(context: Context, sessions: Iterable[str], cap: int) -> int:
+    """Fit the store into the cap, and return what `sweep_blobs` does.
+
+    The work trees' present files may take their share. The newest snapshots get what is left.
+    """
+    blobs = Blobs(context)
+    needed = listed_blobs(context)
+    size = sum(needed.values())
+    for name in list(needed):
+        if size > cap * PRESENT_SHARE:
+            size -= needed.pop(name)
+            attempt(os.unlink, blobs.path(name))
+            attempt(os.unlink, blobs.path(".token"))
+    snapshots = sorted(file for name in sessions for file in files_in(context.cache_path(name)))
+    size += sum(length for _, length, _ in snapshots)
+    for _, length, path in snapshots:
+        if size > cap and attempt(os.unlink, path):
+            size -= length
+    return sweep_blobs(blobs, needed, spare_young=False)
+
+
+def prune_store(context: Context, settings: Settings, has_grown: bool) -> None:
+    """Delete what is too old, then what does not fit the size cap. Going through the blobs is slow, and so seldom."""
+    oldest = settings["record.keep_days"] * DAY
+    cap = settings["record.max_megabytes"] * MB
+    before = list_folder(context.cache_path()), list_folder(context.state_path("trees"))
+    prune_state(context, oldest)
+    with StateFile(context.state_path("usage.json")) as data:
+        ledger = Ledger(data)
+        usage = ledger.folders = measure_sessions(context, ledger.folders, oldest)
+        has_shrunk = before != (list_folder(context.cache_path()), list_folder(context.state_path("trees")))
+        if has_grown or has_shrunk or abs(time.time() - ledger.swept) > HOUR:
+            ledger.held = sweep_blobs(Blobs(context), listed_blobs(context), spare_young=True)
+            ledger.swept = time.time()
+        if ledger.held + sum(size for _, size in usage.values()) > cap:
+            ledger.held = shrink_store(context, usage, cap)
 
 
 def keep_store_small(hook: Hook) -> None:
     """Prune when a session starts, and again whenever it has stored a good part of the cap."""
+    if hook.blobs.added:
+        hook.session.stored += hook.blobs.added
     is_due = hook.session.stored > hook.settings["record.max_megabytes"] * MB // PRUNINGS_PER_CAP
-    if hook.event.kind == "start" or is_due:
+    if hook.event.kind == "start" or (is_due and hook.event.kind in ("after", "failure", "stop")):
         hook.session.stored = 0
-        prune_store(hook.context, hook.settings)
+        prune_store(hook.context, hook.settings, is_due)
 
 
 def note_interpreter(hook: Hook) -> None:
@@ -4383,7 +4915,9 @@ def command_stats(_: Namespace, context: Context) -> Result:
 
 
 def stored_bytes(folder: str) -> int:
-    return sum(size for parent, _, _ in os.walk(folder) for _, size, path in files_in(parent) if os.path.isfile(path))
+    """Return the size of the files under a folder, counting hard links once."""
+    statuses = (status_of(os.path.join(parent, name)) for parent, _, names in os.walk(folder) for name in names)
+    return sum({status.st_ino: status.st_size for status in statuses if status}.values())
 
 
 def command_purge(options: Namespace, context: Context) -> Result:
@@ -4409,38 +4943,1007 @@ STATS_COMMAND = Command(command_stats, "Count what was recorded, repaired and sa
 PURGE_COMMAND = Command(command_purge, "Delete all stored data.", "--yes", add_yes_flag)
 
 
-# ## 6. Record #########################################################################################################
+# ## 6. Checkpoints ####################################################################################################
+
+# == Checkpoints: what git ignores =====================================================================================
+
+GIT_SECONDS = 1.5
+MAX_PATHSPECS = 50  # With more new names than this, listing the whole repository is quicker.
+PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")  # A folder with only these in git is still an ignored one.
+
+
+class IgnoreRules:
+    """Says which paths are ignored, by the rules of the repository nearest to each. Git is asked only as needed."""
+
+    def __init__(self, context: Context, root: str) -> None:
+        self.context = context
+        self.root = root
+        self.repos: dict[str, Repo | None] = {}
+        self.kept: set[str] = set()  # What git does not ignore, with the folders above it.
+        self.answered: set[tuple[str, str]] = set()  # Repositories, with the folders that `kept` is complete for.
+        self.failed: set[str] = set()  # Repositories that git cannot read. They count as plain folders.
+
+    def repo_of(self, folder: str) -> Repo | None:
+        if folder not in self.repos:
+            if folder == self.root or os.path.lexists(os.path.join(folder, ".git")):
+                repo = find_repo(self.context, folder)
+                self.repos[folder] = repo if repo and inside(repo.root, self.root) else None
+            else:
+                self.repos[folder] = self.repo_of(os.path.dirname(folder))
+        repo = self.repos[folder]
+        return repo if repo and repo.root not in self.failed else None
+
+    def learn(self, paths: Iterable[str]) -> None:
+        """Ask git about some paths and all that is under them, unless an earlier answer covers them."""
+        unknown: dict[Repo, list[str]] = {}
+        for folder, names in by_folder(paths).items():
+            repo = self.repo_of(folder)
+            if repo and not any((repo.root, above) in self.answered for above in parents(names[0])):
+                unknown.setdefault(repo, []).extend(names)
+        for repo, names in unknown.items():
+            asked = names if len(names) <= MAX_PATHSPECS else [repo.root]
+            self.answered.update((repo.root, path) for path in asked)
+            try:
+                with TimeLimit(GIT_SECONDS):
+                    self.ask(repo, asked)
+            except (Problem, OutOfTime):
+                self.failed.add(repo.root)
+
+    def ask(self, repo: Repo, paths: Sequence[str]) -> None:
+        names = [relative(path, repo.root) for path in paths]
+        output = repo.git("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *names).output()
+        for name in nul_separated(output):
+            path = os.path.join(repo.root, name.rstrip("/"))
+            self.kept.add(path)
+            folder, last = os.path.split(path)
+            while last not in PLACEHOLDERS and folder not in self.kept:
+                self.kept.add(folder)
+                folder = os.path.dirname(folder)
+
+    def is_in_git(self, path: str) -> bool:
+        return bool(self.repo_of(os.path.dirname(path)))
+
+    def ignores(self, path: str) -> bool:
+        return path not in self.kept and self.is_in_git(path)
+
+
+def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(path.rpartition(os.sep)[0] or os.sep, []).append(path)
+    return groups
+
+
+# == Checkpoints: the walk =============================================================================================
+
+MAX_TREE_FILES = 200_000
+BULKY_FILES = 1000
+BULKY_BYTES = 50 * MB
+# Outside git these are left out by name. Nobody misses a cache, so its loss is not worth a word.
+DEPENDENCY_FOLDERS = ("node_modules", "bower_components", ".venv", "venv", "site-packages", ".terraform", "Pods")
+CACHE_FOLDERS = """
+    __pycache__ .cache .gradle .mypy_cache .next .nox .nuxt .parcel-cache .pytest_cache .ruff_cache .tox .turbo
+"""
+
+
+class TooManyFiles(Exception):
+    """A work tree is past `MAX_TREE_FILES`."""
+
+
+def weigh(folder: str) -> tuple[int, bool]:
+    """Return how many files are under a folder, and whether it is bulky. Counting stops there."""
+    count = size = 0
+    folders = [folder]
+    while folders:
+        try:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if not entry.is_dir(follow_symlinks=False):
+                        count += 1
+                        size += entry.stat(follow_symlinks=False).st_size
+                    elif entry.name != ".git":
+                        folders.append(entry.path)
+                    if count > BULKY_FILES or size > BULKY_BYTES:
+                        return count, True
+        except OSError:
+            continue
+    return count, False
+
+
+class Walk:
+    """One pass over a work tree. It finds the paths that may differ from the listing, and reads no file."""
+
+    def __init__(self, context: Context, root: str, listing: Listing) -> None:
+        self.context = context
+        self.root = root
+        self.listing = listing
+        self.rules = IgnoreRules(context, root)
+        self.off_limits = {resolve(os.path.normpath(path)) for path in (context.state_path(), context.cache_path())}
+        self.unseen = dict(listing.looks)
+        for path in listing.extras:  # If the walk reaches one, git has yet to be asked about it.
+            self.unseen.pop(path, None)
+        self.seen: dict[str, Look] = {}  # The outcome: what is new, gone or written.
+        self.ignored: dict[str, bool] = {}  # For the paths that git was asked about.
+        self.new: list[str] = []  # What git has yet to be asked about.
+        self.closed: set[str] = set()  # The folders that were not looked into.
+        self.count = 0
+
+    def run(self) -> None:
+        self.read_folders([self.root])
+        if any(path.endswith(os.sep + ".gitignore") for path in [*self.seen, *self.unseen]):
+            self.ask_again()
+        while self.new:
+            self.sort_out()
+        for path, known in self.unseen.items():
+            # What was known before its folder was closed stays watched, by name.
+            look = glance(path) if self.closed.intersection(parents(path)) else NO_FILE
+            is_same = look.stamp == known[0] != 0 or (look.is_folder and known[1] == "unwatched")
+            if not is_same and look != NOT_SEEN:
+                self.seen[path] = look
+
+    def read_folders(self, folders: list[str]) -> None:
+        """Read some folders, and the known ones below them. This loop is nearly all that a checkpoint costs."""
+        take = self.unseen.pop
+        for folder in folders:  # It grows as we go.
+            entries = self.entries_of(folder)
+            self.count += len(entries)
+            if self.count > MAX_TREE_FILES:
+                raise TooManyFiles
+            for entry in entries:
+                try:
+                    status = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                known = take(entry.path, None)
+                if not known or known[0] != stamp_of(status) or known[1] in ("folder", "unwatched"):
+                    if self.meet(entry.path, look_from(status), known):
+                        folders.append(entry.path)
+
+    def entries_of(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as found:
+                entries = list(found)
+            if entries:
+                os.stat(folder + "/.")  # It may be allowed to list a folder, but not to look at what is in it.
+            return entries
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError:
+            self.close(folder, "unreadable")
+            return []
+
+    def meet(self, path: str, look: Look, known: Sequence[Any] | None) -> bool:
+        """Note a path that is no unchanged file, and say whether it is a folder to read now."""
+        name = os.path.basename(path)
+        if name.startswith(TEMPORARY) or path in self.off_limits or (look == NO_FILE and not known):
+            return False
+        if name == ".git":
+            self.closed.add(path)
+            if not known:
+                self.seen[path] = look.as_kind("unwatched", "git")
+        elif known and known[1] == look.kind == "folder":
+            if known[3] != look.mode:
+                self.seen[path] = look
+            return True
+        elif known and known[1] == "unwatched" and known[0] == look.stamp != 0:
+            self.closed.add(path)
+        else:
+            self.seen[path] = look
+            if not known or look.kind == "folder":
+                self.new.append(path)
+        return False
+
+    def close(self, folder: str, why: str) -> None:
+        self.closed.add(folder)
+        if folder != self.root:
+            self.seen[folder] = glance(folder).as_kind("unwatched", why)
+
+    def ask_again(self) -> None:
+        """Take in a change of the ignore rules."""
+        known = [path for path in self.listing.looks if inside(path, self.root) and path not in self.unseen]
+        self.rules.learn(known)
+        self.ignored.update({path: self.rules.ignores(path) for path in known})
+
+    def is_ignored(self, path: str) -> bool:
+        return self.ignored.get(path, path in self.listing.ignored)
+
+    def sort_out(self) -> None:
+        """Find out which new names are ignored, and read the new folders that are not to be left out."""
+        paths, self.new = self.new, []
+        self.rules.learn(paths)
+        folders = []
+        for parent, names in by_folder(paths).items():
+            self.ignored.update({path: self.rules.ignores(path) for path in names})
+            if self.has_grown_bulky(parent, names):
+                for path in names:
+                    del self.seen[path]
+                continue
+            for path in names:
+                if self.seen[path].kind == "folder":
+                    if why := self.reason_to_leave_out(path):
+                        self.close(path, why)
+                    else:
+                        folders.append(path)
+        self.read_folders(folders)
+
+    def has_grown_bulky(self, parent: str, new: Sequence[str]) -> bool:
+        """Check again the ignored folder, known from earlier, in which there are new names."""
+        above = [folder for folder in (parent, *parents(parent)) if self.is_ignored(folder)]
+        if not all(self.ignored[path] or os.path.basename(path) in PLACEHOLDERS for path in new):
+            self.ignored.update(dict.fromkeys(above, False))
+            return False
+        if not above and parent != self.root and len(new) == len(list_folder(parent)):  # It was empty.
+            self.ignored[parent] = True
+            above = [parent]
+        top = above[-1] if above else ""
+        if top in self.listing.looks and top not in self.seen and weigh(top)[1]:
+            self.close(top, "bulky")
+        return top in self.closed
+
+    def reason_to_leave_out(self, folder: str) -> str:
+        name = os.path.basename(folder)
+        if os.path.isfile(os.path.join(folder, ".git")):
+            repo = find_repo(self.context, folder)
+            if repo and repo.folder != repo.common:
+                return "worktree"  # It has checkpoints of its own.
+        if not self.rules.is_in_git(folder):
+            return "cache" if name in CACHE_FOLDERS.split() else "bulky" if name in DEPENDENCY_FOLDERS else ""
+        if not self.ignored[folder] or self.is_ignored(os.path.dirname(folder)):
+            return ""
+        count, is_bulky = weigh(folder)
+        self.ignored[folder] = count > 0  # Git lists no empty folder, ignored or not.
+        return "" if not is_bulky else "cache" if name in CACHE_FOLDERS.split() else "bulky"
+
+
+# == Checkpoints: copying ==============================================================================================
+
+QUICK_COPY_FILES = 500  # A first copy within both of these is over before git could be asked for help.
+QUICK_COPY_BYTES = 20 * MB
+UNCONVERTED = ":(attr:!filter !ident !working-tree-encoding)"  # Git's blob of such a file differs at most in CRs.
+
+
+def clean_blobs(repo: Repo) -> Iterator[tuple[str, str]]:
+    """Yield the path and blob of each file that git has looked at, finds unchanged, and does not convert."""
+    changed = set(nul_separated(repo.git("diff-files", "-z", "--name-only", "--ignore-submodules").output()))
+    listed = repo.git("--no-literal-pathspecs", "ls-files", "-z", "--stage", "-v", "--", UNCONVERTED).output()
+    for row in re.finditer(rb"(?<![^\0])H 100\d+ (\w+) 0\t([^\0]*)", listed):
+        if decode(row[2]) not in changed:
+            yield os.path.join(repo.root, decode(row[2])), decode(row[1])
+
+
+def read_blobs(repo: Repo, blobs: Sequence[str]) -> Iterator[bytes | None]:
+    """Yield the bytes of each blob in turn, or None for one that is gone. A partial clone fetches nothing."""
+    asked = "".join(blob + "\n" for blob in blobs).encode()
+    output = repo.git("cat-file", "--batch", stdin=asked, env={"GIT_NO_LAZY_FETCH": "1"}).output()
+    at = 0
+    while at < len(output):
+        start = output.index(b"\n", at) + 1
+        length = output[at:start].split()[-1]
+        yield output[start : start + int(length)] if length.isdigit() else None
+        at = start + int(length) + 1 if length.isdigit() else start
+
+
+class Copier:
+    """Copies files into the store, apart from those that must not be copied."""
+
+    def __init__(self, settings: Settings, blobs: Blobs, listing: Listing, ignored: Mapping[str, bool]) -> None:
+        self.settings = settings
+        self.blobs = blobs
+        self.listing = listing
+        self.ignored = ignored
+
+    def reason_to_withhold(self, path: str, look: Look) -> str:
+        if not self.settings["record.ignored"] and self.ignored.get(path, path in self.listing.ignored):
+            return "ignored"
+        if is_secret_path(path, self.settings):
+            return "secret"
+        return "toolarge" if look.size > MAX_SNAPSHOT_BYTES else ""
+
+    def copy(self, path: str, look: Look, is_new: bool = False) -> Look:
+        """Return the look that a glance becomes. A text that `is_new` may have come from a secret file."""
+        if look.kind not in ("error", "in-git"):
+            return look
+        if reason := self.reason_to_withhold(path, look):
+            return look.as_kind(reason)
+        content = shielded(read_file(path, follow=False), self.settings, path)
+        if is_new and content.data and self.is_from_secret(path, content, look):
+            remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
+            return look.as_kind("secret")
+        return self.blobs.keep(content, look) if content != ABSENT else NO_FILE
+
+    @cached_property
+    def secrets(self) -> dict[int, list[tuple[str, Look]]]:
+        """The known secret files, by size."""
+        found: dict[int, list[tuple[str, Look]]] = {}
+        for path, known in self.listing.looks.items():
+            if known[1] == "secret":
+                found.setdefault(known[4], []).append((path, Look(*known)))
+        return found
+
+    def is_from_secret(self, path: str, content: Content, look: Look) -> bool:
+        """Say whether a file is a secret one that was moved or copied."""
+        rivals = [(other, secret) for other, secret in self.secrets.get(look.size, ()) if other != path]
+        known = self.listing.look(path)
+        if not rivals or path.endswith(PUBLIC_ENDINGS) or (known and known.name == fingerprint(content)):
+            return False
+        return any(secret.identity == look.identity or content.same_text(read_file(p)) for p, secret in rivals)
+
+    def note_links(self, seen: Mapping[str, Look]) -> None:
+        """Treat as secret what a link with a secret's name points to."""
+        for path, look in seen.items():
+            if look.mode == SYMLINK and is_secret_path(path, self.settings):
+                remember(self.settings.aliases, resolve(path), 1, MAX_REMEMBERED)
+
+    def from_git(self, root: str, wanted: Mapping[str, Look]) -> dict[str, Look]:
+        """Store git's blobs for files that changed before they were copied. A size that differs shows a conversion."""
+        looks = {path: look.as_kind("error") for path, look in wanted.items()}
+        repo = find_repo(self.settings.context, root)
+        texts = read_blobs(repo, [look.name for look in wanted.values()]) if repo else ()
+        try:
+            for (path, look), data in zip(wanted.items(), texts):
+                if data is not None and len(data) == look.size:
+                    content = shielded(Content("file", data, look.mode), self.settings, path)
+                    looks[path] = self.blobs.keep(content, look)
+        except Problem:  # The repository has gone too.
+            pass
+        return looks
+
+
+# == Checkpoints: who made a change ====================================================================================
+
+OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
+FILE_CLOCK_LAG = 0.01  # How far a file's time is behind the clock, at most, on a local disk.
+END_MARK_BYTES = 512 * 1024  # How much of the end of the host's log is searched,
+DYING_SECONDS = 0.25  # and how long an interrupted command may go on writing.
+CLIENTS_OWN = "/.claude/settings.local.json"  # "Yes, and don't ask again" writes it in the middle of a call.
+
+
+class Blame(Record):
+    call: OpenCommand
+    doubt: str = ""
+    rivals: Sequence[OpenCommand] = ()  # If the change is no turn's, the calls that may have made it.
+
+
+def end_from_log(call: OpenCommand) -> float | None:
+    """Return when a call that sent no event ended, if the host's log says. Esc leaves no other trace."""
+    from datetime import datetime
+
+    path, mark = [*call.end_mark, "", ""][:2]
+    try:
+        with open_regular(path) as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - END_MARK_BYTES, 0))
+            line = next((line for line in file if encode(mark) in line), b"")
+        stamps = re.findall(rb'"timestamp": ?"([\dT:.-]+)Z"', line)
+        return datetime.fromisoformat(decode(stamps[-1]) + "+00:00").timestamp() + DYING_SECONDS if stamps else None
+    except (OSError, ValueError):
+        return None
+
+
+def is_abandoned(call: OpenCommand) -> bool:
+    """Say whether a call has been open for so long that its session has probably died."""
+    return time.time() - call.began > (HOUR if call.task is None else DAY)
+
+
+def blame(path: str, calls: Sequence[OpenCommand]) -> Blame | None:
+    """Say which call changed a path, and how surely. None means that nothing of an agent's was running."""
+    written = last_written(path)
+    moment = min(written + FILE_CLOCK_LAG, time.time())
+
+    def is_bracketed(call: OpenCommand) -> bool:  # Then the change came after the call began, whatever the clocks say.
+        return call.looked == "all" or (call.looked == "named" and call.is_naming(path))
+
+    begun = [call for call in calls if is_bracketed(call) or moment >= call.began]
+    running = [call for call in begun if call.ended is None or moment <= call.ended]
+    background = [call for call in running if call.task is not None]
+    writers = [call for call in running if call.task is None and not call.reads_only]
+    if not writers:
+        if background:
+            return Blame(background[-1], "only a background command was running", background)
+        if running:
+            return Blame(running[-1], "it changed during a command that seemed only to read", strays_among(running))
+        # A file's time tells only of the last write, and a deleted file's is its folder's.
+        over = [call for call in begun if call.task is None and not call.reads_only]
+        over = [call for call in over if call.is_naming(path) or not os.path.lexists(path)]
+        return Blame(over[-1], "it may have changed after the command was stopped", over) if over else None
+    naming = [call for call in writers if call.is_naming(path)]
+    suspects = naming or writers
+    call = suspects[-1]
+    if len(suspects) > 1:
+        return Blame(call, "several commands ran at the same time", strays_among(suspects))
+    if path.endswith(CLIENTS_OWN) and not naming:
+        return Blame(call, "the client itself writes this file", suspects)
+    if not is_bracketed(call):
+        return Blame(call, "there is no checkpoint from just before the call")
+    if written > call.began + OWN_WRITE_SECONDS:
+        return Blame(call, "it was written well after the command began, so someone else may have saved it")
+    return Blame(call, "a background command was running" if background and not naming else "")
+
+
+def strays_among(calls: Sequence[OpenCommand]) -> Sequence[OpenCommand]:
+    """Return the calls if they are of different turns, so that a change by one of them is no turn's."""
+    return calls if len({(call.origin.session, call.detail.turn) for call in calls}) > 1 else ()
+
+
+# == Checkpoints: cards ================================================================================================
+
+MAX_CARDS_PER_COMMAND = 100
+LOSSES = {"secret": "it looks like a secret", "toolarge": "it is too large", "error": "it could not be copied"}
+FOLDER_LOSSES = {
+    "bulky": "it is too bulky to copy",
+    "git": "git's own files are not copied",
+    "worktree": "it is another work tree",
+    "unreadable": "it could not be read",
+}
+
+
+def renames_among(changes: Sequence[Found]) -> dict[str, str]:
+    """Return, for both halves of each rename, a text that only they share."""
+    gone: dict[object, list[str]] = {}
+    for path, before, after, _ in changes:
+        if before.kind == "file" and after.kind != "file":
+            gone.setdefault((before.name, before.inode), []).append(path)
+            gone.setdefault(before.name if before.size else None, []).append(path)
+    pairs: dict[str, str] = {}
+    for path, _, after, _ in changes:
+        sources = (gone.get((after.name, after.inode)) or gone.get(after.name)) if after.kind == "file" else None
+        if sources and (source := sources.pop()) not in pairs:
+            pairs[source] = pairs[path] = short_hash(path)
+    return pairs
+
+
+class CallRecords:
+    """The records of what one checkpoint puts down to one call."""
+
+    def __init__(self, blobs: Blobs, session: Session, listing: Listing, root: str, who: Blame) -> None:
+        self.blobs = blobs
+        self.session = session
+        self.listing = listing
+        self.call = who.call
+        self.stem = who.call.origin.call + ("" if [root] == who.call.trees[:1] else "-" + short_hash(root))
+        self.detail = Detail({**who.call.detail.data}, notes=who.call.notes)
+        if who.rivals:
+            self.detail.sessions = sorted({call.origin.session for call in who.rivals})
+            self.detail.turn = self.detail.prompt = ""
+        self.root = root
+        self.changes: list[Found] = []
+        self.lines: list[bytes] = []
+        self.ids: dict[str, str] = {}  # Of the changes that are not quiet, by path.
+        self.losses: list[str] = []
+
+    def numbered(self) -> Origin:
+        key = f"{self.call.origin.session} {self.stem}"
+        count = self.listing.counts.get(key, 0) + 1
+        remember(self.listing.counts, key, count, MAX_REMEMBERED)
+        return self.call.origin.for_call(f"{self.stem}-{count}")
+
+    def add_summary(self, text: str, **facts: object) -> None:
+        self.lines.append(summary_line(self.numbered(), self.detail, text, **facts))
+
+    def add(self, changes: Sequence[Found], summary: str = "", quiet: str = "") -> None:
+        """Give each change a record. With a summary, that is their only card."""
+        if not changes:
+            return
+        whole = self.numbered() if summary else None
+        renames = renames_among(changes)
+        for found in changes:
+            origin = self.numbered()
+            detail = FileDetail({**self.detail.data}, quiet=quiet, group=whole and whole.call)
+            detail.renamed = renames.get(found.path, "")
+            self.lines.append(change_line(self.blobs, self.session, origin, detail, found))
+            if not quiet:
+                self.ids[found.path] = change_id(origin.session, origin.call)
+        if whole:
+            doubt = next((found.doubt for found in changes if found.doubt), "")
+            self.lines.append(summary_line(whole, self.detail, summary, parts=len(changes), uncertain=doubt))
+
+    def some(self, changes: Sequence[Found]) -> str:
+        names = [relative(found.path, self.root) for found in changes[:3]]
+        return ", ".join([*names, "…"] if changes[3:] else names)
+
+    def write(self, ignored: Callable[[str], bool], switch: str) -> None:
+        """Sort the changes into those with cards and the quiet ones. A deletion comes after a rename's other half."""
+        if any(found.after.kind == "secret" for found in self.changes) and self.detail.command:
+            self.detail.command = label_for_secret_writer(self.detail.command)
+        groups: dict[str, list[Found]] = {name: [] for name in ("", "folder", "ignored", "ignored and deleted")}
+        for found in sorted(self.changes, key=lambda found: (found.after.kind == "absent", found.path)):
+            path, before, after, doubt = found
+            if before.kind == "unwatched" and not after.is_folder:
+                self.lose_folder(found)
+                before = NO_FILE
+            elif after.kind == "unwatched" and not before.is_folder:
+                if after.name == "worktree":
+                    self.add_summary(f"a git work tree was added or moved to {path}", kind="error")
+                after = NO_FILE
+            before, after = (side.as_kind("folder") if side.is_folder else side for side in (before, after))
+            is_folder = {before.kind, after.kind} <= {"folder", "absent"}
+            if ignored(path) and (is_folder or not self.call.is_naming(path)):
+                group = "ignored and deleted" if after.kind == "absent" and not is_folder else "ignored"
+            else:
+                group = "folder" if is_folder else ""
+            if before != after:
+                groups[group].append(Found(path, before, after, doubt))
+            if before.kind in LOSSES and after.kind == "absent":
+                self.losses.append(f"{relative(path, self.root)} ({LOSSES[before.kind]})")
+        self.add(groups["folder"], quiet="folder")
+        self.add(groups["ignored"], quiet="ignored")
+        deleted = groups["ignored and deleted"]
+        self.add(deleted, f"{counted(len(deleted), 'ignored file')} deleted: {self.some(deleted)}", "ignored")
+        shown = groups[""]
+        count = f"{counted(len(shown), 'file')} changed"
+        is_many = len(shown) > MAX_CARDS_PER_COMMAND
+        self.add(shown, f"{switch}: {count}" if switch else f"{count}: {self.some(shown)}" if is_many else "")
+
+    def lose_folder(self, found: Found) -> None:
+        """Say that a folder has gone which was not looked into."""
+        reason = FOLDER_LOSSES.get(found.before.name)
+        if reason:
+            name = relative(found.path, self.root)
+            kind = "deleted" if found.before.name == "bulky" else "error"
+            text = f"{name} was deleted or moved, and cannot be brought back: {reason}"
+            self.add_summary(text, kind=kind, uncertain=found.doubt, **packed_path(found.path))
+            if found.before.name != "worktree":
+                self.losses.append(f"{name} ({reason})")
+
+
+def branch_switch(repo: Repo, old: str, new: str) -> str:
+    """Describe a change of HEAD that was a switch. `git checkout -b x`, with or without a commit after it, is none."""
+    if not old or old == new or commit_of(repo, old) == commit_of(repo, new):
+        return ""
+    if not repo.git("reflog", "-1", "--format=%gs").answer().startswith("checkout"):
+        return ""
+    return f"switched from {old.removeprefix('refs/heads/')} to {new.removeprefix('refs/heads/')}"
+
+
+# == Checkpoints: the survey ===========================================================================================
+
+UNCOPIED = ("error", "in-git")
+
+
+def can_be_walked(context: Context, root: str) -> bool:
+    return root not in (resolve(context.home), os.path.dirname(root))
+
+
+class Survey:
+    """The slow half of a checkpoint, which needs no lock: finding what differs from the listing, and copying it."""
+
+    def __init__(self, settings: Settings, tree: Tree, blobs: Blobs, seconds: float) -> None:
+        self.settings = settings
+        self.tree = tree
+        self.blobs = blobs
+        self.until = time.monotonic() + seconds
+        self.began = time.time()
+        self.version = signature(tree.listing)
+        self.listing = load_listing(tree.listing, tree.root)
+        settings.aliases.update(self.listing.aliases)
+        self.named: set[str] = set()  # Paths to look at wherever they are, and to copy first.
+        self.created: set[str] = set()  # Those of them that are known not to have been there.
+        self.is_finisher = False
+        self.seen: dict[str, Look] = {}
+        self.ignored: dict[str, bool] = {}
+        self.copier = Copier(settings, blobs, self.listing, self.ignored)
+        self.token = blobs.token()
+        self.rules = repr([settings["record." + name] for name in ("ignored", "secrets", "not_secrets")])
+        self.is_walked = False
+        self.failures = 0  # How much a walk that failed counts towards a pause.
+        self.is_short_of_time = False
+        self.has_backlog: bool | None = None  # None if there was none to go through.
+        self.left_out = 0  # Files that git lacks, and that the store has no room for.
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.until - time.monotonic(), LEAST_SECONDS)
+
+    @property
+    def has_new_rules(self) -> bool:
+        return (self.listing.token, self.listing.rules) != (self.token, self.rules)
+
+    def run(self) -> None:
+        if can_be_walked(self.settings.context, self.tree.root) and (self.is_finisher or not self.listing.is_paused):
+            self.walk()
+        self.look_at_named()
+        if self.has_new_rules:
+            self.check_copies()
+        self.copy_changed()
+        self.copy_backlog()
+
+    def walk(self) -> None:
+        walk = Walk(self.settings.context, self.tree.root, self.listing)
+        try:
+            with TimeLimit(self.seconds_left):
+                walk.run()
+        except OutOfTime:
+            self.is_short_of_time = True
+            self.failures = 1
+        except TooManyFiles:
+            self.failures = MAX_FAILED_WALKS
+        else:
+            self.seen = walk.seen
+            self.ignored.update(walk.ignored)
+            self.is_walked = True
+
+    def look_at_named(self) -> None:
+        listing = self.listing
+        beyond = {path for path in self.named if not (self.is_walked and listing.reaches(path))}
+        for path in (beyond | listing.extras) - self.seen.keys() - {self.tree.root}:
+            look = glance(path)
+            known = listing.look(path) or NO_FILE
+            is_same = look == known or look.stamp == known.stamp != 0 or (look.is_folder and known.kind == "unwatched")
+            if not is_same and look != NOT_SEEN:
+                self.seen[path] = look
+                self.ignored[path] = not listing.ignored.isdisjoint([path, *parents(path)])
+
+    def check_copies(self) -> None:
+        """Look again at files whose copies have been lost, or which the settings now treat differently."""
+        held = set(list_folder(self.blobs.folder))
+        for path, known in self.listing.looks.items():
+            look = Look(*known)
+            if path not in self.seen and not look.is_folder and look.kind != "in-git":
+                kind = self.copier.reason_to_withhold(path, look) or "file"
+                if kind != look.kind or (kind == "file" and look.name not in held):
+                    self.seen[path] = look.as_kind("error")
+
+    def is_changed(self, path: str, look: Look) -> bool:
+        known = self.listing.looks.get(path)
+        if known:
+            return known[0] != look.stamp or not look.stamp
+        return path in self.created or self.listing.reaches(path)
+
+    def copy_changed(self) -> None:
+        self.copier.note_links(self.seen)
+        for path in self.named - self.seen.keys():
+            if self.listing.looks.get(path, NO_FILE)[1] in UNCOPIED:
+                self.seen[path] = glance(path)
+        for path, look in self.seen.items():
+            is_changed = self.is_changed(path, look)
+            if is_changed or path in self.named:
+                if time.monotonic() > self.until + LEAST_SECONDS:
+                    raise OutOfTime
+                self.seen[path] = self.copier.copy(path, look, is_new=is_changed)
+
+    def copy_backlog(self) -> None:
+        """Copy the files that never have been, as far as time and room allow. Those that git lacks go first."""
+        looks = self.listing.looks
+        waiting = {path: look for path, look in self.seen.items() if look.kind == "error"}
+        if not waiting and not self.listing.has_backlog:
+            return
+        room = self.settings["record.max_megabytes"] * MB * PRESENT_SHARE
+        room -= sum(known[4] for known in looks.values() if known[1] == "file")
+        self.lean_on_git(waiting, room)
+        if self.listing.has_backlog:
+            waiting.update({p: Look(*old) for p, old in looks.items() if old[1] in UNCOPIED and p not in self.seen})
+        has_helper = not self.is_finisher and self.tree.has_finisher()
+        self.has_backlog = True
+        for path in sorted(waiting, key=lambda path: (waiting[path][1] == "in-git", waiting[path][4])):
+            look = waiting[path]
+            if self.blobs.has_failed or (look.kind == "in-git" and has_helper):
+                return
+            if time.monotonic() > self.until:
+                self.is_short_of_time = True
+                return
+            if look.size <= room or self.copier.reason_to_withhold(path, look):
+                look = self.seen[path] = self.copier.copy(path, glance(path))
+                room -= look.size if look.kind == "file" else 0
+            else:
+                self.left_out += look.kind == "error"
+        self.has_backlog = self.blobs.has_failed
+
+    def lean_on_git(self, waiting: dict[str, Look], room: float) -> None:
+        """Let git's blobs stand in for clean files until those are copied."""
+        size = sum(look.size for look in waiting.values())
+        is_quick = len(waiting) <= QUICK_COPY_FILES and size <= min(QUICK_COPY_BYTES, room)
+        repo = find_repo(self.settings.context, self.tree.root)
+        if not waiting or is_quick or not repo or repo.root != self.tree.root:
+            return
+        try:
+            with TimeLimit(self.seconds_left):
+                for path, blob in clean_blobs(repo):
+                    if path in waiting and waiting[path].size <= MAX_SNAPSHOT_BYTES:
+                        waiting[path] = self.seen[path] = waiting[path].as_kind("in-git", blob)
+        except (Problem, OutOfTime):
+            return
+
+
+# == Checkpoints: the commit ===========================================================================================
+
+CHECKPOINT_SECONDS = 2.0  # For the survey inside a hook. The commit gets the rest of the handler's time.
+FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
+
+
+class Checkpoint:
+    """A look at a whole work tree, which records what has changed since the last one.
+
+    The commit checks the survey against the latest listing, under the lock, so that each change is found once.
+    What there is no time for stays as it is, for the next checkpoint or for a process that finishes this one.
+    """
+
+    def __init__(self, settings: Settings, root: str, blobs: Blobs, seconds: float = CHECKPOINT_SECONDS) -> None:
+        self.settings = settings
+        self.context = settings.context
+        self.root = root
+        self.blobs = blobs
+        self.tree = Tree(self.context, root)
+        self.survey = Survey(settings, self.tree, blobs, seconds)
+        self.listing = self.survey.listing
+        # What the caller may set.
+        self.starting: OpenCommand | None = None  # A call that is about to run.
+        self.ending: Sequence[OpenCommand] = ()  # Calls whose last checkpoint this is.
+        self.sessions: dict[str, Session] = {}  # The states that are at hand.
+        self.defers = False  # Whether to leave a file that another running call names to that call's own end.
+        # The outcome.
+        self.is_committed = False
+        self.records: list[CallRecords] = []
+
+    def take(self) -> None:
+        survey = self.survey
+        try:
+            survey.run()
+            with self.tree.lock(survey.seconds_left) as locked:
+                if locked:
+                    self.commit()
+        except OutOfTime:
+            survey.is_short_of_time = True
+        if survey.is_short_of_time and not survey.is_finisher and not self.tree.has_finisher():
+            arguments = [os.path.abspath(__file__), "hook", "--finish", self.root, self.settings.project]
+            start_detached([real_interpreter(), "-I", "-S", "-X", "utf8", *arguments], self.context.env)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing is left for a later checkpoint to put down to the calls that have ended."""
+        return self.is_committed and (self.survey.is_walked or not self.survey.is_short_of_time)
+
+    def commit(self) -> None:
+        """Record the changes, then save the listing. After a kill between the two, the records repeat their IDs."""
+        survey = self.survey
+        if signature(self.tree.listing) != survey.version:
+            self.listing = load_listing(self.tree.listing, self.root)
+        facts = self.listing.facts()
+        calls = self.tree.calls()
+        calls.update({self.tree.call_path(call): call for call in self.ending})
+        live = [call for call in calls.values() if call in self.ending or not is_abandoned(call)]
+        notes, expected = self.take_in_writes()
+        self.record(self.differences(expected), sorted(live, key=lambda call: call.began))
+        self.update_listing([call for call in (*live, self.starting) if call and call not in self.ending])
+        if survey.seen or notes or self.records or facts != self.listing.facts():
+            self.tree.save(self.listing)
+        self.is_committed = True
+        for path, call in calls.items() if self.is_complete else ():
+            if call in self.ending or call not in live or (call.ended or survey.began) < survey.began:
+                notes.append(path)
+        for path in notes:
+            attempt(os.unlink, path)
+        if self.starting:
+            self.starting.looked = "all" if survey.is_walked else "named"
+            self.starting.began = time.time()
+            self.tree.announce(self.starting)
+
+    def take_in_writes(self) -> tuple[list[str], dict[str, str]]:
+        """Bring the listing up to date with edits and undos. Return their notes' files, and what open edits expect."""
+        listing = self.listing
+        notes = {name: Written(data) for name, data in self.tree.notes("written").items()}
+        done = []
+        expected = {}
+        for name, note in sorted(notes.items(), key=lambda item: item[1].time):
+            if note.expects and time.time() - note.time < HOUR:
+                expected.update(note.expects)
+                continue
+            done.append(name)
+            for path, look in note.left():
+                if path in listing.looks or listing.reaches(path):
+                    listing.put(path, look)
+                    self.survey.seen.setdefault(path, NOT_SEEN)
+        return done, expected
+
+    def differences(self, expected: Mapping[str, str]) -> list[Found]:
+        """Return what has changed. Each path gets another look, for it may have been written or committed since."""
+        seen = self.survey.seen
+        found = []
+        for path, look in list(seen.items()):
+            before = self.before(path, look)
+            if before and (look == NOT_SEEN or not look.same_as(before)):
+                look = seen[path] = self.look_again(path, look)
+            is_changed = before and not look.same_as(before) and "ignored" not in (look.kind, before.kind)
+            if look == NOT_SEEN or (is_changed and expected.get(path) in ("", look.fingerprint)):
+                del seen[path]  # It cannot be looked at, or an open edit will report it.
+            elif before and is_changed:
+                found.append(Found(path, before, look))
+        return found
+
+    def before(self, path: str, look: Look) -> Look | None:
+        """Return what was at a path, or None if it has only now come to be watched."""
+        listing = self.listing
+        if path in listing.looks:
+            return listing.look(path)
+        if path in self.survey.created or listing.reaches(path):
+            return NO_FILE
+        is_uncovered = listing.is_walked and inside(path, self.root) and path not in self.survey.named
+        return NOT_SEEN if is_uncovered and not look.is_folder and not self.is_ignored(path) else None
+
+    def look_again(self, path: str, look: Look) -> Look:
+        now = glance(path)
+        if look in (NO_FILE, NOT_SEEN) and now != NO_FILE and not is_spelled_so(path):
+            return NO_FILE
+        is_same = now.stamp == look.stamp and now.identity == look.identity and look.kind != "error"
+        if is_same or (look.kind == "unwatched" and now != NO_FILE):
+            return look
+        return now if now == NOT_SEEN else self.survey.copier.copy(path, now, is_new=True)
+
+    def is_ignored(self, path: str) -> bool:
+        return self.survey.ignored.get(path, path in self.listing.ignored)
+
+    def record(self, changes: Sequence[Found], calls: Sequence[OpenCommand]) -> None:
+        """Put each change down to one of the calls, or to nobody, and append the records."""
+        for call in calls if changes else ():
+            if call.ended is None and call.task is None and call.end_mark:
+                call.ended = end_from_log(call)
+        groups: dict[tuple[int, bool], CallRecords] = {}
+        for found in self.with_true_befores(changes, calls) if calls else ():
+            who = blame(found.path, calls)
+            if who and self.is_left_to(who.call, found.path):
+                del self.survey.seen[found.path]
+            elif who:
+                key = id(who.call), bool(who.rivals)
+                groups[key] = groups.get(key) or self.records_for(who)
+                groups[key].changes.append(found._replace(doubt=who.doubt))
+        repo = find_repo(self.context, self.root)
+        head = head_name(repo) if repo else ""
+        switch = branch_switch(repo, self.listing.head, head) if repo and groups else ""
+        self.listing.head = head
+        for records in self.records:
+            records.write(self.is_ignored, switch)
+        for call in calls if self.survey.is_walked and not self.listing.is_walked else ():
+            if (call in self.ending or call.ended) and not call.reads_only:
+                text = "this call may have changed files unseen: there is no checkpoint from before it"
+                self.records_for(Blame(call)).add_summary(text, kind="error")
+        append_records(self.context, [line for records in self.records for line in records.lines])
+
+    def records_for(self, who: Blame) -> CallRecords:
+        session = self.sessions.get(who.call.origin.session) or Session()
+        self.records.append(CallRecords(self.blobs, session, self.listing, self.root, who))
+        return self.records[-1]
+
+    def is_left_to(self, call: OpenCommand, path: str) -> bool:
+        """A running call that names a file may not have finished it, and its own end needs to see the change."""
+        is_busy = call.ended is None and call.task is None and not call.reads_only and call not in self.ending
+        is_wanted = path in self.survey.named or (self.starting and self.starting.is_naming(path))
+        return self.defers and is_busy and call.is_naming(path) and not is_wanted
+
+    def with_true_befores(self, changes: Sequence[Found], calls: Sequence[OpenCommand]) -> Iterator[Found]:
+        """Fetch from git what was not copied, and disown what was moved in from a place that is not watched."""
+        in_git = {path: before for path, before, _, _ in changes if before.kind == "in-git"}
+        fetched = self.survey.copier.from_git(self.root, in_git) if in_git else {}
+        has_source = any(before.kind == "unwatched" and not after.is_folder for _, before, after, _ in changes)
+        has_source |= any(call.moves_unseen for call in calls)
+        moved = {before.identity for _, before, _, _ in changes}
+        for path, before, after, _ in changes:
+            before = fetched.get(path, before)
+            is_old = is_before(after.written / 1e9, calls[0].began) and after.identity not in moved
+            if has_source and is_old and before == NO_FILE and after.kind == "file":
+                yield Found(path, NOT_SEEN, after)  # To call it created would let an undo delete the only copy.
+            elif not after.same_as(before) and not (before == NOT_SEEN and is_old):
+                yield Found(path, before, after)
+
+    def update_listing(self, calls: Sequence[OpenCommand]) -> None:
+        """Make the survey the listing. The calls are those that go on."""
+        listing = self.listing
+        survey = self.survey
+        listing.extras |= survey.named & survey.seen.keys() - listing.looks.keys()
+        for path, look in survey.seen.items():
+            known = listing.look(path) if look.kind in UNCOPIED and not survey.has_new_rules else None
+            if not (known and known.kind == "file" and look.same_as(known)):  # Another checkpoint has copied it.
+                listing.put(path, look)
+        listing.ignored |= {path for path, is_ignored in survey.ignored.items() if is_ignored}
+        listing.ignored -= {path for path in survey.ignored if not survey.ignored[path] or path not in listing.looks}
+        listing.aliases = {path: 1 for path in self.settings.aliases if path in listing.looks}
+        listing.token = survey.token
+        listing.rules = survey.rules
+        listing.is_walked |= survey.is_walked
+        if survey.has_backlog is not None:
+            listing.has_backlog = survey.has_backlog
+        if survey.failures:
+            listing.failures += survey.failures
+            listing.failed_at = time.time()
+        elif survey.is_walked:
+            listing.failures = 0
+        for path in list(listing.extras):
+            if listing.reaches(path):
+                listing.extras.remove(path)
+            elif not any(call.is_naming(path) for call in calls):
+                listing.extras.remove(path)
+                listing.put(path, NO_FILE)
+
+
+def finish_checkpoint(context: Context, root: str, project: str) -> None:
+    """Do what a hook had no time for, in a process of its own. It commits early, so that hooks gain from its work."""
+    seconds = CHECKPOINT_SECONDS
+    try:
+        with Tree(context, root).finisher_lock() as locked, TimeLimit(FINISHER_SECONDS):
+            while locked and 2 * seconds < FINISHER_SECONDS and os.path.isdir(root):
+                checkpoint = Checkpoint(load_settings(context, project), root, Blobs(context), seconds)
+                checkpoint.survey.is_finisher = True
+                checkpoint.take()
+                if not checkpoint.survey.is_short_of_time:
+                    return
+                seconds *= 2
+    except Exception as error:
+        log_fault(context, "finishing a checkpoint", error)
+
+
+# ## 7. Record #########################################################################################################
 
 # == Record: what to watch =============================================================================================
 
+MAX_PATTERNS = 50
+MAX_TREES_PER_CALL = 20
 
-def named_files(hook: Hook, effects: Shell) -> tuple[list[str], list[str], list[str]]:
-    """Return the files to watch for a command, those of them that a pattern matched, and notes on any left out."""
-    given = dict.fromkeys([*effects.targets, *(path for path in effects.named if inside(path, hook.project))])
-    literal = [path for path in given if not is_pattern(path)]
-    patterns = list(filter(is_pattern, given))
-    matches = [files_matching(pattern) for pattern in patterns[:50]]
-    matched = list(dict.fromkeys(path for found in matches for path in found or ()))
-    left_out = literal[MAX_NAMED_FILES:] + matched[MAX_NAMED_FILES:]  # Some of a command's words are no files.
-    too_many = None in matches or patterns[50:] or any(map(os.path.lexists, left_out))
-    notes = ["it names too many files to copy them all"] if too_many else []
-    del literal[MAX_NAMED_FILES:], matched[MAX_NAMED_FILES:]
-    off_limits = ("/dev/", "/proc/", "/sys/", hook.context.state_path(""), hook.context.cache_path(""))
 
-    def watched(paths: Sequence[str]) -> list[str]:
-        # A write may go through a symlink or replace it, so both are watched.
+def work_tree_of(context: Context, folder: str) -> str:
+    """Return the top of the work tree around a folder, or "". A repository of dotfiles in HOME is none."""
+    repo = find_repo(context, folder)
+    return repo.root if repo and can_be_walked(context, repo.root) else ""
+
+
+def home_tree(hook: Hook) -> str:
+    """Return the root of the checkpoints that cover the session's project."""
+    started = resolve(hook.session.project) or hook.cwd
+    project = hook.project if can_be_walked(hook.context, hook.project) else started
+    return work_tree_of(hook.context, started) or project
+
+
+def trees_of(hook: Hook, folders: Iterable[str]) -> list[str]:
+    """Return the project's tree, and the other work trees that hold some folders."""
+    home = home_tree(hook)
+    roots = [home]
+    for root in dict.fromkeys(work_tree_of(hook.context, folder) for folder in folders):
+        if not root or root == home:
+            continue
+        # A repository inside the project is covered with it, unless it is in a folder that is left out.
+        listing = load_listing(Tree(hook.context, home).listing) if inside(root, home) else None
+        repo = find_repo(hook.context, root)
+        is_nested = listing and repo and repo.folder == repo.common and can_be_walked(hook.context, home)
+        if not is_nested or (listing and listing.is_walked and not listing.reaches(os.path.join(root, "any"))):
+            roots.append(root)
+    return roots[:MAX_TREES_PER_CALL]
+
+
+class Named:
+    """The paths that a call names."""
+
+    def __init__(self, hook: Hook, shell: Shell | None) -> None:
+        self.off_limits = ("/dev/", "/proc/", "/sys/", hook.context.state_path(""), hook.context.cache_path(""))
+        targets = list(shell.targets) if shell else [file.path for file in hook.call.files if file.path]
+        words = [path for path in shell.named if inside(path, hook.project)] if shell else []
+        given = list(dict.fromkeys([*targets, *words]))
+        literal = [path for path in given if not is_pattern(path)]
+        patterns = list(filter(is_pattern, given))
+        matches = {pattern: files_matching(pattern) for pattern in patterns[:MAX_PATTERNS]}
+        matched = list(dict.fromkeys(path for found in matches.values() for path in found or ()))
+        self.unlisted = [pattern for pattern in patterns if matches.get(pattern) is None]
+        self.unlisted += filter(os.path.lexists, literal[MAX_NAMED_FILES:] + matched[MAX_NAMED_FILES:])
+        del literal[MAX_NAMED_FILES:], matched[MAX_NAMED_FILES:]
+        self.paths = self.real(literal + matched)
+        # A match that is reached through a symlink may be an old file behind a new link.
+        self.matched = set(self.paths).intersection(matched)
+        whole = [path for path in targets[:MAX_NAMED_FILES] if not is_pattern(path) and not inside(hook.cwd, path)]
+        self.folders = self.real(whole)  # If one is a folder, all that is in it counts as named.
+
+    def real(self, paths: Sequence[str]) -> list[str]:
+        """A write may go through a symlink or replace it, so both are watched."""
         own = [os.path.join(resolve(os.path.dirname(path)), os.path.basename(path)) for path in paths]
         both = dict.fromkeys([*own, *(resolve(path) for path in own if os.path.islink(path))])
-        return [path for path in both if path and not path.startswith(off_limits) and "/.git/" not in path]
+        return [path for path in both if path and not path.startswith(self.off_limits) and "/.git/" not in path + "/"]
 
-    # A match that is reached through a symlink may be an old file behind a new link, so it never counts as created.
-    return watched(literal + matched), [path for path in watched(matched) if path in matched], notes
+    def hashes(self) -> list[str]:
+        return [short_hash(form) for form in (*self.paths, *(folder + "/" for folder in self.folders))]
 
-
-def unshown_words(hook: Hook, named: Sequence[str]) -> list[str]:
-    """Return the named paths that a command's label does not give away. The others outlive an interrupted call."""
-    label = hook.label(1000) if named else ""
-    return [path for path in named if relative(path, hook.cwd) not in label]
+    def created_by(self, call: OpenCommand) -> set[str]:
+        """Return the paths that were not there before a call, for where no walk would tell."""
+        missing = set(call.missing)
+        created = {path for path in self.paths if short_hash(path) in missing}
+        for folder in list(filter(is_real_folder, created)):
+            created.update(files_matching(f"{folder}/{ANY_DEPTH}") or ())
+        if not call.notes and not self.unlisted:
+            created.update(path for path in self.matched if not is_before(last_written(path), call.began))
+        return created
 
 
 def note_link_targets(hook: Hook, links: Iterable[str]) -> None:
@@ -4472,183 +5975,193 @@ def note_secret_copies(hook: Hook, effects: Shell) -> None:
 
 # == Record: commands ==================================================================================================
 
-OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
-MAX_CARDS_PER_COMMAND = 100
-# Programs that may give a new file an old time.
-KEEP_TIMES = "cp rsync scp install tar unzip 7z gzip gunzip bzip2 bunzip2 xz unxz zstd curl wget touch"
-BACKGROUND = "a background command was running"
-OVERLAP = "another command ran at the same time"
+MAX_PASSED_BYTES = 32 * MB  # How much of a call's changes the other handlers get to see.
+MAX_LOSSES_SHOWN = 3
 
 
-def begin_command(hook: Hook) -> None:
-    """Open a command. One that provably only reads costs no scan, and is noted only if it runs in the background."""
-    call = hook.call
-    if call.kind != "shell" or not call.id or hook.session.has_begun(call.id):
-        return
-    shell = hook.read_command()
-    if not shell.reads_only:
-        remember(hook.session.calls, call.id, look_before(hook, shell), MAX_REMEMBERED)
-    elif call.background:
-        remember(hook.session.calls, call.id, OpenCall(hook.as_call()), MAX_REMEMBERED)
+def take_checkpoints(
+    hook: Hook,
+    roots: Sequence[str],
+    starting: OpenCommand | None = None,
+    ending: Sequence[OpenCommand] = (),
+    named: Iterable[str] = (),
+    created: Iterable[str] = (),
+) -> Reply | None:
+    """Take a checkpoint of each work tree, and tell the person what cannot be brought back."""
+    end = time.monotonic() + min(CHECKPOINT_SECONDS, hook.context.deadline - time.monotonic())
+    begun = {root: OpenCommand({**starting.data}) for root in roots} if starting else {}
+    unsettled = list(roots)
+    messages: list[str] = []
+    try:
+        for number, root in enumerate(roots):
+            checkpoint = Checkpoint(hook.settings, root, hook.blobs, (end - time.monotonic()) / (len(roots) - number))
+            checkpoint.starting = begun.get(root)
+            checkpoint.ending = [call for call in ending if root in call.trees]
+            checkpoint.sessions = {hook.event.session: hook.session}
+            checkpoint.defers = hook.event.kind in ("before", "after", "failure")
+            checkpoint.survey.created = {path for path in created if owner_of(path, roots) == root}
+            checkpoint.survey.named = {path for path in (*named, *created) if owner_of(path, roots) == root}
+            checkpoint.take()
+            if checkpoint.is_committed:
+                pass_on_changes(hook, checkpoint)
+                messages += what_is_lost(hook, checkpoint)
+            if checkpoint.is_committed if starting else checkpoint.is_complete:
+                unsettled.remove(root)
+    finally:
+        for call in ending:
+            call.ended = call.ended or time.time()
+        for root in unsettled:  # A later checkpoint will need to know of these calls.
+            for call in [begun[root]] if starting else [call for call in ending if root in call.trees]:
+                attempt(Tree(hook.context, root).announce, call)
+        if starting and begun:
+            starting.data.update(begun[roots[0]].data)
+    return Reply(message="\n".join(messages)) if messages else None
 
 
-def look_before(hook: Hook, shell: Shell) -> OpenCall:
-    """Look at the files that a command may change, and return its call."""
-    session = hook.session
-    running = session.commands()
-    named, _, notes = named_files(hook, shell)
-    note_link_targets(hook, filter(os.path.islink, named))
-    note_secret_copies(hook, shell)
-    folders = [hook.cwd, *(resolve(folder) for folder in list(shell.folders)[:10]), hook.project]
-    repos = [find_repo(hook.context, folder) for folder in folders]
-    roots = list(dict.fromkeys(repo.root for repo in repos if repo))[:3]
-    if running:  # What has changed so far is theirs.
-        notes += catch_up(hook, running[0], roots, named)
+def owner_of(path: str, roots: Sequence[str]) -> str:
+    """Return the work tree that watches a named path: the innermost around it, or else the project's."""
+    return max((root for root in roots if inside(path, root)), key=len, default=roots[0])
+
+
+def pass_on_changes(hook: Hook, checkpoint: Checkpoint) -> None:
+    """Leave what this call changed for the handlers that run later."""
+    room = MAX_PASSED_BYTES
+    for records in checkpoint.records:
+        hook.changed_any |= bool(records.ids)
+        if records.call.origin.call != hook.call.id or hook.event.kind == "before":
+            continue
+        hook.change_ids.update(records.ids)
+        for path, before, after, doubt in records.changes[:MAX_NAMED_FILES]:
+            room -= before.size + after.size
+            if room > 0 and not before.is_folder and not after.is_folder:
+                hook.changes.append(Change(path, hook.blobs.read(before), hook.blobs.read(after), doubt))
+
+
+def what_is_lost(hook: Hook, checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield a line on what has just been destroyed for good and, once a session, on what is not watched."""
+    losses = [loss for records in checkpoint.records for loss in records.losses]
+    if losses:
+        more = f" and {len(losses) - MAX_LOSSES_SHOWN:,} more" if losses[MAX_LOSSES_SHOWN:] else ""
+        yield f"agentdoc: gone, and cannot be brought back: {', '.join(losses[:MAX_LOSSES_SHOWN])}{more}."
+    root = checkpoint.root
+    limit = ""
+    if not can_be_walked(hook.context, root):
+        limit = f"only files that the agent names can be taken back in {root}. Start it in a project's folder."
+    elif checkpoint.listing.is_paused:
+        limit = f"{root} has over {MAX_TREE_FILES:,} files or is too slow to read, so only named files are watched."
+    elif checkpoint.survey.left_out:
+        limit = f"the store has no room to copy all of {root}. Raise record.max_megabytes in your agentdoc.json."
+    if limit and first_time(hook.session.once, limit):
+        yield f"agentdoc: {limit}"
+
+
+def open_command(hook: Hook, shell: Shell | None) -> OpenCommand:
+    folders = [hook.cwd, *(resolve(folder) for folder in list(shell.folders if shell else ())[:MAX_VALUES])]
+    call = OpenCommand(hook.as_call(), trees=trees_of(hook, folders), end_mark=list(hook.call.end_mark))
+    call.reads_only = bool(shell and shell.reads_only)
+    if shell:
+        call.detail.command = hook.label()
+        call.moves_unseen = shell.moves_unseen
+        call.takes_back = any({"undo", "restore"} & {*run} and "agentdoc" in " ".join(run) for run in shell.runs)
     else:
-        scanner = Scanner(hook.event.session, session, hook.settings)
-        scanner.scan(roots, named)
-        scanner.save(unshown_words(hook, named))
-        notes += scanner.notes
-    for other in running:
-        other.doubt = other.doubt or OVERLAP
-    busy = any(other.task is not None for other in session.calls.values())
-    call = OpenCommand(hook.as_call(), roots=roots, notes=notes, count=0)
-    call.detail.command = hook.label()
-    call.folders = list(filter(os.path.isdir, named))
-    call.doubt = BACKGROUND if busy else OVERLAP if running else ""
-    call.moves_unseen = shell.moves_unseen
-    call.keeps_times = any(os.path.basename(words[0]) in KEEP_TIMES.split() for words in shell.runs)
+        call.detail.command = label_for(hook.call.command)
     return call
 
 
-def end_command(hook: Hook) -> None:
-    """Record what a command changed, whether it succeeded or failed."""
+def begin_command(hook: Hook) -> Reply | None:
+    """Open a call that may write anything. One that is known only to read costs no checkpoint."""
     session = hook.session
-    call = session.calls.get(hook.call.id) if hook.call.kind == "shell" else None
-    if not call or call.task is not None or isinstance(call, OpenEdit):
-        return
-    if hook.call.task:  # It has only just begun, so the call stays open.
-        call.task = hook.call.task
-        for other in session.commands():
-            other.doubt = BACKGROUND
-        return
-    shell = hook.read_command(call.origin.cwd)  # The event's is the folder that the command ended in.
+    if hook.call.kind not in ("shell", "other") or not hook.call.id:
+        return None
+    if hook.call.id in session.running or hook.call.id in session.ended:
+        return None
+    session.calls.pop(hook.call.id, None)  # Release 0.1.0, running beside us, must not record it too.
+    shell = hook.read_command() if hook.call.kind == "shell" else None
+    call = open_command(hook, shell)
+    remember(session.running, hook.call.id, call, MAX_REMEMBERED)
+    if call.reads_only:
+        announce(hook, call)
+        return None
+    named = Named(hook, shell)
+    note_link_targets(hook, filter(os.path.islink, named.paths))
+    if shell:
+        note_secret_copies(hook, shell)
+    call.names = named.hashes()
+    call.missing = [short_hash(path) for path in named.paths if not os.path.lexists(path)]
+    walked = [root for root in call.trees if can_be_walked(hook.context, root)]
+    if not all(any(inside(path, root) for root in walked) for path in named.unlisted):
+        call.notes = ["it names too many files outside the project to copy them all"]
+    record_formatting(hook, named.paths)
+    return take_checkpoints(hook, call.trees, starting=call, named=named.paths)
+
+
+def announce(hook: Hook, call: OpenCommand) -> None:
+    for root in call.trees:
+        Tree(hook.context, root).announce(call)
+
+
+def end_command(hook: Hook) -> Reply | None:
+    """Record what a call changed, whether it succeeded or failed."""
+    session = hook.session
+    call = session.running.get(hook.call.id)
+    if not call or call.task is not None or not call.trees:
+        record_from_old_view(hook, hook.call.id)
+        return None
+    shell = hook.read_command(call.origin.cwd) if hook.call.kind == "shell" else None  # It may have left that folder.
+    goes_on = bool(hook.call.task or (shell and shell.detaches and not call.reads_only))
+    call.end_mark = []
+    session.mark_ended(hook.call.id)
     try:
-        if isinstance(call, OpenCommand):
-            named, matched, notes = named_files(hook, shell)
-            catch_up(hook, call, (), named, () if notes or call.notes else matched)
+        if call.reads_only:
+            call.ended = time.time()
+            announce(hook, call)
+            return None
+        named = Named(hook, shell)
+        call.names = list({*call.names, *named.hashes()})
+        return take_checkpoints(hook, call.trees, ending=[call], named=named.paths, created=named.created_by(call))
     finally:
-        if shell.detaches and isinstance(call, OpenCommand):  # We allow what it left running the rest of the turn.
-            call.task = ""
-            call.doubt = BACKGROUND
+        if goes_on:  # What `&` left running has no id, and is allowed the rest of the turn.
+            call.task = hook.call.task
+            call.ended = None
+            announce(hook, call)
         else:
-            del session.calls[hook.call.id]
-        session.mark_ended(hook.call.id)
+            del session.running[hook.call.id]
 
 
-def catch_up(
-    hook: Hook, call: OpenCommand, roots: Sequence[str] = (), named: Sequence[str] = (), matched: Sequence[str] = ()
-) -> list[str]:
-    """Record all that has changed since the last scan as the work of `call`, and return what could not be seen."""
-    session = hook.session
-    scanner = Scanner(hook.event.session, session, hook.settings)
-    own = call.origin.call == hook.call.id
-    created = in_new_folders(scanner, [path for path in named if path not in call.folders]) if own else []
-    created += [path for path in matched if last_written(path) > scanner.old_time - 1]
-    try:
-        scanner.scan({*roots, *(root for other in session.commands() for root in other.roots)}, [*named, *created])
-        changes = scanner.changes(named, created)
-    except (Problem, OutOfTime) as error:
-        changes = []
-        scanner.notes.insert(0, f"its changes could not be captured: {error}")
-    attempt(scanner.save, unshown_words(hook, named))
-    doubt = call.doubt or (OVERLAP if hook.event.kind == "before" and not own else "")
-    others = changed_by_others(hook.context, hook.event.session, scanner.old_time) if changes else set()
-    strays = arrived_unseen(changes, call, scanner.old_time)
-    changes = [change._replace(doubt=doubt or doubt_about(change, call, others, strays)) for change in changes]
-    notes = list(dict.fromkeys([*call.notes, *scanner.notes]))
-    record_command(hook, call, changes, scanner.summaries, notes)
-    if own:
-        hook.changes += changes
-    hook.changed_any = bool(changes or scanner.summaries)
-    return scanner.notes
+class Steps(State):
+    stepped: float  # When this agent's last step or prompt was.
 
 
-def in_new_folders(scanner: Scanner, named: Iterable[str]) -> list[str]:
-    """Return the files under the named paths that have become folders, as after `mv old new`. All are new there."""
-    created: list[str] = []
-    for folder in named:
-        if not (scanner.has_seen(folder) and os.path.isdir(folder)) or os.path.islink(folder):
-            continue
-        git = os.path.join(folder, ".git")
-        if os.path.isfile(git) or (os.path.isdir(git) and is_before(last_written(git), scanner.old_time)):
-            scanner.summaries.append(f"a git work tree was added or moved to {folder}")  # An undo would break it.
-        else:
-            created += files_matching(f"{folder}/{ANY_DEPTH}") or ()
-    return created
+def record_unseen_calls(hook: Hook) -> Reply | None:
+    """Record the calls that only their step shows, because the registered entries leave their tools out."""
+    state = hook.agent_state(Steps)
+    since = state.stepped
+    state.stepped = time.time()
+    unseen = [call for call in hook.event.calls if call.kind == "other" and call.id and call.error is None]
+    unseen = [call for call in unseen if not hook.session.has_begun(call.id)]
+    if not unseen or not since:
+        return None
+    call = OpenCommand(hook.as_call(), trees=trees_of(hook, [hook.cwd]), began=since)
+    call.origin = call.origin.for_call(unseen[0].id, unseen[0].tool)
+    hook.session.mark_ended(unseen[0].id)
+    return take_checkpoints(hook, call.trees, ending=[call])
 
 
-def arrived_unseen(changes: Sequence[Change], call: OpenCommand, since: float) -> set[str]:
-    """Return the files whose text is older than the command and came from no file that was watched.
-
-    Such a one was moved in, or has only now become visible to git. An undo would destroy its only copy.
-    """
-    watched = {change.before.data for change in changes if change.before.kind == "file"}
-    strays = set()
-    for path, before, after, _ in changes:
-        status = status_of(path)
-        if status and after.kind == "file" and after.data not in watched:
-            # Moving a file updates its ctime, and so does making a copy that keeps the mtime.
-            looks_old = is_before(status.st_mtime, since) and not call.keeps_times
-            may_be_moved = before == ABSENT and (looks_old or call.moves_unseen)
-            if is_before(last_written(path), since) or may_be_moved:
-                strays.add(path)
-    return strays
-
-
-def doubt_about(change: Change, call: OpenCall, others: set[tuple[str, str]], strays: set[str]) -> str:
-    """Say why a change that was found after a command may not be the command's."""
-    if last_written(change.path) > call.began + OWN_WRITE_SECONDS:
-        return "it was written well after the command began, so someone else may have saved it"
-    if (change.path, fingerprint(change.after)) in others:
-        return "another session recorded the same change"
-    if change.path in strays:
-        return "it may have come from a place that was not watched, so this may be its only copy"
-    return ""
-
-
-def record_command(
-    hook: Hook, call: OpenCommand, changes: Sequence[Change], summaries: list[str], notes: list[str]
-) -> None:
-    """Give each change a card or, if there are very many, fold them into one."""
-
-    def numbered() -> Origin:
-        call.count += 1
-        return call.origin.for_call(f"{call.origin.call}-{call.count}")
-
-    def summary(origin: Origin, text: str, **facts: object) -> bytes:
-        return record_line(origin, SummaryDetail({**detail.data}, summary=text, path=detail.root, **facts), False)
-
-    session = hook.session
-    cache = hook.context.cache_path()
-    detail = Detail({**call.detail.data}, notes=notes)
-    if any(change.after.kind == "secret" for change in changes):
-        detail.command = label_for_secret_writer(detail.command)
-    lines = [summary(numbered(), text) for text in summaries]
-    if len(changes) > MAX_CARDS_PER_COMMAND:
-        origin = numbered()
-        doubt = next((change.doubt for change in changes if change.doubt), "")
-        part = Detail({**detail.data}, group=origin.call)
-        lines += [session.prepare(cache, numbered(), part, change) for change in changes]
-        some = ", ".join(relative(change.path, detail.root) for change in changes[:3])
-        text = f"{counted(len(changes), 'file')} changed: {some}, …"
-        lines.append(summary(origin, text, parts=len(changes), uncertain=doubt))
-    else:
-        lines += [session.prepare(cache, numbered(), detail, change) for change in changes]
-    if notes and not lines and first_time(session.once, notes[0][:60]):
-        text = "this command, and others like it, may have changed files unseen"
-        lines.append(summary(numbered(), text, kind="error"))
-    append_records(hook.context, lines)
+def record_from_old_view(hook: Hook, call_id: str) -> None:
+    """Record a command that release 0.1.0 opened, from the copies that it made. That is an upgrade in mid-call."""
+    call = hook.session.calls.get(call_id)
+    if not call or isinstance(call, OpenEdit):
+        return
+    del hook.session.calls[call_id]
+    folder = hook.context.cache_path(safe_name(hook.event.session) + ".scan")
+    count = field(call.data, "count", 0)
+    for path, row in object_at(read_state(os.path.join(folder, "view.json")), "files").items():
+        stamp, kind, name, mode = row[:4]
+        after = hook.capture(path, follow=False)
+        before = read_file(os.path.join(folder, name))._replace(mode=mode) if kind == "file" else Content(kind)
+        if stamp != signature(path) and before != after and not os.path.isdir(path):
+            count += 1
+            record_edit(hook, call.origin.for_call(f"{call_id}-{count}"), call.detail, Change(path, before, after))
 
 
 # == Record: edits =====================================================================================================
@@ -4673,11 +6186,21 @@ def edited_files(hook: Hook) -> list[tuple[str, FileUse]]:
     return [(f"{hook.call.id}-{number}", file) for number, file in enumerate(files, 1)]
 
 
-def record_edit(hook: Hook, origin: Origin, detail: Detail, change: Change, before_is_stored: bool = False) -> None:
-    """Record a change that no scan found, and keep the scans of any running command from finding it again."""
-    line = hook.session.prepare(hook.context.cache_path(), origin, detail, change, before_is_stored)
-    append_records(hook.context, [line])
-    keep_out_of_scans(hook.event.session, hook.session, hook.settings, [change.path])
+def record_edit(hook: Hook, origin: Origin, detail: Detail, change: Change, new_folders: Sequence[str] = ()) -> None:
+    """Record a change that no checkpoint found, and keep them from finding it again."""
+    path, before, after, doubt = change
+    blobs = hook.blobs
+    left = {folder: glance(folder) for folder in new_folders if is_real_folder(folder)}
+    lines = []
+    for number, (folder, look) in enumerate(left.items(), 1):
+        plain_origin = hook.origin().for_call(f"{origin.call}-folder-{number}")
+        quiet = Detail({**detail.data}, quiet="folder")
+        lines.append(change_line(blobs, hook.session, plain_origin, quiet, Found(folder, NO_FILE, look, doubt)))
+    left[path] = blobs.keep(after, glance(path)._replace(mode=after.mode))
+    lines.append(change_line(blobs, hook.session, origin, detail, Found(path, blobs.keep(before), left[path], doubt)))
+    append_records(hook.context, lines)
+    hook.change_ids[path] = change_id(origin.session, origin.call)
+    tell_trees(trees_over(hook.context, [path], home_tree(hook)), origin, Written(looks=left))
 
 
 def begin_edit(hook: Hook) -> None:
@@ -4688,20 +6211,34 @@ def begin_edit(hook: Hook) -> None:
             continue
         path = file.path
         hook.note_alias(file.name, [path])
+        record_formatting(hook, [path])
         stamp = signature(path)
         before = hook.capture(path)
         secret = is_secret_path(path, hook.settings) if before == ABSENT else before.kind == "secret"
         if hook.event.session and path:
-            before = session.store(hook.snapshot(name), before)
-            running = session.commands()
-            if running and last_written(path) > running[0].began - 0.1:
-                if fingerprint(before) != session.files.get(path, ""):  # A running command got there first.
-                    catch_up(hook, running[0])
+            hook.blobs.save_snapshot(hook.snapshot(name), hook.blobs.keep(before))
             call = OpenEdit(hook.as_call(), path=path, mode=before.mode, signature=stamp)
             call.origin = call.origin.for_call(name)
+            expected = file.predict(before.data) if before.exact and not secret else None
+            call.expects = "" if expected is None or holds_private_key(expected) else digest(expected)
+            call.new_folders = [folder for folder in parents(path) if not os.path.lexists(folder)]
             remember(session.calls, name, call, MAX_REMEMBERED)
+            claim_file(hook, call, before)
         if hook.event.record:
             hook.record(Origin(hook.event.record), hook.detail(), keep_text=not secret)
+
+
+def claim_file(hook: Hook, edit: OpenEdit, before: Content) -> None:
+    """Let the checkpoints record what a command did to a file first, and then leave the file to this edit."""
+    trees = trees_over(hook.context, [edit.path], home_tree(hook))
+    if fingerprint(before) != hook.session.files.get(edit.path):
+        for tree in trees:
+            calls = [call for call in tree.calls().values() if not is_abandoned(call)]
+            calls = [call for call in calls if not is_before(last_written(edit.path), call.began)]
+            if calls and blame(edit.path, calls):
+                take_checkpoints(hook, [tree.root], named=[edit.path])
+    expects = {edit.path: edit.expects, **dict.fromkeys(edit.new_folders, "")}
+    tell_trees(trees, edit.origin, Written(expects=expects))
 
 
 def end_edit(hook: Hook) -> None:
@@ -4718,8 +6255,7 @@ def end_edit(hook: Hook) -> None:
         hook.note_alias(file.name, [path])
         after = hook.capture(path)
         before = load_snapshot(hook.snapshot(name)) or UNREADABLE
-        truer = text_at_write(file, before, after)
-        before = truer or before
+        before = text_at_write(file, before, after) or before
         if before.kind == "file":
             before = before._replace(mode=call.mode if isinstance(call, OpenEdit) else after.mode)
         elif before.kind == "error" and (after.kind == "secret" or is_secret_path(path, hook.settings)):
@@ -4727,7 +6263,7 @@ def end_edit(hook: Hook) -> None:
         change = Change(path, before, after)
         origin = hook.origin().for_call(name)
         record = Origin(hook.event.record).for_call(name) if hook.event.record else origin
-        record_edit(hook, record, hook.detail(), change, before_is_stored=not truer)
+        record_edit(hook, record, hook.detail(), change, call.new_folders if isinstance(call, OpenEdit) else ())
         hook.changes.append(change)
         written = WrittenFile(hook.as_call(), origin=origin, signature=signature(path))
         hook.agent_state(RecentEdits).written[path] = written
@@ -4752,25 +6288,31 @@ def settle_edit(hook: Hook, name: str, call: OpenEdit) -> None:
     """Close an edit that never reported back: it was denied, it failed, or it was interrupted."""
     before = load_snapshot(hook.snapshot(name)) or UNREADABLE
     after = hook.capture(call.path)
-    known = after.exact and fingerprint(after) in (fingerprint(before), hook.session.files.get(call.path))
-    if known or signature(call.path) == call.signature:
+    is_known = after.exact and fingerprint(after) in (fingerprint(before), hook.session.files.get(call.path))
+    is_anothers = call.expects not in ("", fingerprint(after))  # A checkpoint will say whose.
+    if is_known or is_anothers or signature(call.path) == call.signature:
         drop_snapshot(hook.snapshot(name))
+        tell_trees(trees_over(hook.context, [call.path], home_tree(hook)), call.origin, Written())
         return
     if before.kind == "secret":
-        after = Content("secret")
+        after = Content("secret", b"", after.mode)
     doubt = "the call did not report back, so someone else may have made this change"
     change = Change(call.path, before._replace(mode=call.mode), after, doubt)
-    record_edit(hook, call.origin, call.detail, change, before_is_stored=True)
+    record_edit(hook, call.origin, call.detail, change, call.new_folders)
     hook.session.mark_ended(name)
 
 
-def record_formatting(hook: Hook) -> None:
-    """Record what happened to this step's files after we looked: a formatter hook runs at the same time as ours."""
+def record_formatting(hook: Hook, only: Sequence[str] | None = None) -> None:
+    """Record what happened to this step's files after we looked: a formatter hook runs at the same time as ours.
+
+    `only` names the files that the step's next call is about to change.
+    """
     session = hook.session
     written = hook.agent_state(RecentEdits).written
-    for path in list(written):
+    being_edited = {call.path for call in session.calls.values() if isinstance(call, OpenEdit)}
+    for path in [path for path in written if only is None or path in only]:
         call = written.pop(path)
-        if signature(path) == call.signature or path in session.being_edited():
+        if signature(path) == call.signature or path in being_edited or call.detail.turn != hook.detail().turn:
             continue
         before = load_snapshot(hook.snapshot(call.origin.call) + ".after")
         after = hook.capture(path)
@@ -4783,6 +6325,7 @@ def record_formatting(hook: Hook) -> None:
 
 # == Record: turns and sessions ========================================================================================
 
+MAX_TURNS = 50  # How many of a session's latest prompts are remembered apart from their changes.
 REPEAT_SECONDS = 2  # A session that starts again this soon, for the same reason, is one event delivered twice.
 
 
@@ -4802,10 +6345,22 @@ def start_session(hook: Hook) -> None:
 
 
 def start_turn(hook: Hook) -> None:
-    """Note the prompt that the coming changes are made for."""
-    if hook.event.prompt:
-        hook.session.turn = hook.event.turn or os.urandom(8).hex()
-        hook.session.prompt = label_for(hook.event.prompt)
+    """Note the prompt that the coming changes are made for. One typed in mid-turn has the id of that turn."""
+    event = hook.event
+    session = hook.session
+    hook.agent_state(Steps).stepped = time.time()
+    if event.turn in session.turns or not (event.prompt or event.turn):
+        return
+    if not event.prompt:
+        remember(session.turns, event.turn, TurnStart(continues=session.turn), MAX_TURNS)
+        return
+    session.turn = event.turn or os.urandom(8).hex()
+    session.prompt = label_for(event.prompt)
+    start = TurnStart(prompt=session.prompt, time=time.time())
+    remember(session.turns, session.turn, start, MAX_TURNS)
+    if repo := find_repo(hook.context, home_tree(hook)):
+        name = head_name(repo)
+        start.head = [repo.root, name, commit_of(repo, name)]
 
 
 def is_over(hook: Hook, call_id: str, call: OpenCall) -> bool:
@@ -4833,25 +6388,39 @@ def task_has_ended(event: Event, task: str) -> bool:
     return bool(task) and task in event.ended_tasks
 
 
-def settle_calls(hook: Hook) -> None:
-    """Close the calls that will never report back, and record what they did."""
+def settle_calls(hook: Hook) -> Reply | None:
+    """Close the calls that will never report back, and take the checkpoint that ends them or that bounds a turn."""
+    event = hook.event
     session = hook.session
-    if hook.event.kind == "stop":
-        TurnState(session.data).busy = bool(hook.event.tasks)
-    over = {call_id: call for call_id, call in session.calls.items() if is_over(hook, call_id, call)}
-    for call_id, call in over.items():
-        if isinstance(call, OpenEdit):
-            del session.calls[call_id]
-            settle_edit(hook, call_id, call)
-    writers = [call for call in over.values() if isinstance(call, OpenCommand)]
-    if hook.event.kind == "stop":  # Also show what the commands that go on running have done so far.
-        writers += session.commands()
-    try:
-        if writers:
-            catch_up(hook, writers[0])
-    finally:
-        for call_id in over:
-            session.calls.pop(call_id, None)
+    if event.kind == "stop":
+        TurnState(session.data).busy = bool(event.tasks)
+    for call_id, call in list(session.calls.items()):
+        if is_over(hook, call_id, call):
+            record_from_old_view(hook, call_id)
+            if isinstance(call, OpenEdit):
+                del session.calls[call_id]
+                settle_edit(hook, call_id, call)
+    going_on = list(session.running.values())
+    over = [
+        session.running.pop(call_id) for call_id, call in list(session.running.items()) if is_over(hook, call_id, call)
+    ]
+    for call in over:
+        session.mark_ended(call.origin.call)
+    # A checkpoint may have found its end already, and dealt with it.
+    over = [call for call in over if any(os.path.exists(Tree(hook.context, r).call_path(call)) for r in call.trees)]
+    if event.kind in ("prompt", "stop"):
+        roots = [*trees_of(hook, [hook.cwd]), *(root for call in going_on for root in call.trees)]
+    else:
+        roots = [root for call in over for root in call.trees]
+    return take_checkpoints(hook, list(dict.fromkeys(roots)), ending=over) if roots else None
+
+
+def tell_of_undos(hook: Hook) -> Reply | None:
+    """Tell the model, once, what the person has taken back."""
+    news = hook.session.news
+    if hook.event.agent_id or not news:
+        return None
+    return Reply(context="\n".join(news.pop(key) for key in list(news)))
 
 
 # == Notice ============================================================================================================
@@ -4912,90 +6481,12 @@ def shorten_notice(hook: Hook) -> Reply | None:
     return Reply(notice=line)
 
 
-# == Commands: log =====================================================================================================
+# ## 8. History ########################################################################################################
 
-MAX_PLAIN_CARDS = 500  # More than anyone scrolls through, and it keeps a plain `log` quick on a full spool.
-MIN_COLUMNS_WIDTH = 40
+# == History: turns ====================================================================================================
 
-
-def add_filters(parser: ArgumentParser) -> None:
-    """Add the options that `log` and `watch` share."""
-    add = parser.add_argument
-    add("path", metavar="PATH", nargs="?", default="", help="only this file or folder")
-    add("--all", action="store_true", help="every session that is kept, not only the current one")
-    add("--session", metavar="S", default="", help="only the session whose id starts or ends with S")
-    add("--agent", metavar="A", default="", help="only this type or id of agent; `main` is the main one")
-    add("--json", action="store_true", help="one JSON object a line")
-    add("--stat", action="store_true", help="one line a change, without the diff")
-    add("--net", action="store_true", help="one diff for each file, from before its first change to after its last")
-    add("--side-by-side", action="store_true", help="old and new in two columns")
-    add("--spool", metavar="FILE", default="", help="read this spool instead, such as diffier's events.jsonl")
-    add("--snapshots", metavar="DIR", default="", help="read this snapshot folder instead")
-
-
-def open_history(options: Namespace, context: Context) -> History:
-    options.path = context.resolve(options.path)
-    return History(context, context.folder, context.resolve(options.spool), context.resolve(options.snapshots))
-
-
-def passes_filters(entry: Entry, options: Namespace) -> bool:
-    return (
-        (entry.session.startswith(options.session) or entry.session.endswith(options.session))
-        and options.agent.lower() in ("", entry.agent.lower() or "main", entry.agent_id.lower())
-        and (not options.path or inside(entry.path, options.path) or inside(resolve(entry.path), options.path))
-    )
-
-
-def is_listed(entry: Entry, options: Namespace) -> bool:
-    """Say whether a change gets a card. A summary stands for its parts, unless files are asked for."""
-    return passes_filters(entry, options) and (not entry.detail.group or bool(options.path or options.net))
-
-
-def listing(history: History, entries: Sequence[Entry], options: Namespace, tags: bool) -> Result:
-    """Lay out some changes as the options ask. With `tags`, each names its session."""
-    split = options.side_by_side
-    width = max(options.width, MIN_COLUMNS_WIDTH) if split else 0
-    layout = Layout(width, split=split, numbers=split, tags=tags, root=history.root)
-
-    def lines() -> Iterator[Line]:
-        for card in map(history.card, entries):
-            yield from [card_header(card, layout)] if options.stat else [*card_lines(card, layout), []]
-
-    return Result(lines(), (card_json(history.card(entry)) for entry in entries))
-
-
-def select_entries(history: History, options: Namespace) -> tuple[list[Entry], list[str]]:
-    """Return the changes that the options ask for, oldest first, with a word on any that were cut off."""
-    from itertools import islice
-
-    everything = options.all or bool(options.session)
-    found = (entry for entry in history.entries(everything) if is_listed(entry, options))
-    is_plain = not (everything or options.json or options.stat or options.net)
-    entries = list(islice(found, MAX_PLAIN_CARDS if is_plain else None))[::-1]
-    asides = []
-    if next(found, None):
-        asides.append(f"Showing the last {MAX_PLAIN_CARDS} changes; --all shows the earlier ones too.")
-    return history.net(entries) if options.net else entries, asides
-
-
-def command_log(options: Namespace, context: Context) -> Result:
-    if options.spool and not os.path.isfile(context.resolve(options.spool)):
-        raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
-    history = open_history(options, context)
-    entries, asides = select_entries(history, options)
-    if not entries and not options.json:
-        hint = "" if options.all or options.session else " in the current session; --all shows earlier ones"
-        asides.append(f"No changes are recorded for {history.root}{hint}.")
-        if not find_repo(context, history.root):
-            asides.append("Outside git, run this in the folder where the session was started.")
-    tags = len({entry.session for entry in entries}) > 1
-    return listing(history, entries, options, tags)._replace(asides=asides)
-
-
-LOG_COMMAND = Command(command_log, "Show this repository's recorded changes, oldest first.", "--stat src/", add_filters)
-
-
-# == Commands: undo ====================================================================================================
+COMMAND_SECONDS = 120.0  # What a command allows for a checkpoint, or for another command to finish.
+TURN_DIGITS = 8  # How much of a turn's id is shown. Any start of it that is unique will do.
 
 
 def still_standing(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -5003,182 +6494,1240 @@ def still_standing(entries: Iterable[Entry]) -> Iterator[Entry]:
     undone = set()
     for entry in entries:
         if entry.id not in undone:
-            undone.add(entry.detail.undoes)
+            undone.update([entry.detail.undoes, *entry.detail.also_undoes])
             yield entry
 
 
-def to_undo(history: History, name: str, whole_turn: bool) -> list[Entry]:
-    """Choose the changes to reverse, newest first."""
-    standing = still_standing(history.entries(everything=True))
-    if name:
-        first = next((entry for entry in standing if name in (entry.id, entry.call)), None)
-    else:  # Undos are passed over, so that each plain `undo` walks further back.
-        first = next((entry for entry in standing if has_effect(history, entry)), None)
-    if not first:
-        what = f"{name} is not a change of this repository that still stands" if name else "there is nothing to undo"
-        raise Refusal(what, "`log --all` lists what is recorded", "not-found")
-    chosen = [first]
-    if whole_turn:  # Start again, for the turn's changes after the one that was named.
-        standing = still_standing(history.entries(everything=True))
-        same = (entry for entry in standing if entry.session == first.session)
-        chosen = list(run_of(same, lambda entry: entry.detail.turn == first.detail.turn, past_undos=True))
-    elif first.parts:
-        chosen += run_of(standing, lambda entry: entry.detail.group == first.call)
-    doubtful = next((entry for entry in chosen if entry.doubt and (whole_turn or not name)), None)
-    if doubtful:
-        what = f"the change to {doubtful.name} is uncertain: {doubtful.doubt}"
-        raise Refusal(what, f"check it with `log`, and if it is the agent's, run `undo {doubtful.id}`", "uncertain")
-    # A card that only warns is passed over. If it is all there is, `reversal` says why it cannot be undone.
-    return [entry for entry in chosen if not entry.only_warns] or chosen
+def is_folder_change(entry: Entry) -> bool:
+    detail = FileDetail(entry.detail.data)
+    return {detail.before, detail.after} in ({"folder"}, {"folder", "absent"})
 
 
-def run_of(entries: Iterable[Entry], belongs: Callable[[Entry], bool], past_undos: bool = False) -> Iterator[Entry]:
-    """Yield the first unbroken run of entries that belong."""
-    begun = False
+def goes_back_unasked(history: History, entry: Entry) -> bool:
+    """Of ignored files that the call did not name, only deleted ones and changed text are taken back with a turn."""
+    detail = FileDetail(entry.detail.data)
+    if detail.quiet != "ignored" or detail.after == "absent" or is_folder_change(entry):
+        return True
+    before = history.stored(entry, "before") if detail.before == "file" else None
+    return bool(before and as_text(before.data) is not None)
+
+
+def is_reversible(entry: Entry) -> bool:
+    detail = FileDetail(entry.detail.data)
+    return not entry.summary and detail.before not in LOSSES and detail.after not in LOSSES
+
+
+class Turn:
+    """One prompt of one session, with the changes made for it."""
+
+    def __init__(self, session: str, name: str, began: float, prompt: str) -> None:
+        self.session = session
+        self.id = name
+        self.began = began
+        self.prompt = prompt
+        self.entries: list[Entry] = []  # Newest first,
+        self.standing: list[Entry] = []  # and those of them that have not been taken back.
+
+    def has_changed_files(self, history: History) -> bool:
+        """A test run that only leaves caches behind has not."""
+        entries = (entry for entry in self.entries if not entry.only_warns)
+        quiet = [entry for entry in self.entries if entry.detail.quiet == "ignored" and not is_folder_change(entry)]
+        has_card = any(entry.detail.quiet != "ignored" for entry in entries)
+        return has_card or any(goes_back_unasked(history, entry) for entry in quiet)
+
+    @property
+    def is_undone(self) -> bool:
+        """Whether it has been taken back, as far as it ever can be."""
+        is_tried = len(self.standing) < len(self.entries)
+        return is_tried and not any(is_reversible(entry) and not entry.detail.quiet for entry in self.standing)
+
+    @property
+    def label(self) -> str:
+        return f"❯ {self.prompt or '(no prompt was recorded)'}"
+
+
+def turns_in(entries: Sequence[Entry]) -> list[Turn]:
+    """Group changes, given newest first, into turns, the newest first."""
+    standing = {entry.id for entry in still_standing(entries)}
+    turns: dict[tuple[str, str], Turn] = {}
     for entry in entries:
-        if belongs(entry):
-            begun = True
-            yield entry
-        elif begun and not (past_undos and entry.detail.undoes):
-            return
+        if entry.is_undo or entry.is_stray:
+            continue
+        detail = entry.detail
+        key = entry.session, detail.turn
+        turn = turns[key] = turns.pop(key, Turn(*key, 0, ""))
+        turn.began = detail.asked or entry.ts / 1000
+        turn.prompt = detail.prompt
+        turn.entries.append(entry)
+        if entry.id in standing:
+            turn.standing.append(entry)
+    return sorted(turns.values(), key=lambda turn: turn.began, reverse=True)
 
 
-def has_effect(history: History, entry: Entry) -> bool:
-    """Say whether a change is one that a plain `undo` should stop at."""
-    if entry.detail.undoes or entry.only_warns:
-        return False
-    return bool(entry.summary) or not history.comes_to_nothing(entry, entry)
+def fits_session(session: str, given: str) -> bool:
+    return session.startswith(given) or session.endswith(given)
 
 
-def reversal(history: History, entry: Entry, current: Content) -> Content:
-    """Return what a file should hold once a change is taken out of it. Later work is kept, or we refuse."""
-    before = history.stored(entry, "before")
-    after = history.stored(entry, "after")
-    if entry.summary:
-        raise Refusal(f"{entry.id} cannot be undone: {entry.summary.summary}", "use git for it", "no-text")
-    if not (before and after and before.exact and after.exact):
-        reasons = {"secret": "it looks like a secret", "toolarge": "it is too large", "error": "it could not be copied"}
-        reason = next((reasons[side.kind] for side in (before, after) if side and not side.exact), "it has been pruned")
-        raise Refusal(f"{entry.name} cannot be restored: its text is not stored, because {reason}", code="no-text")
-    folder = os.path.dirname(entry.path)  # If that has become a symlink, the path now names another file.
-    restored = taken_back(before, after, current) if resolve(folder) == folder else None
-    if not restored and current == ABSENT:
-        raise Refusal(f"{entry.path} is gone, so {entry.id} cannot be reversed", code="changed")
-    if not restored:
-        what = f"{entry.name} has changed since, and reversing {entry.id} would lose that work"
-        raise Refusal(what, "nothing was changed; undo the later change first, or edit the file by hand", "changed")
-    return restored
+def last_active_session(history: History, given: str) -> str | None:
+    """Return the session that last changed a file in this work tree, or else in any of the repository's."""
+    elsewhere = None
+    for entry in history.mentioning(given) if given else history.entries(everything=True):
+        if fits_session(entry.session, given) and not (entry.is_undo or entry.is_stray or entry.only_warns):
+            if not given and entry.detail.quiet == "ignored" and not is_reversible_text(history, entry):
+                continue
+            if given or entry.root == history.root:
+                return entry.session
+            elsewhere = entry.session if elsewhere is None else elsewhere
+    return elsewhere
+
+
+def is_reversible_text(history: History, entry: Entry) -> bool:
+    return not is_folder_change(entry) and goes_back_unasked(history, entry)
+
+
+def turns_of_session(history: History, session: str) -> tuple[list[Turn], list[Entry]]:
+    """Return a session's turns, and all the standing changes that it may have made. Both come newest first."""
+    entries = list(history.mentioning(session))
+    own = [entry for entry in still_standing(entries) if session in (entry.session, *entry.detail.sessions)]
+    return [turn for turn in turns_in(entries) if turn.session == session], own
+
+
+def find_turn(history: History, given: str, session: str) -> Turn:
+    """Find a turn by its id or the start of it. One that changed nothing is known only to its session."""
+    turns = turns_in(list(history.mentioning(given)))
+    for _, _, path in files_in(history.context.state_path("sessions")):
+        state = Session(read_state(path))
+        if resolve(state.project) and feed_of(history.context, state.project) not in history.spool.feeds:
+            continue
+        starts = {name: start for name, start in state.turns.items() if not start.continues}
+        owner = os.path.basename(path).removesuffix(".json")
+        turns += [Turn(owner, name, start.time, start.prompt) for name, start in starts.items()]
+    turns = [turn for turn in turns if turn.id.startswith(given) and fits_session(turn.session, session)]
+    turns = [turn for turn in turns if turn.id == given] or turns
+    if not turns:
+        raise Refusal(f"no turn of this repository has the id {given}", "`turns` lists them", "not-found")
+    if len({turn.id for turn in turns}) > 1:
+        raise Refusal(f"several turns have an id that starts with {given}", "give more of it", "ambiguous")
+    return turns[0]
+
+
+def catch_up(context: Context, always: bool) -> History:
+    """Record what no event has yet, as after Esc, and return the history as seen from the working directory."""
+    history = History(context, context.folder)
+    trees = trees_over(context, [os.path.join(context.folder, "any")], history.root)
+    taken = False
+    for tree in trees if history.settings.is_on("record") else ():
+        calls = [call for call in tree.calls().values() if always or (call.ended and not call.reads_only)]
+        if calls:
+            Checkpoint(history.settings, tree.root, Blobs(context), COMMAND_SECONDS).take()
+            taken = True
+    return History(context, context.folder) if taken else history
+
+
+# == Commands: turns ===================================================================================================
+
+MAX_TURNS_LISTED = 50
+
+
+def turn_json(history: History, turn: Turn, back: int | None) -> Json:
+    changes = [entry for entry in reversed(turn.entries) if not entry.summary and not is_folder_change(entry)]
+    by_path: dict[str, list[Entry]] = {}
+    for entry in changes:
+        if goes_back_unasked(history, entry):
+            by_path.setdefault(entry.path, []).append(entry)
+    cards = [history.card(joined(group, until_now=False)) for group in by_path.values()]
+    return {
+        "id": turn.id,
+        "back": back,
+        "time": iso_time(turn.began),
+        "session": turn.session,
+        "prompt": turn.prompt or None,
+        "files": len(cards),
+        "added": sum(card.total("+") for card in cards),
+        "removed": sum(card.total("-") for card in cards),
+        "undone": turn.is_undone,
+    }
+
+
+def turn_line(turn: Turn, facts: Json, tags: bool) -> Line:
+    return [
+        (f"{'undone' if turn.is_undone else facts['back'] or '':>6}  ", "note" if turn.is_undone else "title"),
+        (f"{visible(turn.id[:TURN_DIGITS]):{TURN_DIGITS}}  {clock_time(turn.began):>12}  ", "dim"),
+        (f"[{visible(turn.session[-6:])}]  " if tags else "", "hunk"),
+        (f"{counted(facts['files'], 'file'):>9} ", ""),
+        (f"{'+' + str(facts['added']):>6} ", "+"),
+        (f"{'-' + str(facts['removed']):>6}  ", "-"),
+        (visible(turn.label), "prompt"),
+    ]
+
+
+def command_turns(options: Namespace, context: Context) -> Result:
+    from itertools import islice
+
+    history = catch_up(context, always=True)
+    default = last_active_session(history, options.session)
+    entries = []
+    seen = set()
+    for entry in history.mentioning(options.session) if options.session else history.entries(everything=True):
+        seen.add((entry.session, entry.detail.turn))
+        if len(seen) > 2 * MAX_TURNS_LISTED and not options.all:  # Each undo counts as one too.
+            break
+        entries.append(entry)
+    turns = [turn for turn in turns_in(entries) if fits_session(turn.session, options.session)]
+    turns = list(
+        islice((turn for turn in turns if turn.has_changed_files(history)), None if options.all else MAX_TURNS_LISTED)
+    )
+    open_turns = [turn for turn in turns if turn.session == default and not turn.is_undone]
+    backs = {turn: number for number, turn in enumerate(open_turns, 1)}
+    tags = len({turn.session for turn in turns}) > 1
+
+    def lines() -> Iterator[Line]:
+        if turns and options.on_terminal:
+            yield [("  back  turn", "dim")]
+        for turn in turns:
+            yield turn_line(turn, turn_json(history, turn, backs.get(turn)), tags)
+
+    asides = [] if turns or options.json else [f"No turn has changed files in {history.root}."]
+    if len(turns) == MAX_TURNS_LISTED and not options.all:
+        asides.append(f"Showing the last {MAX_TURNS_LISTED} turns; --all shows the earlier ones too.")
+    return Result(lines(), (turn_json(history, turn, backs.get(turn)) for turn in turns), asides, is_paged=True)
+
+
+def add_session_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--session", metavar="S", default="", help="only the session whose id starts or ends with S")
+
+
+def add_turns_arguments(parser: ArgumentParser) -> None:
+    add_session_option(parser)
+    parser.add_argument("--all", action="store_true", help=f"more than the last {MAX_TURNS_LISTED}")
+    parser.add_argument("--json", action="store_true", help="one JSON object a line")
+
+
+TURNS_COMMAND = Command(
+    command_turns, "List the prompts that changed files, newest first.", "--json", add_turns_arguments
+)
+
+
+# == History: as a patch ===============================================================================================
+
+BINARY_LINE_BYTES = 52
+
+
+def git_mode(content: Content) -> str:
+    return "120000" if content.mode == SYMLINK else "100755" if content.mode & 0o100 else "100644"
+
+
+def git_hash(content: Content, algorithm: str) -> str:
+    import hashlib
+
+    name = hashlib.new(algorithm, b"blob %d\0" % len(content.data) + content.data).hexdigest()
+    return name if content != ABSENT else "0" * len(name)
+
+
+def binary_literal(data: bytes) -> str:
+    """Spell bytes as git's binary patches do: deflated, in base 85, with each line's length as a letter."""
+    import base64
+    import string
+    import zlib
+
+    packed = zlib.compress(data)
+    pieces = (packed[at : at + BINARY_LINE_BYTES] for at in range(0, len(packed), BINARY_LINE_BYTES))
+    letters = string.ascii_uppercase + string.ascii_lowercase
+    lines = [letters[len(piece) - 1] + base64.b85encode(piece, pad=True).decode() + "\n" for piece in pieces]
+    return f"literal {len(data)}\n{''.join(lines)}\n"
+
+
+def git_patch(name: str, before: Content, after: Content, algorithm: str) -> str:
+    """Write one file's change as `git apply` takes it."""
+    if ABSENT not in (before, after) and (before.mode == SYMLINK) != (after.mode == SYMLINK):
+        return git_patch(name, before, ABSENT, algorithm) + git_patch(name, ABSENT, after, algorithm)
+    lines = [f"diff --git {header_name('a/' + name)} {header_name('b/' + name)}\n"]
+    if ABSENT in (before, after):
+        lines.append(
+            f"new file mode {git_mode(after)}\n" if before == ABSENT else f"deleted file mode {git_mode(before)}\n"
+        )
+    elif git_mode(before) != git_mode(after):
+        lines.append(f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n")
+    if not before.same_text(after):
+        mode = " 120000" if before.mode == after.mode == SYMLINK else ""
+        lines.append(f"index {git_hash(before, algorithm)}..{git_hash(after, algorithm)}{mode}\n")
+        old = as_text(before.data)
+        new = as_text(after.data)
+        if old is None or new is None:
+            lines.append("GIT binary patch\n" + binary_literal(after.data) + binary_literal(before.data))
+        elif old != new:
+            lines.append(
+                file_diff(diff_hunks(split_lines(old), split_lines(new)), name, before == ABSENT, after == ABSENT)
+            )
+    return "".join(lines) if lines[1:] else ""
+
+
+def as_patch(history: History, entries: Sequence[Entry]) -> Result:
+    """Return the net of some changes as a patch, and name what it cannot hold."""
+    repo = find_repo(history.context, history.root)
+    algorithm = (repo and repo.git("rev-parse", "--show-object-format").answer()) or "sha1"
+    parts = []
+    left_out = [f"{entry.id}: {entry.summary.summary}" for entry in entries if entry.summary and not entry.parts]
+    for entry in history.net(entries):
+        sides = [shielded(side or UNREADABLE, history.settings, entry.path) for side in history.sides(entry)]
+        before, after = (ABSENT if side.kind == "folder" else side for side in sides)
+        name = relative(entry.path, history.root)
+        lacking = [LOSSES[side.kind] for side in sides if not side.exact]
+        if os.path.isabs(name) or ".git" in name.split("/"):
+            left_out.append(f"{name}: it is outside the work tree")
+        elif lacking:
+            left_out.append(f"{name}: its text is not stored, because {lacking[0]}")
+        elif before != after:
+            parts.append(git_patch(name, before, after, algorithm))
+            left_out += [] if parts[-1] else [f"{name}: a patch cannot hold this change of mode"]
+    return Result(raw="".join(parts), asides=[f"Left out {text}." for text in left_out])
+
+
+# == Commands: log =====================================================================================================
+
+MAX_PLAIN_CARDS = 500  # More than anyone scrolls through, and it keeps a plain `log` quick on a full spool.
+MIN_COLUMNS_WIDTH = 40
+TIME_UNITS = {"seconds": 1, "minutes": 60, "hours": HOUR, "days": DAY, "weeks": 7 * DAY, "mins": 60, "hrs": HOUR}
+
+
+def parse_moment(text: str) -> float:
+    """Read a time as people give one: `2h`, `3 days ago`, `yesterday`, `14:30` or an ISO date. It is local time."""
+    from datetime import datetime, timedelta
+
+    text = text.strip().lower()
+    span = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]+)(?: ago)?", text)
+    units = [seconds for name, seconds in TIME_UNITS.items() if span and name.startswith(span[2])]
+    if span and units:
+        return time.time() - float(span[1]) * units[0]
+    today = datetime.now().date()
+    text = text.replace("today", str(today)).replace("yesterday", str(today - timedelta(1)))
+    try:
+        whole = f"{today} {text.zfill(5)}" if ":" in text[:3] else text
+        return datetime.fromisoformat(whole.upper().replace("Z", "+00:00")).timestamp()
+    except (ValueError, OverflowError):
+        raise Refusal(
+            f"cannot read the time {text!r}", "give one such as 2h, yesterday or 2026-01-31", "usage"
+        ) from None
+
+
+def add_filters(parser: ArgumentParser) -> None:
+    """Add the options that `log` and `watch` share."""
+    add = parser.add_argument
+    add("path", metavar="PATH", nargs="?", default="", help="only this file or folder, or the change with this ID")
+    add("--all", action="store_true", help="every session that is kept, not only the current one")
+    add_session_option(parser)
+    add("--agent", metavar="A", default="", help="only this type or id of agent; `main` is the main one")
+    add("--turn", metavar="TURN", default="", help="only the changes made for this prompt, as `turns` names it")
+    add("--since", metavar="TIME", default="", help="only changes since then: 2h, yesterday, or a date")
+    add("--grep", metavar="TEXT", default="", help="only with TEXT in a changed line, the prompt or the command")
+    add("--json", action="store_true", help="one JSON object a line")
+    add("--stat", action="store_true", help="one line a change, without the diff")
+    add("--net", action="store_true", help="one diff for each file, from before its first change to now")
+    add("--side-by-side", action="store_true", help="old and new in two columns")
+    add("--spool", metavar="FILE", default="", help="read this spool instead, such as diffier's events.jsonl")
+    add("--snapshots", metavar="DIR", default="", help="read this snapshot folder instead")
+
+
+def has_text(history: History, entry: Entry, text: str) -> bool:
+    """Say whether a text is in a change's prompt, its command, or a line that it adds or removes, in any case."""
+    text = text.lower()
+    if text in entry.detail.prompt.lower() or text in entry.detail.command.lower():
+        return True
+    before, after = history.sides(entry)
+    if before and after and text not in decode(before.data).lower() and text not in decode(after.data).lower():
+        if before.exact and after.exact and not entry.path.endswith(".ipynb"):  # That spares most diffs.
+            return False
+    return any(row.tag != " " and text in row.text.lower() for hunk in history.card(entry).hunks for row in hunk)
+
+
+class Filter:
+    """The changes that the options of `log` or `watch` ask for."""
+
+    def __init__(self, options: Namespace, context: Context) -> None:
+        self.options = options
+        if options.spool or options.snapshots:
+            self.history = History(context, context.folder, *map(context.resolve, (options.spool, options.snapshots)))
+        else:
+            self.history = catch_up(context, always=False)
+        self.path = context.resolve(options.path)
+        could_be_id = re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", options.path) and not os.path.lexists(self.path)
+        self.one = self.history.with_id(options.path) if could_be_id else None
+        if could_be_id and not self.one:
+            raise Refusal(f"no change has the ID {options.path}", f"for a file, give ./{options.path}", "not-found")
+        self.path = "" if self.one else self.path
+        self.since = parse_moment(options.since) if options.since else 0
+        self.turn = find_turn(self.history, options.turn, options.session).id if options.turn else ""
+        self.is_everywhere = any((options.all, options.session, options.turn, options.since, options.grep, self.one))
+        self.wants_parts = bool(self.path or options.net or options.grep or getattr(options, "patch", False))
+
+    def candidates(self) -> Iterator[Entry]:
+        """Yield at least the changes that pass, newest first, reading as little of the spool as possible."""
+        from itertools import takewhile
+
+        options = self.options
+        history = self.history
+        if self.one:
+            entries = history.mentioning(self.one.call) if self.one.parts else iter([self.one])
+        elif self.turn or options.session:
+            entries = history.mentioning(self.turn or options.session)
+        elif options.grep and not self.since:
+            entries = history.sifted(self.grep_sieve())
+        else:
+            entries = history.entries(self.is_everywhere)
+        return takewhile(lambda entry: not entry.ts or entry.ts / 1000 >= self.since - HOUR, entries)
+
+    def grep_sieve(self) -> Callable[[bytes], object]:
+        """A line can only match if it holds the text itself, or if its change has snapshots."""
+        word = encode(max(re.findall(r"(?a)\w*", self.options.grep.lower()), key=len))
+        stored = {
+            name.partition(".")[0]
+            for session in list_folder(self.history.snapshots)
+            if not session.startswith(".")
+            for name in list_folder(os.path.join(self.history.snapshots, session))
+        }
+        call_in = re.compile(rb'"tool_use_id": ?"([\w-]{1,128})"').search
+        return lambda line: word in line.lower() or not (call := call_in(line)) or call[1].decode() in stored
+
+    def passes(self, entry: Entry) -> bool:
+        options = self.options
+        if self.one and self.one.id != entry.id and self.one.call != entry.detail.group:
+            return False
+        return (
+            fits_session(entry.session, options.session)
+            and options.agent.lower() in ("", entry.agent.lower() or "main", entry.agent_id.lower())
+            and self.turn in ("", entry.detail.turn)
+            and entry.ts >= self.since * 1000
+            and (not self.path or inside(entry.path, self.path) or inside(resolve(entry.path), self.path))
+            and (not entry.detail.quiet or bool(self.one) or (entry.path == self.path and not is_folder_change(entry)))
+            and (not options.grep or has_text(self.history, entry, options.grep))
+        )
+
+    def is_listed(self, entry: Entry) -> bool:
+        """Say whether a change gets a card. A summary stands for its parts, unless files are asked for."""
+        return (not entry.detail.group or self.wants_parts or bool(self.one)) and self.passes(entry)
+
+    def select(self, most: int | None) -> tuple[list[Entry], list[str]]:
+        """Return the changes, oldest first, with a word on any that were cut off."""
+        from itertools import islice
+
+        found = filter(self.is_listed, self.candidates())
+        entries = list(islice(found, most))[::-1]
+        is_cut = next(found, None)
+        return entries, [f"Showing the last {most} changes; --all shows the earlier ones too."] if is_cut else []
+
+    def select_for_cards(self) -> tuple[list[Entry], list[str]]:
+        options = self.options
+        is_whole = options.all or options.session or options.json or options.stat or options.net
+        entries, asides = self.select(None if is_whole else MAX_PLAIN_CARDS)
+        return self.history.net(entries) if options.net else entries, asides
+
+
+def prompt_heading(entry: Entry) -> Line:
+    detail = entry.detail
+    if detail.prompt:
+        return [(f"❯ {visible(detail.prompt)}", "prompt"), (f"  turn {visible(detail.turn[:TURN_DIGITS])}", "dim")]
+    return [("❯ (taken back)" if entry.is_undo else "❯ (no prompt)", "dim")]
+
+
+class CardPrinter:
+    """Lays out changes as the options ask, under their prompts. It remembers what it has shown, for `watch`."""
+
+    def __init__(self, history: History, options: Namespace) -> None:
+        self.history = history
+        self.options = options
+        self.sessions: set[str] = set()
+        self.heading: Line = []
+
+    def result(self, entries: Sequence[Entry]) -> Result:
+        return Result(self.lines(entries), (card_json(self.history.card(entry)) for entry in entries))
+
+    def lines(self, entries: Sequence[Entry]) -> Iterator[Line]:
+        options = self.options
+        self.sessions.update(entry.session for entry in entries)
+        split = options.side_by_side
+        width = max(options.width, MIN_COLUMNS_WIDTH) if split else 0
+        layout = Layout(width, split=split, numbers=split, tags=len(self.sessions) > 1, root=self.history.root)
+        has_headings = not options.net and (options.on_terminal or not options.stat)
+        groups: dict[object, list[Entry]] = {}
+        for entry in entries:
+            key = (entry.session, entry.detail.turn) if has_headings and entry.detail.prompt else len(groups)
+            groups.setdefault(key, []).append(entry)
+        for entry in (entry for group in groups.values() for entry in group):
+            if has_headings and (self.heading or entry.detail.prompt) and prompt_heading(entry) != self.heading:
+                self.heading = prompt_heading(entry)
+                yield from fit_line(self.heading, width, wrap=False)
+            card = self.history.card(entry)
+            yield from [card_header(card, layout)] if options.stat else [*card_lines(card, layout), []]
+
+
+def command_log(options: Namespace, context: Context) -> Result:
+    if options.spool and not os.path.isfile(context.resolve(options.spool)):
+        raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
+    if options.patch and (options.json or options.stat):
+        raise Refusal("--patch goes with neither --json nor --stat", code="usage")
+    wanted = Filter(options, context)
+    history = wanted.history
+    entries, asides = wanted.select(None) if options.patch else wanted.select_for_cards()
+    if not entries and not options.json:
+        hint = "" if wanted.is_everywhere else " in the current session; --all shows earlier ones"
+        kind = "such changes" if options.grep or options.since or options.turn else "changes"
+        asides.append(f"No {kind} are recorded for {history.root}{hint}.")
+        if not find_repo(context, history.root):
+            asides.append("Outside git, run this in the folder where the session was started.")
+    result = as_patch(history, entries) if options.patch else CardPrinter(history, options).result(entries)
+    return result._replace(asides=[*asides, *result.asides], is_paged=True)
+
+
+def add_log_arguments(parser: ArgumentParser) -> None:
+    add_filters(parser)
+    parser.add_argument("--patch", action="store_true", help="the net change, in the form that `git apply` takes")
+
+
+LOG_COMMAND = Command(command_log, "Show the recorded changes, under their prompts.", "--stat src/", add_log_arguments)
+
+
+# == Going back: the plan ==============================================================================================
+
+
+class Left(Record):
+    """A file that is not put back."""
+
+    path: str
+    reason: str
+    code: str  # "changed", "no-text" or "uncertain".
 
 
 def taken_back(before: Content, after: Content, current: Content) -> Content | None:
     """Take the change from `before` to `after` out of `current`, or return None if later work is in the way."""
-    mode = before.mode if current.mode == after.mode or current == ABSENT else current.mode
-    if current.same_text(before) and not before.same_text(after):
+    has_own_mode = (
+        current.kind == before.kind and current.mode != after.mode and SYMLINK not in (current.mode, before.mode)
+    )
+    mode = current.mode if has_own_mode and after.kind == before.kind else before.mode
+    if is_alike(current, after):
+        return before._replace(mode=mode or (current.mode if before.kind == current.kind else 0))
+    if is_alike(current, before):
         return current
-    if current.same_text(after) and (current.mode == SYMLINK) == (after.mode == SYMLINK):
-        return before._replace(mode=mode if before.kind == "file" else 0)
     sides = (after, before, current)
-    if any(side.kind != "file" or side.mode == SYMLINK or b"\0" in side.data for side in sides):
+    if any(side.kind != "file" or side.mode == SYMLINK for side in sides):
+        return None
+    if before.same_text(after):
+        return current._replace(mode=mode or current.mode)
+    if any(b"\0" in side.data for side in sides):
         return None
     base, changed, other = (split_lines(decode(side.data)) for side in sides)
     lines, whole = replay(base, changed, other, margin=1)
-    return Content("file", encode("".join(lines)), mode) if whole else None
+    return Content("file", encode("".join(lines)), mode or current.mode) if whole else None
 
 
-class Undo:
+def is_alike(one: Content, other: Content) -> bool:
+    """Compare two contents without their permissions."""
+    return one.same_text(other) and (one.mode == SYMLINK) == (other.mode == SYMLINK)
+
+
+class Disk:
+    """The files as they are now, under their exact names.
+
+    Where a killed undo or restore has written already, it is what was there before that. So running the command
+    again plans the same, and can be undone as a whole.
+    """
+
+    def __init__(self, unfinished: Mapping[str, tuple[Content, Content]]) -> None:
+        self.unfinished = unfinished
+        self.names: dict[str, set[str]] = {}
+
+    def names_in(self, folder: str) -> set[str]:
+        if folder not in self.names:
+            is_there = folder == os.path.dirname(folder) or (self.has(folder) and is_real_folder(folder))
+            self.names[folder] = set(list_folder(folder) if is_there else ())
+        return self.names[folder]
+
+    def has(self, path: str) -> bool:
+        folder, name = os.path.split(path)
+        if name in self.names_in(folder):
+            return True
+        return not os.access(folder, os.R_OK) and os.path.lexists(path)  # It may be entered, but not listed.
+
+    def real(self, path: str) -> Content:
+        return content_now(path) if self.has(path) else ABSENT
+
+    def present(self, path: str) -> Content:
+        real = self.real(path)
+        before, after = self.unfinished.get(path, (real, real))
+        is_half_swapped = real == ABSENT and "folder" in (before.kind, after.kind)
+        return before if (is_alike(real, after) or is_half_swapped) and before.exact else real
+
+
+class Plan:
     """The reversal of some changes, given newest first. It is worked out in full before anything is written."""
 
-    def __init__(self, history: History, entries: Sequence[Entry]) -> None:
+    def __init__(self, history: History, entries: Sequence[Entry], force: bool = False, hunk: int = 0) -> None:
         self.history = history
         self.entries = entries
-        self.turn = "undo-" + os.urandom(6).hex()
-        self.summaries = {entry.call: entry for entry in entries if entry.parts}  # Their parts do the work.
-        self.steps: list[tuple[Entry, Change]] = []
-        net: dict[str, Change] = {}
+        self.force = force
+        self.hunk = hunk
+        self.intent = Intent(history)
+        self.disk = Disk(self.intent.unfinished())
+        self.by_path: dict[str, list[Entry]] = {}
+        self.steps: dict[str, Change] = {}  # For each path that goes back, even one that is back already.
+        self.left: dict[str, Left] = {}
         for entry in entries:
-            if not entry.parts:
-                path = entry.path
-                current = net[path].after if path in net else read_file(path, MAX_PATCH_BYTES, follow=False)
-                restored = reversal(history, entry, current)
-                net[path] = Change(path, net[path].before if path in net else current, restored)
-                self.steps.append((entry, Change(path, current, restored)))
-        self.changes = [change for change in net.values() if change.before != change.after]
+            if not entry.summary:
+                self.by_path.setdefault(entry.path, []).append(entry)
+            elif (
+                not entry.parts
+                and not entry.only_warns
+                and (entry.path == entry.root or not os.path.lexists(entry.path))
+            ):
+                self.leave(entry.path, entry.summary.summary, "no-text")
+        for path, group in self.by_path.items():
+            self.plan_path(path, group)
+        self.fit_folders()
 
-    def shielded(self, change: Change) -> Change:
-        path, before, after, _ = change
-        return Change(path, shielded(before, self.history.settings, path), shielded(after, self.history.settings, path))
+    @property
+    def changes(self) -> list[Change]:
+        return [change for _, change in sorted(self.steps.items()) if change.before != change.after]
 
-    def preview(self) -> Iterator[Card]:
-        for path, before, after, _ in map(self.shielded, self.changes[:MAX_CARDS_PER_COMMAND]):
-            entry = next(entry for entry in self.entries if entry.path == path)
-            yield make_card(entry._replace(tool="undo of", agent="", ts=0, detail=Detail()), before, after)
+    @property
+    def file_changes(self) -> list[Change]:
+        return [change for change in self.changes if "file" in (change.before.kind, change.after.kind)]
 
-    def record_for(self, entry: Entry) -> tuple[Origin, Detail]:
-        """Return the origin and the detail that record one entry's reversal."""
-        origin = Origin.of(self.history.context.folder, entry.session, "undo", f"{self.turn}-{entry.id}")
-        detail = Detail(root=entry.root, feeds=sorted(self.history.spool.feeds), turn=self.turn)
-        detail.undoes = entry.id
-        detail.notes = [f"reverses {entry.id}"]
-        if summary := self.summaries.get(entry.detail.group):
-            detail.group = f"{self.turn}-{summary.id}"
-        return origin, detail
+    def leave(self, path: str, reason: str, code: str = "changed") -> None:
+        self.steps.pop(path, None)
+        self.left[path] = Left(path, reason, code)
 
-    def carry_out(self) -> None:
-        """Restore the files, and record that as changes which can be undone in their turn."""
-        context = self.history.context
-        session_id = self.entries[0].session
-        with StateFile(session_path(context, session_id)) as data:
-            session = Session(data)
-            write_changes(self.changes)
-            cache = context.cache_path()
-            lines = [session.prepare(cache, *self.record_for(entry), self.shielded(step)) for entry, step in self.steps]
-            for entry in self.summaries.values():  # A summary comes after its parts, as it did when it was recorded.
-                origin, detail = self.record_for(entry)
-                text = f"{counted(entry.parts, 'file')} restored"
-                lines.append(record_line(origin, Detail(detail.data, summary=text, parts=entry.parts, path=entry.path)))
-            if not attempt(append_records, context, lines):
-                raise Problem("the files were restored, but that could not be recorded", "check that the disk has room")
-            keep_out_of_scans(session_id, session, self.history.settings, [change.path for change in self.changes])
+    def runs(self, group: Sequence[Entry]) -> list[tuple[Content, Content]]:
+        """Return the sides of a file's changes, newest first, joining those with nobody else's work between them."""
+        runs: list[tuple[Content, Content]] = []
+        for entry in group:
+            before, after = (side or PRUNED for side in self.history.sides(entry))
+            if self.hunk and before.kind == after.kind == "file":
+                before = without_hunk(before, after, self.hunk)
+            if runs and runs[-1][0] == after and after not in (PRUNED, UNREADABLE):
+                after = runs.pop()[1]
+            runs.append((before, after))
+        return runs
+
+    def plan_path(self, path: str, group: Sequence[Entry]) -> None:
+        runs = self.runs(group)
+        present = shielded(self.disk.present(path), self.history.settings, path)
+        oldest = runs[-1][0]
+        target = present
+        lacking = [side for run in runs for side in run if not side.exact]
+        fits = not lacking and present.exact
+        for before, after in runs if fits else ():
+            earlier = taken_back(before, after, target)
+            fits = fits and earlier is not None
+            target = earlier if earlier and fits else target
+        if ".git" in path.split(os.sep):
+            self.leave(path, "git's own files are never written", "no-text")
+        elif fits or (oldest.exact and is_alike(present, oldest)):
+            self.steps[path] = Change(path, present, target if fits else present)
+        elif oldest.exact and present.exact and self.force:
+            self.steps[path] = Change(path, present, oldest)
+        elif lacking or not present.exact:
+            reason = {**LOSSES, PRUNED.kind: "it has been pruned"}[(*lacking, present)[0].kind]
+            self.leave(path, f"its text is not stored, because {reason}", "no-text")
+        elif present == ABSENT and target != ABSENT:  # The person's work is in what the later changes destroyed.
+            self.left[path] = Left(path, "it is back only as it was after your own last change to it", "changed")
+            self.steps[path] = Change(path, present, target)
+        elif present == ABSENT:
+            self.leave(path, "it is gone")
+        else:
+            self.leave(path, "it has changed since, and going back would lose that work")
+
+    def final(self, path: str) -> str:
+        """Return the kind of thing that will be at a path."""
+        if path in self.steps:
+            return self.steps[path].after.kind
+        return "absent" if not self.disk.has(path) else "folder" if is_real_folder(path) else "file"
+
+    def fit_folders(self) -> None:
+        """Keep the folders that still hold something, and leave the files that would have no folder to be in."""
+        for path, before, after, _ in sorted(self.steps.values(), key=lambda change: change.path, reverse=True):
+            if before.kind == "folder" and after.kind != "folder":
+                names = [name for name in self.disk.names_in(path) if not name.startswith(TEMPORARY)]
+                if any(self.final(os.path.join(path, name)) != "absent" for name in names):
+                    self.steps[path] = Change(path, before, before)
+                    if after != ABSENT:
+                        self.leave(path, "the folder in its place holds other files")
+        for path, before, _, _ in self.changes:
+            folders = list(parents(path))[:-1] if before == ABSENT else []
+            blocker = next((folder for folder in folders if self.final(folder) == "file"), "")
+            if blocker:
+                self.leave(path, f"{relative(blocker, self.history.root)} is no longer a folder")
+            elif not self.can_write_in(os.path.dirname(path)):
+                self.leave(path, "its folder cannot be written to")
+            else:
+                missing = [folder for folder in folders if self.final(folder) == "absent"]
+                self.steps.update({f: Change(f, self.disk.present(f), Content("folder")) for f in missing})
+
+    def can_write_in(self, folder: str) -> bool:
+        return folder in self.steps or os.access(folder, os.W_OK) or not os.path.isdir(folder)
 
 
-def command_undo(options: Namespace, context: Context) -> Result:
-    history = History(context, context.folder)
-    entries = to_undo(history, options.id, options.turn)
-    try:
-        undo = Undo(history, entries)
-    except Refusal as refusal:
-        others = "" if options.id else "the other changes can each be undone by ID, as `log --stat` lists them"
-        raise Refusal(str(refusal), others, refusal.code) from None
-    preview: list[Line] = []
-    for card in undo.preview():
-        preview += [*card_lines(card, Layout(tags=card.entry.root != history.root, root=history.root)), []]
-    files = counted(len(undo.changes), "file")
+def without_hunk(before: Content, after: Content, number: int) -> Content:
+    """Return a change's "after" with one of its hunks, counted from 1 as `log` shows them, reversed."""
+    lines = split_lines(decode(after.data))
+    rows = diff_hunks(split_lines(decode(before.data)), lines)[number - 1]
+    end = rows[0].new + sum(row.tag != "-" for row in rows)
+    lines[rows[0].new : end] = [row.text for row in rows if row.tag != "+"]
+    return after._replace(data=encode("".join(lines)))
 
-    def carry_out(shown: Sequence[Line] = ()) -> Result:
-        undo.carry_out()
-        return Result(
-            [*shown, *as_lines(f"Restored {files}." if undo.changes else "That change had been reversed already.")]
+
+# == Going back: writing ===============================================================================================
+
+MAX_FILES_NAMED = 10  # In the note to the model.
+MAX_PROMPTS_NAMED = 3
+
+
+class Intent:
+    """What an undo or restore is about to write. If that is killed, the next one carries on from here."""
+
+    def __init__(self, history: History) -> None:
+        self.blobs = Blobs(history.context)
+        self.path = history.context.state_path("intents", digest(history.root))
+        self.state = IntentState(read_state(self.path))
+        # One that has its records was killed only as it cleared up.
+        self.finished = history.with_id(self.state.call) if self.state.call else None
+
+    def unfinished(self) -> dict[str, tuple[Content, Content]]:
+        afters = dict(self.state.afters.left())
+        befores = self.state.befores.left() if not self.finished else ()
+        return {path: (self.blobs.read(look), self.blobs.read(afters.get(path, NOT_SEEN))) for path, look in befores}
+
+    def remove_leftovers(self) -> None:
+        """Remove the temporary files of the run that was killed."""
+        for folder in {folder for path in self.state.afters.looks for folder in parents(path)}:
+            for name in list_folder(folder):
+                if name.startswith(f"{TEMPORARY}{self.state.pid}-"):
+                    attempt(os.unlink, os.path.join(folder, name))
+
+    def save(self, call: str, asked: str, found: Sequence[Found]) -> None:
+        befores = Written(looks={change.path: change.before for change in found})
+        afters = Written(looks={change.path: change.after for change in found})
+        write_state(
+            self.path, IntentState(call=call, asked=asked, pid=os.getpid(), befores=befores, afters=afters).data
         )
 
-    if options.yes or not undo.changes:
-        return carry_out(preview)
-    declined = Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined"))
-    return Result(preview, question=Question(f"Restore {files} as shown?", carry_out, lambda: declined))
+    def clear(self) -> None:
+        attempt(os.unlink, self.path)
+
+
+class IntentState(State):
+    call: str  # That of the summary which will record it.
+    asked: str  # The command's arguments.
+    pid: int
+    befores: Written
+    afters: Written
+
+
+class Reversal:
+    """Carries out a plan, and records that as changes which can be undone in their turn."""
+
+    def __init__(self, plan: Plan, tool: str) -> None:
+        self.plan = plan
+        self.tool = tool
+        self.history = plan.history
+        self.context = plan.history.context
+        self.blobs = Blobs(self.context)
+        self.name = "undo-" + os.urandom(6).hex()
+        self.session = plan.entries[0].session
+        self.count = len(plan.file_changes)
+        self.has_one_card = tool == "restore" or self.count > MAX_CARDS_PER_COMMAND
+        self.card_ids: list[str] = []
+
+    def carry_out(self, asked: str) -> str:
+        """Return the ID that undoes it all. `asked` tells this command from others, should it be killed."""
+        plan = self.plan
+        trees = trees_over(self.context, plan.steps, self.history.root)
+        with Tree(self.context, self.history.root).lock(COMMAND_SECONDS):
+            found = [
+                Found(path, self.blobs.keep(before), self.blobs.keep(after))
+                for path, before, after, _ in plan.steps.values()
+            ]
+            sessions = {
+                entry.session: Session(read_state(session_path(self.context, entry.session))) for entry in plan.entries
+            }
+            bases = {name: to_json(session) for name, session in sessions.items()}
+            lines = [self.line_for(change, number, sessions) for number, change in enumerate(found, 1)]
+            if self.blobs.has_failed:
+                fix = f"check that {self.context.cache_path()} can be written and has room"
+                raise Problem("nothing was changed, because the present files could not be stored first", fix, "io")
+            plan.intent.remove_leftovers()
+            plan.intent.save(self.name, asked, found)
+            self.write([*lines, self.summary()])
+            left = {path: glance(path).as_kind(after.kind, after.name) for path, _, after, _ in found}
+            attempt(tell_trees, trees, self.origin(self.session, self.name), Written(looks=left))
+            for name, session in sessions.items():
+                attempt(self.tell_session, name, session, bases[name])
+            plan.intent.clear()
+        return self.card_ids[0] if len(self.card_ids) == 1 else change_id(self.session, self.name)
+
+    def write(self, lines: Sequence[bytes]) -> None:
+        """Change the files and append the records: both, or neither."""
+        steps = [Change(path, self.plan.disk.real(path), after) for path, _, after, _ in self.plan.changes]
+        for path, real, after, _ in steps:
+            planned = self.plan.steps[path].before
+            if real not in (planned, after) and path not in self.plan.disk.unfinished:
+                raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
+        write_changes(
+            [step for step in steps if step.before != step.after], lambda: append_records(self.context, lines)
+        )
+
+    def origin(self, session: str, call: str) -> Origin:
+        return Origin.of(self.context.folder, session, self.tool, call)
+
+    def detail(self, root: str, undone: Sequence[Entry]) -> Detail:
+        detail = Detail(root=root, feeds=sorted(self.history.spool.feeds), turn=self.name)
+        detail.host = self.plan.entries[0].detail.host
+        if undone and not self.plan.hunk:
+            detail.undoes = undone[0].id
+            detail.also_undoes = [entry.id for entry in undone[1:]]
+        return detail
+
+    def line_for(self, change: Found, number: int, sessions: Mapping[str, Session]) -> bytes:
+        group = self.plan.by_path.get(change.path, [])
+        newest = (group or self.plan.entries)[0]
+        detail = self.detail(newest.root, [] if change.path in self.plan.left else group)
+        is_card = change.before != change.after and "file" in (change.before.kind, change.after.kind)
+        if not is_card or (newest.detail.quiet and not self.has_one_card):
+            detail.quiet = "undo"
+        detail.group = self.name if self.has_one_card else ""
+        detail.notes = [f"reverses {f'hunk {self.plan.hunk} of ' if self.plan.hunk else ''}{newest.id}"]
+        origin = self.origin(newest.session, f"{self.name}-{number}")
+        if not detail.quiet and not detail.group:
+            self.card_ids.append(change_id(origin.session, origin.call))
+        return change_line(self.blobs, sessions[newest.session], origin, detail, change)
+
+    def summary(self) -> bytes:
+        """Return the record that stands for the whole. It also marks as undone each summary whose parts all are."""
+        plan = self.plan
+        unfinished = {entry.detail.group for entry in plan.entries if entry.path in plan.left}
+        whole = [entry for entry in plan.entries if entry.summary and entry.call not in unfinished]
+        detail = self.detail(
+            self.history.root, [entry for entry in whole if entry.path not in plan.left or entry.parts]
+        )
+        detail.quiet = "" if self.has_one_card else "undo"
+        text = f"{counted(self.count, 'file')} restored"
+        return summary_line(self.origin(self.session, self.name), detail, text, parts=max(len(plan.steps), 1))
+
+    def tell_session(self, name: str, session: Session, base: bytes) -> None:
+        """Leave the note for a session's model, unless that ran this command itself."""
+        own = [c.path for c in self.plan.file_changes if any(e.session == name for e in self.plan.by_path[c.path])]
+        if own and not any(call.takes_back for call in session.running.values() if call.task is None):
+            entries = [entry for path in own for entry in self.plan.by_path[path]]
+            remember(session.news, self.name, note_for_model(entries, self.plan.hunk), MAX_FILES_NAMED)
+        with StateFile(session_path(self.context, name)) as latest:
+            merge_changes(json.loads(base), json.loads(to_json(session)), latest)
+
+
+def note_for_model(entries: Sequence[Entry], hunk: int) -> str:
+    """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
+    names = list(dict.fromkeys(json.dumps(entry.name, ensure_ascii=False) for entry in entries))
+    more = f" and {len(names) - MAX_FILES_NAMED:,} more" if names[MAX_FILES_NAMED:] else ""
+    files = visible(", ".join(names[:MAX_FILES_NAMED])) + more
+    if all(entry.is_undo for entry in entries):
+        return f"agentdoc: the user reversed an earlier undo, so the work that it took back is there again, in {files}."
+    prompts = [entry.detail.prompt for entry in sorted(entries, key=lambda entry: entry.ts) if entry.detail.prompt]
+    quoted = [json.dumps(shorten(prompt, 80), ensure_ascii=False) for prompt in dict.fromkeys(prompts)]
+    later = f" and {len(quoted) - MAX_PROMPTS_NAMED} later ones" if quoted[MAX_PROMPTS_NAMED:] else ""
+    asked = f" for the prompt{'s' * (len(quoted) > 1)} {visible(', '.join(quoted[:MAX_PROMPTS_NAMED]))}{later}"
+    what = "part of a change that you made" if hunk else "changes that you made"
+    advice = "Read those files again before you rely on them, and do not redo the work unless asked."
+    return f"agentdoc: the user took back {what}{asked if quoted else ''}, in {files}. {advice}"
+
+
+# == Going back: choosing the changes ==================================================================================
+
+
+def companions(chosen: Sequence[Entry], others: Sequence[Entry]) -> Iterator[Entry]:
+    """Yield what must go back with some changes: a summary's parts, a rename's other half, and the folders."""
+    groups = {entry.call for entry in chosen if entry.parts}
+    undos = {entry.detail.turn for entry in chosen if entry.parts and entry.is_undo}
+    parts = [e for e in others if e.detail.group in groups or e.detail.turn in undos]
+    yield from parts
+    files = [entry for entry in (*chosen, *parts) if not entry.summary]
+    renames = {(call_stem(entry), FileDetail(entry.detail.data).renamed) for entry in files}
+    halves = [
+        e
+        for e in others
+        if FileDetail(e.detail.data).renamed and (call_stem(e), FileDetail(e.detail.data).renamed) in renames
+    ]
+    yield from halves
+    turns = {(entry.session, entry.detail.turn) for entry in files}
+    paths = {entry.path for entry in (*files, *halves)}
+    above = {folder for path in paths for folder in parents(path)}
+    stems = {call_stem(entry) for entry in files}
+    for entry in others:
+        if entry.summary or (entry.session, entry.detail.turn) not in turns:
+            continue
+        is_below = not paths.isdisjoint(parents(entry.path))  # A file and a folder have swapped.
+        if (entry.path in above and is_folder_change(entry)) or (
+            call_stem(entry) in stems and (is_below or entry.path in above)
+        ):
+            yield entry
+
+
+def call_stem(entry: Entry) -> str:
+    """Return what the changes of one call share."""
+    return entry.call.rpartition("-")[0] or entry.call
+
+
+def with_companions(chosen: Sequence[Entry], standing: Sequence[Entry]) -> list[Entry]:
+    wanted = {entry.id for entry in (*chosen, *companions(chosen, standing))}
+    return [entry for entry in standing if entry.id in wanted]
+
+
+def has_effect(history: History, entry: Entry) -> bool:
+    """Say whether a change is one that a plain `undo` should stop at."""
+    if entry.is_undo or entry.only_warns or entry.is_stray or entry.detail.quiet or entry.detail.group:
+        return False
+    if entry.summary and not entry.parts:
+        return entry.path == entry.root
+    return bool(entry.summary) or not history.comes_to_nothing(entry)
+
+
+def named_change(history: History, name: str) -> Entry:
+    """Return the change with an ID, or the last one of a file, or with no name the last of all."""
+    path = os.path.join(history.context.resolve(os.path.dirname(name) or "."), os.path.basename(name))
+    paths = {os.path.normpath(path), history.context.resolve(name)}
+    if entry := history.with_id(name) if name else None:
+        return entry
+    for entry in still_standing(history.entries(everything=True)):
+        if not name and has_effect(history, entry):
+            return entry
+        is_inside = (
+            name and any(inside(entry.path, path) for path in paths) and (entry.path in paths or not entry.detail.quiet)
+        )
+        if is_inside and not (
+            entry.summary or entry.is_undo or is_folder_change(entry) or history.comes_to_nothing(entry)
+        ):
+            return entry
+    raise not_standing(name)
+
+
+def not_standing(name: str) -> Refusal:
+    what = f"{name} is not a change of this repository that still stands" if name else "there is nothing to undo"
+    return Refusal(what, "`log --all` lists what is recorded", "not-found")
+
+
+def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> list[Entry]:
+    """Choose the changes to reverse, newest first."""
+    chosen = [named_change(history, name) for name in names or [""]]
+    sessions = {entry.session for entry in chosen}
+    standing = list(still_standing(history.mentioning(min(sessions) if len(sessions) == 1 else "")))
+    ids = {entry.id for entry in standing}
+    if gone := [entry for entry in chosen if entry.id not in ids]:
+        raise not_standing(gone[0].id)
+    if whole_turn:
+        turns = {(entry.session, entry.detail.turn) for entry in chosen if not entry.is_stray}
+        same = (entry for entry in standing if (entry.session, entry.detail.turn) in turns and not entry.is_stray)
+        chosen += [entry for entry in same if goes_back_unasked(history, entry)]
+    elif warning := next((entry.summary for entry in chosen if entry.only_warns), None):
+        raise Refusal(f"that cannot be undone: {warning.summary}", code="no-text")
+    return with_companions(chosen, standing)
+
+
+def turn_to_restore(history: History, options: Namespace) -> Turn:
+    if options.to:
+        return find_turn(history, options.to, options.session)
+    session = last_active_session(history, options.session)
+    turns = turns_of_session(history, session)[0] if session is not None else []
+    turns = [turn for turn in turns if not turn.is_undone and turn.has_changed_files(history)]
+    back = 1 if options.back is None else options.back
+    if back < 1:
+        raise Refusal("--back counts from 1", code="usage")
+    if back > len(turns):
+        what = f"only {counted(len(turns), 'turn')} can be taken back" if turns else "there is nothing to restore"
+        raise Refusal(what, "`turns` lists the turns of every session", "not-found")
+    return turns[back - 1]
+
+
+def to_restore(history: History, target: Turn, paths: Sequence[str], with_strays: bool) -> tuple[list[Entry], int]:
+    """Choose the changes of a turn and of the later ones, newest first. Also count those of no turn that stay."""
+    turns, standing = turns_of_session(history, target.session)
+    later = {turn.id for turn in turns if turn.began >= target.began or turn.id == target.id}
+    chosen = []
+    strays = set()
+    for entry in standing:
+        is_later = entry.ts / 1000 > target.began if entry.is_stray else entry.detail.turn in later
+        is_named = any(inside(entry.path, path) for path in paths) and not entry.parts
+        if entry.is_undo or not is_later or not (is_named if paths else goes_back_unasked(history, entry)):
+            continue
+        if with_strays or not entry.is_stray:
+            chosen.append(entry)
+        elif not entry.detail.quiet and not entry.summary:
+            strays.add(entry.path)
+    if paths:
+        above = {folder for entry in chosen for folder in parents(entry.path)}
+        folders = [e for e in standing if e.path in above and e.detail.turn in later and is_folder_change(e)]
+        chosen += folders
+    return chosen, len(strays)
+
+
+def head_note(history: History, turn: Turn) -> str:
+    """If HEAD has moved since a turn began, say how to move it back. We never do so ourselves."""
+    start = Session(read_state(session_path(history.context, turn.session))).turns.get(turn.id, TurnStart())
+    root, name, commit = [*start.head, "", "", ""][:3]
+    repo = find_repo(history.context, root)
+    if not repo or repo.root != root:
+        return f"{root} is no longer a git repository, and that cannot be brought back." if root else ""
+    now = head_name(repo)
+    if (now, commit_of(repo, now)) == (name, commit):
+        return ""
+    steps = [f"git reset {commit}" if commit else "git update-ref -d HEAD"]
+    if now != name:
+        is_branch = name.startswith("refs/")
+        steps.insert(
+            0, f"git symbolic-ref HEAD {shell_quote(name)}" if is_branch else f"git update-ref --no-deref HEAD {commit}"
+        )
+    return f"HEAD has moved since then, and is left where it is. To move it back too: {' && '.join(steps)}"
+
+
+# == Commands: undo and restore ========================================================================================
+
+MAX_DIFFS_PREVIEWED = 20  # With more files than this, each gets one line.
+
+if TYPE_CHECKING:
+    Follower = Callable[[Context, Sequence[Change]], None]  # It lets another feature take note of what was written.
+
+
+class GoingBack:
+    """The part that `undo` and `restore` share: the preview, the question, and the outcome."""
+
+    def __init__(self, tool: str, options: Namespace, history: History, follower: Follower) -> None:
+        self.tool = tool
+        self.options = options
+        self.history = history
+        self.follower = follower
+        self.notes: list[str] = []
+        self.asked = repr(
+            [tool, *(getattr(options, name, None) for name in ("names", "turn", "back", "to", "session"))]
+        )
+
+    def finished_already(self) -> Result | None:
+        """Recognise a run of this very command that was killed as it cleared up. It must not go further back."""
+        intent = Intent(self.history)
+        if not intent.finished or intent.state.asked != self.asked:
+            return None
+        intent.remove_leftovers()
+        intent.clear()
+        facts = {"id": intent.finished.id, "restored": [], "left": [], "notes": []}
+        return Result(
+            as_lines(f"The interrupted {self.tool} is now finished. Its ID is {intent.finished.id}."), [facts]
+        )
+
+    def plan(self, entries: Sequence[Entry], certain_only: bool = False) -> Plan:
+        doubtful = [entry for entry in entries if certain_only and entry.doubt and not is_folder_change(entry)]
+        ids = {entry.id for entry in doubtful}
+        kept = [entry for entry in entries if entry.id not in ids]
+        plan = Plan(self.history, kept, self.options.force, getattr(self.options, "hunk", 0) or 0)
+        for entry in doubtful:
+            if not entry.summary and not entry.detail.quiet:
+                plan.left.setdefault(entry.path, Left(entry.path, f"a change is uncertain: {entry.doubt}", "uncertain"))
+        return plan
+
+    def preview(self, plan: Plan) -> list[Line]:
+        history = self.history
+        changes = plan.file_changes
+        lines: list[Line] = []
+        for path, before, after, _ in changes[:MAX_CARDS_PER_COMMAND]:
+            group = plan.by_path[path]
+            doubt = next((entry.doubt for entry in group if entry.doubt), "")
+            entry = group[0]._replace(tool="undo of", agent="", ts=0, detail=Detail(uncertain=doubt))
+            sides = (shielded(side, history.settings, path) for side in (before, after))
+            card = make_card(entry, next(sides), next(sides), [f"uncertain: {doubt}"] if doubt else [])
+            layout = Layout(tags=entry.root != history.root, root=history.root)
+            lines += (
+                [*card_lines(card, layout), []] if len(changes) <= MAX_DIFFS_PREVIEWED else [card_header(card, layout)]
+            )
+        if changes[MAX_CARDS_PER_COMMAND:]:
+            lines += as_lines(f"… and {counted(len(changes) - MAX_CARDS_PER_COMMAND, 'more file')}")
+        turns = [turn for turn in turns_in(plan.entries) if turn.prompt]
+        if turns:
+            lines += as_lines("This takes back what was done for:" if self.tool == "restore" else "That was done for:")
+            lines += [[("  " + visible(turn.label), "prompt")] for turn in reversed(turns)]
+        return [*lines, *self.left_lines(plan), *as_lines(*self.notes)]
+
+    def left_lines(self, plan: Plan) -> list[Line]:
+        left = sorted(plan.left.values())
+        texts = [f"Left {relative(one.path, self.history.root)}: {one.reason}." for one in left[:MAX_CARDS_PER_COMMAND]]
+        if left[MAX_CARDS_PER_COMMAND:]:
+            texts.append(f"Left {counted(len(left) - MAX_CARDS_PER_COMMAND, 'more file')}; --json lists them all.")
+        if any(one.code == "changed" for one in left) and not self.options.force:
+            texts.append("--force puts back the old text of a file that has changed since. That can be undone too.")
+        return [[(visible(text), "note")] for text in texts]
+
+    def outcome(self, plan: Plan, name: str | None, lines: Sequence[Line]) -> Result:
+        left = [{"path": one.path, "reason": one.reason} for one in sorted(plan.left.values())]
+        facts = {
+            "id": name,
+            "restored": [change.path for change in plan.file_changes],
+            "left": left,
+            "notes": self.notes,
+        }
+        return Result(lines, [facts], status=1 if left else 0)
+
+    def carry_out(self, plan: Plan, shown: Sequence[Line] = ()) -> Result:
+        if not plan.steps:
+            return self.outcome(plan, None, [*shown, *as_lines("Nothing was changed.")])
+        name = Reversal(plan, self.tool).carry_out(self.asked)
+        attempt(self.follower, self.history.context, plan.file_changes)
+        left = f", and left {len(plan.left):,}" if plan.left else ""
+        done = f"Restored {counted(len(plan.file_changes), 'file')}{left}. To reverse this: undo {name}"
+        return self.outcome(
+            plan, name, [*shown, *as_lines(done if plan.changes else "That had been reversed already.")]
+        )
+
+    def offer(self, plan: Plan, certain: Callable[[], Plan] | None = None) -> Result:
+        """Show a plan, and carry it out if the person agrees. `certain` plans the same without what is uncertain."""
+        preview = self.preview(plan)
+        if self.options.dry_run:
+            return self.outcome(
+                plan, None, [*preview, *as_lines(f"Would restore {counted(len(plan.file_changes), 'file')}.")]
+            )
+        if self.options.yes or not plan.changes:
+            return self.carry_out(plan, preview)
+
+        def carry_out_certain() -> Result:
+            return self.carry_out(certain()) if certain else declined
+
+        declined = Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined"))
+        doubtful = {entry.path for entry in uncertain_among(plan.entries)}
+        text = f"Restore {counted(len(plan.file_changes), 'file')} as shown?"
+        if not (certain and doubtful):
+            return Result(preview, question=Question(text, lambda: self.carry_out(plan), lambda: declined))
+        text += f" Answer c to leave out the {len(doubtful):,} uncertain."
+        return Result(
+            preview, question=Question(text, lambda: self.carry_out(plan), lambda: declined, carry_out_certain)
+        )
+
+
+def uncertain_among(entries: Iterable[Entry]) -> list[Entry]:
+    """Return the uncertain changes that are worth a question: those with a card, or in a summary's."""
+    return [e for e in entries if e.doubt and not e.summary and (e.detail.group or not e.detail.quiet)]
+
+
+def check_hunk(history: History, entries: Sequence[Entry], number: int) -> None:
+    files = [entry for entry in entries if not is_folder_change(entry)]
+    card = history.card(files[0]) if len(files) == 1 else None
+    if not card or card.kind != "modified" or card.entry.path.lower().endswith(".ipynb"):
+        raise Refusal("--hunk needs one change to a text file that was there before and after", code="usage")
+    if not 1 <= number <= len(card.hunks):
+        raise Refusal(f"{card.entry.id} has {counted(len(card.hunks), 'hunk')}", f"see `log {card.entry.id}`", "usage")
+
+
+def command_undo(options: Namespace, context: Context, follower: Follower) -> Result:
+    history = catch_up(context, always=True)
+    going = GoingBack("undo", options, history, follower)
+    if result := going.finished_already():
+        return result
+    entries = to_undo(history, options.names, options.turn)
+    if options.hunk is not None:
+        check_hunk(history, entries, options.hunk)
+    is_by_id = not options.turn and options.names and {*options.names} <= {n for e in entries for n in (e.id, e.call)}
+    takes_all = is_by_id or options.include_uncertain
+    doubtful = [] if takes_all else uncertain_among(entries)
+    asks = bool(doubtful) and options.interactive and not (options.yes or options.partial or options.dry_run)
+    plan = going.plan(entries, certain_only=not (takes_all or asks))
+    for path in list(plan.left):  # An ignored log that has grown since must not bar the way.
+        if options.turn and all(e.detail.quiet and not e.detail.group for e in plan.by_path.get(path, entries)):
+            del plan.left[path]
+    if (
+        plan.left
+        and not options.partial
+        and not (options.interactive and options.turn and plan.changes and not options.yes)
+    ):
+        raise all_or_none(going, entries, doubtful)
+    return going.offer(plan, (lambda: going.plan(entries, certain_only=True)) if asks else None)
+
+
+def all_or_none(going: GoingBack, entries: Sequence[Entry], doubtful: Sequence[Entry]) -> Refusal:
+    """Say why an undo cannot be done whole, with the one command that would go on."""
+    options = going.options
+    whole = going.plan(entries)
+    left = min(whole.left.values(), default=None)
+    visible_ones = [entry for entry in (*doubtful, *entries) if not entry.detail.quiet and not entry.detail.group]
+    pinned = options.names if options.names and (options.turn or not doubtful) else [(visible_ones or entries)[0].id]
+    words = ["undo", *map(shell_quote, pinned), *["--turn"] * options.turn]
+    words += ["--include-uncertain"] * bool(options.include_uncertain or (doubtful and options.turn))
+    if left and whole.changes:
+        words.append("--partial")
+    elif left and left.code == "changed" and not options.force:
+        words.append("--force")
+    if doubtful:
+        what = f"the change to {doubtful[0].name} is uncertain: {doubtful[0].doubt}"
+        return Refusal(what, f"check it with `log`, and if it is the agent's, run `{' '.join(words)}`", "uncertain")
+    left = left or Left(entries[0].path, "it has changed since", "changed")
+    effects = {"--partial": "undoes the rest", "--force": "puts back the old text all the same"}
+    fix = f"`{' '.join(words)}` {effects[words[-1]]}" if words[-1] in effects else "other changes can be undone by ID"
+    what = f"{relative(left.path, going.history.root)} cannot be restored: {left.reason}"
+    return Refusal(what, f"nothing was changed; {fix}", left.code)
+
+
+def command_restore(options: Namespace, context: Context, follower: Follower) -> Result:
+    history = catch_up(context, always=True)
+    going = GoingBack("restore", options, history, follower)
+    if result := going.finished_already():
+        return result
+    turn = turn_to_restore(history, options)
+    names = [os.path.normpath(os.path.join(context.folder, name)) for name in options.names]
+    paths = [*map(resolve, names), *(os.path.join(resolve(os.path.dirname(n)), os.path.basename(n)) for n in names)]
+    entries, strays = to_restore(history, turn, paths, options.include_uncertain)
+    if strays:
+        what = f"{counted(strays, 'file')} changed beside a background command or another session"
+        going.notes.append(f"{what}, perhaps by you. Those changes stay, unless you add --include-uncertain.")
+    if not entries:
+        what = f"no change{' to those paths' if paths else ''} still stands since {turn.label}"
+        raise Refusal(what, " ".join(going.notes) or "`turns` lists the turns, and --back N goes further", "not-found")
+    going.notes += filter(None, [head_note(history, turn)])
+    return going.offer(going.plan(entries), lambda: going.plan(entries, certain_only=True))
+
+
+def add_going_back_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--force", action="store_true", help="put back the old text even where it has been changed since")
+    add("--dry-run", action="store_true", help="only show what would change")
+    add_yes_flag(parser)
+    add_json_flag(parser)
 
 
 def add_undo_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("id", metavar="ID", nargs="?", default="", help="the change, as `log` names it; the last one by default")
+    add("names", metavar="ID", nargs="*", help="a change, or a file for its last change; the last of all by default")
     add("--turn", action="store_true", help="all changes made for the same prompt, together or not at all")
-    add_yes_flag(parser)
+    add("--hunk", metavar="N", type=int, help="only this hunk of the change, counted from 1")
+    add("--include-uncertain", action="store_true", help="also the changes that someone else may have made")
+    add("--partial", action="store_true", help="undo what can be undone, and name the rest")
+    add_going_back_arguments(parser)
 
 
-UNDO_COMMAND = Command(
-    command_undo, "Reverse the last change, a named one, or the last turn.", "--turn", add_undo_arguments
-)
+def add_restore_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", metavar="PATH", nargs="*", help="only these files or folders")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--back", metavar="N", type=int, help="to before the Nth last prompt that changed files; 1 by default")
+    which("--to", metavar="TURN", default="", help="to before this prompt, as `turns` names it")
+    add_session_option(parser)
+    add("--include-uncertain", action="store_true", help="also the changes that belong to no turn")
+    add_going_back_arguments(parser)
 
 
-# ## 7. Patch ##########################################################################################################
+def undo_command(follower: Follower) -> Command:
+    def run(options: Namespace, context: Context) -> Result:
+        return command_undo(options, context, follower)
+
+    return Command(run, "Reverse the last change, some named ones, or one turn.", "--turn", add_undo_arguments)
+
+
+def restore_command(follower: Follower) -> Command:
+    def run(options: Namespace, context: Context) -> Result:
+        return command_restore(options, context, follower)
+
+    return Command(run, "Put the files back as they were before a prompt.", "--back 2", add_restore_arguments)
+
+
+# ## 9. Patch ##########################################################################################################
 
 # == Patches: comparing lines ==========================================================================================
 
@@ -7084,10 +9633,6 @@ class HintState(State):
     once: dict[str, int]  # The hints that it has had.
 
 
-def short_hash(text: str) -> str:
-    return digest(text)[:12]
-
-
 def failed_edit(call: ToolCall) -> tuple[FileUse, str] | None:
     """Return the file and its text, for an edit of one string that missed."""
     if not call.missed or len(call.files) != 1 or len(call.files[0].edits) != 1:
@@ -7112,7 +9657,8 @@ def repair_failed_edit(hook: Hook) -> Reply | None:
 
 
 def track_files_read(hook: Hook) -> None:
-    calls = [hook.call, *(call for call in hook.event.calls if call.kind == "read")]
+    calls = [call for call in hook.event.calls if call.kind == "read" and not call.withheld]
+    calls += [hook.call] if hook.call.kind in ("read", "edit") else []
     for file in (file for call in calls for file in call.files):
         remember(hook.agent_state(HintState).seen, short_hash(file.path), 1, MAX_FILES_READ)
 
@@ -7416,7 +9962,7 @@ def apply_command(gate: Gate) -> Command:
     return Command(run, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", add_apply_arguments)
 
 
-# ## 8. Budget #########################################################################################################
+# ## 10. Budget ########################################################################################################
 
 # == Budget: rules =====================================================================================================
 
@@ -8427,7 +10973,7 @@ BUDGET_COMMAND = Command(
 )
 
 
-# ## 9. Documents ######################################################################################################
+# ## 11. Documents #####################################################################################################
 
 # == Documents: markdown ===============================================================================================
 
@@ -9445,6 +11991,9 @@ class DocumentFacts(State):
     found: str | None  # "agent" or "settings", if it was followed without being named, until it is first reported.
     trouble: str | None  # The code of a fault that the person has been told of.
     forgotten: bool | None
+    unseen: list[
+        str
+    ]  # Hashes of lines that the person typed and the agent overwrote, without having been told of them.
 
 
 class Followed(State):
@@ -9652,16 +12201,66 @@ def own_edits(hook: Hook) -> Iterator[tuple[str, bytes, bytes]]:
             yield path, before.data, after.data  # Short of that, it may be the person typing while tests ran.
 
 
-def follow_agents_edits(hook: Hook) -> None:
+def follow_agents_edits(hook: Hook) -> Reply | None:
     """Move the snapshots by what the agent wrote, and start to follow the documents that it reads or writes."""
     edits = list(own_edits(hook))
+    written = [change for change in hook.changes if is_markdown(change.path)]
+    paths = read_followed(hook.context, hook.project).paths() if edits or written else []
+    warnings = [warn_of_lost_text(hook, change) for change in written if change.path in paths]
     for path, before, after in edits:
-        if path in read_followed(hook.context, hook.project).paths():
+        if path in paths:
             with StateFile(followed_path(hook.context, hook.project)) as data:
                 Document(hook.context, path).take_in(decode_saved(before), decode_saved(after))
                 Followed(data).follow(path).found = None
     read = [file.path for call in (hook.call, *hook.event.calls) if call.kind == "read" for file in call.files]
     auto_follow_documents(hook, [*(path for path, _, _ in edits), *read], "agent")
+    return Reply(message="\n".join(filter(None, warnings))) if any(warnings) else None
+
+
+def warn_of_lost_text(hook: Hook, change: Change) -> str:
+    """Notice a write that removes lines which the person has typed since the agent was last told of the document."""
+    from collections import Counter  # Loaded already, by `functools`.
+
+    document = Document(hook.context, change.path)
+    known = Counter(typed_lines(document.stored(document.baseline) or document.seen()))
+    before = Counter(typed_lines(decode_saved(change.before.data)))
+    after = decode_saved(change.after.data)
+    # A line that is still there, with more around it, is not lost.
+    lost = [
+        line
+        for line in (before - known) & (before - Counter(typed_lines(after)))
+        if line not in known and line not in after
+    ]
+    name = hook.change_ids.get(change.path)
+    if not lost or not name or not change.after.exact:
+        return ""
+    with StateFile(followed_path(hook.context, hook.project)) as data:
+        facts = Followed(data).follow(change.path)
+        facts.unseen = [*facts.unseen, *map(short_hash, lost)][-MAX_REMEMBERED:]
+    what = f"{counted(len(lost), 'line')} that you had just typed in {hook.shown(change.path)}"
+    return f"agentdoc: the agent overwrote {what}. To bring that back: {own_command()} undo {name}"
+
+
+def typed_lines(text: str) -> list[str]:
+    return [line.strip() for line in lines_of(text) if line.strip()]
+
+
+def follow_undo(context: Context, changes: Sequence[Change]) -> None:
+    """Make an undo in the snapshots too. Otherwise the request whose answer it removes would look new again."""
+    changes = [change for change in changes if is_markdown(change.path)]
+    folder = context.state_path("documents")
+    for name in list_folder(folder) if changes else ():
+        if not (name.startswith("project-") and name.endswith(".json")):
+            continue
+        with StateFile(os.path.join(folder, name)) as data:
+            followed = Followed(data)
+            for path, before, after, _ in changes:
+                if path in followed.paths() and after.kind == "file":
+                    unseen = followed.follow(path).unseen
+                    lines = lines_of(decode_saved(after.data))
+                    seen = "".join(line + "\n" for line in lines if short_hash(line.strip()) not in unseen)
+                    document = Document(context, path)
+                    document.take_in(decode_saved(before.data) if before != ABSENT else document.seen(), seen)
 
 
 def finish_documents(hook: Hook) -> Reply | None:
@@ -9794,7 +12393,7 @@ DIFF_COMMAND = Command(
 DOC_COMMAND = Command(command_doc, "Start, follow, list or forget documents.", "new plan.md", add_doc_arguments)
 
 
-# ## 10. Hosts #########################################################################################################
+# ## 12. Hosts #########################################################################################################
 
 # == The launcher ======================================================================================================
 
@@ -9968,10 +12567,14 @@ def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
     return None
 
 
+def transcript_of(main: str, agent_id: str) -> str:
+    own = os.path.join(main.removesuffix(".jsonl"), "subagents", f"agent-{safe_name(agent_id)}.jsonl")
+    return own if agent_id else main
+
+
 def read_usage(transcript: str, agent_id: str) -> Usage:
     """Read an agent's use of its context from the end of its transcript."""
-    if agent_id:
-        transcript = os.path.join(transcript.removesuffix(".jsonl"), "subagents", f"agent-{safe_name(agent_id)}.jsonl")
+    transcript = transcript_of(transcript, agent_id)
     if not os.path.isfile(transcript):
         return Usage()
     with open_regular(transcript) as file:
@@ -10004,13 +12607,21 @@ IDLE_EVENTS = """
     PermissionDenied PermissionRequest PostCompact PreCompact Setup StopFailure SubagentStart SubagentStop
     TaskCompleted TaskCreated TeammateIdle WorktreeCreate WorktreeRemove
 """
+# Tools that change no file themselves. A subagent's own calls are reported as they come.
+PASSIVE_TOOLS = """
+    Agent AskUserQuestion BashOutput CronCreate CronDelete CronList EnterPlanMode ExitPlanMode Glob Grep LS LSP
+    ListMcpResourcesTool NotebookRead ReadMcpResourceTool ScheduleWakeup SendMessage Skill StructuredOutput Task
+    TaskCreate TaskGet TaskList TaskOutput TaskUpdate TodoRead TodoWrite ToolSearch WebFetch WebSearch
+"""
 TOOL_KINDS = {
     **dict.fromkeys(FILE_TOOLS, "edit"),
+    **dict.fromkeys(PASSIVE_TOOLS.split(), "passive"),
     "Bash": "shell",
     "Read": "read",
     "TaskStop": "stop-task",
     "KillShell": "stop-task",
 }
+PATH_WORDS = ("path", "file", "dir", "folder", "source", "dest", "target")  # In the names of an MCP tool's arguments.
 # How the prompts begin that the client submits by itself.
 INJECTED_PROMPTS = ("<task-notification>", "<teammate-message", "<system-reminder>", "<local-command-", "<tick>")
 ERROR_STARTS = ("<tool_use_error>", "Exit code ", "PreToolUse:")  # In a batch, only its text marks a failure.
@@ -10024,6 +12635,14 @@ def event_named(word: str) -> str:
     return next((name for name in [*EVENT_KINDS, *IDLE_EVENTS.split()] if name.lower() == bare), "")
 
 
+def given_files(arguments: Json, cwd: str) -> list[FileUse]:
+    """Return the files that a tool which we do not know seems to be given."""
+    values = [value for key, value in arguments.items() if any(word in key.lower() for word in PATH_WORDS)]
+    names = [name for value in values for name in (value if isinstance(value, list) else [value])]
+    names = [name for name in names[:MAX_NAMED_FILES] if isinstance(name, str) and len(name) < MAX_FIELD_CHARS]
+    return [FileUse(name, resolve(name, cwd)) for name in names if name.isprintable()]
+
+
 def read_claude_call(fields: Json, cwd: str, error: str | None) -> ToolCall:
     """Read a call from a tool event's payload, or from one item of a batch."""
     tool = field(fields, "tool_name", "")
@@ -10031,17 +12650,22 @@ def read_claude_call(fields: Json, cwd: str, error: str | None) -> ToolCall:
     arguments = object_at(fields, "tool_input")
     response = object_at(fields, "tool_response")
     stopped = field(arguments, "task_id", "") or field(arguments, "shell_id", "")
+    started = field(response, "taskId" if tool == "Monitor" else "backgroundTaskId", "")
+    call_id = field(fields, "tool_use_id", "")
+    transcript = transcript_of(field(fields, "transcript_path", ""), field(fields, "agent_id", ""))
+    files = given_files(arguments, cwd) if kind == "other" else []
     return ToolCall(
         kind=kind,
         tool=tool,
-        id=field(fields, "tool_use_id", ""),
-        files=[read_file_use(tool, arguments, response, cwd)] if kind in ("edit", "read") else [],
+        id=call_id,
+        files=[read_file_use(tool, arguments, response, cwd)] if kind in ("edit", "read") else files,
         command=field(arguments, "command", ""),
         background=arguments.get("run_in_background") is True,
-        task=stopped if kind == "stop-task" else field(response, "backgroundTaskId", ""),
+        task=stopped if kind == "stop-task" else started,
         error=error,
         missed=NOT_FOUND in (error or ""),
         interrupted=bool(fields.get("is_interrupt")),
+        end_mark=[transcript, f'"tool_use_id":"{call_id}"'],
     )
 
 
@@ -10052,11 +12676,9 @@ def read_batched_call(fields: Json, cwd: str) -> ToolCall:
     call = read_claude_call(fields, cwd, text if text.startswith(ERROR_STARTS) else None)
     # A denial is free text, so go by what a Read's success looks like: numbered lines, or a structure.
     was_read = text.lstrip()[:1].isdigit() if text else response
-    if call.kind == "read" and not was_read:
-        call = call._replace(files=[])
     start = text[:200]
     missed = "<tool_use_error>" in start and (NOT_FOUND in start or " matches" in start)
-    return call._replace(missed=missed and call.tool == "Edit")
+    return call._replace(missed=missed and call.tool == "Edit", withheld=call.kind == "read" and not was_read)
 
 
 def running_tasks(payload: Json) -> list[str] | None:
@@ -10129,14 +12751,22 @@ def write_claude_reply(event: Event, reply: Reply) -> Json:
     return output
 
 
+def is_claudes_scratch(path: str, context: Context) -> bool:
+    bases = {
+        resolve(base) for base in ("/tmp", context.env.get("TMPDIR", ""), context.env.get("CLAUDE_CODE_TMPDIR", ""))
+    }
+    return any(inside(path, base) and relative(path, base).startswith(("claude-", "claude/")) for base in bases)
+
+
 # == Claude Code: hook entries =========================================================================================
 
-TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that change files.
+TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that may change files.
 
 
 def hook_entries(command: str) -> Json:
     hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
-    matcher = {"matcher": "|".join([*FILE_TOOLS, "Bash"])}
+    harmless = sorted(tool for tool, kind in TOOL_KINDS.items() if kind not in ("edit", "shell"))
+    matcher = {"matcher": f"^(?!(?:{'|'.join(harmless)})$).+"}
     return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in CLIENT_EVENTS}
 
 
@@ -10441,9 +13071,8 @@ def unmatched_tools(tree: Json) -> list[str]:
         return not is_list or tool in re.findall(r"\w+", matcher)
 
     ours = [list(filter(holds_our_hook, objects_at(object_at(tree, "hooks"), event))) for event in TOOL_EVENTS]
-    return [
-        tool for tool in ("Edit", "Write", "Bash") if not all(any(admits(g, tool) for g in groups) for groups in ours)
-    ]
+    tools = ("Edit", "Write", "Bash", "PowerShell")
+    return [tool for tool in tools if not all(any(admits(group, tool) for group in groups) for groups in ours)]
 
 
 def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
@@ -10528,6 +13157,7 @@ class Host(Record):
     install: Callable[[Namespace, Context], Result]
     uninstall: Callable[[Namespace, Context], Result]
     examine: Callable[[Context, str], list[Finding]]
+    is_scratch: Callable[[str, Context], bool] = lambda *_: False  # Whether a path is in its own temporary folders.
     reports_steps: bool = False  # Without that, dispatch follows each call with a step of its own.
 
 
@@ -10539,6 +13169,7 @@ CLAUDE_CODE = Host(
     install=install_in_claude,
     uninstall=uninstall_from_claude,
     examine=examine_claude,
+    is_scratch=is_claudes_scratch,
     reports_steps=True,
 )
 HOSTS = [CLAUDE_CODE]  # The first that can read a payload answers it.
@@ -10565,7 +13196,7 @@ UNINSTALL_COMMAND = Command(
 )
 
 
-# ## 11. Dispatch ######################################################################################################
+# ## 13. Dispatch ######################################################################################################
 
 # == The handler table =================================================================================================
 
@@ -10575,12 +13206,12 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", settle_calls),
         ("record", start_session),
         ("context", forget_bands),
-        ("", keep_store_small),
         ("", note_interpreter),
     ],
     "prompt": [
         ("record", settle_calls),
         ("record", start_turn),
+        ("", tell_of_undos),
         ("documents", report_documents),
     ],
     "before": [
@@ -10594,7 +13225,6 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     "after": [
         ("record", end_edit),
         ("record", end_command),
-        ("record", keep_store_small),
         ("notice", follow_own_changes),
         ("patch", track_files_read),
         ("patch", count_repair),
@@ -10611,8 +13241,10 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("budget", check_command),
     ],
     "step": [
-        ("record", settle_calls),
         ("record", record_formatting),
+        ("record", record_unseen_calls),
+        ("record", settle_calls),
+        ("", tell_of_undos),
         ("notice", count_step),
         ("patch", track_files_read),
         ("documents", follow_agents_edits),
@@ -10635,6 +13267,14 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
 
 TWIN_SECONDS = 30.0
 MAX_DELIVERIES = 32
+WITH_CHECKPOINTS = "2:"  # How the name of a copy begins that takes checkpoints. Release 0.1.0 takes none,
+CHECKPOINT_HANDLERS = (
+    begin_command,
+    end_command,
+    settle_calls,
+    start_turn,
+    tell_of_undos,
+)  # so these run even after it.
 
 
 class Deliveries(State):
@@ -10642,17 +13282,17 @@ class Deliveries(State):
     unnamed: dict[str, str]  # The ids that we made up for open calls, by the hash of what each call asks for.
 
 
-def is_twin(session: Session, payload: bytes) -> bool:
-    """Say whether another copy of this program, such as a vendored one, has just had the same payload."""
+def twin_of(session: Session, payload: bytes) -> str:
+    """Return the other copy of this program, such as a vendored one, that has just had the same payload, if any."""
     delivered = Deliveries(session.data).delivered
     key = digest(payload)[:16]
-    copy = digest(__file__)[:8]
+    copy = WITH_CHECKPOINTS + digest(__file__)[:8]
     earlier = delivered.get(key)
     if isinstance(earlier, list) and len(earlier) == 2 and earlier[0] != copy:
         if time.time() - (in_shape(earlier[1], "float") or 0) < TWIN_SECONDS:
-            return True
+            return str(earlier[0])
     remember(delivered, key, [copy, int(time.time())], MAX_DELIVERIES)
-    return False
+    return ""
 
 
 def with_call_id(event: Event, session: Session) -> Event:
@@ -10668,13 +13308,13 @@ def with_call_id(event: Event, session: Session) -> Event:
     return event._replace(call=call._replace(id=fresh if event.kind == "before" else unnamed.pop(key, fresh)))
 
 
-def run_handlers(event: Event, context: Context, session: Session) -> list[Reply]:
+def run_handlers(event: Event, context: Context, session: Session, after_old_copy: bool) -> list[Reply]:
     """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
     with context.time_limit():  # It reads the settings, which may be a stranger's.
         hook = Hook(event, context, session)
     replies = []
-    for part, handler in [*HANDLERS[event.kind], ("", report_settings)]:
-        if part and not hook.settings.is_on(part):
+    for part, handler in [*HANDLERS[event.kind], ("", keep_store_small), ("", report_settings)]:
+        if (part and not hook.settings.is_on(part)) or (after_old_copy and handler not in CHECKPOINT_HANDLERS):
             continue
         try:
             with context.time_limit():
@@ -10685,17 +13325,31 @@ def run_handlers(event: Event, context: Context, session: Session) -> list[Reply
 
 
 def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
+    """Run an event's handlers. The session is locked only to read and to save it, so parallel agents never wait."""
+    state = StateFile(session_path(context, event.session))
     replies = []
     try:
-        with StateFile(session_path(context, event.session)) as data:
-            session = Session(data)
-            if not is_twin(session, payload):
-                event = with_call_id(event, session)
-                replies += run_handlers(event, context, session)
-                if event.kind in ("after", "failure") and not host.reports_steps:
-                    step = event._replace(kind="step", call=ToolCall(), calls=[event.call], implied=True)
-                    replies += run_handlers(step, context, session)
-                session.last = event.name
+        with state as data:
+            twin = twin_of(Session(data), payload)
+            event = with_call_id(event._replace(host=host.name), Session(data))
+    except OSError as error:  # The handlers may still do some good.
+        log_fault(context, event.name, error)
+    if twin.startswith(WITH_CHECKPOINTS):
+        return Reply()
+    try:
+        base = to_json(data)
+        session = Session(json.loads(base))
+        replies += run_handlers(event, context, session, bool(twin))
+        if event.kind in ("after", "failure") and not host.reports_steps:
+            step = event._replace(kind="step", call=ToolCall(), calls=[event.call], implied=True)
+            replies += run_handlers(step, context, session, bool(twin))
+        session.last = event.name
+        with state as latest:
+            if state.saved == base:
+                latest.clear()
+                latest.update(session.data)
+            else:
+                merge_changes(json.loads(base), json.loads(to_json(session)), latest)
     except Exception as error:  # The state could not be saved, but the handlers' replies still count.
         log_fault(context, event.name, error)
     return merged(replies)
@@ -10748,7 +13402,7 @@ def serve_one_event(context: Context, word: str) -> bool:
     return payload.removeprefix(encode(BOM)).lstrip().startswith(b"{")
 
 
-# ## 12. Command line ##################################################################################################
+# ## 14. Command line ##################################################################################################
 
 # == Terminal ==========================================================================================================
 
@@ -10783,12 +13437,37 @@ def say(text: str = "", aside: bool = False) -> None:
     print("\n".join(map(visible, text.split("\n"))), file=sys.stderr if aside else sys.stdout)
 
 
-def confirmed(question: str) -> bool:
-    print(f"{question} [y/N] ", end="", flush=True)
+def ask(question: Question, aside: bool) -> Result:
+    """Put a question, and go on as the answer says. With no answer, that is no."""
+    stream = sys.stderr if aside else sys.stdout
+    print(question.prompt, end=" ", flush=True, file=stream)
     answer = sys.stdin.readline()
     if not sys.stdin.isatty():
-        print()
-    return answer.strip().lower() in ("y", "yes")
+        print(file=stream)
+    return question.choice(answer)()
+
+
+def page(texts: Iterator[str], context: Context) -> None:
+    """Print lines to the terminal, through the person's pager if they do not fit it."""
+    import shutil
+    import subprocess
+    from itertools import chain, islice
+
+    rows = shutil.get_terminal_size().lines
+    first = list(islice(texts, rows))
+    command = context.env.get("PAGER", "less")
+    is_missing = command == "less" and not shutil.which(command, path=context.env.get("PATH"))
+    if len(first) < rows or not command.strip() or is_missing:
+        sys.stdout.writelines(chain(first, texts))
+        return
+    env = {"LESS": "FRX", "LESSCHARSET": "utf-8", **context.env}
+    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, env=env, bufsize=0) as pager:
+        try:
+            for text in chain(first, texts):
+                if pager.stdin:
+                    pager.stdin.write(encode(text))
+        except (BrokenPipeError, KeyboardInterrupt):  # The person has seen enough.
+            pass
 
 
 def show(result: Result, context: Context, as_json: bool) -> int:
@@ -10798,7 +13477,11 @@ def show(result: Result, context: Context, as_json: bool) -> int:
             print(json.dumps(value))
     else:
         colour = in_colour(context)
-        sys.stdout.writelines(painted(line, colour) + "\n" for line in result.lines)
+        texts = (painted(line, colour) + "\n" for line in result.lines)
+        if result.is_paged and sys.stdout.isatty() and context.env.get("TERM") != "dumb":
+            page(texts, context)
+        else:
+            sys.stdout.writelines(texts)
         if result.raw and sys.stdout.isatty():
             say(result.raw.removesuffix("\n"))
         else:
@@ -10809,8 +13492,7 @@ def show(result: Result, context: Context, as_json: bool) -> int:
     if result.problem:
         raise result.problem
     if result.question:
-        go_on = result.question.yes if confirmed(result.question.text) else result.question.no
-        return show(go_on(), context, as_json)
+        return show(ask(result.question, aside=as_json), context, as_json)
     return result.status
 
 
@@ -10830,9 +13512,19 @@ KEY_HELP = (
     ("w", "wrap long lines, or cut them"),
     ("Tab", "all sessions, then each in turn"),
     ("d", "the net diff of each file, or each change"),
-    ("u", "undo this card, after asking"),
+    ("/", "only the cards with a text in a changed line, name, prompt or command"),
+    ("o", "show or hide the edits in the client's temporary folders"),
+    ("u r", "undo this card; restore to before its prompt. Both ask first"),
     ("q Esc Ctrl-c", "quit"),
 )
+
+
+class Request(Record):
+    """What a key asks for that the viewer cannot do itself."""
+
+    action: str  # "quit", "undo", "restore", or the "answer" to a restore's question.
+    entry: Entry | None = None
+    go_on: Callable[[], Result] | None = None
 
 
 class Viewer:
@@ -10862,6 +13554,13 @@ class Viewer:
         self.helping = False
         self.message = ""
         self.confirming: Entry | None = None
+        self.offer: Result | None = None  # A restore's preview and question,
+        self.offer_top = 0  # and how far that is scrolled back from its end.
+        self.typing: str | None = None  # The search, while it is being typed,
+        self.search = ""  # and once it is entered.
+        self.matches: dict[tuple[str, str], bool] = {}
+        self.shows_scratch = False
+        self.hidden = 0
         self.budget: Line = []
         self.load_older(None if net else OLDER_AT_A_TIME)
 
@@ -10880,13 +13579,27 @@ class Viewer:
         anchors = [self.shown[at].id if self.shown else "" for at in (self.top[0], self.selected)]
         self.sessions = list(dict.fromkeys(entry.session for entry in self.entries))
         chosen = [entry for entry in self.entries if self.session in (None, entry.session)]
+        kept = [entry for entry in chosen if self.shows_scratch or not self.is_scratch(entry)]
+        self.hidden = len(chosen) - len(kept)
+        chosen = list(filter(self.is_found, kept)) if self.search else kept
         if self.net:
             self.shown = self.history.net(chosen)
         else:  # A summary stands for its parts.
-            self.shown = [entry for entry in chosen if not entry.detail.group]
+            self.shown = [entry for entry in chosen if self.search or not entry.detail.group]
         places = {entry.id: at for at, entry in enumerate(self.shown)}
         self.top = (places[anchors[0]], self.top[1]) if anchors[0] in places else (0, 0)
         self.selected = places.get(anchors[1], self.top[0])
+
+    def is_scratch(self, entry: Entry) -> bool:
+        if inside(entry.path, entry.root):
+            return False
+        return any(host.is_scratch(entry.path, self.history.context) for host in HOSTS)
+
+    def is_found(self, entry: Entry) -> bool:
+        key = entry.id, self.search
+        if key not in self.matches:
+            self.matches[key] = self.search.lower() in entry.name.lower() or has_text(self.history, entry, self.search)
+        return self.matches[key]
 
     @property
     def page(self) -> int:
@@ -10895,7 +13608,9 @@ class Viewer:
     @property
     def layout(self) -> Layout:
         split = self.split and self.width >= MIN_SPLIT_WIDTH
-        return Layout(self.width, split, self.wrap, numbers=True, tags=len(self.sessions) > 1, root=self.history.root)
+        return Layout(
+            self.width, split, self.wrap, numbers=True, tags=len(self.sessions) > 1, root=self.history.root, syntax=True
+        )
 
     def heading(self, at: int) -> list[Line]:
         """Return the line that names a card's prompt, if it is the first card of its turn."""
@@ -10948,7 +13663,15 @@ class Viewer:
         self.width = max(width, 1)
         self.height = height
         rows: list[Line] = [[], [("  Waiting for the agent to change something. Press ? for the keys.", "dim")]]
-        if self.helping:
+        status = self.status()
+        room = max(height - len(status), 0)
+        if self.search and not self.shown:
+            rows = [[], [("  Nothing matches. Press Esc to see all cards again.", "dim")]]
+        if self.offer:
+            rows = [row for line in self.offer.lines for row in fit_line(line, self.width, wrap=True)]
+            self.offer_top = max(min(self.offer_top, len(rows) - room), 0)
+            rows = rows[max(len(rows) - room - self.offer_top, 0) :]
+        elif self.helping:
             rows = [[], *([(f"  {keys:15}", "title"), (meaning, "")] for keys, meaning in KEY_HELP)]
         elif self.shown:
             self.selected = len(self.shown) - 1 if self.following else self.selected
@@ -10959,22 +13682,27 @@ class Viewer:
                 rows[0] = self.lines(at)[len(self.heading(at))]
             while len(rows) < self.page and (at := at + 1) < len(self.shown):
                 rows += self.lines(at)
-        status = self.status()
-        room = max(height - len(status), 0)
+        status = self.status()  # It counts the selection, which may have moved.
         rows = rows[:room] + [[]] * (room - len(rows)) + status
         rows = [[(text.replace("\t", " "), style) for text, style in row] for row in rows[:height]]
         return [fit_line(row, self.width, wrap=False)[0] for row in rows]
 
     def status(self) -> list[Line]:
         """Return the bar at the bottom, or the question or message that has taken its place."""
-        if self.confirming or self.message:
-            asking = self.confirming and f"Undo the change to {self.confirming.name}? [y/N]"
+        if self.typing is not None:
+            return [[(f"/{visible(self.typing)}", ""), (" ", "bar")]]
+        asking = self.confirming and f"Undo the change to {self.confirming.name}? [y/N]"
+        if self.offer and self.offer.question:
+            asking = self.offer.question.prompt
+        if asking or self.message:
             rows = fit_line([(f" {visible(asking or self.message)}", "alert")], self.width, wrap=True)
             return [[*row, (" " * (self.width - line_width(row)), "alert")] for row in rows]
         facts = [
             "following" if self.following else "PAUSED",
             f"{self.selected + 1}/{len(self.shown)}" if self.shown else "no cards",
+            f"/{self.search}" if self.search else "",
             "net" if self.net else "",
+            f"{self.hidden} hidden (o)" if self.hidden else "",
             "" if self.session is None else f"session {self.session[-6:]}",
             "? keys",
             os.path.basename(self.history.root),
@@ -10987,31 +13715,68 @@ class Viewer:
                 break
         return [[*left, (" " * (room - line_width(left)), "bar"), *self.budget]]
 
-    def press(self, key: str) -> str | Entry | None:
-        """Act on a key. Return "quit", an entry to undo, or None."""
+    def press(self, key: str) -> Request | None:
+        """Act on a key, and return what it asks of the program."""
+        if self.typing is not None:
+            return self.type_search(key, self.typing)
+        if self.offer:
+            return self.answer_offer(key)
         confirming = self.confirming
         helping = self.helping
         self.confirming = None
         self.helping = False
         self.message = ""
-        if confirming or helping:
-            return confirming if key in ("y", "Y") else "quit" if helping and key == "q" else None
-        if key in ("q", "Esc"):
-            return "quit"
+        if confirming:
+            return Request("undo", confirming) if key in ("y", "Y") else None
+        if key == "Esc" and self.search and not helping:
+            return self.type_search("Enter", "")
+        if key == "q" or (key == "Esc" and not helping):
+            return Request("quit")
+        if helping:
+            return None
         self.helping = key == "?"
         self.following ^= key == "p"
         self.split ^= key == "v"
         self.wrap ^= key == "w"
+        self.typing = "" if key == "/" else None
         if key == "v" and self.width < MIN_SPLIT_WIDTH:
             self.message = f"Two columns need a window {MIN_SPLIT_WIDTH} wide."
-        if key in ("d", "Tab"):
+        if key in ("d", "o", "Tab"):
             self.change_view(key)
+        elif key in ("u", "r") and self.net:
+            self.message = "Press d to go back to single changes, which can be undone."
+        elif key == "r" and self.shown:
+            return Request("restore", self.shown[self.selected])
         elif self.shown:
             self.move(key)
         return None
 
+    def type_search(self, key: str, text: str) -> Request | None:
+        self.typing = None
+        if key == "Enter":
+            self.search = text
+            self.change_view(key)
+        elif key != "Esc":
+            self.typing = text[:-1] if key == "Backspace" else text + key if len(key) == 1 else text
+        return None
+
+    def answer_offer(self, key: str) -> Request | None:
+        if steps := self.steps().get(key):
+            self.offer_top -= steps
+            return None
+        question = self.offer and self.offer.question
+        self.offer = None
+        return Request("answer", go_on=question.choice(key)) if question else None
+
+    def steps(self) -> dict[str, int]:
+        """Return how many lines each key scrolls."""
+        half = max(self.page // 2, 1)
+        down = {"j": 1, "Down": 1, "Ctrl-d": half, "PgDn": self.page, " ": self.page}
+        return {**down, "k": -1, "Up": -1, "Ctrl-u": -half, "PgUp": -self.page}
+
     def change_view(self, key: str) -> None:
         self.net ^= key == "d"
+        self.shows_scratch ^= key == "o"
         self.following = True
         self.load_older(None)
         if key == "Tab":
@@ -11020,9 +13785,7 @@ class Viewer:
             self.refresh()
 
     def move(self, key: str) -> None:
-        half = max(self.page // 2, 1)
-        steps = {"j": 1, "Down": 1, "Ctrl-d": half, "PgDn": self.page, " ": self.page}
-        steps.update({"k": -1, "Up": -1, "Ctrl-u": -half, "PgUp": -self.page})
+        steps = self.steps()
         if key in ("g", "Home") or self.top[0] < self.page:
             self.load_older(None if key in ("g", "Home") else OLDER_AT_A_TIME)
         if key in steps:
@@ -11038,8 +13801,6 @@ class Viewer:
             self.fold_all = not self.fold_all
             self.toggled = set()
             self.top = (self.selected, 0)
-        elif key == "u" and self.net:
-            self.message = "Press d to go back to single changes, which can be undone."
         elif key == "u":
             self.confirming = self.shown[self.selected]
 
@@ -11049,8 +13810,21 @@ class Viewer:
 POLL_SECONDS = 0.1
 ESCAPE_MILLISECONDS = 25  # How long Esc waits to see whether it begins another key.
 GAUGE_SECONDS = 60.0  # With no new card, the budget is measured this seldom.
-CONTROL_KEYS = {4: "Ctrl-d", 21: "Ctrl-u", 9: "Tab", 10: "Enter", 13: "Enter", 27: "Esc"}
-CURSES_KEYS = {"NPAGE": "PgDn", "PPAGE": "PgUp", **{key.upper(): key for key in ("Down", "Up", "Home", "End", "Enter")}}
+CONTROL_KEYS = {
+    4: "Ctrl-d",
+    21: "Ctrl-u",
+    9: "Tab",
+    10: "Enter",
+    13: "Enter",
+    27: "Esc",
+    8: "Backspace",
+    127: "Backspace",
+}
+CURSES_KEYS = {
+    "NPAGE": "PgDn",
+    "PPAGE": "PgUp",
+    **{key.upper(): key for key in ("Down", "Up", "Home", "End", "Enter", "Backspace")},
+}
 
 
 class Gauge:
@@ -11085,7 +13859,7 @@ class Gauge:
 def curses_attributes(curses: Any, context: Context) -> dict[str, int]:
     """Translate the ANSI styles. A terminal without colour still has bold, dim and reverse."""
     coloured = curses.has_colors() and not context.env.get("NO_COLOR")
-    codes = {"1": curses.A_BOLD, "2": curses.A_DIM, "7": curses.A_REVERSE}
+    codes = {"1": curses.A_BOLD, "2": curses.A_DIM, "3": getattr(curses, "A_ITALIC", 0), "7": curses.A_REVERSE}
     try:
         curses.curs_set(0)
         if coloured:
@@ -11110,28 +13884,55 @@ def draw(curses: Any, window: Any, lines: Sequence[Line], attributes: dict[str, 
     window.refresh()
 
 
-def undo_from_viewer(entry: Entry, options: Namespace, context: Context) -> str:
+def go_back_from_viewer(request: Request, options: Namespace, context: Context) -> Result:
+    """Run `undo` or `restore` for a card, or carry on with the answer to its question."""
+    entry = request.entry
     if options.spool or options.snapshots:
-        return "A change in another store cannot be undone."
+        raise Refusal("A change in another store cannot be undone.")
+    if not entry:
+        return request.go_on() if request.go_on else Result()
+    if request.action == "restore" and (entry.is_undo or not entry.detail.turn):
+        raise Refusal("This change was not made for a prompt. Press u to undo it alone.")
+    arguments = [f"--to={entry.detail.turn}", f"--session={entry.session}"]
+    chosen = command_parser(request.action).parse_args([entry.id, "--yes"] if request.action == "undo" else arguments)
+    chosen.interactive = False
+    result = COMMANDS[request.action].run(chosen, context)
+    return result._replace(lines=as_lines(f"Restored {entry.name}.")) if request.action == "undo" else result
+
+
+def serve_request(viewer: Viewer, request: Request, options: Namespace) -> None:
     try:
-        history = History(context, context.folder)
-        Undo(history, to_undo(history, entry.id, whole_turn=False)).carry_out()
+        result = go_back_from_viewer(request, options, viewer.history.context)
     except (Problem, OSError) as problem:
-        return str(problem)
-    return f"Restored {entry.name}."
+        viewer.message = str(problem)
+        return
+    if result.question:
+        viewer.offer = result
+        viewer.offer_top = 0
+    elif not result.problem:
+        viewer.message = " ".join(painted(line, False) for line in list(result.lines)[-2:])
 
 
-def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -> None:
+def read_key(window: Any, curses: Any, names: Mapping[int, str]) -> str | None:
+    """Return a key's name or character, "" if the window was resized, or None if nothing happened in time."""
+    try:
+        key: int | str = window.get_wch()
+    except curses.error:
+        return None
+    if isinstance(key, int):
+        return "" if key == curses.KEY_RESIZE else names.get(key, "another key")
+    return CONTROL_KEYS.get(ord(key), key)
+
+
+def run_viewer(window: Any, curses: Any, wanted: Filter) -> None:
     """Draw, read keys and take in new changes, until the person quits."""
-
-    def is_wanted(entry: Entry) -> bool:  # The viewer folds a summary's parts itself.
-        return passes_filters(entry, options)
-
-    older = filter(is_wanted, history.entries(options.all or bool(options.session)))
+    history = wanted.history
+    options = wanted.options
+    older = filter(wanted.passes, wanted.candidates())  # The viewer folds a summary's parts itself.
     viewer = Viewer(history, older, not options.unified, options.net)
     gauge = Gauge(history.context)
     attributes = curses_attributes(curses, history.context)
-    keys = {**CONTROL_KEYS, **{getattr(curses, f"KEY_{name}"): key for name, key in CURSES_KEYS.items()}}
+    names = {getattr(curses, f"KEY_{name}"): key for name, key in CURSES_KEYS.items()}
     window.timeout(int(POLL_SECONDS * 1000))
     curses.set_escdelay(ESCAPE_MILLISECONDS)
     changed = True
@@ -11141,20 +13942,18 @@ def run_viewer(window: Any, curses: Any, history: History, options: Namespace) -
                 viewer.budget = gauge.line
                 draw(curses, window, viewer.screen(*window.getmaxyx()[::-1]), attributes)
             gauge.tick()
-            code = window.getch()
+            key = read_key(window, curses, names)
             columns, rows = os.get_terminal_size(1)
             if rows and curses.is_term_resized(rows, columns):  # curses misses a resize that comes as it starts.
                 curses.resizeterm(rows, columns)
-            is_key = code not in (-1, curses.KEY_RESIZE)
-            action = viewer.press(keys.get(code) or chr(code)) if is_key else None
-            if action == "quit":
-                return
-            if isinstance(action, Entry):
-                viewer.message = undo_from_viewer(action, options, history.context)
-            if news := list(filter(is_wanted, history.news())):
+            if request := viewer.press(key) if key else None:
+                if request.action == "quit":
+                    return
+                serve_request(viewer, request, options)
+            if news := list(filter(wanted.passes, history.news())):
                 viewer.add(news)
                 gauge.due = 0
-            changed = code != -1 or bool(news)
+            changed = key is not None or bool(news)
     finally:
         if gauge.thread and gauge.thread.is_alive():
             gauge.thread.join(1)  # Let it clear up after itself.
@@ -11183,28 +13982,29 @@ def full_screen() -> Any:
     return curses if curses.tigetstr("cup") else None
 
 
-def stream_cards(history: History, options: Namespace) -> NoReturn:
-    entries, asides = select_entries(history, options)
-    show(Result(asides=asides), history.context, options.json)
-    sessions: set[str] = set()
+def stream_cards(wanted: Filter) -> NoReturn:
+    history = wanted.history
+    printer = CardPrinter(history, wanted.options)
+    entries, asides = wanted.select_for_cards()
+    show(Result(asides=asides), history.context, wanted.options.json)
     while True:
-        sessions.update(entry.session for entry in entries)
-        show(listing(history, entries, options, tags=len(sessions) > 1), history.context, options.json)
+        show(printer.result(entries), history.context, wanted.options.json)
         time.sleep(POLL_SECONDS)
-        entries = [entry for entry in history.news() if is_listed(entry, options)]
+        entries = list(filter(wanted.is_listed, history.news()))
 
 
 def command_watch(options: Namespace, context: Context) -> Result:
     import signal
 
-    history = open_history(options, context)
+    wanted = Filter(options, context)
     curses = None if options.json or options.stat else full_screen()
     for number in (signal.SIGINT, signal.SIGTERM):  # Either must restore the terminal, however we were started.
         signal.signal(number, signal.default_int_handler)
     try:
-        if not curses:
-            stream_cards(history, options)
-        curses.wrapper(run_viewer, curses, history, options)
+        with wanted.history.spool:
+            if not curses:
+                stream_cards(wanted)
+            curses.wrapper(run_viewer, curses, wanted)
     except KeyboardInterrupt:
         pass
     return Result()
@@ -11269,7 +14069,9 @@ COMMANDS = {
     "doctor": DOCTOR_COMMAND,
     "log": LOG_COMMAND,
     "watch": WATCH_COMMAND,
-    "undo": UNDO_COMMAND,
+    "turns": TURNS_COMMAND,
+    "restore": restore_command(follower=follow_undo),
+    "undo": undo_command(follower=follow_undo),
     "apply": apply_command(gate=check_planned_changes),
     "budget": BUDGET_COMMAND,
     "diff": DIFF_COMMAND,
@@ -11311,8 +14113,9 @@ def run_command(name: str, arguments: Sequence[str], context: Context) -> int:
     """Run a command for a person: a failure is one line with its cause and an exit status, never a traceback."""
     failure: Problem
     try:
-        options = command_parser(name).parse_args(arguments)
+        options = command_parser(name).parse_intermixed_args(arguments)
         options.interactive = sys.stdin.isatty()
+        options.on_terminal = sys.stdout.isatty()
         options.width = terminal_width()
         result = COMMANDS[name].run(options, context)
         return show(result, context, options.json)
@@ -11346,6 +14149,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         attempt(os.execv, sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", __file__, *sys.argv[1:]])
     context = Context.of_process()
     if word == "hook" or any(host.knows_event(word) for host in HOSTS) or not (word or os.isatty(0)):
+        if len(rest) == 3 and rest[0] == "--finish":
+            finish_checkpoint(context, *rest[1:])
+            return 0
         if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
             reset_launcher_cache(context)
         serve_one_event(context, word)

@@ -150,6 +150,11 @@ def test_a_folders_name_is_not_a_pattern_and_no_wildcard_matches_a_dot():
         *((command, False) for command in ("sed -n 'e make' f", "sed $flags p f", "awk '{system(1)}'", "uniq a b")),
         *((command, False) for command in ("find . -delete", "git commit", "git diff --output=f", "rg --pre=x y")),
         *((command, False) for command in ("ls() { make; }; ls", "echo ${a:-$(make)}", "PATH=. ls", "cat f | sh")),
+        *((f"{runner} run test", False) for runner in ("pnpm", "uv", "poetry", "pipenv")),
+        *((command, False) for command in ("git apply --stat --apply p", "sort --out f", "git log --outp=f")),
+        *((command, False) for command in ("for f do make; done", "for ((;;)) do make; done", "npx ls", "flock f ls")),
+        *((command, False) for command in ("if [[ -f x ]] then make; fi", "c=make; false && c=ls; $c", "awk -o 1")),
+        *((command, False) for command in ("o=f; false && o=/dev/null; ls >$o", "ls > /dev/shm/f", "PAGER=x git log")),
     ],
 )
 def test_what_provably_only_reads(command, only_reads):
