@@ -1894,6 +1894,10 @@ def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted:
     return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
 
 
+def is_file_header(lines: Sequence[str], at: int) -> bool:
+    return at + 1 < len(lines) and lines[at].startswith("--- ") and lines[at + 1].startswith("+++ ")
+
+
 def file_name(text: str) -> str:
     """Read a name from a diff header: without its timestamp, and without git's quoting."""
     quoted = re.match(r'"((?:[^"\\]|\\.)*)"', text)
@@ -2352,14 +2356,14 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
             if number or not layout.numbers:
                 lines.append([("⋮".rjust(digits), "dim")] if layout.numbers else [(hunk_header(hunk), "hunk")])
             rows = hunk[:room]
-            lines += rows_of(rows, layout, digits, tokens_of(rows, card.entry.path) if layout.syntax else {})
+            lines += rows_of(rows, layout, digits, row_tokens(rows, card.entry.path) if layout.syntax else {})
         room -= len(hunk)
     if room < 0:
         lines.append([(f"… {counted(-room, 'more line')}", "note")])
     return lines
 
 
-def tokens_of(rows: Sequence[Row], path: str) -> dict[Row, str]:
+def row_tokens(rows: Sequence[Row], path: str) -> dict[Row, str]:
     """Return the `token_kinds` of a hunk's rows. Each side is read by itself."""
     language = language_of(path)
     tokens: dict[Row, str] = {}
@@ -4046,10 +4050,13 @@ class Spool:
 
     def current(self) -> Iterator[tuple[Json, Place]]:
         """Like `backward`, but only the session that started last and those active since, each from its first start."""
-        from itertools import islice
-
         if not any(is_boundary(record) for record, _ in self.backward([b'"SessionStart"'])):
-            yield from islice(self.backward(), RECORDS_WITHOUT_BOUNDARY)
+            left = RECORDS_WITHOUT_BOUNDARY
+            for record, place in self.backward():
+                yield record, place
+                left -= record.get("hook_event_name") != "QuietChange"
+                if not left:
+                    break
             return
         needles = [b"{"]
         sessions = set()
@@ -4405,6 +4412,7 @@ class OpenCommand(OpenCall):
     notes: list[str]  # What could not be seen before it ran.
     looked: str  # What a checkpoint saw just before it: "all", "named" or nothing.
     moves_unseen: bool
+    company: str  # If it began with nothing else running: the signature of its tree's folder of calls just then.
     takes_back: bool  # It runs our own `undo` or `restore`.
     end_mark: list[str]
     ended: float | None
@@ -4541,6 +4549,7 @@ class Hook:
         self.changes: list[Change] = []
         self.change_ids: dict[str, str] = {}  # By path.
         self.changed_any = False  # True also for changes too many to list.
+        self.was_alone = False  # Nothing else of any agent's ran beside the call.
         self.blobs = Blobs(context)
         self.shell: Shell | None = None
 
@@ -4724,6 +4733,10 @@ class Tree:
         """Return the calls that are running here or have ended since the last checkpoint, by their files."""
         calls = {path: OpenCommand.read(data) for path, data in self.notes("calls").items()}
         return {path: call for path, call in calls.items() if isinstance(call, OpenCommand)}
+
+    def company(self) -> str:
+        """Return a text that changes whenever a call begins or ends here."""
+        return signature(os.path.join(self.folder, "calls"))
 
     def announce(self, call: OpenCommand) -> None:
         write_state(self.call_path(call), call.data)
@@ -5715,6 +5728,8 @@ class Checkpoint:
             self.starting.looked = "all" if survey.is_walked else "named"
             self.starting.began = time.time()
             self.tree.announce(self.starting)
+            if all(call.ended for call in live):
+                self.starting.company = self.tree.company()
 
     def take_in_writes(self) -> tuple[list[str], dict[str, str]]:
         """Bring the listing up to date with edits and undos. Return their notes' files, and what open edits expect."""
@@ -5783,7 +5798,7 @@ class Checkpoint:
             elif who:
                 key = id(who.call), bool(who.rivals)
                 groups[key] = groups.get(key) or self.records_for(who)
-                groups[key].changes.append(found._replace(doubt=who.doubt))
+                groups[key].changes.append(found._replace(doubt=found.doubt or who.doubt))
         repo = find_repo(self.context, self.root)
         head = head_name(repo) if repo else ""
         switch = branch_switch(repo, self.listing.head, head) if repo and groups else ""
@@ -5818,7 +5833,8 @@ class Checkpoint:
             before = fetched.get(path, before)
             is_old = is_before(after.written / 1e9, calls[0].began) and after.identity not in moved
             if has_source and is_old and before == NO_FILE and after.kind == "file":
-                yield Found(path, NOT_SEEN, after)  # To call it created would let an undo delete the only copy.
+                doubt = "it may have come from a place that was not watched, so this may be its only copy"
+                yield Found(path, NOT_SEEN, after, doubt)
             elif not after.same_as(before) and not (before == NOT_SEEN and is_old):
                 yield Found(path, before, after)
 
@@ -6116,6 +6132,7 @@ def end_command(hook: Hook) -> Reply | None:
             call.ended = time.time()
             announce(hook, call)
             return None
+        hook.was_alone = call.company == Tree(hook.context, call.trees[0]).company()
         named = Named(hook, shell)
         call.names = list({*call.names, *named.hashes()})
         return take_checkpoints(hook, call.trees, ending=[call], named=named.paths, created=named.created_by(call))
@@ -6453,7 +6470,7 @@ def follow_own_changes(hook: Hook) -> None:
             expected = hook.predicted(path, before)
             if expected is not None and plain(decode(expected)) == plain(decode(after.data)):
                 remember(known, path, KnownFile(holds=fingerprint(after)), MAX_KNOWN_FILES)
-        elif earlier and earlier.holds == fingerprint(before) and not doubt and hook.names(path):
+        elif earlier and earlier.holds == fingerprint(before) and hook.was_alone and not doubt and hook.names(path):
             known[path] = KnownFile(holds=fingerprint(after), command=hook.label(NOTICE_LABEL_CHARS), steps=0)
 
 
@@ -7660,9 +7677,12 @@ def all_or_none(going: GoingBack, entries: Sequence[Entry], doubtful: Sequence[E
         return Refusal(what, f"check it with `log`, and if it is the agent's, run `{' '.join(words)}`", "uncertain")
     left = left or Left(entries[0].path, "it has changed since", "changed")
     effects = {"--partial": "undoes the rest", "--force": "puts back the old text all the same"}
-    fix = f"`{' '.join(words)}` {effects[words[-1]]}" if words[-1] in effects else "other changes can be undone by ID"
-    what = f"{relative(left.path, going.history.root)} cannot be restored: {left.reason}"
-    return Refusal(what, f"nothing was changed; {fix}", left.code)
+    fixes = [f"`{' '.join(words)}` {effects[words[-1]]}"] if words[-1] in effects else []
+    fixes += [] if options.names or options.turn else ["other changes can be undone by ID"]
+    name = relative(left.path, going.history.root)
+    is_plain = left.reason.startswith("it ")
+    what = name + left.reason.removeprefix("it") if is_plain else f"{name} cannot be restored: {left.reason}"
+    return Refusal(what, "; ".join(["nothing was changed", *fixes]), left.code)
 
 
 def command_restore(options: Namespace, context: Context, follower: Follower) -> Result:
@@ -8064,10 +8084,6 @@ def check_is_prose(line: str) -> None:
     text = line.strip()
     if re.match(r"@@|\*\*\* \w+ File:", text) or re.fullmatch(SEARCH_MARK, text) or re.fullmatch(REPLACE_MARK, text):
         raise malformed(f"`{shorten(text, 60)}` is out of place: use one form, at one indentation, throughout")
-
-
-def is_file_header(lines: Sequence[str], at: int) -> bool:
-    return at + 1 < len(lines) and lines[at].startswith("--- ") and lines[at + 1].startswith("+++ ")
 
 
 def is_binary_notice(line: str) -> bool:
