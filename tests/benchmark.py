@@ -91,7 +91,9 @@ class Bench(Sandbox):
         assert self.errors() == "", self.errors()
 
     def peak_megabytes(self, argv, stdin=""):
+        start = time.perf_counter()
         peak = int(self.spawn([PYTHON, "-I", "-S", "-c", PEAK, *argv], stdin).err.split()[-1])
+        self.took = time.perf_counter() - start
         return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
     def edit_step(self, number):
@@ -163,10 +165,19 @@ def patch_speed(_):
         row(f"{'fuzzy' if tag == ' ' else 'failing'} hunk, {shape}", figure)
 
 
+def real_files(count):
+    """This Python's own library, with its sizes and folders, repeated as often as it takes. No two files are equal."""
+    library = Path(os.__file__).parent
+    paths = sorted(path for path in library.rglob("*.py") if "site-packages" not in path.parts)
+    for number, path in zip(range(count), itertools.cycle(paths)):
+        yield f"src/{number // len(paths)}/{path.relative_to(library)}", path.read_bytes() + b"# %d\n" % number
+
+
 def repository(bench, count):
     """A branch with a few changes, as in the middle of a task, and every part on."""
-    files = {f"src/{n // 100}/{n}.py": f"value = {n}\n" for n in range(count)}
-    bench.commit({**files, "a.txt": TEXT_20_KB, ".ravenclaude/diff-budget.yaml": "defaults:\n  loc: 400\n"})
+    for name, data in real_files(count):
+        bench.write(name, data)
+    bench.commit({"a.txt": TEXT_20_KB, ".ravenclaude/diff-budget.yaml": "defaults:\n  loc: 400\n"})
     bench.git("checkout", "-qb", "work")
     bench.commit({"src/0/0.py": "changed\n"})
     bench.write("untracked.py", "new\n")
@@ -175,6 +186,27 @@ def repository(bench, count):
     usage = {"type": "assistant", "message": {"usage": {"input_tokens": 1000}, "content": "x" * 2000}}
     bench.write(bench.root / "chat.jsonl", (json.dumps(usage) + "\n") * 100)
     bench.run("doc", "new", "docs/chat.md")
+
+
+def megabytes(*folders):
+    statuses = [path.lstat() for folder in folders for path in folder.rglob("*") if path.is_file()]
+    return sum({status.st_ino: status.st_size for status in statuses}.values()) / 2**20
+
+
+def first_checkpoint(bench):
+    """Time the first prompt's hook, and then the process that finishes its copy."""
+    stdin = json.dumps(bench.payload("UserPromptSubmit", prompt="go"))
+    start = time.perf_counter()
+    peak = bench.peak_megabytes(bench.command, stdin)
+    row(
+        f"first checkpoint of {megabytes(bench.project / 'src'):.0f} MB: the hook",
+        f"{bench.took:5.2f} s, {peak:.0f} MB",
+    )
+    time.sleep(2)
+    while any(bench.state.glob("trees/*/finisher")):
+        time.sleep(0.1)
+    row("  all is copied within", f"{time.perf_counter() - start:5.0f} s")
+    row("  a later checkpoint's peak memory", f"{bench.peak_megabytes(bench.command, stdin):5.0f} MB")
 
 
 def tool_steps(bench, rounds=ROUNDS):
@@ -187,14 +219,62 @@ def tool_steps(bench, rounds=ROUNDS):
 @group
 def events_in_1000_files(bench):
     repository(bench, 1000)
+    first_checkpoint(bench)
     bench.measure("Turn", lambda _: (bench.send("SessionStart"), bench.prompt("Now fix it."), bench.send("Stop")))
     tool_steps(bench)
 
 
 @group
-def events_in_50000_files(bench):
-    repository(bench, 50_000)
-    tool_steps(bench, rounds=5)
+def events_in_20000_files(bench):
+    repository(bench, 20_000)
+    first_checkpoint(bench)
+    bench.measure("Turn", lambda _: (bench.prompt("Now fix it."), bench.send("Stop")), rounds=9)
+    tool_steps(bench, rounds=9)
+    bench.prompt()
+    bench.tool_bash("rm -r $(echo src/0 src/1)")
+    count = json.loads(bench.run("turns", "--json").out.split("\n")[0])["files"]
+    row(f"restore of {count:,} deleted files", f"{seconds(lambda: bench.run('restore', '--yes')):5.2f} s")
+
+
+@group
+def checkpoints_in_100000_files(bench):
+    for number, (name, data) in enumerate(real_files(100_000)):
+        bench.write(name, data[-1000 - number % 1000 :])
+    bench.commit()
+    first_checkpoint(bench)
+    bench.measure("Turn", lambda _: (bench.prompt("Now fix it."), bench.send("Stop")), rounds=3)
+
+
+@group
+def store_size(bench):
+    repository(bench, 1000)
+    bench.prompt()
+    blobs = bench.cache / ".blobs"
+    first = megabytes(blobs)
+    bench.session = "another"
+    bench.prompt()
+    row("text stored by a first session, and by a second", f"{first:5.1f} MB, {megabytes(blobs) - first:.1f} MB")
+    before = megabytes(bench.cache, bench.state)
+    steps = [bench.payload(name, "Bash") for name in ("PreToolUse", "PostToolUse")]
+    bench.configure(budget={"mode": "off"})
+    bench.spawn(bench.argv("hook", prelude=IN_PROCESS + MANY_COMMANDS), json.dumps(steps))
+    growth = megabytes(bench.cache, bench.state) - before
+    row(
+        "1,000 commands that each change a 20 KB file",
+        f"{growth / (1000 * len(TEXT_20_KB) / 2**20):5.2f} × their texts",
+    )
+
+
+MANY_COMMANDS = """
+before, after = json.load(sys.stdin)
+for number in range(1000):
+    call = {"tool_use_id": f"call{number}", "tool_input": {"command": "make"}}
+    deliver({**before, **call})
+    with open("a.txt", "r+") as file:
+        file.write(f"{number:4}")
+    deliver({**after, **call})
+os._exit(0)
+"""
 
 
 def fill_spool(bench, megabytes, boundary_every):
@@ -252,6 +332,19 @@ def full_spool(bench):
         fill_spool(bench, 100, boundary_every)
         took = best(lambda: bench.spawn([*module, "log"]))
         row(f"100 MB, {title}: log", f"{took:5.2f} s, {bench.peak_megabytes([*module, 'log']):.0f} MB")
+        row("  the program's start, for comparison", f"{best(lambda: bench.spawn([*module, '--version'])):5.2f} s")
+        for arguments in (
+            hooks.change_id(bench.session, "call0"),
+            "--turn=absent",
+            "--grep=absent",
+            "--since=2099-01-01",
+            "--patch",
+            "--stat",
+        ):
+            took = best(functools.partial(bench.spawn, [*module, "log", arguments]))
+            row(f"  log {arguments}", f"{took:5.2f} s")
+        for command in (["turns"], ["restore", "--dry-run"]):
+            row(f"  {command[0]}", f"{best(functools.partial(bench.spawn, [*module, *command])):5.2f} s")
         start = time.perf_counter()
         with Terminal(bench, [*module, "watch"]) as terminal:
             terminal.wait_for("following")

@@ -6,6 +6,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+from datetime import datetime, timezone
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,6 +32,18 @@ sys.path.append({str(ROOT / "tests")!r})
 sys.dont_write_bytecode = True
 from in_process import deliver
 """
+# A prelude under which permissions hold even for root, which gives up its capabilities.
+UNPRIVILEGED = """
+if os.geteuid() == 0:
+    import ctypes
+    assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+"""
+# A prelude under which no outcome depends on how busy the machine is.
+UNHURRIED = """
+hooks.OWN_WRITE_SECONDS = hooks.CHECKPOINT_SECONDS = hooks.GIT_SECONDS = 60
+hooks.HANDLER_SECONDS = 100
+hooks.Context.__init__.__defaults__ = (100,)  # The time for a whole event.
+"""
 
 
 class Sandbox:
@@ -50,6 +64,7 @@ class Sandbox:
         }
         self.session, self.turn = "session-1", "turn-0"
         self.numbers = itertools.count(1)
+        self.prelude = ""  # It runs before every call's own.
 
     # Files
 
@@ -66,6 +81,24 @@ class Sandbox:
         """Every file in the project, with its bytes and mode."""
         paths = [path for path in self.project.rglob("*") if ".git" not in path.parts and path.is_file()]
         return {str(path.relative_to(self.project)): (path.read_bytes(), path.stat().st_mode) for path in paths}
+
+    def picture(self, folder=None):
+        """Every file, link and folder, with its bytes or target and its mode."""
+        top = folder or self.project
+        found = {}
+        for parent, folders, files in os.walk(top):
+            folders[:] = [name for name in folders if name != ".git"]
+            for path in (Path(parent, name) for name in folders + files if name != ".git"):
+                content = os.readlink(path) if path.is_symlink() else path.read_bytes() if path.is_file() else None
+                found[str(path.relative_to(top))] = (content, oct(path.lstat().st_mode))
+        return found
+
+    def fill(self, files):
+        for name, content in files.items():
+            self.write(name, content)
+
+    def names(self, paths):
+        return sorted(os.path.relpath(path, self.project) for path in paths)
 
     def configure(self, where="user", **parts):
         self.write((self.claude if where == "user" else self.project / ".claude") / "agentdoc.json", json.dumps(parts))
@@ -93,7 +126,15 @@ class Sandbox:
         done.out, done.err = (data.decode("utf-8", "replace") for data in (done.stdout, done.stderr))
         return done
 
+    def shell(self, command, **options):
+        """Run a command that no hook hears of."""
+        identity = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+        done = self.spawn(["bash", "-ec", command], env=identity, **options)
+        assert done.returncode == 0, done.err
+        return done.out
+
     def argv(self, *arguments, prelude=""):
+        prelude = f"{self.prelude}\n{prelude}"
         return [PYTHON, "-I", "-S", "-c", RUNNER, str(ROOT), str(self.bytecode), prelude, *map(str, arguments)]
 
     def run(self, *arguments, status=0, prelude="", **options):
@@ -118,6 +159,15 @@ class Sandbox:
 
     def log(self, *arguments, **options):
         return [json.loads(line) for line in self.run("log", "--json", *arguments, **options).out.splitlines()]
+
+    def turns(self, *arguments, **options):
+        return [json.loads(line) for line in self.run("turns", "--json", *arguments, **options).out.splitlines()]
+
+    def restore(self, *arguments, **options):
+        return json.loads(self.run("restore", "--yes", "--json", *arguments, **options).out)
+
+    def undo(self, *arguments, **options):
+        return json.loads(self.run("undo", "--yes", "--json", *arguments, **options).out)
 
     def registered(self, folder=None):
         settings = json.loads(((folder or self.claude) / "settings.json").read_text(encoding="utf-8-sig"))
@@ -173,6 +223,25 @@ class Sandbox:
         call = self.begin("Bash", {"command": command}, **fields)
         status = self.spawn(["bash", "-c", command], env={"CLAUDE_CODE_SESSION_ID": self.session}).returncode
         return call.fail(f"Exit code {status}") if status else call.end({"stdout": "", "interrupted": False})
+
+    def tool_script(self, script, tool="Bash", **fields):
+        """Make a call that names no file, and that has a script's effects."""
+        call = self.begin(tool, {"command": "npm run task"}, **fields)
+        self.shell(script)
+        return call.end()
+
+    def start_server(self, task="b1"):
+        call = self.begin("Bash", {"command": "npm run dev", "run_in_background": True})
+        return call.end({"backgroundTaskId": task})
+
+    def interrupt(self, call):
+        """Press Esc, which sends no event and only leaves the call's result in the transcript."""
+        now = datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        result = {"type": "tool_result", "is_error": True, "tool_use_id": call.id}
+        line = {"type": "user", "message": {"role": "user", "content": [result]}, "timestamp": now}
+        with (self.root / "chat.jsonl").open("a") as transcript:
+            transcript.write(json.dumps(line, separators=(",", ":")) + "\n")
+        time.sleep(0.4)  # Nobody is back in their editor sooner.
 
 
 class Call:

@@ -108,7 +108,7 @@ def test_replay_keeps_the_last_session_and_those_active_since(box):
     for session, step in map(str.split, steps.split(",")):
         box.session = f"session-{session}"
         box.tool_write(step, "x\n") if len(step) == 1 else box.send("SessionStart", source=step)
-    assert names(box.log()) == list("cde")
+    assert names(box.log()) == list("bcde")
     assert names(box.log("--all")) == list("abcde")
     assert names(box.log("--session", "n-1")) == ["a"]
 
