@@ -3493,7 +3493,7 @@ class Result(Record):
     data: Iterable[Json] = ()  # What `--json` prints in place of the lines, one object a line.
     asides: Sequence[str] = ()  # For the person, on stderr.
     status: int = 0
-    raw: str = ""  # Text that must reach a pipe byte for byte.
+    raw: str = ""  # In place of the lines: text that must reach a pipe byte for byte.
     is_paged: bool = False  # Whether lines that do not fit the terminal go through the pager.
     question: Question | None = None  # What the person must answer before the command goes on.
     problem: Problem | None = None  # What went wrong after the lines' work was done.
@@ -4054,7 +4054,7 @@ class Spool:
             left = RECORDS_WITHOUT_BOUNDARY
             for record, place in self.backward():
                 yield record, place
-                left -= record.get("hook_event_name") != "QuietChange"
+                left -= record.get("hook_event_name") != "QuietChange" and "group" not in object_at(record, "agentdoc")
                 if not left:
                     break
             return
@@ -4151,6 +4151,23 @@ def origin_reader() -> Callable[[bytes], tuple[str, str]]:
     return origin_of
 
 
+def by_path(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """Group changes by their files, in the order given. Summaries are left out."""
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if not entry.summary:
+            groups.setdefault(entry.path, []).append(entry)
+    return groups
+
+
+def recorded_folder(context: Context, folder: str) -> str:
+    """Return the top of the project around a folder. Outside git, that is the nearest one that has checkpoints."""
+    if repo := find_repo(context, folder):
+        return repo.root
+    tops = (top for top in (folder, *parents(folder)) if can_be_walked(context, top))
+    return next((top for top in tops if os.path.isdir(Tree(context, top).folder)), folder)
+
+
 class History:
     """The recorded changes as seen from one folder: the spool's records, joined with their snapshots."""
 
@@ -4158,9 +4175,9 @@ class History:
         self.context = context
         self.settings = settings_for(context, folder)
         self.snapshots = snapshots or context.cache_path()
-        feeds = {feed_of(context, folder), feed_of(context, self.settings.project)}
+        self.root = recorded_folder(context, resolve(folder))
+        feeds = {feed_of(context, place) for place in (folder, self.root, self.settings.project)}
         self.spool = Spool(context, spool or context.state_path("events.jsonl"), feeds)
-        self.root = self.spool.locate(folder)[1]
         self.announced: set[str] = set()  # What `news` has yielded.
 
     def entries(self, everything: bool = False) -> Iterator[Entry]:
@@ -4242,17 +4259,15 @@ class History:
             return content
         return content._replace(mode=mode) if name in ("", fingerprint(content)) else None
 
-    def net(self, entries: Iterable[Entry]) -> list[Entry]:
+    def net(self, entries: Iterable[Entry], until_now: bool = True) -> list[Entry]:
         """Of changes given oldest first, make one for each file, from its first "before" to its last "after".
 
-        Where the person has changed a file since its last recorded change, the net runs up to the file as it is.
+        With `until_now`, where the person has changed a file since its last recorded change, that is included.
         """
-        by_path: dict[str, list[Entry]] = {}
-        for entry in entries:
-            if not entry.summary:
-                by_path.setdefault(entry.path, []).append(entry)
-        drifted = self.latest_among([group[-1] for group in by_path.values() if self.has_drifted(group[-1])])
-        nets = [joined(group, until_now=path in drifted) for path, group in by_path.items()]
+        groups = by_path(entries)
+        lasts = [group[-1] for group in groups.values() if until_now and self.has_drifted(group[-1])]
+        drifted = self.latest_among(lasts)
+        nets = [joined(group, until_now=path in drifted) for path, group in groups.items()]
         return [net for net in nets if not self.comes_to_nothing(net)]
 
     def has_drifted(self, entry: Entry) -> bool:
@@ -4632,6 +4647,10 @@ MARSHAL_VERSION = 4  # Every Python that we run on reads it.
 TREE_LEASE_SECONDS = 600.0  # A restore of a large tree holds the lock for long.
 MAX_FAILED_WALKS = 3  # After so many in a row, only named files are watched,
 WALK_PAUSE_SECONDS = 600  # for this long.
+
+
+def can_be_walked(context: Context, root: str) -> bool:
+    return root not in (resolve(context.home), os.path.dirname(root))
 
 
 class Listing:
@@ -5142,7 +5161,7 @@ class Walk:
             self.closed.add(path)
         else:
             self.seen[path] = look
-            if not known or look.kind == "folder":
+            if not known or look.kind == "folder" or (look != NO_FILE and known[1] in ("folder", "unwatched")):
                 self.new.append(path)
         return False
 
@@ -5185,7 +5204,8 @@ class Walk:
         if not all(self.ignored[path] or os.path.basename(path) in PLACEHOLDERS for path in new):
             self.ignored.update(dict.fromkeys(above, False))
             return False
-        if not above and parent != self.root and len(new) == len(list_folder(parent)):  # It was empty.
+        was_empty = not above and parent != self.root and len(new) == len(list_folder(parent))
+        if was_empty and weigh(parent)[0]:  # Git lists no empty folder, ignored or not.
             self.ignored[parent] = True
             above = [parent]
         top = above[-1] if above else ""
@@ -5422,6 +5442,7 @@ class CallRecords:
         self.lines: list[bytes] = []
         self.ids: dict[str, str] = {}  # Of the changes that are not quiet, by path.
         self.losses: list[str] = []
+        self.renames: dict[str, str] = {}
 
     def numbered(self) -> Origin:
         key = f"{self.call.origin.session} {self.stem}"
@@ -5437,11 +5458,10 @@ class CallRecords:
         if not changes:
             return
         whole = self.numbered() if summary else None
-        renames = renames_among(changes)
         for found in changes:
             origin = self.numbered()
             detail = FileDetail({**self.detail.data}, quiet=quiet, group=whole and whole.call)
-            detail.renamed = renames.get(found.path, "")
+            detail.renamed = self.renames.get(found.path, "")
             self.lines.append(change_line(self.blobs, self.session, origin, detail, found))
             if not quiet:
                 self.ids[found.path] = change_id(origin.session, origin.call)
@@ -5457,6 +5477,7 @@ class CallRecords:
         """Sort the changes into those with cards and the quiet ones. A deletion comes after a rename's other half."""
         if any(found.after.kind == "secret" for found in self.changes) and self.detail.command:
             self.detail.command = label_for_secret_writer(self.detail.command)
+        self.renames = renames_among(self.changes)
         groups: dict[str, list[Found]] = {name: [] for name in ("", "folder", "ignored", "ignored and deleted")}
         for found in sorted(self.changes, key=lambda found: (found.after.kind == "absent", found.path)):
             path, before, after, doubt = found
@@ -5510,10 +5531,6 @@ def branch_switch(repo: Repo, old: str, new: str) -> str:
 # == Checkpoints: the survey ===========================================================================================
 
 UNCOPIED = ("error", "in-git")
-
-
-def can_be_walked(context: Context, root: str) -> bool:
-    return root not in (resolve(context.home), os.path.dirname(root))
 
 
 class Survey:
@@ -5660,6 +5677,8 @@ class Survey:
 
 CHECKPOINT_SECONDS = 2.0  # For the survey inside a hook. The commit gets the rest of the handler's time.
 FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
+MAX_FOLDERS_SEARCHED = 1000  # In each bulky folder, for a sign that a file was moved out of it.
+ONLY_COPY = "it may have come from a place that was not watched, so this may be its only copy"
 
 
 class Checkpoint:
@@ -5823,20 +5842,33 @@ class Checkpoint:
         return self.defers and is_busy and call.is_naming(path) and not is_wanted
 
     def with_true_befores(self, changes: Sequence[Found], calls: Sequence[OpenCommand]) -> Iterator[Found]:
-        """Fetch from git what was not copied, and disown what was moved in from a place that is not watched."""
+        """Fetch from git what was not copied, and mark what may have been moved in from a place that is not watched."""
         in_git = {path: before for path, before, _, _ in changes if before.kind == "in-git"}
         fetched = self.survey.copier.from_git(self.root, in_git) if in_git else {}
-        has_source = any(before.kind == "unwatched" and not after.is_folder for _, before, after, _ in changes)
-        has_source |= any(call.moves_unseen for call in calls)
+        began = calls[0].began
         moved = {before.identity for _, before, _, _ in changes}
+        old = {path for path, _, after, _ in changes if is_before(after.written / 1e9, began)}
+        old -= {path for path, _, after, _ in changes if after.identity in moved}
+        arrivals = {path for path, _, after, _ in changes if path in old and after.kind == "file"}
+        if arrivals and not any(call.moves_unseen for call in calls) and not self.has_lost_unwatched(began):
+            arrivals = set()  # They were unpacked, or copied with their times.
         for path, before, after, _ in changes:
             before = fetched.get(path, before)
-            is_old = is_before(after.written / 1e9, calls[0].began) and after.identity not in moved
-            if has_source and is_old and before == NO_FILE and after.kind == "file":
-                doubt = "it may have come from a place that was not watched, so this may be its only copy"
-                yield Found(path, NOT_SEEN, after, doubt)
-            elif not after.same_as(before) and not (before == NOT_SEEN and is_old):
+            if path in arrivals and before != NOT_SEEN:
+                yield Found(path, NOT_SEEN if before == NO_FILE else before, after, ONLY_COPY)
+            elif not after.same_as(before) and not (before == NOT_SEEN and path in old):
                 yield Found(path, before, after)
+
+    def has_lost_unwatched(self, moment: float) -> bool:
+        """Say whether a folder that is left out may have lost a file since some moment."""
+        from itertools import islice
+
+        tops = [path for path, known in self.listing.looks.items() if known[1] == "unwatched" and known[2] == "bulky"]
+        for top in tops:
+            folders = (folder for folder, _, _ in islice(os.walk(top), MAX_FOLDERS_SEARCHED))
+            if not is_real_folder(top) or any(last_written(folder) + FILE_CLOCK_LAG >= moment for folder in folders):
+                return True
+        return False
 
     def update_listing(self, calls: Sequence[OpenCommand]) -> None:
         """Make the survey the listing. The calls are those that go on."""
@@ -5954,11 +5986,13 @@ class Named:
     def created_by(self, call: OpenCommand) -> set[str]:
         """Return the paths that were not there before a call, for where no walk would tell."""
         missing = set(call.missing)
+        earlier = set(call.names)
         created = {path for path in self.paths if short_hash(path) in missing}
         for folder in list(filter(is_real_folder, created)):
             created.update(files_matching(f"{folder}/{ANY_DEPTH}") or ())
         if not call.notes and not self.unlisted:
-            created.update(path for path in self.matched if not is_before(last_written(path), call.began))
+            new = [path for path in self.matched if short_hash(path) not in earlier]
+            created.update(path for path in new if not is_before(last_written(path), call.began))
         return created
 
 
@@ -6134,8 +6168,9 @@ def end_command(hook: Hook) -> Reply | None:
             return None
         hook.was_alone = call.company == Tree(hook.context, call.trees[0]).company()
         named = Named(hook, shell)
+        created = named.created_by(call)
         call.names = list({*call.names, *named.hashes()})
-        return take_checkpoints(hook, call.trees, ending=[call], named=named.paths, created=named.created_by(call))
+        return take_checkpoints(hook, call.trees, ending=[call], named=named.paths, created=created)
     finally:
         if goes_on:  # What `&` left running has no id, and is allowed the rest of the turn.
             call.task = hook.call.task
@@ -6520,18 +6555,40 @@ def is_folder_change(entry: Entry) -> bool:
     return {detail.before, detail.after} in ({"folder"}, {"folder", "absent"})
 
 
-def goes_back_unasked(history: History, entry: Entry) -> bool:
-    """Of ignored files that the call did not name, only deleted ones and changed text are taken back with a turn."""
-    detail = FileDetail(entry.detail.data)
-    if detail.quiet != "ignored" or detail.after == "absent" or is_folder_change(entry):
+def going_back_unasked(history: History, entries: Sequence[Entry]) -> list[Entry]:
+    """Of changes given newest first, return those that are taken back with their turns.
+
+    An ignored file that no call named goes back only if it ends up deleted, or began as text. So a new one stays, and
+    so does a live database.
+    """
+    staying = set()
+    for path, group in by_path(entries).items():
+        newest = FileDetail(group[0].detail.data)
+        oldest = FileDetail(group[-1].detail.data)
+        is_ignored = all(entry.detail.quiet == "ignored" and not is_folder_change(entry) for entry in group)
+        if is_ignored and newest.after != "absent":
+            before = history.stored(group[-1], "before") if oldest.before == "file" else None
+            if not before or as_text(before.data) is None:
+                staying.add(path)
+    return [entry for entry in entries if entry.summary or entry.path not in staying]
+
+
+def changes_files(history: History, entries: Sequence[Entry]) -> bool:
+    """Say whether some changes come to more than the caches that a test run leaves behind."""
+    entries = [entry for entry in entries if not entry.only_warns]
+    if any(entry.detail.quiet != "ignored" for entry in entries):
         return True
-    before = history.stored(entry, "before") if detail.before == "file" else None
-    return bool(before and as_text(before.data) is not None)
+    return not all(map(is_folder_change, going_back_unasked(history, entries)))
 
 
 def is_reversible(entry: Entry) -> bool:
     detail = FileDetail(entry.detail.data)
     return not entry.summary and detail.before not in LOSSES and detail.after not in LOSSES
+
+
+def is_missed(entry: Entry) -> bool:
+    """Say whether the person would miss a change's reversal: it has a card, or its file is still gone."""
+    return not entry.detail.quiet or (bool(entry.detail.group) and not os.path.lexists(entry.path))
 
 
 class Turn:
@@ -6545,18 +6602,11 @@ class Turn:
         self.entries: list[Entry] = []  # Newest first,
         self.standing: list[Entry] = []  # and those of them that have not been taken back.
 
-    def has_changed_files(self, history: History) -> bool:
-        """A test run that only leaves caches behind has not."""
-        entries = (entry for entry in self.entries if not entry.only_warns)
-        quiet = [entry for entry in self.entries if entry.detail.quiet == "ignored" and not is_folder_change(entry)]
-        has_card = any(entry.detail.quiet != "ignored" for entry in entries)
-        return has_card or any(goes_back_unasked(history, entry) for entry in quiet)
-
     @property
     def is_undone(self) -> bool:
         """Whether it has been taken back, as far as it ever can be."""
         is_tried = len(self.standing) < len(self.entries)
-        return is_tried and not any(is_reversible(entry) and not entry.detail.quiet for entry in self.standing)
+        return is_tried and not any(is_reversible(entry) and is_missed(entry) for entry in self.standing)
 
     @property
     def label(self) -> str:
@@ -6590,16 +6640,12 @@ def last_active_session(history: History, given: str) -> str | None:
     elsewhere = None
     for entry in history.mentioning(given) if given else history.entries(everything=True):
         if fits_session(entry.session, given) and not (entry.is_undo or entry.is_stray or entry.only_warns):
-            if not given and entry.detail.quiet == "ignored" and not is_reversible_text(history, entry):
+            if not given and not changes_files(history, [entry]):
                 continue
             if given or entry.root == history.root:
                 return entry.session
             elsewhere = entry.session if elsewhere is None else elsewhere
     return elsewhere
-
-
-def is_reversible_text(history: History, entry: Entry) -> bool:
-    return not is_folder_change(entry) and goes_back_unasked(history, entry)
 
 
 def turns_of_session(history: History, session: str) -> tuple[list[Turn], list[Entry]]:
@@ -6647,12 +6693,8 @@ MAX_TURNS_LISTED = 50
 
 
 def turn_json(history: History, turn: Turn, back: int | None) -> Json:
-    changes = [entry for entry in reversed(turn.entries) if not entry.summary and not is_folder_change(entry)]
-    by_path: dict[str, list[Entry]] = {}
-    for entry in changes:
-        if goes_back_unasked(history, entry):
-            by_path.setdefault(entry.path, []).append(entry)
-    cards = [history.card(joined(group, until_now=False)) for group in by_path.values()]
+    changes = [entry for entry in going_back_unasked(history, turn.entries) if not is_folder_change(entry)]
+    cards = [history.card(joined(group, until_now=False)) for group in by_path(reversed(changes)).values()]
     return {
         "id": turn.id,
         "back": back,
@@ -6679,8 +6721,6 @@ def turn_line(turn: Turn, facts: Json, tags: bool) -> Line:
 
 
 def command_turns(options: Namespace, context: Context) -> Result:
-    from itertools import islice
-
     history = catch_up(context, always=True)
     default = last_active_session(history, options.session)
     entries = []
@@ -6691,9 +6731,9 @@ def command_turns(options: Namespace, context: Context) -> Result:
             break
         entries.append(entry)
     turns = [turn for turn in turns_in(entries) if fits_session(turn.session, options.session)]
-    turns = list(
-        islice((turn for turn in turns if turn.has_changed_files(history)), None if options.all else MAX_TURNS_LISTED)
-    )
+    turns = [turn for turn in turns if changes_files(history, turn.entries)]
+    if not options.all:
+        del turns[MAX_TURNS_LISTED:]
     open_turns = [turn for turn in turns if turn.session == default and not turn.is_undone]
     backs = {turn: number for number, turn in enumerate(open_turns, 1)}
     tags = len({turn.session for turn in turns}) > 1
@@ -6779,13 +6819,14 @@ def git_patch(name: str, before: Content, after: Content, algorithm: str) -> str
     return "".join(lines) if lines[1:] else ""
 
 
-def as_patch(history: History, entries: Sequence[Entry]) -> Result:
+def as_patch(history: History, entries: Sequence[Entry], until_now: bool) -> Result:
     """Return the net of some changes as a patch, and name what it cannot hold."""
     repo = find_repo(history.context, history.root)
     algorithm = (repo and repo.git("rev-parse", "--show-object-format").answer()) or "sha1"
     parts = []
-    left_out = [f"{entry.id}: {entry.summary.summary}" for entry in entries if entry.summary and not entry.parts]
-    for entry in history.net(entries):
+    groups = {entry.detail.group for entry in entries}
+    left_out = [f"{one.id}: {one.summary.summary}" for one in entries if one.summary and one.call not in groups]
+    for entry in history.net(entries, until_now):
         sides = [shielded(side or UNREADABLE, history.settings, entry.path) for side in history.sides(entry)]
         before, after = (ABSENT if side.kind == "folder" else side for side in sides)
         name = relative(entry.path, history.root)
@@ -6991,7 +7032,10 @@ def command_log(options: Namespace, context: Context) -> Result:
         asides.append(f"No {kind} are recorded for {history.root}{hint}.")
         if not find_repo(context, history.root):
             asides.append("Outside git, run this in the folder where the session was started.")
-    result = as_patch(history, entries) if options.patch else CardPrinter(history, options).result(entries)
+    if options.patch:
+        result = as_patch(history, entries, until_now=options.net or not (wanted.one or wanted.turn))
+    else:
+        result = CardPrinter(history, options).result(entries)
     return result._replace(asides=[*asides, *result.asides], is_paged=True)
 
 
@@ -7084,18 +7128,13 @@ class Plan:
         self.hunk = hunk
         self.intent = Intent(history)
         self.disk = Disk(self.intent.unfinished())
-        self.by_path: dict[str, list[Entry]] = {}
+        self.by_path = by_path(entries)
         self.steps: dict[str, Change] = {}  # For each path that goes back, even one that is back already.
         self.left: dict[str, Left] = {}
         for entry in entries:
-            if not entry.summary:
-                self.by_path.setdefault(entry.path, []).append(entry)
-            elif (
-                not entry.parts
-                and not entry.only_warns
-                and (entry.path == entry.root or not os.path.lexists(entry.path))
-            ):
-                self.leave(entry.path, entry.summary.summary, "no-text")
+            if entry.summary and not entry.parts and not entry.only_warns:  # It tells of what was never stored.
+                if entry.path == entry.root or not os.path.lexists(entry.path):
+                    self.leave(entry.path, entry.summary.summary, "no-text")
         for path, group in self.by_path.items():
             self.plan_path(path, group)
         self.fit_folders()
@@ -7137,6 +7176,8 @@ class Plan:
             target = earlier if earlier and fits else target
         if ".git" in path.split(os.sep):
             self.leave(path, "git's own files are never written", "no-text")
+        elif not self.force and any(entry.doubt == ONLY_COPY for entry in group):
+            self.leave(path, ONLY_COPY)
         elif fits or (oldest.exact and is_alike(present, oldest)):
             self.steps[path] = Change(path, present, target if fits else present)
         elif oldest.exact and present.exact and self.force:
@@ -7438,8 +7479,8 @@ def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> list[En
         raise not_standing(gone[0].id)
     if whole_turn:
         turns = {(entry.session, entry.detail.turn) for entry in chosen if not entry.is_stray}
-        same = (entry for entry in standing if (entry.session, entry.detail.turn) in turns and not entry.is_stray)
-        chosen += [entry for entry in same if goes_back_unasked(history, entry)]
+        same = [entry for entry in standing if (entry.session, entry.detail.turn) in turns and not entry.is_stray]
+        chosen += going_back_unasked(history, same)
     elif warning := next((entry.summary for entry in chosen if entry.only_warns), None):
         raise Refusal(f"that cannot be undone: {warning.summary}", code="no-text")
     return with_companions(chosen, standing)
@@ -7450,7 +7491,7 @@ def turn_to_restore(history: History, options: Namespace) -> Turn:
         return find_turn(history, options.to, options.session)
     session = last_active_session(history, options.session)
     turns = turns_of_session(history, session)[0] if session is not None else []
-    turns = [turn for turn in turns if not turn.is_undone and turn.has_changed_files(history)]
+    turns = [turn for turn in turns if not turn.is_undone and changes_files(history, turn.entries)]
     back = 1 if options.back is None else options.back
     if back < 1:
         raise Refusal("--back counts from 1", code="usage")
@@ -7469,17 +7510,19 @@ def to_restore(history: History, target: Turn, paths: Sequence[str], with_strays
     for entry in standing:
         is_later = entry.ts / 1000 > target.began if entry.is_stray else entry.detail.turn in later
         is_named = any(inside(entry.path, path) for path in paths) and not entry.parts
-        if entry.is_undo or not is_later or not (is_named if paths else goes_back_unasked(history, entry)):
+        if entry.is_undo or not is_later or (paths and not is_named):
             continue
         if with_strays or not entry.is_stray:
             chosen.append(entry)
         elif not entry.detail.quiet and not entry.summary:
             strays.add(entry.path)
-    if paths:
-        above = {folder for entry in chosen for folder in parents(entry.path)}
-        folders = [e for e in standing if e.path in above and e.detail.turn in later and is_folder_change(e)]
-        chosen += folders
-    return chosen, len(strays)
+    if not paths:
+        return going_back_unasked(history, chosen), len(strays)
+    above = {folder for entry in chosen for folder in parents(entry.path)}
+    ids = {entry.id for entry in chosen}
+    folders = [entry for entry in standing if entry.path in above and is_folder_change(entry)]
+    folders = [entry for entry in folders if entry.detail.turn in later and entry.id not in ids]
+    return chosen + folders, len(strays)
 
 
 def head_note(history: History, turn: Turn) -> str:
@@ -7525,10 +7568,12 @@ class GoingBack:
     def finished_already(self) -> Result | None:
         """Recognise a run of this very command that was killed as it cleared up. It must not go further back."""
         intent = Intent(self.history)
-        if not intent.finished or intent.state.asked != self.asked:
+        if not intent.finished:
             return None
         intent.remove_leftovers()
         intent.clear()
+        if intent.state.asked != self.asked:
+            return None
         facts = {"id": intent.finished.id, "restored": [], "left": [], "notes": []}
         return Result(
             as_lines(f"The interrupted {self.tool} is now finished. Its ID is {intent.finished.id}."), [facts]
@@ -13472,8 +13517,7 @@ def page(texts: Iterator[str], context: Context) -> None:
     rows = shutil.get_terminal_size().lines
     first = list(islice(texts, rows))
     command = context.env.get("PAGER", "less")
-    is_missing = command == "less" and not shutil.which(command, path=context.env.get("PATH"))
-    if len(first) < rows or not command.strip() or is_missing:
+    if len(first) < rows or not shutil.which(first_word(command).strip("\"'"), path=context.env.get("PATH")):
         sys.stdout.writelines(chain(first, texts))
         return
     env = {"LESS": "FRX", "LESSCHARSET": "utf-8", **context.env}
@@ -13494,14 +13538,14 @@ def show(result: Result, context: Context, as_json: bool) -> int:
     else:
         colour = in_colour(context)
         texts = (painted(line, colour) + "\n" for line in result.lines)
-        if result.is_paged and sys.stdout.isatty() and context.env.get("TERM") != "dumb":
+        if result.raw:
+            texts = (visible(line) + "\n" for line in lines_of(result.raw))
+        if result.raw and not sys.stdout.isatty():
+            sys.stdout.write(result.raw)
+        elif result.is_paged and sys.stdout.isatty() and context.env.get("TERM") != "dumb":
             page(texts, context)
         else:
             sys.stdout.writelines(texts)
-        if result.raw and sys.stdout.isatty():
-            say(result.raw.removesuffix("\n"))
-        else:
-            sys.stdout.write(result.raw)
     sys.stdout.flush()
     for text in result.asides:
         say(text, aside=True)

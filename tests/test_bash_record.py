@@ -95,14 +95,14 @@ def test_paths_are_resolved_from_where_the_command_began(box):
     assert seen(box) == [("sub/a", "modified", "+two")]
 
 
-def test_a_command_that_only_reads_costs_no_scan(box):
+def test_a_command_that_only_reads_costs_no_checkpoint(box):
     box.commit({"a": "one\n"})
     for name in ("PreToolUse", "PostToolUse"):
         box.send(name, "Bash", tool_input={"command": "cat a | grep x; git status"}, prelude=NO_GIT)
     assert not box.cache.exists()
 
 
-def test_a_scan_never_touches_the_index_or_runs_a_monitor(box):
+def test_a_checkpoint_never_touches_the_index_or_runs_a_monitor(box):
     box.commit({"a": "one\n", "b": "one\n"})
     box.git("config", "core.fsmonitor", f"touch {box.root}/ran")
     os.utime(box.project / "b", (0, 0))
@@ -112,24 +112,23 @@ def test_a_scan_never_touches_the_index_or_runs_a_monitor(box):
     assert seen(box) == [("a", "modified", "+two")]
 
 
-def test_when_git_fails_the_card_says_what_was_not_checked(rough_box):
+def test_a_damaged_repository_is_watched_like_a_plain_folder(rough_box):
     box = rough_box
     box.commit({"a": "one\n"})
     box.write(".git/index", "damaged")
-    box.tool_bash("make 2>/dev/null; true")
-    box.tool_bash("echo two >> a")
-    first, second = box.log()
-    assert first["kind"] == "error" and changed_lines(second) == ["+two"]
-    assert all("only named files were checked" in card["notes"][-1] for card in (first, second))
+    box.tool_script("echo two >> a")
+    assert seen(box) == [("a", "modified", "+two")]
 
 
-def test_a_scan_has_a_deadline(box):
+def test_a_git_that_hangs_holds_up_no_checkpoint(box):
     box.commit()
-    box.write(box.root / "bin/git", "#!/bin/sh\nsleep 60").chmod(0o755)
-    slow = {"env": {"PATH": f"{box.root}/bin:/usr/bin"}, "prelude": "hooks.SCAN_SECONDS = 0.1"}
-    for name in ("PreToolUse", "PostToolUse"):
-        box.send(name, "Bash", tool_input={"command": "make"}, **slow)
-    assert "gave up after 0.1 s" in box.log()[0]["notes"][-1]
+    box.write(box.root / "bin/git", "#!/bin/sh\nsleep 600").chmod(0o755)
+    slow = {"env": {"PATH": f"{box.root}/bin:/usr/bin"}, "prelude": "hooks.GIT_SECONDS = 0.1"}
+    box.configure(budget={"mode": "off"})
+    box.send("PreToolUse", "Bash", tool_input={"command": "make"}, **slow)
+    box.write("a", "new\n")
+    box.send("PostToolUse", "Bash", tool_input={"command": "make"}, **slow)
+    assert seen(box) == [("a", "created", "+new")]
 
 
 def test_a_branch_switch_is_one_card(box):
@@ -138,17 +137,18 @@ def test_a_branch_switch_is_one_card(box):
     box.commit({f"f{number}": "other\n" for number in range(5)})
     box.tool_bash("git checkout -q main")
     assert [card["notes"] for card in box.log()] == [["switched from other to main: 5 files changed"]]
-    assert "use git" in box.run("undo", "--yes", status=1).err
+    box.undo()
+    assert box.read("f0") == "other\n"
 
 
-@pytest.mark.parametrize("count, cards, undoable", [(100, 100, True), (101, 1, True), (1001, 1, False)])
-def test_very_many_changes_are_one_card(box, count, cards, undoable):
+@pytest.mark.parametrize("count, cards", [(100, 100), (101, 1)])
+def test_very_many_changes_are_one_card(box, count, cards):
     box.commit({f"src/{number}": f"{number}\n" for number in range(count)})
     before = box.tree()
     box.tool_bash("rm -r $(echo src)")
     assert len(box.log()) == cards and (cards > 1 or f"{count:,} files changed" in box.log()[0]["notes"][0])
-    box.run("undo", "--yes", *["--turn"] * (cards > 1), status=0 if undoable else 1)
-    assert (box.tree() == before) == undoable and len(box.log()) == cards * (1 + undoable)
+    box.run("undo", "--yes", *["--turn"] * (cards > 1))
+    assert box.tree() == before and len(box.log()) == cards * 2
 
 
 def test_an_interrupted_command_is_recorded_at_the_next_prompt(box):
@@ -177,10 +177,10 @@ def test_overlapping_commands_and_edits_record_each_change_once(box):
     box.write("a", "3\n")
     slow.end()
     assert [(card["tool"], card["command"], card["uncertain"], *changed_lines(card)) for card in box.log()] == [
-        ("Bash", "make", True, "-0", "+1"),
+        ("Bash", "make", False, "-0", "+1"),
         ("Edit", None, False, "-1", "+2"),
-        ("Bash", "echo 1 > b", True, "-0", "+1"),
-        ("Bash", "make", True, "-2", "+3"),
+        ("Bash", "echo 1 > b", False, "-0", "+1"),
+        ("Bash", "make", False, "-2", "+3"),
     ]
 
 
@@ -189,10 +189,11 @@ def test_overlapping_commands_and_edits_record_each_change_once(box):
 def test_changes_are_uncertain_just_while_a_background_command_runs(box, command, ending):
     box.begin("Bash", {"command": command, "run_in_background": True}).end({"backgroundTaskId": "b1"}).batch()
     box.send("Stop", background_tasks=[{"id": "b1"}])
-    box.tool_bash("echo 1 > a")
+    box.tool_bash("echo 1 > named")
+    box.tool_script("echo 1 > a")
     box.prompt("<task-notification>\n<task-id>b1</task-id>") if ending == "notification" else box.send("Stop")
-    box.tool_bash("echo 2 > a")
-    assert [card["uncertain"] for card in box.log()] == [True, False]
+    box.tool_script("echo 2 > a")
+    assert [card["uncertain"] for card in box.log()] == [False, True, False]
 
 
 def test_a_background_commands_own_writes_are_recorded(box):
@@ -250,7 +251,7 @@ def test_another_sessions_edit_is_not_taken_for_the_commands(box):
     call = box.begin("Bash", {"command": "make"})
     box.tool_edit("a", "one", "two", session_id="another")
     call.end()
-    assert [(card["tool"], card["uncertain"]) for card in box.log()] == [("Edit", False), ("Bash", True)]
+    assert [(card["tool"], card["uncertain"]) for card in box.log()] == [("Edit", False)]
 
 
 @pytest.mark.parametrize(
@@ -322,10 +323,10 @@ def test_a_recursive_chmod_is_undone_to_the_true_modes(box, change):
 
 
 @pytest.mark.parametrize("damage", ["", '{"files": {"/x": 3}, "time": 1.0}'])
-def test_a_scan_that_is_lost_during_a_command_is_said_and_the_next_one_works(box, damage):
+def test_a_checkpoint_that_is_lost_during_a_command_is_said_and_the_next_one_works(box, damage):
     box.commit({"a": "one\n"})
     call = box.begin("Bash", {"command": "sed -i s/one/two/ *"})
-    box.write(next(box.cache.glob("*.scan/view.json")), damage)
+    box.write(next(box.state.glob("trees/*/listing")), damage)
     box.write("a", "two\n")
     call.end()
     box.tool_bash("echo three > a")

@@ -72,6 +72,6 @@ def test_a_day_can_be_replayed_and_undone_byte_for_byte(box, client_binary, vend
     for card in cards:
         box.git("apply", "--whitespace=nowarn", stdin=card["diff"], cwd=replica)
     assert box.spawn(["diff", "-r", "-x", ".git", box.project, replica]).out == ""
-    for _ in cards:
-        box.run("undo", "--yes")
+    for _ in cards:  # The halves of a rename go together, so the last few find nothing.
+        box.run("undo", "--yes", status=None)
     assert box.tree() == first and "nothing to undo" in box.run("undo", "--yes", status=1).err

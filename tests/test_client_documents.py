@@ -58,3 +58,35 @@ def test_a_question_is_reported_again_after_an_interrupted_turn_and_then_no_more
     client.interrupt(bash("echo > begun; sleep 60"), once=(box.project / "begun").exists)
     assert reported(client.model) == reported(client.play(prompt="go")) == [("prompt_target", "Why is it slow?")]
     assert reported(client.play(prompt="go")) == []
+
+
+@pytest.fixture
+def chat(box):
+    box.run("doc", "new", "chat.md")
+    return box.write("chat.md", box.read("chat.md") + "Add a changelog.\n")
+
+
+ANSWER = "## Assistant\nAdded.\n## User\n"
+
+
+@pytest.mark.parametrize("command", [["restore"], ["undo", "--turn"]], ids=" ".join)
+def test_a_turn_that_was_taken_back_is_not_asked_for_again(box, client, chat, command):
+    client.play(read(chat), write(box.project / "CHANGES", "x\n"), write(chat, box.read(chat) + ANSWER))
+    box.run(*command, "--yes")
+    assert "Added." not in box.read(chat)
+    model = client.play(flags=["--continue"])
+    assert reported(model) == [] and "the user took back" in model.after(0)
+
+
+def test_text_that_the_agent_overwrites_is_told_at_once_and_comes_back(box, client, chat):
+    overwrite = bash(f"printf %s {shlex.quote(box.read(chat) + ANSWER)} > chat.md")
+
+    def while_the_person_types():
+        box.write(chat, box.read(chat) + "And a licence?\n")
+        return overwrite
+
+    model = client.play(while_the_person_types, flags=["--permission-mode", "acceptEdits"])
+    told = re.search(r"overwrote 1 line that you had just typed in chat.md.* (undo \w+)", model.shown())
+    box.run(*told[1].split(), "--yes")
+    assert "And a licence?" in box.read(chat)
+    assert reported(client.play(flags=["--continue"])) == [("prompt_target", "And a licence?")]

@@ -76,6 +76,8 @@ def test_a_command_stopped_with_esc_is_recorded_at_the_next_prompt(box, client):
     with session(client, bash("sh script"), "all finished", allowed="Bash") as screen:
         screen.wait_for((box.project / "a").exists)
         screen.answer("\x1b", until=lambda: "Interrupted" in screen.text())
+        time.sleep(0.5)  # Nobody is back in their editor sooner.
+        box.write("mine", "typed after Esc\n")
         screen.submit("never mind")
         screen.expect("all finished")
         assert [(card["command"], changed_lines(card)) for card in box.log()] == [("sh script", ["+half"])]

@@ -3,9 +3,10 @@
 import json
 import resource
 import shutil
+import subprocess
 
 import pytest
-from sandbox import changed_lines
+from sandbox import LONG, changed_lines
 
 # Counts each operation that changes the disk, and from the chosen one on, dies or reports that the disk is full.
 FAULT = """
@@ -49,6 +50,10 @@ def after_a_command(box):
     return [], json.dumps(box.payload("PostToolUse", "Bash", **call.fields))
 
 
+def first_checkpoint(box):
+    return [], json.dumps(box.payload("UserPromptSubmit"))
+
+
 def apply(box):
     return ["apply", "--key", "k"], "".join(f"--- {n}\n+++ {n}\n@@ -1 +1 @@\n-old\n+new\n" for n in ("a.md", "b"))
 
@@ -70,7 +75,9 @@ def users_files(box):
 @pytest.mark.parametrize(
     "fault", [pytest.param("kill", marks=pytest.mark.long), pytest.param("full", marks=pytest.mark.long), "short write"]
 )
-@pytest.mark.parametrize("scene", [before_an_edit, after_an_edit, after_a_command, apply, undo, install])
+@pytest.mark.parametrize(
+    "scene", [before_an_edit, after_an_edit, first_checkpoint, after_a_command, apply, undo, install]
+)
 def test_at_each_write(rough_box, scene, fault):
     box = rough_box
     for name, text in (("a.md", OLD), ("b", OLD), (box.claude / "settings.json", '{"model": "opus"}')):
@@ -95,3 +102,53 @@ def test_at_each_write(rough_box, scene, fault):
         if "FAULT" not in done.err and (fault != "short write" or at == 5):
             break
     assert 5 <= at < 199
+
+
+def faults(box, arguments, stdin, fault):
+    """Run the program with a fault at each of its writes in turn, each time from the same start."""
+    saved = box.root.with_name("saved")
+    subprocess.run(["cp", "-a", box.root, saved], check=True)
+    for at in range(1, 400, 1 if LONG else 7):
+        shutil.rmtree(box.root)
+        subprocess.run(["cp", "-a", saved, box.root], check=True)
+        done = box.run(*arguments, stdin=stdin, status=None, prelude=FAULT.format(at=at, kill=fault == "kill"))
+        if "FAULT" not in done.err:
+            assert at > 10
+            return
+        yield at
+
+
+WRECK = "echo new >> a; rm -r d; echo file > d; rm b; mkdir b; echo new > b/c; mv e f"
+
+
+@pytest.fixture
+def intact(rough_box):
+    rough_box.fill({"a": OLD, "b": OLD, "d/x": "x\n", "e": "e\n"})
+    rough_box.prompt("an earlier prompt")
+    rough_box.tool_write("stays", "kept\n")
+    rough_box.prompt()
+    return rough_box.picture()
+
+
+@pytest.mark.parametrize("fault", ["kill", "full"])
+def test_a_restore_that_is_cut_off_finishes_when_it_is_run_again(rough_box, intact, fault):
+    box = rough_box
+    box.tool_script(WRECK)
+    wrecked = box.picture()
+    turn = box.turn
+    for at in faults(box, ["restore", "--yes"], "", fault):
+        for name, now in box.picture().items():
+            assert ".agentdoc-" in name or now in (intact.get(name), wrecked.get(name)), (at, name)
+        box.restore("--to", turn, status=None)
+        assert box.picture() == intact, at
+
+
+@pytest.mark.parametrize("fault", ["kill", "full"])
+def test_a_checkpoint_that_is_cut_off_is_made_good_by_the_next(rough_box, intact, fault):
+    box = rough_box
+    call = box.begin("Bash", {"command": "npm run task"})
+    box.shell(WRECK)
+    for at in faults(box, [], json.dumps(box.payload("PostToolUse", "Bash", **call.fields)), fault):
+        box.send("Stop")
+        box.restore()
+        assert box.picture() == intact, at

@@ -216,7 +216,10 @@ def test_doctor_finds_the_clients_off_switch_in_a_project(box, name):
 
 def test_doctor_finds_a_matcher_that_leaves_a_tool_out(box):
     box.run("install")
-    box.write(box.claude / "settings.json", box.read(box.claude / "settings.json").replace("|Bash", "", 1))
+    box.write(
+        box.claude / "settings.json",
+        box.read(box.claude / "settings.json").replace("^(?!(?:", 'Edit|Write|PowerShell", "was": "', 1),
+    )
     assert "leaves out Bash" in box.run("doctor", status=1).out
     box.run("install")
     box.run("doctor")

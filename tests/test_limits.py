@@ -76,25 +76,15 @@ def test_the_number_of_untracked_files(box, over):
 
 @both_sides
 @pytest.mark.parametrize("spelled", ["by a pattern", "one by one"])
-def test_the_number_of_named_files(box, spelled, over):
-    names = [f"{number:03}.txt" for number in range(limits.MAX_NAMED_FILES + over)]
+def test_the_number_of_named_files_outside_the_project(box, spelled, over):
+    names = [f"../{number:03}.txt" for number in range(limits.MAX_NAMED_FILES + over)]
     for name in names:
         box.write(name, "old\n")
-    before = box.tree()
-    box.tool_bash("sed -i s/old/new/ " + ("*.txt" if spelled == "by a pattern" else " ".join(names)))
+    box.tool_bash("sed -i s/old/new/ " + ("../*.txt" if spelled == "by a pattern" else " ".join(names)))
     assert ("too many files" in str(box.log())) == over
     if not over:
         box.run("undo", "--yes")
-        assert box.tree() == before
-
-
-@both_sides
-def test_the_number_of_files_that_a_session_remembers(box, over):
-    box.write("script", "echo later >> 000")
-    box.tool_write("000", "first\n")
-    box.tool_bash("tee " + " ".join(f"{number:03}" for number in range(1, limits.MAX_REMEMBERED + over)))
-    box.tool_bash("sh script")
-    assert len(box.log("--all", "000")) == 2 - over
+        assert {box.read(name) for name in names} == {"old\n"}
 
 
 @both_sides

@@ -4,8 +4,6 @@ import time
 
 import pytest
 
-import agentdoc_hooks as hooks
-
 
 def settled(box):
     time.sleep(0.05)  # So that the files are surely older than the command.
@@ -17,30 +15,30 @@ def undo_is_refused(box, *arguments):
     return box.run("undo", "--yes", *arguments, status=None).returncode == 1 and box.tree() == before
 
 
-def test_a_move_of_more_files_than_can_be_watched(box):
-    box.commit({".gitignore": "photos/\n"})
-    for number in range(hooks.MAX_NAMED_FILES + 1):
-        box.write(f"photos/{number}", f"{number}\n")
+def test_a_move_of_a_bulky_folder(box):
+    box.prelude = "hooks.BULKY_FILES = 2"
+    box.commit({".gitignore": "photos/\n", **{f"photos/{number}": f"{number}\n" for number in range(3)}})
     settled(box)
-    box.tool_bash("mv photos images")
-    assert box.log()[0]["uncertain"] and undo_is_refused(box)
+    box.tool_script("mv photos images")
+    assert box.log("images")[0]["uncertain"] and undo_is_refused(box)
 
 
 @pytest.mark.parametrize("move", ["mv ignored/x x", "mv ignored here"])
 def test_a_move_by_a_script_from_an_ignored_folder(box, move):
     box.commit({".gitignore": "ignored/\n", "script": move, "ignored/x": "the only copy\n"})
-    settled(box)
+    before = settled(box)
     box.tool_bash("sh script")
-    assert [card["uncertain"] for card in box.log()] == [True] and undo_is_refused(box)
+    box.undo()
+    assert box.tree() == before
 
 
 def test_a_move_that_leaves_a_link_behind(box):
     box.commit({"d/tracked": "one\n"})
     box.write("d/untracked", "two\n")
-    settled(box)
+    before = settled(box)
     box.tool_bash("mv d lib && ln -s lib d")
-    assert [card["kind"] for card in box.log()] == ["created"] * 3 + ["deleted"] * 2
-    assert undo_is_refused(box) and undo_is_refused(box, "--turn")
+    box.undo("--turn")
+    assert box.tree() == before
 
 
 def test_an_old_edit_that_git_only_now_shows(box):

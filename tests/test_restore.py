@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 
 import pytest
 from sandbox import UNHURRIED
@@ -66,7 +67,16 @@ def test_to_a_prompt_that_changed_nothing_takes_back_the_later_ones(box):
 
 
 def test_wrong_usage_changes_nothing(box, pictures):
-    wrong = ["--back 0", "--back 4", "--back x", "--to nothing", "--to turn", "--back 1 --to turn-1", "--session x", "b"]
+    wrong = [
+        "--back 0",
+        "--back 4",
+        "--back x",
+        "--to nothing",
+        "--to turn",
+        "--back 1 --to turn-1",
+        "--session x",
+        "b",
+    ]
     for arguments in wrong:
         assert box.restore(*arguments.split(), status=1)["success"] is False
     assert box.picture() == pictures[-1]
@@ -252,7 +262,7 @@ def test_the_persons_secret_in_a_file_of_the_turns_stays_even_by_force(box):
         "mv data/0 here",
         "mv data/0 tracked",
         "mv data shown",
-        "mv ../elsewhere here",
+        "mv data/deep/2 here",
         "rm .gitignore; touch data/new",
         "rm -rf .git; touch data/new",
     ],
@@ -260,11 +270,12 @@ def test_the_persons_secret_in_a_file_of_the_turns_stays_even_by_force(box):
 def test_the_only_copy_of_what_no_checkpoint_covered_stays(box, script):
     box.prelude += "hooks.BULKY_FILES = 2"
     box.commit({".gitignore": "data/\n", "tracked": "one\n"})
-    box.fill({name: f"only copy of {name}\n" for name in ("data/0", "data/1", "data/2", "../elsewhere")})
+    box.fill({name: f"only copy of {name}\n" for name in ("data/0", "data/1", "data/deep/2")})
+    time.sleep(0.05)  # So that they are surely older than the command.
     box.prompt()
     box.tool_script(script)
     box.restore(status=None)
-    assert len(box.shell("grep -rh 'only copy of' .. --exclude-dir=home").splitlines()) == 4
+    assert len(box.shell("grep -rh 'only copy of' .. --exclude-dir=home").splitlines()) == 3
 
 
 def test_a_link_that_the_person_put_in_a_folders_place_is_not_written_through(box):

@@ -1,8 +1,11 @@
 """What release 0.1.0 stored and registered. Every later release must open it, so these texts never change."""
 
 import json
+import subprocess
 
-from sandbox import MODULE, changed_lines
+import pytest
+from client import Client, bash, edit, read, use, write
+from sandbox import MODULE, PYTHON, ROOT, changed_lines
 
 import agentdoc_hooks as hooks
 
@@ -61,3 +64,70 @@ def test_a_command_that_began_before_an_upgrade_is_recorded_after_it(box):
     assert [(card["kind"], card["uncertain"], changed_lines(card)) for card in box.log()] == [
         ("created", False, ["+now"])
     ]
+
+
+@pytest.fixture
+def first_release(box):
+    """Run release 0.1.0 itself, taken from this repository's history."""
+    found = subprocess.run(["git", "-C", ROOT, "show", "b49ac23:agentdoc_hooks.py"], capture_output=True)
+    if found.returncode:
+        pytest.skip("this checkout lacks the commit of release 0.1.0")
+    path = box.write(box.root / "old/agentdoc_hooks.py", found.stdout)
+
+    def run(*arguments):
+        done = box.spawn([PYTHON, "-I", path, *arguments])
+        assert done.returncode == 0, done.err
+        return done.out
+
+    return run
+
+
+def day_of(box, client):
+    client.play(
+        read(box.project / "a"),
+        edit(box.project / "a", "one", "two"),
+        write(box.project / "new", "new\n"),
+        bash("sed -i s/bee/wasp/ b && rm c"),
+    )
+
+
+FILES = {"a": "one\n", "b": "bee\n", "c": "sea\n"}
+
+
+@pytest.mark.parametrize("command", [["undo", "--turn"], ["restore"]], ids=" ".join)
+def test_what_the_first_release_recorded_keeps_its_ids_and_goes_back(box, first_release, client_binary, command):
+    box.commit(FILES)
+    before = box.tree()
+    first_release("install")
+    day_of(box, Client(box, client_binary))
+    old = [json.loads(line) for line in first_release("log", "--json").splitlines()]
+    assert len(old) == 4
+    assert [{key: card[key] for key in old[0]} for card in box.log()] == old
+    box.run(*command, "--yes")
+    assert box.tree() == before
+
+
+def test_the_first_releases_entries_and_bridge_run_this_module(box, first_release, client_binary):
+    box.commit({**FILES, "tabs": "if a:\n\tb()\n"})
+    before = box.tree()
+    first_release("install")
+    box.write(box.claude / "hooks/agentdoc_hooks.py", MODULE.read_bytes())
+    tabs = box.project / "tabs"
+    unmatched = use("NotebookRead", notebook_path="x")
+    steps = [read(tabs), edit(tabs, "if a:\n    b()", "if a:\n    c()"), unmatched, bash("find . -name c | xargs rm")]
+    Client(box, client_binary).play(*steps)
+    assert box.read(tabs) == "if a:\n\tc()\n"
+    box.restore()
+    assert box.tree() == before
+
+
+def test_an_old_vendored_copy_and_this_one_share_a_store(box, first_release, client):
+    first_release("install", "--project")
+    client.trust_project()
+    box.commit(FILES)
+    before = box.tree()
+    day_of(box, client)
+    assert box.names(card["path"] for card in box.log()) == ["a", "b", "c", "new"]
+    assert len(first_release("log", "--json").splitlines()) == 4
+    box.restore()
+    assert box.tree() == before

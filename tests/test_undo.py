@@ -153,7 +153,7 @@ def test_the_preview_names_another_work_tree_and_a_refusal_the_way_on(box):
 def test_a_card_that_only_warns_is_refused_by_its_id(box):
     box.commit()
     call = box.begin("Bash", {"command": "make"})
-    next(box.cache.glob("*.scan/view.json")).unlink()
+    next(box.state.glob("trees/*/listing")).unlink()
     call.end()
     [card] = box.log()
     assert card["kind"] == "error" and "cannot be undone" in box.run("undo", card["id"], "--yes", status=1).err

@@ -170,6 +170,43 @@ def test_undo_asks_first(box):
     assert len(box.log()) == 3
 
 
+def test_r_restores_to_before_the_selected_prompt_after_its_preview(box):
+    for name in ("first", "second", "third"):
+        box.prompt(f"make {name}")
+        box.tool_write(name, "x\n")
+    with Watch(box, height=20) as watch:
+        watch.press("N", "r")
+        watch.wait_to_show("Restore 2 files as shown?")
+        assert re.findall(r"❯ make (\w+)", str(watch.rows())) == ["second", "third"]
+        watch.press("n")
+        watch.wait_to_show("PAUSED")
+        assert len(box.tree()) == 3
+        watch.press("r", "y")
+        watch.wait_to_show("Restored 2 files")
+    assert sorted(box.tree()) == ["first"]
+
+
+def test_a_search_keeps_the_cards_that_match(box, changes):
+    for text in ("apple\n", "pear\n", "Pineapple\n"):
+        changes.add(new=text)
+    with Watch(box, height=20) as watch:
+        watch.press("/", *"APPLE", "Enter")
+        watch.wait_to_show("2/2 │ /APPLE")
+        assert "pear" not in str(watch.rows())
+        watch.press("\x1b")
+        watch.wait_for(lambda: "pear" in str(watch.rows()))
+
+
+def test_o_reveals_edits_in_the_clients_temporary_folders(box):
+    box.tool_write("shown", "x\n")
+    box.tool_write(box.root / "tmp/claude-0/scratch", "draft\n")
+    with Watch(box, width=100) as watch:
+        watch.wait_to_show("1 hidden (o)")
+        assert "draft" not in watch.text()
+        watch.press("o")
+        watch.wait_to_show("draft")
+
+
 NOTE_OPENED_COPIES = """
 def audit(event, arguments):
     if event == "open" and str(arguments[0]).endswith(".after"):

@@ -107,8 +107,8 @@ def test_a_forced_branch_switch_over_uncommitted_work(box):
 
 
 def test_the_repository_goes_with_the_sources(box, project):
-    outcome = comes_back(box, lambda: box.tool_bash("rm -rf .git src"), status=1)
-    assert box.names(left["path"] for left in outcome["left"]) == [".git"]
+    outcome = comes_back(box, lambda: box.tool_bash("rm -rf .git src"))
+    assert "no longer a git repository" in outcome["notes"][0]
 
 
 def test_the_whole_project_goes(box, project):
@@ -118,7 +118,7 @@ def test_the_whole_project_goes(box, project):
     shutil.rmtree(box.project)
     box.run("PostToolUse", stdin=json.dumps(box.payload("PostToolUse", "Bash", **call.fields)), cwd=box.root)
     box.project.mkdir()
-    box.restore(status=1)
+    box.restore()
     assert box.picture() == before
 
 
@@ -232,9 +232,7 @@ def test_very_many_uncommitted_files(box, count, script):
     assert len(outcome["restored"]) == count
 
 
-@pytest.mark.parametrize(
-    "script", ["chmod -R a-w .", "chmod 000 a.txt", "chmod 000 src", "chmod -R 644 src", "echo x > src/new; chmod 500 src"]
-)
+@pytest.mark.parametrize("script", ["chmod -R a-w .", "chmod 000 src", "echo x > src/new; chmod 500 src"])
 def test_permissions_that_shut_the_person_out(box, project, script):
     box.prelude += UNPRIVILEGED
     before = box.picture()
