@@ -253,6 +253,11 @@ def plain(text: str) -> str:
     return text.removeprefix(BOM).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def joined_surrogates(text: str) -> str:
+    """Make one character of each pair of surrogates, which is how some escapes spell it."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
 def decode_saved(data: bytes) -> str:
     r"""Read text as people's editors save it: UTF-8, UTF-16 behind its mark, or else Windows-1252.
 
@@ -1283,10 +1288,12 @@ def commit_of(repo: Repo, name: str) -> str:
 
 MAX_YAML_DEPTH = 20
 YAML_TOKEN = (
-    r""""(?:[^"\\]|\\.)*"|'(?:[^']|'')*'|(?<!\S)#.*|[][{},]|:(?!\S)"""  # Quoted text, a comment, punctuation,
+    r""""(?:[^"\\]|\\[\s\S])*"|'(?:[^']|'')*'|(?<!\S)#.*|[][{},]|:(?!\S)"""  # Quoted text, a comment, punctuation,
     r"|[^][{},\s](?:[^][{},:#\n]|:(?=\S)|(?<! )#)*"  # or plain text.
 )
 YAML_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+YAML_ESCAPE = r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(?s:.))|\n+"
+YAML_ESCAPED = {**dict(zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029')), "\n": ""}
 
 
 class Yaml:
@@ -1421,8 +1428,9 @@ class Yaml:
         if text[:1] in ("'", '"'):
             if len(text) < 2 or text[-1] != text[0]:
                 self.fail("a quote is not closed")
-            text = text.replace("\n", " ")
-            return text[1:-1].replace("''", "'") if text[0] == "'" else parse_string(text.expandtabs(1), text[1:-1])
+            if text[0] == "'":
+                return re.sub(r"\n+", self.unescaped, text[1:-1]).replace("''", "'")
+            return joined_surrogates(re.sub(YAML_ESCAPE, self.unescaped, text[1:-1]))
         if text[:1] in ("&", "!") or (text[:1] == "*" and text[1:].isidentifier()):
             self.fail("anchors, aliases and tags are not supported; put the text in quotes")
         if text[:1] in ("“", "‘"):
@@ -1431,6 +1439,17 @@ class Yaml:
         if digits.isascii() and digits.isdigit() and len(digits) < 19:
             return int(digits) * (-1 if text[0] == "-" else 1)
         return YAML_WORDS.get(text.lower(), text)
+
+    def unescaped(self, found: re.Match[str]) -> str:
+        """Return what an escape, or a run of line breaks, stands for between quotes."""
+        if found[0][0] == "\n":
+            return found[0][1:] or " "
+        code = found[1]
+        if code in YAML_ESCAPED:
+            return YAML_ESCAPED[code]
+        if len(code) == 1 or int(code[1:], 16) > sys.maxunicode:
+            self.fail(f"\\{code} is no escape; double the backslash, or use single quotes")
+        return chr(int(code[1:], 16))
 
 
 def frontmatter(text: str) -> list[str] | None:
@@ -7400,17 +7419,17 @@ def note_for_model(entries: Sequence[Entry], hunk: int) -> str:
 
 def companions(chosen: Sequence[Entry], others: Sequence[Entry]) -> Iterator[Entry]:
     """Yield what must go back with some changes: a summary's parts, a rename's other half, and the folders."""
+    ids = {entry.id for entry in chosen}
     groups = {entry.call for entry in chosen if entry.parts}
-    undos = {entry.detail.turn for entry in chosen if entry.parts and entry.is_undo}
-    parts = [e for e in others if e.detail.group in groups or e.detail.turn in undos]
+    # An undo goes back whole with its summary, or with all of its cards.
+    undos = {entry.detail.turn for entry in chosen if entry.is_undo}
+    undos -= {entry.detail.turn for entry in others if not entry.detail.quiet and entry.id not in ids}
+    undos |= {entry.detail.turn for entry in chosen if entry.is_undo and entry.parts}
+    parts = [entry for entry in others if entry.detail.group in groups or entry.detail.turn in undos]
     yield from parts
     files = [entry for entry in (*chosen, *parts) if not entry.summary]
-    renames = {(call_stem(entry), FileDetail(entry.detail.data).renamed) for entry in files}
-    halves = [
-        e
-        for e in others
-        if FileDetail(e.detail.data).renamed and (call_stem(e), FileDetail(e.detail.data).renamed) in renames
-    ]
+    renames = set(map(rename_of, files)) - {""}
+    halves = [entry for entry in others if rename_of(entry) in renames]
     yield from halves
     turns = {(entry.session, entry.detail.turn) for entry in files}
     paths = {entry.path for entry in (*files, *halves)}
@@ -7419,11 +7438,16 @@ def companions(chosen: Sequence[Entry], others: Sequence[Entry]) -> Iterator[Ent
     for entry in others:
         if entry.summary or (entry.session, entry.detail.turn) not in turns:
             continue
-        is_below = not paths.isdisjoint(parents(entry.path))  # A file and a folder have swapped.
-        if (entry.path in above and is_folder_change(entry)) or (
-            call_stem(entry) in stems and (is_below or entry.path in above)
-        ):
+        is_above = entry.path in above
+        is_swap = call_stem(entry) in stems and (is_above or not paths.isdisjoint(parents(entry.path)))
+        if is_swap or (is_above and is_folder_change(entry)):
             yield entry
+
+
+def rename_of(entry: Entry) -> str:
+    """Return what only the two halves of a rename share, or "" for any other change."""
+    mark = FileDetail(entry.detail.data).renamed
+    return mark and f"{call_stem(entry)} {mark}"
 
 
 def call_stem(entry: Entry) -> str:
@@ -7809,7 +7833,7 @@ COMMENT = r"\s*(?:#(?:[ #!:]|$)|//|/\*|\*(?:[ /]|$)|-- |;|<!--|% )"
 # Lines that give a name to what follows them: a function, a class, a section, a heading, a key that opens a block.
 DEFINITIONS = (
     r"(?:[a-z]+(?:\(\w+\))? ){0,3}(?:def|class|function\*?|fn|func(?: \([^)]*\))?|sub|impl|struct|enum|interface|trait"
-    r"|module|namespace) +([\w$:.]+)(?=[(<\[:{]| *(?:[({<]|extends|implements|for|$))",
+    r"|module|namespace) +([\w$:.]*[\w$])(?=[(<\[:{]| *(?:[({<]|extends|implements|for|$))",
     r"(?:export )?(?:const|let|var) ([\w$]+) = (?:async )?(?:function|\([^()]*\) =>|\{$)",
     r"(?!(?:if|for|while|switch|else|return|catch|with|do)\b)(?:[\w:<>\[\],*&]+ +){0,6}\**([\w:~$]+) ?\([^;]*\{$",
     r"(?!(?:if|for|while|switch|else|return|await|new|raise|throw|assert|yield|not|and|or|in|from|print|del)\b)"
@@ -7842,9 +7866,31 @@ def tokens_of(line: str) -> list[str]:
     return re.findall(r""""[^"]*"|'[^']*'|`[^`]*`|\w+|\S""", without_look_alikes(line))
 
 
+def spacing_of(line: str) -> str:
+    """Return a line without the spaces that are a matter of style. One on only one side of an operator is not."""
+    text = re.sub(r" ?([,;(\[{]|[-+*/%&|^<>!:]?=) ?| (?=[)\]}])", r"\1", one_line(without_look_alikes(line)))
+    return re.sub(r" ([-+*/%&|^<>?:]+) |(:|#|//) ", r"\1\2", text)
+
+
 def same_meaning(one: str, other: str) -> bool:
-    """For lines with one key: is their spacing also the same where it counts, in strings and between words?"""
-    return one.strip() == other.strip() or tokens_of(one) == tokens_of(other)
+    """For lines with one key: is their spacing also the same where it counts?
+
+    >>> same_meaning("f(a,b+1)", "f( a, b + 1 )"), same_meaning('rm "$D"/x', 'rm "$D" /x')
+    (True, False)
+    """
+    if one.strip() == other.strip():
+        return True
+    return tokens_of(one) == tokens_of(other) and spacing_of(one) == spacing_of(other)
+
+
+def unescaped_key(key: str) -> str:
+    r"""Return a line's key with each escape such as `\u00fc` as its character."""
+
+    def character(found: re.Match[str]) -> str:
+        return chr(min(int(found[0][2:].strip("{}"), 16), sys.maxunicode))
+
+    escape = r"\\(?:u[0-9a-fA-F]{4}|u\{[0-9a-fA-F]{1,6}\}|U[0-9a-fA-F]{8}|x[89a-fA-F][0-9a-fA-F])"
+    return line_key(joined_surrogates(re.sub(escape, character, key))) if "\\" in key else key
 
 
 def defined_name(line: str) -> str:
@@ -7984,6 +8030,7 @@ class Hunk(Record):
     counts: tuple[int, int] | None = None  # The old and new lengths that its header claims.
     unended: str = ""  # The tags of the lines marked as having no final newline.
     at_end: bool = False
+    follows_scope: bool = False  # With no old lines, it goes straight after the last of its scopes.
     block: bool = False  # It came as SEARCH and REPLACE, so its tags are ours to derive.
 
     def side(self, other_tag: str) -> list[str]:
@@ -8119,9 +8166,11 @@ def as_one_file(patches: Sequence[FilePatch]) -> FilePatch:
 
 HUNK_NUMBERS = r"@@+ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d{1,9}(?:,(\d{1,9}))?"
 # The other dialects' markers, which may never be passed over as prose.
-SEARCH_MARK = r"(?i)(<{5,9}|-{5,9}) ?SEARCH>?\s*"
-REPLACE_MARK = r"(?i)(?:>{5,9}|\+{5,9}) ?REPLACE\s*"
-PATCH_ACTION = r"(?i)\*\*\* (Add File:|Update File:|Delete File:|Move to:|End of File|Begin Patch|End Patch)(.*)"
+SEARCH_MARK = r"(?i)(<{5,9}|-{5,9}) {0,9}SEARCH>?\s*"
+REPLACE_MARK = r"(?i)(?:>{5,9}|\+{5,9}) {0,9}REPLACE\s*"
+PATCH_ACTION = r"(?i)\*\*\*\s*((?:Add|Update|Delete) +File *:|Move +to *:|End +of +File|(?:Begin|End) +Patch)(.*)"
+# The time that `diff -N` gives a file that is not there, in any zone.
+EPOCH = r"\t(?:1970-01-01|1969-12-31) \d\d:\d\d:00(?:\.0+)?(?: |$)|\t\w+ (?:Jan +1 \S+ 1970|Dec 31 \S+ 1969)"
 
 
 def check_is_prose(line: str) -> None:
@@ -8153,7 +8202,8 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
             if not named_by_git:
                 patches.append(FilePatch())
             name_files(patches[-1], file_name(line[4:]), file_name(lines[at + 1][4:]))
-            at = at + 1
+            patches[-1].action = action_by_date(lines[at : at + 3]) or patches[-1].action
+            at += 1
             named_by_git = False
             begun = True
         elif line.startswith("@@") or ((begun or fenced or not at) and starts_bare_hunk(lines, at, past_fence)):
@@ -8226,17 +8276,25 @@ def hunk_ends(lines: Sequence[str], start: int, counts: tuple[int, int] | None, 
     old = 0
     new = 0
     counted_end = 0
-    while end < len(lines) and not lines[end].startswith(("@@", "```", "~~~", "diff --git ")):
+    while end < len(lines) and not lines[end].startswith(("@@", "```", "\\`", "~~~", "diff --git ")):
         if is_file_header(lines, end) and counts != (old + 1, new + 1):  # Else `-- a` is replaced by `++ b`.
             if counted_end or not has_header or "".join(lines[end + 2 : end + 3]).startswith("@@"):
                 break
+        if closes_wrapper(lines, end, start):
+            break
         tag = lines[end][:1]
-        end = end + 1
-        old = old + (tag not in ("+", "\\"))
-        new = new + (tag not in ("-", "\\"))
+        end += 1
+        old += tag not in ("+", "\\")
+        new += tag not in ("-", "\\")
         if counts == (old, new):
             counted_end = end
     return end, counted_end
+
+
+def closes_wrapper(lines: Sequence[str], at: int, start: int) -> bool:
+    """Say whether a line is a tag such as `</diff>` that closes one from just above the first hunk."""
+    tag = re.match(r"</([\w:-]+)>", lines[at]) if lines[at].startswith("</") else None
+    return bool(tag and any(re.match(rf"(?:<.*)?<{tag[1]}[ >]", line) for line in lines[: min(start, 20)]))
 
 
 def is_afterword(lines: Sequence[str]) -> bool:
@@ -8297,6 +8355,14 @@ def name_files(patch: FilePatch, old: str, new: str) -> None:
         patch.new = old if new == "/dev/null" else new
 
 
+def action_by_date(header: Sequence[str]) -> str:
+    """Return "create" or "delete" if a file's header lines say so by an empty side that is dated 1970."""
+    old, new, numbers = [*header, ""][:3]
+    if re.search(EPOCH, new) and " +0,0 " in numbers:
+        return "delete"
+    return "create" if re.search(EPOCH, old) and " -0,0 " in numbers else ""
+
+
 def read_git_header(patch: FilePatch, line: str) -> None:
     if found := re.match(r"(rename|copy) (from|to) (.+)", line):
         patch.action = found[1]
@@ -8311,7 +8377,19 @@ def read_git_header(patch: FilePatch, line: str) -> None:
 # == Patches: reading other dialects ===================================================================================
 
 
-FILE_ACTIONS = {"add file:": "create", "update file:": "update", "delete file:": "delete"}
+FILE_ACTIONS = {"addfile:": "create", "updatefile:": "update", "deletefile:": "delete"}
+
+
+def marker_at(lines: Sequence[str], at: int, in_hunk: bool) -> re.Match[str] | None:
+    """Match a `***` line. In a hunk, an indented one is context, unless the lines after it show that it cannot be."""
+    marker = re.match(PATCH_ACTION, lines[at].lstrip())
+    if not marker or not indent_of(lines[at]) or not in_hunk:
+        return marker
+    action = line_key(marker[1]).lower()
+    following = (lines[later] for later in range(at + 1, len(lines)))
+    if action == "endpatch":
+        return None if any(re.match(PATCH_ACTION, line.lstrip()) for line in following) else marker
+    return marker if action == "updatefile:" and next(following, "").lstrip().startswith("@@") else None
 
 
 def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
@@ -8320,8 +8398,15 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
     body: list[str] = []
     scopes: list[str] = []
     opened = reading = False
-    for line in lines:
-        marker = re.match(PATCH_ACTION, line)
+    margins = {""}  # The indents that its markers have had.
+    for at, line in enumerate(lines):
+        marker = marker_at(
+            lines,
+            at,
+            in_hunk=reading and (bool(body) or lines[at - 1].startswith("@@")) and indent_of(line) not in margins,
+        )
+        if marker and not patches:
+            margins.add(indent_of(line))
         if not marker and not (line.startswith("@@") and reading):
             if reading:
                 body.append(line)
@@ -8330,13 +8415,13 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
             else:
                 check_is_prose(line)
             continue
-        action, name = (marker[1].lower(), marker[2].strip()) if marker else ("", "")
+        action, name = (line_key(marker[1]).lower(), marker[2].strip()) if marker else ("", "")
         while body and not body[-1]:
             body.pop()
         if body:
             if patches[-1].action == "create":  # A blank line has often lost its plus.
                 body = [text or "+" for text in body]
-            hunk = tagged(body)._replace(scopes=scopes, at_end=action == "end of file")
+            hunk = tagged(body)._replace(scopes=scopes, at_end=action == "endoffile", follows_scope=True)
             if hunk.has_effect:
                 patches[-1].hunks.append(hunk)
             body = []
@@ -8345,14 +8430,14 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
             scopes += scopes_in(line)
         elif action in FILE_ACTIONS:
             patches.append(FilePatch(name, name, FILE_ACTIONS[action]))
-            patches[-1].unseen = action == "delete file:"
+            patches[-1].unseen = action == "deletefile:"
             opened = True
             reading = True
             scopes = []
-        elif action == "move to:" and patches:
+        elif action == "moveto:" and patches:
             patches[-1].new, patches[-1].action = name, "rename"
-        elif action in ("begin patch", "end patch"):
-            opened = action == "begin patch"
+        elif action in ("beginpatch", "endpatch"):
+            opened = action == "beginpatch"
             reading = False
     if opened:
         raise malformed("The patch has no `*** End Patch`, so it may have been cut short")
@@ -8433,7 +8518,11 @@ def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
     if first.endswith("\r"):
         lines = [line.removesuffix("\r") for line in lines]
     if indent := indent_of(first):
-        lines = [line.removeprefix(indent) for line in lines]
+        at = lines.index(first.removesuffix("\r"))
+        if any(re.match(r"[-+](?! \S|-*$)|\*\*\* [A-Z]|={5}|>{5}", line) for line in lines[at:]):
+            lines[at] = lines[at].lstrip()  # The rest is at the margin.
+        else:
+            lines = [line.removeprefix(indent) for line in lines]
     unended = lines[-1]
     if not unended:
         lines.pop()
@@ -8451,6 +8540,9 @@ def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
 
 MAX_DRIFT = 6  # How many lines a window may be longer or shorter than its hunk.
 MAX_WINDOWS = 8
+MAX_EQUAL_PLACES = 200
+MIN_TELLING_KEY = 4  # A shorter line, such as `}`, says nothing by occurring twice.
+MIN_REPEAT_CHARS = 16  # Less than this may well be added beside its like.
 
 
 class Target:
@@ -8604,6 +8696,12 @@ class Alignment:
         self.keys = hunk.old_keys
         self.tags = [tag for tag, _ in hunk.lines if tag != "+"]
         self.same = {i for i, line in at.items() if self.keys[i] == target.keys[line]}
+        # An unchanged line may spell a character by its escape.
+        self.respelled = {
+            i
+            for i in at.keys() - self.same
+            if self.tags[i] == " " and unescaped_key(self.keys[i]) == unescaped_key(target.keys[at[i]])
+        }
         self.start = min(at.values(), default=0)
         self.end = max(at.values(), default=-1) + 1
         paired = set(at.values())
@@ -8622,8 +8720,14 @@ class Alignment:
         """Add up what differs, and apply the rules that keep a near twin from passing for the place."""
         target = self.target
         for i, key in enumerate(self.keys):
-            if key and (i not in self.same or not same_meaning(self.old[i], target.lines[self.at[i]])):
+            if i in self.respelled:
+                self.same.add(i)
+                self.keys[i] = target.keys[self.at[i]]
+            elif key and (i not in self.same or not same_meaning(self.old[i], target.lines[self.at[i]])):
                 self.mismatch(i)
+        is_shifted = all(indent_of(self.old[i]) != indent_of(target.lines[self.at[i]]) for i in self.same)
+        if self.changed and is_shifted:
+            self.refuse("context-differs", "a line of its context differs, and so does its indentation")
         for line in self.unseen:
             self.extra(line)
         far_from_hint = hint is not None and abs(hint - self.start) > 10
@@ -8690,9 +8794,29 @@ class Alignment:
         by_context = max(len(context) / 3.5, at_least)
         return min(evidence / 2.4, 1 + evidence / 8, by_context, 2 * CHANGED_LINE + COMMENT_LINE)
 
+    def holds_old_text(self) -> bool:
+        return not self.fault and self.cost <= self.allowance()
+
+    def drifted_twin(self) -> int | None:
+        """Return a place that has, word for word, a line which differs here, with much of the rest around it."""
+        target = self.target
+        keys = keys_of(self.old)
+        reach = len(keys) + MAX_DRIFT
+        for i, key in enumerate(keys):
+            if len(key) < MIN_TELLING_KEY or (i in self.same and i not in self.respelled):
+                continue
+            others = set(keys) - {key}
+            for line in target.index.get(key, [])[:MAX_EQUAL_PLACES]:
+                near = range(max(line - i - MAX_DRIFT, 0), min(line - i + reach, len(target.keys)))
+                target.spend(len(near) // 4)
+                found = others.intersection(target.keys[at] for at in near if not self.start <= at < self.end)
+                if not self.start <= line < self.end and 3 * sum(map(len, found)) > sum(map(len, others)):
+                    return max(line - i, 0)
+        return None
+
     def confidence(self) -> float:
         """Return 0.95 to 0.98 for a place that the rules admit, and less for any other."""
-        if not self.fault and self.cost <= self.allowance():
+        if self.holds_old_text():
             return round(0.98 - 0.03 * self.cost / (self.allowance() or 1), 3)
         return round(min(0.94, len(self.same) / (len(self.same) + self.cost + 0.5)), 2)
 
@@ -8733,10 +8857,12 @@ class Placement(Record):
     confidence: float
     start: int
     changed: bool = False  # Whether a line of code in its context is not as the hunk has it.
+    stray: int = -1  # An unchanged line whose indentation is simply wrong.
 
     def indents(self, target: Target) -> list[tuple[str, str]]:
         old = self.hunk.old
-        return [(indent_of(old[i]), indent_of(target.lines[line])) for i, line in self.at.items() if old[i].strip()]
+        solid = [i for i in self.at if old[i].strip() and i != self.stray]
+        return [(indent_of(old[i]), indent_of(target.lines[self.at[i]])) for i in solid]
 
     def error(self, target: Target, code: str, why: str) -> PatchError:
         return Alignment(target, self.hunk, self.at).error(code, why)
@@ -8759,8 +8885,17 @@ def already_applied(at: int) -> PatchError:
     return PatchError("already-applied", f"the file already has this change, at line {at + 1}", fix, closest=at + 1)
 
 
+def applied_or_not(made: int, other: int) -> PatchError:
+    """One place reads as the new text, and another still as the old."""
+    what = f"line {made + 1} already reads as its new text, but line {other + 1} is still like its old text"
+    fix = f"If you mean line {other + 1}, copy it exactly, with surrounding lines that only that place has."
+    return PatchError("ambiguous", what, fix, rivals=sorted([made + 1, other + 1]))
+
+
 def place_bare_insertion(target: Target, hunk: Hunk) -> Placement:
     """Place a hunk that has no old lines, and so nothing to search for."""
+    if hunk.follows_scope and hunk.scopes and not hunk.at_end:
+        return place_after_scope(target, hunk)
     at = len(target.lines) if hunk.at_end or not target.lines else hunk.hint
     trusted = hunk.block or hunk.counts_are_right or hunk.at_end or not target.lines
     if at is None or at > len(target.lines) or not trusted:
@@ -8770,6 +8905,26 @@ def place_bare_insertion(target: Target, hunk: Hunk) -> Placement:
     if any(keys) and (target.holds(at, keys) or (hunk.at_end and target.holds(at - len(keys), keys))):
         raise already_applied(at)
     return Placement(hunk, {}, [Splice(at, at, hunk.new)], "exact", 1.0, at)
+
+
+def place_after_scope(target: Target, hunk: Hunk) -> Placement:
+    """Place added lines straight after the line that their `@@` names."""
+    regions = target.reach(hunk.scopes[:-1])
+    spellings = {line_key(hunk.scopes[-1]) + ending for ending in ("", ":", "{")}
+    places = [at for key in spellings for at in target.index.get(key, ()) if any(at in part for part in regions)]
+    if len(places) > 1:
+        raise ambiguous(places)
+    if not places:
+        raise PatchError("not-found", f"the file has no line `{shorten(hunk.scopes[-1], 80)}`", "Read it again.")
+    at = places[0]
+    below = next((line for line in target.lines[at + 1 : at + MAX_DRIFT] if line.strip()), "")
+    first = next(filter(str.strip, hunk.new), below)
+    if len(indent_of(first)) <= len(indent_of(target.lines[at])) < len(indent_of(below)):
+        fix = "Include the lines that it goes between."
+        raise PatchError("no-context", f"its lines would cut line {at + 1} off from its block", fix)
+    anchored = hunk._replace(lines=[(" ", target.text(at)), *hunk.lines], hint=at)
+    check_not_inside_result(target, anchored, at)
+    return Placement(anchored, {0: at}, [Splice(at + 1, at + 1, hunk.new)], "exact", 1.0, at)
 
 
 def place_whole(target: Target, hunk: Hunk) -> Placement | None:
@@ -8788,7 +8943,7 @@ def place_whole(target: Target, hunk: Hunk) -> Placement | None:
         regions = target.reach(hunk.scopes)
         places = [at for at in target.find(keys) if in_range(at) and any(at + first in region for region in regions)]
         places = [at for at in places if hunk.at_end and at + len(old) == len(target.lines)] or places
-        at = closest_of(target, old, places)
+        at = closest_of(target, hunk, places)
     if at is None:
         return None
     distance = distance_from(target, old, at)
@@ -8807,15 +8962,24 @@ def distance_from(target: Target, old: Sequence[str], at: int) -> int:
     return RESPACED if all(same_meaning(*pair) for pair in pairs) else DIFFERENT
 
 
-def closest_of(target: Target, old: Sequence[str], places: Sequence[int]) -> int | None:
+def closest_of(target: Target, hunk: Hunk, places: Sequence[int]) -> int | None:
     """Return the place that is closer than all others, or None if each is different. A tie is refused."""
-    if len(places) > 200:
+    if len(places) > MAX_EQUAL_PLACES:
         raise ambiguous(places)
+    old = [text.removesuffix("\r") for text in hunk.old]
     distances = [distance_from(target, old, at) for at in places]
     best = [at for at, distance in zip(places, distances) if distance == min(distances) < DIFFERENT]
-    if len(best) > 1:
+    if len(best) > 1 and not is_one_deletion(target, hunk, best):
         raise ambiguous(best)
     return best[0] if best else None
+
+
+def is_one_deletion(target: Target, hunk: Hunk, places: Sequence[int]) -> bool:
+    """Say whether a hunk only deletes, and leaves the same text at each of some places, as among adjacent equals."""
+    (start, end, added), *others = splices_of(hunk)
+    first = places[0] + start
+    last = places[-1] + start
+    return not (added or others) and target.lines[first:last] == target.lines[first + end - start : last + end - start]
 
 
 def check_not_applied(target: Target, hunk: Hunk, at: int, distance: int) -> None:
@@ -8828,7 +8992,7 @@ def check_not_applied(target: Target, hunk: Hunk, at: int, distance: int) -> Non
     if distance == RESPACED and at != hunk.hint and hunk.adds_lines:
         for start in target.find(hunk.new_keys):
             if all(text.rstrip() == target.text(start + i).rstrip() for i, text in enumerate(hunk.new)):
-                raise already_applied(start)  # Its new lines are there exactly, its old ones only at another indent.
+                raise applied_or_not(start, at)  # Its new lines are there exactly, its old ones only at another indent.
     if hunk.hint is not None and abs(at - hunk.hint) >= len(hunk.old):
         check_not_meant_for(target, hunk, hunk.hint, at)
 
@@ -8858,7 +9022,7 @@ def check_not_meant_for(target: Target, hunk: Hunk, hint: int, at: int) -> None:
     new = hunk.new_keys
     (lead, trail) = outer_context(hunk)
     if sum(map(len, new)) >= 8 and target.holds(hint, new):
-        raise already_applied(hint)
+        raise applied_or_not(hint, at)
     telling = lead and trail and sum(len(key) >= 8 for key in lead + trail) >= 2
     if telling and target.holds(hint, lead) and target.holds(hint + len(hunk.old) - len(trail), trail):
         raise ambiguous([hint, at])
@@ -8873,7 +9037,7 @@ CLEAR_LEAD = 0.95  # The best place must cost about one whole line less than the
 def place_anchored(target: Target, hunk: Hunk) -> Placement:
     """Place a hunk whose context is not quite the file's, if one place is clearly the best and breaks no rule."""
     found = alignments(target, hunk)
-    check_new_side_absent(target, hunk, found[0] if found else None)
+    check_new_side_absent(target, hunk, found)
     if not found:
         raise nothing_like(target, hunk)
     best = found[0]
@@ -8884,6 +9048,8 @@ def place_anchored(target: Target, hunk: Hunk) -> Placement:
     rivals = [fit for fit in found if fit.cost < best.cost + CLEAR_LEAD and not fit.at.items() & best.at.items()]
     if rivals and not starts_at_hint(target, hunk, best.start):
         raise ambiguous(fit.start for fit in [best, *rivals])
+    if (twin := best.drifted_twin()) is not None:
+        raise ambiguous([best.start, twin])
     splices = [moved for splice in splices_of(hunk) for moved in move_splice(best, splice, hunk.block)]
     if not (target.first <= splices[0].start and splices[-1].end <= target.last):
         raise best.error("not-found", "it fits only outside the given lines")
@@ -8903,18 +9069,28 @@ def alignments(target: Target, hunk: Hunk) -> list[Alignment]:
     return sorted(found, key=lambda fit: (fit.cost, not starts_at_hint(target, hunk, fit.start)))
 
 
-def check_new_side_absent(target: Target, hunk: Hunk, best: Alignment | None) -> None:
+def check_new_side_absent(target: Target, hunk: Hunk, found: Sequence[Alignment]) -> None:
     """Refuse a hunk whose old lines are not in the file as they stand, while its new lines are."""
     new = hunk.new_keys
     only_one_side_of_context = not hunk.adds_lines and "-" in (hunk.lines[0][0], hunk.lines[-1][0])
     if not any(new) or only_one_side_of_context:  # That much would be in the file either way.
         return
-    better_explained = best and best.fault and best.cost <= CHANGED_LINE
+    better_explained = found and found[0].fault and found[0].cost <= CHANGED_LINE
     telling = sum(map(len, new)) >= 24 and not better_explained
     for at in target.find(new):
-        overlaps = best and at < best.end and best.start < at + len(new)
-        if target.first <= at + len(new) and at < target.last and (overlaps or telling):
-            raise already_applied(at)
+        here = [fit for fit in found if at < fit.end and fit.start < at + len(new)]
+        is_near = telling or (found and found[0] in here)
+        if not (target.first <= at + len(new) and at < target.last and is_near):
+            continue
+        if distance_from(target, hunk.new, at) == DIFFERENT:
+            continue
+        if hunk.old_keys == new and distance_from(target, hunk.new, at) == RESPACED:
+            continue  # Only white space is to change, and it has not.
+        if any(fit.holds_old_text() and fit.removed - {"", *new} for fit in here):
+            continue  # What is to be removed is still there, and the new lines are only what will be left.
+        if other := next((fit for fit in found if fit.holds_old_text() and fit not in here), None):
+            raise applied_or_not(at, other.start)
+        raise already_applied(at)
 
 
 def nothing_like(target: Target, hunk: Hunk) -> PatchError:
@@ -8937,13 +9113,14 @@ def nothing_like(target: Target, hunk: Hunk) -> PatchError:
 def move_splice(fit: Alignment, splice: Splice, block: bool) -> list[Splice]:
     """Renumber one change by the file's lines, refusing if anything unseen makes its place unclear."""
     target = fit.target
-    (start, end, added) = splice
+    start, end, added = splice
     solid = [i for i in range(start, end) if fit.keys[i]]
     if not solid:
         at = insertion_point(fit, splice)
         keys = keys_of(added)
         if any(keys) and (target.holds(at, keys) or target.holds(at - len(keys), keys)):
-            raise already_applied(at)
+            is_all = (fit.first_change, fit.last_change) == (start, end)
+            raise already_applied(at) if is_all else repeats(at)
         return [Splice(at, at + end - start, added)]
     if any(target.keys[line] in (fit.keys[solid[0]], fit.keys[solid[-1]]) for line in fit.unseen):
         raise fit.error("ambiguous", "it is unclear which of two equal lines it removes")
@@ -9046,27 +9223,142 @@ def place_one(target: Target, hunk: Hunk, fuzzy: bool) -> Placement | None:
 
 
 def with_indentation(target: Target, placement: Placement) -> Placement:
-    """Check that one mapping of indentation fits, allowing for context lines that lost their leading space."""
+    """Find the reading of a hunk's indentation that one mapping fits."""
     hunk = placement.hunk
+    check_not_reindented(target, placement)
     mapping = find_indentation(placement.indents(target))
     shift = mapping.added + mapping.dropped if mapping else ""
     even_additions = all(len(indent_of(text)) % 2 == 0 for tag, text in hunk.lines if tag == "+" and text.strip())
     if not hunk.block and (not mapping or (" " in shift and len(shift) % 2 and even_additions)):
-        spaced = [(tag, " " + text if tag == " " and text[:1] == " " else text) for tag, text in hunk.lines]
-        other = placement._replace(hunk=hunk._replace(lines=spaced))
-        if find_indentation(other.indents(target)):
-            return other
-    if not mapping:
+        for other in respaced(placement):
+            if find_indentation(other.indents(target)):
+                return other
+    if mapping:
+        return placement
+    strays = [other for other in with_a_stray(placement) if is_harmless_stray(target, other)]
+    if len({repr(fitted_splices(target, [other])) for other in strays}) != 1:
         raise placement.error(target, "indentation", "its indentation differs from the file's in no consistent way")
-    return placement
+    return strays[0]
+
+
+def respaced(placement: Placement) -> Iterator[Placement]:
+    """Yield the readings in which context lines have lost their leading space, or `+` and `-` have gained one."""
+    hunk = placement.hunk
+    lines = [(tag, " " + text if tag == " " and text[:1] == " " else text) for tag, text in hunk.lines]
+    yield placement._replace(hunk=hunk._replace(lines=lines))
+    if all(text[:1] in ("", " ") for tag, text in hunk.lines if tag != " "):
+        lines = [(tag, text if tag == " " else text[1:]) for tag, text in hunk.lines]
+        splices = [Splice(start, end, [text[1:] for text in added]) for start, end, added in placement.splices]
+        yield placement._replace(hunk=hunk._replace(lines=lines), splices=splices)
+
+
+def with_a_stray(placement: Placement) -> Iterator[Placement]:
+    """Yield a placement for each unchanged line that may be the one with a wrong indent."""
+    tags = [tag for tag, _ in placement.hunk.lines if tag != "+"]
+    old = placement.hunk.old
+    return (placement._replace(stray=i) for i in placement.at if tags[i] == " " and old[i].strip())
+
+
+def is_harmless_stray(target: Target, placement: Placement) -> bool:
+    """Say whether all other lines fit one mapping, and no new line may have taken its indent from the stray one."""
+    target.spend(len(placement.at))
+    pairs = placement.indents(target)
+    mapping = find_indentation(pairs)
+    if not pairs or not mapping:
+        return False
+    old = placement.hunk.old
+    is_flat = len({indent_of(text) for _, text in placement.hunk.lines if text.strip()}) == 1
+    if is_flat and mapping != Indentation():  # Then no line's indent says anything.
+        return False
+    shallowest = min(len(ours) for ours, _ in pairs)
+    for start, end, added in splices_of(placement.hunk):
+        indents = [indent_of(text) for text in added if text.strip()]
+        above = [i for i in range(start) if old[i].strip()][-1:]
+        below = [i for i in range(end, len(old)) if old[i].strip()][:1]
+        if indents and mapping != Indentation() and min(map(len, indents)) < shallowest:
+            return False
+        if indents and placement.stray in above + below and not "".join(old[start:end]).strip():
+            if min(indents, key=len) not in [indent_of(old[i]) for i in above + below if i != placement.stray]:
+                return False
+    return True
+
+
+def check_not_reindented(target: Target, placement: Placement) -> None:
+    """Refuse to shift lines that are already as deep as the hunk wants them, unless others show that all is shifted."""
+
+    def depth(line: str) -> int:
+        return len(indent_of(line).expandtabs(4))
+
+    hunk = placement.hunk
+    old = hunk.old
+    tags = [tag for tag, _ in hunk.lines if tag != "+"]
+    added = [text for tag, text in hunk.lines if tag == "+" and text.strip()]
+    wanted = {line_key(text): depth(text) for text in added}
+    found = {i: depth(target.lines[line]) for i, line in placement.at.items() if old[i].strip()}
+    removed = [i for i in found if tags[i] == "-"]
+    # The old, new and present depth of each line that stays, and of the changed block as a whole.
+    depths = [(depth(old[i]), depth(old[i]), found[i]) for i in found if tags[i] == " "]
+    depths += [(depth(old[i]), wanted[key], found[i]) for i in removed if (key := line_key(old[i])) in wanted]
+    if removed and added:
+        depths.append((min(depth(old[i]) for i in removed), min(map(depth, added)), min(found[i] for i in removed)))
+    staying = [was == now for was, new, now in depths if was == new]
+    if any(was != new == now for was, new, now in depths) and staying.count(False) <= staying.count(True):
+        is_all = list(filter(None, hunk.old_keys)) == list(filter(None, hunk.new_keys))
+        if is_all and all(new == now for _, new, now in depths):
+            raise already_applied(placement.start)
+        raise placement.error(
+            target, "indentation", "some of its lines already have the indentation that it gives them"
+        )
+
+
+def repeats(at: int) -> PatchError:
+    what = f"its new lines would repeat line {at + 1}, which it does not show"
+    return PatchError("unseen-lines", what, "Read the file again, and include that line.", closest=at + 1)
+
+
+def check_no_repeats(target: Target, placements: Sequence[Placement]) -> None:
+    """Refuse added lines that the file has already, among the hunk's lines or just past an end that has no context."""
+    shown = {line for placement in placements for line in placement.at.values()}
+    added = {line_key(text) for placement in placements for splice in placement.splices for text in splice.added}
+    if not shown or (placements[0].hunk.counts_are_right and placements[0].match == "exact"):
+        return
+    first = min(shown)
+    last = max(shown)
+    for at in sorted({near for line in shown for near in range(line - MAX_DRIFT, line + MAX_DRIFT)} - shown):
+        if first < at < last and len(target.keys[at]) >= MIN_TELLING_KEY and target.keys[at] in added:
+            raise repeats(at)
+    splices = fitted_splices(target, placements)
+    if splices[0].start <= first:
+        check_no_overlap(target, splices[0].added[::-1], range(splices[0].start - 1, -1, -1))
+    if splices[-1].end > last:
+        check_no_overlap(target, splices[-1].added, range(splices[-1].end, len(target.lines)))
+
+
+def check_no_overlap(target: Target, added: Sequence[str], following: range) -> None:
+    """Refuse added lines that end with the very lines that follow them in the file."""
+    ours = [text.rstrip() for text in added if text.strip()]
+    places = [at for at in following[: 2 * len(added) + MAX_DRIFT] if target.keys[at]]
+    theirs = [target.lines[at].rstrip() for at in places]
+    for start in range(len(ours)):
+        if theirs and ours[start] == theirs[0] and ours[start:] == theirs[: len(ours) - start]:
+            if sum(map(len, keys_of(ours[start:]))) >= MIN_REPEAT_CHARS:
+                raise repeats(places[0])
 
 
 def readings(target: Target, hunk: Hunk) -> list[Hunk]:
-    """Return the hunk as written, then without pasted line numbers, with a block's tags worked out."""
+    """Return the hunk as written, then without pasted line numbers or stray blank lines. A block gets its tags."""
     if not hunk.block:
         return [hunk, *unnumbered(hunk)]
     hunk = divided(target, hunk)
-    return [one._replace(lines=derived(one.old, one.new)) for one in [hunk, *unnumbered(hunk)]]
+    options = [hunk, *unnumbered(hunk)]
+    old = hunk.old
+    new = hunk.new
+    for edge in (0, -1):
+        while len(old) > 1 and not old[edge].strip() and (not new or new[edge].strip()):
+            del old[edge]
+    if old != hunk.old:
+        options.append(hunk.replacing(old, new))
+    return [one._replace(lines=derived(one.old, one.new)) for one in options]
 
 
 def divided(target: Target, hunk: Hunk) -> Hunk:
@@ -9086,6 +9378,12 @@ def divided(target: Target, hunk: Hunk) -> Hunk:
 
 
 def place_hunk(target: Target, hunk: Hunk) -> list[Placement]:
+    placements = locate_hunk(target, hunk)
+    check_no_repeats(target, placements)
+    return placements
+
+
+def locate_hunk(target: Target, hunk: Hunk) -> list[Placement]:
     """Locate a hunk by the whole cascade: exact, normalised, anchored, and last as a hunk that jumps ahead."""
     options = [one for one in readings(target, hunk) if one.has_effect]
     if not options:
@@ -9101,6 +9399,7 @@ def place_hunk(target: Target, hunk: Hunk) -> list[Placement]:
         return [with_indentation(target, place_anchored(target, hunk))]
     except PatchError as error:
         may_jump = len(splices_of(hunk)) > 1 and error.code not in ("already-applied", "too-complex")
+        may_jump = may_jump and "rivals" not in error.details
         pieces = place_pieces(target, hunk) if may_jump else None
         if not pieces:
             raise
@@ -9515,7 +9814,7 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
     Repair(old='\tb(1)\n', new='\tb(2)\n', line=2, adjusted='indentation')
     """
     target = Target(text.removeprefix(BOM))
-    (hunk, whole_start, whole_end) = edit_as_hunk(old, new)
+    hunk, whole_start, whole_end = edit_as_hunk(old, new)
     hunks = list(completions(target, hunk, whole_start, whole_end))
     numbered = False
     for reading in unnumbered(hunk):
@@ -9523,7 +9822,10 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
             hunks = [one for one in found if one.hint == reading.hint and not everywhere] or found
             numbered = True
     if len(hunks) > 1 and not everywhere:
-        raise ambiguous(one.hint or 0 for one in hunks)
+        places = [one.hint or 0 for one in hunks]
+        if hunks[0].new or not is_one_deletion(target, hunks[0], places):
+            raise ambiguous(places)
+        del hunks[1:]
     placements = [placement for one in hunks or [hunk] for placement in place_hunk(target, one)]
     jumps = len(placements) > max(len(hunks), 1)
     for placement in placements:
@@ -9562,6 +9864,8 @@ def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) 
     solid = [i for i, key in enumerate(keys) if key]
     whole_start |= not old[0].strip() or indent_of(old[0]) not in ("", " ")
     whole_end |= not old[-1].strip()
+    made = []
+    waiting = []
     for lines, head, tail in occurrences(target, [keys[i] for i in solid]):
         if (whole_start and head.strip()) or (whole_end and tail.strip()):
             continue
@@ -9569,7 +9873,9 @@ def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) 
         if signed or cuts_a_value(old[0][::-1], new[0][::-1], head[::-1]) or cuts_a_value(old[-1], new[-1], tail):
             continue
         if is_surrounded(hunk, head, tail):
-            raise already_applied(lines[0])
+            made.append(lines[0])
+            continue
+        waiting.append(lines[0])
         if whole_start or (not head.strip() and indent_of(old[0])):
             head = ""
         else:  # Indent the rest of the first line as the Edit would have, going by its other lines.
@@ -9577,6 +9883,8 @@ def completions(target: Target, hunk: Hunk, whole_start: bool, whole_end: bool) 
             indent = (find_indentation(pairs) or Indentation()).apply(indent_of(head))
             head = (indent or "") + head.lstrip()
         yield completed(hunk, head, tail)._replace(hint=max(lines[0] - solid[0], 0))
+    if made:
+        raise applied_or_not(made[0], waiting[0]) if waiting else already_applied(made[0])
 
 
 def occurrences(target: Target, keys: Sequence[str]) -> Iterator[tuple[list[int], str, str]]:
@@ -9683,6 +9991,8 @@ MAX_PENDING_REPAIRS = 20
 MAX_FILES_READ = 300
 MAX_HINTS = 3  # For one step.
 MAX_QUOTE_CHARS = 1500
+MAX_CHANGES_SEARCHED = 2000  # For the earlier versions of a file,
+MAX_VERSIONS_SEARCHED = 20  # and how many of those are read.
 
 
 class Repairs(State):
@@ -9739,9 +10049,43 @@ def hint_at_failures(hook: Hook) -> Reply | None:
         key = short_hash(f"hint {file.path} {digest(text)} {edit.old}")
         if short_hash(file.path) in state.seen and first_time(state.once, key):
             secret = any(is_secret(name, encode(text), hook.settings) for name in (file.path, file.name))
-            hint = edit_hint(text, edit, quoting=not secret)
+            hint = (not secret and stale_hint(hook, file.path, text, edit.old)) or edit_hint(text, edit, not secret)
             hints.append(f"agentdoc: about the failed Edit of {hook.shown(file.path)}: {hint}")
     return Reply("\n\n".join(hints[:MAX_HINTS])) if hints else None
+
+
+def stale_hint(hook: Hook, path: str, text: str, old: str) -> str:
+    """If a string is from a recorded earlier version of a file, say so, and show what has become of it."""
+    from itertools import islice
+
+    old = plain(old)
+    if not old.strip() or old in plain(text):
+        return ""
+    history = History(hook.context, hook.cwd)
+    recent = islice(history.entries(), MAX_CHANGES_SEARCHED)
+    for entry in islice((entry for entry in recent if entry.path == path), MAX_VERSIONS_SEARCHED):
+        earlier = plain(decode((history.stored(entry, "before") or ABSENT).data))
+        if old in earlier:
+            first = earlier.count("\n", 0, earlier.find(old))
+            lines = lines_of(plain(text))
+            shown = lines_become(lines_of(earlier), lines, range(first, first + len(lines_of(old))))
+            quote = "\n".join(f"{at + 1:6}\t{shorten(lines[at], 200)}" for at in shown)
+            cause = "an undo" if entry.is_undo else f"a change by {visible(entry.tool)}"
+            what = f"that text is from an earlier version of the file, before {cause} at {clock_time(entry.ts / 1000)}"
+            return f"{what}. Those lines now read:\n{shorten(quote, MAX_QUOTE_CHARS)}"
+    return ""
+
+
+def lines_become(old: Sequence[str], new: Sequence[str], lines: range) -> range:
+    """Return the lines of a later version that stand for some of an earlier, with one more on each side."""
+    start = lines.start
+    stop = lines.stop
+    for span in line_diff(old, new):
+        if span.start <= lines.start:
+            start = span.new_start if lines.start < span.end else lines.start + span.new_end - span.end
+        if span.start < lines.stop:
+            stop = span.new_end + max(lines.stop - span.end, 0)
+    return range(max(start - 1, 0), min(stop + 1, len(new)))
 
 
 def edit_hint(text: str, edit: Replacement, quoting: bool) -> str:
@@ -11040,6 +11384,8 @@ BUDGET_COMMAND = Command(
 
 MAX_STRIP_PASSES = 50
 MARKER_START = r"<!--[ \t]*/?agent:[^\W_]"
+TURN_HEADING = r"(?im)^(?:## (?:user|assistant)(?: \(head\))?[^\S\n]*$|#{2,6} re:)"
+MAX_INDENT = 200
 QUEUE_NAMES = ("queue", "run")
 LIST_NAMES = ("backlog", "pending", "review", "done")  # Components that only keep track of items.
 
@@ -11057,6 +11403,8 @@ class Fences:
             if text.startswith(self.opener) and not text.strip(self.opener[0]):
                 self.opener = ""
             return True
+        if "```" in text or "~~~" in text:
+            text = re.sub(rf"^(?:{LIST_MARKER}){{1,9}}", "", text)
         if text.startswith(("```", "~~~")):
             rest = text.lstrip(text[0])
             self.opener = "" if text[0] == "`" and "`" in rest else text[: len(text) - len(rest)]
@@ -11091,7 +11439,7 @@ class CommentFinder:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.close = self.marker = -1  # The next `-->`, and the start of the marker that it ends, if it ends one.
+        self.places: dict[str, int] = {}  # Where each pattern was last found.
 
     def ranges(self) -> Iterator[tuple[int, int]]:
         """Yield the start and end of each comment, in order."""
@@ -11133,15 +11481,24 @@ class CommentFinder:
                 yield token.start(), stop
 
     def comment_end(self, start: int) -> int:
-        """Return where the comment that opens here ends, or 0 for a marker and for a `<!--` that is only text."""
-        text = self.text
-        if self.close < start + 4:
-            close = text.find("-->", start + 4)
-            self.close = close if close >= 0 else len(text) + 4
-            last_line = max(text.rfind("\n", start, self.close), start)
-            markers = re.compile(MARKER_START).finditer(text, last_line, self.close)
-            self.marker = max((marker.start() for marker in markers), default=-1)
-        return self.close + 3 if self.close < len(text) and self.marker < start else 0
+        """Return where the comment that opens here ends, or 0 for a marker and for a `<!--` that is only text.
+
+        A stray `<!--` must not hide the person's words. So no comment runs into another turn or a later line's comment,
+        and one that opens in mid-line ends within its paragraph.
+        """
+        close = self.find("-->", start + 4)
+        line_end = self.find("\n", start)
+        barriers = [self.find(MARKER_START, start), self.find(TURN_HEADING, start), self.find("<!--", line_end)]
+        if close > line_end and self.text[max(start - MAX_INDENT, 0) : start].rpartition("\n")[2].strip():
+            barriers.append(self.find(r"\n[^\S\n]*\n", start))
+        return close + 3 if close < min(barriers) else 0
+
+    def find(self, pattern: str, start: int) -> int:
+        """Return a pattern's next place, or the text's end. `start` never goes back, so no text is searched twice."""
+        if self.places.get(pattern, -1) < start:
+            found = re.compile(pattern).search(self.text, start)
+            self.places[pattern] = found.start() if found else len(self.text)
+        return self.places[pattern]
 
 
 def strip_comments(content: str) -> str:
@@ -11230,6 +11587,8 @@ def lines_within(content: str, names: Sequence[str]) -> set[int]:
 WORDS = {
     "approval": "go, yes, y, yep, yeah, ok, okay, sure, do, continue, proceed, approve, approved, lgtm",
     "report label": "verification, plan, summary, what changed, follow-up, backlog, commit / push, commit/push",
+    "label of finished work": "verification, what changed, commit / push, commit/push",
+    "compaction summary": "session summary, compacted",
     "work verb": "add, audit, benchmark, build, check, clean, commit, delete, deploy, document, explain, fix, "
     "implement, install, investigate, merge, push, refactor, remove, rename, rerun, revert, review, run, test, "
     "update, verify, write",
@@ -11240,7 +11599,8 @@ WORDS = {
     "compaction": "compact exchange, compact the exchange",
     "dag": "depends on, dependency, blocked by, prerequisite, after #",
     "parallel": "in parallel, concurrently, simultaneously, at the same time, fan out",
-    "sequential": "in order, one by one, one at a time, sequentially, orchestrate",
+    "sequential": "in order, one by one, one at a time, sequential, sequentially, serially, synchronous, "
+    "synchronously, orchestrate",
     "builtin command": "add-dir, agents, bug, clear, compact, config, context, cost, doctor, exit, export, help, "
     "hooks, init, login, logout, mcp, memory, model, permissions, plugin, release-notes, resume, rewind, status, "
     "terminal-setup, vim",
@@ -11301,6 +11661,20 @@ def is_user_heading(line: str) -> bool:
 def is_response_label(line: str) -> bool:
     bare = re.sub(rf"^{LIST_MARKER}|[*_]", "", unprefixed(line)[:200])
     return not is_question(line) and starts_with_words("report label", bare, then=":")
+
+
+def opens_agents_text(line: str) -> bool:
+    """Say whether only an agent would start a paragraph so. A person may well type a plain `Plan: …`."""
+    text = re.sub(rf"^{LIST_MARKER}", "", unprefixed(line)[:200])
+    bare = re.sub(r"^#+|[*_]", "", text)
+    if is_response_label(line):
+        return text.startswith(("*", "_")) or starts_with_words("label of finished work", bare, then=":")
+    return starts_with_words("compaction summary", bare, then=r"$|[.:]| content") and not is_question(line)
+
+
+def goes_on_reporting(line: str) -> bool:
+    is_item = line_looks_like_markdown_list_item(line) and not is_question(line)
+    return is_item or opens_agents_text(line) or line_looks_like_plain_response_after_prompt(line)
 
 
 def is_directive(line: str) -> bool:
@@ -11411,6 +11785,7 @@ class DiffLine:
 
     fenced = False
     commented = False  # It starts inside an HTML comment.
+    is_typed = False  # It looks like a response heading, but in a form that the agent is never asked to write.
     bookkeeping = False  # It is a boundary marker, or either side of a heading whose (HEAD) moved.
 
     def __init__(self, tag: str, text: str, source: int, hunk: int, number: int) -> None:
@@ -11429,15 +11804,18 @@ class DiffLine:
     @property
     def structure(self) -> str:
         """How it divides a document: as a "marker", a "user" or "response" heading, or not at all."""
-        if self.fenced or self.trimmed[:1] not in ("<", "#"):
+        if self.fenced or self.is_typed or self.trimmed[:1] not in ("<", "#"):
             return ""
         kinds = {"marker": marker_in, "user": is_user_heading, "response": is_response_heading}
         return next((kind for kind, test in kinds.items() if test(self.trimmed)), "")
 
 
 @lru_cache(2)  # A report asks many questions of one diff.
-def read_diff(diff: str) -> list[DiffLine]:
-    """Read a diff in one pass. After the header only a line's first character counts, and hunks' counts never do."""
+def read_diff(diff: str, is_inline: bool = False) -> list[DiffLine]:
+    """Read a diff in one pass. After the header only a line's first character counts, and hunks' counts never do.
+
+    The agent answers under `### Re:` or, in a document that `is_inline`, only under `## Assistant`.
+    """
     source = lines_of(plain(diff))
     header_lines = 2 if is_file_header(source, 0) else 0
     first = next((at for at, line in enumerate(source) if line.startswith("@@")), header_lines)
@@ -11460,7 +11838,11 @@ def read_diff(diff: str) -> list[DiffLine]:
         for hunk in hunks:
             mark_comments([line for line in hunk if line.tag != "-"])
     lines = [line for hunk in hunks for line in hunk]
-    mark_bookkeeping([line for line in lines if line.trimmed[:1] in ("<", "#") and not line.fenced])
+    dividers = [line for line in lines if line.trimmed[:1] in ("<", "#") and not line.fenced]
+    mark_bookkeeping(dividers)
+    for line in dividers:
+        if line.tag == "+" and not line.bookkeeping and not line.trimmed.endswith("(HEAD)"):
+            line.is_typed = bool(re.match(r"(?i)##+ re:" if is_inline else r"(?i)## re:", line.trimmed))
     return lines
 
 
@@ -11655,9 +12037,27 @@ def followers_of(lines: Sequence[DiffLine]) -> dict[int, DiffLine | None]:
     return followers
 
 
+def agents_lines(lines: Sequence[DiffLine]) -> set[int]:
+    """Return the places of the added lines that read as an agent's report or summary, outside any `## User` block."""
+    found = set()
+    is_users = False
+    is_reporting = False
+    for line in lines:
+        if line.tag != "-" and line.structure:
+            is_users = line.structure == "user"
+        if line.tag != "+" or is_users or line.structure:
+            is_reporting = False
+        elif line.trimmed and not line.fenced:
+            is_reporting = goes_on_reporting(line.text) if is_reporting else opens_agents_text(line.text)
+        if is_reporting:
+            found.add(line.source)
+    return found
+
+
 def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
     """Cut a diff's added lines into typed blocks. Where text was typed counts for more than how it is worded."""
     followers = followers_of(lines)
+    reported = agents_lines(lines)
     for group in (group for run in runs_of(lines) for group in cut_run(run)):
         first = group[0]
         after = followers[group[-1].source]
@@ -11670,7 +12070,8 @@ def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
             at_end = not after or (not after.fenced and marker_in(after.text) == "/agent:exchange")
             asks = at_end or before_answer
             asks = asks or any(text_line_looks_like_prompt_target(line.text) for line in group if not line.fenced)
-            answered = before_answer and bool(after and after.tag == "+" and not after.bookkeeping)
+            asks = asks and not all(line.source in reported for line in group)
+            answered = asks and before_answer and bool(after and after.tag == "+" and not after.bookkeeping)
             yield Block(Kind.PROMPT_TARGET if asks else Kind.CONTENT_EDIT, group, at_end or before_answer, answered)
 
 
@@ -11889,7 +12290,7 @@ class Report(Record):
     def changes(self) -> list[PromptBearingChange]:
         later = self.for_later()
         changes = []
-        for block in blocks_of(read_diff(self.whole)):
+        for block in blocks_of(read_diff(self.whole, not is_template(self.document))):
             only_items = all(line.number in later for line in block.lines if line.trimmed)
             if not block.answered:
                 changes.append(PromptBearingChange(Kind.CONTENT_EDIT if only_items else block.kind, block.text))

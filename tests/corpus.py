@@ -357,6 +357,12 @@ def several_at_once(edit):
         LANDS[edit.rng.choice(group)](edit)
 
 
+@lands
+def stray_indent(edit):
+    line = edit.pick(" ", lambda line: line.text.startswith("    ") and not edit.beside_insertion(line.at))
+    line.text = edit.rng.choice(["    " + line.text, line.text[2:]])
+
+
 def add_twin(edit, lines):
     edit.file[-1] += ["", *lines, ""]
 
@@ -423,6 +429,37 @@ def insertion_already_applied(edit):
     edit.hunks = [hunk[: edit.rng.choice([-3, None])] for hunk in edit.hunks if not edit.texts(hunk, "-")]
     need(edit.hunks and len(edit.all("+")) == len(edit.truth))
     REFUSED["already_applied"](edit)
+
+
+@refused
+def resent_with_damage(edit):
+    REFUSED["already_applied"](edit)
+    LANDS[edit.rng.choice(["trailing_space", "indent_added", "blank_context_dropped", "wrong_numbers"])](edit)
+
+
+@refused
+def quotes_the_text_from_before_its_own_edit(edit):
+    need(edit.all("-") and edit.all("+"))
+    edit.file = [[line] for line in edit.expected()]
+    edit.rewrite(lambda text: text.replace("new", "newer"), "+")
+
+
+@refused
+def indentation_already_changed(edit):
+    hunk = edit.hunks[0]
+    kept = [line for line in hunk if line.tag != "+" and line.text.strip()]
+    need(all(line.text.startswith("    ") for line in kept) and len(kept) < len(edit.texts(hunk, " -")))
+    edit.hunks = [[Line(tag, "    " * (tag == "-") + line.text, line.at) for tag in "-+" for line in kept]]
+
+
+@refused
+def target_drifted_beside_a_twin(edit):
+    hunk = edit.hunks[0]
+    telling = edit.pick(" ", lambda line: line in hunk and len(key(line.text)) > 12 and not is_comment(line.text))
+    removed = edit.pick("-", lambda line: line in hunk and line.text.strip())
+    twin = [line.text + ".other" * (line is telling) for line in hunk if line.tag != "+"]
+    edit.file[removed.at] = [removed.text + ".drifted", indent(removed.text) + "record(progress)"]
+    add_twin(edit, twin)
 
 
 @refused

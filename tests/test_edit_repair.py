@@ -193,6 +193,15 @@ def test_a_hint_quotes_only_what_this_agent_has_seen_and_comes_once(box):
     assert fail_edit(box, "a.py", "x = a - 2") == ""
 
 
+def test_a_hint_says_when_the_text_is_an_earlier_version_and_shows_the_present_lines(box):
+    box.tool_write("a.py", "import os\n\n" + CODE)
+    box.tool_edit("a.py", "    x = a - 1\n", "    y = compute(a)\n    x = y\n")
+    box.tool_edit("a.py", "import os\n", "import os\nimport sys\n")
+    hint = fail_edit(box, "a.py", "    x = a - 1")
+    assert "from an earlier version of the file, before a change by Edit" in hint
+    assert hint.endswith("     4\tdef f(a):\n     5\t    y = compute(a)\n     6\t    x = y\n     7\t")
+
+
 def test_a_hint_lists_rival_places_and_never_quotes_a_secret(box):
     box.tool_write(".env", "A=1\nPASSWORD=hunter2\nA=1\n")
     assert "at lines 1, 3" in fail_edit(box, ".env", "A=1", "Found 2 matches of the string to replace")

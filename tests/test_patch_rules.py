@@ -123,7 +123,7 @@ REFUSED = {
         "@@\n [production]\n host = localhost\n-port = 8080\n+port = 80\n user = admin\n",
         "scope-differs",
     ),
-    "applied, with a twin left": (FIRST, f"@@ -4 +4 @@\n{CHANGE}", "already-applied"),
+    "applied, with a twin left": (FIRST, f"@@ -4 +4 @@\n{CHANGE}", "ambiguous"),
     "an applied append": ("a\nb\n", "@@ -1 +1,2 @@\n a\n+b\n", "already-applied"),
     "an applied prepend": ("x\na\n", "@@ -1 +1,2 @@\n+x\n a\n", "already-applied"),
     "an applied indent": ("    a\n", "@@\n-a\n+    a\n", "already-applied"),
@@ -154,7 +154,7 @@ REFUSED = {
         "scope-differs",
     ),
     "a header that names another function": (SECOND, f"@@ -9 +9 @@ def close(self):\n{CHANGE}", "scope-differs"),
-    "applied, with a twin at another indent": ("  x = 5\n    x = 3\n", "@@\n-  x = 3\n+  x = 5\n", "already-applied"),
+    "applied, with a twin at another indent": ("  x = 5\n    x = 3\n", "@@\n-  x = 3\n+  x = 5\n", "ambiguous"),
     "one of several like blocks, told apart by a line that differs": (
         "".join(f"open_the_door()\nwalk_right_in()\nsit_down({n})\n" for n in ("a", "b, c, d, e"))
         + "walk_right_in()\n",

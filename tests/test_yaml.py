@@ -46,6 +46,26 @@ def test_as_people_save_it(saved):
     assert read(saved) == TREE
 
 
+@pytest.mark.parametrize(
+    "typed, meant",
+    [
+        (r'"caf\xE9 \u00e9 \U0001F600 \ud83d\ude00"', "café é 😀 😀"),
+        (r'"a\tb\\n\"\e\_\/"', 'a\tb\\n"\x1b\xa0/'),
+        ('"folded \\\n  \\ here"', "folded  here"),
+        ('"one\n  two\n\n  three"', "one two\nthree"),
+        (r"'C:\xE9'", "C:\\xE9"),
+    ],
+)
+def test_escapes(typed, meant):
+    assert hooks.Yaml("f", f"a: {typed}\n").read() == {"a": meant}
+
+
+@pytest.mark.parametrize("typed", [r'"C:\data"', r'"\xZZ"', r'"\UFFFFFFFF"'])
+def test_an_unknown_escape_is_refused_with_its_line(typed):
+    with pytest.raises(hooks.Problem, match=r"line 2: .* is no escape"):
+        hooks.Yaml("f", f"a: 1\nb: {typed}\n").read()
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_budget_file_as_windows_saves_it(box, encoding):
     text = SAMPLE.replace("400", "123").replace("11", "9").replace("\n", "\r\n")
