@@ -1,6 +1,7 @@
 """The manual names only what exists, leaves nothing out, and its snippets work."""
 
 import doctest
+import json
 import re
 import shlex
 import textwrap
@@ -35,11 +36,15 @@ def test_the_flags_settings_and_library_names_are_those_that_exist():
     assert [name for name in hooks.__all__ if not re.search(rf"[` ]{name}\b", MANUAL)] == []
 
 
+def spelled(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def test_the_documented_defaults():
     rows = re.findall(r"(?m)^\| (`\w+\.[^|]*)\|([^|]*)\|", PAGES[ROOT / "docs/settings.md"])
     for names, defaults in rows:
         expected = [hooks.SETTINGS[name].default for name in re.findall("`(.*?)`", names)]
-        assert re.findall("`(.*?)`", defaults) == [str(value) for value in expected if value not in ("", 0)]
+        assert re.findall("`(.*?)`", defaults) == [spelled(value) for value in expected if spelled(value) not in "0"]
     assert len(rows) > 20
 
 
