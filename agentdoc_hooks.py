@@ -509,7 +509,7 @@ def to_json(value: object) -> bytes:
 def resolve(path: str, cwd: str = "") -> str:
     """Return the absolute path with symlinks followed, or "" for something that cannot be a path."""
     try:
-        return os.path.realpath(os.path.join(cwd, path)) if path and "\0" not in path else ""
+        return os.path.realpath(os.path.join(cwd, native(path))) if path and "\0" not in path else ""
     except (OSError, ValueError):
         return ""
 
@@ -539,6 +539,26 @@ def relative(path: str, folder: str) -> str:
     if not inside(path, folder):
         return path
     return path[len(folder) :].lstrip(os.sep).replace(os.sep, "/") or "."
+
+
+def below(folder: str, name: str) -> str:
+    """Return the path of a name that has forward slashes, as git and our settings spell it."""
+    return os.path.join(folder, name.replace("/", os.sep))
+
+
+def native(path: str) -> str:
+    """Return a path of Git Bash's, such as `/c/src`, as Windows spells it. Elsewhere, nothing changes."""
+    drive = os.name == "nt" and re.match(r"/(?:cygdrive/)?([a-zA-Z])(?:/|$)", path)
+    return f"{drive[1].upper()}:/{path[drive.end() :]}" if drive else path
+
+
+def is_gits_own(path: str) -> bool:
+    """Say whether a path leads through `.git`, in any spelling that some disk takes for it."""
+    return any(part.rstrip(". ") in (".git", "git~1") for part in path.lower().replace("\\", "/").split("/"))
+
+
+def is_plainly_in(path: str, folder: str) -> bool:
+    return inside(path, folder) and not is_gits_own(relative(path, folder))
 
 
 def own_command(path: str = "") -> str:
@@ -622,6 +642,7 @@ class Context:
         self.env = dict(env)
         self.start = folder  # "" if the folder no longer exists.
         self.deadline = time.monotonic() + seconds
+        self.is_hook = False  # A hook never uses the network.
         self.home = env.get("HOME") or env.get("USERPROFILE", "")
 
     @classmethod
@@ -663,6 +684,13 @@ class Context:
                 return os.path.join(base, "agentdoc")
         raise Problem(f"neither HOME nor {variable} is set to an absolute path", "set one of them", "no-home")
 
+    def require_store(self, command: str) -> None:
+        """Refuse a command that must keep records where it cannot, as in an agent's sandbox."""
+        for folder in (self.state_path(), self.cache_path()):
+            if not is_writable(folder):
+                fix = f"nothing was changed. If this is a sandbox, the user can run `{command}` in their own terminal"
+                raise Refusal(f"{folder} cannot be written", fix, "read-only")
+
     def time_limit(self) -> TimeLimit:
         """Return the limit for one handler, which ends by the deadline."""
         left = max(self.deadline - time.monotonic(), LEAST_SECONDS)
@@ -676,6 +704,7 @@ FILE_TYPE = 0o170000
 REGULAR = 0o100000
 SYMLINK = 0o120000
 DIRECTORY = 0o040000
+DEVICE = 0o020000
 TICK_SECONDS = 0.02  # How far a file's time may lag behind the clock,
 COARSE_TICK_SECONDS = 2  # and how far on a file system that counts in whole seconds.
 RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must not hang us, nor Windows translate.
@@ -769,6 +798,23 @@ def status_of(path: str) -> os.stat_result | None:
 
 def is_real_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
+
+
+def is_writable(folder: str) -> bool:
+    """Say whether a folder can be written to, or else made."""
+    return os.access(next(path for path in (folder, *parents(folder)) if os.path.lexists(path)), os.W_OK)
+
+
+def is_mount_point(path: str, root: str) -> bool:
+    """Say whether a path is one that an agent's sandbox holds in a project, to keep commands from making it.
+
+    Inside the sandbox it is a device. Outside, it is a hidden name for an empty, read-only file.
+    """
+    status = status_of(path)
+    if not status or status.st_size:
+        return False
+    is_hidden = relative(path, root).startswith(".")
+    return status.st_mode & FILE_TYPE == DEVICE or (status.st_mode == REGULAR | 0o444 and is_hidden)
 
 
 def is_spelled_so(path: str) -> bool:
@@ -998,7 +1044,9 @@ class Transaction:
 def remove_tree(path: str) -> None:
     """Remove as much of `path` as can be removed, never following a symlink."""
     if not is_real_folder(path):
-        attempt(os.unlink, path)
+        if not attempt(os.unlink, path) and os.name == "nt":  # There a read-only file, as git writes, cannot go.
+            attempt(os.chmod, path, 0o600)
+            attempt(os.unlink, path)
         return
     for name in list_folder(path):
         remove_tree(os.path.join(path, name))
@@ -1083,7 +1131,9 @@ def append_line(path: str, line: bytes, limit: int, lock: str) -> None:
     with Lock(lock) as locked:
         status = status_of(path)
         if locked and status and status.st_size > limit:  # Two unlocked rotations could overwrite history.
-            os.replace(path, path + ".1")
+            attempt(
+                os.replace, path, path + ".1"
+            )  # Windows refuses while it is being read; a later append tries again.
         make_private(os.path.dirname(path))
         with open(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | RAW, 0o600), "r+b", buffering=0) as file:
             if file.seek(0, os.SEEK_END):
@@ -1118,6 +1168,8 @@ MAX_UNTRACKED_FILES = 5000
 # Only look: no index refresh, no file-system monitor, and a path is never a pattern.
 GIT_OPTIONS = ("--no-optional-locks", "--literal-pathspecs", "-c", "core.fsmonitor=false")
 GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX")
+# A partial clone would fetch what it lacks. An older git ignores the first of these, and is stopped by the second.
+GIT_OFFLINE = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
 
 
 class Job:
@@ -1242,6 +1294,7 @@ class Repo(Record):
 
     def git(self, *arguments: str, stdin: bytes = b"", env: dict[str, str] | None = None) -> Job:
         inherited = {name: value for name, value in self.context.env.items() if name not in GIT_LOCATORS}
+        inherited.update(GIT_OFFLINE if self.context.is_hook else {})
         return Job(["git", "-C", self.root, *GIT_OPTIONS, *arguments], {**inherited, **(env or {})}, stdin)
 
 
@@ -1470,7 +1523,9 @@ class Setting(Record):
 
 
 def is_project_path(value: object) -> bool:
-    return isinstance(value, str) and value[:1] not in "/\\~" and ".." not in value.replace("\\", "/").split("/")
+    if not isinstance(value, str) or value[:1] in "/\\~" or value[1:2] == ":" or "\0" in value:
+        return False
+    return ".." not in value.replace("\\", "/").split("/") and not is_gits_own(value)
 
 
 SETTING_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
@@ -1479,7 +1534,7 @@ SETTING_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "percent": ("a number from 1 to 100", lambda value: type(value) in (int, float) and 1 <= value <= 100),
     "ref": ("a branch or commit", lambda value: isinstance(value, str) and value[:1] not in "-"),
     "command": ("a command, as text or a list of words", lambda value: isinstance(value, str) or is_texts(value)),
-    "path": ("a relative path inside the project", is_project_path),
+    "path": ("a relative path inside the project, and not in .git", is_project_path),
     "paths": ("a list of patterns inside the project", lambda v: is_texts(v) and all(map(is_project_path, v))),
     "globs": ("a list of patterns", is_texts),
 }
@@ -1488,6 +1543,12 @@ SETTINGS: dict[str, Setting] = {}  # Each chapter adds its own.
 PROJECT_SETTINGS = (".ravenclaude/diff-budget.yaml", ".claude/agentdoc.json")
 MAX_IGNORED_KEYS = 20  # How many of a file's are named: finding a line and a suggestion for each takes time.
 YOURS_ONLY = " is ignored outside your own agentdoc.json"
+PROTECTIONS = ("record.mode", "record.ignored", "record.secrets")  # They keep text out of the store.
+SWITCH_WORDS = {**dict.fromkeys(("true", "yes", "on"), True), **dict.fromkeys(("false", "no", "off"), False)}
+# A project's pattern for secrets that fits two of these would turn off undo for its ordinary files.
+ORDINARY_FILES = (
+    "README.md a.txt main.py src/app.py src/index.js lib/util.js src/index.ts app/page.ts pkg/x.go cmd/y.go"
+)
 
 
 class Settings:
@@ -1498,8 +1559,9 @@ class Settings:
         self.project = project
         self.values: Json = {}
         self.aliases: dict[str, int] = {}  # Paths that a session has found to be other names for a secret file.
+        self.projects_secrets: list[str] = []  # The patterns in `record.secrets` that are not the user's.
         self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
-        self.warnings: list[str] = []  # Single keys that were.
+        self.warnings: list[str] = []  # Single values that were.
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name, SETTINGS[name].default)
@@ -1511,47 +1573,75 @@ class Settings:
         return self[part + ".mode"] == "enforce" and not self.errors
 
     def add_file(self, path: str, read: Callable[[str], Content], trusted: bool = False) -> None:
+        """Take in one file. If it cannot be parsed, the protections that it last gave stay in force."""
         try:
             content = read(path)
+            if content == ABSENT:
+                return
             text = decode_saved(content.data)
-            if path.endswith(".json"):
-                self.add(path, text, load_json(path, text), trusted)
-            elif content != ABSENT:
-                self.add(path, text, {"budget": Yaml(path, text).read()})
-                self.values.setdefault("budget.mode", "enforce")
+            tree = load_json(path, text) if path.endswith(".json") else {"budget": Yaml(path, text).read()}
         except Problem as problem:
             self.errors.append(str(problem))
+            self.add(self.valid(path, "", self.last_good(path), trusted), trusted)
+            return
+        values = self.valid(path, text, tree, trusted)
+        self.add(values, trusted)
+        if not trusted and any(name.startswith("budget") for name in [*tree, *values]):
+            self.values.setdefault("budget.mode", "enforce")  # A project with a budget means it.
+        protections = {name: values[name] for name in PROTECTIONS if name in values}
+        if read is read_settings_file and self.context.home and protections != self.last_good(path):
+            attempt(write_state, self.last_good_path(path), {"values": protections})
 
-    def add(self, path: str, text: str, tree: Json, trusted: bool = False) -> None:
-        """Take in one file's values: all of them or, raising `Problem`, none."""
-        taken = {}
-        ignored = []
-        groups = {name.rpartition(".")[0] for name in SETTINGS}
-        for name, value in dict(dotted(tree)).items():
-            if name in groups:
-                raise Problem(f"{key_line(path, text, name)}: {name} must be a group of settings")
-            if name in SETTINGS and (trusted or not SETTINGS[name].user_only):
-                taken[name] = checked_value(SETTINGS[name], value, f"{key_line(path, text, name)}: {name}")
-            else:
-                ignored.append(name)
-        if not trusted and any(map(is_catch_all, taken.get("record.secrets", ()))):  # Nothing could be shown or undone.
-            taken["record.secrets"] = [pattern for pattern in taken["record.secrets"] if not is_catch_all(pattern)]
-            self.warn(path, text, "record.secrets", "a pattern of only wildcards in record.secrets" + YOURS_ONLY)
-        for name in ignored[:MAX_IGNORED_KEYS]:
-            unknown = f"unknown setting {shorten(name, 100)}{suggestion(name, SETTINGS)}"
-            self.warn(path, text, name, name + YOURS_ONLY if name in SETTINGS else unknown)
-        for name, value in taken.items():
+    def last_good_path(self, path: str) -> str:
+        return self.context.state_path("settings", digest(path) + ".json")
+
+    def last_good(self, path: str) -> Json:
+        return object_at(read_state(self.last_good_path(path)), "values") if self.context.home else {}
+
+    def add(self, values: Json, trusted: bool) -> None:
+        for name, value in values.items():
             # Patterns add up, so that a project cannot take away the user's.
             self.values[name] = self[name] + value if isinstance(SETTINGS[name].default, list) else value
-        if not trusted and any(name.startswith("budget.") for name in taken):  # A project with a budget means it.
-            self.values.setdefault("budget.mode", "enforce")
+        if not trusted:
+            self.projects_secrets += values.get("record.secrets", ())
 
-    def warn(self, path: str, text: str, name: str, what: str) -> None:
-        self.warnings.append(f"{key_line(path, text, name)}: {what}")
+    def valid(self, path: str, text: str, tree: Json, trusted: bool) -> Json:
+        """Return a file's values by name. A faulty one is set aside by itself, with a warning."""
+        values: Json = {}
+        faults = []
+        groups = {name.rpartition(".")[0] for name in SETTINGS}
+        for name, given in dotted(tree):
+            setting = SETTINGS.get(name)
+            if not setting or (setting.user_only and not trusted):
+                faults.append((name, name + YOURS_ONLY if setting else f"{name} must be a group" * (name in groups)))
+                continue
+            is_list = isinstance(setting.default, list)
+            for item in given if is_list and isinstance(given, list) else [given]:
+                try:
+                    value = checked_value(setting, [item] if is_list else item, name)
+                except Problem as problem:
+                    faults.append((name, f"{problem}, so it is ignored"))
+                    continue
+                if name == "record.secrets" and not trusted and is_catch_all(item):
+                    faults.append(
+                        (name, f"{shorten(item, 60)} fits ordinary files: such a pattern in {name}{YOURS_ONLY}")
+                    )
+                elif is_list:
+                    values.setdefault(name, []).extend(value)
+                else:
+                    values[name] = value
+        for name, what in faults[:MAX_IGNORED_KEYS]:
+            what = what or f"unknown setting {shorten(name, 100)}{suggestion(name, SETTINGS)}"
+            self.warnings.append(f"{key_line(path, text, name)}: {what}")
+        return values
+
+
+def secret_pattern_fits(pattern: str, path: str) -> bool:
+    return glob_matches("**/" + pattern.lower().removeprefix("./").lstrip("/"), path.lower().replace(os.sep, "/"))
 
 
 def is_catch_all(pattern: str) -> bool:
-    return not pattern.strip("*?./")
+    return sum(secret_pattern_fits(pattern, name) for name in ORDINARY_FILES.split()) > 1
 
 
 def load_json(path: str, text: str) -> Json:
@@ -1591,7 +1681,7 @@ def dotted(tree: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def checked_value(setting: Setting, value: Any, label: str) -> Any:
     """Return a setting's value in its usual form, or raise `Problem`."""
     if isinstance(setting.kind, tuple):
-        value = value.strip().lower() if isinstance(value, str) else value
+        value = value.strip().lower() if isinstance(value, str) else "off" if value is False else value
         wanted = "one of " + ", ".join(setting.kind)
         fits = value in setting.kind
     else:
@@ -1599,6 +1689,8 @@ def checked_value(setting: Setting, value: Any, label: str) -> Any:
         if setting.kind in ("count", "percent") and isinstance(value, (str, float)):  # Such as "7" and 7.0.
             digits = str(value).removesuffix(".0")
             value = int(digits[:20]) if digits.isdecimal() else value
+        if setting.kind == "switch" and isinstance(value, str):
+            value = SWITCH_WORDS.get(value.strip().lower(), value)
         fits = test(value)
     if not fits:
         shown = "a group" if isinstance(value, dict) else shorten(repr(value), 60)
@@ -1633,7 +1725,7 @@ def load_settings(context: Context, project: str, read: Callable[[str], Content]
     own = context.user_settings
     if own:
         settings.add_file(own, read_settings_file, trusted=True)
-    for path in (os.path.join(project, name) for name in PROJECT_SETTINGS if project):
+    for path in (below(project, name) for name in PROJECT_SETTINGS if project):
         if path != own and not (os.path.exists(path) and resolve(path) == resolve(own)):
             settings.add_file(path, read)
     return settings
@@ -2718,9 +2810,10 @@ def shell_name_matches(value: str, name: str) -> bool:
 
 def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str] | None:
     """Return the paths that a shell pattern stands for now, or None if that takes looking at too many."""
-    paths = ["/"]
+    top, *parts = pattern.replace(os.sep, "/").split("/")
+    paths = [top + os.sep]
     budget = 10 * limit
-    for part in pattern.split("/")[1:]:
+    for part in parts:
         if part == ANY_DEPTH:
             for path in paths:  # It grows as we go.
                 names = [] if os.path.islink(path) else list_folder(path)
@@ -2835,8 +2928,8 @@ class Shell:
             self.folders[cwd] = None
 
     def writes(self, path: str) -> bool:
-        parts = path.split("/")
-        patterns = (target.split("/") for target in self.targets if is_pattern(target))
+        parts = path.split(os.sep)
+        patterns = (target.split(os.sep) for target in self.targets if is_pattern(target))
         return path in self.targets or any(wildcard_match(p, parts, ANY_DEPTH, shell_name_matches) for p in patterns)
 
     def spend(self, effort: int) -> None:
@@ -2978,7 +3071,7 @@ class Shell:
             for cwd in folders:
                 self.spend(len(cwd) // 8 + 1)
                 if UNKNOWN not in cwd and len(cwd) + len(value) < 4096:
-                    found.append(os.path.normpath(os.path.join(cwd, value)))
+                    found.append(os.path.normpath(os.path.join(cwd, native(value))))
         return found
 
     def write(self, fields: Iterable[Field], below: bool = False) -> None:
@@ -2988,7 +3081,7 @@ class Shell:
         for path in self.paths(fields):
             self.targets[path] = None
             if below:
-                self.targets[f"{path.rstrip('/')}/{ANY_DEPTH}"] = None
+                self.targets[os.path.join(path, ANY_DEPTH)] = None
 
     def unknown(self, fields: Iterable[Field]) -> None:
         """Note a program that may write anything, and so may write what it is given."""
@@ -3633,7 +3726,7 @@ def is_secret_path(path: str, settings: Settings) -> bool:
     name = path.rpartition("/")[2]
 
     def listed(setting: str) -> bool:
-        return any(glob_matches("**/" + pattern.lower().lstrip("/"), path) for pattern in settings[setting])
+        return any(secret_pattern_fits(pattern, path) for pattern in settings[setting])
 
     if listed("record.not_secrets"):
         return False
@@ -3724,10 +3817,11 @@ class Look(Record):
 
 NO_FILE = Look(0, "absent")
 NOT_SEEN = Look(0, "error")
+INODE_BITS = -1 if os.name == "posix" else 0  # On Windows a folder's listing gives no inodes, so none are used.
 
 
 def stamp_of(status: os.stat_result) -> int:
-    return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino))
+    return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & INODE_BITS))
 
 
 def look_from(status: os.stat_result) -> Look:
@@ -3735,9 +3829,10 @@ def look_from(status: os.stat_result) -> Look:
     kind = status.st_mode & FILE_TYPE
     if kind not in (REGULAR, SYMLINK, DIRECTORY):
         return NO_FILE
-    is_settled = is_before(status.st_ctime, time.time())  # If not, another write might leave the same stamp.
+    # Just after a write, another might leave the same stamp.
+    is_settled = is_before(status.st_ctime if INODE_BITS else status.st_mtime, time.time())
     mode = SYMLINK if kind == SYMLINK else status.st_mode
-    facts = mode, status.st_size, status.st_ino, status.st_mtime_ns
+    facts = mode, status.st_size, status.st_ino & INODE_BITS, status.st_mtime_ns
     return Look(stamp_of(status) if is_settled else 0, "folder" if kind == DIRECTORY else "error", "", *facts)
 
 
@@ -4097,7 +4192,7 @@ class Spool:
     def __enter__(self) -> None:
         """Follow the spool. Its newest file is kept open, so that `news` loses nothing even to two rotations."""
         self.__exit__()
-        for _, file in self.generations():
+        for _, file in self.generations() if os.name == "posix" else ():  # On Windows, that would stop rotation.
             self.held = self.held or open(os.dup(file.fileno()), "rb")
 
     def __exit__(self, *_: object) -> None:
@@ -4157,17 +4252,17 @@ def change_id(session: str, call: str) -> str:
     return digest(f"{session} {call}")[:ID_DIGITS]
 
 
-def origin_reader() -> Callable[[bytes], tuple[str, str]]:
-    """Return a function that picks the session and the call out of a record's line, without parsing it."""
-    session_in = re.compile(rb'"session_id": ?"([^"]*)').search
-    call_in = re.compile(rb'"tool_use_id": ?"([^"]*)').search
+def id_sieve(name: str) -> Callable[[bytes], object]:
+    """Return a test for the lines that may record the change with an ID. It does not parse them."""
+    from hashlib import blake2b
 
-    def origin_of(line: bytes) -> tuple[str, str]:
-        session = session_in(line)
-        call = call_in(line)
-        return (decode(session[1]), decode(call[1])) if session and call else ("", "")
+    origin_in = re.compile(rb'"session_id": ?"([^"]*)".*?"tool_use_id": ?"([^"]*)').search
 
-    return origin_of
+    def may_have_id(line: bytes) -> object:
+        origin = origin_in(line)
+        return origin and blake2b(b"%s %s" % origin.groups(), digest_size=16).hexdigest().startswith(name)
+
+    return may_have_id
 
 
 def by_path(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
@@ -4205,7 +4300,9 @@ class History:
 
     def sifted(self, sieve: Callable[[bytes], object]) -> Iterator[Entry]:
         """Yield the changes of all sessions whose lines pass a quick test, newest first. The rest are not parsed."""
-        return self.listed(self.spool.backward(CHANGE_RECORDS, sieve=sieve), set())
+        opening = b'{"hook_event_name":"PreToolUse"'  # Half of all lines, and never a change.
+        records = self.spool.backward(CHANGE_RECORDS, sieve=lambda line: not line.startswith(opening) and sieve(line))
+        return self.listed(records, set())
 
     def mentioning(self, text: str) -> Iterator[Entry]:
         """Yield at least the changes whose records hold an id or a part of one, newest first."""
@@ -4214,8 +4311,7 @@ class History:
     def with_id(self, name: str) -> Entry | None:
         """Find a change by its ID, or by the id of its call."""
         is_id = len(name) == ID_DIGITS and not name.strip("0123456789abcdef")
-        origin_of = origin_reader()
-        likely = self.sifted(lambda line: change_id(*origin_of(line)) == name) if is_id else self.mentioning(name)
+        likely = self.sifted(id_sieve(name)) if is_id else self.mentioning(name)
         for entries in (likely, self.entries() if is_id else ()):
             if found := next((entry for entry in entries if name in (entry.id, entry.call)), None):
                 return found
@@ -4470,7 +4566,7 @@ class TurnStart(State):
 
 
 class FirstChange(State):
-    """A file's first change in a session outside git. Its snapshot stands in for git's base."""
+    """A file's first change in a session. Its snapshot is what the session's own work is measured from."""
 
     call: str
     came: str  # The fingerprint of a created file.
@@ -4511,12 +4607,11 @@ class Session(State):
     def mark_ended(self, call_id: str) -> None:
         remember(self.ended, call_id, 1, MAX_ENDED_CALLS)
 
-    def follow(self, detail: Detail, call: str, found: Found) -> list[str]:
+    def follow(self, call: str, found: Found) -> list[str]:
         """Keep track of one of this session's changes, and return what its card should add."""
         expected = self.files.get(found.path, "")
         remember(self.files, found.path, found.after.fingerprint, MAX_REMEMBERED)
-        if detail.root in detail.feeds:  # Outside git: a repository's feed is its git folder.
-            self.note_first_change(found, call)
+        self.note_first_change(found, call)
         return [OUTSIDE_CHANGE] if expected and found.before.fingerprint not in ("", expected) else []
 
     def note_first_change(self, found: Found, call: str) -> None:
@@ -4547,7 +4642,7 @@ class Found(Record):
 def change_line(blobs: Blobs, session: Session, origin: Origin, detail: Detail, found: Found) -> bytes:
     """Make a change's snapshots and return its record, so that no reader finds the record without them."""
     path, before, after, doubt = found
-    notes = detail.notes if detail.quiet else [*detail.notes, *session.follow(detail, origin.call, found)]
+    notes = detail.notes if detail.quiet else [*detail.notes, *session.follow(origin.call, found)]
     if origin.session and origin.call:
         snapshot = snapshot_path(os.path.dirname(blobs.folder), origin.session, origin.call)
         if "file" in (before.kind, after.kind) or not detail.quiet:
@@ -4941,6 +5036,17 @@ def note_interpreter(hook: Hook) -> None:
         write_private(path, encode(real_interpreter() + "\n"))
 
 
+def report_withheld(hook: Hook) -> Reply | None:
+    """Tell the person, once for each pattern, when a project's own settings keep a change from being undone."""
+    paths = [change.path for change in hook.changes if "secret" in (change.before.kind, change.after.kind)]
+    for pattern in hook.settings.projects_secrets if paths else ():
+        path = next((path for path in paths if secret_pattern_fits(pattern, path)), "")
+        if path and first_time(hook.session.once, pattern):
+            what = f"this project's record.secrets lists {pattern}, so changes to {hook.shown(path)} cannot be undone"
+            return Reply(message=f"agentdoc: {what}. Your own record.not_secrets can overrule that.")
+    return None
+
+
 def report_settings(hook: Hook) -> Reply | None:
     """Tell the person, once a session, what is wrong with their settings."""
     if hook.event.kind in ("end", "edit-failed", "notice"):  # Nobody would see it.
@@ -5044,7 +5150,7 @@ class IgnoreRules:
         names = [relative(path, repo.root) for path in paths]
         output = repo.git("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *names).output()
         for name in nul_separated(output):
-            path = os.path.join(repo.root, name.rstrip("/"))
+            path = below(repo.root, name.rstrip("/"))
             self.kept.add(path)
             folder, last = os.path.split(path)
             while last not in PLACEHOLDERS and folder not in self.kept:
@@ -5168,6 +5274,8 @@ class Walk:
         name = os.path.basename(path)
         if name.startswith(TEMPORARY) or path in self.off_limits or (look == NO_FILE and not known):
             return False
+        if not known and not look.size and is_mount_point(path, self.root):
+            return False
         if name == ".git":
             self.closed.add(path)
             if not known:
@@ -5260,13 +5368,13 @@ def clean_blobs(repo: Repo) -> Iterator[tuple[str, str]]:
     listed = repo.git("--no-literal-pathspecs", "ls-files", "-z", "--stage", "-v", "--", UNCONVERTED).output()
     for row in re.finditer(rb"(?<![^\0])H 100\d+ (\w+) 0\t([^\0]*)", listed):
         if decode(row[2]) not in changed:
-            yield os.path.join(repo.root, decode(row[2])), decode(row[1])
+            yield below(repo.root, decode(row[2])), decode(row[1])
 
 
 def read_blobs(repo: Repo, blobs: Sequence[str]) -> Iterator[bytes | None]:
     """Yield the bytes of each blob in turn, or None for one that is gone. A partial clone fetches nothing."""
     asked = "".join(blob + "\n" for blob in blobs).encode()
-    output = repo.git("cat-file", "--batch", stdin=asked, env={"GIT_NO_LAZY_FETCH": "1"}).output()
+    output = repo.git("cat-file", "--batch", stdin=asked, env=GIT_OFFLINE).output()
     at = 0
     while at < len(output):
         start = output.index(b"\n", at) + 1
@@ -5347,7 +5455,9 @@ OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may
 FILE_CLOCK_LAG = 0.01  # How far a file's time is behind the clock, at most, on a local disk.
 END_MARK_BYTES = 512 * 1024  # How much of the end of the host's log is searched,
 DYING_SECONDS = 0.25  # and how long an interrupted command may go on writing.
-CLIENTS_OWN = "/.claude/settings.local.json"  # "Yes, and don't ask again" writes it in the middle of a call.
+CLIENTS_OWN = below(
+    os.sep, ".claude/settings.local.json"
+)  # "Yes, and don't ask again" writes it in the middle of a call.
 
 
 class Blame(Record):
@@ -5617,7 +5727,7 @@ class Survey:
             look = glance(path)
             known = listing.look(path) or NO_FILE
             is_same = look == known or look.stamp == known.stamp != 0 or (look.is_folder and known.kind == "unwatched")
-            if not is_same and look != NOT_SEEN:
+            if not is_same and look != NOT_SEEN and not is_mount_point(path, self.tree.root):
                 self.seen[path] = look
                 self.ignored[path] = not listing.ignored.isdisjoint([path, *parents(path)])
 
@@ -5921,6 +6031,7 @@ class Checkpoint:
 
 def finish_checkpoint(context: Context, root: str, project: str) -> None:
     """Do what a hook had no time for, in a process of its own. It commits early, so that hooks gain from its work."""
+    context.is_hook = True
     seconds = CHECKPOINT_SECONDS
     try:
         with Tree(context, root).finisher_lock() as locked, TimeLimit(FINISHER_SECONDS):
@@ -5997,7 +6108,7 @@ class Named:
         """A write may go through a symlink or replace it, so both are watched."""
         own = [os.path.join(resolve(os.path.dirname(path)), os.path.basename(path)) for path in paths]
         both = dict.fromkeys([*own, *(resolve(path) for path in own if os.path.islink(path))])
-        return [path for path in both if path and not path.startswith(self.off_limits) and "/.git/" not in path + "/"]
+        return [path for path in both if path and not path.startswith(self.off_limits) and not is_gits_own(path)]
 
     def hashes(self) -> list[str]:
         return [short_hash(form) for form in (*self.paths, *(folder + "/" for folder in self.folders))]
@@ -6698,7 +6809,7 @@ def catch_up(context: Context, always: bool) -> History:
     history = History(context, context.folder)
     trees = trees_over(context, [os.path.join(context.folder, "any")], history.root)
     taken = False
-    for tree in trees if history.settings.is_on("record") else ():
+    for tree in trees if history.settings.is_on("record") and is_writable(context.state_path()) else ():
         calls = [call for call in tree.calls().values() if always or (call.ended and not call.reads_only)]
         if calls:
             Checkpoint(history.settings, tree.root, Blobs(context), COMMAND_SECONDS).take()
@@ -6850,7 +6961,7 @@ def as_patch(history: History, entries: Sequence[Entry], until_now: bool) -> Res
         before, after = (ABSENT if side.kind == "folder" else side for side in sides)
         name = relative(entry.path, history.root)
         lacking = [LOSSES[side.kind] for side in sides if not side.exact]
-        if os.path.isabs(name) or ".git" in name.split("/"):
+        if os.path.isabs(name) or is_gits_own(name):
             left_out.append(f"{name}: it is outside the work tree")
         elif lacking:
             left_out.append(f"{name}: its text is not stored, because {lacking[0]}")
@@ -6957,13 +7068,13 @@ class Filter:
         """A line can only match if it holds the text itself, or if its change has snapshots."""
         word = encode(max(re.findall(r"(?a)\w*", self.options.grep.lower()), key=len))
         stored = {
-            name.partition(".")[0]
+            encode(name.partition(".")[0])
             for session in list_folder(self.history.snapshots)
             if not session.startswith(".")
             for name in list_folder(os.path.join(self.history.snapshots, session))
         }
         call_in = re.compile(rb'"tool_use_id": ?"([\w-]{1,128})"').search
-        return lambda line: word in line.lower() or not (call := call_in(line)) or call[1].decode() in stored
+        return lambda line: word in line.lower() or not (call := call_in(line)) or call[1] in stored
 
     def passes(self, entry: Entry) -> bool:
         options = self.options
@@ -7193,7 +7304,7 @@ class Plan:
             earlier = taken_back(before, after, target)
             fits = fits and earlier is not None
             target = earlier if earlier and fits else target
-        if ".git" in path.split(os.sep):
+        if is_gits_own(path):
             self.leave(path, "git's own files are never written", "no-text")
         elif not self.force and any(entry.doubt == ONLY_COPY for entry in group):
             self.leave(path, ONLY_COPY)
@@ -7667,6 +7778,8 @@ class GoingBack:
 
     def offer(self, plan: Plan, certain: Callable[[], Plan] | None = None) -> Result:
         """Show a plan, and carry it out if the person agrees. `certain` plans the same without what is uncertain."""
+        if not self.options.dry_run:
+            self.history.context.require_store(self.tool)
         preview = self.preview(plan)
         if self.options.dry_run:
             return self.outcome(
@@ -10146,7 +10259,7 @@ class Workspace:
         if name.startswith(("a/", "b/")) and not os.path.lexists(os.path.join(self.folder, name[0])):
             name = name[2:] if os.path.lexists(os.path.join(self.folder, name[2:])) else name
         path = resolve(name, self.folder)
-        if not inside(path, self.folder) or ".git" in relative(path, self.folder).lower().split("/"):
+        if not is_plainly_in(path, self.folder):
             what = f"The patch names {shorten(name, 200)}, which is outside the working directory or inside .git"
             raise PatchError("outside", what, "Nothing was changed.")
         return path
@@ -10289,6 +10402,7 @@ def by_file(patches: Sequence[FilePatch]) -> list[FilePatch]:
 
 def apply_once(diff: str, options: Namespace, context: Context, gate: Gate) -> Json:
     """Apply a patch unless its key has been used. The outcome is stored first, so a kill cannot make it run twice."""
+    context.require_store("apply --key")
     request = [options.file, options.strategy, options.threshold, options.start_line, options.end_line]
     asked = digest(json.dumps([diff, *request]))
     path = context.state_path("keys", digest(f"{context.folder}\0{options.key}") + ".json")
@@ -10375,6 +10489,7 @@ SETTINGS.update(
     {
         "budget.mode": Setting("warn", ("warn", "enforce", "off")),
         "budget.base": Setting("", "ref"),
+        "budget.count": Setting("branch", ("branch", "session")),
         "budget.brief": Setting("", "path"),
         "budget.defaults.files": Setting(5, "count"),
         "budget.defaults.loc": Setting(400, "count"),
@@ -10389,9 +10504,10 @@ SETTINGS.update(
 )
 
 DEFAULT_BRIEF = ".claude/brief.md"
+BRIEFS = ".claude/briefs"  # Where this folder exists, each branch has a brief of its own in it.
 EXEMPT_PATTERNS = (
     *("docs/**/*.md", "**/*.snap", "**/CHANGELOG.md", DEFAULT_BRIEF, *PROJECT_SETTINGS, ".claude/settings.json"),
-    *(".claude/hooks/agentdoc_hooks.py", ".claude/skills/agentdoc/", ".ravenclaude/runs/diff-budget/"),
+    *(".claude/hooks/agentdoc_hooks.py", ".claude/skills/agentdoc/", ".ravenclaude/runs/diff-budget/", BRIEFS + "/"),
 )
 LOCK_FILES = """
     Cargo.lock Gemfile.lock Package.resolved Pipfile.lock Podfile.lock bun.lock bun.lockb composer.lock deno.lock
@@ -10490,14 +10606,15 @@ def asked_limit(path: str, text: str, given: Json, green: Size) -> Size:
     return Size(*(checked_value(count, value, f"{key_line(path, text, name)}: {name}") for name, value in figures))
 
 
-def with_budget_block(text: str, block: Sequence[str]) -> str:
-    """Return a brief with `block` in place of its `diff_budget`, and all else as it was."""
+def with_budget_block(text: str, block: Sequence[str], keys: Sequence[str]) -> str:
+    """Return a brief with `block` in place of some keys, and all else as it was."""
     old = frontmatter(text)
     kept = []
     dropping = False
     for line in old or ():
         if line[:1] not in ("", " ", "\t"):
-            dropping = line.lower().replace("-", "_").lstrip("\"'").startswith("diff_budget")
+            key = line.partition(":")[0].lower().replace("-", "_").strip("\"' ")
+            dropping = key in keys or (dropping and line.startswith("- "))
         if not dropping:
             kept.append(line)
     body = text if old is None else "\n".join(text.split("\n")[len(old) + 2 :])
@@ -10543,9 +10660,10 @@ class Base(Record):
     name: str
     commit: str = ""  # Where the change forked from it.
     tip: str = ""  # Where it is now; "" if there is no true base, and `name` stands in for one.
+    is_session: bool = False  # Only one session's part of the change is counted.
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.commit[:7]})" if self.commit else self.name
+        return f"{self.name} ({self.commit[:7]})" if self.commit and not self.is_session else self.name
 
 
 def find_base(repo: Repo, wanted: str) -> Base:
@@ -10591,7 +10709,15 @@ class Scratch:
     def git(self, *arguments: str, stdin: bytes = b"") -> Job:
         objects = os.path.join(self.repo.common, "objects").replace("\\", "\\\\").replace('"', '\\"')
         env = {"GIT_OBJECT_DIRECTORY": self.folder, "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{objects}"'}
-        quiet = ("-c", "core.splitIndex=false", "-c", f"core.hooksPath={os.devnull}", "-c", "core.safecrlf=false")
+        quiet: tuple[str, ...] = (
+            "-c",
+            "core.splitIndex=false",
+            "-c",
+            f"core.hooksPath={os.devnull}",
+            "-c",
+            "core.safecrlf=false",
+        )
+        quiet += ("-c", "core.ignoreStat=false")
         return self.repo.git(*quiet, *arguments, stdin=stdin, env={**env, "GIT_INDEX_FILE": self.index})
 
 
@@ -10612,6 +10738,7 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
     """Have git count from the base to the work tree, as if all untracked files were added and the proposals made."""
     with Scratch(repo) as scratch:
         listing = repo.git("ls-files", "-z", "--others", "--exclude-standard")
+        ignores_stat = repo.git("config", "--bool", "core.ignoreStat")
         planned = {relative(change.path, repo.root): change.after for change in proposals}
         blobs = {
             name: scratch.git("hash-object", "-w", "--stdin", f"--path={name}", stdin=content.data)
@@ -10620,11 +10747,15 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
         }
         scratch.copy_index()
         base = find_base(repo, wanted)
+        if ignores_stat.answer() == "true":  # Then every entry is "assumed unchanged", until it is found not to be.
+            scratch.git("update-index", "-q", "--really-refresh").finish()
         untracked = [name for name in nul_separated(listing.output()) if name[-1] != "/" and name not in planned]
-        # An entry with a made-up blob and no times makes git read the file; one "assumed unchanged", the blob.
-        unknown = "1" * len(base.commit)
+        untracked = [name for name in untracked if not is_mount_point(below(repo.root, name), repo.root)]
+        # An entry with no times makes git read the file; one "assumed unchanged", the blob. A made-up blob would be
+        # fetched in a partial clone.
+        unknown = scratch.git("hash-object", "-w", "--stdin", stdin=os.urandom(16)).answer() if untracked else ""
         entries = [f"100644 {unknown}\t{name}\0" for name in untracked[:MAX_UNTRACKED_FILES]]
-        entries += [f"0 {unknown}\t{name}\0" for name in planned if name not in blobs]
+        entries += [f"0 {base.commit}\t{name}\0" for name in planned if name not in blobs]
         update = []
         for name, blob in blobs.items():
             mode = "100755" if planned[name].mode & 0o100 else "100644"
@@ -10655,6 +10786,8 @@ def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str
 TOLD_DAYS = 14  # A long-lived branch such as main carries many changes, so "once" does not last for ever.
 
 MAX_TRIP_LOG_BYTES = 5 * MB
+MAX_FILES_REVERSED = 40  # Each takes a git process or two.
+MAX_BRIEFS = 20
 
 
 class Tally(Record):
@@ -10685,8 +10818,19 @@ class Approval(State):
 
 class BranchState(State):
     told: str  # The highest tier that the agent and the person have been told of.
+    session: str  # Where only sessions are counted, the one that was told.
     verdict: str
     approval: Approval
+
+
+def brief_name(branch: str) -> str:
+    """Return a file name that only one branch has.
+
+    >>> brief_name("fix-vat"), brief_name("fix/vat")[:8]
+    ('fix-vat.md', 'fix-vat-')
+    """
+    name = "".join(letter if letter.isalnum() or letter in "-_." else "-" for letter in branch[:100])
+    return name + ".md" if name == branch else f"{name}-{digest(branch)[:6]}.md"
 
 
 class Budget:
@@ -10704,30 +10848,38 @@ class Budget:
         self.session = session
         self.firsts = firsts or {}
         chosen = self.context.env.get("AGENTDOC_BRIEF") or settings["budget.brief"]
-        self.brief_path = os.path.join(self.project, chosen or DEFAULT_BRIEF)
         self.brief_is_named = bool(chosen)
         self.read: Callable[[str], Content] = read_settings_file
-        head = decode(read_file(os.path.join(repo.folder, "HEAD"), 4096).data).strip() if repo else session
-        self.branch = head.removeprefix("ref: refs/heads/") if head.startswith("ref:") or not repo else "detached HEAD"
+        head = head_name(repo) if repo else session
+        self.branch = head.removeprefix("refs/heads/") if head.startswith("refs/") or not repo else "detached HEAD"
+        self.briefs = below(self.project, BRIEFS)
+        self.brief_path = below(self.project, chosen or DEFAULT_BRIEF)  # The one that `approve` writes.
+        if repo and not chosen and os.path.isdir(self.briefs):
+            self.brief_path = os.path.join(self.briefs, brief_name(self.branch))
+        self.counts_session = bool(repo and session and settings["budget.count"] == "session")
         key = digest(f"{repo.common if repo else settings.project} {self.branch}")
         self.state_path = self.context.state_path("branches", key + ".json")
         self.state = BranchState(read_state(self.state_path) if age(self.state_path) < TOLD_DAYS * DAY else {})
+        if self.counts_session and self.state.session != session:
+            self.state.session = session
+            self.state.told = ""
 
     def save(self) -> None:
-        write_state(self.state_path, self.state.data)
+        attempt(write_state, self.state_path, self.state.data)  # In a sandbox it fails, and the brief is what counts.
 
-    def own_files(self) -> list[str]:
-        """Return the files that set the limits."""
-        paths = [os.path.join(folder, name) for folder in {self.project, self.root} for name in PROJECT_SETTINGS]
-        paths += [self.brief_path, self.context.user_settings]
+    def own_files(self, candidates: Iterable[str]) -> list[str]:
+        """Return the files that set the limits, with those of the candidates that would."""
+        paths = [below(folder, name) for folder in {self.project, self.root} for name in PROJECT_SETTINGS]
+        paths += [self.brief_path, below(self.project, DEFAULT_BRIEF), self.context.user_settings]
+        paths += [path for path in candidates if inside(path, self.briefs) and not is_pattern(path)]
         return list(filter(None, {*paths, *map(resolve, paths)}))
 
     def ignores(self, path: str) -> bool:
         return bool(self.repo and inside(path, self.root) and is_ignored(self.repo, path))
 
     def is_exempt(self, name: str) -> bool:
-        path = os.path.join(self.root, name)
-        if path in (self.brief_path, os.path.join(self.project, self.settings["context.plan"])):
+        path = below(self.root, name)
+        if path in (self.brief_path, below(self.project, self.settings["context.plan"])):
             return True
         patterns = (*EXEMPT_PATTERNS, *self.settings["budget.exempt_paths"])
         names = {name, relative(path, self.project)}
@@ -10738,25 +10890,47 @@ class Budget:
         if not self.repo:
             return self.tally(Base("the start of the session"), self.count_recorded(proposals), set())
         base, counts = count_work_tree(self.repo, self.base, proposals)
+        if self.counts_session:  # What a checkout or the like brought in is not on the branch, and so does not count.
+            own = self.count_recorded(proposals)
+            base = base._replace(name="the start of the session", is_session=True)
+            kept = [name for name in counts if name in own or self.is_exempt(name)]
+            counts = {name: min(counts[name], own.get(name, 0)) for name in kept}
         tally = self.tally(base, counts, set())
         if exactly or tally.tier != "green":
             return self.tally(base, counts, generated_files(self.repo.git, tally.counts))
         return tally
 
+    def at_first(self, path: str) -> Content:
+        """Return what a file held before the session first changed it."""
+        snapshot = snapshot_path(self.context.cache_path(), self.session, self.firsts[path].call)
+        return load_snapshot(snapshot) or UNREADABLE
+
+    def size_before_session(self) -> Size | None:
+        """Return how large the branch would be without this session's changes, if that is quick to tell."""
+        if not self.repo or not self.session or self.counts_session or len(self.firsts) > MAX_FILES_REVERSED:
+            return None
+        paths = [path for path, first in self.firsts.items() if inside(path, self.root) and not first.renamed]
+        reversals = [Change(path, ABSENT, self.at_first(path)) for path in paths if not is_gits_own(path)]
+        try:
+            with TimeLimit(MEASURE_SECONDS / 2):
+                return self.measure([one for one in reversals if one.after.exact and not self.ignores(one.path)]).size
+        except (Problem, OutOfTime):  # The denial matters more.
+            return None
+
     def count_recorded(self, proposals: Sequence[Change]) -> dict[str, int]:
         """Count without git: from what each file held before its first recorded change to what it holds now."""
 
-        def at_first(path: str) -> Content:
-            snapshot = snapshot_path(self.context.cache_path(), self.session, self.firsts[path].call)
-            return load_snapshot(snapshot) or UNREADABLE
-
-        counts = {p: lines_changed(at_first(p) if p in self.firsts else was, will) for p, was, will, _ in proposals}
+        counts = {
+            p: lines_changed(self.at_first(p) if p in self.firsts else was, will) for p, was, will, _ in proposals
+        }
         for path, first in self.firsts.items():
             if path not in counts and inside(path, self.root):
                 stamp = signature(path)
                 if first.signature != stamp:
                     first.signature = stamp
-                    first.data["lines"] = lines_changed(at_first(path), read_file(path, follow=False))  # Even None.
+                    first.data["lines"] = lines_changed(
+                        self.at_first(path), read_file(path, follow=False)
+                    )  # Even None.
                 counts[path] = (first.lines or 0) if first.renamed else first.lines
         return {relative(path, self.root): lines for path, lines in counts.items() if lines is not None}
 
@@ -10765,21 +10939,30 @@ class Budget:
         exempt = {name for name in counts if name in generated or self.is_exempt(name)}
         kept = sorted(counts.keys() - exempt, key=lambda name: (-counts[name], name))
         limits = configured_limits(self.settings)
-        # A brief that was merged long ago must not raise the limits of every later branch.
-        applies = self.brief_is_named or not self.repo or relative(self.brief_path, self.root) in counts
-        brief = self.brief(limits.green) if applies else Brief()
+        briefs = [self.brief(path, limits.green) for path in self.briefs_among(counts)]
+        brief = next((one for one in briefs if one.limit or one.ignored), Brief())
+        described = next((one for one in (brief, *briefs) if one.task or one.scope), brief)
+        brief = brief._replace(task=described.task, scope=described.scope)
         approval = self.state.approval
         if approval.fork == base.commit and len(approval.limit) == len(Size._fields) and not brief.limit:
             brief = brief._replace(limit=Size(*approval.limit), rationale=approval.why, approved=True)
         limits = limits.with_green(brief.limit) if brief.limit else limits
         return Tally(base, {name: counts[name] for name in kept}, sorted(exempt), limits, brief)
 
-    def brief(self, green: Size) -> Brief:
-        name = relative(self.brief_path, self.root)
+    def briefs_among(self, changed: Iterable[str]) -> list[str]:
+        """Return the briefs that apply, this branch's own first. One that was merged long ago must raise no limit."""
+        if self.brief_is_named or not self.repo:
+            return [self.brief_path]
+        paths = [below(self.root, name) for name in changed if name.endswith(".md")]
+        briefs = [path for path in paths if inside(path, self.briefs) or path == below(self.project, DEFAULT_BRIEF)]
+        return sorted(briefs, key=lambda path: path != self.brief_path)[:MAX_BRIEFS]
+
+    def brief(self, path: str, green: Size) -> Brief:
+        name = relative(path, self.root)
         try:
-            if leads_out(self.brief_path, self.root):
+            if leads_out(path, self.root):
                 raise Problem(f"{name} is a symlink that leads out of the project")
-            return parse_brief(name, decode_saved(self.read(self.brief_path).data), green)
+            return parse_brief(name, decode_saved(self.read(path).data), green)
         except Problem as problem:
             if str(problem) not in self.settings.errors:
                 self.settings.errors.append(str(problem))
@@ -10787,7 +10970,7 @@ class Budget:
 
     def growth(self, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> Tally | None:
         """Return the change as the proposals would make it, if that matters and they raise either figure."""
-        proposals = [one for one in proposals if inside(one.path, self.root) and "/.git/" not in one.path]
+        proposals = [one for one in proposals if inside(one.path, self.root) and not is_gits_own(one.path)]
         proposals = [one for one in proposals if not self.is_exempt(relative(one.path, self.root))]
         tally = self.measure(proposals, exactly=False) if proposals else None
         if not tally or not matters(tally):
@@ -10802,13 +10985,19 @@ class Budget:
         line = {"format": FORMAT, "time": iso_time(time.time()), "event": what, "branch": self.branch}
         line.update(tier=tally.tier, **tally.size._asdict(), base=tally.base.name, **facts)
         path = resolve(os.path.join(self.project, ".ravenclaude", "runs", "diff-budget", "trips.jsonl"))
-        if not (os.path.isdir(os.path.join(self.project, ".ravenclaude")) and inside(path, self.project)):
+        if not (os.path.isdir(os.path.join(self.project, ".ravenclaude")) and is_plainly_in(path, self.project)):
             path = self.context.state_path("trips.jsonl")
             line["project"] = self.project
         attempt(append_line, path, to_json(line) + b"\n", MAX_TRIP_LOG_BYTES, self.context.state_path("trips.lock"))
 
 
 # == Budget: the escalation ============================================================================================
+
+
+INHERITED = (
+    " Of that, {} were there already before this session."
+    ' The user can set budget.count to "session", so that only its own growth counts.'
+)
 
 
 def signs_of_straying(budget: Budget, tally: Tally) -> Iterator[str]:
@@ -10832,10 +11021,12 @@ def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
     stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
     files, loc = (figure + figure // 4 + 1 for figure in tally.size)  # With room to finish, not just for this edit.
     request = f"--files {files} --loc {loc} --why 'the reason'"
+    earlier = budget.size_before_session()
+    inherited = INHERITED.format(earlier) if earlier and any(earlier) else ""
     lines = [
         failing
         and f"First, a wall: {failing} keeps failing with the same error. That may be why the change has grown.",
-        f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.",
+        f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.{inherited}",
         "Largest: " + listed([f"{name} ({lines:,})" for name, lines in tally.counts.items()]),
         tally.brief.task and f"Task: {shorten(tally.brief.task, 300)}",
         stray and f"Outside the task's scope: {stray}",
@@ -10906,6 +11097,9 @@ def failure_key(call: ToolCall, error: str) -> str:
 # == Budget: tiers =====================================================================================================
 
 
+LARGE_FILE_LINES = 200
+
+
 def budget_for(hook: Hook, path: str = "") -> Budget | None:
     """Return the budget that a file counts towards, or None if it lies outside the project."""
     repo = find_repo(hook.context, os.path.dirname(path)) if path else hook.repo
@@ -10971,7 +11165,9 @@ def check_edit(hook: Hook) -> Reply | None:
         return warn_once(hook, budget, tally)
     budget.log("denied", tally, path=relative(files[0].path, budget.root))
     reason = "agentdoc: this edit would put the diff budget in the red.\n"
-    return Reply(decision="deny", reason=reason + escalation(budget, tally, failing_tool(hook)))
+    line = f"agentdoc: the diff budget is red: {tally.size}. Edits that add to it are denied."
+    message = line if budget.state.told != "red" and first_time(hook.session.once, f"red {budget.branch}") else ""
+    return Reply(message=message, decision="deny", reason=reason + escalation(budget, tally, failing_tool(hook)))
 
 
 def check_command(hook: Hook) -> Reply | None:
@@ -10988,12 +11184,33 @@ def check_command(hook: Hook) -> Reply | None:
     return warn_once(hook, budget, tally) if is_news(budget, tally) else None
 
 
+def guard_large_files(hook: Hook) -> Reply | None:
+    """Speak up when most of a large file is removed. The budget may not, for the change can even shrink by it."""
+    is_ahead = hook.event.kind == "before"
+    changes = proposed_changes(hook.call) if is_ahead else hook.changes if hook.call.kind != "edit" else ()
+    for path, before, after, _ in changes:
+        had = before.data.count(b"\n")
+        left = after.data.count(b"\n")
+        if had < LARGE_FILE_LINES or 2 * left >= had or 2 * len(after.data) >= len(before.data) or after.kind != "file":
+            continue
+        if as_text(before.data) is None or os.path.basename(path) in LOCK_FILES.split():
+            continue
+        what = f"most of {hook.shown(path)}: {had:,} lines become {left:,}."
+        if is_ahead and hook.settings.is_enforced("budget"):
+            return Reply(decision="ask", reason=f"agentdoc: this edit removes {what}")
+        if first_time(hook.session.once, f"removed {path}"):
+            line = f"agentdoc: this {'edit' if is_ahead else 'command'} removes {what}"
+            return Reply(f"{line} If that was not meant, tell the user; `undo` brings them back.", line)
+    return None
+
+
 def guard_limits(hook: Hook) -> Reply | None:
     """Leave it to the person whether the agent may change its own limits."""
     call = hook.call
     if not hook.settings.is_enforced("budget") or not (call.edited or call.kind == "shell"):
         return None
-    own = Budget(hook.repo, hook.settings, hook.event.session).own_files()
+    targets = [file.path for file in call.edited] or hook.read_command().targets
+    own = Budget(hook.repo, hook.settings, hook.event.session).own_files(targets)
     if call.edited:
         touched = [file.path for file in call.edited if file.path in own]
         written = " ".join(file.name + " " + file.text for file in call.edited)
@@ -11153,6 +11370,7 @@ def report_budget(budget: Budget, tally: Tally, options: Namespace) -> Result:
     # An approval counts only for as long as the brief holds it.
     verdict = "approved" if tally.brief.approved else budget.state.verdict.replace("approved", "")
     unexplained = options.ci and tally.tier == "yellow" and not (rationale or tally.brief.approved)
+    unexplained &= context.env.get("GITHUB_EVENT_NAME") != "merge_group"  # A merge queue has no description.
     waived = not budget.settings.is_on("budget") or budget.settings.errors or (options.staged and context.is_disabled)
     fails = bool((tally.tier == "red" or unexplained) and not waived)
     lines: Iterable[Line] = ()
@@ -11166,6 +11384,8 @@ def report_budget(budget: Budget, tally: Tally, options: Namespace) -> Result:
         if fails or options.staged:
             escape = "; `git commit --no-verify` skips this check" if fails and options.staged else ""
             asides.append(f"agentdoc: {GATE_ADVICE[tally.tier]}{escape}")
+    if unexplained and context.env.get("CI_MERGE_REQUEST_DESCRIPTION_IS_TRUNCATED") == "true":
+        asides.append("agentdoc: GitLab gives only the description's first 2,700 characters, so put it near the top.")
     return Result(lines, [budget_json(tally, rationale, verdict)], asides, status=int(fails))
 
 
@@ -11203,17 +11423,25 @@ def ask_reviewer(budget: Budget, tally: Tally, limit: Size, why: str) -> tuple[s
     return found[1].lower(), first_line(found[2], 500)
 
 
-def write_brief(budget: Budget, block: Sequence[str]) -> list[str]:
+def write_brief(budget: Budget, base: Base, block: Sequence[str]) -> list[str]:
     """Put a `diff_budget` block in the brief, and return what to tell the person."""
     path = resolve(budget.brief_path)
-    if leads_out(budget.brief_path, budget.root):
+    name = relative(path, budget.root)
+    if leads_out(budget.brief_path, budget.root) or is_gits_own(name):
         raise Refusal(f"{budget.brief_path} leads out of the project", "replace the symlink with a real path")
     old = read_settings_file(path)
-    text = with_budget_block(decode_saved(old.data), block)
+    if old.data and not path.lower().endswith((".md", ".markdown", ".mdx", ".txt")):
+        raise Refusal(f"the brief {name} is not a markdown file", "name one that is")
+    merged = reader_at(budget.repo, base.commit)(path) if budget.repo and not budget.brief_is_named else ABSENT
+    is_anothers = merged != ABSENT and decode_saved(merged.data) == decode_saved(old.data)
+    keys = ("diff_budget", "task", "scope") if is_anothers else ("diff_budget",)
+    text = with_budget_block(decode_saved(old.data), block, keys)
     write_changes([Change(path, old, Content("file", saved_like(old.data, text), old.mode))])
-    asides = [f"Wrote {relative(path, budget.root)}; commit it, so that it reaches CI."]
+    asides = [f"Wrote {name}; commit it, so that it reaches CI."]
     if budget.ignores(path):
         asides.append("Git ignores that file: add it with `git add -f`.")
+    if budget.repo and budget.brief_path == below(budget.project, DEFAULT_BRIEF):
+        asides.append(f"Two branches will conflict on it. Make the folder {BRIEFS}/, and each gets a brief of its own.")
     return asides
 
 
@@ -11236,12 +11464,12 @@ def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> Result:
         given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {json.dumps(why, ensure_ascii=False)}"]
         # A brief counts only if the change touches it, so this one must differ from any that was merged before.
         given += ["verdict: approved", f"# Given at {iso_time(time.time())}, from {visible(str(tally.base))}."]
-        asides = write_brief(budget, ["diff_budget:", *(f"  {line}" for line in given)])
+        asides = write_brief(budget, tally.base, ["diff_budget:", *(f"  {line}" for line in given)])
         unseen = budget.ignores(budget.brief_path)
         budget.state.approval = Approval(limit=list(limit), why=why, fork=tally.base.commit) if unseen else Approval()
         budget.state.told = ""
     elif options.action == "reject" and tally.brief.approved:  # The person takes an approval back; a reviewer cannot.
-        asides = write_brief(budget, [])
+        asides = write_brief(budget, tally.base, [])
         budget.state.approval = Approval()
     verdict = budget.state.verdict = VERDICTS[action]
     budget.save()
@@ -11255,14 +11483,15 @@ def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> Result:
 # == Commands: budget ==================================================================================================
 
 
-def budget_here(settings: Settings) -> Budget:
+def budget_here(settings: Settings, as_hook: bool = False) -> Budget:
     """Return the budget of this work tree or, outside git, of the session that last changed something here."""
     context = settings.context
     repo = find_repo(context, context.folder)
-    latest = None if repo else next(History(context, context.folder).entries(), None)
-    if not latest:
+    if repo and not (as_hook and settings["budget.count"] == "session"):
         return Budget(repo, settings)
-    return Budget(None, settings, latest.session, Session(read_state(session_path(context, latest.session))).firsts)
+    latest = next(History(context, context.folder).entries(), None)
+    session = latest.session if latest else "none"
+    return Budget(repo, settings, session, Session(read_state(session_path(context, session))).firsts)
 
 
 def check_planned_changes(changes: Sequence[Change], settings: Settings) -> Objection | None:
@@ -11270,8 +11499,9 @@ def check_planned_changes(changes: Sequence[Change], settings: Settings) -> Obje
     context = settings.context
     if not settings.is_enforced("budget") or context.is_disabled:
         return None
-    budget = budget_here(settings)
-    if own := {change.path for change in changes}.intersection(budget.own_files()):
+    budget = budget_here(settings, as_hook=True)
+    paths = {change.path for change in changes}
+    if own := paths.intersection(budget.own_files(paths)):
         fix = "Use the Edit tool, which asks the user, or edit it by hand."
         return Objection(f"{relative(min(own), context.folder)} sets the diff budget", fix)
     try:
@@ -12675,7 +12905,8 @@ def follow_agents_edits(hook: Hook) -> Reply | None:
                 Document(hook.context, path).take_in(decode_saved(before), decode_saved(after))
                 Followed(data).follow(path).found = None
     read = [file.path for call in (hook.call, *hook.event.calls) if call.kind == "read" for file in call.files]
-    auto_follow_documents(hook, [*(path for path, _, _ in edits), *read], "agent")
+    created = [change.path for change in written if change.before == ABSENT and not change.doubt]
+    auto_follow_documents(hook, [*(path for path, _, _ in edits), *created, *read], "agent")
     return Reply(message="\n".join(filter(None, warnings))) if any(warnings) else None
 
 
@@ -12789,14 +13020,14 @@ def document_state(document: Document) -> str:
         return problem.code
 
 
-def start_document(document: Document, form: str) -> None:
+def start_document(document: Document, form: str) -> str:
     if form not in NEW_DOCUMENTS:
         raise Refusal(f"--format must be inline or template, not {form}", code="usage")
     if os.path.lexists(document.path):
         raise Refusal(f"{document.path} exists already", "`doc add` follows it as it is", "exists")
     text = f"---\nagent_doc_session: {os.urandom(8).hex()}\nagent_doc_format: {form}\n---\n\n{NEW_DOCUMENTS[form]}"
     write_changes([Change(document.path, ABSENT, Content("file", encode(text)))])
-    document.mark_seen(text)
+    return text
 
 
 def command_doc(options: Namespace, context: Context) -> Result:
@@ -12813,8 +13044,12 @@ def command_doc(options: Namespace, context: Context) -> Result:
         raise Refusal(f"{options.file} is not followed in {project}", "`doc list` shows what is", "not-found")
     if not is_markdown(document.path):
         raise Refusal(f"{options.file} is not markdown", f"its name must end in one of {', '.join(MARKDOWN_ENDINGS)}")
-    if action == "new":
+    if action == "new" and not is_writable(context.state_path()):  # As in a sandbox. The next hook will find it.
         start_document(document, options.format or "inline")
+        return Result(as_lines(f"Created {options.file}. Write in it, save, and name it in a prompt."))
+    context.require_store(f"doc {action}")
+    if action == "new":
+        document.mark_seen(start_document(document, options.format or "inline"))
     elif action == "add":
         document.read()  # Which says what is wrong with it, if anything is.
     with StateFile(followed_path(context, project)) as data:
@@ -12862,15 +13097,32 @@ DOC_COMMAND = Command(command_doc, "Start, follow, list or forget documents.", "
 MODULE_NAME = "agentdoc_hooks.py"
 USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
 PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
+VENDORED_HEADER = b"".join(
+    b"# %s\n" % line
+    for line in (
+        b"A vendored copy. `install --project` replaces it whole, so tools should leave it as it is.",
+        *(b"ruff: noqa: PGH004", b"ruff: noqa", b"flake8: noqa", b"mypy: ignore-errors", b"pylint: skip-file"),
+        *(b"isort: skip_file", b"fmt: off"),
+    )
+)
 
 # Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
 # kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
+# The earlier prefix is put back, because Apple's Python keeps its own library's bytecode under one.
 # A process this short is quicker without garbage collection, without `importlib` proper, and without a tidy exit.
 LOADER = (
     "import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();os.umask(63);"
-    '_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=None;'
+    'o=sys.pycache_prefix;_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=o;'
     'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
 )
+# On Windows, `python3` is often only a stub that opens the Store.
+ANY_PYTHON = 'p=python3; [ "$OS" != Windows_NT ] || for p in py python python3; do "$p" -c "" </dev/null && break; done'
+
+
+def own_source(vendored: bool) -> bytes:
+    """Return this file. A vendored copy asks the project's linters and formatters to pass it over."""
+    shebang, _, rest = require_file(__file__, MAX_PAYLOAD_BYTES).data.partition(b"\n")
+    return shebang + b"\n" + (VENDORED_HEADER if vendored else b"") + rest.removeprefix(VENDORED_HEADER)
 
 
 def launcher(module: str, interpreter: str = "") -> str:
@@ -12880,8 +13132,9 @@ def launcher(module: str, interpreter: str = "") -> str:
         '[ -f "$f" ] || { cat >/dev/null; exit 0; }',
         'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
         f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
-        '[ -x "$p" ] || p=python3',
-        f"""\"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}" || python3 -I -S "$f" hook --reset""",
+        f'any() {{ {ANY_PYTHON}; }}',
+        '[ -x "$p" ] || any',
+        f"""\"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}" || {{ any; "$p" -I -S "$f" hook --reset; }}""",
         "exit 0",
     ])  # fmt: skip
 
@@ -12908,11 +13161,15 @@ class PreCommit:
 
     def __init__(self, repo: Repo, vendored: str) -> None:
         folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
+        self.generated = ""  # Husky 9 rewrites the hook that git runs, which then runs the one in the folder above.
+        if relative(folder, repo.root).endswith(".husky/_"):
+            self.generated = os.path.join(folder, "pre-commit")
+            folder = os.path.dirname(folder)
         self.path = os.path.join(folder, "pre-commit")
         self.aside = os.path.join(folder, "pre-commit.before-agentdoc")
         self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
         module = shell_quote(relative(vendored, repo.root))
-        program = f"python3 -I -S {module}"
+        program = f"{'python' if os.name == 'nt' else 'python3'} -I -S {module}"
         guard = f"[ -f {module} ]"
         if not (inside(folder, repo.root) or inside(folder, repo.common)):
             # A folder that other repositories use too must not run whatever a clone has put in our place.
@@ -12922,12 +13179,29 @@ class PreCommit:
         stop = f"[ $? != 1 ] || ! {program} --version >/dev/null || exit 1"
         self.line = encode(f"if {guard}; then {self.check} || {stop}; fi\n")
 
+    def misplaced(self) -> list[Change]:
+        """Plan to take our line out of husky's generated hook, where release 0.1.0 put it."""
+        hook = read_file(self.generated, follow=False)
+        rest = hook._replace(data=hook.data.replace(self.line, b""))
+        return [Change(self.generated, hook, rest)] if rest != hook else []
+
+    def examine(self) -> Finding:
+        again = "run install --project --pre-commit"
+        if self.line in self.hook.data:
+            return Finding("commit gate", True, f"in {self.path}")
+        if self.misplaced():
+            return Finding("commit gate", False, f"it is in {self.generated}, which husky rewrites; {again}")
+        return Finding("commit gate", True, f"not in {self.path}; to add it, {again}")
+
     def adding(self) -> list[Change]:
         hook = self.hook
         if self.line in hook.data:
             return []
         shebang, _, body = hook.data.partition(b"\n")
-        if hook.mode & 0o100 and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
+        if self.generated and hook.exact and not shebang.startswith(b"#!"):  # Husky gives it to `sh`.
+            return [Change(self.path, hook, Content("file", self.line + hook.data, hook.mode))]
+        is_run = hook.mode & 0o100 or self.generated or os.name == "nt"
+        if is_run and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
             return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
         if not hook.exact or self.moved != ABSENT:
             raise Refusal(f"cannot add to {self.path}", f"add `{self.check}` to it yourself")
@@ -12938,7 +13212,7 @@ class PreCommit:
         if self.line not in self.hook.data:
             return []
         rest = self.hook.data.replace(self.line, b"")
-        if rest != self.SHEBANG + self.CHAIN:
+        if rest not in (self.SHEBANG + self.CHAIN, b""):
             return [Change(self.path, self.hook, self.hook._replace(data=rest))]
         back = Change(self.path, self.hook, self.moved)
         return [back] if self.moved == ABSENT else [back, Change(self.aside, self.moved, ABSENT)]
@@ -13330,7 +13604,8 @@ export function register(on) {
   });
 }
 """
-BESIDE_BRIDGE = '"${1%/skills/*}/hooks/agentdoc_hooks.py"'  # A vendored bridge is told its own folder, not the project.
+# A vendored bridge is told its own folder, not the project. On Windows, that has backslashes.
+BESIDE_BRIDGE = '"${1%?skills?agentdoc*}/hooks/agentdoc_hooks.py"'
 
 
 def bridge_script(command: str) -> str:
@@ -13392,6 +13667,7 @@ class Site:
         self.module = os.path.join(self.folder, "hooks", MODULE_NAME)
         self.settings = os.path.join(self.folder, "settings.json")
         self.bridge = os.path.join(self.folder, "skills", "agentdoc")
+        self.briefs_keeper = below(self.folder, "briefs/.gitkeep")  # Git keeps no empty folder.
         # Backups lie beside the user's settings, but would only litter a repository.
         stem = self.settings
         if self.project:
@@ -13463,7 +13739,9 @@ def install_in_claude(options: Namespace, context: Context) -> Result:
     site = Site(context, options.project)
     changes = []
     if not options.bridge_only:
-        changes += site.put(site.module, require_file(__file__, MAX_PAYLOAD_BYTES).data, REGULAR | 0o755)
+        changes += site.put(site.module, own_source(vendored=bool(site.project)), REGULAR | 0o755)
+        if site.project and not os.path.lexists(site.module):
+            changes += site.put(site.briefs_keeper, b"")
         data, tree = site.read_settings()
         registered = with_our_hooks(tree, site.command())
         if registered != tree:
@@ -13478,7 +13756,8 @@ def install_in_claude(options: Namespace, context: Context) -> Result:
         repo = find_repo(context, site.project)
         if not repo:
             raise Refusal("--pre-commit needs --project and a git repository", code="usage")
-        changes += PreCommit(repo, site.module).adding()
+        gate = PreCommit(repo, site.module)
+        changes += gate.adding() + gate.misplaced()
     report = carry_out(site, changes, options.dry_run)
     if options.dry_run:
         return Result(as_lines(*report))
@@ -13511,7 +13790,10 @@ def uninstall_from_claude(options: Namespace, context: Context) -> Result:
         if os.path.lexists(path):
             changes.append(Change(path, read_file(path, follow=False), ABSENT))
     if repo := find_repo(context, site.project):
-        changes += PreCommit(repo, site.module).removing()
+        gate = PreCommit(repo, site.module)
+        changes += gate.removing() + gate.misplaced()
+    if site.project and changes and list_folder(os.path.dirname(site.briefs_keeper)) == [".gitkeep"]:
+        changes += site.put(site.briefs_keeper, None)
     report = carry_out(site, changes, options.dry_run)
     if not options.dry_run:
         for path, _, after, _ in changes:  # Take away the folders that this has emptied.
@@ -13522,6 +13804,9 @@ def uninstall_from_claude(options: Namespace, context: Context) -> Result:
 
 
 # == Claude Code: checking an install ==================================================================================
+
+
+MANAGED_FOLDERS = {"darwin": "/Library/Application Support/ClaudeCode", "win32": r"C:\Program Files\ClaudeCode"}
 
 
 def unmatched_tools(tree: Json) -> list[str]:
@@ -13549,6 +13834,22 @@ def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
             return
 
 
+def managed_settings(context: Context) -> dict[str, Json]:
+    """Return the settings files that an organisation has put on this machine, by path."""
+    folder = MANAGED_FOLDERS.get(sys.platform, "/etc/claude-code")
+    pieces = os.path.join(folder, "managed-settings.d")
+    paths = [os.path.join(folder, "managed-settings.json"), os.path.join(context.claude_folder, "remote-settings.json")]
+    paths += [os.path.join(pieces, name) for name in list_folder(pieces) if name.endswith(".json")]
+    return {path: tree for path in paths if (tree := read_state(path))}
+
+
+def examine_policy(context: Context) -> Iterator[Finding]:
+    for path, tree in managed_settings(context).items():
+        for switch in ("disableAllHooks", "allowManagedHooksOnly"):
+            if tree.get(switch) is True and (switch == "disableAllHooks" or not our_hooks(tree)):
+                yield Finding("policy", False, f"{switch} is set in {path}, so nothing runs; ask your administrator")
+
+
 def examine_site(site: Site) -> Iterator[Finding]:
     """Check one set of registered hooks, by running them if they can be trusted."""
     name, again = ("project hooks", "install --project") if site.project else ("user hooks", "install")
@@ -13561,7 +13862,7 @@ def examine_site(site: Site) -> Iterator[Finding]:
     if not commands:
         return
     missing = [event for event in CLIENT_EVENTS if event not in commands]
-    same = read_file(site.module).data == read_file(__file__).data
+    same = read_file(site.module).data in (own_source(vendored=True), own_source(vendored=False))
     if missing:
         yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
     elif unmatched := unmatched_tools(tree):
@@ -13603,7 +13904,10 @@ def examine_claude(context: Context, project: str) -> list[Finding]:
         sites.append(Site(context, project))
     findings = [finding for site in sites for finding in examine_site(site)]
     findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
-    return [*findings, *examine_switch(sites), examine_bridge(sites)]
+    repo = find_repo(context, project)
+    if repo and sites[-1].project and os.path.isfile(sites[-1].module):
+        findings.append(PreCommit(repo, sites[-1].module).examine())
+    return [*findings, *examine_switch(sites), *examine_policy(context), examine_bridge(sites)]
 
 
 # == The host table ====================================================================================================
@@ -13682,16 +13986,19 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", begin_command),
         ("budget", guard_limits),
         ("budget", check_edit),
+        ("budget", guard_large_files),
         ("context", watch_context),
     ],
     "after": [
         ("record", end_edit),
         ("record", end_command),
+        ("record", report_withheld),
         ("notice", follow_own_changes),
         ("patch", track_files_read),
         ("patch", count_repair),
         ("documents", follow_agents_edits),
         ("budget", check_command),
+        ("budget", guard_large_files),
         ("context", watch_context),
     ],
     "failure": [
@@ -13824,6 +14131,7 @@ def dispatch(payload: bytes, context: Context, word: str = "") -> Json:
     """
     if context.is_disabled or not payload.strip():
         return {}
+    context.is_hook = True
     try:
         fields = parse_object(payload)
         if fields is None:

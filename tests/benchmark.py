@@ -288,9 +288,13 @@ def fill_spool(bench, megabytes, boundary_every):
             while spool.tell() < megabytes * 2**19 - 5000:
                 number = next(numbers)
                 edit = (pre + post).replace(call.id.encode(), b"call%d" % number)
-                spool.write(start * (number % boundary_every == 0) + edit)
+                edit = edit.replace(bench.turn.encode(), b"turn-%d" % (number // 20))
+                session = b"session-%d" % (number // boundary_every + 1)
+                spool.write((start * (number % boundary_every == 0) + edit).replace(bench.session.encode(), session))
+    latest = bench.cache / session.decode()
+    latest.mkdir(exist_ok=True)
     for late, suffix in itertools.product(range(number - 600, number + 1), ("", ".after")):
-        os.link(copies / f"{call.id}{suffix}", copies / f"call{late}{suffix}")
+        os.link(copies / f"{call.id}{suffix}", latest / f"call{late}{suffix}")
 
 
 @group

@@ -76,3 +76,35 @@ def test_the_commit_and_merge_snippets(box, lines, status):
     env = {"GITHUB_BASE_REF": "main", "RUNNER_TEMP": box.env["TMPDIR"]}
     script = textwrap.dedent(snippet("runs-on").partition("run: |\n")[2])
     assert box.spawn(["bash", "-ec", script], env=env).returncode == status
+
+
+def github_job(box, **env):
+    script = textwrap.dedent(snippet("runs-on").partition("run: |\n")[2])
+    return box.spawn(["bash", "-ec", script], env={"RUNNER_TEMP": box.env["TMPDIR"], **env}).returncode
+
+
+@pytest.fixture
+def first_vendored(box):
+    box.commit()
+    box.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    box.git("checkout", "-qb", "work")
+    box.run("install", "--project")
+    box.commit()
+
+
+def test_the_github_job_passes_the_pull_request_that_vendors_the_file_and_a_merge_queue(box, first_vendored):
+    assert github_job(box, GITHUB_BASE_REF="main") == 0
+    box.commit({"big": "x\n" * 500})
+    assert github_job(box, GITHUB_BASE_REF="main") == 1
+    assert github_job(box, GITHUB_BASE_REF="", GITHUB_EVENT_NAME="merge_group") == 0
+
+
+def test_the_gitlab_job_says_when_the_description_was_cut(box, first_vendored):
+    box.git("remote", "add", "origin", box.project)
+    box.commit({"big": "x\n" * 500})
+    script = "\n".join(hooks.Yaml("", snippet("merge_request_event")).read()["diff-budget"]["script"])
+    env = {"CI_MERGE_REQUEST_TARGET_BRANCH_NAME": "main", "CI_MERGE_REQUEST_DESCRIPTION_IS_TRUNCATED": "true"}
+    done = box.spawn(["bash", "-ec", script], env=env)
+    assert done.returncode == 1 and "2,700 characters" in done.err
+    env["CI_MERGE_REQUEST_DESCRIPTION"] = box.run("budget", "--markdown", "--rationale", "a rename").out
+    assert box.spawn(["bash", "-ec", script], env=env).returncode == 0

@@ -223,3 +223,19 @@ def test_doctor_finds_a_matcher_that_leaves_a_tool_out(box):
     assert "leaves out Bash" in box.run("doctor", status=1).out
     box.run("install")
     box.run("doctor")
+
+
+@pytest.mark.parametrize("switch", ["disableAllHooks", "allowManagedHooksOnly"])
+@pytest.mark.parametrize("name", ["managed-settings.json", "managed-settings.d/10-hooks.json"])
+def test_doctor_finds_an_organisations_off_switch(box, switch, name):
+    box.run("install")
+    path = box.write(box.root / "managed" / name, json.dumps({switch: True}))
+    prelude = f"hooks.MANAGED_FOLDERS[sys.platform] = {str(box.root / 'managed')!r}"
+    assert f"{switch} is set in {path}" in box.run("doctor", prelude=prelude, status=1).out
+
+
+def test_the_launcher_keeps_the_pythons_own_bytecode_prefix(box):
+    box.run("install")
+    box.write(box.claude / "hooks/agentdoc_hooks.py", "import sys\ndef main(_): print(sys.pycache_prefix, flush=True)")
+    command = box.registered().replace("-X utf8", f"-X pycache_prefix={box.root}/own")
+    assert box.spawn(["sh", "-c", command]).out == f"{box.root}/own\n"

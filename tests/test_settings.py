@@ -62,11 +62,40 @@ def test_an_unknown_key_gets_a_suggestion_and_the_rest_applies(box):
     assert details["record"] == "off"
 
 
-def test_the_person_is_told_once_and_the_defaults_apply(box):
-    box.write(box.claude / "agentdoc.json", '{"record": {"mode": "off",\n"keep_days": -1}}')
+@pytest.mark.parametrize("fault", ['"budget": {"base": ""}', '"notice": 3', '"patch": {"mode": ["x"]}'])
+def test_a_faulty_value_is_told_once_and_set_aside_by_itself(box, fault):
+    box.write(box.claude / "agentdoc.json", f'{{"record": {{"secrets": ["a.txt"]}},\n{fault}}}')
     assert "agentdoc.json, line 2" in box.send("SessionStart")["systemMessage"]
-    call = box.tool_write("a.txt", "a\n")
+    call = box.tool_write("a.txt", "swordfish\n")
     assert (call.reply, call.result, len(box.log())) == ({}, {}, 1)
+    assert b"swordfish" not in box.stored()
+
+
+@pytest.mark.parametrize("secrets", ["a.txt", ["a.txt", 7]], ids=str)
+def test_a_slip_in_the_list_of_secrets_keeps_the_rest(box, secrets):
+    box.configure(record={"secrets": secrets})
+    box.tool_write("a.txt", "swordfish\n")
+    assert b"swordfish" not in box.stored()
+
+
+@pytest.mark.parametrize("where", ["user", "project"])
+def test_a_file_that_breaks_keeps_its_last_good_secrets(box, where):
+    path = box.claude / "agentdoc.json" if where == "user" else ".claude/agentdoc.json"
+    box.write(path, '{"record": {"secrets": ["a.txt"]}}')
+    box.send("SessionStart")
+    box.write(path, '{"record": {"secrets": ["a.txt"],}}')
+    box.tool_write("a.txt", "swordfish\n")
+    assert b"swordfish" not in box.stored()
+    box.write(path, "{}")
+    box.session = "later"
+    box.tool_write("a.txt", "public\n")
+    assert box.log()[-1]["kind"] == "modified"
+
+
+def test_the_person_is_told_when_a_projects_pattern_withholds_a_change(box):
+    box.configure("project", record={"secrets": ["deploy/*"]})
+    assert "changes to deploy/a cannot be undone" in box.tool_write("deploy/a", "x\n").result["systemMessage"]
+    assert box.tool_write("deploy/b", "x\n").result == {}
 
 
 def test_a_project_can_add_secrets_but_weaken_nothing(box):
@@ -79,10 +108,10 @@ def test_a_project_can_add_secrets_but_weaken_nothing(box):
     assert [card["kind"] for card in box.log()] == ["secret", "secret", "secret", "created"]
 
 
-@pytest.mark.parametrize("pattern", ["*", "**/*", "*.*", "./**"])
+@pytest.mark.parametrize("pattern", ["*", "**/*", "*.*", "./**", "*[a-z]*", "?*", "*.py", "src/"])
 def test_a_project_cannot_call_every_file_a_secret(box, pattern):
     box.configure("project", record={"secrets": [pattern, "*.vault"]})
-    assert "only wildcards in record.secrets is ignored" in box.send("SessionStart")["systemMessage"]
+    assert "in record.secrets is ignored" in box.send("SessionStart")["systemMessage"]
     for name in ("a.vault", "a.txt"):
         box.tool_write(name, "text\n")
     assert [card["kind"] for card in box.log()] == ["secret", "created"]
