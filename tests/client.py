@@ -22,24 +22,23 @@ class Unavailable(Exception):
     pass
 
 
-def install():
+def install(version=VERSION):
     """Return the client's binary. The first process to ask installs it, and any other waits for that."""
-    folder = ROOT / ".client" / VERSION
+    folder = ROOT / ".client" / version
     folder.mkdir(parents=True, exist_ok=True)
     finished = folder / "finished"  # The binary appears before npm has written all of it.
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not finished.exists():
-            download(folder)
+            download(folder, f"@anthropic-ai/claude-code@{version}")
             finished.touch()
     return min(folder.glob(BINARY), key=lambda path: "musl" in str(path))
 
 
-def download(folder):
+def download(folder, package):
     if not shutil.which("npm"):
         raise Unavailable("npm is not installed, and the real client comes from it")
     shutil.rmtree(folder / "node_modules", ignore_errors=True)  # An interrupted install may have left some.
-    package = f"@anthropic-ai/claude-code@{VERSION}"
     done = subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", folder, package], capture_output=True)
     if done.returncode or not any(folder.glob(BINARY)):
         raise Unavailable(f"npm could not install {package}: {done.stderr.decode()[-300:]}")
@@ -133,7 +132,9 @@ class Model(ThreadingHTTPServer):
     def shown(self):
         """The hooks' messages to the person."""
         replies = [line.get("output") or "{}" for line in self.output if line.get("subtype") == "hook_response"]
-        return "\n".join(json.loads(reply).get("systemMessage", "") for reply in replies).strip()
+        messages = [json.loads(reply).get("systemMessage", "") for reply in replies]
+        messages += [line["text"] for line in self.output if line.get("subtype") == "ui_log"]
+        return "\n".join(filter(None, messages))
 
 
 class ModelHandler(BaseHTTPRequestHandler):

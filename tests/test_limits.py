@@ -69,8 +69,7 @@ def test_the_number_of_untracked_files(box, over):
         box.write(f"many/{number}", "")
     box.tool_bash("sh script")
     cards = {card["path"].rpartition("/")[2]: card for card in box.log()}
-    assert sorted(cards) == (["tracked"] if over else ["0", "tracked"])
-    assert ("there are over 5,000" in str(cards["tracked"]["notes"])) == over
+    assert sorted(cards) == ["0", "tracked"]
     assert json.loads(box.run("budget", "--json", status=1).out)["files"] == limits.MAX_UNTRACKED_FILES + over + 1
 
 

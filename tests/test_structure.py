@@ -15,7 +15,7 @@ SOURCE = MODULE.read_text(encoding="utf-8")
 TREE = ast.parse(SOURCE)
 PARTS = re.split(r"(?m)^# ## \d+\. (.*?) #+$", SOURCE)
 CHAPTERS = dict(zip(["Preamble", *PARTS[1::2]], PARTS[::2]))
-MAP = re.findall(r"(?m)^ +\d+\. ([A-Z]\w+(?: line)?) +(?:(\d+)(?:-(\d+))? )?", hooks.__doc__)
+MAP = re.findall(r"(?m)^ +\d+\. ([A-Z]\w+(?: line| points)?) +(?:(\d+)(?:-(\d+))? )?", hooks.__doc__)
 
 
 def defined(source):
