@@ -659,6 +659,10 @@ class Context:
             raise Problem("the working directory no longer exists", "change to one that does")
         return self.start
 
+    @cached_property
+    def real_home(self) -> str:
+        return resolve(self.home)
+
     @property
     def is_disabled(self) -> bool:
         return self.env.get("AGENTDOC_DISABLE", "").lower() not in ("", "0", "false", "no")
@@ -1310,7 +1314,8 @@ def find_repo(context: Context, start: str) -> Repo | None:
             folder = resolve(decode(read_file(folder, 8192).data).removeprefix("gitdir:").strip(), root)
         if folder and os.path.exists(os.path.join(folder, "HEAD")):
             common = decode(read_file(os.path.join(folder, "commondir"), 8192).data).strip()
-            return Repo(root, folder, resolve(common or ".", folder), context)
+            is_real = not common and not os.path.islink(folder)
+            return Repo(root, folder, folder if is_real else resolve(common or ".", folder), context)
         root, previous = os.path.dirname(root), root
     return None
 
@@ -1729,7 +1734,8 @@ def load_settings(context: Context, project: str, read: Callable[[str], Content]
     if own:
         settings.add_file(own, read_settings_file, trusted=True)
     for path in (below(project, name) for name in PROJECT_SETTINGS if project):
-        if path != own and not (os.path.exists(path) and resolve(path) == resolve(own)):
+        is_own = path == own or (os.path.exists(own) and os.path.exists(path) and os.path.samefile(path, own))
+        if not is_own:
             settings.add_file(path, read)
     return settings
 
@@ -1737,7 +1743,7 @@ def load_settings(context: Context, project: str, read: Callable[[str], Content]
 def find_project(context: Context, start: str) -> str:
     """Return the folder whose settings govern `start`: the nearest with any, else its work tree, else itself."""
     repo = find_repo(context, start)
-    home = resolve(context.home)
+    home = context.real_home
     folder = start
     while folder not in (os.path.dirname(folder), home):
         if (repo and folder == repo.root) or any(os.path.exists(f"{folder}/{name}") for name in PROJECT_SETTINGS):
@@ -3857,6 +3863,24 @@ def stamp_of(status: os.stat_result) -> int:
     return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & INODE_BITS))
 
 
+def statuses_in(folder: str) -> list[tuple[str, os.stat_result]]:
+    """Return the path and status of all that is in a folder. Through a descriptor, the system finds each sooner."""
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY) if os.name == "posix" else None
+    prefix = folder.rstrip(os.sep) + os.sep
+    found = []
+    try:
+        with os.scandir(folder if handle is None else handle) as entries:
+            for entry in entries:
+                try:
+                    found.append((prefix + entry.name, entry.stat(follow_symlinks=False)))
+                except FileNotFoundError:
+                    continue
+    finally:
+        if handle is not None:
+            os.close(handle)
+    return found
+
+
 def look_from(status: os.stat_result) -> Look:
     """Return what a path's status tells. A pipe, socket or device counts as no file."""
     kind = status.st_mode & FILE_TYPE
@@ -4508,10 +4532,24 @@ class StateFile:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if (data := to_json(self.data)) != self.saved:
-                write_private(self.path, data)
+            self.save(to_json(self.data))
         finally:
             self.lock.__exit__()
+
+    def save(self, data: bytes) -> None:
+        if data != self.saved:
+            write_private(self.path, data)
+            self.saved = data
+
+    def merge(self, base: bytes, mine: Json) -> None:
+        """Save a state that was read as `base`, keeping what others have changed since."""
+        data = to_json(mine)
+        with self.lock:
+            self.saved = read_file(self.path, MAX_PAYLOAD_BYTES).data
+            if self.saved != base and (latest := parse_object(self.saved)):
+                merge_changes(parse_object(base) or {}, json.loads(data), latest)
+                data = to_json(latest)
+            self.save(data)
 
 
 def merge_changes(base: Json, mine: Json, latest: Json) -> None:
@@ -4702,7 +4740,7 @@ class Hook:
         self.session = session
         if event.project:  # Not every event says, so the session keeps it.
             session.project = event.project
-        project = resolve(session.project)
+        project = event.project or resolve(session.project)
         self.cwd = event.cwd or project or context.start
         self.repo = find_repo(context, self.cwd)
         self.settings = settings_for(context, project or self.cwd)
@@ -4712,6 +4750,7 @@ class Hook:
         self.changes: list[Change] = []
         self.change_ids: dict[str, str] = {}  # By path.
         self.earlier_stamps: dict[str, int] = {}  # What `stamp_of` gave for each path before its change.
+        self.listings: dict[str, Listing] = {}  # By root: the work trees that have just been walked.
         self.changed_any = False  # True also for changes too many to list.
         self.was_alone = False  # Nothing else of any agent's ran beside the call.
         self.blobs = Blobs(context)
@@ -4799,7 +4838,7 @@ WALK_PAUSE_SECONDS = 600  # for this long.
 
 
 def can_be_walked(context: Context, root: str) -> bool:
-    return root not in (resolve(context.home), os.path.dirname(root))
+    return root not in (context.real_home, os.path.dirname(root))
 
 
 class Listing:
@@ -4859,6 +4898,9 @@ class Written(State):
                 yield path, Look(0, *fields[1:])
 
 
+KEPT_LISTING: dict[str, tuple[str, Listing]] = {}
+
+
 class Tree:
     """The stored state of one work tree, which all sessions share. Only the listing needs the lock.
 
@@ -4885,6 +4927,15 @@ class Tree:
 
         data = marshal.dumps({"format": FORMAT, **vars(listing)}, MARSHAL_VERSION)
         write_private(self.listing, data + digest(data).encode())
+
+    def load(self) -> Listing:
+        """Return the listing. A worker keeps the one that it last committed, which serves if the file is the same."""
+        version, listing = KEPT_LISTING.pop(self.listing, ("", None))
+        return listing if listing and version == signature(self.listing) else load_listing(self.listing, self.root)
+
+    def keep(self, listing: Listing) -> None:
+        KEPT_LISTING.clear()
+        KEPT_LISTING[self.listing] = signature(self.listing), listing
 
     def note_path(self, kind: str, session: str, call: str) -> str:
         return os.path.join(self.folder, kind, digest(f"{session} {call}"))
@@ -5275,35 +5326,25 @@ class Walk:
                 self.seen[path] = look
 
     def read_folders(self, folders: list[str]) -> None:
-        """Read some folders, and the known ones below them. This loop is nearly all that a checkpoint costs."""
-        take = self.unseen.pop
+        """Read some folders, and the known ones below them."""
         for folder in folders:  # It grows as we go.
-            entries = self.entries_of(folder)
-            self.count += len(entries)
+            try:
+                found = statuses_in(folder)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError:
+                self.close(folder, "unreadable")
+                continue
+            self.count += len(found)
             if self.count > MAX_TREE_FILES:
                 raise TooManyFiles
-            for entry in entries:
-                try:
-                    status = entry.stat(follow_symlinks=False)
-                except FileNotFoundError:
-                    continue
-                known = take(entry.path, None)
-                if not known or known[0] != stamp_of(status) or known[1] in ("folder", "unwatched"):
-                    if self.meet(entry.path, look_from(status), known):
-                        folders.append(entry.path)
-
-    def entries_of(self, folder: str) -> list[os.DirEntry[str]]:
-        try:
-            with os.scandir(folder) as found:
-                entries = list(found)
-            if entries:
-                os.stat(folder + "/.")  # It may be allowed to list a folder, but not to look at what is in it.
-            return entries
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError:
-            self.close(folder, "unreadable")
-            return []
+            for path, status in found:  # This loop is nearly all that a checkpoint costs.
+                known = self.unseen.pop(path, None)
+                if known and known[1] == "folder" and known[3] == status.st_mode and path not in self.off_limits:
+                    folders.append(path)
+                elif not known or known[0] != stamp_of(status) or known[1] in ("folder", "unwatched"):
+                    if self.meet(path, look_from(status), known):
+                        folders.append(path)
 
     def meet(self, path: str, look: Look, known: Sequence[Any] | None) -> bool:
         """Note a path that is no unchanged file, and say whether it is a folder to read now."""
@@ -5706,7 +5747,7 @@ class Survey:
         self.until = time.monotonic() + seconds
         self.began = time.time()
         self.version = signature(tree.listing)
-        self.listing = load_listing(tree.listing, tree.root)
+        self.listing = tree.load()
         settings.aliases.update(self.listing.aliases)
         self.named: set[str] = set()  # Paths to look at wherever they are, and to copy first.
         self.created: set[str] = set()  # Those of them that are known not to have been there.
@@ -5757,7 +5798,7 @@ class Survey:
     def look_at_named(self) -> None:
         listing = self.listing
         beyond = {path for path in self.named if not (self.is_walked and listing.reaches(path))}
-        for path in (beyond | listing.extras) - self.seen.keys() - {self.tree.root}:
+        for path in (beyond | listing.extras).difference(self.seen, [self.tree.root]):
             look = glance(path)
             known = listing.look(path) or NO_FILE
             is_same = look == known or look.stamp == known.stamp != 0 or (look.is_folder and known.kind == "unwatched")
@@ -5900,6 +5941,7 @@ class Checkpoint:
         self.update_listing([call for call in (*live, self.starting) if call and call not in self.ending])
         if survey.seen or notes or self.records or facts != self.listing.facts():
             self.tree.save(self.listing)
+        self.tree.keep(self.listing)
         self.is_committed = True
         for path, call in calls.items() if self.is_complete else ():
             if call in self.ending or call not in live or (call.ended or survey.began) < survey.began:
@@ -6099,7 +6141,7 @@ def work_tree_of(context: Context, folder: str) -> str:
 
 def home_tree(hook: Hook) -> str:
     """Return the root of the checkpoints that cover the session's project."""
-    started = resolve(hook.session.project) or hook.cwd
+    started = hook.event.project or resolve(hook.session.project) or hook.cwd
     project = hook.project if can_be_walked(hook.context, hook.project) else started
     return work_tree_of(hook.context, started) or project
 
@@ -6243,6 +6285,8 @@ def owner_of(path: str, roots: Sequence[str]) -> str:
 def pass_on_changes(hook: Hook, checkpoint: Checkpoint) -> None:
     """Leave what this call changed for the handlers that run later."""
     room = MAX_PASSED_BYTES
+    if checkpoint.survey.is_walked and len(checkpoint.records) == 1:
+        hook.listings[checkpoint.root] = checkpoint.listing
     for records in checkpoint.records:
         hook.changed_any |= bool(records.ids)
         if records.call.origin.call != hook.call.id or hook.event.kind in ("before", "run"):
@@ -7573,8 +7617,7 @@ class Reversal:
         if own and not any(call.takes_back for call in session.running.values() if call.task is None):
             entries = [entry for path in own for entry in self.plan.by_path[path]]
             remember(session.news, self.name, note_for_model(entries, self.plan.hunk), MAX_FILES_NAMED)
-        with StateFile(session_path(self.context, name)) as latest:
-            merge_changes(json.loads(base), json.loads(to_json(session)), latest)
+        StateFile(session_path(self.context, name)).merge(base, {"format": FORMAT, **session.data})
 
 
 def note_for_model(entries: Sequence[Entry], hunk: int) -> str:
@@ -11100,11 +11143,17 @@ class Estimate(State):
 
 def stamps_in(folders: Iterable[str], known: Json) -> Json:
     """Return the stamp of all that is in some folders, or 0 where the known one is."""
+    return {path: known.get(path, 1) and stamp_of(status) for folder in folders for path, status in statuses_in(folder)}
+
+
+def stamps_from(listing: Listing, folders: Json, known: Json) -> Json:
+    """Return the same from a checkpoint that has just looked. What is new in a folder shows among its changes."""
     stamps = {}
-    for folder in folders:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                stamps[entry.path] = known.get(entry.path, 1) and stamp_of(entry.stat(follow_symlinks=False))
+    for path, look in listing.looks.items():
+        if look[1] in ("folder", "unwatched") and path in known:
+            stamps[path] = known[path]
+        elif path in known or path.rpartition(os.sep)[0] in folders:
+            stamps[path] = known.get(path, 1) and (look[0] or stamp_of(os.lstat(path)))
     return stamps
 
 
@@ -11120,6 +11169,7 @@ class Estimator:
         self.matters = matters
         self.path = budget.context.state_path("estimates", digest(f"{budget.session} {repo.root}"))
         self.estimate = Estimate(read_state(self.path))
+        self.listing: Listing | None = None  # If one is fresh, the disk need not be looked at again.
 
     @staticmethod
     def suits(repo: Repo) -> bool:
@@ -11159,10 +11209,13 @@ class Estimator:
         if not all(self.allow_for(change, earlier_stamps.get(change.path)) for change in changes):
             return False
         try:
-            now = estimate.stamps = stamps_in(estimate.folders, known)
+            folders = estimate.folders
+            now = stamps_from(self.listing, folders, known) if self.listing else stamps_in(folders, known)
         except (OSError, ValueError):
             return False
-        differing = {path for path, _ in now.items() ^ known.items()} - {change.path for change in changes}
+        estimate.stamps = now
+        differing = {path for path, stamp in now.items() if known.get(path) != stamp} | (known.keys() - now.keys())
+        differing -= {change.path for change in changes}
         return all(estimate.texts.get(path) == fingerprint(read_file(path, follow=False)) for path in differing)
 
     def allow_for(self, change: Change, earlier_stamp: int | None) -> bool:
@@ -11424,6 +11477,8 @@ def check_command(hook: Hook) -> Reply | None:
 
     with TimeLimit(MEASURE_SECONDS):
         estimator = estimator_for(budget, matters)
+        if estimator:
+            estimator.listing = hook.listings.get(budget.root)
         verdict = estimator.rules_out(hook.changes, hook.earlier_stamps) if estimator else False
         if verdict:
             return None
@@ -13785,7 +13840,8 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
         return None  # The worker has had it. A launcher of release 0.1.0 does not stand down by itself.
     kind = EVENT_KINDS[name]
     project = resolve(context.env.get("CLAUDE_PROJECT_DIR", ""), context.start)
-    cwd = resolve(field(payload, "cwd", ""), context.start)
+    cwd = field(payload, "cwd", "")
+    cwd = project if cwd == project else resolve(cwd, context.start)
     folder = cwd or project or context.start
     agent_id = field(payload, "agent_id", "")
     prompt = field(payload, "prompt", "")
@@ -13944,11 +14000,12 @@ let config = {};
 
 // -- Asking Python --
 
-const worker = { isWanted: false, isUp: false, queue: [], token: undefined, nudge() {} };
+const worker = { isWanted: false, isUp: false, hasAnswered: false, queue: [], token: undefined, nudge() {} };
 
 async function askOnce($, message, timeoutMs = EVENT_MS) {
   try {
-    const options = { stdin: JSON.stringify(message), timeoutMs, env: { AGENTDOC_SERVED: "" } };
+    const hookEnv = await (async () => $.process.hookEnv())().catch(() => ({})); // An older client has none.
+    const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env: { ...hookEnv, AGENTDOC_SERVED: "" } };
     const { stdout } = await $.process.run(["sh", "-c", LAUNCHER, "sh", $.plugin.root], options);
     return JSON.parse(stdout) ?? {};
   } catch {
@@ -13994,16 +14051,24 @@ async function serveQueue($) {
   worker.token = token;
   for (;;) {
     while (!worker.queue.length) await new Promise((resolve) => (worker.nudge = resolve));
-    for (const text of worker.queue[0].line.match(/[^]{1,1000000}/gu)) await $.process.send({ token, text });
-    let line = "";
-    while (!line.endsWith("\n")) {
-      const piece = await $.process.read({ token });
-      if (piece.text === undefined) return;
-      if (piece.stream === "stdout") line += piece.text;
-    }
-    const reply = JSON.parse(line);
+    const [reply] = await Promise.all([readReply($, token), sendLine($, token, worker.queue[0].line)]);
     worker.queue.shift().resolve(reply);
+    worker.hasAnswered = true;
   }
+}
+
+async function sendLine($, token, line) {
+  for (const text of line.match(/[^]{1,1000000}/gu)) await $.process.send({ token, text });
+}
+
+async function readReply($, token) {
+  let line = "";
+  while (!line.endsWith("\n")) {
+    const piece = await $.process.read({ token });
+    if (piece.text === undefined) throw new Error("the worker has ended");
+    if (piece.stream === "stdout") line += piece.text;
+  }
+  return JSON.parse(line);
 }
 
 async function dropWorker($) {
@@ -14023,7 +14088,7 @@ const agents = new Map(); // For each agent, the fields that its latest event sh
 const callers = new Map(); // For each open call, its agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
 let served = null; // The session for which the launcher stands down.
-let withLauncher = 0; // How many events the launcher is taking.
+let hidesEntries = false;
 
 async function standDown($, session) {
   if (served !== session) await $.env.set("AGENTDOC_SERVED", session);
@@ -14043,26 +14108,38 @@ function noteAgent(e) {
 
 async function callerOf($, id) {
   const agent_id = callers.get(id);
-  return (agent_id && agents.get(agent_id)) || { ...agents.get(undefined), ...(await where($)), agent_id };
+  return agents.get(agent_id) ?? { ...agents.get(undefined), ...(await where($)), agent_id };
 }
 
-// Have the worker take an event, or else the launcher. Either way `next` runs everyone's settings hooks.
+// Even a launcher that stands down costs a shell, so for the events of every step the client is not shown ours.
+async function hideEntries($, e, next) {
+  const read = await next(e);
+  if (e.source || e.key || next.origin.plugin !== "engine" || !read.value?.hooks) return read;
+  hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
+  if (!hidesEntries) return read;
+  const isOthers = (hook) => !hook.command?.includes('"__name__":"agentdoc_hooks"');
+  const hooks = { ...read.value.hooks };
+  for (const name of ["PreToolUse", "PostToolUse", "PostToolBatch"].filter((name) => hooks[name])) {
+    const groups = hooks[name].map((group) => ({ ...group, hooks: group.hooks.filter(isOthers) }));
+    hooks[name] = groups.filter((group) => group.hooks.length);
+  }
+  return { value: { ...read.value, hooks } };
+}
+
+// Have the worker take an event or, if that has failed, the launcher. `next` runs everyone's settings hooks.
 async function forward($, e, next, payload) {
   client.hearsEvents = true;
-  const isEnd = payload.hook_event_name === "SessionEnd"; // The worker may be gone by then.
-  const reply = withLauncher || isEnd ? null : await askWorker(payload);
-  if (reply) {
-    await standDown($, payload.session_id);
-    show($, payload, reply);
-    return withReply(await next(e), reply.hookSpecificOutput ?? {});
-  }
-  withLauncher += 1;
-  try {
-    await standDown($, undefined);
-    return await next(e);
-  } finally {
-    withLauncher -= 1;
-  }
+  const standsIn = () => hidesEntries || worker.hasAnswered;
+  const reply = (await askWorker(payload)) ?? (standsIn() ? await askOnce($, payload) : null);
+  await standDown($, reply ? payload.session_id : undefined);
+  if (!reply) return next(e);
+  show($, payload, reply);
+  return withReply(await next(e), reply.hookSpecificOutput ?? {});
+}
+
+async function onEnd($, e, next) {
+  await standDown($, undefined); // The worker may be gone by now.
+  return next(e);
 }
 
 function withReply(theirs, { additionalContext, permissionDecision, permissionDecisionReason }) {
@@ -14103,12 +14180,12 @@ async function onBeforeTool($, e, next) {
 // A call is about to run. What this gives is its result, or nothing to let it run.
 async function onApproved($, e) {
   const { tool, tool_use_id, agentId, ...tool_input } = e;
+  const { cwd } = await callerOf($, tool_use_id);
   if (tool === APPLY_DIFF) {
-    const { cwd } = await callerOf($, tool_use_id);
     const outcome = await askOnce($, await request($, "apply", { cwd, input: tool_input }), COMMAND_MS);
     return outcome.result ? { result: outcome.result } : { deny: outcome.error ?? COMMAND_FAILED.text };
   }
-  if (tool === "Bash") await consultArchitect($, tool_input.command, (await callerOf($, tool_use_id)).cwd);
+  if (tool === "Bash") await consultArchitect($, tool_input.command, cwd);
   const payload = awaited.get(tool_use_id);
   awaited.delete(tool_use_id);
   if (!payload) return undefined;
@@ -14346,10 +14423,8 @@ async function onApprovalPlugin($, e) {
 
 export function register(on) {
   on("session.start", onStart);
-  on("session.end", async ($, e, next) => {
-    await standDown($, undefined);
-    return next(e);
-  });
+  on("session.end", onEnd);
+  on("settings.read", hideEntries);
   on("turn.start", ($, e, next) => {
     client.isBusy ||= !e.agentId;
     return next(e);
@@ -14366,7 +14441,7 @@ export function register(on) {
   on("classic.PostToolUseFailure", onEvent);
   on("classic.PostToolBatch", onEvent);
   on("classic.Stop", onEvent);
-  on("classic.SessionEnd", onEvent);
+  on("classic.SessionEnd", onEnd);
   on("tool.call", { tool: WATCHED }, onCall);
   on("tool.check", { tool: APPLY_DIFF }, checkPatch).catch(() => ({ decision: "ask" }));
   on("store.get", { key: /^agentdoc:/ }, onApprovalPlugin);
@@ -14932,30 +15007,34 @@ def run_handlers(event: Event, context: Context, session: Session, after_old_cop
 
 def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
     """Run an event's handlers. The session is locked only to read and to save it, so parallel agents never wait."""
-    state = StateFile(session_path(context, event.session))
+    path = session_path(context, event.session)
+    state = StateFile(path)
     replies = []
-    try:
-        with state as data:
-            twin = twin_of(Session(data), payload)
-            event = with_call_id(event._replace(host=host.name), Session(data))
-    except OSError as error:  # The handlers may still do some good.
-        log_fault(context, event.name, error)
+
+    def claim(data: Json) -> tuple[str, Event]:
+        return twin_of(Session(data), payload), with_call_id(event._replace(host=host.name), Session(data))
+
+    if context.is_worker:  # It has answered before any other copy starts, so its claim can wait until then.
+        base = read_file(path, MAX_PAYLOAD_BYTES).data
+        data = parse_object(base) or {"format": FORMAT}
+        twin, event = claim(data)
+    else:
+        try:
+            with state as data:
+                twin, event = claim(data)
+        except OSError as error:  # The handlers may still do some good.
+            log_fault(context, event.name, error)
+        base = state.saved
     if twin.startswith(WITH_CHECKPOINTS):
         return Reply()
     try:
-        base = to_json(data)
-        session = Session(json.loads(base))
+        session = Session(data)
         replies += run_handlers(event, context, session, bool(twin))
         if event.kind in ("after", "failure") and not host.reports_steps:
             step = event._replace(kind="step", call=ToolCall(), calls=[event.call], implied=True)
             replies += run_handlers(step, context, session, bool(twin))
         session.last = event.name
-        with state as latest:
-            if state.saved == base:
-                latest.clear()
-                latest.update(session.data)
-            else:
-                merge_changes(json.loads(base), json.loads(to_json(session)), latest)
+        state.merge(base, session.data)
     except Exception as error:  # The state could not be saved, but the handlers' replies still count.
         log_fault(context, event.name, error)
     return merged(replies)
@@ -16046,6 +16125,7 @@ def serve_session(first: Context) -> None:
     """
     import gc
 
+    gc.freeze()  # The program itself need never be searched for garbage.
     gc.enable()  # The launcher has switched it off.
     can_draw = first.env.pop("AGENTDOC_WORKER") == "draws"
     module = resolve(__file__)

@@ -14,6 +14,7 @@ import os
 import platform
 import random
 import re
+import shutil
 import statistics
 import sys
 import tempfile
@@ -22,8 +23,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+import client
 import corpus
-from sandbox import IN_PROCESS, MODULE, PYTHON, Sandbox
+from sandbox import IN_PROCESS, MODULE, PYTHON, Sandbox, first_release_source
 from terminal import Terminal
 
 import agentdoc_hooks as hooks
@@ -98,6 +100,61 @@ class Bench(Sandbox):
 
     def edit_step(self, number):
         self.tool_edit("a.txt", f"line {number:05}", f"LINE {number:05}").batch()
+
+
+class Contender(Sandbox):
+    """One way of running the real client, in a repository of its own."""
+
+    def __init__(self, root, module, has_bridge=True):
+        super().__init__(root, root / "bytecode")
+        if module:
+            assert self.spawn([PYTHON, module, "install"]).returncode == 0
+        if not has_bridge:
+            shutil.rmtree(self.claude / "skills")
+        repository(self, 1000)
+        self.times = {}
+
+    def play(self, binary, repeats):
+        """Run one turn, and note the time from each reply of the model's to the client's next request."""
+        path = self.project / "a.txt"
+        calls = [("warm-up", client.read(path))]
+        for number in range(repeats):
+            line = next(self.numbers)
+            calls += [
+                ("Edit" if number else "warm-up", client.edit(path, f"line {line:05}", f"LINE {line:05}")),
+                ("Bash that writes" if number else "warm-up", client.bash(f"sed -i 1s/^/{line}/ untracked.py")),
+                ("Bash that reads" if number else "warm-up", client.bash("grep -n x a.txt | head -5")),
+            ]
+        moments = []
+
+        def timed(step):
+            moments.append(time.perf_counter())
+            return step
+
+        steps = [functools.partial(timed, step) for _, step in [*calls, ("", "done")]]
+        client.Client(self, binary).play(*steps, flags=["--permission-mode", "default"])
+        for (kind, _), start, end in zip(calls, moments, moments[1:]):
+            self.times.setdefault(kind, []).append(end - start)
+        assert self.errors() == "", self.errors()
+
+
+@group
+def steps_in_the_client(bench):
+    first = bench.write(bench.root / "first" / MODULE.name, first_release_source())
+    ways = {
+        "no hooks": Contender(bench.root / "bare", None),
+        "release 0.1.0": Contender(bench.root / "old", first),
+        "with the worker": Contender(bench.root / "worker", MODULE),
+        "without it": Contender(bench.root / "launcher", MODULE, has_bridge=False),
+    }
+    for _ in range(4):
+        for way in ways.values():
+            way.play(client.install(), ROUNDS // 5 + 1)
+    for kind in ("Edit", "Bash that writes", "Bash that reads"):
+        bare, old, *ours = (statistics.median(way.times[kind]) * 1000 for way in ways.values())
+        row(f"{kind}: no hooks, and what release 0.1.0 adds", f"{bare:5.0f} ms {old - bare:+5.0f} ms")
+        for name, took in zip(list(ways)[2:], ours):
+            row(f"  added {name}", f"{(took - bare) / (old - bare):5.2f} × {took - bare:+6.0f} ms")
 
 
 @group

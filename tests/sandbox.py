@@ -46,6 +46,11 @@ hooks.Context.__init__.__defaults__ = (100,)  # The time for a whole event.
 """
 
 
+def first_release_source():
+    """Return the module as release 0.1.0 had it, or nothing where the history is missing."""
+    return subprocess.run(["git", "-C", ROOT, "show", "b49ac23:agentdoc_hooks.py"], capture_output=True).stdout
+
+
 class Sandbox:
     def __init__(self, root, bytecode):
         self.root, self.bytecode = root.resolve(), bytecode
