@@ -647,6 +647,7 @@ class Context:
         self.is_hook = False  # A hook never uses the network.
         self.is_worker = False  # The reply goes to the bridge, which can do more with it than a client can,
         self.can_draw = False  # and has a terminal to draw on.
+        self.chores: list[Callable[[], object]] = []  # What a worker does once it has answered.
         self.home = env.get("HOME") or env.get("USERPROFILE", "")
 
     @classmethod
@@ -698,6 +699,13 @@ class Context:
             if not is_writable(folder):
                 fix = f"nothing was changed. If this is a sandbox, the user can run `{command}` in their own terminal"
                 raise Refusal(f"{folder} cannot be written", fix, "read-only")
+
+    def afterwards(self, chore: Callable[[], object]) -> None:
+        """Do something that the reply does not depend on. A worker does it while the client carries on."""
+        if self.is_worker:
+            self.chores.append(chore)
+        else:
+            chore()
 
     def time_limit(self) -> TimeLimit:
         """Return the limit for one handler, which ends by the deadline."""
@@ -4933,9 +4941,9 @@ class Tree:
         version, listing = KEPT_LISTING.pop(self.listing, ("", None))
         return listing if listing and version == signature(self.listing) else load_listing(self.listing, self.root)
 
-    def keep(self, listing: Listing) -> None:
+    def keep(self, listing: Listing, version: str) -> None:
         KEPT_LISTING.clear()
-        KEPT_LISTING[self.listing] = signature(self.listing), listing
+        KEPT_LISTING[self.listing] = version, listing
 
     def note_path(self, kind: str, session: str, call: str) -> str:
         return os.path.join(self.folder, kind, digest(f"{session} {call}"))
@@ -5311,6 +5319,8 @@ class Walk:
         self.new: list[str] = []  # What git has yet to be asked about.
         self.closed: set[str] = set()  # The folders that were not looked into.
         self.count = 0
+        self.began = time.time()
+        self.ended = 0.0
 
     def run(self) -> None:
         self.read_folders([self.root])
@@ -5324,6 +5334,7 @@ class Walk:
             is_same = look.stamp == known[0] != 0 or (look.is_folder and known[1] == "unwatched")
             if not is_same and look != NOT_SEEN:
                 self.seen[path] = look
+        self.ended = time.time()
 
     def read_folders(self, folders: list[str]) -> None:
         """Read some folders, and the known ones below them."""
@@ -5735,6 +5746,26 @@ def branch_switch(repo: Repo, old: str, new: str) -> str:
 # == Checkpoints: the survey ===========================================================================================
 
 UNCOPIED = ("error", "in-git")
+FRESH_SECONDS = 0.1  # Nobody answers a dialog this soon.
+MAX_FILES_AHEAD = 5000  # A longer walk could hold up the next event.
+WALKED_AHEAD: dict[str, Walk] = {}  # By the call that it is for. There is at most one.
+
+
+def walk_ahead(context: Context, root: str, call: str) -> None:
+    """Walk a tree while the client decides whether a call may run. Unless it asks the person, that walk will serve."""
+    tree = Tree(context, root)
+    version = signature(tree.listing)
+    listing = tree.load()
+    WALKED_AHEAD.clear()
+    if listing.is_walked and not listing.failures and len(listing.looks) <= MAX_FILES_AHEAD:
+        walk = Walk(context, root, listing)
+        try:
+            with TimeLimit(CHECKPOINT_SECONDS):
+                walk.run()
+            WALKED_AHEAD[call] = walk
+        except (OutOfTime, TooManyFiles):  # The checkpoint itself will find that out.
+            pass
+    tree.keep(listing, version)
 
 
 class Survey:
@@ -5752,6 +5783,7 @@ class Survey:
         self.named: set[str] = set()  # Paths to look at wherever they are, and to copy first.
         self.created: set[str] = set()  # Those of them that are known not to have been there.
         self.is_finisher = False
+        self.ahead: Walk | None = None  # One that has been made already.
         self.seen: dict[str, Look] = {}
         self.ignored: dict[str, bool] = {}
         self.copier = Copier(settings, blobs, self.listing, self.ignored)
@@ -5783,8 +5815,12 @@ class Survey:
     def walk(self) -> None:
         walk = Walk(self.settings.context, self.tree.root, self.listing)
         try:
-            with TimeLimit(self.seconds_left):
-                walk.run()
+            if self.ahead and self.ahead.listing is self.listing and 0 <= self.began - self.ahead.ended < FRESH_SECONDS:
+                walk = self.ahead
+                self.began = walk.began
+            else:
+                with TimeLimit(self.seconds_left):
+                    walk.run()
         except OutOfTime:
             self.is_short_of_time = True
             self.failures = 1
@@ -5941,7 +5977,8 @@ class Checkpoint:
         self.update_listing([call for call in (*live, self.starting) if call and call not in self.ending])
         if survey.seen or notes or self.records or facts != self.listing.facts():
             self.tree.save(self.listing)
-        self.tree.keep(self.listing)
+        self.tree.keep(self.listing, signature(self.tree.listing))
+        WALKED_AHEAD.clear()
         self.is_committed = True
         for path, call in calls.items() if self.is_complete else ():
             if call in self.ending or call not in live or (call.ended or survey.began) < survey.began:
@@ -6255,6 +6292,7 @@ def take_checkpoints(
         for number, root in enumerate(roots):
             checkpoint = Checkpoint(hook.settings, root, hook.blobs, (end - time.monotonic()) / (len(roots) - number))
             checkpoint.starting = begun.get(root)
+            checkpoint.survey.ahead = WALKED_AHEAD.pop(hook.call.id, None) if starting else None
             checkpoint.ending = [call for call in ending if root in call.trees]
             checkpoint.sessions = {hook.event.session: hook.session}
             checkpoint.defers = hook.event.kind in ("before", "run", "after", "failure")
@@ -6347,6 +6385,8 @@ def begin_command(hook: Hook) -> Reply | None:
         return None
     if hook.event.is_early:  # What the person saves while a dialog is open is theirs.
         call.is_waiting = True
+        if hook.context.is_worker:
+            hook.context.afterwards(lambda: walk_ahead(hook.context, call.trees[0], hook.call.id))
         return Reply(awaits_run=True)
     named = Named(hook, shell)
     note_link_targets(hook, filter(os.path.islink, named.paths))
@@ -10906,6 +10946,11 @@ MAX_FILES_REVERSED = 40  # Each takes a git process or two.
 MAX_BRIEFS = 20
 
 
+@lru_cache(1024)  # A worker asks about the same files at every step.
+def fits_exemption(name: str, patterns: tuple[str, ...]) -> bool:
+    return os.path.basename(name) in LOCK_FILES.split() or any(glob_matches(pattern, name) for pattern in patterns)
+
+
 class Tally(Record):
     """A measured change, and the limits that it is held to."""
 
@@ -11008,8 +11053,7 @@ class Budget:
         if path in (self.brief_path, below(self.project, self.settings["context.plan"])):
             return True
         patterns = (*EXEMPT_PATTERNS, *self.settings["budget.exempt_paths"])
-        names = {name, relative(path, self.project)}
-        return os.path.basename(name) in LOCK_FILES.split() or any(glob_matches(p, n) for p in patterns for n in names)
+        return any(fits_exemption(form, patterns) for form in {name, relative(path, self.project)})
 
     def may_count(self, path: str) -> bool:
         return inside(path, self.root) and not is_gits_own(path) and not self.is_exempt(relative(path, self.root))
@@ -11198,7 +11242,7 @@ class Estimator:
         base = Base(estimate.base, estimate.fork)
         if self.matters(self.budget.tally(base, estimate.counts, set(estimate.exempt))):
             return None
-        attempt(write_state, self.path, estimate.data)
+        self.budget.context.afterwards(lambda: attempt(write_state, self.path, estimate.data))
         return True
 
     def take_in(self, changes: Sequence[Change], earlier_stamps: Mapping[str, int]) -> bool:
@@ -13912,9 +13956,9 @@ def is_claudes_scratch(path: str, context: Context) -> bool:
 TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that may change files.
 
 
-def watched_tools() -> str:
+def watched_tools(apart_from: Sequence[str] = ()) -> str:
     """Return a pattern for the tools that may change files, which is all but those known not to."""
-    harmless = sorted(tool for tool, kind in TOOL_KINDS.items() if kind not in ("edit", "shell"))
+    harmless = sorted(tool for tool, kind in TOOL_KINDS.items() if kind not in ("edit", "shell") or tool in apart_from)
     return f"^(?!(?:{'|'.join(harmless)})$).+"
 
 
@@ -14085,7 +14129,7 @@ async function dropWorker($) {
 // -- The session's events --
 
 const agents = new Map(); // For each agent, the fields that its latest event shared with all others.
-const callers = new Map(); // For each open call, its agent.
+const callers = new Map(); // For each call of a subagent's, that agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
 let served = null; // The session for which the launcher stands down.
 let hidesEntries = false;
@@ -14193,11 +14237,14 @@ async function onApproved($, e) {
   show($, run, await ask($, run));
 }
 
-async function onCall($, e, next) {
+function noteCaller($, e, next) {
   keepLatest(callers, e.tool_use_id, e.agentId);
+  return next(e);
+}
+
+async function onEdit($, e, next) {
   const first = await next(e);
-  awaited.delete(e.tool_use_id);
-  if (e.tool !== "Edit" || !first.isError) return first;
+  if (!first.isError) return first;
   const call = { tool_name: "Edit", tool_use_id: e.tool_use_id, tool_input: e, error: first.text };
   const failure = { hook_event_name: "BridgeEditFailed", ...(await where($)), agent_id: e.agentId, ...call };
   const { retry, note } = await ask($, failure);
@@ -14442,7 +14489,8 @@ export function register(on) {
   on("classic.PostToolBatch", onEvent);
   on("classic.Stop", onEvent);
   on("classic.SessionEnd", onEnd);
-  on("tool.call", { tool: WATCHED }, onCall);
+  on("tool.call", { tool: WATCHED, agentId: /./ }, noteCaller);
+  on("tool.call", { tool: "Edit" }, onEdit);
   on("tool.check", { tool: APPLY_DIFF }, checkPatch).catch(() => ({ decision: "ask" }));
   on("store.get", { key: /^agentdoc:/ }, onApprovalPlugin);
   on("prompt.attachment", { type: "edited_text_file" }, onNotice);
@@ -14466,7 +14514,6 @@ export function register(on) {
   on("session.start", greet);
   on("turn.start", greet);
   on("tool.run", { tool: WATCHED }, async ($, e, next) => {
-    if (/^(Edit|MultiEdit|NotebookEdit|Write)$/.test(e.tool)) return next(e);
     return (await $.store.get("agentdoc:" + JSON.stringify(e))) ?? next(e);
   });
 }
@@ -14495,7 +14542,7 @@ def bridge_files(command: str) -> dict[str, bytes]:
         "agentdoc/hooks/bridge.js": encode(bridge_script(command)),
         "agentdoc-approval/.claude-plugin/plugin.json": manifest("agentdoc-approval", "A part of agentdoc."),
         "agentdoc-approval/hooks/hooks.json": b'{"modules": ["./approval.js"]}\n',
-        "agentdoc-approval/hooks/approval.js": encode(APPROVAL_SCRIPT % {"watched": watched_tools()}),
+        "agentdoc-approval/hooks/approval.js": encode(APPROVAL_SCRIPT % {"watched": watched_tools(FILE_TOOLS)}),
     }
 
 
@@ -15014,7 +15061,7 @@ def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> 
     def claim(data: Json) -> tuple[str, Event]:
         return twin_of(Session(data), payload), with_call_id(event._replace(host=host.name), Session(data))
 
-    if context.is_worker:  # It has answered before any other copy starts, so its claim can wait until then.
+    if context.is_worker:  # No other copy starts until it has answered, so its claim can be saved with the rest.
         base = read_file(path, MAX_PAYLOAD_BYTES).data
         data = parse_object(base) or {"format": FORMAT}
         twin, event = claim(data)
@@ -15034,7 +15081,7 @@ def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> 
             step = event._replace(kind="step", call=ToolCall(), calls=[event.call], implied=True)
             replies += run_handlers(step, context, session, bool(twin))
         session.last = event.name
-        state.merge(base, session.data)
+        context.afterwards(lambda: state.merge(base, session.data))
     except Exception as error:  # The state could not be saved, but the handlers' replies still count.
         log_fault(context, event.name, error)
     return merged(replies)
@@ -16085,6 +16132,9 @@ def answer(payload: bytes, context: Context, word: str) -> Json:
 # == One event, or a worker ============================================================================================
 
 
+WORKER_GC_THRESHOLD = 20_000  # A walk makes thousands of short-lived objects, none of them in a cycle.
+
+
 def read_payload() -> bytes:
     """Read stdin to its end, so that the client never writes into a closed pipe, but keep no more than the limit."""
     chunks = []
@@ -16126,6 +16176,7 @@ def serve_session(first: Context) -> None:
     import gc
 
     gc.freeze()  # The program itself need never be searched for garbage.
+    gc.set_threshold(WORKER_GC_THRESHOLD)
     gc.enable()  # The launcher has switched it off.
     can_draw = first.env.pop("AGENTDOC_WORKER") == "draws"
     module = resolve(__file__)
@@ -16135,8 +16186,13 @@ def serve_session(first: Context) -> None:
             context = Context(first.env, first.start)
             context.is_worker = True
             context.can_draw = can_draw
-            if not attempt(write_reply, answer(line, context, "")):
-                return
+            attempt(write_reply, answer(line, context, ""))
+            for chore in reversed(context.chores):  # The session's state matters most.
+                try:
+                    with context.time_limit():
+                        chore()
+                except Exception as error:
+                    log_fault(context, "the worker", error)
 
 
 # == Main ==============================================================================================================

@@ -12,12 +12,14 @@ import itertools
 import json
 import os
 import platform
+import queue
 import random
 import re
 import shutil
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -114,27 +116,39 @@ class Contender(Sandbox):
         repository(self, 1000)
         self.times = {}
 
-    def play(self, binary, repeats):
-        """Run one turn, and note the time from each reply of the model's to the client's next request."""
+    def calls(self, repeats):
         path = self.project / "a.txt"
-        calls = [("warm-up", client.read(path))]
+        yield "warm-up", client.read(path)
         for number in range(repeats):
             line = next(self.numbers)
-            calls += [
-                ("Edit" if number else "warm-up", client.edit(path, f"line {line:05}", f"LINE {line:05}")),
-                ("Bash that writes" if number else "warm-up", client.bash(f"sed -i 1s/^/{line}/ untracked.py")),
-                ("Bash that reads" if number else "warm-up", client.bash("grep -n x a.txt | head -5")),
-            ]
-        moments = []
+            yield "Edit" if number else "warm-up", client.edit(path, f"line {line:05}", f"LINE {line:05}")
+            yield "Bash that writes" if number else "warm-up", client.bash(f"sed -i 1s/^/{line}/ untracked.py")
+            yield "Bash that reads" if number else "warm-up", client.bash("grep -n x a.txt | head -5")
 
-        def timed(step):
-            moments.append(time.perf_counter())
-            return step
+    def play(self, repeats):
+        """Run one turn, a step at each `next`. A step lasts from the model's reply to the client's next request."""
+        replies, requests = queue.Queue(), queue.Queue()
 
-        steps = [functools.partial(timed, step) for _, step in [*calls, ("", "done")]]
-        client.Client(self, binary).play(*steps, flags=["--permission-mode", "default"])
-        for (kind, _), start, end in zip(calls, moments, moments[1:]):
-            self.times.setdefault(kind, []).append(end - start)
+        def answer():
+            requests.put(time.perf_counter())
+            return replies.get()
+
+        calls = list(self.calls(repeats))
+        play = client.Client(self, client.install()).play
+        thread = threading.Thread(
+            target=lambda: play(*[answer] * (len(calls) + 1), flags=["--permission-mode=default"])
+        )
+        thread.start()
+        requests.get(timeout=60)
+        for kind, call in calls:
+            yield
+            start = time.perf_counter()
+            replies.put(call)
+            self.times.setdefault(kind, []).append(requests.get(timeout=60) - start)
+            time.sleep(0.05)  # So that what this client still does is not timed as the next one's.
+        yield
+        replies.put("done")
+        thread.join()
         assert self.errors() == "", self.errors()
 
 
@@ -147,9 +161,8 @@ def steps_in_the_client(bench):
         "with the worker": Contender(bench.root / "worker", MODULE),
         "without it": Contender(bench.root / "launcher", MODULE, has_bridge=False),
     }
-    for _ in range(4):
-        for way in ways.values():
-            way.play(client.install(), ROUNDS // 5 + 1)
+    for _ in range(0, ROUNDS, 15):
+        list(itertools.zip_longest(*(way.play(15 + 1) for way in ways.values())))  # The clients take turns.
     for kind in ("Edit", "Bash that writes", "Bash that reads"):
         bare, old, *ours = (statistics.median(way.times[kind]) * 1000 for way in ways.values())
         row(f"{kind}: no hooks, and what release 0.1.0 adds", f"{bare:5.0f} ms {old - bare:+5.0f} ms")

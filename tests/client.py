@@ -129,6 +129,10 @@ class Model(ThreadingHTTPServer):
     def everything(self):
         return "\n".join(self.after(step) for step in range(len(self.requests)))
 
+    def result(self):
+        """What a headless run prints at its end, such as a slash command's text."""
+        return next(line["result"] for line in self.output if line["type"] == "result")
+
     def shown(self):
         """The hooks' messages to the person."""
         replies = [line.get("output") or "{}" for line in self.output if line.get("subtype") == "hook_response"]
@@ -185,12 +189,12 @@ class Client:
             process.wait(60)
             self.model.shutdown()
 
-    def play(self, *steps, prompt="work", flags=(), tokens=1000, env=None, expect_hook_errors=False):
+    def play(self, *steps, prompt="work", flags=(), tokens=1000, env=None, expect_hook_errors=False, allowed=ALLOWED):
         """Run one turn to its end, and return the model."""
         self.model = model = Model(steps, tokens)
         watching = ["--output-format", "stream-json", "--verbose", "--include-hook-events"]
         try:
-            argv = [self.binary, "-p", prompt, *watching, *flags, "--allowedTools", ALLOWED]
+            argv = [self.binary, "-p", prompt, *watching, *flags, "--allowedTools", allowed]
             done = self.box.spawn(argv, env={**self.env(), **(env or {})})
         finally:
             model.shutdown()

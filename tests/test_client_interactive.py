@@ -1,52 +1,10 @@
 """The real client in a terminal, where the person answers dialogs and presses Esc."""
 
-import contextlib
-import json
 import time
 
-from client import Model, bash, edit, read, write
+from client import bash, edit, read, write
+from interactive import session
 from sandbox import changed_lines
-from terminal import Terminal
-
-
-class Screen(Terminal):
-    def expect(self, words):
-        """Wait for words that have not been drawn so far. The client draws spaces by moving the cursor."""
-        self.wait_for(lambda: "".join(words.split()) in "".join(self.text().split()))
-        self.output = b""
-
-    def answer(self, key, until):
-        """Press a key until it has worked. A new dialog ignores keys, and a quick second Esc rewinds."""
-        for _ in range(10):
-            self.type(key)
-            end = time.monotonic() + 4
-            while time.monotonic() < end:
-                self.read()
-                if until():
-                    return
-        raise AssertionError(self.text()[-2000:])
-
-    def submit(self, prompt):
-        self.type(prompt)
-        self.expect(prompt)
-        self.type("\r")
-
-
-@contextlib.contextmanager
-def session(client, *steps, allowed="Read"):
-    box, client.model = client.box, Model(steps)
-    settled = {
-        "hasCompletedOnboarding": True,
-        "customApiKeyResponses": {"approved": [client.env()["ANTHROPIC_API_KEY"]]},
-        "projects": {str(box.project): {"hasTrustDialogAccepted": True}},
-    }
-    box.write(box.home / ".claude.json", json.dumps(settled))
-    argv = [client.binary, "--permission-mode", "default", "--allowedTools", allowed, "--", "work"]
-    with client.model, Screen(box, argv, client.env(), size=(50, 120)) as screen:
-        try:
-            yield screen
-        finally:
-            client.model.shutdown()
 
 
 def test_a_save_while_the_dialog_is_open_is_not_the_agents(box, client):

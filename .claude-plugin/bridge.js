@@ -1,0 +1,471 @@
+// Written by agentdoc_hooks.py. It only forwards and draws; the Python file decides.
+const LAUNCHER = "exec 2>/dev/null; f=\"$1/agentdoc_hooks.py\"; p=''; [ -f \"$f\" ] || exit 0; case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac; [ -x \"$p\" ] || read -r p <\"$c/.python\"; any() { p=python3; [ \"$OS\" != Windows_NT ] || for p in py python python3; do \"$p\" -c \"\" </dev/null && break; done; }; [ -x \"$p\" ] || any; $2 \"$p\" -I -S -X utf8 -c 'import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();u=os.umask(63);o=sys.pycache_prefix;_,f,sys.pycache_prefix=sys.argv;c=L(\"m\",f).get_code(\"m\");sys.pycache_prefix=o;os.umask(u);g={\"__name__\":\"agentdoc_hooks\",\"__file__\":f};exec(c,g);g[\"main\"]([\"hook\"]);os._exit(0)' \"$f\" \"$c/.bytecode\" || { any; \"$p\" -I -S \"$f\" hook --reset; }; exit 0";
+const WATCHED = /^(?!(?:Agent|AskUserQuestion|BashOutput|CronCreate|CronDelete|CronList|EnterPlanMode|ExitPlanMode|Glob|Grep|KillShell|LS|LSP|ListMcpResourcesTool|NotebookRead|Read|ReadMcpResourceTool|ScheduleWakeup|SendMessage|Skill|StructuredOutput|Task|TaskCreate|TaskGet|TaskList|TaskOutput|TaskStop|TaskUpdate|TodoRead|TodoWrite|ToolSearch|WebFetch|WebSearch)$).+/;
+const APPLY_DIFF = "mcp__agentdoc__apply_diff";
+const EVENT_MS = 10000;
+const COMMAND_MS = 600000;
+const HUNG_MS = 7000; // The client gives a hook 10 seconds.
+const TICK_MS = 500;
+const COMMAND_FAILED = { text: "agentdoc: its Python or its file is missing; run `install` again.", status: 3 };
+
+const client = { isInteractive: false, isBusy: false, hearsEvents: false, hearsApprovals: false, startedAt: 0 };
+let config = {};
+
+// -- Asking Python --
+
+const worker = { isWanted: false, isUp: false, hasAnswered: false, queue: [], token: undefined, nudge() {} };
+
+async function askOnce($, message, timeoutMs = EVENT_MS) {
+  try {
+    const hookEnv = await (async () => $.process.hookEnv())().catch(() => ({})); // An older client has none.
+    const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env: { ...hookEnv, AGENTDOC_SERVED: "" } };
+    const { stdout } = await $.process.run(["sh", "-c", LAUNCHER, "sh", $.plugin.root], options);
+    return JSON.parse(stdout) ?? {};
+  } catch {
+    return {};
+  }
+}
+
+// It gives null if there is no worker, or if that dies before it has answered.
+function askWorker(message) {
+  return new Promise((resolve) => {
+    if (!worker.isUp) return resolve(null);
+    worker.queue.push({ line: JSON.stringify(message) + "\n", resolve, since: Date.now() });
+    worker.nudge();
+  });
+}
+
+async function ask($, message) {
+  return (await askWorker(message)) ?? (await askOnce($, message));
+}
+
+async function where($) {
+  return { session_id: await $.session.id(), cwd: await $.session.cwd() };
+}
+
+async function request($, name, fields) {
+  return { agentdoc_request: name, ...(await where($)), ...fields };
+}
+
+// After Esc the calls of the interrupted hook fail, so all traffic with the worker goes through this one loop.
+async function keepWorker($) {
+  for (;;) {
+    while (!worker.isWanted) await new Promise((resolve) => (worker.nudge = resolve));
+    worker.isUp = true;
+    await serveQueue($).catch(() => {});
+    worker.isWanted = false;
+    await dropWorker($);
+  }
+}
+
+async function serveQueue($) {
+  const env = { ...(await $.process.hookEnv()), AGENTDOC_WORKER: client.isInteractive ? "draws" : "headless" };
+  const { token } = await $.process.open({ argv: ["sh", "-c", LAUNCHER, "sh", $.plugin.root, "exec"], env });
+  worker.token = token;
+  for (;;) {
+    while (!worker.queue.length) await new Promise((resolve) => (worker.nudge = resolve));
+    const [reply] = await Promise.all([readReply($, token), sendLine($, token, worker.queue[0].line)]);
+    worker.queue.shift().resolve(reply);
+    worker.hasAnswered = true;
+  }
+}
+
+async function sendLine($, token, line) {
+  for (const text of line.match(/[^]{1,1000000}/gu)) await $.process.send({ token, text });
+}
+
+async function readReply($, token) {
+  let line = "";
+  while (!line.endsWith("\n")) {
+    const piece = await $.process.read({ token });
+    if (piece.text === undefined) throw new Error("the worker has ended");
+    if (piece.stream === "stdout") line += piece.text;
+  }
+  return JSON.parse(line);
+}
+
+async function dropWorker($) {
+  const { token } = worker;
+  worker.isUp = false;
+  worker.token = undefined;
+  if (token !== undefined) {
+    await $.process.signal({ token, signal: "SIGKILL" }).catch(() => {});
+    await $.process.close({ token }).catch(() => {});
+  }
+  for (const job of worker.queue.splice(0)) job.resolve(null);
+}
+
+// -- The session's events --
+
+const agents = new Map(); // For each agent, the fields that its latest event shared with all others.
+const callers = new Map(); // For each call of a subagent's, that agent.
+const awaited = new Map(); // For each call that waits for approval, its payload.
+let served = null; // The session for which the launcher stands down.
+let hidesEntries = false;
+
+async function standDown($, session) {
+  if (served !== session) await $.env.set("AGENTDOC_SERVED", session);
+  served = session;
+}
+
+function keepLatest(table, key, value) {
+  table.delete(key);
+  table.set(key, value);
+  if (table.size > 200) table.delete([...table.keys()].find((old) => old !== undefined));
+}
+
+function noteAgent(e) {
+  const { session_id, transcript_path, cwd, prompt_id, agent_id, agent_type } = e;
+  keepLatest(agents, agent_id, { session_id, transcript_path, cwd, prompt_id, agent_id, agent_type });
+}
+
+async function callerOf($, id) {
+  const agent_id = callers.get(id);
+  return agents.get(agent_id) ?? { ...agents.get(undefined), ...(await where($)), agent_id };
+}
+
+// Even a launcher that stands down costs a shell, so for the events of every step the client is not shown ours.
+async function hideEntries($, e, next) {
+  const read = await next(e);
+  if (e.source || e.key || next.origin.plugin !== "engine" || !read.value?.hooks) return read;
+  hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
+  if (!hidesEntries) return read;
+  const isOthers = (hook) => !hook.command?.includes('"__name__":"agentdoc_hooks"');
+  const hooks = { ...read.value.hooks };
+  for (const name of ["PreToolUse", "PostToolUse", "PostToolBatch"].filter((name) => hooks[name])) {
+    const groups = hooks[name].map((group) => ({ ...group, hooks: group.hooks.filter(isOthers) }));
+    hooks[name] = groups.filter((group) => group.hooks.length);
+  }
+  return { value: { ...read.value, hooks } };
+}
+
+// Have the worker take an event or, if that has failed, the launcher. `next` runs everyone's settings hooks.
+async function forward($, e, next, payload) {
+  client.hearsEvents = true;
+  const standsIn = () => hidesEntries || worker.hasAnswered;
+  const reply = (await askWorker(payload)) ?? (standsIn() ? await askOnce($, payload) : null);
+  await standDown($, reply ? payload.session_id : undefined);
+  if (!reply) return next(e);
+  show($, payload, reply);
+  return withReply(await next(e), reply.hookSpecificOutput ?? {});
+}
+
+async function onEnd($, e, next) {
+  await standDown($, undefined); // The worker may be gone by now.
+  return next(e);
+}
+
+function withReply(theirs, { additionalContext, permissionDecision, permissionDecisionReason }) {
+  const result = { ...theirs };
+  if (additionalContext) result.additionalContext = [...(result.additionalContext ?? []), additionalContext];
+  if (!permissionDecision || result.deny !== undefined) return result;
+  delete result.allow;
+  delete result.ask;
+  return { ...result, [permissionDecision]: permissionDecisionReason };
+}
+
+function show($, payload, { systemMessage, awaitsRun, cards, compaction }) {
+  for (const line of systemMessage?.split("\n") ?? []) $.ui.log(line.replace(/^agentdoc: /, ""));
+  if (awaitsRun) keepLatest(awaited, payload.tool_use_id, payload);
+  if (compaction) view.compaction = compaction;
+  if (cards) {
+    keepLatest(view.cards, payload.tool_use_id, cards);
+    $.ui.invalidate("ui.render");
+  }
+  view.isStale ||= Boolean(systemMessage || (view.band && payload.hook_event_name === "PostToolBatch"));
+}
+
+function onEvent($, e, next) {
+  noteAgent(e);
+  if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
+    worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
+    worker.nudge();
+  }
+  return forward($, e, next, e);
+}
+
+async function onBeforeTool($, e, next) {
+  const { tool, tool_use_id, ...tool_input } = e;
+  const call = { tool_name: tool, tool_input, tool_use_id, run_follows: client.hearsApprovals };
+  return forward($, e, next, { ...(await callerOf($, tool_use_id)), hook_event_name: "PreToolUse", ...call });
+}
+
+// A call is about to run. What this gives is its result, or nothing to let it run.
+async function onApproved($, e) {
+  const { tool, tool_use_id, agentId, ...tool_input } = e;
+  const { cwd } = await callerOf($, tool_use_id);
+  if (tool === APPLY_DIFF) {
+    const outcome = await askOnce($, await request($, "apply", { cwd, input: tool_input }), COMMAND_MS);
+    return outcome.result ? { result: outcome.result } : { deny: outcome.error ?? COMMAND_FAILED.text };
+  }
+  if (tool === "Bash") await consultArchitect($, tool_input.command, cwd);
+  const payload = awaited.get(tool_use_id);
+  awaited.delete(tool_use_id);
+  if (!payload) return undefined;
+  const run = { ...payload, hook_event_name: "BridgeToolRun", tool_input, run_follows: false };
+  show($, run, await ask($, run));
+}
+
+function noteCaller($, e, next) {
+  keepLatest(callers, e.tool_use_id, e.agentId);
+  return next(e);
+}
+
+async function onEdit($, e, next) {
+  const first = await next(e);
+  if (!first.isError) return first;
+  const call = { tool_name: "Edit", tool_use_id: e.tool_use_id, tool_input: e, error: first.text };
+  const failure = { hook_event_name: "BridgeEditFailed", ...(await where($)), agent_id: e.agentId, ...call };
+  const { retry, note } = await ask($, failure);
+  if (!retry) return first;
+  const second = await next({ ...e, ...retry });
+  return second.isError ? second : { ...second, context: [...(second.context ?? []), note] };
+}
+
+async function onNotice($, e, next) {
+  const notice = { hook_event_name: "BridgeNotice", ...(await where($)), agent_id: e.agentId, text: e.text };
+  const { text } = await ask($, notice);
+  return next(text ? { ...e, text } : e);
+}
+
+// -- What the user's settings switch on --
+
+let offeredTool;
+
+async function configure($, facts) {
+  config = await ask($, await request($, "config", facts));
+  await offerTool($);
+}
+
+async function offerTool($) {
+  if (config.tool && client.hearsApprovals) {
+    offeredTool ??= await $.tool.register(config.tool);
+  } else if (offeredTool) {
+    await offeredTool.dispose();
+    offeredTool = undefined;
+  }
+}
+
+// The patch tool is allowed just where an Edit of its file would be.
+async function checkPatch($, e, next) {
+  const own = await next(e);
+  const path = String(e.input.path);
+  const { cwd } = await callerOf($, e.tool_use_id);
+  const file_path = /^([/\\]|\w:)/.test(path) ? path : `${cwd}/${path}`;
+  const read = await $.tool.check({ tool: "Read", input: { file_path } });
+  const edit = await $.tool.check({ tool: "Edit", input: { file_path, old_string: "", new_string: "" } });
+  const denial = [own, read, edit].find(({ decision }) => decision === "deny");
+  return denial ?? (own.decision === "ask" && (own.hook || own.rule) ? own : edit);
+}
+
+async function consultArchitect($, command, cwd) {
+  if (!config.architect || !/budget\b[^]*\breview/.test(command)) return;
+  const { prompt } = await askOnce($, await request($, "review", { cwd, command }));
+  if (!prompt) return;
+  const task = { description: "Diff budget verdict", subagent_type: config.architect, run_in_background: false };
+  const { result } = await $.tool.call({ tool: "Agent", prompt, ...task }).catch(() => ({}));
+  const answer = result?.content?.map((block) => block.text).join("\n") ?? "";
+  await askOnce($, await request($, "review", { cwd, command, answer }));
+}
+
+async function whenIdle($) {
+  const instructions = view.compaction;
+  view.compaction = "";
+  if (instructions) await $.session.compact({ instructions });
+  const message = config.wakes && (await request($, "saved", { since: client.startedAt / 1000 }));
+  const { prompt } = (message && !client.isBusy && (await askWorker(message))) || {};
+  if (prompt) await $.prompt.submit({ text: prompt });
+}
+
+let isTicking = false;
+
+async function tick($) {
+  if (worker.queue.length && Date.now() - worker.queue[0].since > HUNG_MS) await dropWorker($);
+  if (isTicking) return;
+  isTicking = true;
+  try {
+    if (view.isStale && client.isInteractive) await refreshBand($);
+    if (!client.isBusy) await whenIdle($);
+  } finally {
+    isTicking = false;
+  }
+}
+
+// -- Commands --
+
+// Run a command, putting each of its questions to the person. An answer is the next request.
+async function runCommand($, command, args) {
+  let fields = { command, args };
+  for (;;) {
+    const message = await request($, "command", { ...fields, is_interactive: client.isInteractive });
+    const { text, status, question, argv } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
+    view.isStale = true;
+    if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
+    if (!question) return { text, status };
+    for (const line of question.preview) $.ui.log(line);
+    const options = { options: Object.keys(question.choices), header: "agentdoc" };
+    const typed = await $.ui.ask(question.text, options).catch(() => undefined);
+    if (typed === undefined) return { text: "Nothing was changed.", status: 1 };
+    fields = { command, ...(question.choices[typed] ?? { ...question.other, typed }) };
+  }
+}
+
+async function onCommand($, e) {
+  const args = e.args.trim();
+  if (e.command === "changes" && client.isInteractive && !args && (await loadPane($, 0))) {
+    const pane = await $.ui.open({ id: "agentdoc-changes", title: "Changes", focus: true, closeOnEscape: true });
+    if (pane?.isPlaced !== false) return {};
+  }
+  const line = `agentdoc_hooks.py ${e.command === "agentdoc" ? "" : e.command} ${args}`;
+  await consultArchitect($, line, await $.session.cwd());
+  const { text, status } = await runCommand($, e.command, args);
+  return { text, isTextDisplayOnly: true, exitCode: status };
+}
+
+// -- Drawing --
+
+const view = { cards: new Map(), band: undefined, isStale: true, pane: {}, selected: 0, message: "", compaction: "" };
+
+async function refreshBand($) {
+  view.isStale = false;
+  const { band } = await askOnce($, await request($, "band"));
+  if (band?.text !== view.band?.text) $.ui.invalidate("ui.render");
+  view.band = band;
+}
+
+async function loadPane($, back, message = "") {
+  const pane = await askOnce($, await request($, "changes", { back }), COMMAND_MS);
+  Object.assign(view, { pane, selected: 0, message });
+  $.ui.invalidate("ui.render");
+  return pane.cards?.length;
+}
+
+function drawCard({ Box, Text, Code }, { name, size, diff, notes }) {
+  return h(
+    Box,
+    { flexDirection: "column" },
+    h(Text, { bold: true }, `${name}  `, h(Text, { dimColor: true, bold: false }, size)),
+    diff ? h(Code, { source: diff, format: "diff", path: name }) : null,
+    ...notes.map((note) => h(Text, { dimColor: true }, note)),
+  );
+}
+
+async function drawCall($, e, next) {
+  const row = await next(e);
+  const cards = view.cards.get(e.props.tool_use_id);
+  if (!cards) return row;
+  const parts = $.ui.resolve(e);
+  const diffs = h(parts.Box, { flexDirection: "column", paddingLeft: 5 }, ...cards.map((one) => drawCard(parts, one)));
+  return h(parts.Box, { flexDirection: "column" }, row, diffs);
+}
+
+function unfoldCalls($, e, next) {
+  const hasDiff = e.props.calls.some((call) => view.cards.has(call.tool_use_id));
+  return next(hasDiff ? { ...e, props: { ...e.props, isExpanded: true } } : e);
+}
+
+async function drawBand($, e, next) {
+  const others = await next(e);
+  if (!view.band || e.props.hasSurvey) return others;
+  const { Box, Text } = $.ui.resolve(e);
+  return h(Box, { flexDirection: "column" }, others, h(Text, { color: view.band.color }, view.band.text));
+}
+
+function drawPane($, e) {
+  const parts = $.ui.resolve(e);
+  const { Box, Text, Button } = parts;
+  const { title = "", turn = "", back = 0, cards = [] } = view.pane;
+  const card = cards[view.selected];
+  const move = (step) => {
+    view.selected = (view.selected + step + cards.length) % cards.length;
+    $.ui.invalidate("ui.render");
+  };
+  const goBack = async (args) => loadPane($, back, (await runCommand($, "agentdoc", args)).text);
+  const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
+  const keys = [
+    key("n", "next", () => move(1)),
+    key("p", "previous", () => move(-1)),
+    key("o", "older prompt", () => loadPane($, back + 1)),
+    key("w", "newer", () => loadPane($, back - 1)),
+    key("u", "undo", () => card && goBack(`undo ${card.id}`)),
+    key("r", "roll back", () => card && goBack(`restore ${turn}`)),
+  ];
+  const first = Math.max(0, Math.min(view.selected - 3, cards.length - 7));
+  const names = cards.slice(first, first + 7).map((one) => {
+    const style = one === card ? { inverse: true } : { dimColor: true };
+    return h(Text, { ...style, wrap: "truncate-start" }, `${one.name}  ${one.size}`);
+  });
+  return h(
+    Box,
+    { flexDirection: "column" },
+    h(Text, { bold: true, wrap: "truncate-end" }, title),
+    h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
+    view.message ? h(Text, { color: "yellow" }, view.message) : null,
+    h(Box, { flexDirection: "column", marginY: 1 }, ...names),
+    card ? drawCard(parts, card) : null,
+  );
+}
+
+// -- Registering --
+
+async function onStart($, e, next) {
+  client.isInteractive = e.isInteractive;
+  client.startedAt = Date.now();
+  keepWorker($);
+  $.clock.every(TICK_MS, () => tick($).catch(() => {}));
+  await $.command.register({ name: "changes", description: "See what the agent changed for each prompt" });
+  await $.command.register({ name: "rollback", description: "Put the files back as they were before a prompt" });
+  await $.command.register({ name: "budget", description: "Measure the change against its diff budget" });
+  await $.command.register({ name: "agentdoc", description: "Run any agentdoc command: log, undo, doctor…" });
+  await configure($);
+  return next(e);
+}
+
+async function onTurnEnd($, e, next) {
+  if (!e.agentId) {
+    client.isBusy = false;
+    view.isStale = true;
+    await configure($, { client: { ...client, hasWorker: worker.token !== undefined } });
+  }
+  return next(e);
+}
+
+// The approval plugin speaks to this one by reading keys that only this one answers.
+async function onApprovalPlugin($, e) {
+  client.hearsApprovals = true;
+  const call = JSON.parse(e.key.slice("agentdoc:".length));
+  return { value: call ? await onApproved($, call) : await offerTool($) };
+}
+
+export function register(on) {
+  on("session.start", onStart);
+  on("session.end", onEnd);
+  on("settings.read", hideEntries);
+  on("turn.start", ($, e, next) => {
+    client.isBusy ||= !e.agentId;
+    return next(e);
+  });
+  on("turn.complete", onTurnEnd);
+  on("classic.SubagentStart", ($, e, next) => {
+    noteAgent(e);
+    return next(e);
+  });
+  on("classic.SessionStart", onEvent);
+  on("classic.UserPromptSubmit", onEvent);
+  on("classic.PreToolUse", { tool: WATCHED }, onBeforeTool);
+  on("classic.PostToolUse", { tool_name: WATCHED }, onEvent);
+  on("classic.PostToolUseFailure", onEvent);
+  on("classic.PostToolBatch", onEvent);
+  on("classic.Stop", onEvent);
+  on("classic.SessionEnd", onEnd);
+  on("tool.call", { tool: WATCHED, agentId: /./ }, noteCaller);
+  on("tool.call", { tool: "Edit" }, onEdit);
+  on("tool.check", { tool: APPLY_DIFF }, checkPatch).catch(() => ({ decision: "ask" }));
+  on("store.get", { key: /^agentdoc:/ }, onApprovalPlugin);
+  on("prompt.attachment", { type: "edited_text_file" }, onNotice);
+  on("command.run", { command: ["changes", "rollback", "budget", "agentdoc"] }, onCommand);
+  on("ui.render", { component: "ToolUse", props: { tool: "Bash" } }, drawCall);
+  on("ui.render", { component: "ToolGroup" }, unfoldCalls);
+  on("ui.render", { component: "AbovePrompt" }, drawBand);
+  on("ui.render", { component: "Pane", requestId: "agentdoc-changes" }, drawPane);
+}

@@ -1,0 +1,166 @@
+"""The worker in the real client: it takes the events, and whatever happens to it, each change is recorded once."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from client import bash, edit, read, subagent, write
+from interactive import session
+from sandbox import changed_lines, first_release_source
+
+
+def workers(box):
+    """The pids of this sandbox's workers."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        try:
+            env = (path / "environ").read_bytes().split(b"\0")
+        except OSError:
+            continue
+        if f"HOME={box.home}".encode() in env and any(item.startswith(b"AGENTDOC_WORKER=") for item in env):
+            found.append(int(path.name))
+    return found
+
+
+def count_starts(box):
+    """Have the installed module note each start of its own, and return how to count them."""
+    module = box.claude / "hooks/agentdoc_hooks.py"
+    log = box.root / "starts"
+    module.write_text(module.read_text() + f"\nopen({str(log)!r}, 'ab', 0).write(b'.')\n")
+    return lambda: len(log.read_bytes())
+
+
+def summary(box):
+    return [(Path(card["path"]).name, changed_lines(card), card["uncertain"]) for card in box.log("--all")]
+
+
+def day(box, *middle):
+    path = box.project / "a"
+    return [read(path), edit(path, "one", "two"), *middle, bash("echo b > b"), edit(path, "two", "three")]
+
+
+DAY = [("a", ["-one", "+two"], False), ("b", ["+b"], False), ("a", ["-two", "+three"], False)]
+
+
+def test_a_step_starts_no_python_and_no_git_and_the_worker_ends_with_the_client(box, client):
+    box.commit({"a": "one\n"})
+    starts = count_starts(box)
+    trace = box.root / "git-trace"
+    seen = []
+
+    def look(step):
+        return lambda: seen.append((starts(), trace.stat().st_size, len(workers(box)))) or step
+
+    path = box.project / "a"
+    warm = [read(path), edit(path, "one", "1"), bash("echo b > b")]
+    steps = [edit(path, "1", "2"), bash("sed -i s/b/c/ b"), bash("cat a"), edit(path, "2", "3")]
+    client.play(*warm, *map(look, steps), look("done"), env={"GIT_TRACE": str(trace)})
+    assert len(box.log()) == 5 and not workers(box)
+    assert {(count, running) for count, _, running in seen} == {(seen[0][0], 1)}
+    assert b"numstat" not in trace.read_bytes()[seen[0][1] : seen[-1][1]]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+def test_the_launcher_takes_over_from_a_worker_that_has_failed(box, client, fate):
+    box.commit({"a": "one\n"})
+
+    def strike():
+        (pid,) = workers(box)
+        os.kill(pid, fate)
+        return bash("cat a")
+
+    client.play(*day(box, strike))
+    assert summary(box) == DAY and not workers(box)
+
+
+def test_a_worker_that_is_killed_during_a_command(box, client):
+    box.commit({"a": "one\n"})
+    client.play(lambda: bash(f"echo b > b; kill -9 {workers(box)[0]}"))
+    assert summary(box) == [("b", ["+b"], False)]
+
+
+def test_an_upgraded_module_and_changed_settings_take_effect_at_once(box, client):
+    box.commit({"a": "one\n"})
+    module = box.claude / "hooks/agentdoc_hooks.py"
+
+    def tighten():
+        box.configure(budget={"mode": "enforce", "red": {"loc": 5}})
+        return write(box.project / "big", "x\n" * 9)
+
+    def upgrade():
+        module.write_text(module.read_text().replace("would put the diff budget", "would take the diff budget"))
+        return write(box.project / "big", "x\n" * 9)
+
+    model = client.play(bash("true"), tighten, upgrade, expect_hook_errors=True)
+    assert "would put" in model.after(2) and "would take" in model.after(3) and not (box.project / "big").exists()
+
+
+def test_a_subagents_changes_are_its_own(box, client):
+    box.commit({"a": "one\n"})
+    client.play(subagent(), bash("echo s > s"), write(box.project / "t", "t\n"), "finished", bash("echo m > m"))
+    assert [(card["agent"], card["uncertain"]) for card in box.log()] == [
+        *[("general-purpose", False)] * 2,
+        (None, False),
+    ]
+
+
+def test_the_users_own_hooks_still_run_and_their_denial_stands(box, client):
+    script = f"tee -a {box.root}/heard | grep -q forbidden && exit 2; exit 0"
+    hook = {"matcher": "Bash", "hooks": [{"type": "command", "command": script}]}
+    settings = json.loads(box.read(box.claude / "settings.json"))
+    settings["hooks"]["PreToolUse"].append(hook)
+    box.write(box.claude / "settings.json", json.dumps(settings))
+    client.play(bash("touch forbidden"), bash("echo b > b"), expect_hook_errors=True)
+    assert box.read(box.root / "heard").count("PreToolUse") == 2 and summary(box) == [("b", ["+b"], False)]
+    assert json.loads(box.read(box.claude / "settings.json")) == settings
+
+
+def test_beside_a_vendored_first_release_everything_happens_once(box, client):
+    old = box.write(box.root / "old/agentdoc_hooks.py", first_release_source())
+    assert box.spawn(["python3", old, "install", "--project"]).returncode == 0
+    client.trust_project()
+    box.run("doc", "new", "chat.md")
+    box.commit({"a": "one\n"})
+    box.write("chat.md", box.read("chat.md") + "Why is it blue?\n")
+    model = client.play(*day(box))
+    assert summary(box) == DAY and model.after(0).count("the user changed chat.md") == 1
+
+
+def test_what_is_saved_while_a_dialog_is_open_is_the_persons_and_nothing_is_uncertain(box, client):
+    box.commit({"a": "one\n", "script": "echo two > a"})
+    with session(client, bash("sh script"), "all finished") as screen:
+        screen.expect("Do you want to proceed")
+        box.write("mine", "typed meanwhile\n")
+        time.sleep(2.5)
+        screen.answer("1", until=lambda: not client.model.steps)
+    assert summary(box) == [("a", ["-one", "+two"], False)]
+
+
+def test_a_refused_command_is_blamed_for_nothing(box, client):
+    box.commit({"script": "echo two > a"})
+    with session(client, bash("sh script"), "all finished") as screen:
+        screen.expect("Do you want to proceed")
+        box.write("mine", "typed meanwhile\n")
+        screen.answer("\x1b", until=lambda: "Interrupted" in screen.text())
+        screen.submit("never mind")
+        screen.expect("all finished")
+    assert summary(box) == []
+
+
+def test_the_worker_outlives_clear_and_dies_with_a_killed_client(box, client):
+    box.commit({"a": "one\n"})
+    with session(client, bash("echo b > b"), "first done", bash("echo c > c"), "second done", allowed="Bash") as screen:
+        screen.expect("first done")
+        before = workers(box)
+        screen.submit("/clear")
+        time.sleep(2)
+        screen.submit("again")
+        screen.expect("second done")
+        assert workers(box) == before and len(before) == 1
+        screen.process.kill()
+        screen.wait_for(lambda: not workers(box))
+    assert summary(box) == [("b", ["+b"], False), ("c", ["+c"], False)]
+    assert len({card["session"] for card in box.log("--all")}) == 2
