@@ -3663,6 +3663,7 @@ class Question(Record):
     yes: Callable[[], Result]
     no: Callable[[], Result]
     certain: Callable[[], Result] | None = None  # A third answer: go on, but with only what is certain.
+    gist: Callable[[], Sequence[Line]] = tuple  # What was shown before the question, short enough for a dialog.
 
     @property
     def prompt(self) -> str:
@@ -6641,6 +6642,9 @@ REPEAT_SECONDS = 2  # A session that starts again this soon, for the same reason
 class TurnState(State):
     source: str  # Why the session last started.
     busy: bool  # Background tasks were running when the last turn stopped.
+    queued: str | None  # The label of a prompt that was typed in mid-turn, until the model has had it.
+    is_stopped: bool | None  # No call has begun since the last turn stopped.
+    is_unnamed: bool | None  # The turn has an id of our own, and the host's has yet to be seen.
 
 
 def start_session(hook: Hook) -> None:
@@ -6658,13 +6662,40 @@ def start_turn(hook: Hook) -> None:
     event = hook.event
     session = hook.session
     hook.agent_state(Steps).stepped = time.time()
-    if event.turn in session.turns or not (event.prompt or event.turn):
-        return
-    if not event.prompt:
+    if event.turn in session.turns:
+        if event.prompt and label_for(event.prompt) != session.prompt:
+            TurnState(session.data).queued = label_for(event.prompt)
+    elif event.prompt:
+        open_turn(hook, event.turn, label_for(event.prompt))
+    elif event.turn:
         remember(session.turns, event.turn, TurnStart(continues=session.turn), MAX_TURNS)
+
+
+def start_queued_turn(hook: Hook) -> None:
+    """Open the turn of a prompt that was typed too late for the last one. The host sends no event when that starts."""
+    event = hook.event
+    session = hook.session
+    state = TurnState(session.data)
+    if event.agent_id:
         return
-    session.turn = event.turn or os.urandom(8).hex()
-    session.prompt = label_for(event.prompt)
+    is_new = bool(event.turn) and event.turn not in session.turns
+    if state.queued and (state.is_stopped or is_new):
+        open_turn(hook, event.turn if is_new else "", state.queued)
+    elif is_new and state.is_unnamed:
+        remember(session.turns, event.turn, TurnStart(continues=session.turn), MAX_TURNS)
+        state.is_unnamed = None
+    state.is_stopped = None
+    if event.kind == "step":
+        state.queued = None
+
+
+def open_turn(hook: Hook, name: str, prompt: str) -> None:
+    session = hook.session
+    state = TurnState(session.data)
+    state.queued = state.is_stopped = None
+    state.is_unnamed = not name or None
+    session.turn = name or os.urandom(8).hex()
+    session.prompt = prompt
     start = TurnStart(prompt=session.prompt, time=time.time())
     remember(session.turns, session.turn, start, MAX_TURNS)
     if repo := find_repo(hook.context, home_tree(hook)):
@@ -6703,6 +6734,7 @@ def settle_calls(hook: Hook) -> Reply | None:
     session = hook.session
     if event.kind == "stop":
         TurnState(session.data).busy = bool(event.tasks)
+        TurnState(session.data).is_stopped = True
     for call_id, call in list(session.calls.items()):
         if is_over(hook, call_id, call):
             if call_id in session.running:
@@ -7875,7 +7907,7 @@ class GoingBack:
                 plan.left.setdefault(entry.path, Left(entry.path, f"a change is uncertain: {entry.doubt}", "uncertain"))
         return plan
 
-    def preview(self, plan: Plan) -> list[Line]:
+    def preview(self, plan: Plan, most_diffs: int = MAX_DIFFS_PREVIEWED) -> list[Line]:
         history = self.history
         changes = plan.file_changes
         lines: list[Line] = []
@@ -7883,12 +7915,10 @@ class GoingBack:
             group = plan.by_path[path]
             doubt = next((entry.doubt for entry in group if entry.doubt), "")
             entry = group[0]._replace(tool="undo of", agent="", ts=0, detail=Detail(uncertain=doubt))
-            sides = (shielded(side, history.settings, path) for side in (before, after))
-            card = make_card(entry, next(sides), next(sides), [f"uncertain: {doubt}"] if doubt else [])
+            before, after = (shielded(side, history.settings, path) for side in (before, after))
+            card = make_card(entry, before, after, [f"uncertain: {doubt}"] if doubt else [])
             layout = Layout(tags=entry.root != history.root, root=history.root)
-            lines += (
-                [*card_lines(card, layout), []] if len(changes) <= MAX_DIFFS_PREVIEWED else [card_header(card, layout)]
-            )
+            lines += [*card_lines(card, layout), []] if len(changes) <= most_diffs else [card_header(card, layout)]
         if changes[MAX_CARDS_PER_COMMAND:]:
             lines += as_lines(f"… and {counted(len(changes) - MAX_CARDS_PER_COMMAND, 'more file')}")
         turns = [turn for turn in turns_in(plan.entries) if turn.prompt]
@@ -7929,28 +7959,24 @@ class GoingBack:
 
     def offer(self, plan: Plan, certain: Callable[[], Plan] | None = None) -> Result:
         """Show a plan, and carry it out if the person agrees. `certain` plans the same without what is uncertain."""
-        if not self.options.dry_run:
-            self.history.context.require_store(self.tool)
         preview = self.preview(plan)
+        files = counted(len(plan.file_changes), "file")
         if self.options.dry_run:
-            return self.outcome(
-                plan, None, [*preview, *as_lines(f"Would restore {counted(len(plan.file_changes), 'file')}.")]
-            )
+            return self.outcome(plan, None, [*preview, *as_lines(f"Would restore {files}.")])
+        self.history.context.require_store(self.tool)
         if self.options.yes or not plan.changes:
             return self.carry_out(plan, preview)
-
-        def carry_out_certain() -> Result:
-            return self.carry_out(certain()) if certain else declined
-
-        declined = Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined"))
-        doubtful = {entry.path for entry in uncertain_among(plan.entries)}
-        text = f"Restore {counted(len(plan.file_changes), 'file')} as shown?"
-        if not (certain and doubtful):
-            return Result(preview, question=Question(text, lambda: self.carry_out(plan), lambda: declined))
-        text += f" Answer c to leave out the {len(doubtful):,} uncertain."
-        return Result(
-            preview, question=Question(text, lambda: self.carry_out(plan), lambda: declined, carry_out_certain)
+        question = Question(
+            text=f"Restore {files} as shown?",
+            yes=lambda: self.carry_out(plan),
+            no=lambda: Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined")),
+            gist=lambda: self.preview(plan, most_diffs=0),
         )
+        doubtful = {entry.path for entry in uncertain_among(plan.entries)}
+        if certain and doubtful:
+            text = f"{question.text} Answer c to leave out the {len(doubtful):,} uncertain."
+            question = question._replace(text=text, certain=lambda: self.carry_out(certain()))
+        return Result(preview, question=question)
 
 
 def uncertain_among(entries: Iterable[Entry]) -> list[Entry]:
@@ -14146,7 +14172,8 @@ function keepLatest(table, key, value) {
 }
 
 function noteAgent(e) {
-  const { session_id, transcript_path, cwd, prompt_id, agent_id, agent_type } = e;
+  const { session_id, transcript_path, cwd, agent_id, agent_type } = e;
+  const prompt_id = agent_id && e.prompt_id; // The main agent may have gone on to a prompt that was queued.
   keepLatest(agents, agent_id, { session_id, transcript_path, cwd, prompt_id, agent_id, agent_type });
 }
 
@@ -14261,6 +14288,7 @@ async function onNotice($, e, next) {
 
 // -- What the user's settings switch on --
 
+const answers = new Map(); // What each subagent said last.
 let offeredTool;
 
 async function configure($, facts) {
@@ -14291,11 +14319,14 @@ async function checkPatch($, e, next) {
 
 async function consultArchitect($, command, cwd) {
   if (!config.architect || !/budget\b[^]*\breview/.test(command)) return;
-  const { prompt } = await askOnce($, await request($, "review", { cwd, command }));
+  const { prompt, seconds } = await askOnce($, await request($, "review", { cwd, command }));
   if (!prompt) return;
-  const task = { description: "Diff budget verdict", subagent_type: config.architect, run_in_background: false };
-  const { result } = await $.tool.call({ tool: "Agent", prompt, ...task }).catch(() => ({}));
-  const answer = result?.content?.map((block) => block.text).join("\n") ?? "";
+  const task = { prompt, description: "Diff budget verdict", subagentType: config.architect };
+  const { agentId, deny } = await $.agent.spawn(task).catch((error) => ({ deny: error.message }));
+  const end = Date.now() + seconds * 1000;
+  // A hook may wait only so long, unless it waits for a program.
+  while (agentId && !answers.has(agentId) && Date.now() < end) await $.process.run(["sh", "-c", "sleep 1"]);
+  const answer = answers.get(agentId) ?? `no answer from ${config.architect}: ${deny ?? "it took too long"}`;
   await askOnce($, await request($, "review", { cwd, command, answer }));
 }
 
@@ -14332,10 +14363,12 @@ async function runCommand($, command, args) {
     const { text, status, question, argv } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
-    if (!question) return { text, status };
-    for (const line of question.preview) $.ui.log(line);
+    if (!question) return { text: text.replace(/^agentdoc: /, ""), status }; // The client says whose it is.
+    view.preview = question.preview;
+    if (view.preview) await $.ui.open({ id: "agentdoc-preview", title: "Preview" });
     const options = { options: Object.keys(question.choices), header: "agentdoc" };
     const typed = await $.ui.ask(question.text, options).catch(() => undefined);
+    if (view.preview) await $.ui.close({ id: "agentdoc-preview" });
     if (typed === undefined) return { text: "Nothing was changed.", status: 1 };
     fields = { command, ...(question.choices[typed] ?? { ...question.other, typed }) };
   }
@@ -14402,6 +14435,10 @@ async function drawBand($, e, next) {
   return h(Box, { flexDirection: "column" }, others, h(Text, { color: view.band.color }, view.band.text));
 }
 
+function drawPreview($, e) {
+  return h($.ui.resolve(e).Code, { source: view.preview ?? "", language: "diff" });
+}
+
 function drawPane($, e) {
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
@@ -14453,7 +14490,9 @@ async function onStart($, e, next) {
 }
 
 async function onTurnEnd($, e, next) {
-  if (!e.agentId) {
+  if (e.agentId) {
+    keepLatest(answers, e.agentId, e.isAborted ? "" : e.answer.slice(0, 2000));
+  } else {
     client.isBusy = false;
     view.isStale = true;
     await configure($, { client: { ...client, hasWorker: worker.token !== undefined } });
@@ -14499,6 +14538,7 @@ export function register(on) {
   on("ui.render", { component: "ToolGroup" }, unfoldCalls);
   on("ui.render", { component: "AbovePrompt" }, drawBand);
   on("ui.render", { component: "Pane", requestId: "agentdoc-changes" }, drawPane);
+  on("ui.render", { component: "Pane", requestId: "agentdoc-preview" }, drawPreview);
 }
 """
 # An older client refuses a whole plugin that names `tool.run`, so that one event has a plugin of its own.
@@ -14941,6 +14981,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("documents", report_documents),
     ],
     "before": [
+        ("record", start_queued_turn),
         ("record", note_secret_links),
         ("record", begin_edit),
         ("record", begin_command),
@@ -14951,6 +14992,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     ],
     "run": [("record", begin_command)],
     "after": [
+        ("record", start_queued_turn),
         ("record", end_edit),
         ("record", end_command),
         ("record", draw_changes),
@@ -14973,6 +15015,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("budget", check_command),
     ],
     "step": [
+        ("record", start_queued_turn),
         ("record", record_formatting),
         ("record", record_unseen_calls),
         ("record", settle_calls),
@@ -15002,7 +15045,7 @@ TWIN_SECONDS = 30.0
 MAX_DELIVERIES = 32
 WITH_CHECKPOINTS = "2:"  # How the name of a copy begins that takes checkpoints.
 # Release 0.1.0 takes none, so these run even after it.
-CHECKPOINT_HANDLERS = (begin_command, end_command, settle_calls, start_turn, tell_of_undos)
+CHECKPOINT_HANDLERS = (begin_command, end_command, settle_calls, start_turn, start_queued_turn, tell_of_undos)
 
 
 class Deliveries(State):
@@ -15873,7 +15916,8 @@ def explain_usage(word: str) -> int:
 SLASH_COMMANDS = {"changes": "log", "rollback": "restore", "budget": "budget"}
 BRIDGE_WIDTH = 100
 MAX_PROMPTS_OFFERED = 4  # The client's dialog holds no more.
-MAX_PREVIEW_LINES = 60
+MAX_DIALOG_LINES = 14
+MAX_PREVIEW_CHARS = 90_000  # The client draws no more.
 MAX_PANE_CARDS = 200
 
 
@@ -15908,15 +15952,16 @@ class Dialog:
         if self.asking.shown == digest(preview):  # Otherwise the files have changed, and the person is asked again.
             self.output.seek(0)
             self.output.truncate()
-            return question.choice(self.asking.answer or "")()
+            choice = question.choice(self.asking.answer or "")
+            return Result(as_lines("Nothing was changed."), status=1) if choice is question.no else choice()
         answers = {"Yes": "y", "No": "n", **({"Only what is certain": "c"} if question.certain else {})}
         again = {"args": self.asking.args, "shown": digest(preview)}
-        lines = [line for line in lines_of(preview) if line]
-        if len(lines) > MAX_PREVIEW_LINES:
-            lines[MAX_PREVIEW_LINES // 2 : -MAX_PREVIEW_LINES // 2] = ["… (--dry-run shows it all)"]
+        lines = [painted(line, False) for line in question.gist()]
+        if len(lines) > MAX_DIALOG_LINES:
+            lines[MAX_DIALOG_LINES // 2 : -MAX_DIALOG_LINES // 2] = ["…"]
         self.question = {
-            "preview": lines,
-            "text": question.text.partition(" Answer c ")[0],
+            "preview": shorten(preview, MAX_PREVIEW_CHARS),
+            "text": "\n".join([*lines, question.text.partition(" Answer c ")[0]]),
             "choices": {label: {**again, "answer": answer} for label, answer in answers.items()},
             "other": {**again, "answer": "n"},
         }
@@ -15939,11 +15984,11 @@ def turn_arguments(turn: Turn) -> str:
 
 
 def prompt_picker(turns: Sequence[Turn]) -> Json:
-    labels = [f"{back}. {visible(shorten(turn.label, 70))}" for back, turn in enumerate(turns, 1)]
+    labels = [visible(one_line(f"{shorten(turn.prompt, 60)} ({turn.id[:TURN_DIGITS]})")) for turn in turns]
     choices = {label: {"args": turn_arguments(turn)} for label, turn in zip(labels[:MAX_PROMPTS_OFFERED], turns)}
-    earlier = labels[MAX_PROMPTS_OFFERED:MAX_PREVIEW_LINES]
-    text = "Go back to before which prompt?" + (" For an earlier one, type its number." if earlier else "")
-    return {"preview": earlier, "text": text, "choices": choices, "other": {"args": ""}}
+    earlier = [f"{back}. {label}" for back, label in enumerate(labels, 1)][MAX_PROMPTS_OFFERED:MAX_DIALOG_LINES]
+    lines = ["To go further back, type one of these numbers:", *earlier] if earlier else []
+    return {"text": "\n".join([*lines, "Go back to before which prompt?"]), "choices": choices, "other": {"args": ""}}
 
 
 def command_words(asking: Asking) -> list[str]:
@@ -16091,7 +16136,8 @@ def consult_architect(asking: Asking, context: Context) -> Json:
         return {}
     tally = budget.measure()
     request = review_request(budget, tally, limit_asked(tally, options), one_line(options.why))
-    return {"prompt": ARCHITECTS_PROMPT.format(json.dumps(request, indent=1))}
+    prompt = ARCHITECTS_PROMPT.format(json.dumps(request, indent=1))
+    return {"prompt": prompt, "seconds": budget.settings["budget.review_seconds"]}
 
 
 def prompt_for_saves(asking: Asking, context: Context) -> Json:

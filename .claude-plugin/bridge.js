@@ -115,7 +115,8 @@ function keepLatest(table, key, value) {
 }
 
 function noteAgent(e) {
-  const { session_id, transcript_path, cwd, prompt_id, agent_id, agent_type } = e;
+  const { session_id, transcript_path, cwd, agent_id, agent_type } = e;
+  const prompt_id = agent_id && e.prompt_id; // The main agent may have gone on to a prompt that was queued.
   keepLatest(agents, agent_id, { session_id, transcript_path, cwd, prompt_id, agent_id, agent_type });
 }
 
@@ -230,6 +231,7 @@ async function onNotice($, e, next) {
 
 // -- What the user's settings switch on --
 
+const answers = new Map(); // What each subagent said last.
 let offeredTool;
 
 async function configure($, facts) {
@@ -260,11 +262,14 @@ async function checkPatch($, e, next) {
 
 async function consultArchitect($, command, cwd) {
   if (!config.architect || !/budget\b[^]*\breview/.test(command)) return;
-  const { prompt } = await askOnce($, await request($, "review", { cwd, command }));
+  const { prompt, seconds } = await askOnce($, await request($, "review", { cwd, command }));
   if (!prompt) return;
-  const task = { description: "Diff budget verdict", subagent_type: config.architect, run_in_background: false };
-  const { result } = await $.tool.call({ tool: "Agent", prompt, ...task }).catch(() => ({}));
-  const answer = result?.content?.map((block) => block.text).join("\n") ?? "";
+  const task = { prompt, description: "Diff budget verdict", subagentType: config.architect };
+  const { agentId, deny } = await $.agent.spawn(task).catch((error) => ({ deny: error.message }));
+  const end = Date.now() + seconds * 1000;
+  // A hook may wait only so long, unless it waits for a program.
+  while (agentId && !answers.has(agentId) && Date.now() < end) await $.process.run(["sh", "-c", "sleep 1"]);
+  const answer = answers.get(agentId) ?? `no answer from ${config.architect}: ${deny ?? "it took too long"}`;
   await askOnce($, await request($, "review", { cwd, command, answer }));
 }
 
@@ -301,10 +306,12 @@ async function runCommand($, command, args) {
     const { text, status, question, argv } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
-    if (!question) return { text, status };
-    for (const line of question.preview) $.ui.log(line);
+    if (!question) return { text: text.replace(/^agentdoc: /, ""), status }; // The client says whose it is.
+    view.preview = question.preview;
+    if (view.preview) await $.ui.open({ id: "agentdoc-preview", title: "Preview" });
     const options = { options: Object.keys(question.choices), header: "agentdoc" };
     const typed = await $.ui.ask(question.text, options).catch(() => undefined);
+    if (view.preview) await $.ui.close({ id: "agentdoc-preview" });
     if (typed === undefined) return { text: "Nothing was changed.", status: 1 };
     fields = { command, ...(question.choices[typed] ?? { ...question.other, typed }) };
   }
@@ -371,6 +378,10 @@ async function drawBand($, e, next) {
   return h(Box, { flexDirection: "column" }, others, h(Text, { color: view.band.color }, view.band.text));
 }
 
+function drawPreview($, e) {
+  return h($.ui.resolve(e).Code, { source: view.preview ?? "", language: "diff" });
+}
+
 function drawPane($, e) {
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
@@ -422,7 +433,9 @@ async function onStart($, e, next) {
 }
 
 async function onTurnEnd($, e, next) {
-  if (!e.agentId) {
+  if (e.agentId) {
+    keepLatest(answers, e.agentId, e.isAborted ? "" : e.answer.slice(0, 2000));
+  } else {
     client.isBusy = false;
     view.isStale = true;
     await configure($, { client: { ...client, hasWorker: worker.token !== undefined } });
@@ -468,4 +481,5 @@ export function register(on) {
   on("ui.render", { component: "ToolGroup" }, unfoldCalls);
   on("ui.render", { component: "AbovePrompt" }, drawBand);
   on("ui.render", { component: "Pane", requestId: "agentdoc-changes" }, drawPane);
+  on("ui.render", { component: "Pane", requestId: "agentdoc-preview" }, drawPreview);
 }

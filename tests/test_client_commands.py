@@ -40,7 +40,7 @@ def test_rollback_picks_a_prompt_shows_the_preview_and_asks(box, client):
         screen.submit("/rollback")
         screen.expect("which prompt")
         screen.answer("2", until=lambda: "asshown" in "".join(screen.text().split()))
-        assert "-three" in screen.text() and box.read("a") == "three\n"
+        assert "work" in screen.text() and box.read("a") == "three\n"
         screen.answer("1", until=lambda: box.read("a") == "one\n")
     assert len(client.model.requests) == 4
 

@@ -4,7 +4,7 @@ import client as real_client
 import pytest
 from client import Client, bash, edit, read, write
 
-GUARDED = ["--managed-settings", '{"cleanupPeriodDays": 30}']
+GUARDED = ["--managed-settings", '{"permissions": {"deny": ["WebFetch"]}}']
 
 
 @pytest.mark.parametrize("version, flags, cause", [("2.1.287", [], "too old"), (None, GUARDED, "managed settings")])

@@ -1,7 +1,10 @@
 """The real client in a terminal, where the person answers dialogs and presses Esc."""
 
+import shutil
+import threading
 import time
 
+import pytest
 from client import bash, edit, read, write
 from interactive import session
 from sandbox import changed_lines
@@ -49,3 +52,19 @@ def test_the_person_can_let_the_agent_change_its_budget(box, client):
         assert "30" not in box.read(limits)
         screen.answer("1", until=lambda: not client.model.steps)
     assert "30" in box.read(limits)
+
+
+@pytest.mark.parametrize("has_bridge", [True, False])
+def test_a_prompt_that_is_typed_during_the_last_answer_gets_its_own_turn(box, client, has_bridge):
+    if not has_bridge:
+        shutil.rmtree(box.claude / "skills")
+    box.commit({"a": "one\n"})
+    is_typed = threading.Event()
+    steps = [bash("echo b > b"), lambda: is_typed.wait(30) and "first", bash("echo c > c"), bash("rm a"), "second done"]
+    with session(client, *steps, allowed="Bash") as screen:
+        screen.wait_for(lambda: len(client.model.requests) == 2)
+        screen.submit("and the rest")
+        time.sleep(1)
+        is_typed.set()
+        screen.wait_for(lambda: not client.model.steps)
+    assert [(turn["prompt"], turn["files"]) for turn in box.turns()] == [("and the rest", 2), ("work", 1)]
