@@ -34,10 +34,12 @@ chapters and their sections.
     9. Patch         1-5    the patch engine, failed edits, apply
     10. Budget       1-5    counting, tiers, briefs, gates, context fill
     11. Documents    1-5    analysis, turns, diff, doc
-    12. Hosts        1-9    for each host: reading its payloads, writing its replies, installing
-    13. Dispatch     1-12   the handler table, and an event's way through it
-    14. Command line 1-13   the terminal, the viewer, doctor, the command table
-    15. Entry points 1-14   the bridge's requests, the worker, main
+    12. Hosts        1-9    for each host: reading its payloads and writing its replies
+    13. Bridge       1-12   the scripts of the plugin for Claude Code
+    14. Installing   1-13   the launcher, each host's settings files, checking them
+    15. Dispatch     1-12   the handler table, and an event's way through it
+    16. Command line 1-15   the terminal, the viewer, doctor, the command table
+    17. Entry points 1-16   the bridge's requests, the worker, main
 """
 
 from __future__ import annotations
@@ -647,6 +649,7 @@ class Context:
         self.is_hook = False  # A hook never uses the network.
         self.is_worker = False  # The reply goes to the bridge, which can do more with it than a client can,
         self.can_draw = False  # and has a terminal to draw on.
+        self.announcements: list[Json] = []  # For the host, on lines of their own ahead of the reply.
         self.chores: list[Callable[[], object]] = []  # What a worker does once it has answered.
         self.home = env.get("HOME") or env.get("USERPROFILE", "")
 
@@ -2471,11 +2474,12 @@ def card_header(card: Card, layout: Layout) -> Line:
     entry = card.entry
     pieces = [
         (f"[{session_tag(entry, layout.root)}]" if layout.tags else "", "hunk"),
-        (entry.name, "title"),
+        (entry.name if entry.path != entry.root else "(several files)", "title"),
         (f"+{card.total('+')}" if card.hunks else "", "+"),
         (f"-{card.total('-')}" if card.hunks else "", "-"),
-        (card.kind, "dim" if card.kind == "modified" else "note"),
+        ("" if entry.parts else card.kind, "dim" if card.kind == "modified" else "note"),
         ("uncertain" if entry.doubt else "", "note"),
+        (entry.detail.host if entry.detail.host != FIRST_HOST else "", "agent"),
         (entry.tool, ""),
         (f"({entry.agent})" if entry.agent else "", "agent"),
         (clock_time(entry.ts // 1000) if entry.ts else "", "dim"),
@@ -3533,6 +3537,9 @@ class FileUse(Record):
     edits: Sequence[Replacement] = ()  # Empty unless the call replaces strings.
     text: str = ""  # All the text that the call brings in.
     predict: Callable[[bytes], bytes | None] = lambda _: None  # What it would leave in a file, if that can be told.
+    diff: str = ""  # If the call is a patch, the part of it that changes this file.
+    removes: bool = False
+    renamed: str = ""  # For either half of a rename, a text that only the other half shares.
     original: str | None = None  # Afterwards: what the host says that the file held,
     created: bool = False  # or that there was none.
 
@@ -3554,6 +3561,9 @@ class ToolCall(Record):
     withheld: bool = False  # It is a read that did not show the model its file.
     # A log of the host's, and a text that it gains when the call ends, on a line with the time. No event may say so.
     end_mark: Sequence[str] = ()
+    # Where an edit can be changed before it runs: its new arguments, given each file's text as it is and should be.
+    rewrite: Callable[[Mapping[str, tuple[str, str]]], object] | None = None
+    fails_silently: bool = False  # No event follows if it fails.
 
     @property
     def edited(self) -> list[FileUse]:
@@ -3565,6 +3575,7 @@ class Usage(Record):
 
     tokens: int = 0
     compacted_at: int = -1  # A number that grows with each compaction; -1 if none was seen.
+    window: int = 0
 
 
 class Event(Record):
@@ -3577,6 +3588,7 @@ class Event(Record):
     | before, after, failure | Around one call. |
     | run | A call is approved, and about to start. Only the bridge sees this. |
     | step | Some calls are over, and the model is about to be asked again. |
+    | over | Some calls or background tasks have ended, with no event of their own. |
     | edit-failed | An edit has failed, and can still be tried again with other strings. |
     | notice | The model is about to be told that a file has changed on disk. |
     """
@@ -3598,6 +3610,7 @@ class Event(Record):
     implied: bool = False  # The host reports no steps, so this one follows a single call, and others may be running.
     tasks: Sequence[str] | None = None  # At a stop: the background tasks that go on, if the host says.
     ended_tasks: Sequence[str] = ()
+    ended_calls: Sequence[str] = ()
     notice: str = ""  # The notice's text,
     noticed: str = ""  # and the file that it is about.
     window: int = 0  # The size of the context in tokens, if the host says.
@@ -3613,6 +3626,7 @@ class Reply(Record):
     decision: str = ""  # "deny" or "ask"; never "allow", which would skip the person's own prompt.
     reason: str = ""
     retry: Replacement | None = None  # The strings with which to try a failed edit again.
+    rewrite: object = None  # What the call's `rewrite` gave.
     notice: str = ""  # The text to put in a notice's place.
     awaits_run: bool = False  # The call's "run" event is needed.
     cards: Sequence[Json] = ()  # To draw under the call.
@@ -3632,6 +3646,7 @@ def merged(replies: Sequence[Reply]) -> Reply:
         decision=decision,
         reason=shorten("\n\n".join(reasons), MAX_CONTEXT_CHARS),
         retry=next((reply.retry for reply in replies if reply.retry), None),
+        rewrite=None if decision == "deny" else next((reply.rewrite for reply in replies if reply.rewrite), None),
         notice=next((reply.notice for reply in replies if reply.notice), ""),
         awaits_run=any(reply.awaits_run for reply in replies),
         cards=[card for reply in replies for card in reply.cards],
@@ -4610,6 +4625,7 @@ class OpenEdit(OpenCall):
     signature: str
     expects: str  # The fingerprint of what the edit would leave, if that can be told.
     new_folders: list[str]  # Those that it would have to make.
+    known: str | None  # What the session's `files` said of the file.
 
 
 class OpenCommand(OpenCall):
@@ -5145,7 +5161,7 @@ def report_withheld(hook: Hook) -> Reply | None:
 
 def report_settings(hook: Hook) -> Reply | None:
     """Tell the person, once a session, what is wrong with their settings."""
-    if hook.event.kind in ("end", "edit-failed", "notice"):  # Nobody would see it.
+    if hook.event.kind in ("end", "over", "edit-failed", "notice"):  # Nobody would see it.
         return None
     faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in hook.settings.errors]
     faults += hook.settings.warnings
@@ -6531,6 +6547,9 @@ def begin_edit(hook: Hook) -> None:
             call.origin = call.origin.for_call(name)
             expected = file.predict(before.data) if before.exact and not secret else None
             call.expects = "" if expected is None or holds_private_key(expected) else digest(expected)
+            if before.exact and not secret and expected is None and (file.diff or file.edits):
+                call.expects = fingerprint(before)  # It will fail, and must not hide what else changes the file.
+            call.known = session.files.get(path, "")
             call.new_folders = [folder for folder in parents(path) if not os.path.lexists(folder)]
             remember(session.calls, name, call, MAX_REMEMBERED)
             claim_file(hook, call, before)
@@ -6565,6 +6584,9 @@ def end_edit(hook: Hook) -> None:
         hook.note_alias(file.name, [path])
         after = hook.capture(path)
         before = load_snapshot(hook.snapshot(name)) or UNREADABLE
+        latest = session.files.get(path, "")
+        if isinstance(call, OpenEdit) and call.known not in (None, latest) and latest:  # Another call got there first.
+            before = ABSENT if latest == "absent" else hook.blobs.read(Look(0, "file", latest))
         before = text_at_write(file, before, after) or before
         if before.kind == "file":
             before = before._replace(mode=call.mode if isinstance(call, OpenEdit) else after.mode)
@@ -6573,7 +6595,8 @@ def end_edit(hook: Hook) -> None:
         change = Change(path, before, after)
         origin = hook.origin().for_call(name)
         record = Origin(hook.event.record).for_call(name) if hook.event.record else origin
-        record_edit(hook, record, hook.detail(), change, call.new_folders if isinstance(call, OpenEdit) else ())
+        detail = FileDetail(hook.detail().data, renamed=file.renamed)
+        record_edit(hook, record, detail, change, call.new_folders if isinstance(call, OpenEdit) else ())
         hook.changes.append(change)
         written = WrittenFile(hook.as_call(), origin=origin, signature=signature(path))
         hook.agent_state(RecentEdits).written[path] = written
@@ -6708,10 +6731,11 @@ def is_over(hook: Hook, call_id: str, call: OpenCall) -> bool:
     event = hook.event
     if call.task is not None and event.kind not in ("start", "end"):
         return task_has_ended(event, call.task)
-    if event.kind == "failure":
-        return call_id == hook.call.id or call_id.startswith(hook.call.id + "-")
+    if event.kind in ("failure", "over") or event.implied:
+        ended = [hook.call.id] if event.kind == "failure" else event.ended_calls
+        return any(call_id == name or call_id.startswith(name + "-") for name in ended)
     if event.kind == "step":
-        return call.origin.agent_id == event.agent_id and not event.implied
+        return call.origin.agent_id == event.agent_id
     if event.kind == "start" and event.source == "compact":
         return False
     if event.kind == "prompt" and event.turn and event.turn == call.detail.turn:
@@ -6723,6 +6747,8 @@ def is_over(hook: Hook, call_id: str, call: OpenCall) -> bool:
 
 def task_has_ended(event: Event, task: str) -> bool:
     """Say whether this event shows that a background command is over. One detached with `&` has no id."""
+    if task.startswith("pid:") and task[4:].isdecimal():  # The host gave no more than that, and will say no more.
+        return not is_running(int(task[4:]))
     if event.kind == "stop":
         return not task or (event.tasks is not None and task not in event.tasks)
     return bool(task) and task in event.ended_tasks
@@ -10120,14 +10146,33 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
     jumps = len(placements) > max(len(hunks), 1)
     for placement in placements:
         if placement.changed or jumps or (everywhere and not hunks):
-            at = target.pair(placement.hunk.old_keys, target.rank.get(placement.start, 0))  # With those that differ.
-            why = "some of its lines are different in the file"
-            raise Alignment(target, placement.hunk, at).error("context-differs", why)
+            raise context_differs(target, placement)
     splices = fitted_splices(target, placements)
     if not splices or any_overlap(splices):
         raise PatchError("overlap", "it would change nothing, or one line twice", "Read the file again.")
     before, after = unique_strings(target, spliced(target, placements))
     return Repair(before, after, splices[0].start + 1, adjustments(target, placements[0], numbered))
+
+
+def context_differs(target: Target, placement: Placement) -> PatchError:
+    at = target.pair(placement.hunk.old_keys, target.rank.get(placement.start, 0))  # With those that differ.
+    return Alignment(target, placement.hunk, at).error("context-differs", "some of its lines are different in the file")
+
+
+def hunks_in(diff: str) -> list[Hunk]:
+    return [hunk for patch in parse_patch(diff, "begin-patch")[1] for hunk in patch.hunks]
+
+
+def repaired_text(text: str, file: FileUse) -> str:
+    """Return what a near-miss edit or patch was meant to make of a text with LF endings, or raise `PatchError`."""
+    if file.edits:
+        repair = repair_edit(text, *file.edits[0])
+        return text.replace(repair.old, repair.new, 1)
+    target = Target(text)
+    placements = place_all(target, hunks_in(file.diff), PatchOptions())
+    if inexact := [placement for placement in placements if placement.changed]:
+        raise context_differs(target, inexact[0])
+    return spliced(target, placements)
 
 
 def edit_as_hunk(old: str, new: str) -> tuple[Hunk, bool, bool]:
@@ -10281,6 +10326,7 @@ SETTINGS["patch.tool"] = Setting(False, "switch", user_only=True)
 MAX_PENDING_REPAIRS = 20
 MAX_FILES_READ = 300
 MAX_HINTS = 3  # For one step.
+STEP_SECONDS = 10  # The calls of one step begin within this long of each other.
 MAX_QUOTE_CHARS = 1500
 MAX_CHANGES_SEARCHED = 2000  # For the earlier versions of a file,
 MAX_VERSIONS_SEARCHED = 20  # and how many of those are read.
@@ -10295,17 +10341,18 @@ class HintState(State):
     once: dict[str, int]  # The hints that it has had.
 
 
-def failed_edit(call: ToolCall) -> tuple[FileUse, str] | None:
-    """Return the file and its text, for an edit of one string that missed."""
-    if not call.missed or len(call.files) != 1 or len(call.files[0].edits) != 1:
-        return None
-    text = as_text(read_file(call.files[0].path).data)
-    return (call.files[0], text) if text else None
+def failed_edits(call: ToolCall) -> Iterator[tuple[FileUse, str]]:
+    """For an edit of one string or a patch that missed, yield the files at fault with their texts."""
+    for file in call.files if call.missed else ():
+        data = read_file(file.path).data
+        text = as_text(data)
+        if text and (len(file.edits) == 1 or (file.diff and file.predict(data) is None)):
+            yield file, text
 
 
 def repair_failed_edit(hook: Hook) -> Reply | None:
     """Answer a failed edit with strings that will succeed."""
-    failed = failed_edit(hook.call) if hook.settings["patch.mode"] == "repair" else None
+    failed = next(failed_edits(hook.call), None) if hook.settings["patch.mode"] == "repair" else None
     if not failed:
         return None
     file, text = failed
@@ -10316,6 +10363,68 @@ def repair_failed_edit(hook: Hook) -> Reply | None:
     remember(Repairs(hook.session.data).repairs, hook.call.id, repair.adjusted, MAX_PENDING_REPAIRS)
     note = f"agentdoc: old_string was not exact; applied at line {repair.line} after adjusting {repair.adjusted}."
     return Reply(context=note, retry=Replacement(repair.old, repair.new))
+
+
+def is_exact(file: FileUse, text: str) -> bool:
+    if file.edits:
+        return plain(file.edits[0].old) in text
+    return all("\n".join(["", *hunk.old, ""]) in f"\n{text}\n" for hunk in hunks_in(file.diff) if hunk.old)
+
+
+def differs_in_indentation(one: str, other: str) -> bool:
+    ones, others = ([line for line in lines_of(text) if line.strip()] for text in (one, other))
+    return keys_of(ones) == keys_of(others) and list(map(indent_of, ones)) != list(map(indent_of, others))
+
+
+def may_change_first(hook: Hook, path: str) -> bool:
+    """Say whether an earlier call of the same step may yet change a file, so that its text now proves nothing."""
+    if hook.call.fails_silently:  # Such a host runs edits in turn, and its open ones are those that have failed.
+        return False
+    calls = [*hook.session.calls.values(), *hook.session.running.values()]
+    edits = [call for call in calls if isinstance(call, OpenEdit) and call.path == path]
+    commands = [call for call in calls if isinstance(call, OpenCommand) and call.task is None and not call.reads_only]
+    return any(time.time() - call.began < STEP_SECONDS for call in (*edits, *commands))
+
+
+def repair_ahead(hook: Hook) -> Reply | None:
+    """Rewrite an edit before it runs, if the host would fail on it or indent it wrongly."""
+    call = hook.call
+    if not call.rewrite or hook.settings["patch.mode"] != "repair":
+        return None
+    repairs = {}
+    for file in call.edited:
+        data = read_file(file.path).data
+        text = plain(as_text(data) or "") if file.edits or file.diff else ""
+        own = file.predict(data) if text else None
+        if not text or (own is not None and is_exact(file, text)) or may_change_first(hook, file.path):
+            continue
+        try:
+            meant = repaired_text(text, file)
+        except PatchError:
+            if own is None:  # The call fails anyway, and gets a hint.
+                return None
+            continue
+        if own is None or differs_in_indentation(plain(decode(own)), meant):
+            repairs[file.path] = text, meant
+    arguments = call.rewrite(repairs) if repairs else None
+    if not arguments:
+        return None
+    hook.call = call._replace(files=[as_repaired(file, repairs) for file in call.files])
+    remember(Repairs(hook.session.data).repairs, call.id, "white space", MAX_PENDING_REPAIRS)
+    names = ", ".join(map(hook.shown, repairs))
+    return Reply(f"agentdoc: the edit of {names} was not exact; it was adjusted to fit the file.", rewrite=arguments)
+
+
+def as_repaired(file: FileUse, repairs: Mapping[str, tuple[str, str]]) -> FileUse:
+    if file.path not in repairs:
+        return file
+    return file._replace(predict=lambda current: saved_like(current, repairs[file.path][1]))
+
+
+def hint_ahead(hook: Hook) -> Reply | None:
+    """Give the hint beforehand for an edit that will fail, where no event would follow."""
+    call = hook.call
+    return hints_for(hook, [call._replace(missed=True)]) if call.fails_silently else None
 
 
 def track_files_read(hook: Hook) -> None:
@@ -10332,17 +10441,37 @@ def count_repair(hook: Hook) -> None:
 
 
 def hint_at_failures(hook: Hook) -> Reply | None:
-    """Tell the model why an edit's string was not found, or where its rivals are."""
+    return hints_for(hook, hook.event.calls)
+
+
+def hints_for(hook: Hook, calls: Sequence[ToolCall]) -> Reply | None:
+    """Tell the model why an edit's text was not found, or where its rivals are."""
     hints = []
-    for file, text in filter(None, map(failed_edit, hook.event.calls)):
-        state = hook.agent_state(HintState)
-        edit = file.edits[0]
-        key = short_hash(f"hint {file.path} {digest(text)} {edit.old}")
-        if short_hash(file.path) in state.seen and first_time(state.once, key):
-            secret = any(is_secret(name, encode(text), hook.settings) for name in (file.path, file.name))
-            hint = (not secret and stale_hint(hook, file.path, text, edit.old)) or edit_hint(text, edit, not secret)
-            hints.append(f"agentdoc: about the failed Edit of {hook.shown(file.path)}: {hint}")
+    for call in calls:
+        for file, text in failed_edits(call):
+            state = hook.agent_state(HintState)
+            key = short_hash(f"hint {file.path} {digest(text)} {file.diff or file.edits[0].old}")
+            # Other hosts' agents read with commands, which leave no such trace.
+            may_know = short_hash(file.path) in state.seen or (call.rewrite and inside(file.path, hook.project))
+            if may_know and first_time(state.once, key) and (hint := hint_for(hook, file, text)):
+                hints.append(f"agentdoc: about the failed Edit of {hook.shown(file.path)}: {hint}")
     return Reply("\n\n".join(hints[:MAX_HINTS])) if hints else None
+
+
+def hint_for(hook: Hook, file: FileUse, text: str) -> str:
+    quoting = not any(is_secret(name, encode(text), hook.settings) for name in (file.path, file.name))
+    olds = [file.edits[0].old] if file.edits else ["\n".join(hunk.old) for hunk in hunks_in(file.diff)]
+    missing = next((old for old in olds if plain(old) not in plain(text)), "")
+    if stale := quoting and stale_hint(hook, file.path, text, missing):
+        return stale
+    if file.edits:
+        return edit_hint(text, file.edits[0], quoting)
+    try:
+        repair = unique_strings(Target(plain(text)), repaired_text(plain(text), file))
+    except PatchError as error:
+        return error.explain(quoting)
+    exact = f" The file has exactly:\n{shorten(repair[0], MAX_QUOTE_CHARS)}" if quoting else " Read it again."
+    return f"it would match but for its white space.{exact}"
 
 
 def stale_hint(hook: Hook, path: str, text: str, old: str) -> str:
@@ -10687,6 +10816,8 @@ BRIEFS = ".claude/briefs"  # Where this folder exists, each branch has a brief o
 EXEMPT_PATTERNS = (
     *("docs/**/*.md", "**/*.snap", "**/CHANGELOG.md", DEFAULT_BRIEF, *PROJECT_SETTINGS, ".claude/settings.json"),
     *(".claude/hooks/agentdoc_hooks.py", ".claude/skills/agentdoc/", ".claude/skills/agentdoc-approval/"),
+    *(f"{folder}/hooks/agentdoc*" for folder in (".codex", ".gemini", ".github")),
+    *(".codex/hooks.json", ".gemini/settings.json"),
     *(".ravenclaude/runs/diff-budget/", BRIEFS + "/"),
 )
 LOCK_FILES = """
@@ -11498,7 +11629,9 @@ def proposed_changes(call: ToolCall) -> Iterator[Change]:
     for file in call.edited:
         current = read_file(file.path, MAX_PATCH_BYTES)
         data = file.predict(current.data) if current.exact else None
-        if data is not None:
+        if file.removes and current.kind == "file":
+            yield Change(file.path, current, ABSENT)
+        elif data is not None:
             yield Change(file.path, current, Content("file", data, current.mode))
 
 
@@ -11534,9 +11667,10 @@ def check_edit(hook: Hook) -> Reply | None:
 
 def check_command(hook: Hook) -> Reply | None:
     """Report growth through a command, which can only be known afterwards."""
-    if hook.call.kind != "shell":
+    if hook.call.kind not in ("shell", "other"):
         return None
-    may_have_grown = hook.changed_any if hook.settings.is_on("record") else not hook.read_command().reads_only
+    is_unrecorded = hook.call.kind == "shell" and not hook.settings.is_on("record")
+    may_have_grown = not hook.read_command().reads_only if is_unrecorded else hook.changed_any
     budget = budget_for(hook) if may_have_grown else None
     if not budget or budget.state.told == "red":
         return None
@@ -11637,13 +11771,15 @@ class FillState(State):
 
 def context_fill(hook: Hook, state: Fill) -> float:
     """Return the percentage of this agent's window that is in use, or 0 if that is not known."""
-    state.size = hook.event.window or state.size
+    usage = hook.event.usage()
+    state.size = hook.event.window or usage.window or state.size
     size = state.size or hook.settings["context.window"]
     if size <= 0:
         return 0
-    usage = hook.event.usage()
     if usage.compacted_at > (-1 if state.boundary is None else state.boundary):  # The bands start again.
         state.boundary = usage.compacted_at
+        state.band = 0
+    if 0 < 200 * usage.tokens / size < hook.settings[BANDS[0]]:  # Only a compaction brings it down so far.
         state.band = 0
     return float(100 * usage.tokens / size)
 
@@ -13558,140 +13694,6 @@ DOC_COMMAND = Command(command_doc, "Start, follow, list or forget documents.", "
 
 # ## 12. Hosts #########################################################################################################
 
-# == The launcher ======================================================================================================
-
-MODULE_NAME = "agentdoc_hooks.py"
-USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
-PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
-# The bridge names in this variable the session whose events its worker takes. The id is needed as commands inherit it.
-SERVED = "AGENTDOC_SERVED"
-STAND_DOWN = f'[ "${{{SERVED}:--}}" != "$CLAUDE_CODE_SESSION_ID$COPILOT_CLI" ] || exit 0'
-VENDORED_HEADER = b"".join(
-    b"# %s\n" % line
-    for line in (
-        b"A vendored copy. `install --project` replaces it whole, so tools should leave it as it is.",
-        *(b"ruff: noqa: PGH004", b"ruff: noqa", b"flake8: noqa", b"mypy: ignore-errors", b"pylint: skip-file"),
-        *(b"isort: skip_file", b"fmt: off"),
-    )
-)
-
-# Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
-# kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
-# The earlier prefix is put back, because Apple's Python keeps its own library's bytecode under one.
-# A process this short is quicker without garbage collection, without `importlib` proper, and without a tidy exit.
-LOADER = (
-    "import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();u=os.umask(63);"
-    'o=sys.pycache_prefix;_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=o;os.umask(u);'
-    'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
-)
-# On Windows, `python3` is often only a stub that opens the Store.
-ANY_PYTHON = 'p=python3; [ "$OS" != Windows_NT ] || for p in py python python3; do "$p" -c "" </dev/null && break; done'
-
-
-def own_source(vendored: bool) -> bytes:
-    """Return this file. A vendored copy asks the project's linters and formatters to pass it over."""
-    shebang, _, rest = require_file(__file__, MAX_PAYLOAD_BYTES).data.partition(b"\n")
-    return shebang + b"\n" + (VENDORED_HEADER if vendored else b"") + rest.removeprefix(VENDORED_HEADER)
-
-
-def launcher(module: str, interpreter: str = "", for_bridge: bool = False) -> str:
-    """Return the shell command to register for `module`, which is already quoted. It exits 0 whatever happens.
-
-    The bridge gives `exec` as a second argument, for a worker that is its own child.
-    """
-    run = f"""{"$2 " if for_bridge else ""}"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}\""""
-    return "; ".join([
-        *([] if for_bridge else [STAND_DOWN]),
-        f"exec 2>/dev/null; f={module}; p={shell_quote(interpreter)}",
-        f'[ -f "$f" ] || {"exit 0" if for_bridge else "{ cat >/dev/null; exit 0; }"}',
-        'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
-        f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
-        f'any() {{ {ANY_PYTHON}; }}',
-        '[ -x "$p" ] || any',
-        f'{run} || {{ any; "$p" -I -S "$f" hook --reset; }}',
-        "exit 0",
-    ])  # fmt: skip
-
-
-def reset_launcher_cache(context: Context) -> None:
-    try:
-        for name in (BYTECODE, INTERPRETER):
-            remove_tree(context.cache_path(name))
-    except Problem:
-        return
-
-
-# == The git hook ======================================================================================================
-
-
-class PreCommit:
-    """Our line in a repository's pre-commit hook. Any other hook there goes on working.
-
-    The line joins a shell script. A hook in another language is moved aside, and run from a script of ours.
-    """
-
-    SHEBANG = b"#!/bin/sh\n"
-    CHAIN = b'[ ! -x "$0.before-agentdoc" ] || exec "$0.before-agentdoc" "$@"\n'
-
-    def __init__(self, repo: Repo, vendored: str) -> None:
-        folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
-        self.generated = ""  # Husky 9 rewrites the hook that git runs, which then runs the one in the folder above.
-        if relative(folder, repo.root).endswith(".husky/_"):
-            self.generated = os.path.join(folder, "pre-commit")
-            folder = os.path.dirname(folder)
-        self.path = os.path.join(folder, "pre-commit")
-        self.aside = os.path.join(folder, "pre-commit.before-agentdoc")
-        self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
-        module = shell_quote(relative(vendored, repo.root))
-        program = f"{'python' if os.name == 'nt' else 'python3'} -I -S {module}"
-        guard = f"[ -f {module} ]"
-        if not (inside(folder, repo.root) or inside(folder, repo.common)):
-            # A folder that other repositories use too must not run whatever a clone has put in our place.
-            guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && {guard}'
-        self.check = f"{program} budget --staged"
-        # Only a refusal stops the commit. A Python that cannot load the file exits 1 too, hence the second try.
-        stop = f"[ $? != 1 ] || ! {program} --version >/dev/null || exit 1"
-        self.line = encode(f"if {guard}; then {self.check} || {stop}; fi\n")
-
-    def misplaced(self) -> list[Change]:
-        """Plan to take our line out of husky's generated hook, where release 0.1.0 put it."""
-        hook = read_file(self.generated, follow=False)
-        rest = hook._replace(data=hook.data.replace(self.line, b""))
-        return [Change(self.generated, hook, rest)] if rest != hook else []
-
-    def examine(self) -> Finding:
-        again = "run install --project --pre-commit"
-        if self.line in self.hook.data:
-            return Finding("commit gate", True, f"in {self.path}")
-        if self.misplaced():
-            return Finding("commit gate", False, f"it is in {self.generated}, which husky rewrites; {again}")
-        return Finding("commit gate", True, f"not in {self.path}; to add it, {again}")
-
-    def adding(self) -> list[Change]:
-        hook = self.hook
-        if self.line in hook.data:
-            return []
-        shebang, _, body = hook.data.partition(b"\n")
-        if self.generated and hook.exact and not shebang.startswith(b"#!"):  # Husky gives it to `sh`.
-            return [Change(self.path, hook, Content("file", self.line + hook.data, hook.mode))]
-        is_run = hook.mode & 0o100 or self.generated or os.name == "nt"
-        if is_run and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
-            return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
-        if not hook.exact or self.moved != ABSENT:
-            raise Refusal(f"cannot add to {self.path}", f"add `{self.check}` to it yourself")
-        ours = Change(self.path, hook, Content("file", self.SHEBANG + self.line + self.CHAIN, REGULAR | 0o755))
-        return [ours] if hook == ABSENT else [Change(self.aside, ABSENT, hook), ours]
-
-    def removing(self) -> list[Change]:
-        if self.line not in self.hook.data:
-            return []
-        rest = self.hook.data.replace(self.line, b"")
-        if rest not in (self.SHEBANG + self.CHAIN, b""):
-            return [Change(self.path, self.hook, self.hook._replace(data=rest))]
-        back = Change(self.path, self.hook, self.moved)
-        return [back] if self.moved == ABSENT else [back, Change(self.aside, self.moved, ABSENT)]
-
-
 # == Claude Code: its file tools =======================================================================================
 
 
@@ -13815,6 +13817,8 @@ CLIENT_EVENTS = {
 }
 EVENT_KINDS = {**CLIENT_EVENTS, "BridgeEditFailed": "edit-failed", "BridgeNotice": "notice", "BridgeToolRun": "run"}
 APPLY_DIFF = "mcp__agentdoc__apply_diff"  # The bridge's own tool.
+# The bridge names in this variable the session whose events its worker takes. The id is needed as commands inherit it.
+SERVED = "AGENTDOC_SERVED"
 # The client's other events. Someone may register us for one by hand; that is no usage error.
 IDLE_EVENTS = """
     ConfigChange CwdChanged Elicitation ElicitationResult FileChanged InstructionsLoaded Interrupt Notification
@@ -13904,7 +13908,7 @@ def running_tasks(payload: Json) -> list[str] | None:
 
 def read_claude_event(payload: Json, word: str, context: Context) -> Event | None:
     name = field(payload, "hook_event_name", "") or event_named(word)
-    if name not in EVENT_KINDS:
+    if name not in EVENT_KINDS or "conversation_id" in payload:  # Cursor runs Claude Code's hooks too.
         return None
     if name in CLIENT_EVENTS and context.env.get(SERVED, "-") == payload.get("session_id") and not context.is_worker:
         return None  # The worker has had it. A launcher of release 0.1.0 does not stand down by itself.
@@ -13977,80 +13981,396 @@ def is_claudes_scratch(path: str, context: Context) -> bool:
     return any(inside(path, base) and relative(path, base).startswith(("claude-", "claude/")) for base in bases)
 
 
-# == Claude Code: hook entries =========================================================================================
-
-TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that may change files.
+# == Other hosts: their edits ==========================================================================================
 
 
-def watched_tools(apart_from: Sequence[str] = ()) -> str:
-    """Return a pattern for the tools that may change files, which is all but those known not to."""
-    harmless = sorted(tool for tool, kind in TOOL_KINDS.items() if kind not in ("edit", "shell") or tool in apart_from)
-    return f"^(?!(?:{'|'.join(harmless)})$).+"
+class Habits(Record):
+    """How a host's own edit treats lines that it does not find exactly."""
+
+    key: Callable[[str], str]  # It takes lines for the same if they share this.
+    skips_blanks: bool
+    # It writes new lines "as given", "shifted" as far as the first old one was, or "matched" to the old ones' indents.
+    indents: str
 
 
-def hook_entries(command: str) -> Json:
-    hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
-    matcher = {"matcher": watched_tools()}
-    return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in CLIENT_EVENTS}
+def find_lines(lines: Sequence[str], old: Sequence[str], start: int, habits: Habits) -> list[int]:
+    """Return the lines, from `start` on, that a host would take for some old ones."""
+    for key, skips_blanks in ((str, False), (str.rstrip, False), (habits.key, habits.skips_blanks)):
+        places = [at for at in range(start, len(lines)) if not skips_blanks or lines[at].strip()]
+        wanted = [key(line) for line in old if not skips_blanks or line.strip()]
+        haystack = "\n".join(["", *(key(lines[at]) for at in places), ""])
+        found = haystack.find("\n".join(["", *wanted, ""])) if wanted else -1
+        if found >= 0:
+            first = haystack.count("\n", 0, found)
+            return places[first : first + len(wanted)]
+    return []
 
 
-def is_our_hook(hook: object) -> bool:
-    """Recognise our launcher, and a direct call of this file for an event; not a command of the user's own."""
-    command = field(hook, "command", "").strip() if isinstance(hook, dict) else ""
-    if MODULE_NAME in command and '"__name__":"agentdoc_hooks"' in command:
-        return True
-    python = r"""(?:["']?[^;&|]{0,300}python[\d.]{0,9}["']?(?: -\w+){0,5} +)?"""
-    direct = re.fullmatch(python + r"""(?:"[^"]*/|'[^']*/|\S*/|["'])?agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command)
-    return bool(direct and (not direct[1] or event_named(direct[1])))
+def host_indents(new: Sequence[str], old: Sequence[str], found: Sequence[str], habits: Habits) -> list[str]:
+    """Indent new lines as a host would, having taken the lines that it `found` for the old ones."""
+    given, real = ([indent_of(line) for line in side if line.strip()] for side in (old, found))
+    if habits.indents == "as given" or given == real:
+        return list(new)
+    known = dict(zip(given, real)) if habits.indents == "matched" else {}
+    indents = [known.get(indent, real[0] + indent.removeprefix(given[0])) for indent in map(indent_of, new)]
+    return [indent + line.lstrip() if line.strip() else line for indent, line in zip(indents, new)]
 
 
-def our_hooks(tree: Json) -> dict[str, str]:
-    """Return our command for each event that has one."""
-    hooks = object_at(tree, "hooks")
-    groups = [(name, group) for name in hooks for group in objects_at(hooks, name)]
-    return {name: hook["command"] for name, group in groups for hook in objects_at(group, "hooks") if is_our_hook(hook)}
+def patched_by_host(text: str, hunks: Sequence[Hunk], habits: Habits) -> str | None:
+    """Return what a host would make of a text with LF endings, or None if it would fail."""
+    lines = lines_of(text)
+    result: list[str] = []
+    appended: list[str] = []
+    done = 0
+    for hunk in hunks:
+        start = done
+        for scope in hunk.scopes:
+            start = next(iter(find_lines(lines, [scope], start, habits)), len(lines)) + 1
+        if not hunk.old and start <= len(lines):
+            appended += hunk.new
+            continue
+        found = find_lines(lines, hunk.old, max(start, len(lines) - len(hunk.old)) if hunk.at_end else start, habits)
+        if not found:
+            return None
+        result += lines[done : found[0]] + host_indents(hunk.new, hunk.old, [lines[at] for at in found], habits)
+        done = found[-1] + 1
+    return "".join(line + "\n" for line in [*result, *lines[done:], *appended])
 
 
-def holds_our_hook(group: object) -> bool:
-    return isinstance(group, dict) and any(map(is_our_hook, objects_at(group, "hooks")))
+def replacing_call(tool: str, arguments: Json, names: Sequence[str], cwd: str, habits: Habits) -> ToolCall:
+    """Read a call that replaces a string or writes a file. `names` are those of its path, old, new and whole text."""
+    name, old, new, whole = (field(arguments, key, "") for key in names)
+    everywhere = arguments.get("allow_multiple") is True
+    edits = [Replacement(old, new, everywhere)] if old else []
+
+    def predict(current: bytes) -> bytes | None:
+        text = plain(decode(current))
+        if not edits:
+            return encode(whole or new)
+        if plain(old) in text:
+            is_clear = everywhere or text.count(plain(old)) == 1
+            return saved_like(current, text.replace(plain(old), plain(new))) if is_clear else None
+        patched = patched_by_host(text, [Hunk(()).replacing(lines_of(plain(old)), lines_of(plain(new)))], habits)
+        return None if patched is None else saved_like(current, patched)
+
+    def rewrite(repairs: Mapping[str, tuple[str, str]]) -> object:
+        ((text, meant),) = repairs.values()
+        return {**arguments, **dict(zip(names[1:], unique_strings(Target(text), meant)))}
+
+    file = FileUse(name, resolve(name, cwd), edits, whole or new, predict)
+    return ToolCall("edit", tool, files=[file], rewrite=rewrite)
 
 
-def without_our_hooks(tree: Json) -> Json:
-    """Return the settings less our entries, and less any list that only they filled."""
-    if not our_hooks(tree):
-        return tree
-    hooks = dict(tree["hooks"])
-    for name in our_hooks(tree):
-        groups = []
-        for group in hooks[name]:
-            if not holds_our_hook(group):
-                groups.append(group)
-            elif others := [hook for hook in group["hooks"] if not is_our_hook(hook)]:
-                groups.append({**group, "hooks": others})
-        hooks[name] = groups
-        if not groups:
-            del hooks[name]
-    return {key: hooks if key == "hooks" else value for key, value in tree.items() if key != "hooks" or hooks}
+class HostPatch:
+    """A call's patch, in the form that runs from `*** Begin Patch` to `*** End Patch`."""
+
+    def __init__(self, text: str, cwd: str, habits: Habits) -> None:
+        self.cwd = cwd
+        self.habits = habits
+        body = plain(text).rpartition("*** End Patch")[0]
+        self.parts = re.split(r"(?m)^(?=\*\*\* (?:Add|Delete|Update) File: )", body)[1:]
+
+    @staticmethod
+    def whole(parts: Iterable[str]) -> str:
+        return f"*** Begin Patch\n{''.join(parts)}*** End Patch\n"
+
+    def as_call(self, tool: str, rewrite: Callable[[str], object]) -> ToolCall:
+        """A patch that we cannot read, or that has one file twice, is left to a checkpoint."""
+        try:
+            files = [file for part in self.parts for file in self.files_of(part)]
+        except PatchError:
+            files = []
+        if not files or len({file.path for file in files}) < len(files):
+            names = re.findall(r"(?m)^\*\*\* (?:\w+ File|Move to): (.+)", "".join(self.parts))[:MAX_NAMED_FILES]
+            return ToolCall("other", tool, files=[FileUse(name, resolve(name.strip(), self.cwd)) for name in names])
+
+        def rewritten(repairs: Mapping[str, tuple[str, str]]) -> object:
+            parts = [self.repaired(part, repairs) for part in self.parts]
+            return rewrite(self.whole(parts)) if all(parts) else None
+
+        return ToolCall("edit", tool, files=files, rewrite=rewritten)
+
+    def files_of(self, part: str) -> list[FileUse]:
+        diff = self.whole([part])
+        patch = parse_patch(diff, "begin-patch")[1][0]
+        source = resolve(patch.old, self.cwd)
+
+        def predict(current: bytes) -> bytes | None:
+            current = {"create": b"", "rename": read_file(source).data}.get(patch.action, current)
+            patched = patched_by_host(plain(decode(current)), patch.hunks, self.habits)
+            return None if patched is None else saved_like(current, patched)
+
+        if patch.action == "delete":
+            return [FileUse(patch.old, source, removes=True)]
+        file = FileUse(patch.new, resolve(patch.new, self.cwd), text=part, predict=predict)
+        if patch.action != "rename" or file.path == source:
+            return [file._replace(diff=diff if patch.action == "update" else "")]
+        mark = short_hash(file.path)
+        return [file._replace(renamed=mark), FileUse(patch.old, source, removes=True, renamed=mark)]
+
+    def repaired(self, part: str, repairs: Mapping[str, tuple[str, str]]) -> str:
+        """Write one file's part again, with as many unchanged lines as the host needs to get it right, or else ""."""
+        path = self.files_of(part)[0].path
+        if path not in repairs:
+            return part
+        old, new = map(lines_of, repairs[path])
+        for context in (3, 20, len(old)):
+            hunks = diff_hunks(old, new, context)
+            lines = [line for hunk in hunks for line in ["@@", *(row.tag + row.text for row in hunk)]]
+            exact = "\n".join([part.partition("\n")[0], *lines, ""])
+            if lines_of(patched_by_host(repairs[path][0], hunks_in(self.whole([exact])), self.habits) or "") == new:
+                return exact
+        return ""
 
 
-def with_our_hooks(tree: Json, command: str) -> Json:
-    """Return the settings with our entries, once each. If they have just those already, they keep their order."""
-    entries = hook_entries(command)
-    if {name: list(filter(holds_our_hook, tree["hooks"][name])) for name in our_hooks(tree)} == entries:
-        return tree
-    hooks = dict(object_at(without_our_hooks(tree), "hooks"))
-    for name, groups in entries.items():
-        hooks[name] = [*(hooks.get(name) or ()), *groups]
-    return {**tree, "hooks": hooks}
+# == Other hosts: what they share ======================================================================================
+
+# Tools that change no file, beside Claude Code's, which Copilot CLI's names follow.
+OTHER_PASSIVE_TOOLS = """
+    activate_skill ask_user enter_plan_mode fetch_copilot_cli_documentation glob google_web_search grep_search
+    invoke_agent list_agent_models list_agents list_background_processes list_bash list_directory read_agent
+    read_background_output read_bash read_many_files report_intent request_user_input rg session_store_sql skill sql
+    stop_bash tool_search update_plan update_topic view_image web_fetch write_agent write_stdin write_todos
+"""
+AGENT_TOOL_ENDINGS = ("spawn_agent", "wait_agent", "close_agent", "send_input", "send_message")
 
 
-def in_style_of(original: bytes, tree: Json) -> bytes:
-    """Write JSON with the indentation, line endings and byte-order mark of the file that it replaces."""
-    indent = re.search(r'\n([ \t]+)"', decode_saved(original))
-    return saved_like(original, json.dumps(tree, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n")
+def plain_call(tool: str, arguments: Json, cwd: str) -> ToolCall:
+    """Read a call that is no edit."""
+    if tool in ("Bash", "run_shell_command"):
+        return ToolCall("shell", tool, command=field(arguments, "command", ""))
+    if tool in ("Read", "read_file"):
+        return ToolCall("read", tool, files=given_files(arguments, cwd))
+    if tool in (PASSIVE_TOOLS + OTHER_PASSIVE_TOOLS).split() or tool.endswith(AGENT_TOOL_ENDINGS):
+        return ToolCall("passive", tool)
+    return ToolCall("other", tool, files=given_files(arguments, cwd))
 
 
-# == Claude Code: the bridge ===========================================================================================
+def plain_event(payload: Json, kinds: Mapping[str, str], context: Context) -> Event:
+    """Read the fields that all hosts name alike. An event that we do not need has no kind."""
+    name = field(payload, "hook_event_name", "")
+    kind = kinds.get(name, "")
+    cwd = resolve(field(payload, "cwd", ""), context.start) or context.start
+    return Event(
+        kind=kind,
+        name=name,
+        session=field(payload, "session_id", ""),
+        cwd=cwd,
+        project=cwd if kind in ("start", "prompt") else "",
+        agent_id=field(payload, "agent_id", ""),
+        agent_type=field(payload, "agent_type", ""),
+        prompt=field(payload, "prompt", "") if kind == "prompt" else "",
+        source=field(payload, "source", ""),
+    )
+
+
+def latest_usage(transcript: str, needle: bytes, read: Callable[[Json], Usage]) -> Usage:
+    """Return what the last of a transcript's lines says that gives the context in use."""
+    if not os.path.isfile(transcript):
+        return Usage()
+    with open_regular(transcript) as file:
+        end = os.fstat(file.fileno()).st_size
+        for offset, block in blocks_backward(file, end):
+            usages = (read(parse_object(line) or {}) for line in reversed(block.split(b"\n")) if needle in line)
+            usage = next((usage for usage in usages if usage.tokens), Usage())
+            if usage.tokens or end - offset > TAIL_BYTES[-1]:
+                return usage
+    return Usage()
+
+
+# == Codex =============================================================================================================
+
+CODEX_EVENTS = {name: kind for name, kind in CLIENT_EVENTS.items() if kind not in ("failure", "step")}
+CODEX_HABITS = Habits(lambda line: line.strip().translate(STRAIGHT_QUOTES), skips_blanks=False, indents="as given")
+
+
+def codex_usage(record: Json) -> Usage:
+    info = object_at(object_at(record, "payload"), "info")
+    tokens = field(object_at(info, "last_token_usage"), "total_tokens", 0)
+    return Usage(tokens, window=field(info, "model_context_window", 0))
+
+
+def read_codex_event(payload: Json, _: str, context: Context) -> Event | None:
+    transcript = field(payload, "transcript_path", "")
+    is_codex = context.env.get("AGENTDOC_HOST") == "codex" or os.path.basename(transcript).startswith("rollout-")
+    if not (is_codex or ("turn_id" in payload and "model" in payload and "prompt_id" not in payload)):
+        return None
+    event = plain_event(payload, CODEX_EVENTS, context)
+    tool = field(payload, "tool_name", "")
+    arguments = object_at(payload, "tool_input")
+    call = plain_call(tool, arguments, event.cwd) if tool else ToolCall()
+    if payload.get("tool_target_is_remote") is True:
+        call = ToolCall("passive", tool)
+    elif tool == "apply_patch":
+        patch = HostPatch(field(arguments, "command", ""), event.cwd, CODEX_HABITS)
+        call = patch.as_call(tool, lambda text: {**arguments, "command": text})._replace(fails_silently=True)
+    # A patch in a command is a call of its own, and the command never reports back.
+    outer = field(payload, "parent_tool_use_id", "")
+    return event._replace(
+        kind="" if event.agent_id and event.kind in ("start", "prompt", "stop") else event.kind,
+        turn="" if event.agent_id else field(payload, "turn_id", "")[:100],
+        call=call._replace(id=field(payload, "tool_use_id", "")),
+        ended_calls=[outer] if outer and tool == "apply_patch" else [],
+        usage=lambda: latest_usage(transcript, b'"token_count"', codex_usage),
+    )
+
+
+def write_codex_reply(event: Event, reply: Reply) -> Json:
+    """One field that Codex does not know would void the whole reply."""
+    output = write_claude_reply(event, reply) if event.kind != "end" else {}
+    if reply.rewrite:  # It takes none without "allow", which skips neither dialog nor sandbox.
+        output["hookSpecificOutput"].update(permissionDecision="allow", updatedInput=reply.rewrite)
+    return output
+
+
+# == Gemini CLI ========================================================================================================
+
+GEMINI_EVENTS = {
+    "SessionStart": "start",
+    "BeforeAgent": "prompt",
+    "BeforeTool": "before",
+    "AfterTool": "after",
+    "AfterAgent": "stop",
+    "SessionEnd": "end",
+}
+GEMINI_HABITS = Habits(lambda line: "".join(line.split()), skips_blanks=True, indents="shifted")
+GEMINI_FIELDS = ("file_path", "old_string", "new_string", "content")
+
+
+def gemini_usage(record: Json) -> Usage:
+    return Usage(field(object_at(record, "tokens"), "total", 0))
+
+
+def read_gemini_event(payload: Json, _: str, context: Context) -> Event | None:
+    transcript = field(payload, "transcript_path", "")
+    is_gemini = context.env.get("AGENTDOC_HOST") == "gemini" or "/chats/session-" in transcript.replace("\\", "/")
+    if not (is_gemini or field(payload, "hook_event_name", "") in GEMINI_EVENTS.keys() - CLIENT_EVENTS.keys()):
+        return None
+    event = plain_event(payload, GEMINI_EVENTS, context)
+    tool = field(payload, "tool_name", "")
+    arguments = object_at(payload, "tool_input")
+    response = object_at(payload, "tool_response")
+    call = plain_call(tool, arguments, event.cwd) if tool else ToolCall()
+    if tool in ("replace", "write_file"):
+        call = replacing_call(tool, arguments, GEMINI_FIELDS, event.cwd, GEMINI_HABITS)
+    elif call.kind == "shell":
+        moved = re.match(r"Command moved to background \(PID: (\d+)", field(response, "returnDisplay", ""))
+        call = call._replace(task=f"pid:{moved[1]}" if moved else "")
+        event = event._replace(cwd=resolve(field(arguments, "dir_path", ""), event.cwd) or event.cwd)
+    if response.get("error"):
+        call = call._replace(error=field(object_at(response, "error"), "message", ""), missed=tool == "replace")
+        event = event._replace(kind="failure")
+    return event._replace(call=call, usage=lambda: latest_usage(transcript, b'"tokens"', gemini_usage))
+
+
+def write_gemini_reply(event: Event, reply: Reply) -> Json:
+    output: Json = {"systemMessage": reply.message} if reply.message else {}
+    if reply.decision:
+        output.update(decision="deny", reason=reply.reason)
+    elif reply.context and event.kind == "failure":  # It drops any context then, but lets the error be replaced.
+        output.update(decision="deny", reason=f"{event.call.error}\n\n{reply.context}")
+    elif reply.rewrite:
+        output["hookSpecificOutput"] = {"hookEventName": event.name, "tool_input": reply.rewrite}
+    elif reply.context and event.kind not in ("stop", "end"):
+        output["hookSpecificOutput"] = {"hookEventName": event.name, "additionalContext": reply.context}
+    return output
+
+
+# == Copilot CLI =======================================================================================================
+
+COPILOT_EVENTS = {**CODEX_EVENTS, "PostToolUseFailure": "failure", "Notification": "over"}
+COPILOT_HABITS = Habits(line_key, skips_blanks=True, indents="matched")
+COPILOT_FIELDS = ("path", "old_str", "new_str", "file_text")
+COPILOT_GOES_ON = r"<command (?:started in background with|with) shellId: ([\w-]+)(?:>| is still running)"
+COPILOT_HAS_ENDED = r"shellId: ([\w-]+)(?:\) has | completed with exit code)"
+
+
+def copilot_usage(record: Json) -> Usage:
+    usage = object_at(object_at(record, "data"), "usage") if "agentId" not in record else {}
+    return Usage(field(usage, "inputTokens", 0), window=field(usage, "maxPromptTokens", 0))
+
+
+def copilot_folder(context: Context) -> str:
+    return context.env.get("COPILOT_HOME") or os.path.join(context.home, ".copilot")
+
+
+def read_copilot_call(payload: Json, cwd: str) -> ToolCall:
+    tool = field(payload, "tool_name", "")
+    arguments = object_at(payload, "tool_input")
+    if patch := field(payload, "tool_input", ""):  # With a GPT model, its edit tool takes a patch.
+        return HostPatch(patch, cwd, COPILOT_HABITS).as_call(tool, str)
+    if tool in ("Edit", "Write") and "path" in arguments:
+        return replacing_call(tool, arguments, COPILOT_FIELDS, cwd, COPILOT_HABITS)
+    return plain_call(tool, arguments, cwd) if tool else ToolCall()
+
+
+def read_copilot_event(payload: Json, _: str, context: Context) -> Event | None:
+    """It also runs a project's hooks for Claude Code, so its payloads must be known by their look."""
+    if "timestamp" not in payload or payload.keys() & {"permission_mode", "prompt_id", "tool_use_id"}:
+        return None
+    if not field(payload, "transcript_path", "events.jsonl").endswith("events.jsonl") or "conversation_id" in payload:
+        return None
+    event = plain_event(payload, COPILOT_EVENTS, context)
+    session = field(payload, "parent_agent_id", "") or event.session or field(payload, "sessionId", "")
+    call = read_copilot_call(payload, event.cwd)
+    result = field(object_at(payload, "tool_result"), "text_result_for_llm", "")[-1000:]
+    if call.kind == "shell" and (going_on := re.search(COPILOT_GOES_ON, result)):
+        call = call._replace(task=going_on[1])
+    if event.kind == "failure":
+        call = call._replace(error=field(payload, "error", ""), missed=call.kind == "edit")
+    is_injected = event.prompt.startswith("<system_notification>")
+    news = event.prompt if is_injected else field(payload, "message", result)
+    transcript = os.path.join(copilot_folder(context), "session-state", safe_name(session), "events.jsonl")
+    return event._replace(
+        kind="" if event.agent_id and event.kind in ("start", "prompt", "stop", "end") else event.kind,
+        session=session,
+        prompt="" if is_injected else event.prompt,
+        call=call,
+        ended_tasks=re.findall(COPILOT_HAS_ENDED, news),
+        usage=lambda: Usage() if event.agent_id else latest_usage(transcript, b'"session.usage_record"', copilot_usage),
+    )
+
+
+def write_copilot_reply(event: Event, reply: Reply) -> Json:
+    if event.kind != "before":
+        is_heard = reply.context and event.kind not in ("stop", "end", "over")
+        return {"additionalContext": reply.context} if is_heard else {}
+    output = write_claude_reply(event, reply._replace(message=""))
+    if reply.rewrite:
+        output["hookSpecificOutput"]["updatedInput"] = reply.rewrite
+    return output
+
+
+# == The host table ====================================================================================================
+
+
+class Host(Record):
+    """An agent's client. Only these functions know its events, tools, payloads and replies."""
+
+    name: str
+    # Given a payload, and the event's name from the command line. It returns None for another host's.
+    read: Callable[[Json, str, Context], Event | None]
+    write: Callable[[Event, Reply], Json]
+    knows_event: Callable[[str], object] = lambda _: False  # Whether a word on the command line names one.
+    is_scratch: Callable[[str, Context], bool] = lambda *_: False  # Whether a path is in its own temporary folders.
+    reports_steps: bool = False  # Without that, dispatch follows each call with a step of its own.
+    can_ask: bool = True  # Whether a reply can leave a call to the person.
+    hears_before_calls: bool = True  # Without that, what the model is to be told then waits for the call's end.
+    announce: Callable[[str], Json] | None = None  # Makes a line for the person, if the reply cannot hold one.
+
+
+CLAUDE_CODE = Host("claude", read_claude_event, write_claude_reply, event_named, is_claudes_scratch, reports_steps=True)
+HOSTS = [  # The first that can read a payload answers it.
+    Host("gemini", read_gemini_event, write_gemini_reply, GEMINI_EVENTS.get, can_ask=False, hears_before_calls=False),
+    Host("codex", read_codex_event, write_codex_reply, can_ask=False),
+    Host("copilot", read_copilot_event, write_copilot_reply, announce=lambda m: {"type": "progress", "message": m}),
+    CLAUDE_CODE,
+]
+
+
+# ## 13. Bridge ########################################################################################################
+
+# == The bridge: its scripts ===========================================================================================
 
 # The bridge is a plugin. It takes the session's events to a worker, forwards the moments that no settings hook sees,
 # and draws. If anything goes wrong, the client goes on as if it were not there, and the settings hooks do the work.
@@ -14562,6 +14882,12 @@ export function register(on) {
 BESIDE_BRIDGE = '"${1%?skills?agentdoc*}/hooks/agentdoc_hooks.py"'
 
 
+def watched_tools(apart_from: Sequence[str] = ()) -> str:
+    """Return a pattern for the tools that may change files, which is all but those known not to."""
+    harmless = sorted(tool for tool, kind in TOOL_KINDS.items() if kind not in ("edit", "shell") or tool in apart_from)
+    return f"^(?!(?:{'|'.join(harmless)})$).+"
+
+
 def bridge_script(command: str) -> str:
     return BRIDGE_SCRIPT % {"launcher": json.dumps(command), "watched": watched_tools()}
 
@@ -14586,10 +14912,294 @@ def bridge_files(command: str) -> dict[str, bytes]:
     }
 
 
-# == Claude Code: the self-check =======================================================================================
+# ## 14. Installing ####################################################################################################
+
+# == The launcher ======================================================================================================
+
+MODULE_NAME = "agentdoc_hooks.py"
+# Other hosts run the launcher from this file. So their entries stay the same in every release, and hold no variable.
+SCRIPT_NAME = "agentdoc_hooks.sh"
+SCRIPT_ENDING = " 2>/dev/null; exit 0"
+USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
+PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
+STAND_DOWN = f'[ "${{{SERVED}:--}}" != "$CLAUDE_CODE_SESSION_ID$COPILOT_CLI" ] || exit 0'
+VENDORED_HEADER = b"".join(
+    b"# %s\n" % line
+    for line in (
+        b"A vendored copy. `install --project` replaces it whole, so tools should leave it as it is.",
+        *(b"ruff: noqa: PGH004", b"ruff: noqa", b"flake8: noqa", b"mypy: ignore-errors", b"pylint: skip-file"),
+        *(b"isort: skip_file", b"fmt: off"),
+    )
+)
+
+# Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
+# kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
+# The earlier prefix is put back, because Apple's Python keeps its own library's bytecode under one.
+# A process this short is quicker without garbage collection, without `importlib` proper, and without a tidy exit.
+LOADER = (
+    "import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();u=os.umask(63);"
+    'o=sys.pycache_prefix;_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=o;os.umask(u);'
+    'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
+)
+# On Windows, `python3` is often only a stub that opens the Store.
+ANY_PYTHON = 'p=python3; [ "$OS" != Windows_NT ] || for p in py python python3; do "$p" -c "" </dev/null && break; done'
 
 
-def try_sample_edit(context: Context, command: str, project: str) -> str:
+def own_source(vendored: bool) -> bytes:
+    """Return this file. A vendored copy asks the project's linters and formatters to pass it over."""
+    shebang, _, rest = require_file(__file__, MAX_PAYLOAD_BYTES).data.partition(b"\n")
+    return shebang + b"\n" + (VENDORED_HEADER if vendored else b"") + rest.removeprefix(VENDORED_HEADER)
+
+
+def launcher(module: str, interpreter: str = "", for_bridge: bool = False, host: str = "") -> str:
+    """Return the shell command to register for `module`, which is already quoted. It exits 0 whatever happens.
+
+    The bridge gives `exec` as a second argument, for a worker that is its own child.
+    """
+    run = f"""{"$2 " if for_bridge else ""}"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}\""""
+    return "; ".join([
+        *([] if for_bridge else [f"export AGENTDOC_HOST={host}" if host else STAND_DOWN]),
+        f"exec 2>/dev/null; f={module}; p={shell_quote(interpreter)}",
+        f'[ -f "$f" ] || {"exit 0" if for_bridge else "{ cat >/dev/null; exit 0; }"}',
+        'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
+        f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
+        f'any() {{ {ANY_PYTHON}; }}',
+        '[ -x "$p" ] || any',
+        f'{run} || {{ any; "$p" -I -S "$f" hook --reset; }}',
+        "exit 0",
+    ])  # fmt: skip
+
+
+def reset_launcher_cache(context: Context) -> None:
+    try:
+        for name in (BYTECODE, INTERPRETER):
+            remove_tree(context.cache_path(name))
+    except Problem:
+        return
+
+
+# == The git hook ======================================================================================================
+
+
+class PreCommit:
+    """Our line in a repository's pre-commit hook. Any other hook there goes on working.
+
+    The line joins a shell script. A hook in another language is moved aside, and run from a script of ours.
+    """
+
+    SHEBANG = b"#!/bin/sh\n"
+    CHAIN = b'[ ! -x "$0.before-agentdoc" ] || exec "$0.before-agentdoc" "$@"\n'
+
+    def __init__(self, repo: Repo, vendored: str) -> None:
+        folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
+        self.generated = ""  # Husky 9 rewrites the hook that git runs, which then runs the one in the folder above.
+        if relative(folder, repo.root).endswith(".husky/_"):
+            self.generated = os.path.join(folder, "pre-commit")
+            folder = os.path.dirname(folder)
+        self.path = os.path.join(folder, "pre-commit")
+        self.aside = os.path.join(folder, "pre-commit.before-agentdoc")
+        self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
+        module = shell_quote(relative(vendored, repo.root))
+        program = f"{'python' if os.name == 'nt' else 'python3'} -I -S {module}"
+        guard = f"[ -f {module} ]"
+        if not (inside(folder, repo.root) or inside(folder, repo.common)):
+            # A folder that other repositories use too must not run whatever a clone has put in our place.
+            guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && {guard}'
+        self.check = f"{program} budget --staged"
+        # Only a refusal stops the commit. A Python that cannot load the file exits 1 too, hence the second try.
+        stop = f"[ $? != 1 ] || ! {program} --version >/dev/null || exit 1"
+        self.line = encode(f"if {guard}; then {self.check} || {stop}; fi\n")
+
+    def misplaced(self) -> list[Change]:
+        """Plan to take our line out of husky's generated hook, where release 0.1.0 put it."""
+        hook = read_file(self.generated, follow=False)
+        rest = hook._replace(data=hook.data.replace(self.line, b""))
+        return [Change(self.generated, hook, rest)] if rest != hook else []
+
+    def examine(self) -> Finding:
+        again = "run install --project --pre-commit"
+        if self.line in self.hook.data:
+            return Finding("commit gate", True, f"in {self.path}")
+        if self.misplaced():
+            return Finding("commit gate", False, f"it is in {self.generated}, which husky rewrites; {again}")
+        return Finding("commit gate", True, f"not in {self.path}; to add it, {again}")
+
+    def adding(self) -> list[Change]:
+        hook = self.hook
+        if self.line in hook.data:
+            return []
+        shebang, _, body = hook.data.partition(b"\n")
+        if self.generated and hook.exact and not shebang.startswith(b"#!"):  # Husky gives it to `sh`.
+            return [Change(self.path, hook, Content("file", self.line + hook.data, hook.mode))]
+        is_run = hook.mode & 0o100 or self.generated or os.name == "nt"
+        if is_run and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
+            return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
+        if not hook.exact or self.moved != ABSENT:
+            raise Refusal(f"cannot add to {self.path}", f"add `{self.check}` to it yourself")
+        ours = Change(self.path, hook, Content("file", self.SHEBANG + self.line + self.CHAIN, REGULAR | 0o755))
+        return [ours] if hook == ABSENT else [Change(self.aside, ABSENT, hook), ours]
+
+    def removing(self) -> list[Change]:
+        if self.line not in self.hook.data:
+            return []
+        rest = self.hook.data.replace(self.line, b"")
+        if rest not in (self.SHEBANG + self.CHAIN, b""):
+            return [Change(self.path, self.hook, self.hook._replace(data=rest))]
+        back = Change(self.path, self.hook, self.moved)
+        return [back] if self.moved == ABSENT else [back, Change(self.aside, self.moved, ABSENT)]
+
+
+# == Hook entries ======================================================================================================
+
+TOOL_EVENTS = ("PreToolUse", "PostToolUse")  # Of these, we need only the tools that may change files.
+
+
+def hook_entries(command: str) -> Json:
+    hook = {"type": "command", "command": command, "timeout": HOOK_TIMEOUT}
+    matcher = {"matcher": watched_tools()}
+    return {name: [{**(matcher if name in TOOL_EVENTS else {}), "hooks": [hook]}] for name in CLIENT_EVENTS}
+
+
+def is_our_hook(hook: object) -> bool:
+    """Recognise our launcher, and a direct call of this file for an event; not a command of the user's own."""
+    command = field(hook, "command", "").strip() if isinstance(hook, dict) else ""
+    if command.startswith("sh ") and SCRIPT_NAME in command and command.endswith(SCRIPT_ENDING):
+        return True
+    if MODULE_NAME in command and '"__name__":"agentdoc_hooks"' in command:
+        return True
+    python = r"""(?:["']?[^;&|]{0,300}python[\d.]{0,9}["']?(?: -\w+){0,5} +)?"""
+    direct = re.fullmatch(python + r"""(?:"[^"]*/|'[^']*/|\S*/|["'])?agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command)
+    return bool(direct and (not direct[1] or event_named(direct[1])))
+
+
+def our_hooks(tree: Json) -> dict[str, str]:
+    """Return our command for each event that has one."""
+    hooks = object_at(tree, "hooks")
+    groups = [(name, group) for name in hooks for group in objects_at(hooks, name)]
+    return {name: hook["command"] for name, group in groups for hook in objects_at(group, "hooks") if is_our_hook(hook)}
+
+
+def holds_our_hook(group: object) -> bool:
+    return isinstance(group, dict) and any(map(is_our_hook, objects_at(group, "hooks")))
+
+
+def without_our_hooks(tree: Json) -> Json:
+    """Return the settings less our entries, and less any list that only they filled."""
+    if not our_hooks(tree):
+        return tree
+    hooks = dict(tree["hooks"])
+    for name in our_hooks(tree):
+        groups = []
+        for group in hooks[name]:
+            if not holds_our_hook(group):
+                groups.append(group)
+            elif others := [hook for hook in group["hooks"] if not is_our_hook(hook)]:
+                groups.append({**group, "hooks": others})
+        hooks[name] = groups
+        if not groups:
+            del hooks[name]
+    return {key: hooks if key == "hooks" else value for key, value in tree.items() if key != "hooks" or hooks}
+
+
+def with_our_hooks(tree: Json, entries: Json) -> Json:
+    """Return the settings with our entries, once each. If they have just those already, they keep their order."""
+    if {name: list(filter(holds_our_hook, tree["hooks"][name])) for name in our_hooks(tree)} == entries:
+        return tree
+    hooks = dict(object_at(without_our_hooks(tree), "hooks"))
+    for name, groups in entries.items():
+        hooks[name] = [*(hooks.get(name) or ()), *groups]
+    return {**tree, "hooks": hooks}
+
+
+def in_style_of(original: bytes, tree: Json) -> bytes:
+    """Write JSON with the indentation, line endings and byte-order mark of the file that it replaces."""
+    indent = re.search(r'\n([ \t]+)"', decode_saved(original))
+    return saved_like(original, json.dumps(tree, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n")
+
+
+# == Set-ups ===========================================================================================================
+
+
+class Setup(Record):
+    """Where a host looks for its hooks."""
+
+    name: str  # As `--host` takes it. It is also the client's command.
+    title: str
+    user_folder: Callable[[Context], str]
+    project_folder: str
+    settings: str  # The file's name in either folder.
+    events: Mapping[str, str]
+    sample: Callable[[str], Json]  # The fields of an edit that turns "before" into "after" in some file.
+    entry: Callable[[str], Json] = lambda _: {"timeout": HOOK_TIMEOUT}  # An event's fields beside the command.
+    project_prefix: str = ""  # What leads to the project in a command. Most hosts start their hooks there.
+    trust: tuple[str, str] = ("", "")  # What the client will ask the person, for their own hooks and a project's.
+
+    @property
+    def tool_events(self) -> list[str]:
+        return [name for name, kind in self.events.items() if kind in ("before", "after")]
+
+
+def codex_sample(path: str) -> Json:
+    patch = HostPatch.whole([f"*** Update File: {path}\n@@\n-before\n+after\n"])
+    return {"tool_name": "apply_patch", "tool_use_id": "sample", "tool_input": {"command": patch}}
+
+
+def sample_edit(tool: str, names: Sequence[str], **more: str) -> Callable[[str], Json]:
+    return lambda path: {"tool_name": tool, "tool_input": dict(zip(names, (path, "before", "after"))), **more}
+
+
+CODEX_TRUST = "When Codex next starts, it asks you to review and trust these hooks. Until you have, it skips them."
+CLAUDE_SETUP = Setup(
+    name="claude",
+    title="Claude Code",
+    user_folder=lambda context: context.claude_folder,
+    project_folder=".claude",
+    settings="settings.json",
+    events=CLIENT_EVENTS,
+    sample=sample_edit("Edit", ("file_path", "old_string", "new_string"), tool_use_id="sample"),
+)
+OTHER_SETUPS = [
+    Setup(
+        name="codex",
+        title="Codex",
+        user_folder=lambda context: context.env.get("CODEX_HOME") or os.path.join(context.home, ".codex"),
+        project_folder=".codex",
+        settings="hooks.json",
+        events=CODEX_EVENTS,
+        sample=codex_sample,
+        entry=lambda event: {"timeout": 3 if event == "SessionEnd" else HOOK_TIMEOUT},  # It allows no more there.
+        trust=(CODEX_TRUST, f"{CODEX_TRUST} It must trust the folder too."),
+    ),
+    Setup(
+        name="gemini",
+        title="Gemini CLI",
+        user_folder=lambda context: os.path.join(context.env.get("GEMINI_CLI_HOME") or context.home, ".gemini"),
+        project_folder=".gemini",
+        settings="settings.json",
+        events=GEMINI_EVENTS,
+        sample=sample_edit("replace", GEMINI_FIELDS),
+        entry=lambda _: {"name": "agentdoc", "timeout": HOOK_TIMEOUT * 1000},
+        trust=("", "Gemini CLI runs these hooks only in a folder that you trust, and warns of them once."),
+    ),
+    Setup(
+        name="copilot",
+        title="Copilot CLI",
+        user_folder=copilot_folder,
+        project_folder=".github",
+        settings="hooks/agentdoc.json",
+        events=COPILOT_EVENTS,
+        sample=sample_edit("Edit", COPILOT_FIELDS, timestamp=""),
+        project_prefix='"$COPILOT_PROJECT_DIR"/',
+        trust=("", "Copilot CLI runs these hooks once you have trusted the folder, which it asks at its start."),
+    ),
+]
+SETUPS = {setup.name: setup for setup in (CLAUDE_SETUP, *OTHER_SETUPS)}
+
+
+# == The self-check ====================================================================================================
+
+
+def try_sample_edit(context: Context, setup: Setup, command: str, project: str) -> str:
     """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
     import tempfile
 
@@ -14598,12 +15208,13 @@ def try_sample_edit(context: Context, command: str, project: str) -> str:
         path = os.path.join(scratch, "sample.txt")
         env = {**context.env, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
         env.update(AGENTDOC_DISABLE="", AGENTDOC_SERVED="", CLAUDE_PROJECT_DIR=project or scratch)
-        call = {"session_id": "sample", "cwd": scratch, "tool_name": "Edit", "tool_use_id": "sample"}
-        arguments = {"file_path": path, "old_string": "before", "new_string": "after"}
-        for name, text in (("SessionStart", b""), ("PreToolUse", b"before\n"), ("PostToolUse", b"after\n")):
+        env["COPILOT_PROJECT_DIR"] = project
+        for name, text in zip(("SessionStart", *setup.tool_events), (b"", b"before\n", b"after\n")):
             write_private(path, text)
-            payload = {"hook_event_name": name, **call, "tool_input": arguments}
-            status = Job(["sh", "-c", command], env, json.dumps(payload).encode()).finish()[0]
+            payload = {"hook_event_name": name, "session_id": "sample", "cwd": scratch, **setup.sample(path)}
+            status = Job(
+                ["sh", "-c", f"cd {shell_quote(project or scratch)}; {command}"], env, json.dumps(payload).encode()
+            ).finish()[0]
             if status:
                 return f"the registered command exited with {status} on {name}"
         if not list_folder(scratch + "/state/agentdoc/sessions"):
@@ -14613,32 +15224,57 @@ def try_sample_edit(context: Context, command: str, project: str) -> str:
         return "" if recorded or not history.settings.is_on("record") else "the sample edit was not recorded"
 
 
-# == Claude Code: installing ===========================================================================================
+# == Sites =============================================================================================================
 
 
 class Site:
-    """Where a copy is installed: the user's Claude Code folder, or a project's."""
+    """Where a copy is installed for one host: in the user's folder, or a project's."""
 
-    def __init__(self, context: Context, project: str | None) -> None:
+    def __init__(self, context: Context, project: str | None, setup: Setup = CLAUDE_SETUP) -> None:
         self.context = context
+        self.setup = setup
         self.project = "" if project is None else context.resolve(project) or find_project(context, context.folder)
         if self.project and not os.path.isdir(self.project):
             raise Problem(f"{self.project} is not a folder", "give --project the project's top folder")
-        if not self.project and not context.claude_folder:
-            raise Problem("neither HOME nor CLAUDE_CONFIG_DIR is set", "set one, or use --project")
-        self.folder = os.path.join(self.project, ".claude") if self.project else context.claude_folder
+        self.folder = os.path.join(self.project, setup.project_folder) if self.project else setup.user_folder(context)
+        if not os.path.isabs(self.folder):
+            raise Problem(f"neither HOME nor the folder of {setup.title} is set", "set one, or use --project")
         self.module = os.path.join(self.folder, "hooks", MODULE_NAME)
-        self.settings = os.path.join(self.folder, "settings.json")
+        self.script = os.path.join(self.folder, "hooks", SCRIPT_NAME)
+        self.settings = below(self.folder, setup.settings)
         self.plugins = os.path.join(self.folder, "skills")
         self.briefs_keeper = below(self.folder, "briefs/.gitkeep")  # Git keeps no empty folder.
+        self.is_claudes = setup is CLAUDE_SETUP
         # Backups lie beside the user's settings, but would only litter a repository.
         stem = self.settings
         if self.project:
-            stem = context.state_path("backups", digest(self.project)[:12], "settings.json")
+            name = "settings.json" if self.is_claudes else f"{setup.name}.json"
+            stem = context.state_path("backups", digest(self.project)[:12], name)
         self.backup_stem = stem + ".agentdoc-backup"
 
+    @property
+    def install_words(self) -> str:
+        return "install" + f" --host {self.setup.name}" * (not self.is_claudes) + " --project" * bool(self.project)
+
     def command(self) -> str:
-        return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
+        if self.is_claudes:
+            return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
+        in_project = self.setup.project_prefix + relative(self.script, self.project)
+        return f"sh {in_project if self.project else shell_quote(self.script)}{SCRIPT_ENDING}"
+
+    def entries(self) -> Json:
+        if self.is_claudes:
+            return hook_entries(self.command())
+        hook = {"type": "command", "command": self.command()}
+        return {name: [{"hooks": [{**hook, **self.setup.entry(name)}]}] for name in self.setup.events}
+
+    def helpers(self) -> dict[str, bytes]:
+        """Return the files that go with the module, by path."""
+        if self.is_claudes:
+            return {below(self.plugins, name): data for name, data in bridge_files(self.bridge_command()).items()}
+        module = f'"${{0%{SCRIPT_NAME}}}{MODULE_NAME}"'
+        command = launcher(module, "" if self.project else real_interpreter(), host=self.setup.name)
+        return {self.script: encode(f"# Written by {MODULE_NAME}, which it starts.\n{command}\n")}
 
     def bridge_command(self) -> str:
         if self.project:
@@ -14669,7 +15305,8 @@ class Site:
         except Problem as problem:
             raise Refusal(str(problem), "nothing was changed; mend the file and run this again") from None
         hooks = tree.get("hooks") or {}
-        if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name) or [], list) for name in CLIENT_EVENTS):
+        events = self.setup.events
+        if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name) or [], list) for name in events):
             raise Refusal(f'"hooks" in {self.settings} must map each event to a list', "nothing was changed")
         return data, tree
 
@@ -14700,36 +15337,64 @@ def carry_out(site: Site, changes: Sequence[Change], dry_run: bool) -> list[str]
     return report
 
 
-def install_in_claude(options: Namespace, context: Context) -> Result:
-    site = Site(context, options.project)
+def registered(site: Site, tree: Json) -> Json:
+    """Return the settings with our entries. Codex would forget its trust in one that changed, so those stay."""
+    is_there = our_hooks(tree) == dict.fromkeys(site.setup.events, site.command())
+    return tree if is_there and not site.is_claudes else with_our_hooks(tree, site.entries())
+
+
+def plan_install(site: Site, options: Namespace) -> list[Change]:
     changes = []
     if not options.bridge_only:
         changes += site.put(site.module, own_source(vendored=bool(site.project)), REGULAR | 0o755)
-        if site.project and not os.path.lexists(site.module):
+        if site.project and site.is_claudes and not os.path.lexists(site.module):
             changes += site.put(site.briefs_keeper, b"")
         data, tree = site.read_settings()
-        registered = with_our_hooks(tree, site.command())
-        if registered != tree:
-            changes += site.put(site.settings, in_style_of(data, registered))
+        if registered(site, tree) != tree:
+            changes += site.put(site.settings, in_style_of(data, registered(site, tree)))
+    elif not site.is_claudes:
+        raise Refusal("only Claude Code has a bridge", "leave out --bridge-only", "usage")
     elif not os.path.isfile(site.module):
         if site.project:
             raise Problem(f"the bridge needs {site.module}", "copy this file there, or leave out --bridge-only")
         site.module = os.path.abspath(__file__)  # Copied by hand to a place of the user's choosing.
-    for name, data in bridge_files(site.bridge_command()).items():
-        changes += site.put(below(site.plugins, name), data)
+    for path, data in site.helpers().items():
+        changes += site.put(path, data)
     if options.pre_commit:
-        repo = find_repo(context, site.project)
+        repo = find_repo(site.context, site.project)
         if not repo:
             raise Refusal("--pre-commit needs --project and a git repository", code="usage")
         gate = PreCommit(repo, site.module)
         changes += gate.adding() + gate.misplaced()
+    return changes
+
+
+def other_agents(site: Site) -> Iterator[str]:
+    """Yield a line on each other host that is on this machine, and lacks this copy."""
+    import shutil
+
+    context = site.context
+    for setup in OTHER_SETUPS if context.home else ():
+        other = Site(context, site.project or None, setup)
+        is_here = os.path.isdir(setup.user_folder(context)) or shutil.which(setup.name, path=context.env.get("PATH"))
+        if is_here and read_file(other.module).data != read_file(site.module).data:
+            verb = "upgrade its copy" if os.path.exists(other.module) else "cover it too"
+            yield f"{setup.title} is here as well. To {verb}: {own_command(site.module)} {other.install_words}"
+
+
+def command_install(options: Namespace, context: Context) -> Result:
+    site = Site(context, options.project, SETUPS[options.host])
+    changes = plan_install(site, options)
     report = carry_out(site, changes, options.dry_run)
     if options.dry_run:
         return Result(as_lines(*report))
-    if fault := try_sample_edit(context, site.command(), site.project):
+    if fault := try_sample_edit(context, site.setup, site.command(), site.project):
         problem = Problem(f"installed, but {fault}", f"run {own_command(site.module)} doctor")
         return Result(as_lines(*report), problem=problem)
-    report.append("A sample edit went through the registered command. New Claude Code sessions will use it.")
+    report.append(f"A sample edit went through the registered command. New {site.setup.title} sessions will use it.")
+    if any(change.path == resolve(site.settings) for change in changes):
+        report += filter(None, [site.setup.trust[bool(site.project)]])
+    report += other_agents(site) if site.is_claudes else ()
     report.append(f"\nTo see what the agent changes, run this in your project:\n\n  {own_command(site.module)} log")
     return Result(as_lines(*report))
 
@@ -14739,17 +15404,18 @@ def restored_settings(site: Site, data: bytes, tree: Json) -> bytes | None:
     for path in reversed(site.backups()):
         earlier = read_file(path, MAX_PAYLOAD_BYTES).data
         was = parse_object(earlier if earlier.strip() else b"{}")
-        if was is not None and not our_hooks(was) and with_our_hooks(was, "") == with_our_hooks(tree, ""):
+        entries = site.entries()
+        if was is not None and not our_hooks(was) and with_our_hooks(was, entries) == with_our_hooks(tree, entries):
             return earlier
     remaining = without_our_hooks(tree)
     return in_style_of(data, remaining) if remaining or os.path.islink(site.settings) else None
 
 
-def uninstall_from_claude(options: Namespace, context: Context) -> Result:
-    site = Site(context, options.project)
+def command_uninstall(options: Namespace, context: Context) -> Result:
+    site = Site(context, options.project, SETUPS[options.host])
     data, tree = site.read_settings()
     changes = site.put(site.settings, restored_settings(site, data, tree)) if our_hooks(tree) else []
-    for path in [site.module, *(below(site.plugins, name) for name in bridge_files(""))]:
+    for path in [site.module, *site.helpers()]:
         # A link is removed, not what it points to, which may be someone's checkout.
         path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
         if os.path.lexists(path):
@@ -14768,7 +15434,27 @@ def uninstall_from_claude(options: Namespace, context: Context) -> Result:
     return Result(as_lines(*report, kept if changes else f"Nothing is installed in {site.folder}."))
 
 
-# == Claude Code: checking an install ==================================================================================
+def add_site_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", type=str.lower, choices=SETUPS, default="claude", help="for this agent; Claude Code by default")
+    add("--project", metavar="DIR", nargs="?", const="", help="in a project's folder for that agent, not your own")
+    add("--dry-run", action="store_true", help="only say what would change")
+
+
+def add_install_arguments(parser: ArgumentParser) -> None:
+    add_site_arguments(parser)
+    add = parser.add_argument
+    add("--bridge-only", action="store_true", help="add only the plugin, to hooks that were set up by hand")
+    add("--pre-commit", action="store_true", help="with --project, also check the diff budget before each commit")
+
+
+INSTALL_COMMAND = Command(command_install, "Register the hooks, or upgrade them.", "--project", add_install_arguments)
+UNINSTALL_COMMAND = Command(
+    command_uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", add_site_arguments
+)
+
+
+# == Checking an install ===============================================================================================
 
 
 MANAGED_FOLDERS = {"darwin": "/Library/Application Support/ClaudeCode", "win32": r"C:\Program Files\ClaudeCode"}
@@ -14817,31 +15503,36 @@ def examine_policy(context: Context) -> Iterator[Finding]:
 
 def examine_site(site: Site) -> Iterator[Finding]:
     """Check one set of registered hooks, by running them if they can be trusted."""
-    name, again = ("project hooks", "install --project") if site.project else ("user hooks", "install")
+    setup = site.setup
+    name = f"{'project' if site.project else 'user'} {'hooks' if site.is_claudes else setup.name}"
+    again = site.install_words
     try:
         tree = site.read_settings()[1]
     except Problem as problem:
-        yield Finding(name, False, str(problem))
+        if site.is_claudes or os.path.exists(site.module):
+            yield Finding(name, False, str(problem))
         return
     commands = our_hooks(tree)
     if not commands:
         return
-    missing = [event for event in CLIENT_EVENTS if event not in commands]
-    same = read_file(site.module).data in (own_source(vendored=True), own_source(vendored=False))
+    missing = [event for event in setup.events if event not in commands]
+    distinct = {commands.get(event, "") for event in setup.tool_events}
+    is_same = read_file(site.module).data in (own_source(vendored=True), own_source(vendored=False))
+    is_same &= site.is_claudes or read_file(site.script).data == site.helpers()[site.script]
     if missing:
         yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
-    elif unmatched := unmatched_tools(tree):
+    elif site.is_claudes and (unmatched := unmatched_tools(tree)):
         yield Finding(name, False, f"its matcher leaves out {', '.join(unmatched)}; run {again}")
     elif site.project and not os.path.isfile(site.module):
         yield Finding(name, False, f"{site.module} is missing; run {again}")
-    elif site.project and not (same and commands["PreToolUse"] == site.command()):
+    elif site.project and not (is_same and distinct == {site.command()}):
         # A clone's command is a stranger's program until the person runs it themselves.
         yield Finding(name, True, f"registered, but not tried: it differs from this copy; {again} updates it")
     else:
-        distinct = {commands[event] for event in TOOL_EVENTS}
-        faults = [try_sample_edit(site.context, command, site.project) for command in distinct]
+        faults = [try_sample_edit(site.context, setup, command, site.project) for command in distinct]
         fault = next(filter(None, faults), "")
-        yield Finding(name, not fault, f"{fault}; run {again}" if fault else f"working, in {site.settings}")
+        working = f"working, in {site.settings}. {setup.trust[bool(site.project)]}".removesuffix(". ")
+        yield Finding(name, not fault, f"{fault}; run {again}" if fault else working)
 
 
 def examine_bridge(sites: Sequence[Site]) -> Finding:
@@ -14857,7 +15548,7 @@ def examine_bridge(sites: Sequence[Site]) -> Finding:
         command = parse_string(named[1]) if named else ""
         if ABSENT in found.values() or script != bridge_script(command):
             return Finding("bridge", False, f"damaged or outdated in {folder}; run install")
-        if not site.project and try_sample_edit(site.context, command, ""):
+        if not site.project and try_sample_edit(site.context, site.setup, command, ""):
             return Finding("bridge", False, f"its Python or its file is missing: {without}")
         condition = "; it loads once the project is trusted" if site.project else ""
         return Finding("bridge", True, f"in {folder}{condition}")
@@ -14895,74 +15586,31 @@ def marketplace_copy(sites: Sequence[Site]) -> str:
     return next((name for name, is_on in enabled.items() if is_on and name.startswith("agentdoc@")), "")
 
 
-def examine_claude(context: Context, project: str) -> list[Finding]:
-    sites = [Site(context, None)] if context.claude_folder else []
-    if resolve(os.path.join(project, ".claude")) != resolve(context.claude_folder):
-        sites.append(Site(context, project))
+def sites_of(context: Context, project: str, setup: Setup) -> list[Site]:
+    own = setup.user_folder(context)
+    sites = [Site(context, None, setup)] if os.path.isabs(own) else []
+    if resolve(os.path.join(project, setup.project_folder)) != resolve(own):
+        sites.append(Site(context, project, setup))
+    return sites
+
+
+def examine_host(context: Context, project: str, setup: Setup) -> list[Finding]:
+    """Check what is installed for one host. If nothing is, there is nothing to say."""
+    sites = sites_of(context, project, setup)
     findings = [finding for site in sites for finding in examine_site(site)]
-    if plugin := marketplace_copy(sites):
+    plugin = marketplace_copy(sites) if setup is CLAUDE_SETUP else ""
+    if plugin:
         findings.append(Finding("plugin", True, f"{plugin} is enabled, with its own hooks and bridge"))
-    findings = findings or [Finding("hooks", False, f"not registered; run {own_command()} install")]
     repo = find_repo(context, project)
     if repo and sites[-1].project and os.path.isfile(sites[-1].module):
         findings.append(PreCommit(repo, sites[-1].module).examine())
-    findings += [*examine_switch(sites), *examine_policy(context)]
-    return [*findings, *([] if plugin else [examine_bridge(sites)]), *examine_client(context)]
+    if findings and setup is CLAUDE_SETUP:
+        findings += [*examine_switch(sites), *examine_policy(context)]
+        findings += [*([] if plugin else [examine_bridge(sites)]), *examine_client(context)]
+    return findings
 
 
-# == The host table ====================================================================================================
-
-
-class Host(Record):
-    """An agent's client. Only these functions know its events, tools, payloads, replies and settings files."""
-
-    name: str
-    read: Callable[[Json, str, Context], Event | None]  # Given a payload, and the event's name from the command line.
-    write: Callable[[Event, Reply], Json]
-    knows_event: Callable[[str], object]  # Whether a word on the command line names one of its events.
-    install: Callable[[Namespace, Context], Result]
-    uninstall: Callable[[Namespace, Context], Result]
-    examine: Callable[[Context, str], list[Finding]]
-    is_scratch: Callable[[str, Context], bool] = lambda *_: False  # Whether a path is in its own temporary folders.
-    reports_steps: bool = False  # Without that, dispatch follows each call with a step of its own.
-
-
-CLAUDE_CODE = Host(
-    name="claude",
-    read=read_claude_event,
-    write=write_claude_reply,
-    knows_event=event_named,
-    install=install_in_claude,
-    uninstall=uninstall_from_claude,
-    examine=examine_claude,
-    is_scratch=is_claudes_scratch,
-    reports_steps=True,
-)
-HOSTS = [CLAUDE_CODE]  # The first that can read a payload answers it.
-
-
-def add_site_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--project", metavar="DIR", nargs="?", const="", help="in a project's .claude folder, not your own")
-    add("--dry-run", action="store_true", help="only say what would change")
-
-
-def add_install_arguments(parser: ArgumentParser) -> None:
-    add_site_arguments(parser)
-    add = parser.add_argument
-    add("--bridge-only", action="store_true", help="add only the plugin, to hooks that were set up by hand")
-    add("--pre-commit", action="store_true", help="with --project, also check the diff budget before each commit")
-
-
-INSTALL_COMMAND = Command(
-    CLAUDE_CODE.install, "Register the hooks with Claude Code, or upgrade them.", "--project", add_install_arguments
-)
-UNINSTALL_COMMAND = Command(
-    CLAUDE_CODE.uninstall, "Remove the hooks, and leave all else as it was.", "--dry-run", add_site_arguments
-)
-
-
-# ## 13. Dispatch ######################################################################################################
+# ## 15. Dispatch ######################################################################################################
 
 # == The handler table =================================================================================================
 
@@ -14982,6 +15630,8 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     ],
     "before": [
         ("record", start_queued_turn),
+        ("patch", repair_ahead),
+        ("patch", hint_ahead),
         ("record", note_secret_links),
         ("record", begin_edit),
         ("record", begin_command),
@@ -15034,6 +15684,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("context", compact_between_turns),
     ],
     "end": [("record", settle_calls)],
+    "over": [("record", settle_calls)],
     "edit-failed": [("patch", repair_failed_edit)],
     "notice": [("notice", shorten_notice)],
 }
@@ -15041,6 +15692,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
 
 # == Dispatch ==========================================================================================================
 
+CANNOT_ASK = "This client cannot ask the user from a hook, so tell them, and leave the change to them."
 TWIN_SECONDS = 30.0
 MAX_DELIVERIES = 32
 WITH_CHECKPOINTS = "2:"  # How the name of a copy begins that takes checkpoints.
@@ -15050,14 +15702,15 @@ CHECKPOINT_HANDLERS = (begin_command, end_command, settle_calls, start_turn, sta
 
 class Deliveries(State):
     delivered: Json  # For the hash of each recent payload: which copy of the program had it, and when.
-    unnamed: dict[str, str]  # The ids that we made up for open calls, by the hash of what each call asks for.
+    unnamed: dict[str, str]  # The ids that we made up for open calls, oldest first, by the hash of what they ask for.
+    held: dict[str, str]  # By call: what the model is to be told at its end.
 
 
-def twin_of(session: Session, payload: bytes) -> str:
+def twin_of(session: Session, payload: bytes, context: Context) -> str:
     """Return the other copy of this program, such as a vendored one, that has just had the same payload, if any."""
     delivered = Deliveries(session.data).delivered
     key = digest(payload)[:16]
-    copy = WITH_CHECKPOINTS + digest(__file__)[:8]
+    copy = WITH_CHECKPOINTS + digest(__file__ + context.env.get("AGENTDOC_HOST", ""))[:8]
     earlier = delivered.get(key)
     if isinstance(earlier, list) and len(earlier) == 2 and earlier[0] != copy:
         if time.time() - (in_shape(earlier[1], "float") or 0) < TWIN_SECONDS:
@@ -15067,16 +15720,23 @@ def twin_of(session: Session, payload: bytes) -> str:
 
 
 def with_call_id(event: Event, session: Session) -> Event:
-    """Give a call an id if its host does not. Its later events are recognised by what the call asks for."""
+    """Give a call an id if its host does not. An end belongs to the oldest open call that asks for the same."""
     call = event.call
+    unnamed = Deliveries(session.data).unnamed
+    if event.kind == "stop":
+        unnamed.clear()
     if call.id or event.kind not in ("before", "after", "failure"):
         return event
-    unnamed = Deliveries(session.data).unnamed
-    key = digest(repr([event.agent_id, call.tool, call.command, [(file.name, file.text) for file in call.files]]))
-    fresh = "call-" + os.urandom(8).hex()
+    key = digest(repr([event.agent_id, call.tool, call.command, [file.name for file in call.files]]))
+    names = [name for name in unnamed.pop(key, "").split() if name not in session.ended]
+    name = "call-" + os.urandom(8).hex()
     if event.kind == "before":
-        remember(unnamed, key, fresh, MAX_DELIVERIES)
-    return event._replace(call=call._replace(id=fresh if event.kind == "before" else unnamed.pop(key, fresh)))
+        names.append(name)
+    elif names:
+        name = names.pop(0)
+    if names:
+        remember(unnamed, key, " ".join(names[-MAX_DELIVERIES:]), MAX_DELIVERIES)
+    return event._replace(call=call._replace(id=name))
 
 
 def run_handlers(event: Event, context: Context, session: Session, after_old_copy: bool) -> list[Reply]:
@@ -15095,14 +15755,42 @@ def run_handlers(event: Event, context: Context, session: Session, after_old_cop
     return [reply for reply in replies if reply]
 
 
+def run_event(host: Host, event: Event, context: Context, session: Session, after_old_copy: bool) -> Reply:
+    """Run the handlers of an event, and of those that its host leaves out."""
+
+    def run(event: Event) -> list[Reply]:
+        return run_handlers(event, context, session, after_old_copy)
+
+    held = Deliveries(session.data).held
+    call = event.call
+    if event.kind == "before" and event.ended_calls:
+        run(event._replace(kind="over"))
+    replies = run(event)
+    if event.kind in ("after", "failure") and not host.reports_steps:
+        replies.insert(0, Reply(held.pop(call.id, "")))
+        replies += run(event._replace(kind="step", call=ToolCall(), calls=[call], implied=True))
+    reply = merged(replies)
+    if reply.decision == "ask" and not host.can_ask:  # It would let the call run.
+        reply = reply._replace(decision="deny", reason=f"{reply.reason} {CANNOT_ASK}", rewrite=None)
+    if reply.decision == "deny" and not host.reports_steps:
+        run(event._replace(kind="over", ended_calls=[call.id]))
+        session.mark_ended(call.id)
+    elif event.kind == "before" and reply.context and not host.hears_before_calls:
+        remember(held, call.id, reply.context, MAX_DELIVERIES)
+        return reply._replace(context="")
+    return reply
+
+
 def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
     """Run an event's handlers. The session is locked only to read and to save it, so parallel agents never wait."""
     path = session_path(context, event.session)
     state = StateFile(path)
-    replies = []
+    reply = Reply()
 
     def claim(data: Json) -> tuple[str, Event]:
-        return twin_of(Session(data), payload), with_call_id(event._replace(host=host.name), Session(data))
+        twin = twin_of(Session(data), payload, context)
+        own = event._replace(host=host.name)
+        return twin, own if twin.startswith(WITH_CHECKPOINTS) else with_call_id(own, Session(data))
 
     if context.is_worker:  # No other copy starts until it has answered, so its claim can be saved with the rest.
         base = read_file(path, MAX_PAYLOAD_BYTES).data
@@ -15119,15 +15807,14 @@ def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> 
         return Reply()
     try:
         session = Session(data)
-        replies += run_handlers(event, context, session, bool(twin))
-        if event.kind in ("after", "failure") and not host.reports_steps:
-            step = event._replace(kind="step", call=ToolCall(), calls=[event.call], implied=True)
-            replies += run_handlers(step, context, session, bool(twin))
+        reply = run_event(host, event, context, session, after_old_copy=bool(twin) and host is CLAUDE_CODE)
         session.last = event.name
         context.afterwards(lambda: state.merge(base, session.data))
     except Exception as error:  # The state could not be saved, but the handlers' replies still count.
         log_fault(context, event.name, error)
-    return merged(replies)
+    if reply.message and host.announce:
+        context.announcements += map(host.announce, reply.message.split("\n"))
+    return reply
 
 
 def dispatch(payload: bytes, context: Context, word: str = "") -> Json:
@@ -15144,13 +15831,13 @@ def dispatch(payload: bytes, context: Context, word: str = "") -> Json:
             raise Problem(f"ignored {counted(len(payload), 'byte')} on stdin: not a JSON object")
         for host in HOSTS:
             if fields and (event := host.read(fields, word, context)):
-                return host.write(event, handle_event(host, event, payload, context))
+                return host.write(event, handle_event(host, event, payload, context)) if event.kind else {}
     except Exception as error:
         log_fault(context, word or "event", error)
     return {}
 
 
-# ## 14. Command line ##################################################################################################
+# ## 16. Command line ##################################################################################################
 
 # == Terminal ==========================================================================================================
 
@@ -15795,9 +16482,13 @@ def examine_store(context: Context) -> Iterator[Finding]:
     yield Finding("last error", True, errors[-1] if errors else "none")
 
 
-def command_doctor(_: Namespace, context: Context) -> Result:
+def command_doctor(options: Namespace, context: Context) -> Result:
     project = find_project(context, context.folder)
-    findings = [finding for host in HOSTS for finding in host.examine(context, project)]
+    setups = [SETUPS[options.host]] if options.host else SETUPS.values()
+    findings = [finding for setup in setups for finding in examine_host(context, project, setup)]
+    if not findings:
+        install = f"{own_command()} install" + (f" --host {options.host}" if options.host else "")
+        findings.append(Finding("hooks", False, f"not registered; run {install}"))
     if context.is_disabled:
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
     settings = load_settings(context, project)
@@ -15813,7 +16504,12 @@ def command_doctor(_: Namespace, context: Context) -> Result:
     return Result(lines, [data], status=0 if ok else 1)
 
 
-DOCTOR_COMMAND = Command(command_doctor, "Check that everything works.", "--json", add_json_flag)
+def add_doctor_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--host", type=str.lower, choices=SETUPS, help="only this agent; all of them by default")
+    add_json_flag(parser)
+
+
+DOCTOR_COMMAND = Command(command_doctor, "Check that everything works.", "--json", add_doctor_arguments)
 
 
 # == The command table =================================================================================================
@@ -15908,7 +16604,7 @@ def explain_usage(word: str) -> int:
     return 1
 
 
-# ## 15. Entry points ##################################################################################################
+# ## 17. Entry points ##################################################################################################
 
 # == The bridge: commands ==============================================================================================
 
@@ -16011,7 +16707,7 @@ def run_slash_command(asking: Asking, context: Context) -> Json:
     name, *arguments = command_words(asking) or ["help"]
     if name == "watch":
         argv = [real_interpreter(), os.path.abspath(__file__), name, *arguments]
-        advice = f"In a second terminal, this follows the changes live: {own_command()} watch"
+        advice = f"To keep it open beside the agent, run this in a second terminal: {own_command()} watch"
         return {"text": advice, "status": 0, "argv": argv if asking.is_interactive else None}
     if asking.command in ("changes", "rollback") and not any(word.startswith(("--to", "--ses")) for word in arguments):
         turns = own_turns(context, asking.session_id)[1]
@@ -16204,8 +16900,8 @@ def serve_one_event(context: Context, word: str) -> bool:
         if not context.is_disabled:
             log_fault(context, word or "event", error)
         return False
-    if reply:
-        attempt(write_reply, reply)
+    for line in filter(None, [*context.announcements, reply]):
+        attempt(write_reply, line)
     return payload.removeprefix(encode(BOM)).lstrip().startswith(b"{")
 
 

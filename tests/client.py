@@ -23,24 +23,28 @@ class Unavailable(Exception):
 
 
 def install(version=VERSION):
-    """Return the client's binary. The first process to ask installs it, and any other waits for that."""
-    folder = ROOT / ".client" / version
+    return from_npm(f"@anthropic-ai/claude-code@{version}", BINARY)
+
+
+def from_npm(package, binary):
+    """Return a client's program. The first process to ask installs it, and any other waits for that."""
+    folder = ROOT / ".client" / package.rpartition("/")[2]
     folder.mkdir(parents=True, exist_ok=True)
     finished = folder / "finished"  # The binary appears before npm has written all of it.
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not finished.exists():
-            download(folder, f"@anthropic-ai/claude-code@{version}")
+            download(folder, package, binary)
             finished.touch()
-    return min(folder.glob(BINARY), key=lambda path: "musl" in str(path))
+    return min(folder.glob(binary), key=lambda path: "musl" in str(path))
 
 
-def download(folder, package):
+def download(folder, package, binary):
     if not shutil.which("npm"):
         raise Unavailable("npm is not installed, and the real client comes from it")
     shutil.rmtree(folder / "node_modules", ignore_errors=True)  # An interrupted install may have left some.
     done = subprocess.run(["npm", "install", "--ignore-scripts", "--prefix", folder, package], capture_output=True)
-    if done.returncode or not any(folder.glob(BINARY)):
+    if done.returncode or not any(folder.glob(binary)):
         raise Unavailable(f"npm could not install {package}: {done.stderr.decode()[-300:]}")
 
 

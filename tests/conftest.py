@@ -51,9 +51,26 @@ def client(box, client_binary):
     return real_client.Client(box, client_binary)
 
 
+@pytest.fixture
+def start_agent(box):
+    """Gives another agent's real client, with the hooks installed for it."""
+
+    def start(kind, *install_flags):
+        try:
+            agent = kind(box)
+        except real_client.Unavailable as reason:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+        box.run("install", "--host", agent.name, *install_flags)
+        return agent
+
+    return start
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "client_binary" in getattr(item, "fixturenames", ()):
+        if "start_agent" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.long)
+        if {"client_binary", "start_agent"} & {*getattr(item, "fixturenames", ())}:
             item.add_marker(pytest.mark.client)
         if item.get_closest_marker("long") and not LONG:
             item.add_marker(pytest.mark.skip(reason="a long run; set AGENTDOC_LONG_TESTS=1"))
