@@ -54,7 +54,7 @@ import time
 from enum import Enum  # These two are loaded already, by `re`.
 from functools import cached_property, lru_cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DiffClassification",
     "DiffResult",
@@ -10169,7 +10169,12 @@ def repaired_text(text: str, file: FileUse) -> str:
         repair = repair_edit(text, *file.edits[0])
         return text.replace(repair.old, repair.new, 1)
     target = Target(text)
-    placements = place_all(target, hunks_in(file.diff), PatchOptions())
+    hunks = hunks_in(file.diff)
+    for number, hunk in enumerate(hunks):
+        if {text for tag, text in hunk.lines if tag == "-"} & set(hunk.new):
+            # As in an edit, a line that is both removed and added is only context.
+            hunks[number] = hunk.replacing(hunk.old, hunk.new)._replace(block=True)
+    placements = place_all(target, hunks, PatchOptions())
     if inexact := [placement for placement in placements if placement.changed]:
         raise context_differs(target, inexact[0])
     return spliced(target, placements)

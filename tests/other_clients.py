@@ -250,7 +250,7 @@ class Copilot(Agent):
 
     def arguments(self, prompt, resume):
         quiet = ["--no-auto-update", "--disable-client-telemetry", "--disable-builtin-mcps"]
-        return ["--allow-all-tools", "--trust-folder", *quiet, *(["--continue"] if resume else []), "-p", prompt]
+        return ["--allow-all-tools", *quiet, "--continue" if resume else "--trust-folder", "-p", prompt]
 
     def shell(self, command, **more):
         return call("bash", {"command": command, "description": "run", **more})

@@ -42,7 +42,7 @@ def test_a_vendored_copy_beside_the_users_doubles_nothing(box, client):
     box.run("install", "--project")
     client.trust_project()
     model = client.play(write(box.project / "a.txt", "a\n"))
-    assert sum(line.get("hook_name") == "PreToolUse:Write" and "outcome" in line for line in model.output) == 2
+    assert sum(line.get("hook_name") == "SessionStart:startup" and "outcome" in line for line in model.output) == 2
     assert [record["hook_event_name"] for record in box.records()] == ["SessionStart", "PreToolUse", "PostToolUse"]
 
 

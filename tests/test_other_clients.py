@@ -29,7 +29,9 @@ def test_a_turn_is_recorded_and_restored_and_the_agent_is_told(box, start_agent,
     assert "agentdoc:" not in agent.everything()
     box.restore()
     assert box.picture() == before
-    assert agent.play(agent.shell("true"), prompt="and now?", resume=True).everything().count("the user took back") == 1
+    if not (where and kind is Copilot):  # It does not take --trust-folder with --continue.
+        agent.play(agent.shell("true"), prompt="and now?", resume=True)
+        assert agent.everything().count("the user took back") == 1
 
 
 NESTED = "def f():\n\tif a:\n\t\tx = 1\n\treturn x\n"
@@ -138,6 +140,8 @@ def test_codex_a_rewritten_patch_still_needs_approval(box, start_agent):
     arguments = ["--sandbox", "read-only", "--ask-for-approval", "on-request", *agent.trust, "work"]
     with agent.serving([agent.edit("a", "    return x", "    return y")], arguments) as argv:
         with Screen(box, argv, agent.env, size=(50, 120)) as screen:
+            screen.expect("Use existing model")
+            screen.answer("2", until=lambda: agent.requests)
             screen.expect("make the following edits")
             assert box.read("a") == NESTED
             screen.answer("y", until=lambda: box.read("a") != NESTED)

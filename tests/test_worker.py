@@ -1,0 +1,105 @@
+"""The worker's own side: one line in, one line out."""
+
+import contextlib
+import json
+import subprocess
+
+import pytest
+from sandbox import LONG, changed_lines
+from test_faults import FAULT
+
+WORKER = {"AGENTDOC_WORKER": "draws"}
+
+
+@contextlib.contextmanager
+def worker(box, prelude=""):
+    """Yield a function that sends a line, and returns the reply or None if the worker has gone."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(box.argv("hook", prelude=prelude), env={**box.env, **WORKER}, bufsize=0, **pipes) as process:
+
+        def ask(message):
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write((message if isinstance(message, str) else json.dumps(message)).encode() + b"\n")
+            return json.loads(process.stdout.readline() or "null")
+
+        ask.process = process
+        yield ask
+
+
+def command_events(box):
+    call = {"tool_use_id": "c1", "tool_input": {"command": "npm run task"}}
+    before = box.payload("PreToolUse", "Bash", **call)
+    run = {**before, "hook_event_name": "BridgeToolRun"}
+    return {**before, "run_follows": True}, run, box.payload("PostToolUse", "Bash", **call)
+
+
+def test_every_line_gets_one_answer_and_the_end_of_input_ends_it(rough_box):
+    with worker(rough_box) as ask:
+        junk = ["", "not json", "[]", '{"agentdoc_request": "unknown"}', '{"agentdoc_request": "command", "args": 7}']
+        assert all(isinstance(ask(line), dict) for line in junk)
+        ask.process.stdin.close()
+        assert ask.process.wait(30) == 0 and ask.process.stdout.read() == b""
+
+
+def test_the_drawn_diff_is_short_and_holds_no_secret_and_no_escape(box):
+    box.commit()
+    before, run, after = command_events(box)
+    with worker(box) as ask:
+        assert ask(before) == {"awaitsRun": True}
+        ask(run)
+        box.fill({".env": "KEY=hunter2\n", "a": "\x1b[2J\n" * 50, "b": "b\n", "c": "c\n"})
+        secret, long, last = ask(after)["cards"]
+    assert "hunter2" not in str(secret) and "1 more file" in last["notes"][-1]
+    assert long["diff"] == "\n".join(["@@ -0,0 +1,12 @@", *["+\\x1b[2J"] * 12]) and long["notes"] == ["… 38 more lines"]
+
+
+def test_a_command_whose_approval_is_never_heard_is_still_recorded(box):
+    box.commit()
+    box.prompt()
+    before, _, after = command_events(box)
+    with worker(box) as ask:
+        ask(before)
+        box.write("a", "new\n")
+        ask(after)
+    assert [(changed_lines(card), card["uncertain"]) for card in box.log()] == [(["+new"], True)]
+
+
+def test_an_answer_counts_only_for_the_preview_that_was_shown(box):
+    box.commit({"a": "one\n"})
+    box.prompt()
+    box.tool_bash("echo two > a")
+    asking = {"agentdoc_request": "command", "command": "rollback", "cwd": str(box.project), "is_interactive": True}
+
+    def ask(**fields):
+        return json.loads(box.run("hook", stdin=json.dumps({**asking, **fields})).out)
+
+    yes = ask()["question"]["choices"]["Yes"]
+    box.tool_bash("echo b > b")
+    again = ask(**yes)["question"]
+    assert "2 files" in again["text"] and box.read("a") == "two\n"
+    assert "Restored 2 files" in ask(**again["choices"]["Yes"])["text"] and list(box.tree()) == ["a"]
+
+
+@pytest.mark.parametrize("fault", ["kill", "full"])
+def test_a_worker_that_fails_at_any_write_loses_nothing(rough_box, fault):
+    box = rough_box
+    box.commit({"a": "one\n", "b": "two\n"})
+    intact = box.picture()
+    for at in range(1, 200, 1 if LONG else 13):
+        box.session = f"session-{at}"
+        box.prompt()
+        before, run, after = command_events(box)
+        with worker(box, FAULT.format(at=at, kill=fault == "kill")) as ask:
+            for event in (before, run, after):
+                if event is after:
+                    box.shell("echo more >> a; mv b c")
+                if ask(event) is None:  # As the bridge does.
+                    box.run("hook", stdin=json.dumps(event))
+            ask.process.stdin.close()
+            has_failed = b"FAULT" in ask.process.stderr.read()
+        box.send("Stop")
+        box.restore()
+        assert box.picture() == intact, at
+        if not has_failed:
+            break
+    assert 20 < at < 180
