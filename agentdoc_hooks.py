@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""See, undo and bound what Claude Code does to your files.
+"""See, undo and bound what a coding agent does to your files.
 
     python3 agentdoc_hooks.py install     register this file as Claude Code's hook
     python3 agentdoc_hooks.py log         show what the agent changed
@@ -16,8 +16,9 @@ pure engines.
 A few words recur. A *host* is an agent's client, such as Claude Code. The *spool* is the log of changes, and a
 *snapshot* a stored copy of one side of a change. A *checkpoint* is a look at a whole work tree, and a *turn* all that
 is done for one prompt. A *card* is a change as it is shown. A *feed* is the part of the spool that belongs to one
-repository or folder. The *bridge* is the plugin that forwards the two moments which no settings hook sees. A line's
-*key* is its text without white space or look-alike characters, and a *solid* line is one that is not blank.
+repository or folder. The *launcher* is the shell command that a host runs for an event. The *bridge* is our plugin for
+Claude Code, and the *worker* the one process that it keeps for a session. A line's *key* is its text without white
+space or look-alike characters, and a *solid* line is one that is not blank.
 
 A feature's settings, logic, state, handlers and commands are all in its chapter. `grep -n '^# [#=][#=] '` prints the
 chapters and their sections.
@@ -16563,7 +16564,7 @@ def program_name() -> str:
 def overview() -> str:
     commands = "\n".join(f"  {name:11}{command.summary}" for name, command in COMMANDS.items())
     return (
-        f"usage: {program_name()} COMMAND [--help]\n\nSee, undo and bound what Claude Code does to your files.\n\n"
+        f"usage: {program_name()} COMMAND [--help]\n\nSee, undo and bound what a coding agent does to your files.\n\n"
         f"{commands}\n\nWith an event's name in place of a command, it is the hook, and reads the payload on stdin.\n"
         f"Exit status: 0 done, 1 refused or wrong usage, 3 could not run.\n\nexample: {program_name()} log --stat"
     )
