@@ -348,6 +348,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def some_of(items: Sequence[str], most: int) -> str:
+    """List the first few items, and count the rest."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if items[most:] else "")
+
+
 def iso_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
@@ -1643,9 +1648,8 @@ class Settings:
                     faults.append((name, f"{problem}, so it is ignored"))
                     continue
                 if name == "record.secrets" and not trusted and is_catch_all(item):
-                    faults.append(
-                        (name, f"{shorten(item, 60)} fits ordinary files: such a pattern in {name}{YOURS_ONLY}")
-                    )
+                    what = f"{shorten(item, 60)} fits ordinary files: such a pattern in {name}{YOURS_ONLY}"
+                    faults.append((name, what))
                 elif is_list:
                     values.setdefault(name, []).extend(value)
                 else:
@@ -3554,7 +3558,6 @@ class ToolCall(Record):
     id: str = ""  # Where the host gives none, dispatch makes one up.
     files: Sequence[FileUse] = ()
     command: str = ""
-    background: bool = False  # It asks to go on running after it has returned.
     task: str = ""  # The host's id for the background task that it has started, or that it stops.
     error: str | None = None  # What it failed with.
     missed: bool = False  # It is an edit that failed because its old string is absent or ambiguous.
@@ -4032,7 +4035,6 @@ class Origin(State):
     hook_event_name: str
     cwd: str
     session_id: str
-    tool_name: str
     tool_use_id: str
     agent_id: str
     agent_type: str
@@ -4684,6 +4686,7 @@ class Session(State):
     calls: dict[str, OpenCall]  # The open edits by id, and any command that release 0.1.0 opened.
     running: dict[str, OpenCommand]  # The other open calls.
     news: dict[str, str]  # What the model has yet to be told of undos, by their ids.
+    losses: dict[str, int]  # What was destroyed for good, found after its hook had ended. The person is yet to be told.
     ended: dict[str, int]  # The latest finished calls, so that an event which is delivered again does nothing.
     files: dict[str, str]  # The fingerprint of what the session's last change left in each file.
     firsts: dict[str, FirstChange]
@@ -6173,6 +6176,9 @@ def finish_checkpoint(context: Context, root: str, project: str) -> None:
                 checkpoint = Checkpoint(load_settings(context, project), root, Blobs(context), seconds)
                 checkpoint.survey.is_finisher = True
                 checkpoint.take()
+                for records in filter(lambda records: records.losses, checkpoint.records):
+                    with StateFile(session_path(context, records.call.origin.session)) as data:
+                        Session(data).losses.update(dict.fromkeys(records.losses[:MAX_REMEMBERED], 1))
                 if not checkpoint.survey.is_short_of_time:
                     return
                 seconds *= 2
@@ -6291,6 +6297,7 @@ def note_secret_copies(hook: Hook, effects: Shell) -> None:
 
 MAX_PASSED_BYTES = 32 * MB  # How much of a call's changes the other handlers get to see.
 MAX_LOSSES_SHOWN = 3
+LOSS_NOTE = "agentdoc: gone, and cannot be brought back: {}."
 
 
 def take_checkpoints(
@@ -6359,8 +6366,7 @@ def what_is_lost(hook: Hook, checkpoint: Checkpoint) -> Iterator[str]:
     """Yield a line on what has just been destroyed for good and, once a session, on what is not watched."""
     losses = [loss for records in checkpoint.records for loss in records.losses]
     if losses:
-        more = f" and {len(losses) - MAX_LOSSES_SHOWN:,} more" if losses[MAX_LOSSES_SHOWN:] else ""
-        yield f"agentdoc: gone, and cannot be brought back: {', '.join(losses[:MAX_LOSSES_SHOWN])}{more}."
+        yield LOSS_NOTE.format(some_of(losses, MAX_LOSSES_SHOWN))
     root = checkpoint.root
     limit = ""
     if not can_be_walked(hook.context, root):
@@ -6371,6 +6377,12 @@ def what_is_lost(hook: Hook, checkpoint: Checkpoint) -> Iterator[str]:
         limit = f"the store has no room to copy all of {root}. Raise record.max_megabytes in your agentdoc.json."
     if limit and first_time(hook.session.once, limit):
         yield f"agentdoc: {limit}"
+
+
+def tell_of_losses(hook: Hook) -> Reply | None:
+    losses = list(hook.session.losses)
+    hook.session.losses.clear()
+    return Reply(message=LOSS_NOTE.format(some_of(losses, MAX_LOSSES_SHOWN))) if losses else None
 
 
 def open_command(hook: Hook, shell: Shell | None) -> OpenCommand:
@@ -6763,17 +6775,18 @@ def settle_calls(hook: Hook) -> Reply | None:
         TurnState(session.data).busy = bool(event.tasks)
         TurnState(session.data).is_stopped = True
     for call_id, call in list(session.calls.items()):
-        if is_over(hook, call_id, call):
-            if call_id in session.running:
-                del session.calls[call_id]
+        if not is_over(hook, call_id, call):
+            continue
+        if call_id in session.running:  # Release 0.1.0 has opened it beside us.
+            del session.calls[call_id]
+        elif isinstance(call, OpenEdit):
+            del session.calls[call_id]
+            settle_edit(hook, call_id, call)
+        else:
             record_from_old_view(hook, call_id)
-            if isinstance(call, OpenEdit) and call_id in session.calls:
-                del session.calls[call_id]
-                settle_edit(hook, call_id, call)
     going_on = list(session.running.values())
-    over = [
-        session.running.pop(call_id) for call_id, call in list(session.running.items()) if is_over(hook, call_id, call)
-    ]
+    names = [call_id for call_id, call in session.running.items() if is_over(hook, call_id, call)]
+    over = [session.running.pop(call_id) for call_id in names]
     for call in over:
         session.mark_ended(call.origin.call)
     # A checkpoint may have found its end already, and dealt with it.
@@ -6797,7 +6810,7 @@ def tell_of_undos(hook: Hook) -> Reply | None:
 
 SETTINGS["client.diffs"] = Setting(True, "switch")
 MAX_FILES_DRAWN = 3
-MAX_ROWS_DRAWN = 12  # For each file.
+MAX_ROWS_DRAWN = 18  # For all of them together.
 
 
 def draw_changes(hook: Hook) -> Reply | None:
@@ -6808,8 +6821,8 @@ def draw_changes(hook: Hook) -> Reply | None:
     cards = []
     for path, before, after, doubt in changes[:MAX_FILES_DRAWN]:
         entry = Entry(hook.change_ids[path], "", "", 0, "", "", "", path, hook.project, Detail())
-        card = make_card(entry, before, after, [f"uncertain: {doubt}"] if doubt else [])
-        cards.append(card_view(card, MAX_ROWS_DRAWN))
+        card = card_view(make_card(entry, before, after), MAX_ROWS_DRAWN // min(len(changes), MAX_FILES_DRAWN))
+        cards.append({**card, "size": card["size"] + "  uncertain" * bool(doubt)})
     others = len(hook.change_ids) - len(cards)
     if cards and others:
         cards[-1]["notes"].append(f"… and {counted(others, 'more file')}; /changes shows them all")
@@ -7033,18 +7046,30 @@ def catch_up(context: Context, always: bool) -> History:
 MAX_TURNS_LISTED = 50
 
 
+def lines_added_and_removed(history: History, entry: Entry) -> tuple[int, int]:
+    """Count what a change's card would. For plain text no card is built, since a turn may have thousands."""
+    sides = [shielded(side or UNREADABLE, history.settings, entry.path) for side in history.sides(entry)]
+    old, new = (as_text(side.data) if side.exact else None for side in sides)
+    if old is None or new is None or entry.path.lower().endswith(".ipynb"):
+        card = history.card(entry)
+        return card.total("+"), card.total("-")
+    spans = line_diff(split_lines(old), split_lines(new))
+    return sum(span.new_end - span.new_start for span in spans), sum(span.end - span.start for span in spans)
+
+
 def turn_json(history: History, turn: Turn, back: int | None) -> Json:
     changes = [entry for entry in going_back_unasked(history, turn.entries) if not is_folder_change(entry)]
-    cards = [history.card(joined(group, until_now=False)) for group in by_path(reversed(changes)).values()]
+    nets = [joined(group, until_now=False) for group in by_path(reversed(changes)).values()]
+    sizes = [lines_added_and_removed(history, net) for net in nets]
     return {
         "id": turn.id,
         "back": back,
         "time": iso_time(turn.began),
         "session": turn.session,
         "prompt": turn.prompt or None,
-        "files": len(cards),
-        "added": sum(card.total("+") for card in cards),
-        "removed": sum(card.total("-") for card in cards),
+        "files": len(nets),
+        "added": sum(added for added, _ in sizes),
+        "removed": sum(removed for _, removed in sizes),
         "undone": turn.is_undone,
     }
 
@@ -7141,9 +7166,8 @@ def git_patch(name: str, before: Content, after: Content, algorithm: str) -> str
         return git_patch(name, before, ABSENT, algorithm) + git_patch(name, ABSENT, after, algorithm)
     lines = [f"diff --git {header_name('a/' + name)} {header_name('b/' + name)}\n"]
     if ABSENT in (before, after):
-        lines.append(
-            f"new file mode {git_mode(after)}\n" if before == ABSENT else f"deleted file mode {git_mode(before)}\n"
-        )
+        fate, content = ("new", after) if before == ABSENT else ("deleted", before)
+        lines.append(f"{fate} file mode {git_mode(content)}\n")
     elif git_mode(before) != git_mode(after):
         lines.append(f"old mode {git_mode(before)}\nnew mode {git_mode(after)}\n")
     if not before.same_text(after):
@@ -7154,9 +7178,8 @@ def git_patch(name: str, before: Content, after: Content, algorithm: str) -> str
         if old is None or new is None:
             lines.append("GIT binary patch\n" + binary_literal(after.data) + binary_literal(before.data))
         elif old != new:
-            lines.append(
-                file_diff(diff_hunks(split_lines(old), split_lines(new)), name, before == ABSENT, after == ABSENT)
-            )
+            hunks = diff_hunks(split_lines(old), split_lines(new))
+            lines.append(file_diff(hunks, name, before == ABSENT, after == ABSENT))
     return "".join(lines) if lines[1:] else ""
 
 
@@ -7204,9 +7227,8 @@ def parse_moment(text: str) -> float:
         whole = f"{today} {text.zfill(5)}" if ":" in text[:3] else text
         return datetime.fromisoformat(whole.upper().replace("Z", "+00:00")).timestamp()
     except (ValueError, OverflowError):
-        raise Refusal(
-            f"cannot read the time {text!r}", "give one such as 2h, yesterday or 2026-01-31", "usage"
-        ) from None
+        fix = "give one such as 2h, yesterday or 2026-01-31"
+        raise Refusal(f"cannot read the time {text!r}", fix, "usage") from None
 
 
 def add_filters(parser: ArgumentParser) -> None:
@@ -7604,9 +7626,8 @@ class Intent:
     def save(self, call: str, asked: str, found: Sequence[Found]) -> None:
         befores = Written(looks={change.path: change.before for change in found})
         afters = Written(looks={change.path: change.after for change in found})
-        write_state(
-            self.path, IntentState(call=call, asked=asked, pid=os.getpid(), befores=befores, afters=afters).data
-        )
+        state = IntentState(call=call, asked=asked, pid=os.getpid(), befores=befores, afters=afters)
+        write_state(self.path, state.data)
 
     def clear(self) -> None:
         attempt(os.unlink, self.path)
@@ -7644,9 +7665,8 @@ class Reversal:
                 Found(path, self.blobs.keep(before), self.blobs.keep(after))
                 for path, before, after, _ in plan.steps.values()
             ]
-            sessions = {
-                entry.session: Session(read_state(session_path(self.context, entry.session))) for entry in plan.entries
-            }
+            names = {entry.session for entry in plan.entries}
+            sessions = {name: Session(read_state(session_path(self.context, name))) for name in names}
             bases = {name: to_json(session) for name, session in sessions.items()}
             lines = [self.line_for(change, number, sessions) for number, change in enumerate(found, 1)]
             if self.blobs.has_failed:
@@ -7669,9 +7689,8 @@ class Reversal:
             planned = self.plan.steps[path].before
             if real not in (planned, after) and path not in self.plan.disk.unfinished:
                 raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
-        write_changes(
-            [step for step in steps if step.before != step.after], lambda: append_records(self.context, lines)
-        )
+        changes = [step for step in steps if step.before != step.after]
+        write_changes(changes, then=lambda: append_records(self.context, lines))
 
     def origin(self, session: str, call: str) -> Origin:
         return Origin.of(self.context.folder, session, self.tool, call)
@@ -7703,16 +7722,16 @@ class Reversal:
         plan = self.plan
         unfinished = {entry.detail.group for entry in plan.entries if entry.path in plan.left}
         whole = [entry for entry in plan.entries if entry.summary and entry.call not in unfinished]
-        detail = self.detail(
-            self.history.root, [entry for entry in whole if entry.path not in plan.left or entry.parts]
-        )
+        undone = [entry for entry in whole if entry.path not in plan.left or entry.parts]
+        detail = self.detail(self.history.root, undone)
         detail.quiet = "" if self.has_one_card else "undo"
         text = f"{counted(self.count, 'file')} restored"
         return summary_line(self.origin(self.session, self.name), detail, text, parts=max(len(plan.steps), 1))
 
     def tell_session(self, name: str, session: Session, base: bytes) -> None:
         """Leave the note for a session's model, unless that ran this command itself."""
-        own = [c.path for c in self.plan.file_changes if any(e.session == name for e in self.plan.by_path[c.path])]
+        paths = [change.path for change in self.plan.file_changes]
+        own = [path for path in paths if any(entry.session == name for entry in self.plan.by_path[path])]
         if own and not any(call.takes_back for call in session.running.values() if call.task is None):
             entries = [entry for path in own for entry in self.plan.by_path[path]]
             remember(session.news, self.name, note_for_model(entries, self.plan.hunk), MAX_FILES_NAMED)
@@ -7722,8 +7741,7 @@ class Reversal:
 def note_for_model(entries: Sequence[Entry], hunk: int) -> str:
     """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
     names = list(dict.fromkeys(json.dumps(entry.name, ensure_ascii=False) for entry in entries))
-    more = f" and {len(names) - MAX_FILES_NAMED:,} more" if names[MAX_FILES_NAMED:] else ""
-    files = visible(", ".join(names[:MAX_FILES_NAMED])) + more
+    files = visible(some_of(names, MAX_FILES_NAMED))
     if all(entry.is_undo for entry in entries):
         return f"agentdoc: the user reversed an earlier undo, so the work that it took back is there again, in {files}."
     prompts = [entry.detail.prompt for entry in sorted(entries, key=lambda entry: entry.ts) if entry.detail.prompt]
@@ -7799,12 +7817,10 @@ def named_change(history: History, name: str) -> Entry:
     for entry in still_standing(history.entries(everything=True)):
         if not name and has_effect(history, entry):
             return entry
-        is_inside = (
-            name and any(inside(entry.path, path) for path in paths) and (entry.path in paths or not entry.detail.quiet)
-        )
-        if is_inside and not (
-            entry.summary or entry.is_undo or is_folder_change(entry) or history.comes_to_nothing(entry)
-        ):
+        if not name or entry.summary or entry.is_undo or is_folder_change(entry):
+            continue
+        is_inside = not entry.detail.quiet and any(inside(entry.path, path) for path in paths)
+        if (entry.path in paths or is_inside) and not history.comes_to_nothing(entry):
             return entry
     raise not_standing(name)
 
@@ -7882,19 +7898,23 @@ def head_note(history: History, turn: Turn) -> str:
         return ""
     steps = [f"git reset {commit}" if commit else "git update-ref -d HEAD"]
     if now != name:
-        is_branch = name.startswith("refs/")
-        steps.insert(
-            0, f"git symbolic-ref HEAD {shell_quote(name)}" if is_branch else f"git update-ref --no-deref HEAD {commit}"
-        )
+        to_branch = f"git symbolic-ref HEAD {shell_quote(name)}"
+        steps.insert(0, to_branch if name.startswith("refs/") else f"git update-ref --no-deref HEAD {commit}")
     return f"HEAD has moved since then, and is left where it is. To move it back too: {' && '.join(steps)}"
 
 
 # == Commands: undo and restore ========================================================================================
 
 MAX_DIFFS_PREVIEWED = 20  # With more files than this, each gets one line.
+MAX_FILES_IN_BRIEF = 4
 
 if TYPE_CHECKING:
     Follower = Callable[[Context, Sequence[Change]], None]  # It lets another feature take note of what was written.
+
+
+def is_in_passing(entry: Entry) -> bool:
+    """Say whether a change is to an ignored file that no call named, and that was not deleted."""
+    return entry.detail.quiet == "ignored" and not entry.detail.group
 
 
 class GoingBack:
@@ -7906,9 +7926,8 @@ class GoingBack:
         self.history = history
         self.follower = follower
         self.notes: list[str] = []
-        self.asked = repr(
-            [tool, *(getattr(options, name, None) for name in ("names", "turn", "back", "to", "session"))]
-        )
+        choices = [getattr(options, name, None) for name in ("names", "turn", "back", "to", "session")]
+        self.asked = repr([tool, *choices])
 
     def finished_already(self) -> Result | None:
         """Recognise a run of this very command that was killed as it cleared up. It must not go further back."""
@@ -7920,9 +7939,8 @@ class GoingBack:
         if intent.state.asked != self.asked:
             return None
         facts = {"id": intent.finished.id, "restored": [], "left": [], "notes": []}
-        return Result(
-            as_lines(f"The interrupted {self.tool} is now finished. Its ID is {intent.finished.id}."), [facts]
-        )
+        text = f"The interrupted {self.tool} is now finished. Its ID is {intent.finished.id}."
+        return Result(as_lines(text), [facts])
 
     def plan(self, entries: Sequence[Entry], certain_only: bool = False) -> Plan:
         doubtful = [entry for entry in entries if certain_only and entry.doubt and not is_folder_change(entry)]
@@ -7934,20 +7952,33 @@ class GoingBack:
                 plan.left.setdefault(entry.path, Left(entry.path, f"a change is uncertain: {entry.doubt}", "uncertain"))
         return plan
 
-    def preview(self, plan: Plan, most_diffs: int = MAX_DIFFS_PREVIEWED) -> list[Line]:
+    def pass_over_ignored(self, plan: Plan) -> Plan:
+        """Only mention an ignored file that has changed since, such as a server's log. It is no failure."""
+        changed = [one.path for one in plan.left.values() if one.code == "changed" and one.path in plan.by_path]
+        ignored = [path for path in changed if all(is_in_passing(entry) for entry in plan.by_path[path])]
+        for path in ignored:
+            del plan.left[path]
+        names = some_of([relative(path, self.history.root) for path in ignored], MAX_FILES_IN_BRIEF)
+        note = f"These ignored files have changed since, and stay as they are: {names}."
+        self.notes += [note] if ignored and note not in self.notes else []
+        return plan
+
+    def preview(self, plan: Plan, is_brief: bool = False) -> list[Line]:
         history = self.history
         changes = plan.file_changes
         lines: list[Line] = []
-        for path, before, after, _ in changes[:MAX_CARDS_PER_COMMAND]:
+        most = MAX_FILES_IN_BRIEF if is_brief else MAX_CARDS_PER_COMMAND
+        has_diffs = len(changes) <= MAX_DIFFS_PREVIEWED and not is_brief
+        for path, before, after, _ in changes[:most]:
             group = plan.by_path[path]
             doubt = next((entry.doubt for entry in group if entry.doubt), "")
             entry = group[0]._replace(tool="undo of", agent="", ts=0, detail=Detail(uncertain=doubt))
             before, after = (shielded(side, history.settings, path) for side in (before, after))
             card = make_card(entry, before, after, [f"uncertain: {doubt}"] if doubt else [])
             layout = Layout(tags=entry.root != history.root, root=history.root)
-            lines += [*card_lines(card, layout), []] if len(changes) <= most_diffs else [card_header(card, layout)]
-        if changes[MAX_CARDS_PER_COMMAND:]:
-            lines += as_lines(f"… and {counted(len(changes) - MAX_CARDS_PER_COMMAND, 'more file')}")
+            lines += [*card_lines(card, layout), []] if has_diffs else [card_header(card, layout)]
+        if changes[most:]:
+            lines += as_lines(f"… and {counted(len(changes) - most, 'more file')}")
         turns = [turn for turn in turns_in(plan.entries) if turn.prompt]
         if turns:
             lines += as_lines("This takes back what was done for:" if self.tool == "restore" else "That was done for:")
@@ -7980,9 +8011,8 @@ class GoingBack:
         attempt(self.follower, self.history.context, plan.file_changes)
         left = f", and left {len(plan.left):,}" if plan.left else ""
         done = f"Restored {counted(len(plan.file_changes), 'file')}{left}. To reverse this: undo {name}"
-        return self.outcome(
-            plan, name, [*shown, *as_lines(done if plan.changes else "That had been reversed already.")]
-        )
+        lines = as_lines(done if plan.changes else "That had been reversed already.")
+        return self.outcome(plan, name, [*shown, *lines])
 
     def offer(self, plan: Plan, certain: Callable[[], Plan] | None = None) -> Result:
         """Show a plan, and carry it out if the person agrees. `certain` plans the same without what is uncertain."""
@@ -7995,9 +8025,9 @@ class GoingBack:
             return self.carry_out(plan, preview)
         question = Question(
             text=f"Restore {files} as shown?",
-            yes=lambda: self.carry_out(plan),
+            yes=lambda: self.carry_out(plan, self.left_lines(plan)),
             no=lambda: Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined")),
-            gist=lambda: self.preview(plan, most_diffs=0),
+            gist=lambda: self.preview(plan, is_brief=True),
         )
         doubtful = {entry.path for entry in uncertain_among(plan.entries)}
         if certain and doubtful:
@@ -8033,14 +8063,11 @@ def command_undo(options: Namespace, context: Context, follower: Follower) -> Re
     doubtful = [] if takes_all else uncertain_among(entries)
     asks = bool(doubtful) and options.interactive and not (options.yes or options.partial or options.dry_run)
     plan = going.plan(entries, certain_only=not (takes_all or asks))
-    for path in list(plan.left):  # An ignored log that has grown since must not bar the way.
-        if options.turn and all(e.detail.quiet and not e.detail.group for e in plan.by_path.get(path, entries)):
+    for path in list(plan.left) if options.turn else ():  # An ignored file must not bar the way.
+        if all(entry.detail.quiet and not entry.detail.group for entry in plan.by_path.get(path, entries)):
             del plan.left[path]
-    if (
-        plan.left
-        and not options.partial
-        and not (options.interactive and options.turn and plan.changes and not options.yes)
-    ):
+    offers_part = options.interactive and options.turn and plan.changes and not options.yes
+    if plan.left and not options.partial and not offers_part:
         raise all_or_none(going, entries, doubtful)
     return going.offer(plan, (lambda: going.plan(entries, certain_only=True)) if asks else None)
 
@@ -8087,7 +8114,12 @@ def command_restore(options: Namespace, context: Context, follower: Follower) ->
         what = f"no change{' to those paths' if paths else ''} still stands since {turn.label}"
         raise Refusal(what, " ".join(going.notes) or "`turns` lists the turns, and --back N goes further", "not-found")
     going.notes += filter(None, [head_note(history, turn)])
-    return going.offer(going.plan(entries), lambda: going.plan(entries, certain_only=True))
+
+    def plan(certain_only: bool = False) -> Plan:
+        whole = going.plan(entries, certain_only)
+        return whole if paths else going.pass_over_ignored(whole)
+
+    return going.offer(plan(), lambda: plan(certain_only=True))
 
 
 def add_going_back_arguments(parser: ArgumentParser) -> None:
@@ -11521,8 +11553,7 @@ def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
     earlier = budget.size_before_session()
     inherited = INHERITED.format(earlier) if earlier and any(earlier) else ""
     lines = [
-        failing
-        and f"First, a wall: {failing} keeps failing with the same error. That may be why the change has grown.",
+        failing and f"First: {failing} keeps failing with the same error. That may be why the change has grown.",
         f"The change comes to {tally.size} from {tally.base}; the most allowed is {tally.limits.yellow}.{inherited}",
         "Largest: " + listed([f"{name} ({lines:,})" for name, lines in tally.counts.items()]),
         tally.brief.task and f"Task: {shorten(tally.brief.task, 300)}",
@@ -11888,7 +11919,7 @@ def budget_lines(tally: Tally, rationale: str, verdict: str) -> Iterator[Line]:
         yield [(f"  {lines:7,}  ", "dim"), (visible(name), "")]
     if size.files > 10:
         yield [(f"           … and {size.files - 10:,} more", "dim")]
-    exempt = ", ".join(tally.exempt[:10]) + (f" and {len(tally.exempt) - 10:,} more" if tally.exempt[10:] else "")
+    exempt = some_of(tally.exempt, 10)
     facts = {"exempt": exempt, "rationale": rationale, "verdict": verdict, "brief ignored": tally.brief.ignored}
     yield from ([(f"  {label}: ", "dim"), (visible(text), "")] for label, text in facts.items() if text)
 
@@ -13478,18 +13509,11 @@ def follow_agents_edits(hook: Hook) -> Reply | None:
 
 def warn_of_lost_text(hook: Hook, change: Change) -> str:
     """Notice a write that removes lines which the person has typed since the agent was last told of the document."""
-    from collections import Counter  # Loaded already, by `functools`.
-
     document = Document(hook.context, change.path)
-    known = Counter(typed_lines(document.stored(document.baseline) or document.seen()))
-    before = Counter(typed_lines(decode_saved(change.before.data)))
+    known = set(typed_lines(document.stored(document.baseline) or document.seen()))
+    before = dict.fromkeys(typed_lines(decode_saved(change.before.data)))
     after = decode_saved(change.after.data)
-    # A line that is still there, with more around it, is not lost.
-    lost = [
-        line
-        for line in (before - known) & (before - Counter(typed_lines(after)))
-        if line not in known and line not in after
-    ]
+    lost = [line for line in before if line not in known and line not in after]  # With more around it, it is not lost.
     name = hook.change_ids.get(change.path)
     if not lost or not name or not change.after.exact:
         return ""
@@ -13607,9 +13631,8 @@ def command_diff(options: Namespace, context: Context) -> Result:
         return Result(data=[facts], asides=[] if options.json else [f"No changes in {options.file}."])
 
     def lines() -> Iterator[Line]:
-        yield from (
-            as_lines(annotate_diff(report.brief) or "") if options.annotate else as_lines(*report.parts(options.file))
-        )
+        texts = [annotate_diff(report.brief) or ""] if options.annotate else report.parts(options.file)
+        yield from as_lines(*texts)
 
     def data() -> Iterator[Json]:
         changes = [change._asdict() for change in report.changes()]
@@ -13884,7 +13907,6 @@ def read_claude_call(fields: Json, cwd: str, error: str | None) -> ToolCall:
         id=call_id,
         files=[read_file_use(tool, arguments, response, cwd)] if kind in ("edit", "read") else files,
         command=field(arguments, "command", ""),
-        background=arguments.get("run_in_background") is True,
         task=stopped if kind == "stop-task" else started,
         error=error,
         missed=NOT_FOUND in (error or ""),
@@ -15631,6 +15653,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     "prompt": [
         ("record", settle_calls),
         ("record", start_turn),
+        ("record", tell_of_losses),
         ("", tell_of_undos),
         ("documents", report_documents),
     ],
@@ -15675,6 +15698,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", record_formatting),
         ("record", record_unseen_calls),
         ("record", settle_calls),
+        ("record", tell_of_losses),
         ("", tell_of_undos),
         ("notice", count_step),
         ("patch", track_files_read),
@@ -15685,6 +15709,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     ],
     "stop": [
         ("record", settle_calls),
+        ("record", tell_of_losses),
         ("notice", count_step),
         ("documents", finish_documents),
         ("context", compact_between_turns),
@@ -16729,6 +16754,7 @@ def run_slash_command(asking: Asking, context: Context) -> Json:
     with redirect_stdout(output), redirect_stderr(output), suppress(SystemExit):  # That is how `--help` ends.
         status = run_command(name, arguments, context, console) if name in COMMANDS else explain_usage(name)
     text = "\n".join(map(visible, lines_of(output.getvalue()))).rstrip()
+    text = re.sub(rf"(?<=To reverse this: )(?=undo \w{{{ID_DIGITS}}}\Z)", "/agentdoc ", text)
     return {"text": as_code(text) if asking.is_interactive else text, "status": status, "question": dialog.question}
 
 
@@ -16769,7 +16795,7 @@ def budget_band(_: Asking, context: Context) -> Json:
     if context.is_disabled or not (settings.is_on("budget") and settings["client.band"]):
         return {}
     tally = budget_here(settings, as_hook=True).measure(exactly=False)
-    text = f"Diff budget {tally.tier}: {tally.size}, and red begins past {tally.limits.yellow}. See /budget"
+    text = f"Diff budget {tally.tier}: {tally.size}. See /budget"
     return {"band": {"text": text, "color": tally.tier}} if tally.tier != "green" else {}
 
 

@@ -119,7 +119,7 @@ def test_the_escalation(box, enforced):
     lines = propose(box, "src/a")["permissionDecisionReason"].split("\n")
     starts = [
         "agentdoc",
-        "First, a wall: Bash",
+        "First: Bash",
         "The change comes to 2 files and 901 lines from main",
         "Largest: app/utils/big.py (900)",
     ]

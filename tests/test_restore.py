@@ -474,3 +474,23 @@ def test_a_socket_or_pipe_in_a_files_place_holds_up_no_other_file(box):
     box.restore(status=None)
     assert box.read("b") == "one\n"
     assert os.path.exists(box.project / "d/pipe")
+
+
+def test_a_servers_log_that_has_grown_since_is_mentioned_and_is_no_failure(box):
+    box.commit({".gitignore": "*.log\n", "a": "one\n", "dev.log": "started\n"})
+    box.prompt()
+    box.tool_script("echo two > a; echo reloaded >> dev.log")
+    box.shell("echo request >> dev.log")
+    outcome = box.restore()
+    assert box.read("a") == "one\n" and box.read("dev.log") == "started\nreloaded\nrequest\n"
+    assert outcome["left"] == [] and "dev.log" in outcome["notes"][0]
+
+
+def test_a_loss_that_is_found_after_its_hook_has_ended_is_told_at_the_next_step(box):
+    box.commit({".gitignore": ".env\n", ".env": "KEY=1\n"})
+    box.prompt()
+    call = box.begin("Bash", {"command": "npm run task"})
+    box.shell("rm .env")
+    box.run("hook", "--finish", box.project, box.project)
+    assert "cannot be brought back: .env" in call.end().batch()["systemMessage"]
+    assert box.send("Stop") == {}

@@ -50,7 +50,7 @@ def test_the_drawn_diff_is_short_and_holds_no_secret_and_no_escape(box):
         box.fill({".env": "KEY=hunter2\n", "a": "\x1b[2J\n" * 50, "b": "b\n", "c": "c\n"})
         secret, long, last = ask(after)["cards"]
     assert "hunter2" not in str(secret) and "1 more file" in last["notes"][-1]
-    assert long["diff"] == "\n".join(["@@ -0,0 +1,12 @@", *["+\\x1b[2J"] * 12]) and long["notes"] == ["… 38 more lines"]
+    assert long["diff"] == "\n".join(["@@ -0,0 +1,6 @@", *["+\\x1b[2J"] * 6]) and long["notes"] == ["… 44 more lines"]
 
 
 def test_a_command_whose_approval_is_never_heard_is_still_recorded(box):
