@@ -1228,9 +1228,9 @@ class Job:
             os.close(self.pipes.pop())
 
     def spawn(self) -> None:
-        (source, self.stdin) = os.pipe()
-        (self.stdout, out) = os.pipe()
-        (self.stderr, err) = os.pipe()
+        source, self.stdin = os.pipe()
+        self.stdout, out = os.pipe()
+        self.stderr, err = os.pipe()
         self.pipes = [self.stdin, self.stdout, self.stderr]
         wiring = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((source, out, err))]
         try:
@@ -1713,6 +1713,8 @@ def checked_value(setting: Setting, value: Any, label: str) -> Any:
         if setting.kind in ("count", "percent") and isinstance(value, (str, float)):  # Such as "7" and 7.0.
             digits = str(value).removesuffix(".0")
             value = int(digits[:20]) if digits.isdecimal() else value
+        if setting.kind == "name" and isinstance(value, str):
+            value = value.strip()
         if setting.kind == "switch" and isinstance(value, str):
             value = SWITCH_WORDS.get(value.strip().lower(), value)
         fits = test(value)
@@ -2479,7 +2481,7 @@ def card_header(card: Card, layout: Layout) -> Line:
     entry = card.entry
     pieces = [
         (f"[{session_tag(entry, layout.root)}]" if layout.tags else "", "hunk"),
-        (entry.name if entry.path != entry.root else "(several files)", "title"),
+        (entry.name if entry.path != entry.root else "(the project)", "title"),
         (f"+{card.total('+')}" if card.hunks else "", "+"),
         (f"-{card.total('-')}" if card.hunks else "", "-"),
         ("" if entry.parts else card.kind, "dim" if card.kind == "modified" else "note"),
@@ -2779,7 +2781,7 @@ class Lexer:
         while True:
             word.parts.append(("quoted", self.take(r'[^"\\$`]*')))
             mark = self.text[self.at : self.at + 1]
-            self.at = self.at + 1
+            self.at += 1
             if not mark and closed:
                 raise TooComplex
             if not mark or (mark == '"' and closed):
@@ -2996,7 +2998,7 @@ class Shell:
         """Read a list of commands, whose changes of folder and variables do not outlast it."""
         outer = self.cwd, self.variables, self.piped
         self.spend(len(self.variables))
-        self.depth = self.depth + 1
+        self.depth += 1
         self.variables = dict(self.variables)
         groups = []
         start = 0
@@ -3159,12 +3161,12 @@ class Shell:
             self.printed = self.piped if name == "cat" else Arguments(rest).operands
         else:
             cwd = self.cwd
-            self.depth = self.depth + 1
+            self.depth += 1
             self.reads_only &= installed and is_careful_reader(name, rest)
             self.runs.append([values[0] for values in fields])
             read_program(self, name, path, rest)
             self.cwd = cwd
-            self.depth = self.depth - 1
+            self.depth -= 1
 
     def change_folder(self, name: str, operands: Sequence[Field]) -> None:
         earlier = self.cwd
@@ -3418,14 +3420,6 @@ def read_remove(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     return False
 
 
-def read_chmod(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
-    """It writes no text, but git does not know the modes that it changes, so its files must be looked at."""
-    arguments = Arguments(fields)
-    if arguments.has("-R --recursive"):
-        shell.unknown([f"{value}/{ANY_DEPTH}" for value in values] for values in arguments.operands)
-    return False
-
-
 def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     """Read a program that writes only where an option or a last operand tells it to."""
     outputs = {"wget": "-O --output-document", "rg": "--pre"}.get(name, "-o --output")
@@ -3488,7 +3482,6 @@ PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
     **dict.fromkeys(("sort", "uniq", "tree", "rg", "xxd", "dd", "curl", "wget", "iconv"), read_output),
     **dict.fromkeys(("patch", "apply_patch", "agentdoc-hooks", "agentdoc_hooks", "agentdoc_hooks.py"), read_patcher),
     "rm": read_remove,
-    "chmod": read_chmod,
     "find": read_find,
     "git": read_git,
 }
@@ -8427,10 +8420,9 @@ class FilePatch:
     """The hunks for one file, and what else is to happen to it. A name is "" where the patch gives none."""
 
     def __init__(self, old: str = "", new: str = "", action: str = "update") -> None:
-        # Or "create", "delete", "rename", "copy".
         self.old = old
         self.new = new
-        self.action = action
+        self.action = action  # Or "create", "delete", "rename", "copy".
         self.hunks: list[Hunk] = []
         self.mode = 0
         self.prose: list[str] = []  # What stands above its blocks in place of a name.
@@ -8749,11 +8741,8 @@ def read_begin_patch(lines: Sequence[str]) -> list[FilePatch]:
     opened = reading = False
     margins = {""}  # The indents that its markers have had.
     for at, line in enumerate(lines):
-        marker = marker_at(
-            lines,
-            at,
-            in_hunk=reading and (bool(body) or lines[at - 1].startswith("@@")) and indent_of(line) not in margins,
-        )
+        in_hunk = reading and (bool(body) or lines[at - 1].startswith("@@"))
+        marker = marker_at(lines, at, in_hunk and indent_of(line) not in margins)
         if marker and not patches:
             margins.add(indent_of(line))
         if not marker and not (line.startswith("@@") and reading):
@@ -8804,7 +8793,7 @@ def read_blocks(lines: Sequence[str]) -> list[FilePatch]:
         if re.fullmatch(SEARCH_MARK, line):
             # A block inside a block is content.
             start = start if depth else at
-            depth = depth + 1
+            depth += 1
         elif depth and re.fullmatch(REPLACE_MARK, line):
             depth -= 1
             if not depth:
@@ -9038,9 +9027,8 @@ class Alignment:
     """A hunk laid over one place in a file, with what that costs and the first rule that it breaks."""
 
     def __init__(self, target: Target, hunk: Hunk, at: dict[int, int]) -> None:
-        # For each of the hunk's old lines that has one, its line in the file.
         self.target = target
-        self.at = at
+        self.at = at  # For each of the hunk's old lines that has one, its line in the file.
         self.old = hunk.old
         self.keys = hunk.old_keys
         self.tags = [tag for tag, _ in hunk.lines if tag != "+"]
@@ -9097,7 +9085,7 @@ class Alignment:
         if self.tags[i] == "-":
             self.fault = "removed-line-differs", "a line that it removes is different in the file"
         if self.tags[i] == "-" or self.cost > HOPELESS:
-            self.cost = self.cost + CHANGED_LINE
+            self.cost += CHANGED_LINE
             self.changed = True
             return
         slip = is_slip(ours, theirs) if theirs else re.match(COMMENT, ours)
@@ -9111,7 +9099,7 @@ class Alignment:
             self.refuse("scope-differs", "the closest place is in a block that opens differently")
         elif not theirs and self.keys[i] in self.removed:
             self.refuse("ambiguous", "it is unclear which of two equal lines is meant")
-        self.cost = self.cost + CHANGED_LINE
+        self.cost += CHANGED_LINE
         self.changed = True
         self.unlike |= not self.fault and not resembles(ours, theirs)
 
@@ -9356,7 +9344,7 @@ def outer_context(hunk: Hunk) -> tuple[list[str], list[str]]:
 def check_not_inside_result(target: Target, hunk: Hunk, at: int) -> None:
     """Refuse a hunk whose old lines were found among its own new lines, as after an insertion at either end."""
     new = hunk.new_keys
-    (lead, trail) = outer_context(hunk)
+    lead, trail = outer_context(hunk)
     for start in range(max(at + len(hunk.old) - len(new), 0), min(at, len(target.keys) - len(new)) + 1):
         if target.keys[start] == new[0] and target.keys[start + len(new) - 1] == new[-1] and target.holds(start, new):
             # In text that repeats itself, an exact diff may well add one more of the same.
@@ -9369,7 +9357,7 @@ def check_not_inside_result(target: Target, hunk: Hunk, at: int) -> None:
 def check_not_meant_for(target: Target, hunk: Hunk, hint: int, at: int) -> None:
     """Refuse a hunk that fits at `at` if the place that its line number gives has its result, or its context."""
     new = hunk.new_keys
-    (lead, trail) = outer_context(hunk)
+    lead, trail = outer_context(hunk)
     if sum(map(len, new)) >= 8 and target.holds(hint, new):
         raise applied_or_not(hint, at)
     telling = lead and trail and sum(len(key) >= 8 for key in lead + trail) >= 2
@@ -9502,7 +9490,7 @@ def insertion_point(fit: Alignment, splice: Splice) -> int:
     """Find the line for a change that removes nothing but blank lines. Its neighbours must be adjacent."""
     target = fit.target
     keys = fit.keys
-    (start, end, added) = splice
+    start, end, added = splice
     above = next((i for i in range(start - 1, -1, -1) if keys[i]), None)
     below = next((i for i in range(end, len(keys)) if keys[i]), None)
     if not all(fit.is_sure_of(i) for i in (above, below) if i is not None):
@@ -9544,7 +9532,7 @@ def counted_points(fit: Alignment, splice: Splice, above: int | None, below: int
     """Count to an insertion from each non-blank neighbour. Keep a count if both sides of its point are the hunk's."""
     target = fit.target
     keys = fit.keys
-    (start, end, _) = splice
+    start, end, _ = splice
     points = set()
     touches_above = above == start - 1
     touches_below = below == end
@@ -9655,9 +9643,8 @@ def check_not_reindented(target: Target, placement: Placement) -> None:
         is_all = list(filter(None, hunk.old_keys)) == list(filter(None, hunk.new_keys))
         if is_all and all(new == now for _, new, now in depths):
             raise already_applied(placement.start)
-        raise placement.error(
-            target, "indentation", "some of its lines already have the indentation that it gives them"
-        )
+        why = "some of its lines already have the indentation that it gives them"
+        raise placement.error(target, "indentation", why)
 
 
 def repeats(at: int) -> PatchError:
@@ -10330,7 +10317,7 @@ def unique_strings(target: Target, result: str) -> tuple[str, str]:
     lines = target.lines
     new = split_lines(result)
     text = "".join(lines).replace("\r\n", "\n")
-    (head, tail) = common_ends(lines, new)
+    head, tail = common_ends(lines, new)
     margin = 0
     while True:
         start = max(head - margin, 0)
@@ -12615,10 +12602,9 @@ class DiffLine:
         self.tag = tag
         self.text = text
         self.trimmed = text.strip()
-        # Its place in the diff, and in the new text.
-        self.source = source
+        self.source = source  # Its place in the diff,
         self.hunk = hunk
-        self.number = number
+        self.number = number  # and in the new text.
 
     @property
     def live(self) -> bool:
@@ -12656,7 +12642,7 @@ def read_diff(diff: str, is_inline: bool = False) -> list[DiffLine]:
             hunks[-1].append(line := DiffLine(tag, text, at, len(hunks), number))
             if tag != "-":
                 line.fenced = fences.holds(text)
-                number = number + 1
+                number += 1
     if "<!--" in diff:
         for hunk in hunks:
             mark_comments([line for line in hunk if line.tag != "-"])
@@ -12679,7 +12665,7 @@ def mark_comments(lines: Sequence[DiffLine]) -> None:
         for line in lines[passed + 1 : passed + 1 + inner]:
             line.commented = True
         at = end
-        passed = passed + inner
+        passed += inner
 
 
 def mark_bookkeeping(lines: Sequence[DiffLine]) -> None:
@@ -16082,9 +16068,8 @@ class Viewer:
     @property
     def layout(self) -> Layout:
         split = self.split and self.width >= MIN_SPLIT_WIDTH
-        return Layout(
-            self.width, split, self.wrap, numbers=True, tags=len(self.sessions) > 1, root=self.history.root, syntax=True
-        )
+        tags = len(self.sessions) > 1
+        return Layout(self.width, split, self.wrap, numbers=True, tags=tags, root=self.history.root, syntax=True)
 
     def heading(self, at: int) -> list[Line]:
         """Return the line that names a card's prompt, if it is the first card of its turn."""

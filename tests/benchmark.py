@@ -1,7 +1,7 @@
 """Speed and memory, as ratios measured in one run: python3 tests/benchmark.py [WORD ...]
 
-A word picks the groups whose name holds it. Events go through the registered command, each timed right after
-the floor, `python3 -I -S -c "import json, os"`, and a figure is the median of those pairs' ratios.
+A word picks the groups whose name holds it. Single events go through the registered command, each timed right after
+a bare Python start, `python3 -I -S -c "import json, os"`, and a figure is the median of those pairs' ratios.
 """
 
 import ast
@@ -17,6 +17,7 @@ import random
 import re
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -33,7 +34,7 @@ from terminal import Terminal
 import agentdoc_hooks as hooks
 
 ROUNDS = int(os.environ.get("ROUNDS", "50"))
-FLOOR = [PYTHON, "-I", "-S", "-c", "import json, os"]
+BARE_START = [PYTHON, "-I", "-S", "-c", "import json, os"]
 # A child starts with its parent's peak memory, so this small parent stands between us and what is measured.
 PEAK = """
 import os, sys
@@ -75,8 +76,8 @@ class Bench(Sandbox):
 
     def send(self, name, tool=None, **fields):
         stdin = json.dumps(self.payload(name, tool, **fields))
-        floor = seconds(lambda: self.spawn(FLOOR, stdin))
-        self.times.setdefault(name, []).append((seconds(lambda: self.spawn(self.command, stdin)), floor))
+        bare_start = seconds(lambda: self.spawn(BARE_START, stdin))
+        self.times.setdefault(name, []).append((seconds(lambda: self.spawn(self.command, stdin)), bare_start))
         return {}
 
     def measure(self, title, step, rounds=ROUNDS):
@@ -91,7 +92,7 @@ class Bench(Sandbox):
         }
         figures.update({"all together": [*map(sum, zip(*figures.values()))]} if len(figures) > 1 else {})
         for name, (ratio, ours) in figures.items():
-            row(f"{title}: {name}", f"{ratio:5.2f} × floor  {ours * 1000:6.1f} ms")
+            row(f"{title}: {name}", f"{ratio:5.2f} × a start  {ours * 1000:6.1f} ms")
         assert self.errors() == "", self.errors()
 
     def peak_megabytes(self, argv, stdin=""):
@@ -168,6 +169,27 @@ def steps_in_the_client(bench):
         row(f"{kind}: no hooks, and what release 0.1.0 adds", f"{bare:5.0f} ms {old - bare:+5.0f} ms")
         for name, took in zip(list(ways)[2:], ours):
             row(f"  added {name}", f"{(took - bare) / (old - bare):5.2f} × {took - bare:+6.0f} ms")
+
+
+@group
+def worker_memory(bench):
+    repository(bench, 1000)
+    env = {**bench.env, "AGENTDOC_WORKER": "draws"}
+    argv = [PYTHON, "-I", "-S", str(bench.claude / "hooks" / MODULE.name), "hook"]
+    bench.prompt()
+    with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as worker:
+
+        def send(name, tool=None, **fields):
+            worker.stdin.write(json.dumps(bench.payload(name, tool, **fields)).encode() + b"\n")
+            return json.loads(worker.stdout.readline())
+
+        bench.send = send
+        sizes = []
+        for number in range(1, 1001):
+            bench.tool_bash(f"echo {number} > untracked.py").batch()
+            if number in (100, 1000):
+                sizes.append(int(Path(f"/proc/{worker.pid}/statm").read_text().split()[1]) * 4096 / 2**20)
+    row("after 100 writing commands, and after 1,000", f"{sizes[0]:5.1f} MB, {sizes[1] / sizes[0]:.2f} × that")
 
 
 @group

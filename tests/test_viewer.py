@@ -84,6 +84,16 @@ def test_changed_words_are_marked_unless_the_line_is_new(box, changes, old, new,
     assert marked == [removed, added]
 
 
+@pytest.mark.parametrize("name, coloured", [("a.py", ["return", "'if'", "42"]), ("notes", [])])
+def test_syntax_colour_follows_the_files_name(box, name, coloured):
+    box.write(name, "return 'if' + 42\nold\n")
+    box.tool_edit(name, "old", "new")
+    with Watch(box, width=100) as watch:
+        watch.wait_to_show("+new")
+        tokens = re.findall(r"\x1b\[3[456]m([^\x1b]+)", watch.output.decode())
+    assert [token for token in dict.fromkeys(tokens) if token in "return 'if' + 42"] == coloured
+
+
 @pytest.mark.parametrize("width", [40, 41, 47, 64, 90])
 def test_wrapping_loses_nothing_and_no_row_is_too_wide(box, changes, width):
     rng = random.Random(width)
