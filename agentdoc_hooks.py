@@ -5156,6 +5156,20 @@ def report_withheld(hook: Hook) -> Reply | None:
     return None
 
 
+def warn_of_full_disk(hook: Hook) -> Reply | None:
+    """Tell the person, at each prompt, if there is no room to record anything."""
+    probe = hook.context.state_path("probe")
+    try:
+        os.unlink(stage(probe, b"probe", None))
+    except OSError as error:
+        import errno
+
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            what = "the disk is full, so this prompt's changes may not be recorded"
+            return Reply(message=f"agentdoc: {what}. Free some space for {hook.context.state_path()}.")
+    return None
+
+
 def report_settings(hook: Hook) -> Reply | None:
     """Tell the person, once a session, what is wrong with their settings."""
     if hook.event.kind in ("end", "over", "edit-failed", "notice"):  # Nobody would see it.
@@ -6810,7 +6824,7 @@ def draw_changes(hook: Hook) -> Reply | None:
     """Give the bridge a short diff of what a command changed."""
     if not (hook.context.can_draw and hook.call.kind == "shell" and hook.settings["client.diffs"]):
         return None
-    changes = [change for change in hook.changes if change.path in hook.change_ids]
+    changes = sorted(change for change in hook.changes if change.path in hook.change_ids)
     cards = []
     for path, before, after, doubt in changes[:MAX_FILES_DRAWN]:
         entry = Entry(hook.change_ids[path], "", "", 0, "", "", "", path, hook.project, Detail())
@@ -7610,7 +7624,7 @@ class Intent:
         return {path: (self.blobs.read(look), self.blobs.read(afters.get(path, NOT_SEEN))) for path, look in befores}
 
     def remove_leftovers(self) -> None:
-        """Remove the temporary files of the run that was killed."""
+        """Remove the temporary files that the last run has left."""
         for folder in {folder for path in self.state.afters.looks for folder in parents(path)}:
             for name in list_folder(folder):
                 if name.startswith(f"{TEMPORARY}{self.state.pid}-"):
@@ -7621,6 +7635,7 @@ class Intent:
         afters = Written(looks={change.path: change.after for change in found})
         state = IntentState(call=call, asked=asked, pid=os.getpid(), befores=befores, afters=afters)
         write_state(self.path, state.data)
+        self.state = state
 
     def clear(self) -> None:
         attempt(os.unlink, self.path)
@@ -7672,6 +7687,7 @@ class Reversal:
             attempt(tell_trees, trees, self.origin(self.session, self.name), Written(looks=left))
             for name, session in sessions.items():
                 attempt(self.tell_session, name, session, bases[name])
+            plan.intent.remove_leftovers()
             plan.intent.clear()
         return self.card_ids[0] if len(self.card_ids) == 1 else change_id(self.session, self.name)
 
@@ -15639,6 +15655,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     "prompt": [
         ("record", settle_calls),
         ("record", start_turn),
+        ("record", warn_of_full_disk),
         ("record", tell_of_losses),
         ("", tell_of_undos),
         ("documents", report_documents),

@@ -95,7 +95,10 @@ def change_something(rng, root):
 
 
 def copy_of_project(box):
-    return shutil.copytree(box.project, box.root / "copy", symlinks=True)
+    """Copy it as a checkout would, without its empty folders, of which a patch can say nothing."""
+    copy = shutil.copytree(box.project, box.root / "copy", symlinks=True)
+    box.shell("find . -mindepth 1 -type d -empty -not -path './.git/*' -delete", cwd=copy)
+    return copy
 
 
 def apply(box, patch, folder, *options):

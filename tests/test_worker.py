@@ -81,7 +81,7 @@ def test_an_answer_counts_only_for_the_preview_that_was_shown(box):
 
 
 @pytest.mark.parametrize("fault", ["kill", "full"])
-def test_a_worker_that_fails_at_any_write_loses_nothing(rough_box, fault):
+def test_a_worker_killed_at_any_write_loses_nothing_and_a_full_disk_spoils_nothing(rough_box, fault):
     box = rough_box
     box.commit({"a": "one\n", "b": "two\n"})
     intact = box.picture()
@@ -98,8 +98,17 @@ def test_a_worker_that_fails_at_any_write_loses_nothing(rough_box, fault):
             ask.process.stdin.close()
             has_failed = b"FAULT" in ask.process.stderr.read()
         box.send("Stop")
-        box.restore()
+        if fault == "full" and not box.turns("--session", box.session):  # It was full all through the command.
+            box.shell("mv c b; sed -i /more/d a")
+        else:
+            box.restore()
         assert box.picture() == intact, at
         if not has_failed:
             break
     assert 20 < at < 180
+
+
+def test_the_person_is_told_when_the_disk_is_full(rough_box):
+    rough_box.prompt()
+    stdin = json.dumps(rough_box.payload("UserPromptSubmit", prompt_id="next"))
+    assert "the disk is full" in rough_box.run("hook", stdin=stdin, prelude=FAULT.format(at=1, kill=False)).out

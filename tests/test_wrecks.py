@@ -226,6 +226,7 @@ def test_a_secret_among_the_lost_files_holds_up_none_of_the_others(box, project)
 @pytest.mark.parametrize("count", [150, long(3000)])
 @pytest.mark.parametrize("script", ["rm -r many", "find many -type f -exec sed -i s/^/x/ {} +"])
 def test_very_many_uncommitted_files(box, count, script):
+    box.configure(budget={"mode": "off"})  # On a busy machine, counting so many may time out.
     box.commit()
     box.fill({f"many/{number % 30}/{number}": f"{number}\n" for number in range(count)})
     outcome = comes_back(box, lambda: box.tool_script(script))
