@@ -34,6 +34,9 @@ from terminal import Terminal
 import agentdoc_hooks as hooks
 
 ROUNDS = int(os.environ.get("ROUNDS", "50"))
+
+
+FILES = int(os.environ.get("FILES", "1000"))  # In the repository that the real client works in.
 BARE_START = [PYTHON, "-I", "-S", "-c", "import json, os"]
 # A child starts with its parent's peak memory, so this small parent stands between us and what is measured.
 PEAK = """
@@ -114,7 +117,7 @@ class Contender(Sandbox):
             assert self.spawn([PYTHON, module, "install"]).returncode == 0
         if not has_bridge:
             shutil.rmtree(self.claude / "skills")
-        repository(self, 1000)
+        repository(self, FILES)
         self.times = {}
 
     def calls(self, repeats):
