@@ -4217,13 +4217,14 @@ class Spool:
     ) -> Iterator[tuple[Json, Place]]:
         """Yield this feed's records, newest first, with their places. Only lines that hold a needle are parsed.
 
-        The caller may change `needles` as it goes. A line must also pass the `sieve`.
+        The caller may change `needles` as it goes. A line must also pass the `sieve`, which is first tried on many
+        at once.
         """
         foreign: set[bytes] = set()  # How the lines of other feeds begin, which spares parsing the rest of them.
         origin_of = re.compile(rb'"session_id":.{0,500}?"cwd": ?"[^"\\]*"').search
         for inode, file in self.generations():
             for offset, block in blocks_backward(file, self.ends.get(inode, 0)):
-                if not any(needle in block for needle in needles):
+                if not any(needle in block for needle in needles) or not sieve(block):
                     continue
                 offset += len(block)
                 for line in reversed(block[:-1].split(b"\n")):
@@ -4330,14 +4331,14 @@ def change_id(session: str, call: str) -> str:
 
 
 def id_sieve(name: str) -> Callable[[bytes], object]:
-    """Return a test for the lines that may record the change with an ID. It does not parse them."""
+    """Return a test of whether some lines may record the change with an ID. It does not parse them."""
     from hashlib import blake2b
 
-    origin_in = re.compile(rb'"session_id": ?"([^"]*)".*?"tool_use_id": ?"([^"]*)').search
+    origins_in = re.compile(rb'"session_id": ?"([^"]*)"[^\n]*?"tool_use_id": ?"([^"]*)').findall
 
-    def may_have_id(line: bytes) -> object:
-        origin = origin_in(line)
-        return origin and blake2b(b"%s %s" % origin.groups(), digest_size=16).hexdigest().startswith(name)
+    def may_have_id(lines: bytes) -> object:
+        hashes = (blake2b(b"%s %s" % origin, digest_size=16) for origin in set(origins_in(lines)))
+        return any(one.hexdigest().startswith(name) for one in hashes)
 
     return may_have_id
 
@@ -4377,9 +4378,7 @@ class History:
 
     def sifted(self, sieve: Callable[[bytes], object]) -> Iterator[Entry]:
         """Yield the changes of all sessions whose lines pass a quick test, newest first. The rest are not parsed."""
-        opening = b'{"hook_event_name":"PreToolUse"'  # Half of all lines, and never a change.
-        records = self.spool.backward(CHANGE_RECORDS, sieve=lambda line: not line.startswith(opening) and sieve(line))
-        return self.listed(records, set())
+        return self.listed(self.spool.backward(CHANGE_RECORDS, sieve=sieve), set())
 
     def mentioning(self, text: str) -> Iterator[Entry]:
         """Yield at least the changes whose records hold an id or a part of one, newest first."""
@@ -7313,8 +7312,10 @@ class Filter:
             if not session.startswith(".")
             for name in list_folder(os.path.join(self.history.snapshots, session))
         }
-        call_in = re.compile(rb'"tool_use_id": ?"([\w-]{1,128})"').search
-        return lambda line: word in line.lower() or not (call := call_in(line)) or call[1] in stored
+        if any(name.startswith(b"h-") for name in stored):  # Such a name does not show in its record.
+            return len
+        calls_in = re.compile(rb'"tool_use_id": ?"([^"]*)').findall
+        return lambda lines: word in lines.lower() or not stored.isdisjoint(calls_in(lines))
 
     def passes(self, entry: Entry) -> bool:
         options = self.options
