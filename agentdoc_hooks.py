@@ -15598,9 +15598,9 @@ def examine_client(context: Context) -> Iterator[Finding]:
     """Say what an organisation's guard or an older client switches off. Neither is a fault."""
     facts = ClientFacts(read_state(context.state_path("client.json")))
     rest = "Recording, undo, budgets, documents and Edit repair work"
-    needs_worker = "the worker, diffs under commands, context.compact and documents.wake"
+    needs_worker = "the worker, diffs under commands, context.compact, documents.wake"
     if not facts.hearsEvents if facts.data else managed_settings(context):
-        off = f"the shorter notice, {needs_worker}"
+        off = f"{needs_worker} and the shorter notice"
         yield Finding("client", True, f"managed settings hide events from plugins, so these are off: {off}. {rest}")
     elif facts.data and not (facts.hasWorker or facts.hearsApprovals):
         off = f"{needs_worker}, patch.tool and budget.architect"

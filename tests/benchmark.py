@@ -178,7 +178,8 @@ def steps_in_the_client(bench):
 def worker_memory(bench):
     repository(bench, 1000)
     env = {**bench.env, "AGENTDOC_WORKER": "draws"}
-    argv = ["sh", "-c", hooks.launcher('"$1"', PYTHON, for_bridge=True), "sh", MODULE, "exec"]
+    installed = bench.claude / "hooks" / MODULE.name
+    argv = ["sh", "-c", hooks.launcher('"$1"', PYTHON, for_bridge=True), "sh", installed, "exec"]
     bench.prompt()
     with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as worker:
 

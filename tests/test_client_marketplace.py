@@ -14,12 +14,13 @@ def test_its_files_are_in_step_with_the_module():
     assert found == expected_files(), "run tests/marketplace.py"
 
 
-def add_plugin(box, client):
+def add_plugin(box, client, is_older):
     market = box.root / "the market"
     shutil.copytree(ROOT / ".claude-plugin", market / ".claude-plugin")
     shutil.copy(MODULE, market)
     with Model([]) as client.model:
-        for words in (["marketplace", "add", market], ["install", "agentdoc"]):
+        in_two_steps = [["marketplace", "add", market], ["install", "agentdoc"]]
+        for words in in_two_steps if is_older else [["install", "agentdoc", "--marketplace", market]]:
             done = box.spawn([client.binary, "plugin", *words], env=client.env())
             assert done.returncode == 0, done.out + done.err
         client.model.shutdown()
@@ -31,7 +32,7 @@ def test_the_plugin_is_the_whole_set_up_and_everything_happens_once(box, client_
     if beside in ("user", "vendored"):
         box.run("install", *["--project"] * (beside == "vendored"))
         client.trust_project()
-    add_plugin(box, client)
+    add_plugin(box, client, is_older=beside == "older client")
     box.run("doc", "new", "chat.md")
     box.commit({"tabs": "if a:\n\tb()\n"})
     box.write("chat.md", box.read("chat.md") + "Why is it blue?\n")

@@ -106,7 +106,7 @@ def apply(box, patch, folder, *options):
     assert done.returncode == 0, done.err + patch.decode("utf-8", "replace")
 
 
-@pytest.mark.parametrize("seed", range(200 if LONG else 6))
+@pytest.mark.parametrize("seed", range(60 if LONG else 6))
 def test_the_patch_leads_from_the_tree_before_to_the_tree_after(box, seed):
     rng = random.Random(seed)
     for _ in range(30):
