@@ -119,6 +119,8 @@ def test_the_users_own_hooks_still_run_and_their_denial_stands(box, client):
 
 
 def test_beside_a_vendored_first_release_everything_happens_once(box, client):
+    if not first_release_source():
+        pytest.skip("this checkout lacks the commit of release 0.1.0")
     old = box.write(box.root / "old/agentdoc_hooks.py", first_release_source())
     assert box.spawn(["python3", old, "install", "--project"]).returncode == 0
     client.trust_project()

@@ -30,9 +30,9 @@ def test_the_flags_settings_and_library_names_are_those_that_exist():
     usages = "\n".join(hooks.command_parser(name).format_usage() for name in hooks.COMMANDS)
     flags = set(re.findall(r"--[a-z][a-z-]+", usages))
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", MANUAL)) - {"--password", "--hard", "--marketplace"} == flags
-    assert set(re.findall(r"`((?:record|notice|patch|budget|context|documents|client)\.[a-z_.]+)`", MANUAL)) == set(
-        hooks.SETTINGS
-    )
+    assert set(
+        re.findall(r"`((?:record|notice|patch|budget|context|documents|client)\.(?!json)[a-z_.]+)`", MANUAL)
+    ) == set(hooks.SETTINGS)
     assert [name for name in hooks.__all__ if not re.search(rf"[` ]{name}\b", MANUAL)] == []
 
 
