@@ -15162,7 +15162,7 @@ class Setup(Record):
     events: Mapping[str, str]
     sample: Callable[[str], Json]  # The fields of an edit that turns "before" into "after" in some file.
     entry: Callable[[str], Json] = lambda _: {"timeout": HOOK_TIMEOUT}  # An event's fields beside the command.
-    project_prefix: str = ""  # What leads to the project in a command. Most hosts start their hooks there.
+    project_run: str = "sh {}"  # How a hook runs a script of the project's.
     trust: tuple[str, str] = ("", "")  # What the client will ask the person, for their own hooks and a project's.
 
     @property
@@ -15179,6 +15179,8 @@ def sample_edit(tool: str, names: Sequence[str], **more: str) -> Callable[[str],
     return lambda path: {"tool_name": tool, "tool_input": dict(zip(names, (path, "before", "after"))), **more}
 
 
+# A session may be started in a subfolder, and its hooks then run there.
+RUN_FROM_ABOVE = """sh -c 'until [ -f {0} ] || [ -e .git ] || [ "$PWD" = / ]; do cd .. || exit; done; sh {0}'"""
 CODEX_TRUST = "When Codex next starts, it asks you to review and trust these hooks. Until you have, it skips them."
 CLAUDE_SETUP = Setup(
     name="claude",
@@ -15199,6 +15201,7 @@ OTHER_SETUPS = [
         events=CODEX_EVENTS,
         sample=codex_sample,
         entry=lambda event: {"timeout": 3 if event == "SessionEnd" else HOOK_TIMEOUT},  # It allows no more there.
+        project_run=RUN_FROM_ABOVE,
         trust=(CODEX_TRUST, f"{CODEX_TRUST} It must trust the folder too."),
     ),
     Setup(
@@ -15220,7 +15223,7 @@ OTHER_SETUPS = [
         settings="hooks/agentdoc.json",
         events=COPILOT_EVENTS,
         sample=sample_edit("Edit", COPILOT_FIELDS, timestamp=""),
-        project_prefix='"$COPILOT_PROJECT_DIR"/',
+        project_run=RUN_FROM_ABOVE,
         trust=("", "Copilot CLI runs these hooks once you have trusted the folder, which it asks at its start."),
     ),
 ]
@@ -15239,7 +15242,6 @@ def try_sample_edit(context: Context, setup: Setup, command: str, project: str) 
         path = os.path.join(scratch, "sample.txt")
         env = {**context.env, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
         env.update(AGENTDOC_DISABLE="", AGENTDOC_SERVED="", CLAUDE_PROJECT_DIR=project or scratch)
-        env["COPILOT_PROJECT_DIR"] = project
         for name, text in zip(("SessionStart", *setup.tool_events), (b"", b"before\n", b"after\n")):
             write_private(path, text)
             payload = {"hook_event_name": name, "session_id": "sample", "cwd": scratch, **setup.sample(path)}
@@ -15290,8 +15292,9 @@ class Site:
     def command(self) -> str:
         if self.is_claudes:
             return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
-        in_project = self.setup.project_prefix + relative(self.script, self.project)
-        return f"sh {in_project if self.project else shell_quote(self.script)}{SCRIPT_ENDING}"
+        if self.project:
+            return self.setup.project_run.format(relative(self.script, self.project)) + SCRIPT_ENDING
+        return f"sh {shell_quote(self.script)}{SCRIPT_ENDING}"
 
     def entries(self) -> Json:
         if self.is_claudes:

@@ -103,9 +103,9 @@ class Agent:
             finally:
                 server.shutdown()
 
-    def play(self, *steps, prompt="work", resume=False):
+    def play(self, *steps, prompt="work", resume=False, cwd=None):
         with self.serving(steps, self.arguments(prompt, resume)) as argv:
-            done = self.box.spawn(argv, env=self.env)
+            done = self.box.spawn(argv, env=self.env, cwd=cwd)
         self.output = done.out + done.err
         assert not self.steps, self.output[-3000:]
         return self

@@ -34,6 +34,13 @@ def test_a_turn_is_recorded_and_restored_and_the_agent_is_told(box, start_agent,
         assert agent.everything().count("the user took back") == 1
 
 
+def test_codex_a_projects_hooks_work_in_a_session_that_is_started_in_a_subfolder(box, start_agent):
+    agent = start_agent(Codex, "--project")
+    box.commit({"sub/a": "one\n"})
+    agent.play(agent.shell("rm a"), cwd=box.project / "sub")
+    assert summary(box) == [("sub/a", ["-one"], False)]
+
+
 NESTED = "def f():\n\tif a:\n\t\tx = 1\n\treturn x\n"
 
 
