@@ -15902,7 +15902,7 @@ def in_colour(context: Context) -> bool:
 def terminal_width() -> int:
     import shutil
 
-    return shutil.get_terminal_size((160, 24)).columns
+    return shutil.get_terminal_size((160, 24)).columns or 160
 
 
 def say(text: str = "", aside: bool = False) -> None:
@@ -15935,7 +15935,7 @@ def page(texts: Iterator[str], context: Context) -> None:
     import subprocess
     from itertools import chain, islice
 
-    rows = shutil.get_terminal_size().lines
+    rows = shutil.get_terminal_size().lines or 24  # A terminal may report no size.
     first = list(islice(texts, rows))
     command = context.env.get("PAGER", "less")
     if len(first) < rows or not shutil.which(first_word(command).strip("\"'"), path=context.env.get("PATH")):
