@@ -13,12 +13,13 @@ Where to start reading: `dispatch` has a host read one payload into an `Event`, 
 table. `COMMANDS` leads to everything that a person can run. `apply_diff`, `wrote` and `make_report` head the three
 pure engines.
 
-A few words recur. A *host* is an agent's client, such as Claude Code. The *spool* is the log of changes, and a
-*snapshot* a stored copy of one side of a change. A *checkpoint* is a look at a whole work tree, and a *turn* all that
-is done for one prompt. A *card* is a change as it is shown. A *feed* is the part of the spool that belongs to one
-repository or folder. The *launcher* is the shell command that a host runs for an event. The *bridge* is our plugin for
-Claude Code, and the *worker* the one process that it keeps for a session. A line's *key* is its text without white
-space or look-alike characters, and a *solid* line is one that is not blank.
+A few words recur. A *host* is an agent's client, such as Claude Code. The *timeline* is the database of what each file
+held and who changed it, and the *spool* a feed of it for other programs. A *checkpoint* compares the disk with the
+timeline, and a *hold* keeps what a call may destroy until it has ended. A *turn* is all that is done for one prompt. A
+*card* is a change as it is shown. A *feed* names a repository or folder, whose work trees share one history. The
+*launcher* is the script that a host runs for an event. The *bridge* is our plugin for Claude Code, and the *worker* the
+one process that it keeps for a session. A line's *key* is its text without white space or look-alike characters, and a
+*solid* line is one that is not blank.
 
 A feature's settings, logic, state, handlers and commands are all in its chapter. `grep -n '^# [#=][#=] '` prints the
 chapters and their sections.
@@ -28,32 +29,46 @@ chapters and their sections.
     2. Diffs         1      the line diff, cards, their layout
     3. Shell         1-2    what a command may write
     4. Model         1-2    events, calls and replies; commands and their results
-    5. Store         1-4    secrets, snapshots, the spool, sessions, work trees, housekeeping
-    6. Checkpoints   1-5    walking and copying a work tree, and who made each change
+    5. Store         1-4    secrets, texts, the timeline, sessions, the spool, keeping
+    6. Checkpoints   1-5    walking, copying and holding files; git's state; who made each change
     7. Record        1-6    following calls and turns, the notice
-    8. History       1-7    turns, log, undo, restore
-    9. Patch         1-5    the patch engine, failed edits, apply
-    10. Budget       1-5    counting, tiers, briefs, gates, context fill
-    11. Documents    1-5    analysis, turns, diff, doc
-    12. Hosts        1-9    for each host: reading its payloads and writing its replies
-    13. Bridge       1-12   the scripts of the plugin for Claude Code
-    14. Installing   1-13   the launcher, each host's settings files, checking them
-    15. Dispatch     1-12   the handler table, and an event's way through it
-    16. Command line 1-15   the terminal, the viewer, doctor, the command table
-    17. Entry points 1-16   the bridge's requests, the worker, main
+    8. History       1-6    turns, log, a file's past
+    9. Going back    1-8    one engine for undo, restore and review
+    10. Patch        1-5    the patch engine, failed edits, apply
+    11. Budget       1-5    counting, tiers, briefs, gates, context fill
+    12. Documents    1-5    analysis, turns, diff, doc
+    13. Hosts        1-10   for each host: reading its payloads and writing its replies
+    14. Bridge       1-13   the scripts of the plugin for Claude Code
+    15. Installing   1-14   the launcher, each host's settings files, checking them
+    16. Dispatch     1-13   the handler table, and an event's way through it
+    17. Command line 1-16   the terminal, the viewer, doctor, the command table
+    18. Entry points 1-17   the bridge's requests, the worker, main
 """
 
 from __future__ import annotations
 
-# A hook starts afresh for every tool call, so anything else is imported where it is used,
+# A hook may start afresh for every tool call. So what few events need is imported where it is used,
 # and patterns stay strings until `re` compiles them on first use.
+import errno
+import fnmatch
+import hashlib
 import json
 import os
 import re
+import shlex
+import signal
+import sqlite3
+import stat
 import sys
 import time
-from enum import Enum  # These two are loaded already, by `re`.
-from functools import cached_property, lru_cache
+from bisect import bisect_left
+from collections import Counter, deque
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from enum import Enum
+from functools import cached_property, lru_cache, partial
+from io import StringIO
+from itertools import accumulate, chain, dropwhile, groupby, islice, takewhile, zip_longest
+from operator import itemgetter
 
 __version__ = "0.2.0"
 __all__ = [
@@ -112,8 +127,7 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
-    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-    from io import StringIO
+    from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
     from typing import Any, BinaryIO, NoReturn, TypeVar
     from typing import NamedTuple as Record
 
@@ -126,8 +140,6 @@ else:
         """A named tuple that takes microseconds to define; the standard one compiles code for each class."""
 
         def __init_subclass__(cls):
-            from operator import itemgetter  # Loaded already, by `json`.
-
             cls._fields = cls.__match_args__ = tuple(cls.__annotations__)
             cls._field_defaults = {name: vars(cls)[name] for name in cls._fields if name in vars(cls)}
             for place, name in enumerate(cls._fields):
@@ -163,7 +175,7 @@ else:
 
 # == Errors and limits =================================================================================================
 
-FORMAT = 1  # The version in every record and state file that we write.
+FORMAT = 1  # The version in every record and JSON file that we write.
 MB = 2**20
 HOUR = 3600
 DAY = 24 * HOUR
@@ -173,8 +185,8 @@ MAX_PATCH_BYTES = 32 * MB  # For the patch, and for each file that it changes.
 MAX_SETTINGS_BYTES = MB
 MAX_CONTEXT_CHARS = 9000  # The client moves a longer reply to a file and shows the model only a preview.
 HOOK_TIMEOUT = 10  # Seconds, as registered with the client.
-EVENT_SECONDS = 5.0  # How much of that an event may take.
-HANDLER_SECONDS = 3.0  # How much one handler may take.
+EVENT_SECONDS = 6.0  # How much of that an event may take.
+HANDLER_SECONDS = 3.0  # How much one handler may take, unless it records.
 LEAST_SECONDS = 0.2  # What a handler still gets once the event's time is up.
 
 
@@ -206,11 +218,9 @@ class TimeLimit:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.signal: Any = __import__("_signal")  # `signal` proper spends 2 ms on building enums.
         self.outer: tuple[Any, float] | None = None
 
     def __enter__(self) -> None:
-        signal = self.signal
         try:
             handler = signal.signal(signal.SIGALRM, self.expire)
         except (AttributeError, ValueError):
@@ -221,7 +231,6 @@ class TimeLimit:
 
     def __exit__(self, *_: object) -> None:
         if self.outer:
-            signal = self.signal
             handler, end = self.outer
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, handler)
@@ -238,7 +247,17 @@ BOM = "\ufeff"
 UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 # What a terminal would obey or hide: controls, direction overrides, and bytes that were not UTF-8.
 UNPRINTABLE = "[\0-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
+MARKDOWN_ENDINGS = (".md", ".markdown", ".mdx")
 STRAIGHT_QUOTES = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}
+LOOK_ALIKES = {
+    **STRAIGHT_QUOTES,
+    **dict.fromkeys((0x201A, 0x201B, 0x2032), "'"),
+    **dict.fromkeys((0x201E, 0x201F, 0x2033), '"'),
+    **dict.fromkeys((*range(0x2010, 0x2016), 0x2212), "-"),
+    **dict.fromkeys((0xA0, *range(0x2002, 0x200B), 0x202F, 0x3000), " "),
+    **dict.fromkeys((0xAD, 0x200B, 0x2060, 0xFEFF), ""),
+    0x2026: "...",
+}
 
 
 def decode(data: bytes) -> str:
@@ -316,6 +335,20 @@ def indent_of(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t\xa0"))]
 
 
+def without_look_alikes(text: str) -> str:
+    """Replace each look-alike character with the plain one, and compose accents."""
+    if text.isascii():
+        return text
+    import unicodedata
+
+    return unicodedata.normalize("NFC", text).translate(LOOK_ALIKES)
+
+
+def line_key(line: str) -> str:
+    """Return what two lines share if they differ only in white space and look-alike characters."""
+    return "".join(without_look_alikes(line).split())
+
+
 def visible(text: str) -> str:
     r"""Spell out the characters that a terminal would obey.
 
@@ -362,19 +395,16 @@ def clock_time(seconds: float) -> str:
     return time.strftime("%H:%M:%S" if time.time() - seconds < 20 * HOUR else "%b %d %H:%M", time.localtime(seconds))
 
 
-def shell_quote(word: str) -> str:
-    """Quote a word for the shell if it needs it. `shlex` would cost an import on every Bash call."""
-    safe = word.isascii() and word.translate(dict.fromkeys(b"/._-+=:@,")).isalnum()
-    return word if safe else "'" + word.replace("'", "'\\''") + "'"
+def in_bytes(size: int) -> str:
+    for unit, scale in (("GB", 1024 * MB), ("MB", MB), ("KB", 1024)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return counted(size, "byte")
 
 
 def digest(data: bytes | str) -> str:
     """Return 32 hex digits that only equal data shares."""
-    try:
-        from _blake2 import blake2b  # What `hashlib` hands out, without the 5 ms of loading OpenSSL.
-    except ImportError:
-        from hashlib import blake2b
-    return blake2b(encode(data) if isinstance(data, str) else data, digest_size=16).hexdigest()
+    return hashlib.blake2b(encode(data) if isinstance(data, str) else data, digest_size=16).hexdigest()
 
 
 def short_hash(text: str) -> str:
@@ -441,8 +471,7 @@ class State:
     """A typed view of a JSON object that we stored. A subclass declares the fields, as annotations.
 
     A field is checked when it is read. One that is missing or has the wrong shape reads as empty, or as None if its
-    type allows that, so damaged state heals. Keys that the class does not declare are kept: they may be another
-    feature's, or another release's.
+    type allows that, so damaged state heals.
 
     >>> class Example(State):
     ...     count: int
@@ -515,13 +544,36 @@ def to_json(value: object) -> bytes:
 
 # == Paths =============================================================================================================
 
+VCS_FOLDERS = (".git", ".jj", ".hg", ".svn", ".sl")
+
 
 def resolve(path: str, cwd: str = "") -> str:
-    """Return the absolute path with symlinks followed, or "" for something that cannot be a path."""
+    """Return the absolute path as the disk spells it, with symlinks followed, or "" for what cannot be a path."""
     try:
-        return os.path.realpath(os.path.join(cwd, native(path))) if path and "\0" not in path else ""
+        real = os.path.realpath(os.path.join(cwd, native(path))) if path and "\0" not in path else ""
     except (OSError, ValueError):
         return ""
+    return spelled(real)
+
+
+def spelled(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(spelled(folder), spelling(path, list_folder)) if name else path
+
+
+def spelling(path: str, listing: Callable[[str], Sequence[str]]) -> str:
+    """Return a path's last part as its folder lists it. A disk may ignore letter case and Unicode form."""
+    folder, name = os.path.split(path)
+    if name.isascii() and (name == name.swapcase() or not os.access(os.path.join(folder, name.swapcase()), os.F_OK)):
+        return name
+    names = listing(folder) if os.path.lexists(path) else [name]
+    at = bisect_left(names, name)
+    if name in names[at : at + 1]:
+        return name
+    from unicodedata import normalize
+
+    folded = normalize("NFD", name).casefold()
+    return next((other for other in names if normalize("NFD", other).casefold() == folded), name)
 
 
 def inside(path: str, folder: str) -> bool:
@@ -563,8 +615,8 @@ def native(path: str) -> str:
 
 
 def is_gits_own(path: str) -> bool:
-    """Say whether a path leads through `.git`, in any spelling that some disk takes for it."""
-    return any(part.rstrip(". ") in (".git", "git~1") for part in path.lower().replace("\\", "/").split("/"))
+    """Say whether a path leads through `.git` or its like, in any spelling that some disk takes for it."""
+    return any(part.rstrip(". ") in (*VCS_FOLDERS, "git~1") for part in path.lower().replace("\\", "/").split("/"))
 
 
 def is_plainly_in(path: str, folder: str) -> bool:
@@ -573,7 +625,7 @@ def is_plainly_in(path: str, folder: str) -> bool:
 
 def own_command(path: str = "") -> str:
     """Return what to type to run this program."""
-    return "python3 " + shell_quote(path or os.path.abspath(__file__))
+    return "python3 " + shlex.quote(path or os.path.abspath(__file__))
 
 
 def real_interpreter() -> str:
@@ -613,21 +665,9 @@ def wildcard_match(pattern: Sequence[str], items: Sequence[str], star: str, fits
 
 def name_matches(pattern: str, name: str) -> bool:
     """Match one file name against `*`, `?` and `[a-z]`."""
-    if "[" in pattern:
-        return wildcard_match(re.findall(r"(?s)\[[!^]?.[^\]]{0,99}\]|.", pattern), name, "*", character_matches)
-    pieces = pattern.replace("?", "*").split("*")
-    if len(pieces) == 1 or not all(piece in name for piece in pieces):  # Most names are ruled out this cheaply.
-        return pattern == name
-    return wildcard_match(pattern, name, "*", character_matches)
-
-
-def character_matches(part: str, character: str) -> bool:
-    """Match one character against itself, `?`, or a set in brackets."""
-    if len(part) == 1:
-        return part in (character, "?")
-    negated = part[1] in "!^" and len(part) > 3
-    ranges = re.findall(r"(?s)(.)(?:-(.))?", part[2:-1] if negated else part[1:-1])
-    return any(low <= character <= (high or low) for low, high in ranges) != negated
+    if "*" in pattern or "?" in pattern or "[" in pattern:
+        return fnmatch.fnmatchcase(name, pattern.replace("[^", "[!"))
+    return pattern == name  # That spares compiling it.
 
 
 def glob_matches(pattern: str, path: str) -> bool:
@@ -648,15 +688,16 @@ def glob_matches(pattern: str, path: str) -> bool:
 class Context:
     """The environment, folder and deadline of one event or command. Nothing else reads those of the process."""
 
-    def __init__(self, env: Mapping[str, str], folder: str, seconds: float = EVENT_SECONDS) -> None:
+    def __init__(self, env: Mapping[str, str], folder: str) -> None:
         self.env = dict(env)
         self.start = folder  # "" if the folder no longer exists.
-        self.deadline = time.monotonic() + seconds
+        self.deadline = time.monotonic() + EVENT_SECONDS
         self.is_hook = False  # A hook never uses the network.
         self.is_worker = False  # The reply goes to the bridge, which can do more with it than a client can,
         self.can_draw = False  # and has a terminal to draw on.
         self.announcements: list[Json] = []  # For the host, on lines of their own ahead of the reply.
         self.chores: list[Callable[[], object]] = []  # What a worker does once it has answered.
+        self.kept: dict[str, Any] = {}  # What a worker keeps from one event to the next.
         self.home = env.get("HOME") or env.get("USERPROFILE", "")
 
     @classmethod
@@ -690,6 +731,12 @@ class Context:
     def resolve(self, path: str) -> str:
         return resolve(path, "" if os.path.isabs(path) else self.folder)
 
+    def both_ways(self, name: str, folder: str = "") -> list[str]:
+        """Return the path that the person means by a name and, if that is a link, its target."""
+        path = os.path.normpath(os.path.join(folder or self.folder, name))
+        own = spelled(os.path.join(resolve(os.path.dirname(path)), os.path.basename(path)))
+        return list(dict.fromkeys([own, resolve(path)]))
+
     def state_path(self, *names: str) -> str:
         return os.path.join(self.own_folder("XDG_STATE_HOME", os.path.join(".local", "state")), *names)
 
@@ -716,23 +763,20 @@ class Context:
         else:
             chore()
 
-    def time_limit(self) -> TimeLimit:
+    def time_limit(self, seconds: float = 0) -> TimeLimit:
         """Return the limit for one handler, which ends by the deadline."""
         left = max(self.deadline - time.monotonic(), LEAST_SECONDS)
-        return TimeLimit(min(HANDLER_SECONDS, left))
+        return TimeLimit(min(seconds or HANDLER_SECONDS, left))
 
 
 # == Files: reading ====================================================================================================
 
-# Parts of `st_mode`; git uses the same.
-FILE_TYPE = 0o170000
-REGULAR = 0o100000
-SYMLINK = 0o120000
-DIRECTORY = 0o040000
-DEVICE = 0o020000
+REGULAR = stat.S_IFREG
+SYMLINK = stat.S_IFLNK  # We keep no permissions for a link, so this is its whole mode.
 TICK_SECONDS = 0.02  # How far a file's time may lag behind the clock,
 COARSE_TICK_SECONDS = 2  # and how far on a file system that counts in whole seconds.
 RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must not hang us, nor Windows translate.
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | RAW
 
 
 class Content(Record):
@@ -755,7 +799,34 @@ class Content(Record):
 
 ABSENT = Content("absent")
 UNREADABLE = Content("error")
-PRUNED = Content("pruned")
+
+
+class Version(Record):
+    """What a path held, without the bytes.
+
+    | Kind | It is | `name` |
+    |---|---|---|
+    | file, secret | A file or a link. | That of its text, which may not be stored. |
+    | ignored | One that `record.ignored` keeps out of the store. | The same. |
+    | folder, absent | | |
+    | unlisted | A folder that was never read. | Why not. |
+    | git | A ref, the stash or the index. | Its value. |
+    | toolarge, error | Not known. | |
+    """
+
+    kind: str
+    name: str = ""
+    mode: int = 0
+    size: int = 0
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind in ("file", "secret", "ignored", "toolarge", "error")
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it can be told from any other version."""
+        return self.kind in ("absent", "folder") or (bool(self.name) and self.kind != "unlisted")
 
 
 def fingerprint(content: Content) -> str:
@@ -765,7 +836,7 @@ def fingerprint(content: Content) -> str:
 
 def open_regular(path: str) -> BinaryIO:
     """Open a regular file for reading. A FIFO, device or folder raises `OSError` without being opened."""
-    if os.stat(path).st_mode & FILE_TYPE != REGULAR:
+    if not stat.S_ISREG(os.stat(path).st_mode):
         raise OSError(0, "not a regular file", path)
     return open(os.open(path, os.O_RDONLY | RAW), "rb")
 
@@ -802,7 +873,7 @@ def require_file(path: str, limit: int) -> Content:
 def content_now(path: str) -> Content:
     """Return what is at a path itself, be it a file, a link or a folder."""
     status = status_of(path)
-    if status and status.st_mode & FILE_TYPE == DIRECTORY:
+    if status and stat.S_ISDIR(status.st_mode):
         return Content("folder", b"", status.st_mode)
     return read_file(path, follow=False)
 
@@ -812,6 +883,27 @@ def list_folder(folder: str) -> list[str]:
         return sorted(os.listdir(folder))
     except (OSError, ValueError):
         return []
+
+
+def subfolders(folder: str) -> list[str]:
+    with suppress(OSError, ValueError), os.scandir(folder) as entries:
+        return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return []
+
+
+def statuses_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the name and status of all that is in a folder. Through a descriptor, the system finds each sooner."""
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY) if os.name == "posix" else None
+    try:
+        with os.scandir(folder if handle is None else handle) as entries:
+            for entry in entries:
+                try:
+                    yield entry.name, entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+    finally:
+        if handle is not None:
+            os.close(handle)
 
 
 def status_of(path: str) -> os.stat_result | None:
@@ -839,19 +931,19 @@ def is_mount_point(path: str, root: str) -> bool:
     if not status or status.st_size:
         return False
     is_hidden = relative(path, root).startswith(".")
-    return status.st_mode & FILE_TYPE == DEVICE or (status.st_mode == REGULAR | 0o444 and is_hidden)
+    return stat.S_ISCHR(status.st_mode) or (status.st_mode == REGULAR | 0o444 and is_hidden)
 
 
-def is_spelled_so(path: str) -> bool:
-    """Say whether a path's last part is there under just that name, with no link above it. A disk may ignore case."""
-    folder, name = os.path.split(path)
-    return resolve(folder) == folder and name in list_folder(folder)
-
-
-def files_in(folder: str) -> list[tuple[int, int, str]]:
-    """Return the time of writing, size and path of each file in a folder."""
-    paths = (os.path.join(folder, name) for name in list_folder(folder))
-    return [(status.st_mtime_ns, status.st_size, path) for path in paths if (status := status_of(path))]
+def lines_backward(path: str, most: int) -> Iterator[bytes]:
+    """Yield a file's last lines, last first, reading little more than is needed and at most about `most` bytes."""
+    with suppress(OSError, ValueError), open_regular(path) as file:
+        end = start = file.seek(0, os.SEEK_END)
+        rest = b""
+        while start and end - start < most:
+            size = min(start, max(3 * (end - start), 32 * 1024))
+            start = file.seek(start - size)
+            rest, *lines = (file.read(size) + rest).split(b"\n")
+            yield from reversed(lines if start else [rest, *lines])
 
 
 def age(path: str) -> float:
@@ -910,26 +1002,25 @@ def make_private(folder: str) -> None:
         os.makedirs(folder, 0o700, exist_ok=True)
 
 
-def stage(path: str, data: bytes, mode: int | None) -> str:
+def stage(path: str, data: bytes, mode: int | None, flush: bool = True) -> str:
     """Write `data` to a temporary file beside `path`, ready to be renamed over it, and return its name.
 
     With a mode (0 for the default) it is the person's file, and must survive a power cut. Without, it is ours.
     """
     temporary = temporary_beside(path)
     try:
-        if mode and mode & FILE_TYPE == SYMLINK:
+        if mode == SYMLINK:
             os.symlink(decode(data), temporary)
             return temporary
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | RAW
-        with open(os.open(temporary, flags, 0o666 if mode == 0 else 0o600), "wb") as file:
+        with open(os.open(temporary, CREATE, 0o666 if mode == 0 else 0o600), "wb") as file:
             file.write(data)
-            if mode is not None:
+            if mode is not None and flush:
                 file.flush()
                 os.fsync(file.fileno())
         if mode:
-            if hasattr(os, "chown") and os.path.exists(path):
-                attempt(os.chown, temporary, os.stat(path).st_uid, os.stat(path).st_gid)
-            os.chmod(temporary, mode & ~FILE_TYPE)
+            if os.name == "posix" and (status := status_of(path)):
+                attempt(os.chown, temporary, status.st_uid, status.st_gid)
+            os.chmod(temporary, stat.S_IMODE(mode))
     except BaseException:
         attempt(os.unlink, temporary)
         raise
@@ -955,22 +1046,9 @@ class Change(Record):
     doubt: str = ""  # Why the agent may not be its only author. With a doubt, a change is *uncertain*.
 
 
-def write_changes(changes: Sequence[Change], then: Callable[[], None] = lambda: None) -> None:
-    """Change the person's files: each atomically, all or none, and only if each still holds its `before`.
-
-    If `then` fails, they are changed back.
-    """
-    transaction = Transaction(changes)
-    try:
-        transaction.prepare()
-        transaction.carry_out()
-        then()
-    except BaseException:
-        transaction.roll_back()
-        raise
-    finally:
-        for temporary in [*transaction.staged.values(), *transaction.spares.values()]:
-            attempt(os.unlink, temporary)
+def write_changes(changes: Sequence[Change]) -> None:
+    """Change the person's files: each atomically, all or none, and only if each still holds its `before`."""
+    Transaction(changes).run()
 
 
 class Transaction:
@@ -982,34 +1060,61 @@ class Transaction:
         self.going = {
             path: before for path, before, after, _ in self.changes if before != ABSENT and before.kind != after.kind
         }
+        self.new = {path for path, before, _, _ in self.changes if before == ABSENT}
         self.staged: dict[str, str] = {}
         self.spares: dict[str, str] = {}  # The old files under second names: going back must need no room on the disk.
         self.way_back: list[tuple[Any, ...]] = []  # For each step taken, the call that reverses it.
+        self.lasting_folder = lru_cache(None)(self.find_lasting_folder)
+
+    def run(self, then: Callable[[], None] = lambda: None) -> None:
+        """If `then` fails, the files are changed back."""
+        try:
+            self.prepare()
+            self.carry_out()
+            then()
+        except BaseException:
+            self.roll_back()
+            raise
+        finally:
+            for temporary in [*self.staged.values(), *self.spares.values()]:
+                attempt(os.unlink, temporary)
 
     def prepare(self) -> None:
         """Do all that needs room on the disk, and check that nothing has changed."""
-        for path, before, after, _ in self.changes:
-            if before.kind == "folder" and before.mode & 0o700 != 0o700:
-                self.set_mode(path, before.mode | 0o700)
-            if after.kind == "file":
-                self.staged[path] = stage(self.shelter(path), after.data, after.mode)
-        for path, before, _, _ in self.changes:
-            if before.kind == "file":
-                spare = self.spares[path] = temporary_beside(self.shelter(path))
-                if before.mode == SYMLINK or not attempt(os.link, path, spare):
-                    self.spares[path] = stage(spare, before.data, before.mode)
-                if not before.same_text(read_file(path, len(before.data), follow=False)):
-                    self.refuse(path)
+        for change in self.changes:
+            if change.before.kind == "folder" and change.before.mode & 0o700 != 0o700:
+                self.set_mode(change.path, change.before.mode | 0o700)
+            if change.after.kind == "file":
+                self.staged[change.path] = self.stage_new(change)
+        for change in self.changes:
+            if change.before.kind == "file":
+                if not self.is_as_expected(change):
+                    self.refuse(change.path)
+                spare = self.spares[change.path] = temporary_beside(self.shelter(change.path))
+                if change.before.mode == SYMLINK or not attempt(os.link, change.path, spare):
+                    import shutil
+
+                    shutil.copy2(change.path, spare, follow_symlinks=False)
+
+    def stage_new(self, change: Change) -> str:
+        return stage(self.shelter(change.path), change.after.data, change.after.mode)
+
+    def is_as_expected(self, change: Change) -> bool:
+        return change.before.same_text(read_file(change.path, len(change.before.data), follow=False))
 
     def refuse(self, path: str) -> NoReturn:
         raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
 
     def shelter(self, path: str) -> str:
-        """Return the path, or the nearest one above it, whose folder is there now and will stay."""
-        for folder in list(parents(path)):
-            if folder in self.going or not os.path.isdir(folder):
-                path = folder
-        return path
+        """Return a path of the same name in the nearest folder that is there now and will stay."""
+        return os.path.join(self.lasting_folder(os.path.dirname(path)), os.path.basename(path))
+
+    def find_lasting_folder(self, folder: str) -> str:
+        """On a disk that ignores case, a new folder seems to be there while its other spelling is."""
+        parent = os.path.dirname(folder)
+        above = self.lasting_folder(parent) if parent != folder else folder
+        is_lasting = above == parent and folder not in self.going and folder not in self.new and os.path.isdir(folder)
+        return folder if is_lasting else above
 
     def carry_out(self) -> None:
         """Write first and remove afterwards, so that even a kill leaves a renamed file under one of its names.
@@ -1020,7 +1125,7 @@ class Transaction:
         for change in self.changes:
             path = change.path
             is_taken = path in self.going or (change.before == ABSENT and os.path.lexists(path))
-            if is_taken or any(folder in waiting or folder in self.going for folder in parents(path)):
+            if is_taken or ((waiting or self.going) and any(up in waiting or up in self.going for up in parents(path))):
                 waiting[path] = change
             else:
                 self.put(change)
@@ -1029,7 +1134,7 @@ class Transaction:
         for change in waiting.values():
             self.put(change)
         for path, _, after, _ in reversed(self.changes):
-            if after.kind == "folder" and after.mode:
+            if after.kind in ("folder", "mode") and after.mode:
                 self.set_mode(path, after.mode)
 
     def put(self, change: Change) -> None:
@@ -1052,14 +1157,14 @@ class Transaction:
     def remove(self, path: str, before: Content) -> None:
         if before.kind == "folder":
             os.rmdir(path)
-            self.way_back += [(os.chmod, path, before.mode & ~FILE_TYPE), (os.mkdir, path)]
+            self.way_back += [(os.chmod, path, stat.S_IMODE(before.mode)), (os.mkdir, path)]
         else:
             self.way_back.append((os.replace, self.spares.get(path, ""), path))
             os.unlink(path)
 
     def set_mode(self, path: str, mode: int) -> None:
-        self.way_back.append((os.chmod, path, os.stat(path).st_mode & ~FILE_TYPE))
-        os.chmod(path, mode & ~FILE_TYPE)
+        self.way_back.append((os.chmod, path, stat.S_IMODE(os.stat(path).st_mode)))
+        os.chmod(path, stat.S_IMODE(mode))
 
     def roll_back(self) -> None:
         for action, *arguments in reversed(self.way_back):
@@ -1068,14 +1173,10 @@ class Transaction:
 
 def remove_tree(path: str) -> None:
     """Remove as much of `path` as can be removed, never following a symlink."""
-    if not is_real_folder(path):
-        if not attempt(os.unlink, path) and os.name == "nt":  # There a read-only file, as git writes, cannot go.
-            attempt(os.chmod, path, 0o600)
-            attempt(os.unlink, path)
-        return
-    for name in list_folder(path):
-        remove_tree(os.path.join(path, name))
-    attempt(os.rmdir, path)
+    if not attempt(os.unlink, path) and not attempt(os.rmdir, path) and os.path.isdir(path):
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)
 
 
 # == Locks =============================================================================================================
@@ -1196,94 +1297,28 @@ GIT_OFFLINE = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
 
 
 class Job:
-    """A program that starts at once, so that several can run side by side. A `TimeLimit` kills it.
-
-    It is spawned directly, because importing `subprocess` takes longer than most of our git calls.
-    """
+    """A program that starts at once, so that several can run side by side. A `TimeLimit` kills it."""
 
     def __init__(self, argv: Sequence[str], env: dict[str, str], stdin: bytes = b"") -> None:
+        from subprocess import PIPE, Popen
+
         self.argv = argv
-        self.env = env
-        self.unsent = memoryview(stdin)
-        self.pid = 0  # Until it has started, and again once it has ended.
-        self.pipes: list[int] = []  # Our ends that are still open.
+        self.stdin = stdin
         self.result: tuple[int, bytes, bytes] | None = None
         try:
-            if hasattr(os, "posix_spawnp"):
-                self.spawn()
-            else:
-                self.run_portably()
+            self.process = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True)
         except (OSError, ValueError) as error:
             raise Problem(f"cannot run {argv[0]}: {error}", "check that it is installed", "no-program") from None
 
-    def __del__(self) -> None:
-        """End a job that nobody waited for, because another one failed. `watch` runs for long enough to notice."""
-        if self.pid:
-            attempt(os.killpg, self.pid, 9)
-            attempt(os.waitpid, self.pid, 0)
-        self.close()
-
-    def close(self) -> None:
-        while self.pipes:
-            os.close(self.pipes.pop())
-
-    def spawn(self) -> None:
-        source, self.stdin = os.pipe()
-        self.stdout, out = os.pipe()
-        self.stderr, err = os.pipe()
-        self.pipes = [self.stdin, self.stdout, self.stderr]
-        wiring = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate((source, out, err))]
-        try:
-            self.pid = os.posix_spawnp(self.argv[0], list(self.argv), self.env, file_actions=wiring, setpgroup=0)
-        finally:
-            for end in (source, out, err):
-                os.close(end)
-        os.set_blocking(self.stdin, False)
-        self.send()
-
-    def run_portably(self) -> None:
-        import subprocess
-
-        try:
-            done = subprocess.run(self.argv, input=bytes(self.unsent), env=self.env, capture_output=True, timeout=60)
-        except subprocess.TimeoutExpired as error:
-            raise OutOfTime(str(error)) from None
-        self.result = done.returncode, done.stdout, done.stderr
-
-    def send(self) -> None:
-        """Write as much of the input as the pipe will take, and close it after the last byte."""
-        try:
-            self.unsent = self.unsent[os.write(self.stdin, self.unsent) :]
-        except BrokenPipeError:
-            self.unsent = self.unsent[:0]
-        if not self.unsent:
-            self.pipes.remove(self.stdin)
-            os.close(self.stdin)
-
     def finish(self) -> tuple[int, bytes, bytes]:
         """Wait, and return the exit status, the output and the error output."""
-        import select
-
         if self.result is None:
-            chunks: dict[int, list[bytes]] = {self.stdout: [], self.stderr: []}
-            reading = list(chunks)
             try:
-                while reading:
-                    readable, writable, _ = select.select(reading, [self.stdin] if self.unsent else [], [])
-                    if writable:
-                        self.send()
-                    for end in readable:
-                        chunks[end].append(os.read(end, 65536))
-                        if not chunks[end][-1]:
-                            reading.remove(end)
-                status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-            except BaseException:
-                attempt(os.killpg, self.pid, 9)  # And do not wait: it may be stuck on a disk that has gone.
+                out, err = self.process.communicate(self.stdin)
+            except BaseException:  # Do not wait for it to end: it may be stuck on a disk that has gone.
+                attempt(os.killpg, self.process.pid, signal.SIGKILL) if os.name == "posix" else self.process.kill()
                 raise
-            finally:
-                self.pid = 0
-                self.close()
-            self.result = status, b"".join(chunks[self.stdout]), b"".join(chunks[self.stderr])
+            self.result = self.process.returncode, out, err
         return self.result
 
     def output(self) -> bytes:
@@ -1301,10 +1336,11 @@ class Job:
 
 def start_detached(argv: Sequence[str], env: Mapping[str, str]) -> None:
     """Start a program that may outlive this one. It shares no stream with us, so the client does not wait for it."""
-    if hasattr(os, "posix_spawnp"):
-        silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
-        through_shell = ["sh", "-c", '"$@" &', "sh", *argv]  # The shell ends at once, and leaves us no child to reap.
-        os.waitpid(os.posix_spawnp("/bin/sh", through_shell, env, file_actions=silence, setpgroup=0), 0)
+    import subprocess
+
+    null = subprocess.DEVNULL
+    flags = getattr(subprocess, "DETACHED_PROCESS", 0)
+    subprocess.Popen(argv, env=env, stdin=null, stdout=null, stderr=null, start_new_session=True, creationflags=flags)
 
 
 class Repo(Record):
@@ -1353,12 +1389,8 @@ def head_name(repo: Repo) -> str:
     return name
 
 
-def commit_of(repo: Repo, name: str) -> str:
-    """Return the commit that `head_name`'s answer stands for, or "" on a branch that has none."""
-    if not name.startswith("refs/"):
-        return name
-    loose = decode(read_file(os.path.join(repo.common, name), 100).data).strip()
-    return loose if loose.isalnum() else repo.git("rev-parse", "-q", "--verify", name).answer()
+def is_ignored(repo: Repo, path: str) -> bool:
+    return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
 
 
 # == YAML ==============================================================================================================
@@ -1583,7 +1615,7 @@ class Settings:
         self.context = context
         self.project = project
         self.values: Json = {}
-        self.aliases: dict[str, int] = {}  # Paths that a session has found to be other names for a secret file.
+        self.aliases: set[str] = set()  # Paths that have been found to be other names for a secret file.
         self.projects_secrets: list[str] = []  # The patterns in `record.secrets` that are not the user's.
         self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
         self.warnings: list[str] = []  # Single values that were.
@@ -1892,8 +1924,6 @@ class Matcher:
 
     def anchors(self) -> list[tuple[int, int]]:
         """Return the longest ordered chain of lines that occur once on each side (as patience diff does)."""
-        from bisect import bisect_left
-
         old_at = places_of(self.old)
         new_at = places_of(self.new)
         tops: list[int] = []
@@ -1903,10 +1933,10 @@ class Matcher:
                 length = bisect_left(tops, new_at[line][0])
                 tops[length : length + 1] = new_at[line]
                 chains[length + 1 : length + 2] = [((places[0], new_at[line][0]), chains[length])]
-        chain = chains[-1]
+        link = chains[-1]
         backwards = []
-        while chain:
-            pair, chain = chain
+        while link:
+            pair, link = link
             backwards.append(pair)
         return backwards[::-1]
 
@@ -1993,6 +2023,13 @@ def row_groups(rows: Sequence[Row]) -> Iterator[tuple[Sequence[Row], Sequence[Ro
             yield [row for row in group if row.tag != "+"], [row for row in group if row.tag != "-"]
 
 
+def with_hunk(lines: Sequence[str], hunk: Sequence[Row], reverse: bool = False) -> list[str]:
+    """Make one hunk's change in the old lines of its diff or, with `reverse`, take it out of the new ones."""
+    start, going, coming = (hunk[0].new, "+", "-") if reverse else (hunk[0].old, "-", "+")
+    end = start + sum(row.tag != coming for row in hunk)
+    return [*lines[:start], *(row.text for row in hunk if row.tag != going), *lines[end:]]
+
+
 def count_rows(hunks: Iterable[Sequence[Row]], tag: str) -> int:
     return sum(row.tag == tag for hunk in hunks for row in hunk)
 
@@ -2065,120 +2102,38 @@ class Replacement(Record):
     everywhere: bool = False
 
 
-class Place(Record):
-    """Where a record is. The inode finds its file again after the spool has been rotated."""
-
-    inode: int
-    offset: int
-
-
-class Detail(State):
-    """What our records add to diffier's; see docs/storage.md."""
-
-    root: str
-    feeds: list[str]
-    host: str
-    turn: str
-    prompt: str
-    asked: float  # When the turn began.
-    sessions: list[str]  # Only on a change that is no turn's: the sessions that had something running.
-    command: str
-    path: str
-    path_hex: str
-    uncertain: str
-    notes: list[str]
-    quiet: str  # Why the change has no card: it is of a "folder" or an "ignored" file, or is part of an "undo".
-    group: str
-    undoes: str
-    also_undoes: list[str]
-
-    @classmethod
-    def read(cls, data: Json) -> Detail:
-        return SummaryDetail(data) if "summary" in data else FileDetail(data)
-
-
-class FileDetail(Detail):
-    """The detail of one file's change."""
-
-    before: str
-    after: str
-    before_mode: int
-    after_mode: int
-    before_hash: str
-    after_hash: str
-    renamed: str  # For either half of a rename, a text that only the other half shares.
-
-
-class SummaryDetail(Detail):
-    """The detail of a card that tells of many files, or of files unseen, and has no text of its own."""
-
-    summary: str
-    kind: str
-    parts: int
-
-
 class Entry(Record):
-    """A recorded change, without its text."""
+    """What one card is about, without the texts: a change, the net of a file's changes, or a summary."""
 
     id: str
-    session: str
-    call: str  # The name of its snapshots: the tool call's id, with a number if the call changed several files.
-    ts: int
-    tool: str
-    agent: str
-    agent_id: str
     path: str
     root: str  # The work tree that it was made from.
-    detail: Detail
-    place: Place | None = None  # Where the whole record is.
-    since: Any = None  # For the net of several changes, the first of them,
-    until_now: bool = False  # and whether it runs up to the file as it is now.
+    time: float = 0
+    session: str = ""
+    host: str = ""
+    tool: str = ""
+    agent: str = ""
+    turn: str = ""
+    prompt: str = ""
+    command: str = ""
+    call: int = 0  # The numbers of its call
+    number: int = 0  # and its change in the timeline.
+    old: Version = Version("absent")
+    new: Version = Version("absent")
+    doubt: str = ""
+    note: str = ""
+    is_folded: bool = False  # A summary stands for it.
+    until_now: bool = False  # It runs up to the file as it is now.
+    summary: str = ""  # The text of a card that tells of many files, or of files unseen,
+    summary_kind: str = ""  # and for the latter its kind.
 
     @property
     def name(self) -> str:
         return relative(self.path, self.root)
 
     @property
-    def doubt(self) -> str:
-        return self.detail.uncertain
-
-    @property
     def is_undo(self) -> bool:
         return self.tool in ("undo", "restore")
-
-    @property
-    def is_stray(self) -> bool:
-        """Whether the change belongs to no turn."""
-        return bool(self.detail.sessions)
-
-    @property
-    def summary(self) -> SummaryDetail | None:
-        return self.detail if isinstance(self.detail, SummaryDetail) else None
-
-    @property
-    def parts(self) -> int:
-        """How many changes a summary stands for."""
-        return self.summary.parts if self.summary else 0
-
-    @property
-    def only_warns(self) -> bool:
-        return bool(self.summary and self.summary.kind == "error")
-
-
-def joined(group: Sequence[Entry], until_now: bool) -> Entry:
-    """Make one entry of a file's changes, given oldest first."""
-    last = FileDetail(group[-1].detail.data)
-    detail = FileDetail(after=last.after, after_mode=last.after_mode, after_hash=last.after_hash, host=last.host)
-    detail.uncertain = next((entry.doubt for entry in group if entry.doubt), "")
-    if len({entry.detail.turn for entry in group}) == 1:
-        detail.turn = last.turn
-        detail.prompt = last.prompt
-    if any(OUTSIDE_CHANGE in entry.detail.notes for entry in group[1:]):
-        detail.notes.append(OUTSIDE_CHANGE)
-    if until_now:
-        detail.notes.append("something else has changed this file since: it is shown as it is now")
-    tool = counted(len(group), "change")
-    return group[-1]._replace(tool=tool, agent="", detail=detail, place=None, since=group[0], until_now=until_now)
 
 
 class Card(Record):
@@ -2215,9 +2170,9 @@ def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str
             return Card(entry, "modified", (), notes)
     kinds = (before.kind, after.kind)
     if "secret" in kinds:
-        return Card(entry, "secret", (), [*notes, "looks like a secret: it changed, but its text is not stored"])
+        return Card(entry, "secret", (), [*notes, "looks like a secret: it changed, but its text is not shown"])
     if "toolarge" in kinds:
-        return Card(entry, "too-large", (), [*notes, f"over {MAX_SNAPSHOT_BYTES // MB} MB: its text is not stored"])
+        return Card(entry, "too-large", (), [*notes, f"over {MAX_SNAPSHOT_BYTES // MB} MB: too large to show"])
     if after == ABSENT and before.kind != "file":
         return Card(entry, "missing", (), [*notes, "the file is missing after the change"])
     if "error" in kinds:
@@ -2249,7 +2204,7 @@ def card_from_edits(entry: Entry, edits: Iterable[Replacement], notes: Sequence[
     """Show an Edit's own strings, for a change whose file is not stored."""
     sides = [[[line + "\n" for line in lines_of(text)] for text in (old, new)] for old, new, _ in edits]
     hunks = [hunk for old, new in sides for hunk in diff_hunks(old, new)]
-    reason = "the file is too large to store" if too_large else "no snapshot is kept"
+    reason = "the file is too large to show" if too_large else "no snapshot is kept"
     notes = [*notes, f"{reason}: showing the edit's own strings, not file lines"]
     return Card(entry, "too-large" if too_large else "modified", hunks, notes)
 
@@ -2259,7 +2214,7 @@ def card_json(card: Card) -> Json:
     diff = file_diff(card.hunks, entry.name, card.kind == "created", card.kind == "deleted") if card.hunks else None
     return {
         "id": entry.id,
-        "time": iso_time(entry.ts // 1000) if entry.ts else None,
+        "time": iso_time(entry.time) if entry.time else None,
         "session": entry.session or None,
         "agent": entry.agent or None,
         "tool": entry.tool,
@@ -2268,27 +2223,43 @@ def card_json(card: Card) -> Json:
         "added": card.total("+"),
         "removed": card.total("-"),
         "diff": diff,
-        "command": entry.detail.command or None,
-        "prompt": entry.detail.prompt or None,
-        "turn": entry.detail.turn or None,
-        "host": entry.detail.host or FIRST_HOST,
+        "command": entry.command or None,
+        "prompt": entry.prompt or None,
+        "turn": entry.turn or None,
+        "host": entry.host or FIRST_HOST,
         "uncertain": bool(entry.doubt),
         "notes": list(card.notes),
     }
 
 
-def card_view(card: Card, most_rows: int) -> Json:
+def brief_hunks(hunks: Sequence[Sequence[Row]], most_rows: int) -> list[Sequence[Row]]:
+    """Spend few rows on changed lines alone. Where both sides of a change do not fit, each gets its share."""
+    groups = [(old, new) for hunk in hunks for old, new in row_groups(hunk) if old != new]
+    if sum(map(len, hunks)) <= most_rows or not groups:
+        return list(hunks)
+    telling = [(old, new) for old, new in groups if any(row.text.strip() for row in (*old, *new))] or groups
+    brief: list[Sequence[Row]] = []
+    for old, new in telling:
+        room = most_rows - sum(map(len, brief))
+        if room < bool(old) + bool(new):
+            break
+        removed = old[: max(room - len(new), room // 2)]
+        brief.append([*removed, *new[: room - len(removed)]])
+    return brief
+
+
+def card_view(card: Card, most_rows: int, is_brief: bool = False) -> Json:
     """Return a card as the bridge draws it: safe for a terminal, and cut to a diff that still parses."""
     lines = []
     room = most_rows
-    for hunk in card.hunks:
-        rows = hunk[:room]
-        room -= len(rows)
-        if rows:
+    hidden = card.total("+") + card.total("-")
+    for hunk in brief_hunks(card.hunks, most_rows) if is_brief else card.hunks:
+        if rows := hunk[:room]:
+            room -= len(rows)
+            hidden -= sum(row.tag != " " for row in rows)
             lines.append(hunk_header(rows))
             lines += [row.tag + visible(shorten(row.text.rstrip("\r\n"), MAX_DRAWN_CHARS)) for row in rows]
-    hidden = sum(map(len, card.hunks)) - most_rows
-    notes = [*card.notes, f"… {counted(hidden, 'more line')}"] if hidden > 0 else card.notes
+    notes = [*card.notes, f"… {counted(hidden, 'more line')}"] if hidden else card.notes
     return {
         "id": card.entry.id,
         "name": visible(card.entry.name),
@@ -2484,12 +2455,12 @@ def card_header(card: Card, layout: Layout) -> Line:
         (entry.name if entry.path != entry.root else "(the project)", "title"),
         (f"+{card.total('+')}" if card.hunks else "", "+"),
         (f"-{card.total('-')}" if card.hunks else "", "-"),
-        ("" if entry.parts else card.kind, "dim" if card.kind == "modified" else "note"),
+        ("" if entry.summary and not entry.summary_kind else card.kind, "dim" if card.kind == "modified" else "note"),
         ("uncertain" if entry.doubt else "", "note"),
-        (entry.detail.host if entry.detail.host != FIRST_HOST else "", "agent"),
+        (entry.host if entry.host != FIRST_HOST else "", "agent"),
         (entry.tool, ""),
         (f"({entry.agent})" if entry.agent else "", "agent"),
-        (clock_time(entry.ts // 1000) if entry.ts else "", "dim"),
+        (clock_time(entry.time) if entry.time else "", "dim"),
         (entry.id, "dim"),
     ]
     line = [("●", "hunk"), *((" " + visible(text), style) for text, style in pieces if text)]
@@ -2503,7 +2474,7 @@ def card_header(card: Card, layout: Layout) -> Line:
 def card_lines(card: Card, layout: Layout) -> list[Line]:
     """Lay out a card: one line of header, its command and notes, then the diff, cut at MAX_CARD_LINES."""
     lines = fit_line(card_header(card, layout), layout.width, wrap=False)
-    command = card.entry.detail.command
+    command = card.entry.command
     remarks = [(f"$ {command}", "dim")] if command else []
     for text, style in remarks + [(note, "note") for note in card.notes]:
         fitted = fit_line([(visible(text).expandtabs(4), style)], layout.width - 2, layout.wrap)
@@ -2611,8 +2582,6 @@ def unified_rows(rows: Sequence[Row], layout: Layout, digits: int, tokens: Mappi
 
 
 def split_rows(rows: Sequence[Row], layout: Layout, digits: int, tokens: Mapping[Row, str]) -> list[Line]:
-    from itertools import zip_longest
-
     width = (layout.width - 2) // 2
     lines = []
     for old, new in row_groups(rows):
@@ -2853,31 +2822,33 @@ def as_glob(value: str) -> str:
 
 def shell_name_matches(value: str, name: str) -> bool:
     """Match one part of a path as the shell does: no wildcard matches a leading dot."""
-    if not is_pattern(value):
-        return value == name
+    if not is_pattern(value) or value == "\1":
+        return value == name or (value == "\1" and name[:1] != ".")
     return (name[:1] != "." or value[0] == ".") and name_matches(as_glob(value), name)
 
 
-def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str] | None:
+def paths_matching(pattern: str, limit: int, until: float = float("inf")) -> list[str] | None:
     """Return the paths that a shell pattern stands for now, or None if that takes looking at too many."""
     top, *parts = pattern.replace(os.sep, "/").split("/")
     paths = [top + os.sep]
-    budget = 10 * limit
     for part in parts:
-        if part == ANY_DEPTH:
-            for path in paths:  # It grows as we go.
-                names = [] if os.path.islink(path) else list_folder(path)
-                paths += [os.path.join(path, name) for name in names if name != ".git"]
-                if len(paths) > budget:
-                    return None
-        elif is_pattern(part):
-            paths = [os.path.join(p, name) for p in paths for name in list_folder(p) if shell_name_matches(part, name)]
-        else:
-            paths = [os.path.join(path, part) for path in paths]
-        if len(paths) > budget:
-            return None
-    paths = [path for path in paths if os.path.isfile(path) or os.path.islink(path)]
-    return paths if len(paths) <= limit else None
+        found = list(paths) if part == ANY_DEPTH else []
+        for path in found if part == ANY_DEPTH else paths:  # For any depth, it grows as we go.
+            if part == ANY_DEPTH:
+                found += [entry for entry in subfolders(path) if os.path.basename(entry) not in VCS_FOLDERS]
+            elif is_pattern(part):
+                found += [os.path.join(path, name) for name in list_folder(path) if shell_name_matches(part, name)]
+            else:
+                found.append(os.path.join(path, part))
+            if len(found) > limit or time.monotonic() > until:
+                return None
+        paths = found
+    return paths if is_pattern(parts[-1]) else list(filter(os.path.lexists, paths))
+
+
+def files_matching(pattern: str, limit: int = MAX_NAMED_FILES) -> list[str]:
+    """Return the files that a pattern stands for, unless they are too many."""
+    return list(filter(os.path.isfile, paths_matching(pattern, limit) or ()))
 
 
 # == Shell: commands ===================================================================================================
@@ -2903,7 +2874,15 @@ CAREFUL_READERS: dict[str, str | None] = {
     **dict.fromkeys(("git", "find", "rg", "uniq", "sh", "bash", "xargs", "timeout", "time", "command", "env")),
 }
 HARMLESS_VARIABLES = ("LC_", "LANG", "TZ", "NO_COLOR")  # Any other in capitals may change what a program does.
+# What a call may do to a path, weakest first. A "replaces" is an undo's, and an "edits" a file tool's.
+EFFECTS = ("may", "moves", "deletes", "replaces", "changes", "edits", "overwrites")
+DELETING = ("moves", "deletes", "replaces")  # These never write into the old file.
+DESTROYING = ("deletes", "replaces", "overwrites")
 NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty")
+
+
+def strongest(*effects: str) -> str:
+    return max(effects, key=("", *EFFECTS).index)
 
 
 class Arguments:
@@ -2955,12 +2934,14 @@ class Shell:
     """
 
     def __init__(self, command: str, cwd: str, home: str) -> None:
-        self.targets: dict[str, None] = {}  # Paths and patterns that it plausibly writes, in order.
+        self.targets: dict[str, str] = {}  # Paths and patterns that it plausibly writes, each with its effect.
         self.named: dict[str, None] = {}  # Others that it hands to a program which might.
         self.file_names: dict[str, None] = {}  # The last parts of those, even where the folder cannot be told.
         self.folders: dict[str, None] = {}  # Where such programs run.
         self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
         self.copies: list[tuple[list[str], list[str]]] = []  # The sources of each copy or move, and where they go.
+        self.cleans: list[tuple[str, list[str]]] = []  # The folder and the arguments of each `git clean`.
+        self.runs_git = False  # It runs a git command that may change a ref, the index or the stash.
         self.reads_only = True  # It provably changes no file.
         self.detaches = False  # It leaves something running, with `&`.
         self.moves_unseen = False  # It moves files whose names only running would tell.
@@ -3067,7 +3048,7 @@ class Shell:
         elif ">" in operator and fields and not (operator == ">&" and fields[0][0].strip("0123456789") in ("", "-")):
             if not (word.is_literal and fields[0][0] in NOT_FILES):
                 self.unknown(())
-                self.write(fields)
+                self.write(fields, effect="changes" if operator.endswith((">>", "<>")) else "overwrites")
 
     def expand(self, word: Word, split: bool = True) -> list[Field]:
         """Return the arguments that a word becomes."""
@@ -3124,14 +3105,13 @@ class Shell:
                     found.append(os.path.normpath(os.path.join(cwd, native(value))))
         return found
 
-    def write(self, fields: Iterable[Field], below: bool = False) -> None:
+    def write(self, fields: Iterable[Field], below: bool = False, effect: str = "changes") -> None:
         """Note arguments as files that are written or, with `below`, as files or whole folders."""
         fields = list(fields)
         self.file_names.update({value.rpartition("/")[2]: None for values in fields for value in values})
         for path in self.paths(fields):
-            self.targets[path] = None
-            if below:
-                self.targets[os.path.join(path, ANY_DEPTH)] = None
+            for target in [path, os.path.join(path, ANY_DEPTH)] if below else [path]:
+                self.targets[target] = strongest(self.targets.get(target, ""), effect)
 
     def unknown(self, fields: Iterable[Field]) -> None:
         """Note a program that may write anything, and so may write what it is given."""
@@ -3236,7 +3216,7 @@ def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     if name == "eval":
         scripts = [" ".join(texts_of(values[:1] for values in fields))]
     elif operands and not arguments.has("-c"):
-        shell.write(Arguments(operands[1:]).operands)
+        shell.write(Arguments(operands[1:]).operands, effect="may")
         return False
     else:
         scripts = texts_of(operands[:1] or shell.piped)
@@ -3311,7 +3291,7 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     if not scripts and operands and operands[0] != ["-"]:
         if operands[0][0].endswith("agentdoc_hooks.py"):
             return read_patcher(shell, "agentdoc-hooks", operands[1:])
-        shell.write(Arguments(operands[1:]).operands)  # A script that we cannot see may write what it is given.
+        shell.write(Arguments(operands[1:]).operands, effect="may")  # A script may write what it is given.
         return False
     operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
     if name in ("perl", "ruby") and arguments.has("-i -n -p"):
@@ -3321,7 +3301,9 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     for script in scripts:
         shell.spend(len(script))
         if re.search(SCRIPT_WRITES, script):
-            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]])
+            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]], effect="may")
+            trees = re.findall(r"""(?:rmtree|rmSync|rm_rf)\( ?["']([^"'\n]{1,300})["'] ?[,)]""", script)
+            shell.write([[shell.with_home(name) for name in trees]], below=True, effect="deletes")
     return False
 
 
@@ -3338,8 +3320,8 @@ def names_written(script: str) -> Iterator[str]:
 # == Shell: programs ===================================================================================================
 
 GIT_READERS = """
-    add blame branch cat-file check-ignore describe diff diff-tree for-each-ref grep log ls-files ls-tree merge-base
-    reflog remote rev-list rev-parse shortlog show show-ref status tag
+    blame cat-file check-ignore describe diff diff-tree for-each-ref grep log ls-files ls-tree merge-base
+    reflog remote rev-list rev-parse shortlog show show-ref status
 """
 # Programs that run the rest of their line: their options that take a value, and how many operands come first.
 WRAPPERS = {
@@ -3360,19 +3342,21 @@ class Writer(Record):
     valued: str = ""  # Its options that take a value.
     needs: str = ""  # It writes only with one of these options or subcommands,
     unless: str = ""  # and never with one of these.
+    effect: str = "changes"
 
 
 WRITERS = {
-    **dict.fromkeys(("tee", "sponge", "unlink", "dos2unix", "unix2dos", "ed"), Writer()),
+    **dict.fromkeys(("tee", "sponge", "dos2unix", "unix2dos", "ed"), Writer()),
+    **dict.fromkeys(("unlink", "rmdir"), Writer(effect="deletes")),
     **dict.fromkeys(("ex", "vi", "vim", "nvim"), Writer("-c -u --cmd")),
-    **dict.fromkeys(("gzip", "bzip2", "xz"), Writer(unless="-c -k -l -t --stdout --keep")),
+    **dict.fromkeys(("gzip", "bzip2", "xz"), Writer(unless="-c -k -l -t --stdout --keep", effect="moves")),
     **dict.fromkeys(("black", "isort", "rustfmt"), Writer("-l --config", unless="-c --check --check-only --diff")),
     **dict.fromkeys(("prettier", "gofmt", "goimports", "shfmt", "biome"), Writer("--config", "-w --write")),
     **dict.fromkeys(("clang-format", "autopep8", "yapf", "autoflake", "yq"), Writer("", "-i --in-place --inplace")),
     "eslint": Writer("-c --config", "--fix"),
     "ruff": Writer("--config", "format --fix", "--check --diff"),
-    "shred": Writer("-n -s"),
-    "truncate": Writer("-s -r --size --reference"),
+    "shred": Writer("-n -s", effect="overwrites"),
+    "truncate": Writer("-s -r --size --reference", effect="overwrites"),
 }
 
 
@@ -3400,23 +3384,27 @@ def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     operands = arguments.operands
     folders = [] if name == "rsync" else arguments.values("-t --target-directory")
     sources, destinations = (operands, folders) if folders else (operands[:-1], operands[-1:])
-    if sources and not arguments.has("--dry-run"):
+    if sources and not arguments.has("--dry-run -n" if name == "rsync" else "--dry-run"):
         whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
-        if name == "mv":
-            shell.write(sources, below=True)
+        if name == "mv" or arguments.has("--remove-source-files"):
+            shell.write(sources, below=True, effect="moves")
             shell.moves_unseen |= any(UNKNOWN in value for values in sources for value in values)
+        effect = "changes" if whole else "overwrites"
+        effect = "deletes" if name in ("mv", "ln") and not arguments.has("-n") else effect
         if not folders and len(sources) == 1:  # The destination may be a file or a folder, so take it as both.
-            shell.write(destinations)
-        names = [os.path.basename(value.rstrip("/")) for values in sources for value in values]
+            shell.write(destinations, effect=effect)
+        is_mirror = name == "rsync" and any(option.startswith("--del") for option in arguments.options)
+        names = [os.path.basename(value if is_mirror else value.rstrip("/")) for values in sources for value in values]
         shell.spend(len(names) * len(destinations[0]))
-        shell.write([[f"{folder}/{name}" for folder in destinations[0] for name in names]], below=whole)
+        inside_it = [f"{folder}/{name}" for folder in destinations[0] for name in names]
+        shell.write([inside_it], below=whole, effect="deletes" if is_mirror else effect)
         shell.copies.append((shell.paths(sources), shell.paths(destinations)))
     return False
 
 
-def read_remove(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+def read_remove(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     arguments = Arguments(fields)
-    shell.write(arguments.operands, below=arguments.has("-r -R --recursive"))
+    shell.write(arguments.operands, below=name != "rm" or arguments.has("-r -R --recursive"), effect="deletes")
     return False
 
 
@@ -3429,7 +3417,7 @@ def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     if name == "dd":
         targets += [[value[3:] for value in values] for values in fields if values[0].startswith("of=")]
     if name != "rg":  # Its option names a program, which may write anything.
-        shell.write([shell.with_home(value) for value in values] for values in targets)
+        shell.write(([shell.with_home(value) for value in values] for values in targets), effect="overwrites")
     return not targets and name in ("sort", "uniq", "tree", "rg") and all_known(fields)
 
 
@@ -3437,10 +3425,13 @@ def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     words = [values[0] for values in fields]
     tests = next((at for at, word in enumerate(words) if word.startswith(("-", "(", "!"))), len(words))
     names = [words[at + 1].translate(ACTIVE) for at, word in enumerate(words[:-1]) if word == "-name"]
+    if {"-delete", "rm"} & {*words} and (not names or {"!", "-not", "-o", "-iname", "-path"} & {*words}):
+        names = ["\1"]  # Other tests choose the files, so any may go.
+    names += ["." + name for name in names if name.startswith("\1")]  # For `find`, a wildcard matches a dot too.
     roots = [value for values in fields[:tests] for value in values] or ["."]
     found = [f"{root}/{ANY_DEPTH}/{name}" for root in roots[:20] for name in names[:10]] or [UNKNOWN]
     if "-delete" in words:
-        shell.write([found])
+        shell.write([found], effect="deletes")
     actions = [at for at, word in enumerate(words) if word in ("-exec", "-execdir", "-ok")]
     for at in actions[:10]:
         end = next((end for end in range(at, len(words)) if words[end] in (";", "+")), len(words))
@@ -3457,18 +3448,28 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     rest = outer.operands[1:]
     arguments = Arguments(rest, "-b -B -m -s --source --message --output")
     shell.write(arguments.values("--output"))
-    if verb in GIT_READERS.split():
+    shell.runs_git |= verb not in GIT_READERS.split() and not (verb in ("branch", "tag") and not arguments.operands)
+    if verb in GIT_READERS.split() or (verb in ("branch", "tag") and not arguments.operands):
         may_write = any(option.startswith(("-O", "--ou", "--op", "--ext")) for option in arguments.options)
         return not may_write and outer.options.keys() <= {"-C", "-P", "--no-pager"}
     if verb == "apply":
         return read_patcher(shell, "git", rest)
     index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
     stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
-    if verb == "mv":
+    if verb == "clean" and not arguments.has("-n --dry-run -i") and all_known(rest):
+        options = [text.replace("q", "") if re.fullmatch(r"-[dfqxX]+", text) else text for text in texts_of(rest)]
+        shell.cleans += [
+            (folder, [text for text in options if text not in ("-", "--quiet")]) for folder in shell.paths([["."]])
+        ]
+    if verb == "worktree" and arguments.operands[:1] == [["remove"]]:
+        shell.write(arguments.operands[1:], below=True, effect="deletes")
+    elif verb == "mv":
         read_copy(shell, "mv", rest)
     elif (verb in ("checkout", "restore", "rm", "reset", "clean") or stashes) and not index_only:
         # `git checkout .` names no file, and is as blind as `git stash`.
-        shell.write((values for values in arguments.operands if values != ["."]), below=True)
+        shell.write(
+            (values for values in arguments.operands if values != ["."]), True, "deletes" if verb == "rm" else "moves"
+        )
     return False
 
 
@@ -3481,7 +3482,7 @@ PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
     **dict.fromkeys(("cp", "mv", "ln", "install", "rsync"), read_copy),
     **dict.fromkeys(("sort", "uniq", "tree", "rg", "xxd", "dd", "curl", "wget", "iconv"), read_output),
     **dict.fromkeys(("patch", "apply_patch", "agentdoc-hooks", "agentdoc_hooks", "agentdoc_hooks.py"), read_patcher),
-    "rm": read_remove,
+    **dict.fromkeys(("rm", "rimraf", "trash"), read_remove),
     "find": read_find,
     "git": read_git,
 }
@@ -3499,12 +3500,12 @@ def read_program(shell: Shell, name: str, path: str, rest: Sequence[Field]) -> N
             shell.unknown(rest)
     else:
         shell.unknown(rest)
-        valued, needs, unless = WRITERS.get(name, Writer())
+        valued, needs, unless, effect = WRITERS.get(name, Writer(effect="may"))
         arguments = Arguments(rest, valued)
         asked = not needs or arguments.has(needs) or arguments.operands[:1] in ([[word]] for word in needs.split())
         is_script = "/" in path and path.endswith((".sh", ".py", ".pl", ".js", ".rb"))
         if (name in WRITERS or is_script) and asked and not arguments.has(unless):
-            shell.write(arguments.operands)
+            shell.write(arguments.operands, effect="overwrites" if name == "tee" and not arguments.options else effect)
 
 
 def wrote(
@@ -3555,6 +3556,8 @@ class ToolCall(Record):
     error: str | None = None  # What it failed with.
     missed: bool = False  # It is an edit that failed because its old string is absent or ambiguous.
     interrupted: bool = False
+    is_drawn: bool = False  # The client has drawn a diff of its own under it.
+    is_expansion: bool = False  # It stands for the shell commands in a slash command's text.
     withheld: bool = False  # It is a read that did not show the model its file.
     # A log of the host's, and a text that it gains when the call ends, on a line with the time. No event may say so.
     end_mark: Sequence[str] = ()
@@ -3571,8 +3574,16 @@ class Usage(Record):
     """How much of its context an agent has used."""
 
     tokens: int = 0
-    compacted_at: int = -1  # A number that grows with each compaction; -1 if none was seen.
+    compaction: str = ""  # If the latest news is of a compaction, a text that only that one has.
     window: int = 0
+
+
+class TranscriptNews(Record):
+    """What a session's transcript has gained."""
+
+    offset: int = 0
+    folders: Sequence[str] | None = None  # Those that are added to the session, if it says.
+    calls: Sequence[str] | None = None  # The ids of its calls, if they were asked for and it has begun.
 
 
 class Event(Record):
@@ -3612,6 +3623,8 @@ class Event(Record):
     noticed: str = ""  # and the file that it is about.
     window: int = 0  # The size of the context in tokens, if the host says.
     usage: Callable[[], Usage] = Usage  # It reads the transcript, so it is called only when needed.
+    read_on: Callable[[int, bool], TranscriptNews] = lambda offset, _: TranscriptNews(offset)
+    process: int = 0  # The client's, if it says.
     record: Json | None = None  # The event as a record of the spool, if the host's payloads have that format.
 
 
@@ -3670,22 +3683,29 @@ class Result(Record):
     problem: Problem | None = None  # What went wrong after the lines' work was done.
 
 
+class Choice(Record):
+    label: str
+    run: Callable[[], Result]
+
+
 class Question(Record):
     text: str
-    yes: Callable[[], Result]
-    no: Callable[[], Result]
-    certain: Callable[[], Result] | None = None  # A third answer: go on, but with only what is certain.
+    choices: Mapping[str, Choice]  # By the letter that gives each. Any other answer is an "n".
     gist: Callable[[], Sequence[Line]] = tuple  # What was shown before the question, short enough for a dialog.
+    hint: str = ""  # What the letters mean, where the labels are not shown.
 
     @property
     def prompt(self) -> str:
-        return f"{self.text} [y/N{'/c' if self.certain else ''}]"
+        return " ".join(filter(None, [self.text, self.hint, f"[{'/'.join(self.choices).replace('n', 'N')}]"]))
 
-    def choice(self, answer: str) -> Callable[[], Result]:
+    def choice(self, answer: str) -> Choice:
         answer = answer.strip().lower()
-        if answer == "c" and self.certain:
-            return self.certain
-        return self.yes if answer in ("y", "yes") else self.no
+        return self.choices.get("y" if answer == "yes" else answer, self.choices["n"])
+
+
+NO = Choice(
+    "No, change nothing", lambda: Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined"))
+)
 
 
 class Command(Record):
@@ -3728,8 +3748,9 @@ SETTINGS.update(
         "record.ignored": Setting(True, "switch", user_only=True),
         "record.secrets": Setting([], "globs"),
         "record.not_secrets": Setting([], "globs", user_only=True),
-        "record.keep_days": Setting(2, "count", user_only=True),
-        "record.max_megabytes": Setting(1024, "count", user_only=True),
+        "record.ask": Setting(True, "switch", user_only=True),
+        "record.keep_days": Setting(30, "count", user_only=True),
+        "record.max_megabytes": Setting(5120, "count", user_only=True),
     }
 )
 
@@ -3739,13 +3760,30 @@ SECRET_NAMES = """
     .env .env.* .env-* .env_* *.env .envrc .netrc _netrc .npmrc .pypirc .pgpass .my.cnf .htpasswd .git-credentials
     .dev.vars .vault-token .s3cfg .boto id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p8 *.p12 *.pfx *.jks
     *.keystore *.ppk *.kdbx *.tfvars *.tfvars.json *.tfstate *.tfstate.* .dev.vars.* .flaskenv .secrets .secrets.toml
-    local.settings.json credentials credentials.toml credentials.y*ml *credentials.json
-    kubeconfig secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json service?account*.json
+    local.settings.json credentials credentials.toml credentials.y*ml *credentials.json *.secret *.token
+    kubeconfig *.kubeconfig secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json
+    service?account*.json serviceaccount*.json *firebase-adminsdk*.json .vault?pass* .terraformrc .sentryclirc
 """
 SECRET_PATHS = (".kube/config", ".docker/config.json", ".config/gh/hosts.yml")
+SECRET_FOLDERS = ("secrets", ".secrets", "credentials", ".ssh", ".gnupg", ".aws")
+# In such a folder these are the code that handles secrets, or its manual.
+CODE_ENDINGS = (".py", ".js", ".jsx", ".ts", ".tsx", ".go", ".rs", ".rb", ".java", ".kt", ".c", ".h", ".cs", ".md")
 BACKUP_ENDINGS = (".bak", ".backup", ".old", ".orig", ".save", ".tmp")
-PUBLIC_ENDINGS = (".example", ".sample", ".template", ".dist", ".pub")
+PUBLIC_ENDINGS = (".example", ".sample", ".template", ".dist", ".pub", ".gitkeep", ".gitignore")
 PRIVATE_KEY = rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,80}(?:[A-Za-z0-9+/]{12}|[\w-]{1,20}: )"
+# Each starts with plain text, which lets `re` skip through a file.
+TOKENS = rb"""
+    gh[pousr]_\w{16} github_pat_\w{16} glpat-[\w-]{16} xox[a-z]-[\w-]{10} npm_[A-Za-z0-9]{20} pypi-Ag[\w-]{16}
+    hf_[A-Za-z0-9]{24} sk-(?<![\w-]sk-)[\w-]{20} k_(?:live|test)_\w{12} whsec_\w{16} AKIA[A-Z0-9]{16}\b AIza[\w-]{30}
+    SG\.[\w-]{16,30}\.[\w-]{16} eyJ[\w-]{10,200}\.eyJ[\w-]{10}
+"""
+# In a small file that git ignores, a value under such a key is enough, and so is a password in a URL.
+CREDENTIAL = (
+    rb"""(?i)(?:secret|token|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|_auth)["']?[ \t]{0,3}[=:,>][ \t]{0,3}"""
+    rb"""(?:["'][^\s"'$<{]{6,200}["']|[^\s"'$<{(;,]{6,200}[ \t]*(?:\r?\n|\Z|</))|bearer [\w.-]{8}"""
+    rb"""|://[^\s/:@]{0,100}:[^\s/$]{3,200}@"""
+)
+MAX_CREDENTIALS_FILE_BYTES = 64 * 1024
 
 REDACTED = "[redacted]"
 SECRET_WORD = r"(?:secret|token|pass(?:w(?:or)?d|phrase|\b)|pwd|credential|(?:api|access|private|[_-]|\b(?=key=))key)"
@@ -3772,35 +3810,61 @@ SECRETS_IN_COMMANDS = {
 
 
 @lru_cache(1)
-def secret_name_pieces() -> list[tuple[str, str]]:
-    """Pair each pattern with its longest literal piece. That rules out most names cheaply, which a first copy needs."""
-    return [(max(pattern.replace("?", "*").split("*"), key=len), pattern) for pattern in SECRET_NAMES.split()]
+def secret_name_pattern() -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, SECRET_NAMES.split())))
+
+
+def plain_spelling(path: str) -> str:
+    """Return a path in lower case, and without the ending that marks a backup."""
+    path = path.lower().replace(os.sep, "/").rstrip("~")
+    return path.rpartition(".")[0] if path.endswith(BACKUP_ENDINGS) else path
+
+
+def is_listed_in(setting: str, path: str, settings: Settings) -> bool:
+    return any(secret_pattern_fits(pattern, plain_spelling(path)) for pattern in settings[setting])
+
+
+def is_never_stored(path: str, settings: Settings) -> bool:
+    return is_listed_in("record.secrets", path, settings) and not is_listed_in("record.not_secrets", path, settings)
 
 
 def is_secret_path(path: str, settings: Settings) -> bool:
-    """Say whether a file's name marks it as holding secrets, in any letter case."""
+    """Say whether a file's name or folder marks it as holding secrets, in any letter case."""
     if path in settings.aliases:
         return True
-    path = path.lower().replace(os.sep, "/").rstrip("~")
-    path = next((path[: -len(ending)] for ending in BACKUP_ENDINGS if path.endswith(ending)), path)
-    name = path.rpartition("/")[2]
-
-    def listed(setting: str) -> bool:
-        return any(secret_pattern_fits(pattern, path) for pattern in settings[setting])
-
-    if listed("record.not_secrets"):
+    if is_listed_in("record.not_secrets", path, settings):
         return False
-    likely = [pattern for piece, pattern in secret_name_pieces() if piece in name]
-    usual = path.endswith(SECRET_PATHS) or any(name_matches(pattern, name) for pattern in likely)
-    return (usual and not name.endswith(PUBLIC_ENDINGS)) or listed("record.secrets")
+    *folders, name = plain_spelling(relative(path, settings.project)).split("/")
+    is_in_vault = not name.endswith(CODE_ENDINGS) and any(folder in SECRET_FOLDERS for folder in folders[-3:])
+    is_usual = is_in_vault or secret_name_pattern().match(name) or plain_spelling(path).endswith(SECRET_PATHS)
+    return bool(is_usual and not name.endswith(PUBLIC_ENDINGS)) or is_listed_in("record.secrets", path, settings)
 
 
 def holds_private_key(data: bytes) -> bool:
     return b"PRIVATE KEY" in data and bool(re.search(PRIVATE_KEY, data))
 
 
-def is_secret(path: str, data: bytes, settings: Settings) -> bool:
-    return is_secret_path(path, settings) or holds_private_key(data)
+def holds_token(data: bytes, is_ignored: bool | None) -> bool:
+    """Say whether a text holds a well-known token or, if git ignores its file, anything labelled as a credential."""
+    if is_ignored is False or b"\0" in data[:8192]:
+        return False
+    if is_ignored and len(data) <= MAX_CREDENTIALS_FILE_BYTES and re.search(CREDENTIAL, data):
+        return True
+    return any(re.search(token, data) for token in TOKENS.split())
+
+
+def is_secret(path: str, data: bytes, settings: Settings, is_ignored: bool | None = False) -> bool:
+    """Judge a file by its name and its text. `is_ignored` is None where git has no say."""
+    if is_secret_path(path, settings) or holds_private_key(data):
+        return True
+    return holds_token(data, is_ignored) and not is_listed_in("record.not_secrets", path, settings)
+
+
+def without_secret(content: Content, settings: Settings, path: str, is_ignored: bool | None = False) -> Content:
+    """Withhold the text of a secret file. Everything that is shown passes through here."""
+    if content.kind not in ("absent", "folder") and is_secret(path, content.data, settings, is_ignored):
+        return Content("secret", b"", content.mode)
+    return content
 
 
 def label_for(text: str, limit: int = 120) -> str:
@@ -3822,239 +3886,911 @@ def label_for_secret_writer(command: str) -> str:
     return label_for(first_word(command).partition("=")[0]) + " " + REDACTED
 
 
-# == Snapshot store ====================================================================================================
+# == Texts =============================================================================================================
 
-MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in for a copy.
-# The cache's entries that are no session's. No session can be so named.
-BLOBS = ".blobs"
+# The cache's entries that are no session's. Their dots keep release 0.2.0, which may still be vendored, away from them.
+TEXTS = ".texts"
+HOLDS = ".holds"
 BYTECODE = ".bytecode"
 INTERPRETER = ".python"
+MAX_COPY_BYTES = 100 * MB
+SEALED = "s-"  # How the name of a secret's text begins,
+UNREAD = "i-"  # and that of a text which is known only by its file's inode, size and time.
+SCRAMBLE = bytes(byte ^ 0xA5 for byte in range(256))  # It is its own inverse. It defeats a search, not an attacker.
+CLONE = 0x40049409  # Linux's FICLONE.
 
 
-class Look(Record):
-    """What was seen at one path. It is a `Content` without the bytes, and with enough to tell when they change.
+def copy_file(source: str, target: str) -> None:
+    """Copy a file of any size, as a clone where the disk can."""
+    import shutil
 
-    | Kind | Meaning | `name` |
-    |---|---|---|
-    | file | Its bytes are stored. | Their hash |
-    | in-git | It is not copied, but git has the same bytes. | Git's blob |
-    | error, secret, toolarge, ignored | Why it is not copied. | |
-    | unwatched | A folder that is not looked into. | Why not |
-    | folder, absent | | |
+    with open_regular(source) as old, open(os.open(target, CREATE, 0o600), "wb") as new:
+        if sys.platform == "linux":
+            import fcntl
+
+            if attempt(fcntl.ioctl, new.fileno(), CLONE, old.fileno()):
+                return
+        shutil.copyfileobj(old, new, MB)
+
+
+def digest_file(path: str) -> str:
+    """Return the `digest` of a file of any size."""
+    summer = hashlib.blake2b(digest_size=16)
+    with open_regular(path) as file:
+        while block := file.read(MB):
+            summer.update(block)
+    return summer.hexdigest()
+
+
+class Texts:
+    """A folder of stored texts, each once, under a name by which it can be checked.
+
+    | Name | The text is |
+    |---|---|
+    | Its hash | A copy. |
+    | `s-` and a keyed hash | A secret, scrambled. |
+    | `i-INODE-SIZE-MTIME` | A hard link to the file, or a copy too large to hash. |
     """
 
-    stamp: int  # It changes with any write. 0 asks for another look.
+    def __init__(self, context: Context, call: int = 0) -> None:
+        """With a call's number, it is the folder of what is held around that call."""
+        self.context = context
+        self.folder = context.cache_path(HOLDS, str(call)) if call else context.cache_path(TEXTS)
+        self.added = 0  # Bytes, towards the next pruning.
+
+    def path(self, name: str) -> str:
+        """Return where a text is. In another program's store, its name is its whole path."""
+        return os.path.join(self.folder, name)
+
+    def has(self, name: str) -> bool:
+        return bool(name) and os.path.isfile(self.path(name))
+
+    @cached_property
+    def key(self) -> bytes:
+        """What a secret is hashed with, so that its name is no help in guessing it."""
+        path = self.context.state_path("key")
+        if not os.path.exists(path):
+            attempt(write_private, path, os.urandom(32))
+        return read_file(path).data[:32]
+
+    def name_for(self, data: bytes, is_sealed: bool) -> str:
+        return SEALED + hashlib.blake2b(data, digest_size=16, key=self.key).hexdigest() if is_sealed else digest(data)
+
+    def keep(self, name: str, data: bytes) -> None:
+        """Store a text. A copy that is there already is compared with it, since it may be damaged."""
+        stored = data.translate(SCRAMBLE) if name.startswith(SEALED) else data
+        path = self.path(name)
+        if read_file(path, len(data))[:2] == ("file", stored):
+            os.utime(path)  # Pruning spares what is young.
+        else:
+            write_private(path, stored)
+            self.added += on_disk(len(data))
+
+    def copy(self, source: str, name: str = "") -> str:
+        """Store a large file, and return its name. Only without a name is it hashed."""
+        make_private(self.folder)
+        temporary = temporary_beside(self.path("copy"))
+        try:
+            status = os.stat(source)
+            copy_file(source, temporary)
+            if name:
+                os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
+            name = name or digest_file(temporary)
+            os.replace(temporary, self.path(name))
+        finally:
+            attempt(os.unlink, temporary)
+        self.added += status.st_size
+        return name
+
+    def link(self, source: str, name: str) -> bool:
+        """Keep a file from being deleted, at any size. That fails on another disk, and where there are no links."""
+        path = self.path(name)
+        if attempt(os.link, source, path):
+            return True
+        make_private(self.folder)
+        return os.path.exists(path) or attempt(os.link, source, path)
+
+    def take_from(self, other: Texts, version: Version) -> None:
+        """Move a text here from a hold."""
+        if not os.path.isdir(self.folder):
+            make_private(self.folder)
+        os.replace(other.path(version.name), self.path(version.name))
+        self.added += on_disk(version.size)
+
+    def load(self, name: str) -> bytes | None:
+        """Return a small text, or None if it is gone or fails its check."""
+        content = read_file(self.path(name)) if name else ABSENT
+        if content.kind != "file":
+            return None
+        if name.startswith(UNREAD) or os.path.isabs(name):
+            return content.data if self.is_whole(name) else None
+        is_sealed = name.startswith(SEALED)
+        data = content.data.translate(SCRAMBLE) if is_sealed else content.data
+        return data if self.name_for(data, is_sealed) == name else None
+
+    def is_whole(self, name: str) -> bool:
+        """Check a text of any size. A link fails if its file has been written in place."""
+        status = status_of(self.path(name)) if name else None
+        if not status or os.path.isabs(name):
+            return bool(status)
+        if name.startswith(UNREAD):
+            return name.endswith(f"-{status.st_size}-{status.st_mtime_ns}")
+        if status.st_size <= MAX_SNAPSHOT_BYTES:
+            return self.load(name) is not None
+        try:
+            return digest_file(self.path(name)) == name
+        except OSError:
+            return False
+
+    def content(self, version: Version) -> Content:
+        """Return a version for showing. A secret's text is never in it."""
+        kind, name, mode, size = version
+        if kind in ("absent", "folder", "secret", "toolarge"):
+            return Content(kind, b"", mode)
+        if size > MAX_SNAPSHOT_BYTES:
+            return Content("toolarge", b"", mode)
+        data = self.load(name) if kind == "file" else None
+        return UNREADABLE if data is None else Content("file", data, mode)
+
+    def change(self, change: StoredChange) -> Change:
+        return Change(change.path, self.content(change.old), self.content(change.new), change.doubt)
+
+
+def on_disk(size: int) -> int:
+    """Round a size up to whole blocks, as most disks do."""
+    return -(-size // 4096) * 4096
+
+
+def why_not_stored(version: Version) -> str:
+    """Say why there is no text to go back to."""
+    if version.kind == "unlisted":
+        return "a work tree is git's to add and remove" if version.name == "worktree" else "nothing in it was copied"
+    if version.kind == "secret":
+        return "it is a secret, and no copy was kept"
+    if version.kind == "ignored":
+        return "record.ignored is off"
+    if version.kind == "toolarge" or version.size > MAX_COPY_BYTES:
+        return "it is too large to copy"
+    if version.kind == "error" or version.name.startswith(UNREAD):
+        return "it could not be copied in time, or there was no room"
+    return "its copy has been pruned or is damaged"
+
+
+# == The timeline: rows ================================================================================================
+
+# Paths are absolute, so that a file in two projects, one inside the other, has one row. A moved project's are rewritten.
+SCHEMA = """
+CREATE TABLE project (root TEXT PRIMARY KEY, feed TEXT, used REAL, rules TEXT, git_stamp TEXT, is_too_large INT);
+CREATE TABLE file (
+    folder TEXT, entry TEXT, kind TEXT, name TEXT, mode INT, size INT, inode INT, mtime INT, stamp INT,
+    is_kept INT, is_ignored INT, is_by_product INT, PRIMARY KEY (folder, entry)
+) WITHOUT ROWID;
+CREATE INDEX uncopied_file ON file (folder) WHERE kind = 'file' AND NOT is_kept;
+CREATE INDEX secret_file ON file (folder) WHERE kind = 'secret';
+CREATE TABLE turn (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, session TEXT, name TEXT, prompt TEXT, time REAL, root TEXT,
+    continues INT DEFAULT 0, last REAL DEFAULT 0, figures TEXT DEFAULT '', UNIQUE (session, name)
+);
+CREATE TABLE call (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT, session TEXT, name TEXT, kind TEXT, tool TEXT, host TEXT,
+    agent TEXT, agent_id TEXT, command TEXT, turn INT, root TEXT, feeds TEXT, began REAL, ended REAL, phase INT,
+    card REAL, note TEXT, facts TEXT
+);
+CREATE INDEX call_by_key ON call (key);
+CREATE INDEX call_by_name ON call (name);
+CREATE INDEX call_by_turn ON call (turn);
+CREATE INDEX call_by_card ON call (card) WHERE card > 0;
+CREATE INDEX unsettled_call ON call (phase) WHERE phase < 4;
+CREATE TABLE change (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT, path TEXT, time REAL, call INT, turn INT, rivals TEXT, doubt TEXT,
+    shown TEXT, is_ignored INT, is_by_product INT, pair TEXT, note TEXT, undoes TEXT, is_undone INT,
+    old_kind TEXT, old_name TEXT, old_mode INT, old_size INT, new_kind TEXT, new_name TEXT, new_mode INT, new_size INT
+);
+CREATE INDEX change_by_key ON change (key);
+CREATE INDEX change_by_path ON change (path);
+CREATE INDEX change_by_call ON change (call);
+CREATE INDEX change_by_turn ON change (turn);
+CREATE INDEX contested_change ON change (rivals) WHERE rivals != '';
+CREATE TABLE state (scope TEXT, key TEXT, value TEXT, time REAL, PRIMARY KEY (scope, key))
+"""
+ID_DIGITS = 8
+# A call's phases. It waits for approval, runs and ends. Then a checkpoint looks after it, and at last a full one.
+WAITING, RUNNING, ENDED, LOOKED, SETTLED = range(5)
+
+
+class Project(Record):
+    """A work tree or folder that has had a checkpoint."""
+
+    root: str
+    feed: str = ""
+    used: float = 0
+    rules: str = ""  # The settings under which its files were copied.
+    git_stamp: str = ""  # It changes with any of git's refs, and with its index.
+    is_too_large: bool = False  # A hook cannot walk it in time, so that is left to the background.
+
+
+class FileState(Record):
+    """What a path holds now. The first four fields are its `Version`."""
+
     kind: str
-    name: str = ""
+    name: str = ""  # For a folder: "bulky", or why walks do not enter it.
     mode: int = 0
     size: int = 0
     inode: int = 0
-    written: int = 0  # The mtime, in nanoseconds.
+    mtime: int = 0
+    stamp: int = 0  # It changes with any write. 0 asks for another look.
+    is_kept: bool = False  # A file's text is stored; each of a folder's entries has a row.
+    is_ignored: bool | None = None  # None where git has no say.
+    is_by_product: bool = False
 
     @property
-    def is_folder(self) -> bool:
-        return self.kind in ("folder", "unwatched")
+    def identity(self) -> str:
+        """What a rename or a new link keeps, and a write does not."""
+        return f"{UNREAD}{self.inode}-{self.size}-{self.mtime}"
 
     @property
-    def identity(self) -> tuple[int, ...]:
-        """What a rename keeps, and a write does not."""
-        return self[4:]
+    def version(self) -> Version:
+        return Version("folder", "", self.mode, 0) if self.kind == "folder" else Version(*self[:4])
+
+
+NO_FILE = FileState("absent")
+
+
+class Turn(Record):
+    """One prompt of one session."""
+
+    id: int
+    session: str
+    name: str  # The host's id for it.
+    prompt: str
+    time: float
+    root: str
+    continues: int  # For a prompt that the host sent by itself, the person's turn that it carries on.
+    last: float  # The number of its latest change; 0 if it has none.
+    figures: str  # A cache of what `turns` shows, emptied whenever its changes change.
 
     @property
-    def fingerprint(self) -> str:
-        return self.name if self.kind == "file" else "absent" if self.kind == "absent" else ""
-
-    def same_as(self, other: Look) -> bool:
-        if self.mode != other.mode:
-            return False
-        if self.kind == other.kind == "file":
-            return self.name == other.name
-        return self.is_folder or self.identity == other.identity
-
-    def as_kind(self, kind: str, name: str = "") -> Look:
-        return Look(self.stamp, kind, name, *self[3:])
+    def label(self) -> str:
+        return f"❯ {self.prompt or '(no prompt was recorded)'}"
 
 
-NO_FILE = Look(0, "absent")
-NOT_SEEN = Look(0, "error")
-INODE_BITS = -1 if os.name == "posix" else 0  # On Windows a folder's listing gives no inodes, so none are used.
+class CallFacts(State):
+    """What it takes to tell a call's changes from others'. A folder that is named whole has a final slash."""
+
+    cwd: str
+    roots: list[str]  # The projects that it may change.
+    targets: dict[str, str]  # The paths that it surely writes, each with one of the `EFFECTS`.
+    mentions: list[str]  # The paths that it is given. A word is kept only if it names a file: it may be a password.
+    guarded: list[str]  # The paths that are held around it, although it does not name them.
+    expects: dict[str, str]  # For an edit or an undo: the names of what it may leave at each path, or "" for any.
+    unseen: list[str]  # The folders that no checkpoint read just before it.
+    runs_git: bool
+    moves_unseen: bool
+    is_expansion: bool
+    takes_back: bool  # It runs our own `undo` or `restore`.
+    task: str | None  # Once it goes on in the background: the host's id for it, or "" if it detached itself.
+    process: int  # The client's, or for an undo our own.
+    end_mark: list[str]
+    ending: str  # How we know that it ended: "reported", "logged", "died", or "" if it was only given up.
+    edits: list[list[str]]  # An edit's own strings, for a card whose texts are not stored.
+    original: str | None  # The same, from another program's record of the file.
+    pairs: dict[str, str]  # For both halves of an edit's rename, a text that only they share.
+    reverses: dict[str, list[int]]  # For an undo, the changes that it takes back at each path.
+    card_kind: str  # For the note on an imported call,
+    card_path: str  # and the path that the note is about.
 
 
-def stamp_of(status: os.stat_result) -> int:
-    return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & INODE_BITS))
+class Call(Record):
+    """A tool call, an undo or a restore. The start of a session has a row too, which puts it in order among them."""
+
+    id: int = 0
+    key: str = ""  # The ID of its summary.
+    session: str = ""
+    name: str = ""  # The host's id for it.
+    kind: str = ""  # "edit", "command", "reader", "undo" or "start".
+    tool: str = ""
+    host: str = ""
+    agent: str = ""
+    agent_id: str = ""
+    command: str = ""
+    turn: int = 0
+    root: str = ""
+    feeds: str = ""  # Those whose `log` shows it, as `feed_list` writes them.
+    began: float = 0
+    ended: float = 0
+    phase: int = SETTLED
+    card: float = 0  # If it has a summary, where that stands among the numbers of the changes.
+    note: str = ""
+    facts: CallFacts = CallFacts()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it changes nothing but the paths that it expects to."""
+        return self.kind in ("edit", "undo")
+
+    def writes(self, path: str) -> bool:
+        return is_among(path, self.facts.targets)
+
+    def names(self, path: str) -> bool:
+        return self.writes(path) or is_among(path, self.facts.mentions)
 
 
-def statuses_in(folder: str) -> list[tuple[str, os.stat_result]]:
-    """Return the path and status of all that is in a folder. Through a descriptor, the system finds each sooner."""
-    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY) if os.name == "posix" else None
-    prefix = folder.rstrip(os.sep) + os.sep
-    found = []
+def is_among(path: str, names: Container[str]) -> bool:
+    """Say whether a path is one of some names, or is in one that ends with a slash."""
+    return bool(names) and (path in names or any(folder + "/" in names for folder in (path, *parents(path))))
+
+
+class StoredChange(Record):
+    """A path going from one version to another."""
+
+    id: int
+    key: str  # The ID under which it is shown.
+    path: str
+    time: float
+    call: int  # 0 if it is the person's.
+    turn: int  # 0 if it is no turn's.
+    rivals: str  # The other turns that it counts for, each between spaces.
+    doubt: str
+    shown: str  # It has a "card", or is in its call's "summary", or neither.
+    is_ignored: bool  # Git ignores the file, and its call did not name it.
+    is_by_product: bool
+    pair: str  # For either half of a rename, a text that only the other half shares.
+    note: str
+    undoes: str  # The numbers of the changes that it reverses.
+    is_undone: bool
+    old: Version
+    new: Version
+
+    @property
+    def is_of_folder(self) -> bool:
+        return {self.old.kind, self.new.kind} in ({"folder"}, {"folder", "absent"})
+
+    @property
+    def is_of_git(self) -> bool:
+        return "git" in (self.old.kind, self.new.kind)
+
+
+def is_destroyed(old: Version, new: Version) -> bool:
+    """Say whether a change deletes something, or most of what was in it."""
+    return old.kind != "absent" and (new.kind in ("absent", "folder") or 2 * new.size < old.size)
+
+
+def change_id(session: str, name: str) -> str:
+    """Return the ID under which a change or a summary is shown."""
+    return digest(f"{session} {name}")[:ID_DIGITS]
+
+
+def feed_list(feeds: Iterable[str]) -> str:
+    return "".join(f"\n{feed}/\n" for feed in sorted(set(feeds)))
+
+
+def span_under(folder: str) -> tuple[str, str]:
+    """Return the two texts between which all paths under a folder sort."""
+    stem = folder.rstrip(os.sep)
+    return stem + os.sep, stem + chr(ord(os.sep) + 1)
+
+
+def by_path(changes: Iterable[StoredChange]) -> dict[str, list[StoredChange]]:
+    groups: dict[str, list[StoredChange]] = {}
+    for change in changes:
+        groups.setdefault(change.path, []).append(change)
+    return groups
+
+
+# == The timeline: the database ========================================================================================
+
+DATABASE = "timeline.db"
+DATABASE_FORMAT = 2
+FIRST_OWN_ROW = 2**32  # The numbers below are for the spool's older changes, which may be imported after newer ones.
+BUSY_SECONDS = 3.0  # How long a hook waits for another writer.
+COMMAND_SECONDS = 120.0  # What a command allows for that, and for a checkpoint.
+IN_FOLDER = "(folder = ? OR folder > ? AND folder < ?)"
+
+
+class Timeline:
+    """The database of what each file held and who changed it."""
+
+    def __init__(self, context: Context, path: str = "") -> None:
+        """Without a path it is empty, and lasts only as long as the process."""
+        self.context = context
+        self.path = path
+        self.texts = Texts(context)
+        self.is_writable = not path or is_writable(os.path.dirname(path))
+        if not path:
+            self.database = sqlite3.connect(":memory:", isolation_level=None)
+        elif self.is_writable:
+            make_private(os.path.dirname(path))
+            os.close(os.open(path, os.O_RDONLY | os.O_CREAT | RAW, 0o600)) if not os.path.exists(path) else None
+            self.database = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None)
+        else:  # As in an agent's sandbox. Without its log, a database can be read there only as one that never changes.
+            mode = "mode=ro" if os.path.exists(path + "-wal") else "immutable=1"
+            self.database = sqlite3.connect(f"file:{re.sub('[%?#]', percent_escape, path)}?{mode}", uri=True)
+        self.database.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+        self.inode = os.stat(path).st_ino if path else 0
+        self.run("PRAGMA synchronous = NORMAL")
+        if self.value("PRAGMA user_version") != DATABASE_FORMAT:
+            self.create()
+
+    def create(self) -> None:
+        for _ in range(100):  # SQLite does not wait for this one's lock by itself.
+            with suppress(sqlite3.OperationalError):
+                self.run("PRAGMA journal_mode = WAL")
+                break
+            time.sleep(0.005)
+        with self.writing():
+            found = self.value("PRAGMA user_version")
+            if found > DATABASE_FORMAT:
+                raise Problem(f"{self.path} was written by a later release", "run that release's `install` again")
+            if not found:
+                for statement in SCHEMA.split(";"):
+                    self.run(statement)
+                for table in ("turn", "call", "change"):
+                    self.run("INSERT INTO sqlite_sequence VALUES (?, ?)", table, FIRST_OWN_ROW)
+                self.run(f"PRAGMA user_version = {DATABASE_FORMAT}")
+                is_first = not any(map(os.path.exists, (self.context.state_path(name) for name in FORMAT_1_STATE)))
+                is_first &= not os.path.exists(self.context.state_path("events.jsonl"))
+                self.save(
+                    "", Imported.__name__, Imported(created=time.time(), is_complete=is_first and bool(self.path))
+                )
+
+    def run(self, sql: str, *values: object) -> sqlite3.Cursor:
+        try:
+            return self.database.execute(sql, values)
+        except UnicodeEncodeError:  # A name that is not UTF-8. SQLite stores any bytes as text, if told to.
+            marks = ["CAST(? AS TEXT)" if isinstance(value, str) else "?" for value in values]
+            as_bytes = [encode(value) if isinstance(value, str) else value for value in values]
+            return self.database.execute(sql.replace("?", "{}").format(*marks), as_bytes)
+
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        return self.run(sql, *values).fetchall()
+
+    def column(self, sql: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.rows(sql, *values)]
+
+    def value(self, sql: str, *values: object) -> Any:
+        return next(iter(self.column(sql, *values)), None)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Make the block one transaction, or a part of the one that is open."""
+        if self.database.in_transaction:
+            yield
+            return
+        left = min(max(self.context.deadline - time.monotonic(), LEAST_SECONDS / 4), BUSY_SECONDS)
+        seconds = left if self.context.is_hook else COMMAND_SECONDS  # No alarm can interrupt this wait.
+        self.run(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+        try:
+            self.run("BEGIN IMMEDIATE")
+            yield
+            self.run("COMMIT")
+        finally:
+            self.database.rollback()
+
+    def write(self, sql: str, *values: object) -> sqlite3.Cursor:
+        with self.writing():
+            return self.run(sql, *values)
+
+    def insert(self, table: str, *values: object) -> int:
+        """Add or replace a row, and return its number. Inside a transaction only."""
+        return self.run(f"REPLACE INTO {table} VALUES ({','.join('?' * len(values))})", *values).lastrowid or 0
+
+    def project(self, root: str) -> Project | None:
+        return next(iter(self.projects("root = ?", root)), None)
+
+    def projects(self, where: str = "1", *values: object) -> list[Project]:
+        return [Project(*row) for row in self.rows(f"SELECT * FROM project WHERE {where}", *values)]
+
+    def file(self, path: str) -> FileState | None:
+        rows = self.rows("SELECT * FROM file WHERE folder = ? AND entry = ?", *os.path.split(path))
+        return file_state(rows[0]) if rows else None
+
+    def files(self, where: str, *values: object) -> dict[str, FileState]:
+        return {os.path.join(*row[:2]): file_state(row) for row in self.rows(f"SELECT * FROM file {where}", *values)}
+
+    def turns(self, where: str, *values: object) -> list[Turn]:
+        return [Turn(*row) for row in self.rows(f"SELECT * FROM turn WHERE {where}", *values)]
+
+    def turn_named(self, session: str, name: str) -> Turn | None:
+        return next(iter(self.turns("session = ? AND name = ?", session, name)), None)
+
+    def add_turn(self, session: str, name: str, prompt: str, when: float, root: str, **more: int | None) -> int:
+        with self.writing():
+            row = more.get("number"), session, name, prompt, when, root, more.get("continues", 0), 0, ""
+            known = self.turn_named(session, name)
+            return known.id if known else self.insert("turn", *row)
+
+    def calls(self, where: str, *values: object) -> list[Call]:
+        rows = self.rows(f"SELECT * FROM call WHERE {where}", *values)
+        return [Call._make([*row[:-1], CallFacts(parse_object(encode(row[-1])))]) for row in rows]
+
+    def call_named(self, session: str, name: str) -> Call | None:
+        return next(iter(self.calls("name = ? AND session = ?", name, session)), None)
+
+    def add_call(self, call: Call) -> Call:
+        call = call._replace(key=change_id(call.session, call.name))
+        with self.writing():
+            return call._replace(id=self.insert("call", call.id or None, *call[1:-1], decode(to_json(call.facts))))
+
+    def update_call(self, call: Call, **fields: Any) -> Call:
+        values = [decode(to_json(value)) if name == "facts" else value for name, value in fields.items()]
+        self.write(f"UPDATE call SET {', '.join(name + ' = ?' for name in fields)} WHERE id = ?", *values, call.id)
+        return call._replace(**fields)
+
+    def changes(self, where: str, *values: object) -> list[StoredChange]:
+        rows = self.rows(f"SELECT * FROM change WHERE {where}", *values)
+        return [StoredChange._make([*row[:-8], Version(*row[-8:-4]), Version(*row[-4:])]) for row in rows]
+
+    def add_change(self, change: StoredChange) -> StoredChange:
+        number = self.insert("change", change.id or None, *change[1:-2], *change.old, *change.new)
+        return StoredChange._make([number, *change[1:]])
+
+    def touch_turns(self, changes: Iterable[StoredChange]) -> None:
+        """Note that the turns of some changes have changed."""
+        lasts = {turn: change.id for change in changes for turn in (change.turn, *map(int, change.rivals.split()))}
+        for turn, last in lasts.items():
+            self.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", last, turn)
+
+    def set_undone(self, numbers: Sequence[int], is_undone: bool = True) -> None:
+        """Mark changes as taken back, or as standing again. The opposite goes for those that they took back."""
+        if numbers:
+            where = f"id IN ({','.join(map(str, numbers))})"
+            changes = self.changes(where)
+            self.run(f"UPDATE change SET is_undone = ? WHERE {where}", is_undone)
+            self.touch_turns(changes)
+            self.set_undone([int(number) for change in changes for number in change.undoes.split()], not is_undone)
+
+    def load(self, scope: str, key: str, view: type[StateType]) -> StateType:
+        stored = self.value("SELECT value FROM state WHERE scope = ? AND key = ?", scope, key)
+        return view(parse_object(encode(stored or "")))
+
+    def save(self, scope: str, key: str, state: State) -> None:
+        with self.writing():
+            self.insert("state", scope, key, decode(to_json(state)), time.time())
+
+    @contextmanager
+    def editing(self, scope: str, view: type[StateType]) -> Iterator[StateType]:
+        """Change some state that other processes may be changing too."""
+        with self.writing():
+            state = self.load(scope, view.__name__, view)
+            yield state
+            self.save(scope, view.__name__, state)
+
+    def first_time(self, scope: str, key: str) -> bool:
+        """Return True only the first time that a key is given in a scope."""
+        added = self.write("INSERT OR IGNORE INTO state VALUES (?, ?, '', ?)", scope, key, time.time())
+        return added.rowcount > 0
+
+
+def percent_escape(found: re.Match[str]) -> str:
+    return f"%{ord(found[0]):02X}"
+
+
+def file_state(row: Sequence[Any]) -> FileState:
+    is_ignored = row[-2]
+    return FileState(*row[2:-2], None if is_ignored is None else bool(is_ignored), row[-1])  # type: ignore[call-arg]
+
+
+def open_timeline(context: Context) -> Timeline:
+    """Return the stored timeline. A worker keeps it open from one event to the next."""
+    path = context.state_path(DATABASE)
+    status = status_of(path)
+    timeline: Timeline | None = context.kept.get(DATABASE)
+    if timeline and status and status.st_ino == timeline.inode:
+        timeline.context = context
+        return timeline
+    if not status and not is_writable(context.state_path()):
+        return Timeline(context)
     try:
-        with os.scandir(folder if handle is None else handle) as entries:
-            for entry in entries:
-                try:
-                    found.append((prefix + entry.name, entry.stat(follow_symlinks=False)))
-                except FileNotFoundError:
-                    continue
-    finally:
-        if handle is not None:
-            os.close(handle)
-    return found
+        timeline = Timeline(context, path)
+    except sqlite3.DatabaseError as error:
+        if not set_aside_if_damaged(context, error):
+            raise
+        timeline = Timeline(context, path)
+    context.kept[DATABASE] = timeline
+    return timeline
 
 
-def look_from(status: os.stat_result) -> Look:
-    """Return what a path's status tells. A pipe, socket or device counts as no file."""
-    kind = status.st_mode & FILE_TYPE
-    if kind not in (REGULAR, SYMLINK, DIRECTORY):
-        return NO_FILE
-    # Just after a write, another might leave the same stamp.
-    is_settled = is_before(status.st_ctime if INODE_BITS else status.st_mtime, time.time())
-    mode = SYMLINK if kind == SYMLINK else status.st_mode
-    facts = mode, status.st_size, status.st_ino & INODE_BITS, status.st_mtime_ns
-    return Look(stamp_of(status) if is_settled else 0, "folder" if kind == DIRECTORY else "error", "", *facts)
+def set_aside_if_damaged(context: Context, error: BaseException) -> bool:
+    """Move the database away if an error shows that it is damaged. The next one is rebuilt from the spool."""
+    if type(error) is not sqlite3.DatabaseError:  # A busy or full database raises a subclass.
+        return False
+    path = context.state_path(DATABASE)
+    if kept := context.kept.pop(DATABASE, None):
+        kept.database.close()
+    for ending in ("-shm", "-wal"):
+        attempt(os.unlink, path + ending)
+    return attempt(os.replace, path, path + ".damaged") and attempt(os.utime, path + ".damaged")
 
 
-def glance(path: str) -> Look:
-    """Look at a path without reading it."""
-    try:
-        return look_from(os.lstat(path))
-    except PermissionError:
-        return NOT_SEEN
-    except (OSError, ValueError):
-        return NO_FILE
+# == Projects ==========================================================================================================
+
+MOVE_SAMPLES = 20  # How many files are compared to recognise a project under another name.
 
 
-def shielded(content: Content, settings: Settings, path: str) -> Content:
-    """Withhold the text of a secret file. Everything that is stored passes through here."""
-    if content.kind not in ("absent", "folder") and is_secret(path, content.data, settings):
-        return Content("secret", b"", content.mode)
-    return content
+def temporary_folders(context: Context) -> list[str]:
+    own = context.env.get("TMPDIR") or context.env.get("TEMP") or "/tmp"
+    return [resolve(folder) for folder in ([own, "/tmp"] if sys.platform == "darwin" else [own])]
 
 
-class Blobs:
-    """The stored texts, each once, under its hash. A snapshot is a hard link to one."""
-
-    def __init__(self, context: Context) -> None:
-        self.folder = context.cache_path(BLOBS)
-        self.added = 0  # Bytes, towards the next pruning.
-        self.has_failed = False
-
-    def path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
-
-    def keep(self, content: Content, seen: Look | None = None) -> Look:
-        """Store a content that has been shielded, and return the look that says what was in fact stored."""
-        seen = seen or Look(0, "", "", content.mode, len(content.data))
-        if content.kind != "file":
-            return seen.as_kind(content.kind)
-        name = digest(content.data)
-        path = self.path(name)
-        status = status_of(path)
-        is_held = status and status.st_size == len(content.data) and attempt(os.utime, path)
-        if not is_held and not attempt(write_private, path, content.data):
-            self.has_failed = True
-            return seen.as_kind("error")
-        self.added += 0 if is_held else len(content.data)
-        return seen.as_kind("file", name)
-
-    def read(self, look: Look) -> Content:
-        if look.kind != "file":
-            return Content(look.kind, b"", look.mode)
-        copy = read_file(self.path(look.name))
-        return copy._replace(mode=look.mode) if fingerprint(copy) == look.name else UNREADABLE
-
-    def save_snapshot(self, path: str, look: Look) -> Look:
-        """Store one side of a change, and return what was in fact stored."""
-        if look.kind == "file":
-            if attempt(os.link, self.path(look.name), path) or attempt(self.link_with_care, look, path):
-                self.added += look.size
-                return look
-            self.has_failed |= os.path.exists(self.path(look.name))
-            look = look.as_kind("error")
-        marker = "absent" if look.kind == "folder" else look.kind
-        if marker == "absent" or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
-            attempt(write_private, f"{path}.{marker}", b"")
-        return look
-
-    def link_with_care(self, look: Look, path: str) -> None:
-        """Make a snapshot whose folder is missing or whose name is taken, or on a disk that has no hard links."""
-        blob = self.path(look.name)
-        make_private(os.path.dirname(path))
-        attempt(os.unlink, path)
-        if not attempt(os.link, blob, path):
-            with open_regular(blob) as file:
-                write_private(path, file.read())
-
-    def token(self) -> str:
-        """Return a text that changes whenever blobs may have been lost, as when someone empties the cache."""
-        path = self.path(".token")
-        if not os.path.exists(path):
-            attempt(write_private, path, os.urandom(8).hex().encode())
-        return decode(read_file(path, 100).data)
+def can_be_walked(context: Context, root: str) -> bool:
+    """Say whether a folder may be a project. The home folder, those above it and the temporary one are not."""
+    is_too_wide = root == os.path.dirname(root) or inside(context.real_home, root)
+    return not is_too_wide and root not in temporary_folders(context)
 
 
-def snapshot_path(cache: str, session: str, call: str) -> str:
-    return os.path.join(cache, safe_name(session), safe_name(call))
+def work_tree_of(context: Context, folder: str) -> str:
+    """Return the top of the work tree around a folder, or "". A repository of dotfiles in HOME is none."""
+    repo = find_repo(context, folder)
+    return repo.root if repo and can_be_walked(context, repo.root) else ""
 
 
-def load_snapshot(path: str) -> Content | None:
-    """Return what was stored, or None if that was nothing or it has been pruned."""
-    content = read_file(path)
-    if content.kind == "file":
-        return Content("file", content.data)
-    return next((Content(kind) for kind in MARKERS if os.path.exists(f"{path}.{kind}")), None)
+def feed_of(context: Context, folder: str) -> str:
+    """Name the feed that a folder belongs to, which a repository's work trees and subfolders all share."""
+    repo = find_repo(context, folder)
+    return repo.common if repo else folder
 
 
-def drop_snapshot(path: str) -> None:
-    for suffix in ("", *("." + kind for kind in MARKERS)):
-        attempt(os.unlink, path + suffix)
+def project_at(timeline: Timeline, root: str) -> Project | None:
+    """Return what is known of a project. If it has been moved here, its history follows it first."""
+    known = timeline.project(root)
+    if known or not timeline.is_writable:
+        return known
+    for project in timeline.projects("1 ORDER BY used DESC"):
+        if not os.path.lexists(project.root) and has_moved(timeline, project.root, root):
+            move_project(timeline, project.root, root)
+            return timeline.project(root)
+    return None
 
 
-# == Spool: writing ====================================================================================================
+def has_moved(timeline: Timeline, old: str, new: str) -> bool:
+    """Say whether a folder holds the very files of one that is gone. Even a move to another disk keeps their times."""
+    where = f"WHERE {IN_FOLDER} AND kind = 'file' ORDER BY mtime LIMIT {MOVE_SAMPLES}"
+    files = timeline.files(where, old, *span_under(old))
+    found = [(status_of(new + path[len(old) :]), state) for path, state in files.items()]
+    same = [status for status, state in found if status and status.st_mtime_ns == state.mtime]
+    return bool(same) and 2 * len(same) >= len(found)
 
-# Format 1 is diffier's: a record has the fields of a Claude Code payload, whichever host the event came from.
+
+def move_project(timeline: Timeline, old: str, new: str) -> None:
+    columns = {
+        "project": "root feed",
+        "file": "folder",
+        "turn": "root",
+        "call": "root",
+        "change": "path",
+        "state": "scope",
+    }
+    with timeline.writing():
+        for table, names in columns.items():
+            for name in names.split():
+                sql = f"UPDATE OR REPLACE {table} SET {name} = ? || substr({name}, length(?) + 1)"
+                timeline.run(f"{sql} WHERE {name} = ? OR {name} > ? AND {name} < ?", new, old, old, *span_under(old))
+        moved = "UPDATE OR REPLACE file SET folder = ?, entry = ? WHERE folder = ? AND entry = ?"
+        timeline.run(moved, *os.path.split(new), *os.path.split(old))
+        timeline.run("UPDATE call SET feeds = replace(feeds, ?, ?)", f"\n{old}/", f"\n{new}/")
+
+
+# == Sessions ==========================================================================================================
+
+MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
+ALIASES = "aliases"  # The scope of the paths that are other names for a secret file.
+
+
+class Session(State):
+    """What is known about one conversation."""
+
+    project: str  # Where it was started.
+    folders: list[str]  # Those that have been added to it.
+    turn: int  # The one that the agent is working on.
+    inherited: list[int]  # For a fork, its parent's turns.
+
+
+class Notes(State):
+    """What a session has yet to be told."""
+
+    person: list[str]
+    model: list[str]
+
+
+def leave_note(timeline: Timeline, session: str, person: str = "", model: str = "") -> None:
+    """Leave a line for the person, or for the model, to be passed on at the session's next event."""
+    with timeline.editing(session, Notes) as notes:
+        notes.person = [*notes.person, person][-MAX_REMEMBERED:] if person else notes.person
+        notes.model = [*notes.model, model][-MAX_REMEMBERED:] if model else notes.model
+
+
+def settings_of(timeline: Timeline, folder: str) -> Settings:
+    """Return the settings that govern a folder, with the other names that secret files are known to have."""
+    settings = settings_for(timeline.context, folder)
+    settings.aliases = set(timeline.column("SELECT key FROM state WHERE scope = ?", ALIASES))
+    return settings
+
+
+def add_aliases(timeline: Timeline, settings: Settings, paths: Iterable[str]) -> None:
+    """Treat some paths as secret from now on."""
+    for path in set(paths) - settings.aliases:
+        settings.aliases.add(path)
+        timeline.first_time(ALIASES, path)
+
+
+class Hook:
+    """One event as the handlers see it: with its session, its settings, and what they find out for each other."""
+
+    def __init__(self, event: Event, timeline: Timeline, states: dict[str, tuple[Any, bytes]]) -> None:
+        self.event = event
+        self.call = event.call
+        self.timeline = timeline
+        self.context = timeline.context
+        self.states = states  # By key: each state that is in use, and how it was stored.
+        self.session = self.state(Session)
+        if event.project:  # Not every event says, so the session keeps it.
+            self.session.project = event.project
+        self.started = event.project or resolve(self.session.project) or event.cwd or self.context.start
+        self.cwd = event.cwd or self.started
+        self.repo = find_repo(self.context, self.cwd)
+        self.settings = settings_of(timeline, self.cwd if self.has_moved() else self.started)
+        self.project = self.settings.project
+        # What recording learned of this agent's call, for the handlers that run after it.
+        self.stored_call: Call | None = None
+        self.stored_changes: list[StoredChange] = []
+        self.shell: Shell | None = None
+
+    def has_moved(self) -> bool:
+        """Say whether the session has left its project for another, as `/cd` makes it."""
+        started = work_tree_of(self.context, self.started) or self.started
+        return not inside(self.cwd, started) and not inside(started, self.cwd)
+
+    def state(self, view: type[StateType], owner: str = "") -> StateType:
+        """Return some state of the session's, which is saved after the event if it has changed."""
+        key = f"{view.__name__} {owner}".strip()
+        if key not in self.states:
+            state = self.timeline.load(self.event.session, key, view)
+            self.states[key] = state, to_json(state)
+        found: StateType = self.states[key][0]
+        return found
+
+    def agent_state(self, view: type[StateType]) -> StateType:
+        return self.state(view, self.event.agent_id)
+
+    def save(self) -> None:
+        changed = {key: state for key, (state, stored) in self.states.items() if to_json(state) != stored}
+        if changed:
+            with self.timeline.writing():
+                for key, state in changed.items():
+                    self.timeline.save(self.event.session, key, state)
+
+    def first_time(self, key: str) -> bool:
+        """Return True only the first time in a session that a key is given."""
+        return self.timeline.first_time(self.event.session, "told " + short_hash(key))
+
+    def open_calls(self) -> list[Call]:
+        return self.timeline.calls(f"phase < {SETTLED} AND phase <= {RUNNING} AND session = ?", self.event.session)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """What this call changed, with the texts. A late write is in doubt here, even to a file that the call names."""
+        changes = []
+        room = MAX_PASSED_BYTES
+        late = self.stored_call.began + OWN_WRITE_SECONDS if self.stored_call else 0
+        for change in self.stored_changes[:MAX_NAMED_FILES]:
+            room -= min(change.old.size + change.new.size, 2 * MAX_SNAPSHOT_BYTES)
+            if room > 0 and not change.is_of_folder and not change.is_of_git:
+                whole = self.timeline.texts.change(change)
+                is_late = self.call.kind != "edit" and last_written(change.path) > late
+                changes.append(whole._replace(doubt=whole.doubt or "late") if is_late else whole)
+        return changes
+
+    def shown(self, path: str) -> str:
+        """Return a path as it goes in a message."""
+        return visible(relative(path, self.project))
+
+    def read_command(self, cwd: str = "") -> Shell:
+        """Return what this call's command may do. It is read once, from the folder that the first caller gives."""
+        self.shell = self.shell or Shell(self.call.command, cwd or self.cwd, self.context.home)
+        return self.shell
+
+    def names(self, path: str) -> bool:
+        """Say whether this call's command names a file as one that it writes, under any of its names."""
+        shell = self.read_command()
+        return shell.writes(path) or path in map(resolve, list(shell.targets)[:MAX_NAMED_FILES])
+
+    def predicted(self, path: str, before: Content) -> bytes | None:
+        """Return what this edit alone would have left in one of its files, if that can be told."""
+        return next((file.predict(before.data) for file in self.call.edited if file.path == path), None)
+
+    def label(self, limit: int = 120) -> str:
+        """Return the start of this call's command, fit to be stored."""
+        shell = self.read_command()
+        written = [*list(shell.targets)[:MAX_VALUES], *list(shell.file_names)[:MAX_VALUES]]
+        if any(is_secret_path(path, self.settings) for path in written):
+            return label_for_secret_writer(self.call.command)
+        return label_for(self.call.command, limit)
+
+    @cached_property
+    def root(self) -> str:
+        """The top of the work tree or project that the agent is in."""
+        return self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd
+
+    def turn(self) -> int:
+        """Return the number of the turn that this event belongs to."""
+        event = self.event
+        if not event.turn and self.session.turn:
+            return self.session.turn
+        if known := self.timeline.turn_named(event.session, event.turn):
+            return known.continues or known.id
+        prompt = self.timeline.value("SELECT prompt FROM turn WHERE id = ?", self.session.turn) or ""
+        return self.timeline.add_turn(event.session, event.turn, prompt, time.time(), self.root)
+
+    def new_call(self, kind: str, roots: Iterable[str] = (), **fields: Any) -> Call:
+        """Return this event's call as the timeline will have it. `roots` are the other projects that it reaches."""
+        event = self.event
+        feeds = [feed_of(self.context, folder) for folder in {self.root, self.started, *roots}]
+        call = Call(
+            session=event.session,
+            name=self.call.id,
+            kind=kind,
+            tool=self.call.tool,
+            host=event.host,
+            agent=event.agent_type or ("subagent" if event.agent_id else ""),
+            agent_id=event.agent_id,
+            turn=self.turn() if kind != "start" else 0,
+            root=self.root,
+            feeds=feed_list(feeds),
+            began=time.time(),
+            phase=RUNNING,
+            facts=CallFacts(cwd=self.cwd, process=event.process),
+        )
+        return call._replace(**fields)
+
+
+MAX_PASSED_BYTES = 32 * MB  # How much of a call's changes the other handlers get to see.
+OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
+MAX_FAULTS_SHOWN = 8
+
+
+def pass_on_notes(hook: Hook) -> Reply | None:
+    """Tell the person and the model, once, what has been left for them."""
+    event = hook.event
+    hears = event.kind in ("prompt", "step") and not event.agent_id
+    waiting = hook.timeline.load(event.session, Notes.__name__, Notes)
+    if not waiting.person and not (waiting.model and hears):
+        return None
+    with hook.timeline.editing(event.session, Notes) as notes:
+        reply = Reply("\n".join(notes.model) if hears else "", "\n".join(notes.person))
+        notes.person = []
+        notes.model = [] if hears else notes.model
+    return reply
+
+
+def note_interpreter(hook: Hook) -> None:
+    """Store the path of a working Python, for launchers that name none or one that an upgrade has removed."""
+    path = hook.context.cache_path(INTERPRETER)
+    if not os.path.isfile(decode(read_file(path, 4096).data).strip()):
+        write_private(path, encode(real_interpreter() + "\n"))
+
+
+def report_settings(hook: Hook) -> Reply | None:
+    """Tell the person, once a session, what is wrong with their settings."""
+    if hook.event.kind in ("end", "over", "edit-failed", "notice"):  # Nobody would see it.
+        return None
+    faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in hook.settings.errors]
+    faults += hook.settings.warnings
+    fresh = [fault for fault in faults[:MAX_FAULTS_SHOWN] if hook.first_time(fault)]
+    return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
+
+
+# == The spool: writing ================================================================================================
+
+# The spool is a feed for other programs. Its format is diffier's: a record has the fields of a Claude Code payload.
 MAX_SPOOL_BYTES = 50 * MB
 MAX_RECORD_BYTES = 128 * 1024
 MAX_FIELD_CHARS = 4096
 FILE_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")  # The tools whose PostToolUse record is a change.
+MARKERS = ("absent", "toolarge", "secret", "error")  # Empty files that stand in for a snapshot.
 # A wrong type in one of these makes diffier skip the whole line.
 TEXT_FIELDS = "hook_event_name session_id cwd tool_name tool_use_id agent_id agent_type prompt_id source"
 BULKY_FIELDS = "content structuredPatch original_file updated_file oldString newString old_source new_source gitDiff"
-
-
-class Origin(State):
-    """The fields of a record that say whose it is."""
-
-    hook_event_name: str
-    cwd: str
-    session_id: str
-    tool_use_id: str
-    agent_id: str
-    agent_type: str
-
-    @classmethod
-    def of(cls, cwd: str, session: str, tool: str, call: str, agent_id: str = "", agent_type: str = "") -> Origin:
-        """Return the origin of a change."""
-        names = ("cwd", "session_id", "tool_name", "tool_use_id", "agent_id", "agent_type")
-        given = zip(names, (cwd, session, tool, call, agent_id, agent_type))
-        return cls({"hook_event_name": "FileChange", **{name: value for name, value in given if value}})
-
-    @property
-    def session(self) -> str:
-        return self.session_id
-
-    @property
-    def call(self) -> str:
-        return self.tool_use_id
-
-    def for_call(self, call: str, tool: str = "") -> Origin:
-        return Origin({**self.data, "tool_use_id": call, **({"tool_name": tool} if tool else {})})
-
-    def for_event(self, name: str, **fields: str) -> Origin:
-        return Origin({**self.data, "hook_event_name": name, **fields})
-
-    def for_start(self, source: str) -> Origin:
-        return self.for_event("SessionStart", source=source)
+OWN_RECORD = b'"agentdoc":{"format":1,"timeline":true'  # It is in a timeline already.
 
 
 def named_file(arguments: Json) -> str:
@@ -4081,18 +4817,16 @@ def slimmed(payload: Json, bulky: Sequence[str]) -> Json:
     return form
 
 
-def record_line(origin: Origin, detail: Detail, keep_text: bool = True) -> bytes:
+def record_line(payload: Json, detail: Json, keep_text: bool = True) -> bytes:
     """Return the fullest form of a record that is valid JSON and within the limit."""
-    payload = origin.data
     head = {key: payload[key][:MAX_FIELD_CHARS] for key in TEXT_FIELDS.split() if isinstance(payload.get(key), str)}
-    if detail.quiet:  # Under a name of its own, which readers that know only cards pass over.
-        head["hook_event_name"] = "QuietChange"
-    stamp = {"ts": int(time.time() * 1000), "agentdoc": {"format": FORMAT, **detail.data}}
+    own = {"format": FORMAT, "timeline": True, **{key: value for key, value in detail.items() if value}}
+    stamp = {"ts": int(time.time() * 1000), "agentdoc": own}
     arguments = object_at(payload, "tool_input")
     names = {key: field(arguments, key, "")[:MAX_FIELD_CHARS] for key in ("file_path", "notebook_path")}
     names = {key: name for key, name in names.items() if name}
     forms: list[Json] = []
-    if keep_text and FileDetail(detail.data).before != "file":  # A snapshot makes `originalFile` redundant.
+    if keep_text and detail.get("before") != "file":  # A snapshot makes `originalFile` redundant.
         forms.append(slimmed(payload, BULKY_FIELDS.split()))
     if keep_text:
         forms.append(slimmed(payload, [*BULKY_FIELDS.split(), "originalFile"]))
@@ -4104,1079 +4838,590 @@ def record_line(origin: Origin, detail: Detail, keep_text: bool = True) -> bytes
             continue
         data = line.encode("utf-8", "replace") + b"\n"
         if len(data) <= MAX_RECORD_BYTES and not holds_private_key(data):
-            break
-    return data
+            return data
+    return b""
 
 
-def append_records(context: Context, lines: Sequence[bytes]) -> None:
-    if lines:
-        path = context.state_path("events.jsonl")
-        append_line(path, b"".join(lines), MAX_SPOOL_BYTES, context.state_path("spool.lock"))
+def append_records(context: Context, lines: Iterable[bytes]) -> None:
+    """Add to the spool. The timeline has it all by now, so a failure is only logged."""
+    try:
+        if data := b"".join(lines):
+            append_line(context.state_path("events.jsonl"), data, MAX_SPOOL_BYTES, context.state_path("spool.lock"))
+    except OSError as error:
+        log_fault(context, "the spool", error)
 
 
-def summary_line(origin: Origin, detail: Detail, text: str, **facts: object) -> bytes:
-    """Return the record of a card that has no text of its own."""
-    facts = {"path": detail.root, **facts}
-    return record_line(origin, Detail({**detail.data}, summary=text, **facts), keep_text=False)
+def record_head(call: Call, event: str, name: str) -> Json:
+    """Return the fields of a record that say whose it is."""
+    values = (event, call.session, call.facts.cwd, call.tool, name, call.agent_id, call.agent)
+    return {key: value for key, value in zip(TEXT_FIELDS.split(), values) if value}
 
 
-def packed_path(path: str) -> Json:
-    """Spell a path for a record, which may hold only valid UTF-8."""
-    return {"path": path} if as_text(encode(path)) is not None else {"path_hex": encode(path).hex()}
+def start_record(call: Call, source: str) -> Json:
+    return {**record_head(call, "SessionStart", ""), "source": source}
 
 
-def unpacked_path(detail: Detail) -> str:
-    spelled = detail.path_hex
-    return decode(bytes.fromhex(spelled)) if spelled and re.fullmatch("(?:[0-9a-f]{2})+", spelled) else detail.path
+def call_detail(timeline: Timeline, call: Call) -> Json:
+    """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
+    feeds = [feed.removesuffix("/") for feed in call.feeds.split("\n") if feed]
+    detail = {"root": call.root, "feeds": feeds, "host": call.host, "command": call.command}
+    for turn in timeline.turns("id = ?", call.turn):
+        detail.update(turn=turn.name, prompt=turn.prompt, asked=turn.time)  # type: ignore[call-overload]
+    return detail
 
 
-# == Spool: reading ====================================================================================================
+def marker_for(version: Version) -> str:
+    """Return the spool's word for what one side of a change is."""
+    if version.kind == "file" and version.size > MAX_SNAPSHOT_BYTES:
+        return "toolarge"
+    return version.kind
 
-BLOCK_BYTES = MB  # The spool is read in pieces, so its size costs no memory.
+
+def change_record(call: Call, detail: Json, change: StoredChange, name: str, payload: Json | None) -> bytes:
+    """Return a change's record. That of a file tool's change is the tool's own payload."""
+    is_text = as_text(encode(change.path)) is not None
+    facts = {**detail, "path" if is_text else "path_hex": change.path if is_text else encode(change.path).hex()}
+    facts.update(uncertain=change.doubt, notes=change.note.splitlines(), renamed=change.pair)
+    if change.is_ignored or not change.shown:
+        facts["quiet"] = "ignored" if change.is_ignored else "folder" if change.is_of_folder else "other"
+    if change.shown == "summary":
+        facts["group"] = call.name
+    if call.turn and not change.turn:
+        facts.update(sessions=[call.session], turn="", prompt="")
+    for side, version in (("before", change.old), ("after", change.new)):
+        facts.update({side: marker_for(version), side + "_hash": version.name})
+        facts.update({side + "_mode": version.mode, side + "_size": version.size})
+    head = record_head(call, "QuietChange" if "quiet" in facts else "FileChange", name)
+    return record_line(payload or head, facts, keep_text="secret" not in (change.old.kind, change.new.kind))
+
+
+def snapshot_path(cache: str, session: str, name: str) -> str:
+    return os.path.join(cache, safe_name(session), safe_name(name))
+
+
+def save_snapshot(texts: Texts, path: str, version: Version) -> None:
+    """Put one side of a file tool's change where diffier looks for it."""
+    marker = marker_for(version)
+    if marker == "file" and texts.has(version.name):
+        make_private(os.path.dirname(path))
+        attempt(os.unlink, path)
+        if not attempt(os.link, texts.path(version.name), path):
+            copy_file(texts.path(version.name), path)
+    elif marker == "absent" or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
+        write_private(f"{path}.{marker if marker in MARKERS else 'error'}", b"")
+
+
+class Stats(State):
+    edits_repaired: int
+    notices_shortened: int
+    characters_saved: int
+
+
+def add_to_stats(timeline: Timeline, name: str, saved: int) -> None:
+    with timeline.editing("", Stats) as stats:
+        stats.edits_repaired += name == "EditRepaired"
+        stats.notices_shortened += name == "NoticeShortened"
+        stats.characters_saved += saved
+
+
+def count_for_stats(hook: Hook, name: str, adjusted: str = "", saved: int = 0) -> None:
+    add_to_stats(hook.timeline, name, saved)
+    head = record_head(hook.new_call("start"), name, hook.call.id)
+    append_records(hook.context, [record_line(head, {"adjusted": adjusted, "saved": saved})])
+
+
+# == The spool: importing ==============================================================================================
+
 MAX_LINE_BYTES = 64 * MB  # diffier's records have no cap; a longer line than this is skipped.
-RECORDS_WITHOUT_BOUNDARY = 200
+IMPORT_BATCH_SECONDS = 0.2  # Each batch is one transaction, which hooks wait for.
+FORMAT_1_STATE = ("trees", "intents", "estimates", "sessions", "usage.json")
 
 
-def blocks_backward(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
-    """Yield runs of whole lines with their offsets, last run first. An unterminated last line is held back."""
-    size = 64 * 1024
-    while end > 0:
-        start = max(end - size, 0)
-        file.seek(start)
-        block = file.read(end - start)
-        first = block.find(b"\n") + 1 if start else 0
-        last = block.rfind(b"\n") + 1
-        if first < last:
-            yield start + first, block[first:last]
-        if first < last or not start or size > MAX_LINE_BYTES:
-            end = start + first - (first == len(block))
-            size = min(size * 4, BLOCK_BYTES)
-        else:
-            size *= 4
+class Imported(State):
+    offsets: dict[str, int]  # How far each of the spool's files has been read, by the hash of its first line.
+    created: float  # When the database was. Our own records since then are in it.
+    is_complete: bool  # All that was there before the database is in it.
 
 
-def feed_of(context: Context, folder: str) -> str:
-    """Name the feed that a folder belongs to, which a repository's work trees and subfolders all share."""
-    real = resolve(folder)
-    repo = find_repo(context, real)
-    return repo.common if repo else real
+class Importer:
+    """Brings a spool's records into a timeline: those of format 1, of another program, or of a damaged database."""
 
+    def __init__(self, timeline: Timeline, spool: str = "", snapshots: str = "") -> None:
+        self.timeline = timeline
+        self.context = timeline.context
+        self.spool = spool or self.context.state_path("events.jsonl")
+        self.snapshots = snapshots or self.context.cache_path()
+        self.is_late = False  # The records are newer than the database.
+        self.calls: dict[tuple[str, str], Call] = {}
+        self.announced: dict[str, str] = {}  # By call: the file that its PreToolUse named.
+        self.settings_at = lru_cache(None)(partial(settings_of, timeline))
+        self.locate = lru_cache(None)(self.find_root)
 
-def is_boundary(record: Json) -> bool:
-    """Say whether a record starts a session, as a resume does and a compaction does not."""
-    return record.get("hook_event_name") == "SessionStart" and record.get("source") != "compact"
+    def run(self, seconds: float = DAY) -> bool:
+        """Import what is new, a batch at a time, and say whether that was all."""
+        end = time.monotonic() + seconds
+        state = self.timeline.load("", Imported.__name__, Imported)
+        while not state.is_complete or self.unread(state):
+            if time.monotonic() > end:
+                return False
+            with self.timeline.editing("", Imported) as state:
+                self.is_late = state.is_complete
+                is_done = self.import_batch(state)
+                if is_done and not self.is_late and self.timeline.path:
+                    self.import_sessions()
+                state.is_complete |= is_done
+            if is_done:
+                if not self.is_late and self.timeline.path:
+                    self.remove_format_1()
+                break
+            time.sleep(0.02)  # Let a waiting hook in.
+        return True
 
+    def unread(self, state: Imported) -> list[tuple[str, str]]:
+        """Return the spool's files that have grown, older first, each with the hash of its first line."""
+        found = []
+        for path in (self.spool + ".1", self.spool):
+            with suppress(OSError), open_regular(path) as file:
+                key = digest(file.readline(MAX_LINE_BYTES))
+                if file.seek(0, os.SEEK_END) > state.offsets.get(key, 0):
+                    found.append((path, key))
+        return found
 
-class Spool:
-    """The records of some feeds. A file is open only while it is being read or followed."""
+    def import_batch(self, state: Imported) -> bool:
+        end = time.monotonic() + IMPORT_BATCH_SECONDS
+        self.calls.clear()
+        for path, key in self.unread(state):
+            with open_regular(path) as file:
+                offset = file.seek(state.offsets.get(key, 0))
+                while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n") or len(line) == MAX_LINE_BYTES:
+                    record = None if self.is_late and self.timeline.path and OWN_RECORD in line else parse_object(line)
+                    is_known = (
+                        record and self.timeline.path and OWN_RECORD in line and time_of(record) > state.created - 0.001
+                    )
+                    if record and not is_known and self.add(record, offset) and self.timeline.path:
+                        attempt(blank_out, path, offset, line, record)
+                    offset += len(line)
+                    remember(state.offsets, key, offset, 4)
+                    if time.monotonic() > end:
+                        return False
+        return True
 
-    def __init__(self, context: Context, path: str, feeds: set[str]) -> None:
-        self.context = context
-        self.path = path
-        self.feeds = feeds
-        self.folders: dict[str, tuple[str, str]] = {}
-        self.held: BinaryIO | None = None  # Only while following: the newest file at the last look.
-        self.ends: dict[int, int] = {}  # How far each file has been taken in, by inode.
-        for inode, file in self.generations():
-            offset, block = next(blocks_backward(file, os.fstat(file.fileno()).st_size), (0, b""))
-            self.ends[inode] = offset + len(block)
+    def number(self, table: str) -> int:
+        """Return the number for a new row, or 0 for the next of all."""
+        last = f"SELECT coalesce(max(id), 0) FROM {table} WHERE id < {FIRST_OWN_ROW}"
+        return 0 if self.is_late else int(self.timeline.value(last)) + 1
 
-    def generations(self, oldest_first: bool = False) -> Iterator[tuple[int, BinaryIO]]:
-        """Yield the spool's open files with their inodes. Both are opened first, in case they are rotated meanwhile."""
-        files: dict[int, BinaryIO] = {}
-        try:
-            for path in (self.path, self.path + ".1"):
-                try:
-                    file = open_regular(path)
-                except OSError:
-                    continue
-                if files.setdefault(os.fstat(file.fileno()).st_ino, file) is not file:
-                    file.close()
-            yield from reversed(files.items()) if oldest_first else files.items()
-        finally:
-            for file in files.values():
-                file.close()
+    def find_root(self, cwd: str) -> tuple[str, str]:
+        """Return the work tree and the feed of a record's folder."""
+        folder = resolve(cwd)
+        repo = find_repo(self.context, folder)
+        return (repo.root, repo.common) if repo else (folder, folder)
 
-    def locate(self, cwd: str) -> tuple[str, str]:
-        """Return the feed and the work tree of a record's folder."""
-        if cwd not in self.folders:
-            real = resolve(cwd)
-            repo = find_repo(self.context, real)
-            self.folders[cwd] = (repo.common, repo.root) if repo else (real, real)
-        return self.folders[cwd]
+    def add(self, record: Json, offset: int) -> bool:
+        """Import one record, and say whether it turns out to quote a secret."""
+        event = record.get("hook_event_name")
+        detail = object_at(record, "agentdoc")
+        name = field(record, "tool_use_id", "")
+        if event in ("EditRepaired", "NoticeShortened"):
+            add_to_stats(self.timeline, event, field(detail, "saved", 0))
+        elif not os.path.isabs(field(record, "cwd", "")):
+            pass
+        elif event == "SessionStart" and record.get("source") != "compact":
+            self.call_for(record, f"start {record.get('ts')!r} {offset}")
+        elif event == "PreToolUse":
+            path = named_file(object_at(record, "tool_input"))
+            remember(self.announced, name, path, MAX_REMEMBERED)
+            return self.is_secret(record, path, to_json(replacements(object_at(record, "tool_input"))))
+        elif event in ("FileChange", "QuietChange") and "summary" in detail:
+            self.add_summary(record, name)
+        elif event in ("FileChange", "QuietChange") or (
+            event == "PostToolUse" and record.get("tool_name") in FILE_TOOLS
+        ):
+            return self.add_change(record, name or f"{offset} {record.get('ts')!r}")
+        return False
 
-    def belongs(self, record: Json) -> bool:
-        feeds = object_at(record, "agentdoc").get("feeds")
-        if isinstance(feeds, list) and any(feed in feeds for feed in self.feeds):
-            return True
-        cwd = field(record, "cwd", "")
-        return os.path.isabs(cwd) and self.locate(cwd)[0] in self.feeds
+    def call_for(self, record: Json, name: str) -> Call:
+        """Return the row of a record's call, which the first record makes."""
+        session = field(record, "session_id", "")
+        call = self.calls.get((session, name)) or self.timeline.call_named(session, name)
+        if not call:
+            call = self.timeline.add_call(self.new_call(record, session, name))
+        self.calls[session, name] = call
+        return call
 
-    def backward(
-        self, needles: Iterable[bytes] = (b"{",), anywhere: bool = False, sieve: Callable[[bytes], object] = len
-    ) -> Iterator[tuple[Json, Place]]:
-        """Yield this feed's records, newest first, with their places. Only lines that hold a needle are parsed.
-
-        The caller may change `needles` as it goes. A line must also pass the `sieve`, which is first tried on many
-        at once.
-        """
-        foreign: set[bytes] = set()  # How the lines of other feeds begin, which spares parsing the rest of them.
-        origin_of = re.compile(rb'"session_id":.{0,500}?"cwd": ?"[^"\\]*"').search
-        for inode, file in self.generations():
-            for offset, block in blocks_backward(file, self.ends.get(inode, 0)):
-                if not any(needle in block for needle in needles) or not sieve(block):
-                    continue
-                offset += len(block)
-                for line in reversed(block[:-1].split(b"\n")):
-                    offset -= len(line) + 1
-                    if not sieve(line):
-                        continue
-                    origin = origin_of(line, 0, 1000)
-                    if (origin and origin[0] in foreign) or not any(needle in line for needle in needles):
-                        continue
-                    record = parse_object(line)
-                    if record and (anywhere or self.belongs(record)):
-                        yield record, Place(inode, offset)
-                    elif record and origin and field(record, "cwd", ""):
-                        foreign.add(origin[0])
-
-    def current(self) -> Iterator[tuple[Json, Place]]:
-        """Like `backward`, but only the session that started last and those active since, each from its first start."""
-        if not any(is_boundary(record) for record, _ in self.backward([b'"SessionStart"'])):
-            left = RECORDS_WITHOUT_BOUNDARY
-            for record, place in self.backward():
-                yield record, place
-                left -= record.get("hook_event_name") != "QuietChange" and "group" not in object_at(record, "agentdoc")
-                if not left:
-                    break
-            return
-        needles = [b"{"]
-        sessions = set()
-        past_boundary = False
-        for record, place in self.backward(needles):
-            session = field(record, "session_id", "")
-            if not past_boundary:
-                sessions.add(session)
-            if session in sessions and is_boundary(record):
-                if record.get("source") != "resume":
-                    sessions.remove(session)
-                needles[:] = [name.encode() if name == safe_name(name) else b"{" for name in sessions]
-                past_boundary = True
-                if not sessions:
-                    return
-            elif session in sessions:
-                yield record, place
-
-    def __enter__(self) -> None:
-        """Follow the spool. Its newest file is kept open, so that `news` loses nothing even to two rotations."""
-        self.__exit__()
-        for _, file in self.generations() if os.name == "posix" else ():  # On Windows, that would stop rotation.
-            self.held = self.held or open(os.dup(file.fileno()), "rb")
-
-    def __exit__(self, *_: object) -> None:
-        if self.held:
-            self.held.close()
-        self.held = None
-
-    def news(self) -> Iterator[tuple[Json, Place]]:
-        """While following, yield the records written since the last look, oldest first."""
-        from itertools import chain
-
-        ends: dict[int, int] = {}
-        held = [(os.fstat(self.held.fileno()).st_ino, self.held)] if self.held else []
-        for inode, file in chain(held, self.generations(oldest_first=True)):
-            offset = ends.get(inode, self.ends.get(inode, 0))
-            if offset > file.seek(0, os.SEEK_END):  # It has been emptied.
-                offset = 0
-            file.seek(offset)
-            while (line := file.readline()).endswith(b"\n"):
-                record = parse_object(line)
-                if record and self.belongs(record):
-                    yield record, Place(inode, offset)
-                offset += len(line)
-            ends[inode] = offset
-        self.__enter__()
-        # A file that is gone is forgotten, because a new one may get its inode.
-        self.ends = {inode: ends[inode] for inode, _ in self.generations() if inode in ends}
-
-    def record_at(self, place: Place) -> Json:
-        for inode, file in self.generations():
-            if inode == place.inode:
-                file.seek(place.offset)
-                return parse_object(file.readline()) or {}
-        return {}
-
-    def path_at_start(self, call: str, place: Place) -> str:
-        """Look a short way back for the file that a call's PreToolUse named."""
-        for inode, file in self.generations():
-            if call and inode == place.inode:
-                _, block = next(blocks_backward(file, place.offset), (0, b""))
-                for line in block.split(b"\n"):
-                    record = parse_object(line) if encode(call) in line else None
-                    if record and record.get("tool_use_id") == call:
-                        return named_file(object_at(record, "tool_input"))
-        return ""
-
-
-# == History ===========================================================================================================
-
-ID_DIGITS = 8
-CARD_RECORDS = (b'"PostToolUse"', b'"FileChange"')
-CHANGE_RECORDS = (*CARD_RECORDS, b'"QuietChange"')
-
-
-def change_id(session: str, call: str) -> str:
-    """Return the ID under which a change is shown."""
-    return digest(f"{session} {call}")[:ID_DIGITS]
-
-
-def id_sieve(name: str) -> Callable[[bytes], object]:
-    """Return a test of whether some lines may record the change with an ID. It does not parse them."""
-    from hashlib import blake2b
-
-    origins_in = re.compile(rb'"session_id": ?"([^"]*)"[^\n]*?"tool_use_id": ?"([^"]*)').findall
-
-    def may_have_id(lines: bytes) -> object:
-        hashes = (blake2b(b"%s %s" % origin, digest_size=16) for origin in set(origins_in(lines)))
-        return any(one.hexdigest().startswith(name) for one in hashes)
-
-    return may_have_id
-
-
-def by_path(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """Group changes by their files, in the order given. Summaries are left out."""
-    groups: dict[str, list[Entry]] = {}
-    for entry in entries:
-        if not entry.summary:
-            groups.setdefault(entry.path, []).append(entry)
-    return groups
-
-
-def recorded_folder(context: Context, folder: str) -> str:
-    """Return the top of the project around a folder. Outside git, that is the nearest one that has checkpoints."""
-    if repo := find_repo(context, folder):
-        return repo.root
-    tops = (top for top in (folder, *parents(folder)) if can_be_walked(context, top))
-    return next((top for top in tops if os.path.isdir(Tree(context, top).folder)), folder)
-
-
-class History:
-    """The recorded changes as seen from one folder: the spool's records, joined with their snapshots."""
-
-    def __init__(self, context: Context, folder: str, spool: str = "", snapshots: str = "") -> None:
-        self.context = context
-        self.settings = settings_for(context, folder)
-        self.snapshots = snapshots or context.cache_path()
-        self.root = recorded_folder(context, resolve(folder))
-        feeds = {feed_of(context, place) for place in (folder, self.root, self.settings.project)}
-        self.spool = Spool(context, spool or context.state_path("events.jsonl"), feeds)
-        self.announced: set[str] = set()  # What `news` has yielded.
-
-    def entries(self, everything: bool = False) -> Iterator[Entry]:
-        """Yield the changes of the current sessions, or of all, newest first."""
-        return self.listed(self.spool.backward(CHANGE_RECORDS) if everything else self.spool.current(), set())
-
-    def sifted(self, sieve: Callable[[bytes], object]) -> Iterator[Entry]:
-        """Yield the changes of all sessions whose lines pass a quick test, newest first. The rest are not parsed."""
-        return self.listed(self.spool.backward(CHANGE_RECORDS, sieve=sieve), set())
-
-    def mentioning(self, text: str) -> Iterator[Entry]:
-        """Yield at least the changes whose records hold an id or a part of one, newest first."""
-        return self.listed(self.spool.backward([encode(text)] if text == safe_name(text) else CHANGE_RECORDS), set())
-
-    def with_id(self, name: str) -> Entry | None:
-        """Find a change by its ID, or by the id of its call."""
-        is_id = len(name) == ID_DIGITS and not name.strip("0123456789abcdef")
-        likely = self.sifted(id_sieve(name)) if is_id else self.mentioning(name)
-        for entries in (likely, self.entries() if is_id else ()):
-            if found := next((entry for entry in entries if name in (entry.id, entry.call)), None):
-                return found
-        return None
-
-    def news(self) -> Iterator[Entry]:
-        """Yield the changes recorded since the last look, oldest first."""
-        return self.listed(self.spool.news(), self.announced)
-
-    def listed(self, records: Iterable[tuple[Json, Place]], seen: set[str]) -> Iterator[Entry]:
-        """Yield the changes among some records. One that was recorded twice is listed once."""
-        for record, place in records:
-            event = record.get("hook_event_name")
-            is_edit = event == "PostToolUse" and record.get("tool_name") in FILE_TOOLS
-            if is_edit or event in ("FileChange", "QuietChange"):
-                session = field(record, "session_id", "")
-                call = field(record, "tool_use_id", "")
-                identity = digest(f"{session} {call}" if call else f"{place.offset} {record.get('ts')!r}")
-                if identity not in seen:
-                    seen.add(identity)
-                    yield self.entry(identity[:ID_DIGITS], record, place)
-
-    def entry(self, identity: str, record: Json, place: Place) -> Entry:
-        detail = Detail.read(object_at(record, "agentdoc"))
-        cwd = field(record, "cwd", "")
-        call = field(record, "tool_use_id", "")
+    def new_call(self, record: Json, session: str, name: str) -> Call:
+        detail = object_at(record, "agentdoc")
+        tool = field(record, "tool_name", "")
         agent_id = field(record, "agent_id", "")
-        ts = record.get("ts")
-        path = (
-            unpacked_path(detail)
-            or named_file(object_at(record, "tool_input"))
-            or self.spool.path_at_start(call, place)
-            or field(object_at(record, "tool_response"), "filePath", "")
-        )
-        return Entry(
-            id=identity,
-            session=field(record, "session_id", ""),
-            call=call,
-            ts=int(ts) if isinstance(ts, (int, float)) and 0 < ts < 1e14 else 0,
-            tool=field(record, "tool_name", ""),
+        root, feed = self.locate(record["cwd"])
+        root = field(detail, "root", root)
+        kind = "undo" if tool in ("undo", "restore") else "edit" if tool in FILE_TOOLS else "command"
+        kind = "start" if record["hook_event_name"] == "SessionStart" else kind
+        turn = 0
+        if kind in ("edit", "command") and not detail.get("sessions"):
+            start = field(detail, "turn", ""), field(detail, "prompt", ""), field(detail, "asked", time_of(record))
+            turn = self.timeline.add_turn(session, *start, root, number=self.number("turn") or None)
+        if not self.timeline.project(root):
+            self.timeline.insert("project", *Project(root, feed, time_of(record)))
+        return Call(
+            id=self.number("call"),
+            session=session,
+            name=name,
+            kind=kind,
+            tool=tool,
+            host=field(detail, "host", FIRST_HOST),
             agent=field(record, "agent_type", "") or ("subagent" if agent_id else ""),
             agent_id=agent_id,
-            path=os.path.normpath(os.path.join(cwd, path)),
-            root=detail.root or self.spool.locate(cwd)[1],
-            detail=detail,
-            place=place,
-        )
-
-    def stored(self, entry: Entry, side: str) -> Content | None:
-        """Return the "before" or "after" of a change exactly as it was recorded, or None if it is not kept."""
-        detail = FileDetail(entry.detail.data)
-        kind, mode, name = (getattr(detail, side + ending) for ending in ("", "_mode", "_hash"))
-        if kind in MARKERS:
-            return Content(kind)
-        if kind == "folder":
-            return Content(kind, b"", mode)
-        path = snapshot_path(self.snapshots, entry.session, entry.call) + (".after" if side == "after" else "")
-        content = load_snapshot(path) if entry.session and entry.call else None
-        if not content or content.kind != "file":
-            return content
-        return content._replace(mode=mode) if name in ("", fingerprint(content)) else None
-
-    def net(self, entries: Iterable[Entry], until_now: bool = True) -> list[Entry]:
-        """Of changes given oldest first, make one for each file, from its first "before" to its last "after".
-
-        With `until_now`, where the person has changed a file since its last recorded change, that is included.
-        """
-        groups = by_path(entries)
-        lasts = [group[-1] for group in groups.values() if until_now and self.has_drifted(group[-1])]
-        drifted = self.latest_among(lasts)
-        nets = [joined(group, until_now=path in drifted) for path, group in groups.items()]
-        return [net for net in nets if not self.comes_to_nothing(net)]
-
-    def has_drifted(self, entry: Entry) -> bool:
-        """Say whether a file is no longer as one of our own records left it."""
-        is_ours = FileDetail(entry.detail.data).after and self.snapshots == self.context.cache_path()
-        after = self.stored(entry, "after") if is_ours else None
-        return bool(after and after.exact and after != content_now(entry.path))
-
-    def latest_among(self, entries: Sequence[Entry]) -> set[str]:
-        """Return the files of those changes that no recorded change has followed."""
-        waiting = {entry.path: entry.id for entry in entries}
-        latest = set()
-        for entry in self.entries(everything=True) if waiting else ():
-            if not entry.summary and waiting.pop(entry.path, "") == entry.id:
-                latest.add(entry.path)
-            if not waiting:
-                break
-        return latest
-
-    def sides(self, entry: Entry) -> tuple[Content | None, Content | None]:
-        """Return what a change, or the net of several, leads from and to."""
-        after = content_now(entry.path) if entry.until_now else self.stored(entry, "after")
-        return self.stored(entry.since or entry, "before"), after
-
-    def comes_to_nothing(self, entry: Entry) -> bool:
-        before, after = self.sides(entry)
-        return bool(before and before.exact and before == after)
-
-    def card(self, entry: Entry) -> Card:
-        """Build a change's card from the best that is left of each side, and say where that is not a snapshot."""
-        notes = list(entry.detail.notes)
-        if entry.doubt:
-            notes.append(f"uncertain: {entry.doubt}")
-        if entry.summary:
-            return Card(entry, entry.summary.kind or "modified", (), [entry.summary.summary, *notes])
-        record = self.spool.record_at(entry.place) if entry.place else {}
-        response = object_at(record, "tool_response")
-        if response.get("userModified") is True:
-            notes.append("you changed this edit before accepting it")
-        before, after = self.sides(entry)
-        before = before or UNREADABLE
-        if before.kind in ("error", "toolarge") and isinstance(response.get("originalFile"), str):
-            before = Content("file", encode(response["originalFile"]))
-        if not after:
-            after = read_file(entry.path)._replace(mode=0)
-            if before.exact:
-                notes.append("no snapshot after the change: compared with the file as it is now")
-        before = shielded(before, self.settings, entry.path)
-        after = shielded(after, self.settings, entry.path)
-        card = make_card(entry, before, after, notes)
-        edits = replacements(object_at(record, "tool_input"))
-        if edits and (card.kind in ("error", "too-large") or (card.kind == "missing" and before != ABSENT)):
-            return card_from_edits(entry, edits, notes, too_large=card.kind == "too-large")
-        return card
-
-    def totals(self) -> dict[str, int]:
-        """Count what the spool holds, for every project."""
-        changes = [entry for entry in self.listed(self.spool.backward(CARD_RECORDS, True), set()) if not entry.summary]
-        undone = sum(entry.is_undo for entry in changes)
-        others = [record for record, _ in self.spool.backward((b'"EditRepaired"', b'"NoticeShortened"'), True)]
-        names = [record.get("hook_event_name") for record in others]
-        return {
-            "changes": len(changes) - undone,
-            "bash_changes": sum(entry.tool == "Bash" for entry in changes),
-            "undone": undone,
-            "edits_repaired": names.count("EditRepaired"),
-            "notices_shortened": names.count("NoticeShortened"),
-            "characters_saved": sum(field(object_at(record, "agentdoc"), "saved", 0) for record in others),
-        }
-
-
-# == State files =======================================================================================================
-
-MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
-STATE_LOCK_SECONDS = 1.0
-
-
-class StateFile:
-    """A JSON file of ours, locked while the block runs and saved at its end if it changed."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.lock = Lock(path + ".lock", STATE_LOCK_SECONDS)
-
-    def __enter__(self) -> Json:
-        self.lock.__enter__()  # Out of patience, go on regardless: a lost update beats a held-up tool call.
-        self.saved = read_file(self.path, MAX_PAYLOAD_BYTES).data
-        self.data = parse_object(self.saved) or {"format": FORMAT}
-        return self.data
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self.save(to_json(self.data))
-        finally:
-            self.lock.__exit__()
-
-    def save(self, data: bytes) -> None:
-        if data != self.saved:
-            write_private(self.path, data)
-            self.saved = data
-
-    def merge(self, base: bytes, mine: Json) -> None:
-        """Save a state that was read as `base`, keeping what others have changed since."""
-        data = to_json(mine)
-        with self.lock:
-            self.saved = read_file(self.path, MAX_PAYLOAD_BYTES).data
-            if self.saved != base and (latest := parse_object(self.saved)):
-                merge_changes(parse_object(base) or {}, json.loads(data), latest)
-                data = to_json(latest)
-            self.save(data)
-
-
-def merge_changes(base: Json, mine: Json, latest: Json) -> None:
-    """Make in `latest` the changes that lead from `base` to `mine`, so that parallel events keep each other's.
-
-    >>> latest = {"a": {"x": 1, "y": 1}, "b": 1}
-    >>> merge_changes({"a": {}, "b": 1}, {"a": {"z": 1}}, latest)
-    >>> latest
-    {'a': {'x': 1, 'y': 1, 'z': 1}}
-    """
-    for key in base.keys() - mine.keys():
-        latest.pop(key, None)
-    for key, value in mine.items():
-        if key in base and base[key] == value:
-            continue
-        if isinstance(value, dict) and isinstance(latest.get(key), dict):
-            merge_changes(object_at(base, key), value, latest[key])
-        else:
-            latest[key] = value
-
-
-# == Sessions ==========================================================================================================
-
-MAX_AGENTS = 16  # How many of a session's agents have state of their own.
-MAX_ENDED_CALLS = 50
-
-
-class OpenCall(State):
-    """A tool call that has begun and not been seen to end, with all that it takes to record its changes later."""
-
-    origin: Origin
-    detail: Detail
-    began: float
-    task: str | None  # Once it goes on in the background: the host's id for it, or "" if it detached itself.
-
-    @classmethod
-    def read(cls, data: Json) -> OpenCall | None:
-        """Format 1 has no field for a call's kind: an edit is the one with a path."""
-        kind = cls if cls is not OpenCall else OpenEdit if "path" in data else OpenCall
-        call = kind(data)
-        return call if call.origin.call and os.path.isabs(call.origin.cwd) else None
-
-
-class OpenEdit(OpenCall):
-    """One file of an edit."""
-
-    path: str
-    mode: int
-    signature: str
-    expects: str  # The fingerprint of what the edit would leave, if that can be told.
-    new_folders: list[str]  # Those that it would have to make.
-    known: str | None  # What the session's `files` said of the file.
-
-
-class OpenCommand(OpenCall):
-    """A call that is no file tool's. A command's words may be passwords, so the paths that it names are hashed."""
-
-    trees: list[str]  # The roots of the work trees that it may change.
-    reads_only: bool
-    is_waiting: bool  # It has yet to be approved, so no change is its doing.
-    names: list[str]  # A folder that it names with all of its contents is hashed with a final slash.
-    missing: list[str]  # Those of the names that were not there.
-    notes: list[str]  # What could not be seen before it ran.
-    looked: str  # What a checkpoint saw just before it: "all", "named" or nothing.
-    moves_unseen: bool
-    company: str  # If it began with nothing else running: the signature of its tree's folder of calls just then.
-    takes_back: bool  # It runs our own `undo` or `restore`.
-    end_mark: list[str]
-    ended: float | None
-
-    @cached_property
-    def hashes(self) -> set[str]:
-        return set(self.names)
-
-    def is_naming(self, path: str) -> bool:
-        forms = [path, *(folder + "/" for folder in parents(path))] if self.hashes else []
-        return any(short_hash(form) in self.hashes for form in forms)
-
-
-class TurnStart(State):
-    """What was so when a prompt came."""
-
-    prompt: str
-    time: float
-    head: list[str]  # The work tree, HEAD's name, and its commit.
-    continues: str  # For a prompt of the host's own, the person's turn that it carries on.
-
-
-class FirstChange(State):
-    """A file's first change in a session. Its snapshot is what the session's own work is measured from."""
-
-    call: str
-    came: str  # The fingerprint of a created file.
-    renamed: bool
-    signature: str  # The file as it was when `lines` was counted.
-    lines: int | None
-
-
-class Session(State):
-    """What is known about one conversation. Each feature adds a view of its own, of this or of an agent's state."""
-
-    project: str
-    turn: str
-    prompt: str  # The label of the prompt that the agent is working on.
-    last: str  # The name of the latest event.
-    turns: dict[str, TurnStart]
-    calls: dict[str, OpenCall]  # The open edits by id, and any command that release 0.1.0 opened.
-    running: dict[str, OpenCommand]  # The other open calls.
-    news: dict[str, str]  # What the model has yet to be told of undos, by their ids.
-    losses: dict[str, int]  # What was destroyed for good, found after its hook had ended. The person is yet to be told.
-    ended: dict[str, int]  # The latest finished calls, so that an event which is delivered again does nothing.
-    files: dict[str, str]  # The fingerprint of what the session's last change left in each file.
-    firsts: dict[str, FirstChange]
-    aliases: dict[str, int]  # Paths that are other names for a secret file.
-    agents: dict[str, Json]
-    once: dict[str, int]  # What the person has been told.
-    stored: int  # Bytes copied since the store was last pruned.
-
-    def agent(self, agent_id: str) -> Json:
-        """Return one agent's own state. The main agent's id is "", and its state is never dropped."""
-        main = self.agents.get("", {})
-        remember(self.agents, agent_id, self.agents.get(agent_id, {}), MAX_AGENTS)
-        self.agents.setdefault("", main)
-        return self.agents[agent_id]
-
-    def has_begun(self, call_id: str) -> bool:
-        return call_id in self.calls or call_id in self.running or call_id in self.ended
-
-    def mark_ended(self, call_id: str) -> None:
-        remember(self.ended, call_id, 1, MAX_ENDED_CALLS)
-
-    def follow(self, call: str, found: Found) -> list[str]:
-        """Keep track of one of this session's changes, and return what its card should add."""
-        expected = self.files.get(found.path, "")
-        remember(self.files, found.path, found.after.fingerprint, MAX_REMEMBERED)
-        self.note_first_change(found, call)
-        return [OUTSIDE_CHANGE] if expected and found.before.fingerprint not in ("", expected) else []
-
-    def note_first_change(self, found: Found, call: str) -> None:
-        """Keep each file's first snapshot. A renamed file keeps the one of its old name."""
-        path, before, after, _ = found
-        if path not in self.firsts:
-            came = after.fingerprint if before.kind == "absent" else ""
-            remember(self.firsts, path, FirstChange(call=call, came=came), MAX_REMEMBERED)
-        if after.kind == "absent" and before.kind == "file" and before.size:
-            new_names = [other for other, first in self.firsts.items() if first.came == before.name and other != path]
-            if new_names:
-                self.firsts[new_names[0]] = FirstChange(call=self.firsts.pop(path).call, renamed=True)
-
-
-def session_path(context: Context, session: str) -> str:
-    return context.state_path("sessions", safe_name(session) + ".json")
-
-
-class Found(Record):
-    """A `Change` whose two sides are in the store."""
-
-    path: str
-    before: Look
-    after: Look
-    doubt: str = ""
-
-
-def change_line(blobs: Blobs, session: Session, origin: Origin, detail: Detail, found: Found) -> bytes:
-    """Make a change's snapshots and return its record, so that no reader finds the record without them."""
-    path, before, after, doubt = found
-    notes = detail.notes if detail.quiet else [*detail.notes, *session.follow(origin.call, found)]
-    if origin.session and origin.call:
-        snapshot = snapshot_path(os.path.dirname(blobs.folder), origin.session, origin.call)
-        if "file" in (before.kind, after.kind) or not detail.quiet:
-            before = blobs.save_snapshot(snapshot, before)
-            after = blobs.save_snapshot(snapshot + ".after", after)
-    facts = {**detail.data, "notes": notes, "uncertain": doubt, **packed_path(path)}
-    for side, look in (("before", before), ("after", after)):
-        facts.update({side: look.kind, side + "_mode": look.mode, side + "_hash": look.name})
-    whole = FileDetail({key: value for key, value in facts.items() if value})
-    return record_line(origin, whole, keep_text="secret" not in (before.kind, after.kind))
-
-
-# == Handling an event =================================================================================================
-
-
-class Hook:
-    """One event as the handlers see it: with its session, its settings, and what they find out for each other."""
-
-    def __init__(self, event: Event, context: Context, session: Session) -> None:
-        self.event = event
-        self.call = event.call
-        self.context = context
-        self.session = session
-        if event.project:  # Not every event says, so the session keeps it.
-            session.project = event.project
-        project = event.project or resolve(session.project)
-        self.cwd = event.cwd or project or context.start
-        self.repo = find_repo(context, self.cwd)
-        self.settings = settings_for(context, project or self.cwd)
-        self.settings.aliases = session.aliases
-        self.project = self.settings.project
-        # What recording learned of this agent's call, for the handlers that run after it.
-        self.changes: list[Change] = []
-        self.change_ids: dict[str, str] = {}  # By path.
-        self.earlier_stamps: dict[str, int] = {}  # What `stamp_of` gave for each path before its change.
-        self.listings: dict[str, Listing] = {}  # By root: the work trees that have just been walked.
-        self.changed_any = False  # True also for changes too many to list.
-        self.was_alone = False  # Nothing else of any agent's ran beside the call.
-        self.blobs = Blobs(context)
-        self.shell: Shell | None = None
-
-    def agent_state(self, view: type[StateType]) -> StateType:
-        return view(self.session.agent(self.event.agent_id))
-
-    def shown(self, path: str) -> str:
-        """Return a path as it goes in a message."""
-        return visible(relative(path, self.project))
-
-    def read_command(self, cwd: str = "") -> Shell:
-        """Return what this call's command may do. It is read once, from the folder that the first caller gives."""
-        self.shell = self.shell or Shell(self.call.command, cwd or self.cwd, self.context.home)
-        return self.shell
-
-    def names(self, path: str) -> bool:
-        """Say whether this call's command names a file as one that it writes, under any of its names."""
-        shell = self.read_command()
-        return shell.writes(path) or path in map(resolve, list(shell.targets)[:MAX_NAMED_FILES])
-
-    def predicted(self, path: str, before: Content) -> bytes | None:
-        """Return what this edit alone would have left in one of its files, if that can be told."""
-        return next((file.predict(before.data) for file in self.call.edited if file.path == path), None)
-
-    def capture(self, path: str, follow: bool = True) -> Content:
-        """Read a file to store it."""
-        return shielded(read_file(path, follow=follow), self.settings, path)
-
-    def snapshot(self, call: str) -> str:
-        return snapshot_path(self.context.cache_path(), self.event.session, call)
-
-    def note_alias(self, known: str, others: Iterable[str]) -> None:
-        """If `known` is a secret file, treat its other names as secret too, for the rest of the session."""
-        if is_secret_path(known, self.settings):
-            for path in others:
-                remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
-
-    def label(self, limit: int = 120) -> str:
-        """Return the start of this call's command, fit to be stored."""
-        shell = self.read_command()
-        written = [*list(shell.targets)[:MAX_VALUES], *list(shell.file_names)[:MAX_VALUES]]
-        if any(is_secret_path(path, self.settings) for path in written):
-            return label_for_secret_writer(self.call.command)
-        return label_for(self.call.command, limit)
-
-    def origin(self) -> Origin:
-        event = self.event
-        return Origin.of(self.cwd, event.session, self.call.tool, self.call.id, event.agent_id, event.agent_type)
-
-    def detail(self) -> Detail:
-        """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
-        session = self.session
-        turn = self.event.turn or session.turn
-        turn = session.turns.get(turn, TurnStart()).continues or turn
-        start = session.turns.get(turn, TurnStart(prompt=session.prompt))
-        return Detail(
-            root=self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd,
-            feeds=sorted({self.repo.common if self.repo else self.cwd, self.project_feed}),
-            host=self.event.host,
+            command=field(detail, "command", ""),
             turn=turn,
-            prompt=start.prompt,
-            asked=start.time,
+            root=root,
+            feeds=feed_list([feed, *(detail["feeds"] if is_texts(detail.get("feeds")) else ())]),
+            began=time_of(record),
+            ended=time_of(record),
+            facts=CallFacts(),
         )
 
-    @cached_property
-    def project_feed(self) -> str:
-        return self.repo.common if self.repo and self.repo.root == self.project else feed_of(self.context, self.project)
+    def add_summary(self, record: Json, name: str) -> None:
+        """A summary of changes is worked out from them, so only a switch of branch or a loss leaves a note."""
+        detail = object_at(record, "agentdoc")
+        call = self.call_for(record, name)
+        if detail.get("quiet") or call.facts.cwd:
+            return
+        text = field(detail, "summary", "")
+        switch = text.partition(":")[0] if text.startswith("switched") else ""
+        facts = CallFacts(card_kind=field(detail, "kind", ""), card_path=unpacked_path(detail))
+        newest = self.timeline.value("SELECT max(id) FROM change") if self.is_late else self.number("change") - 1
+        card = (newest or 0) + 0.5
+        self.timeline.update_call(call, card=card, note=switch if detail.get("parts") else text, facts=facts)
+        self.timeline.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", card, call.turn)
 
-    def as_call(self) -> Json:
-        """Return the fields of an `OpenCall`, which a later event needs in order to record a change for this call."""
-        return {"origin": self.origin(), "detail": self.detail(), "began": time.time()}
+    def add_change(self, record: Json, name: str) -> bool:
+        timeline = self.timeline
+        detail = object_at(record, "agentdoc")
+        arguments = object_at(record, "tool_input")
+        response = object_at(record, "tool_response")
+        is_tools_own = record["hook_event_name"] == "PostToolUse"
+        stem = name if is_tools_own else re.sub(r"(?:-folder)?-\d+$|-later$", "", name)
+        call = self.call_for(record, field(detail, "group", stem))
+        key = change_id(call.session, name)
+        if call.facts.cwd or timeline.value("SELECT 1 FROM change WHERE key = ? AND +call = ?", key, call.id):
+            return False  # The timeline has recorded this call itself, or the record is there twice.
+        given = unpacked_path(detail) or named_file(arguments) or self.announced.get(name)
+        path = os.path.normpath(os.path.join(record["cwd"], given or field(response, "filePath", "")))
+        snapshot = snapshot_path(self.snapshots, call.session, name)
+        old = self.version(record, path, "before", snapshot)
+        new = self.version(record, path, "after", snapshot + ".after")
+        edits = [[edit.old, edit.new] for edit in replacements(arguments)]
+        is_secret = "secret" in (old.kind, new.kind) or bool(edits and self.is_secret(record, path, to_json(edits)))
+        if is_tools_own and not is_secret and (edits or isinstance(response.get("originalFile"), str)):
+            timeline.update_call(call, facts=CallFacts(edits=edits, original=response.get("originalFile")))
+        notes = detail["notes"] if is_texts(detail.get("notes")) else []
+        undone = [field(detail, "undoes", ""), *(detail["also_undoes"] if is_texts(detail.get("also_undoes")) else ())]
+        same = "SELECT id FROM change WHERE key = ? AND +path = ?"
+        undoes = [number for other in filter(None, undone) for number in timeline.column(same, other, path)]
+        quiet = field(detail, "quiet", "")
+        is_folded = "group" in detail and quiet != "undo"
+        change = StoredChange(
+            id=self.number("change"),
+            key=key,
+            path=path,
+            time=time_of(record),
+            call=call.id,
+            turn=0 if detail.get("sessions") else call.turn,
+            rivals="",
+            doubt=field(detail, "uncertain", ""),
+            shown="summary" if is_folded else "" if quiet else "card",
+            is_ignored=quiet == "ignored",
+            is_by_product=quiet == "ignored" and old.kind == "absent",
+            pair=field(detail, "renamed", ""),
+            note="\n".join([*notes, USER_MODIFIED] if response.get("userModified") is True else notes),
+            undoes=" ".join(map(str, undoes)),
+            is_undone=False,
+            old=old,
+            new=new,
+        )
+        timeline.touch_turns([timeline.add_change(change)])
+        timeline.set_undone(undoes)
+        return is_secret
 
-    def record(self, origin: Origin, detail: Detail, keep_text: bool = True) -> None:
-        append_records(self.context, [record_line(origin, detail, keep_text)])
+    def version(self, record: Json, path: str, side: str, snapshot: str) -> Version:
+        """Return one side of a change, and take its text into the store."""
+        detail = object_at(record, "agentdoc")
+        texts = self.timeline.texts
+        kind = field(detail, side, "")
+        name = field(detail, side + "_hash", "")
+        mode = field(detail, side + "_mode", 0)
+        if kind == "git" or not re.fullmatch(r"[\w-]*", name):
+            return Version(kind, name if kind == "git" else "")
+        if detail.get("timeline") and self.timeline.path:
+            return Version("file" if kind == "toolarge" else kind, name, mode, field(detail, side + "_size", 0))
+        content = read_file(snapshot) if kind in ("", "file") else ABSENT
+        if content.kind != "file" or name not in ("", digest(content.data)):
+            markers = (marker for marker in MARKERS if os.path.exists(f"{snapshot}.{marker}"))
+            return Version(kind or next(markers, "error"), name, mode)
+        if not self.timeline.path:
+            return Version("file", snapshot, mode, len(content.data))
+        is_sealed = self.is_secret(record, path, content.data)
+        name = texts.name_for(content.data, is_sealed)
+        if is_sealed:
+            texts.keep(name, content.data)
+        elif not texts.link(snapshot, name):
+            texts.keep(name, content.data)
+        return Version("secret" if is_sealed else "file", name, mode, len(content.data))
 
-
-# == Work trees ========================================================================================================
-
-MARSHAL_VERSION = 4  # Every Python that we run on reads it.
-TREE_LEASE_SECONDS = 600.0  # A restore of a large tree holds the lock for long.
-MAX_FAILED_WALKS = 3  # After so many in a row, only named files are watched,
-WALK_PAUSE_SECONDS = 600  # for this long.
-
-
-def can_be_walked(context: Context, root: str) -> bool:
-    return root not in (context.real_home, os.path.dirname(root))
-
-
-class Listing:
-    """The latest checkpoint of a work tree. Earlier ones follow from it and the spool."""
-
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self.looks: dict[str, tuple[Any, ...]] = {}  # By path. `marshal` takes only plain tuples.
-        self.ignored: set[str] = set()
-        self.extras: set[str] = set()  # Paths that no walk reaches, which are watched while a call names them.
-        self.aliases: dict[str, int] = {}  # Other names for secret files.
-        self.counts: dict[str, int] = {}  # How many records each call has had.
-        self.head = ""
-        self.token = ""  # That of the blobs,
-        self.rules = ""  # and the settings that decide what is copied.
-        self.is_walked = False
-        self.has_backlog = False  # Some files are yet to be copied.
-        self.failures = 0  # Walks in a row that found too much or took too long,
-        self.failed_at = 0.0  # and the time of the last.
-
-    @property
-    def is_paused(self) -> bool:
-        return self.failures >= MAX_FAILED_WALKS and time.time() - self.failed_at < WALK_PAUSE_SECONDS
-
-    def facts(self) -> list[object]:
-        """Return what shows cheaply whether the listing has changed, apart from the contents of its tables."""
-        return [len(value) if isinstance(value, (dict, set)) else value for value in vars(self).values()]
-
-    def look(self, path: str) -> Look | None:
-        known = self.looks.get(path)
-        return Look(*known) if known else None
-
-    def put(self, path: str, look: Look) -> None:
-        if look.kind == "absent":
-            self.looks.pop(path, None)
-            self.ignored.discard(path)
-        else:
-            self.looks[path] = tuple(look)
-
-    def reaches(self, path: str) -> bool:
-        """Say whether the last walk would have found a path, had it been there."""
-        if not self.is_walked or not inside(path, self.root):
+    def is_secret(self, record: Json, path: str, data: bytes) -> bool:
+        """Judge a text by today's rules. Git is asked only if its answer matters."""
+        settings = self.settings_at(self.locate(record["cwd"])[0])
+        if not is_secret(path, data, settings, is_ignored=True):
             return False
-        return all(self.looks.get(folder, NO_FILE)[1] != "unwatched" for folder in parents(path))
+        repo = find_repo(self.context, os.path.dirname(path))
+        is_quiet = object_at(record, "agentdoc").get("quiet") == "ignored"
+        return is_secret(path, data, settings, is_quiet or (is_ignored(repo, path) if repo else None))
+
+    def import_sessions(self) -> None:
+        """Take over what format 1's sessions had yet to tell, their prompts, and the secrets that they knew of."""
+        folder = self.context.state_path("sessions")
+        for name in list_folder(folder):
+            session = name.removesuffix(".json")
+            state = read_state(os.path.join(folder, name))
+            for text in object_at(state, "news").values():
+                leave_note(self.timeline, session, model=str(text))
+            for path in object_at(state, "aliases"):
+                self.timeline.first_time(ALIASES, path)
+
+    def remove_format_1(self) -> None:
+        """Delete what only earlier releases use, and the snapshots of texts that are sealed now."""
+        for name in FORMAT_1_STATE:
+            remove_tree(self.context.state_path(name))
+        remove_tree(self.context.cache_path(".blobs"))
+        for folder in snapshot_folders(self.context):
+            for path in (os.path.join(folder, name) for name in list_folder(folder)):
+                data = read_file(path).data
+                is_stored = self.timeline.texts.has(digest(data))
+                if folder.endswith(".scan") or (not is_stored and self.is_worth_hiding(data)):
+                    attempt(os.unlink, path)
+
+    def is_worth_hiding(self, data: bytes) -> bool:
+        texts = self.timeline.texts
+        return texts.has(texts.name_for(data, is_sealed=True)) or holds_token(data, is_ignored=True)
 
 
-class Written(State):
-    """A note to the next checkpoint, about a change that has a record of its own."""
-
-    time: float
-    looks: Json  # For each path, the `Look` at what was left there.
-    expects: dict[str, str]  # Or, while an edit is open, the fingerprint of what it may leave at any moment.
-
-    def left(self) -> Iterator[tuple[str, Look]]:
-        for path, fields in self.looks.items():
-            if isinstance(fields, list) and list(map(type, fields)) == list(map(type, NO_FILE)):
-                yield path, Look(0, *fields[1:])
+USER_MODIFIED = "you changed this edit before accepting it"
 
 
-KEPT_LISTING: dict[str, tuple[str, Listing]] = {}
+def time_of(record: Json) -> float:
+    stamp = record.get("ts")
+    return stamp / 1000 if isinstance(stamp, (int, float)) and 0 < stamp < 1e14 else 0.0
 
 
-class Tree:
-    """The stored state of one work tree, which all sessions share. Only the listing needs the lock.
-
-    Open calls and edits each have a small file, so that an event which takes no checkpoint never reads the listing.
-    """
-
-    def __init__(self, context: Context, root: str) -> None:
-        self.root = root
-        self.folder = context.state_path("trees", digest(root))
-        self.listing = os.path.join(self.folder, "listing")
-
-    def lock(self, patience: float) -> Lock:
-        return Lock(os.path.join(self.folder, "lock"), patience, TREE_LEASE_SECONDS)
-
-    def finisher_lock(self) -> Lock:
-        return Lock(os.path.join(self.folder, "finisher"), LEAST_SECONDS, TREE_LEASE_SECONDS)
-
-    def has_finisher(self) -> bool:
-        lock = self.finisher_lock()
-        return os.path.isdir(lock.path) and not lock.evict()
-
-    def save(self, listing: Listing) -> None:
-        import marshal  # Built in, and loaded already.
-
-        data = marshal.dumps({"format": FORMAT, **vars(listing)}, MARSHAL_VERSION)
-        write_private(self.listing, data + digest(data).encode())
-
-    def load(self) -> Listing:
-        """Return the listing. A worker keeps the one that it last committed, which serves if the file is the same."""
-        version, listing = KEPT_LISTING.pop(self.listing, ("", None))
-        return listing if listing and version == signature(self.listing) else load_listing(self.listing, self.root)
-
-    def keep(self, listing: Listing, version: str) -> None:
-        KEPT_LISTING.clear()
-        KEPT_LISTING[self.listing] = version, listing
-
-    def note_path(self, kind: str, session: str, call: str) -> str:
-        return os.path.join(self.folder, kind, digest(f"{session} {call}"))
-
-    def notes(self, kind: str) -> dict[str, Json]:
-        folder = os.path.join(self.folder, kind)
-        paths = [os.path.join(folder, name) for name in list_folder(folder) if not name.startswith(TEMPORARY)]
-        return {path: read_state(path) for path in paths}
-
-    def call_path(self, call: OpenCall) -> str:
-        return self.note_path("calls", call.origin.session, call.origin.call)
-
-    def calls(self) -> dict[str, OpenCommand]:
-        """Return the calls that are running here or have ended since the last checkpoint, by their files."""
-        calls = {path: OpenCommand.read(data) for path, data in self.notes("calls").items()}
-        return {path: call for path, call in calls.items() if isinstance(call, OpenCommand)}
-
-    def company(self) -> str:
-        """Return a text that changes whenever a call begins or ends here."""
-        return signature(os.path.join(self.folder, "calls"))
-
-    def announce(self, call: OpenCommand) -> None:
-        write_state(self.call_path(call), call.data)
+def unpacked_path(detail: Json) -> str:
+    spelled = field(detail, "path_hex", "")
+    return decode(bytes.fromhex(spelled)) if re.fullmatch("(?:[0-9a-f]{2})+", spelled) else field(detail, "path", "")
 
 
-def load_listing(path: str, root: str = "") -> Listing:
-    """Read a listing. One that is missing or damaged reads as empty; `marshal` must never see damaged data."""
-    import marshal
-
-    listing = Listing(root)
-    data = read_file(path, 4 * MAX_PAYLOAD_BYTES).data
-    end = len(digest(b""))
-    body = data[:-end]
-    if digest(body).encode() == data[-end:]:
-        vars(listing).update(marshal.loads(body))
-    return listing
-
-
-def trees_over(context: Context, paths: Iterable[str], root: str) -> list[Tree]:
-    """Return the work trees that may watch some paths: the one at `root`, and any above them."""
-    folders = {root, *(folder for path in paths for folder in parents(path))}
-    trees = [Tree(context, folder) for folder in sorted(folders)]
-    return [tree for tree in trees if os.path.isdir(tree.folder)]
+def blank_out(path: str, offset: int, line: bytes, record: Json) -> None:
+    """Overwrite a record with one of the same length that lacks the tool's strings."""
+    bare = {**record, "tool_input": {"file_path": named_file(object_at(record, "tool_input"))}, "tool_response": {}}
+    data = encode(json.dumps(bare, ensure_ascii=False, separators=(",", ":")))
+    if len(data) < len(line):
+        with open(path, "r+b") as file:
+            file.seek(offset)
+            if file.read(len(line)) == line:  # The spool may have been rotated.
+                file.seek(offset)
+                file.write(data.ljust(len(line) - 1))
 
 
-def tell_trees(trees: Iterable[Tree], origin: Origin, note: Written) -> None:
-    """Keep checkpoints from finding a change that has a record of its own. A call's later note replaces its earlier."""
-    note.time = time.time()
-    for tree in trees:
-        write_state(tree.note_path("written", origin.session, origin.call), note.data)
+# == Keeping ===========================================================================================================
 
-
-# == Housekeeping ======================================================================================================
-
+KEPT_TURNS = 50  # Of each project, however old they are.
+SNAPSHOT_DAYS = 2
 BRANCH_STATE_DAYS = 30
-PRUNINGS_PER_CAP = 20  # A session prunes again each time that it has stored this fraction of the size cap.
-PRESENT_SHARE = 0.5  # How much of the cap the copies of unchanged files may take.
-UNCLAIMED_BLOB_SECONDS = 300  # A younger blob may belong to a checkpoint that is under way.
-MAX_FAULTS_SHOWN = 8
+YOUNG_SECONDS = 300  # A younger text may belong to a checkpoint that is under way.
+PRUNED_SHARE = 0.9  # Pruning goes this far below the cap, so that it is not due again at once.
+MAX_RESERVE_BYTES = 1024 * MB
+# The order in which texts go when the store is over its cap.
+BY_PRODUCT, REPLACED, ORDINARY, ONLY_COPY, HELD_OVER = range(5)
 
 
-class Ledger(State):
-    folders: dict[str, list[int]]  # For each folder in the cache: its time, and the size of its files.
-    swept: float  # When the blobs were last gone through,
-    held: int  # and the size of those that no snapshot links to.
+class Stock(State):
+    """How much is stored."""
+
+    size: int
+    due_at: int  # The size at which to prune again, if the last pruning could not get below the cap.
+    pruned: float
 
 
-def prune_state(context: Context, oldest: float) -> None:
-    """Delete the state files that have outlived their use, and the temporary ones that killed processes left."""
-    rules = [
-        ("", ".tmp", HOUR),
-        ("sessions", "", oldest),
-        ("trees", "", oldest),
-        ("intents", "", oldest),
-        ("keys", "", oldest),
-        ("estimates", "", HOUR),
-        ("branches", "", BRANCH_STATE_DAYS * DAY),
-    ]
-    for folder, ending, limit in rules:
+class Claim(Record):
+    """Why a text is kept. Of several claims to one text, the greatest holds."""
+
+    rank: int
+    time: float
+    path: str = ""
+
+
+def free_bytes(folder: str) -> int:
+    """Return how much may be written to a folder's disk, leaving a twentieth of it or a gigabyte to others."""
+    existing = next(path for path in (folder, *parents(folder)) if os.path.exists(path))
+    if os.name == "nt":
+        import shutil
+
+        total, _, free = shutil.disk_usage(existing)
+    else:
+        disk = os.statvfs(existing)
+        total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+    return free - min(total // 20, MAX_RESERVE_BYTES) if total else sys.maxsize
+
+
+def snapshot_folders(context: Context) -> list[str]:
+    folders = [context.cache_path(name) for name in list_folder(context.cache_path()) if not name.startswith(".")]
+    return list(filter(is_real_folder, folders))
+
+
+def is_pruning_due(timeline: Timeline, settings: Settings) -> bool:
+    stock = timeline.load("", Stock.__name__, Stock)
+    return stock.size > max(settings["record.max_megabytes"] * MB, stock.due_at)
+
+
+def prune(timeline: Timeline, settings: Settings) -> None:
+    """Forget what is too old, and then delete the texts that nothing needs or that do not fit."""
+    if timeline.load("", Imported.__name__, Imported).is_complete:
+        forget_old_rows(timeline, time.time() - settings["record.keep_days"] * DAY)
+        remove_old_files(timeline.context, settings)
+        evict_texts(timeline, settings["record.max_megabytes"] * MB)
+
+
+def forget_old_rows(timeline: Timeline, oldest: float) -> None:
+    ranked = "SELECT id, row_number() OVER (PARTITION BY root ORDER BY id DESC) AS place FROM turn WHERE last > 0"
+    kept = f"SELECT id FROM ({ranked}) WHERE place <= {KEPT_TURNS}"
+    unused = f"NOT EXISTS (SELECT 1 FROM change WHERE change.call = call.id) AND phase = {SETTLED}"
+    with timeline.writing():
+        timeline.run(f"DELETE FROM change WHERE time < ? AND turn NOT IN ({kept})", oldest)
+        timeline.run(f"DELETE FROM turn WHERE time < ? AND id NOT IN ({kept}) AND id NOT IN ({TURNS_IN_USE})", oldest)
+        timeline.run(f"DELETE FROM call WHERE began < ? AND {unused}", oldest)
+        timeline.run(
+            f"DELETE FROM call WHERE began < ? AND kind != 'start' AND NOT card AND {unused}", time.time() - DAY
+        )
+        timeline.run(
+            "DELETE FROM state WHERE time < ? AND scope != '' AND scope NOT IN (SELECT path FROM change)", oldest
+        )
+        roots = {project.root for project in timeline.projects("used >= ?", oldest)}
+        for folder in timeline.column("SELECT DISTINCT folder FROM file"):
+            is_above = any(inside(root, folder) for root in roots)
+            if roots.isdisjoint([folder, *parents(folder)]) and not is_above and not has_open_calls(timeline):
+                timeline.run("DELETE FROM file WHERE folder = ?", folder)
+                timeline.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", *os.path.split(folder))
+        timeline.run("UPDATE project SET git_stamp = '' WHERE used < ?", oldest)
+        timeline.run("DELETE FROM project WHERE used < ? AND root NOT IN (SELECT root FROM turn)", oldest)
+
+
+TURNS_IN_USE = "SELECT turn FROM change"
+
+
+def has_open_calls(timeline: Timeline) -> bool:
+    return bool(timeline.value(f"SELECT 1 FROM call WHERE phase < {SETTLED} AND phase <= {ENDED} AND kind != 'reader'"))
+
+
+def remove_old_files(context: Context, settings: Settings) -> None:
+    """Delete the files that have outlived their use, and the temporary ones that killed processes left."""
+    rules = [("", ".tmp", HOUR), ("", ".damaged", 30 * DAY), ("keys", "", 2 * DAY)]
+    for folder, ending, limit in [*rules, ("branches", "", BRANCH_STATE_DAYS * DAY)]:
         for name in list_folder(context.state_path(folder)):
-            path = context.state_path(folder, name)
-            if name.endswith(ending) and age(path) > limit:
-                remove_tree(path)
-
-
-def measure_sessions(context: Context, known: Mapping[str, list[int]], oldest: float) -> dict[str, list[int]]:
-    """Delete the sessions' snapshots that are too old, and return the time and size of each folder that is left."""
-    usage = {}
-    for name in list_folder(context.cache_path()):
-        folder = context.cache_path(name)
-        status = status_of(folder)
-        if name.startswith(".") or not status or os.path.islink(folder):
-            continue
-        if time.time() - status.st_mtime > oldest:
+            if name.endswith(ending) and age(context.state_path(folder, name)) > limit:
+                remove_tree(context.state_path(folder, name))
+    for folder in snapshot_folders(context):
+        if age(folder) > settings.values.get("record.keep_days", SNAPSHOT_DAYS) * DAY:
             remove_tree(folder)
-        elif known.get(name, [])[:-1] == [status.st_mtime_ns]:  # Files are only added and removed, which would show.
-            usage[name] = known[name]
-        else:
-            usage[name] = [status.st_mtime_ns, sum(size for _, size, _ in files_in(folder))]
-    return usage
 
 
-def listed_blobs(context: Context) -> dict[str, int]:
-    """Return the size of each blob that a work tree's listing needs. The tree that was used last comes last."""
-    needed: dict[str, int] = {}
-    for _, _, folder in sorted(files_in(context.state_path("trees"))):
-        looks = load_listing(os.path.join(folder, "listing")).looks.values()
-        sizes = [(size, name) for _, kind, name, _, size, _, _ in looks if kind == "file"]
-        for size, name in sorted(sizes, reverse=True):
-            needed.pop(name, None)
-            needed[name] = size
-    return needed
+def claims_to_texts(timeline: Timeline) -> dict[str, Claim]:
+    """Return why each text that a row names is kept."""
+    claims: dict[str, Claim] = {}
+
+    def claim(name: str, new: Claim) -> None:
+        claims[name] = max(claims.get(name, new), new)
+
+    used = {project.root: project.used for project in timeline.projects()}
+    last_used = lru_cache(None)(lambda folder: max(used.get(above, 0) for above in (folder, *parents(folder))))
+    for folder, name, is_by_product in timeline.rows("SELECT folder, name, is_by_product FROM file WHERE is_kept"):
+        claim(name, Claim(BY_PRODUCT if is_by_product else ORDINARY, last_used(folder)))
+    for mark in timeline.column("SELECT value FROM state WHERE key = 'Mark'"):
+        claim(field(parse_object(encode(mark)) or {}, "base", ""), Claim(ORDINARY, time.time()))
+    latest_turns = "SELECT max(id) FROM turn WHERE last > 0 GROUP BY root"
+    latest = set(timeline.column(f"SELECT min(id) FROM change WHERE turn IN ({latest_turns}) GROUP BY turn, path"))
+    for change in timeline.changes("1"):
+        is_passing = not change.call or change.new.size > MAX_SNAPSHOT_BYTES
+        claim(change.new.name, Claim(BY_PRODUCT if change.is_by_product else REPLACED if is_passing else ORDINARY, 0))
+        claim(change.old.name, Claim(rank_of_old_text(change, change.id in latest), change.time, change.path))
+    return claims
 
 
-def sweep_blobs(blobs: Blobs, needed: Mapping[str, int], spare_young: bool) -> int:
-    """Delete the blobs that nothing needs, and return the size of the rest that no snapshot links to."""
-    held = 0
-    names = list_folder(blobs.folder)
-    for name in names:
-        status = status_of(blobs.path(name))
-        if not status or status.st_nlink > 1 or name == ".token":
-            continue
-        is_young = time.time() - status.st_mtime < UNCLAIMED_BLOB_SECONDS
-        if name in needed or (is_young and spare_young):
-            held += status.st_size
-        else:
-            attempt(os.unlink, blobs.path(name))
-    if needed.keys() - names:
-        attempt(os.unlink, blobs.path(".token"))
-    return held
+def rank_of_old_text(change: StoredChange, is_latest: bool) -> int:
+    """`is_latest` says that going back to before its project's last prompt needs this text."""
+    is_large = change.old.size > MAX_SNAPSHOT_BYTES
+    is_gone = is_destroyed(change.old, change.new)
+    if change.is_by_product:
+        return BY_PRODUCT
+    if not change.call:
+        return ORDINARY if is_gone else REPLACED
+    if is_large and not is_gone and (change.doubt or not is_latest):
+        return REPLACED
+    if change.is_undone or not (is_gone or is_latest):
+        return ORDINARY
+    is_held = is_large or change.old.name.startswith(UNREAD)
+    return HELD_OVER if is_held and abs(time.time() - change.time) < DAY else ONLY_COPY
 
 
-def shrink_store(context: Context, sessions: Iterable[str], cap: int) -> int:
-    """Fit the store into the cap, and return what `sweep_blobs` does.
-
-    The work trees' present files may take their share. The newest snapshots get what is left.
-    """
-    blobs = Blobs(context)
-    needed = listed_blobs(context)
-    size = sum(needed.values())
-    for name in list(needed):
-        if size > cap * PRESENT_SHARE:
-            size -= needed.pop(name)
-            attempt(os.unlink, blobs.path(name))
-            attempt(os.unlink, blobs.path(".token"))
-    snapshots = sorted(file for name in sessions for file in files_in(context.cache_path(name)))
-    size += sum(length for _, length, _ in snapshots)
-    for _, length, path in snapshots:
-        if size > cap and attempt(os.unlink, path):
-            size -= length
-    return sweep_blobs(blobs, needed, spare_young=False)
-
-
-def prune_store(context: Context, settings: Settings, has_grown: bool) -> None:
-    """Delete what is too old, then what does not fit the size cap. Going through the blobs is slow, and so seldom."""
-    oldest = settings["record.keep_days"] * DAY
-    cap = settings["record.max_megabytes"] * MB
-    before = list_folder(context.cache_path()), list_folder(context.state_path("trees"))
-    prune_state(context, oldest)
-    with StateFile(context.state_path("usage.json")) as data:
-        ledger = Ledger(data)
-        usage = ledger.folders = measure_sessions(context, ledger.folders, oldest)
-        has_shrunk = before != (list_folder(context.cache_path()), list_folder(context.state_path("trees")))
-        if has_grown or has_shrunk or abs(time.time() - ledger.swept) > HOUR:
-            ledger.held = sweep_blobs(Blobs(context), listed_blobs(context), spare_young=True)
-            ledger.swept = time.time()
-        if ledger.held + sum(size for _, size in usage.values()) > cap:
-            ledger.held = shrink_store(context, usage, cap)
+def evict_texts(timeline: Timeline, cap: int) -> None:
+    """Delete texts, least needed first, until the rest fit. Large ones that were just rescued count only for the disk."""
+    texts = timeline.texts
+    claims = claims_to_texts(timeline)
+    sizes = {}
+    for name in list_folder(texts.folder):
+        status = status_of(texts.path(name))
+        if status and name not in claims and abs(time.time() - status.st_ctime) > YOUNG_SECONDS:
+            attempt(os.unlink, texts.path(name))
+        elif status:
+            sizes[name] = on_disk(status.st_size)
+    counted_size = sum(size for name, size in sizes.items() if name not in claims or claims[name].rank != HELD_OVER)
+    over_cap = counted_size - int(cap * PRUNED_SHARE) if counted_size > cap else 0
+    over_disk = min(-free_bytes(texts.folder), sum(sizes.values()) // 2)
+    evicted = {}
+    for name in sorted(sizes.keys() & claims.keys(), key=lambda name: claims[name]):
+        if over_disk > 0 or (over_cap > 0 and claims[name].rank != HELD_OVER):
+            evicted[name] = claims[name]
+            over_cap -= sizes[name]
+            over_disk -= sizes.pop(name)
+    drop_texts(timeline, evicted)
+    only_copies = [claim for claim in evicted.values() if claim.rank >= ONLY_COPY]
+    if only_copies:
+        names = some_of(sorted({claim.path for claim in only_copies}), 3)
+        text = f"agentdoc: the store is full, so these can no longer be brought back: {names}."
+        latest = timeline.value("SELECT session FROM call ORDER BY id DESC LIMIT 1")
+        leave_note(timeline, latest or "", person=f"{text} Raise record.max_megabytes to keep more.")
+    size = sum(sizes.values())
+    timeline.save(
+        "", Stock.__name__, Stock(size=size, due_at=size + cap // 20 if size > cap else 0, pruned=time.time())
+    )
 
 
-def keep_store_small(hook: Hook) -> None:
-    """Prune when a session starts, and again whenever it has stored a good part of the cap."""
-    if hook.blobs.added:
-        hook.session.stored += hook.blobs.added
-    is_due = hook.session.stored > hook.settings["record.max_megabytes"] * MB // PRUNINGS_PER_CAP
-    if hook.event.kind == "start" or (is_due and hook.event.kind in ("after", "failure", "stop")):
-        hook.session.stored = 0
-        prune_store(hook.context, hook.settings, is_due)
-
-
-def note_interpreter(hook: Hook) -> None:
-    """Store the path of a working Python, for launchers that name none or one that an upgrade has removed."""
-    path = hook.context.cache_path(INTERPRETER)
-    if not os.path.isfile(decode(read_file(path, 4096).data).strip()):
-        write_private(path, encode(real_interpreter() + "\n"))
-
-
-def report_withheld(hook: Hook) -> Reply | None:
-    """Tell the person, once for each pattern, when a project's own settings keep a change from being undone."""
-    paths = [change.path for change in hook.changes if "secret" in (change.before.kind, change.after.kind)]
-    for pattern in hook.settings.projects_secrets if paths else ():
-        path = next((path for path in paths if secret_pattern_fits(pattern, path)), "")
-        if path and first_time(hook.session.once, pattern):
-            what = f"this project's record.secrets lists {pattern}, so changes to {hook.shown(path)} cannot be undone"
-            return Reply(message=f"agentdoc: {what}. Your own record.not_secrets can overrule that.")
-    return None
-
-
-def warn_of_full_disk(hook: Hook) -> Reply | None:
-    """Tell the person, at each prompt, if there is no room to record anything."""
-    probe = hook.context.state_path("probe")
-    try:
-        os.unlink(stage(probe, b"probe", None))
-    except OSError as error:
-        import errno
-
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            what = "the disk is full, so this prompt's changes may not be recorded"
-            return Reply(message=f"agentdoc: {what}. Free some space for {hook.context.state_path()}.")
-    return None
-
-
-def report_settings(hook: Hook) -> Reply | None:
-    """Tell the person, once a session, what is wrong with their settings."""
-    if hook.event.kind in ("end", "over", "edit-failed", "notice"):  # Nobody would see it.
-        return None
-    faults = [f"{error}. Its defaults apply, and nothing is enforced." for error in hook.settings.errors]
-    faults += hook.settings.warnings
-    fresh = [fault for fault in faults[:MAX_FAULTS_SHOWN] if first_time(hook.session.once, fault)]
-    return Reply(message="\n".join(f"agentdoc: {fault}" for fault in fresh)) if fresh else None
+def drop_texts(timeline: Timeline, names: Collection[str]) -> None:
+    """Delete some texts, with the snapshots that are links to them."""
+    if not names:
+        return
+    with timeline.writing():
+        for folder, entry, name in timeline.rows(
+            "SELECT folder, entry, name FROM file WHERE is_kept AND kind = 'file'"
+        ):
+            if name in names:
+                timeline.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", folder, entry)
+        timeline.run("UPDATE turn SET figures = ''")
+    paths = [timeline.texts.path(name) for name in names]
+    inodes = {status.st_ino for status in map(status_of, paths) if status}
+    for folder in snapshot_folders(timeline.context):
+        statuses = statuses_in(folder)
+        paths += [os.path.join(folder, name) for name, status in statuses if status.st_ino in inodes]
+    for path in paths:
+        attempt(os.unlink, path)
 
 
 # == Commands: stats and purge =========================================================================================
@@ -5188,8 +5433,21 @@ Notices shortened  {notices_shortened:,}
 Characters saved   {characters_saved:,}"""
 
 
+def imported_timeline(context: Context) -> Timeline:
+    """Return the timeline for a command, which can wait for all of the spool to be in it."""
+    timeline = open_timeline(context)
+    if timeline.is_writable:
+        Importer(timeline).run()
+    return timeline
+
+
 def command_stats(_: Namespace, context: Context) -> Result:
-    totals = History(context, context.folder).totals()
+    timeline = imported_timeline(context)
+    shown = "FROM change JOIN call ON call.id = change.call WHERE shown != '' AND NOT is_ignored"
+    counts = f"SELECT total(kind != 'undo'), total(tool = 'Bash'), total(kind = 'undo') {shown}"
+    totals = dict(zip(("changes", "bash_changes", "undone"), map(int, timeline.rows(counts)[0])))
+    stats = timeline.load("", Stats.__name__, Stats)
+    totals.update({name: getattr(stats, name) for name in Stats.shapes})
     return Result(as_lines(STATS.format_map(totals)), [totals])
 
 
@@ -5199,27 +5457,59 @@ def stored_bytes(folder: str) -> int:
     return sum({status.st_ino: status.st_size for status in statuses if status}.values())
 
 
+def purge_all(folders: Sequence[str], size: int) -> Result:
+    for folder in folders:
+        for name in list_folder(folder):  # The folder itself may be a link to another disk.
+            remove_tree(os.path.join(folder, name))
+        attempt(os.rmdir, folder)
+        if list_folder(folder):
+            raise Problem(f"could not empty {folder}", "check its permissions")
+    return Result(as_lines(f"Deleted {in_bytes(size)} from {folders[0]} and {folders[1]}."))
+
+
+def earlier_texts(timeline: Timeline, paths: Sequence[str]) -> dict[str, int]:
+    """Return the sizes of the stored texts that some paths have held, less those that another file holds now."""
+    where = "path = ? OR path > ? AND path < ?"
+    changes = [change for path in paths for change in timeline.changes(where, path, *span_under(path))]
+    sizes = {version.name: version.size for change in changes for version in (change.old, change.new)}
+    for folder, entry, name in timeline.rows("SELECT folder, entry, name FROM file WHERE is_kept AND kind = 'file'"):
+        if any(inside(os.path.join(folder, entry), path) for path in paths):
+            sizes.setdefault(name, 0)
+        else:
+            sizes.pop(name, None)
+    return {name: size for name, size in sizes.items() if timeline.texts.has(name)}
+
+
 def command_purge(options: Namespace, context: Context) -> Result:
-    folders = [context.cache_path(), context.state_path()]
-    size = f"{sum(map(stored_bytes, folders)) / MB:.1f} MB"
+    if options.names:
+        context.require_store("purge")
+        timeline = imported_timeline(context)
+        texts = earlier_texts(timeline, [form for name in options.names for form in context.both_ways(name)])
+        if not texts:
+            raise Refusal(f"nothing is kept of {', '.join(options.names)}", "check the path", "not-found")
+        what = f"{counted(len(texts), 'stored text')} of {', '.join(options.names)} ({in_bytes(sum(texts.values()))})"
 
-    def purge() -> Result:
-        for folder in folders:
-            for name in list_folder(folder):  # The folder itself may be a link to another disk.
-                remove_tree(os.path.join(folder, name))
-            attempt(os.rmdir, folder)
-            if list_folder(folder):
-                raise Problem(f"could not empty {folder}", "check its permissions")
-        return Result(as_lines(f"Deleted {size} from {folders[0]} and {folders[1]}."))
-
+        def purge() -> Result:
+            drop_texts(timeline, texts)
+            return Result(as_lines(f"Deleted {what}."))
+    else:
+        folders = [context.cache_path(), context.state_path()]
+        size = sum(map(stored_bytes, folders))
+        what = f"all recorded changes and state ({in_bytes(size)})"
+        purge = partial(purge_all, folders, size)
     if options.yes or not options.interactive:
         return purge()
-    text = f"Delete all recorded changes and state ({size})? None of them can be undone afterwards."
-    return Result(question=Question(text, purge, lambda: Result(problem=Refusal("nothing was deleted"))))
+    text = f"Delete {what}? That cannot be undone."
+    return Result(question=Question(text, {"y": Choice("Yes, delete it", purge), "n": NO}))
+
+
+def add_purge_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("names", metavar="PATH", nargs="*", help="only what is kept of these files or folders")
+    add_yes_flag(parser)
 
 
 STATS_COMMAND = Command(command_stats, "Count what was recorded, repaired and saved.", "--json", add_json_flag)
-PURGE_COMMAND = Command(command_purge, "Delete all stored data.", "--yes", add_yes_flag)
+PURGE_COMMAND = Command(command_purge, "Delete all stored data, or that of some paths.", ".env", add_purge_arguments)
 
 
 # ## 6. Checkpoints ####################################################################################################
@@ -5227,260 +5517,110 @@ PURGE_COMMAND = Command(command_purge, "Delete all stored data.", "--yes", add_y
 # == Checkpoints: what git ignores =====================================================================================
 
 GIT_SECONDS = 1.5
-MAX_PATHSPECS = 50  # With more new names than this, listing the whole repository is quicker.
+MAX_PATHSPECS = 50  # With more names than this, listing the whole index is quicker.
 PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")  # A folder with only these in git is still an ignored one.
 
 
 class IgnoreRules:
-    """Says which paths are ignored, by the rules of the repository nearest to each. Git is asked only as needed."""
+    """What one repository says of new paths. They are spelled as on disk, which its index may not be."""
 
-    def __init__(self, context: Context, root: str) -> None:
-        self.context = context
-        self.root = root
-        self.repos: dict[str, Repo | None] = {}
-        self.kept: set[str] = set()  # What git does not ignore, with the folders above it.
-        self.answered: set[tuple[str, str]] = set()  # Repositories, with the folders that `kept` is complete for.
-        self.failed: set[str] = set()  # Repositories that git cannot read. They count as plain folders.
+    def __init__(self, repo: Repo) -> None:
+        self.repo = repo
+        self.all_tracked: set[str] | None = None
 
-    def repo_of(self, folder: str) -> Repo | None:
-        if folder not in self.repos:
-            if folder == self.root or os.path.lexists(os.path.join(folder, ".git")):
-                repo = find_repo(self.context, folder)
-                self.repos[folder] = repo if repo and inside(repo.root, self.root) else None
-            else:
-                self.repos[folder] = self.repo_of(os.path.dirname(folder))
-        repo = self.repos[folder]
-        return repo if repo and repo.root not in self.failed else None
+    def tracked(self, paths: Collection[str]) -> set[str]:
+        """Return those of some paths that are in git's index, or that hold something which is."""
+        if not paths or self.all_tracked is not None:
+            return (self.all_tracked or set()).intersection(paths)
+        names = [relative(path, self.repo.root) for path in paths] if len(paths) <= MAX_PATHSPECS else []
+        found = set()
+        for name in nul_separated(self.repo.git("ls-files", "-z", "--", *names).finish()[1]):
+            path = below(self.repo.root, name)
+            found.add(path)
+            while not name.endswith(PLACEHOLDERS) and (path := os.path.dirname(path)) not in found:
+                found.add(path)
+        self.all_tracked = None if names else found
+        return found.intersection(paths)
 
-    def learn(self, paths: Iterable[str]) -> None:
-        """Ask git about some paths and all that is under them, unless an earlier answer covers them."""
-        unknown: dict[Repo, list[str]] = {}
-        for folder, names in by_folder(paths).items():
-            repo = self.repo_of(folder)
-            if repo and not any((repo.root, above) in self.answered for above in parents(names[0])):
-                unknown.setdefault(repo, []).extend(names)
-        for repo, names in unknown.items():
-            asked = names if len(names) <= MAX_PATHSPECS else [repo.root]
-            self.answered.update((repo.root, path) for path in asked)
-            try:
-                with TimeLimit(GIT_SECONDS):
-                    self.ask(repo, asked)
-            except (Problem, OutOfTime):
-                self.failed.add(repo.root)
+    def ignored(self, paths: Mapping[str, FileState]) -> set[str]:
+        """Return the ignored ones among some paths. A folder is, if a new file in it would be."""
+        untracked = paths.keys() - (self.tracked(paths) if len(paths) > MAX_PATHSPECS else ())
+        probes = {
+            "./" + relative(path, self.repo.root) + "/x" * (paths[path].kind == "folder"): path for path in untracked
+        }
+        matches = {probes[name] for name in self.check(probes)} if probes else set()
+        return matches - self.tracked(matches)
 
-    def ask(self, repo: Repo, paths: Sequence[str]) -> None:
-        names = [relative(path, repo.root) for path in paths]
-        output = repo.git("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *names).output()
-        for name in nul_separated(output):
-            path = below(repo.root, name.rstrip("/"))
-            self.kept.add(path)
-            folder, last = os.path.split(path)
-            while last not in PLACEHOLDERS and folder not in self.kept:
-                self.kept.add(folder)
-                folder = os.path.dirname(folder)
+    def check(self, names: Iterable[str]) -> list[str]:
+        """Where git refuses the repository, an empty one stands in for it. So none of its settings is read."""
+        arguments = ("--no-literal-pathspecs", "check-ignore", "--no-index", "-z", "--stdin")
+        asked = encode("".join(name + "\0" for name in names))
+        status, output, _ = self.repo.git(*arguments, stdin=asked).finish()
+        if status > 1:
+            import tempfile
 
-    def is_in_git(self, path: str) -> bool:
-        return bool(self.repo_of(os.path.dirname(path)))
-
-    def ignores(self, path: str) -> bool:
-        return path not in self.kept and self.is_in_git(path)
+            with tempfile.TemporaryDirectory() as empty:
+                excluded = read_file(below(self.repo.common, "info/exclude")).data
+                files = {"HEAD": b"ref: refs/heads/x", "refs/x": b"", "objects/x": b"", "info/exclude": excluded}
+                for name, data in files.items():
+                    write_private(below(empty, name), data)
+                env = {"GIT_DIR": empty, "GIT_WORK_TREE": self.repo.root}
+                status, output, _ = self.repo.git(*arguments, stdin=asked, env=env).finish()
+        if status > 1:
+            raise Problem(f"git cannot say what it ignores in {self.repo.root}")
+        return nul_separated(output)
 
 
-def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for path in paths:
-        groups.setdefault(path.rpartition(os.sep)[0] or os.sep, []).append(path)
-    return groups
+# == Checkpoints: git's state ==========================================================================================
+
+# HEAD, the index, the stash, branches and tags are recorded as the files of a folder that is not there: `.git@`.
+STASH = "refs/stash"
 
 
-# == Checkpoints: the walk =============================================================================================
-
-MAX_TREE_FILES = 200_000
-BULKY_FILES = 1000
-BULKY_BYTES = 50 * MB
-# Outside git these are left out by name. Nobody misses a cache, so its loss is not worth a word.
-DEPENDENCY_FOLDERS = ("node_modules", "bower_components", ".venv", "venv", "site-packages", ".terraform", "Pods")
-CACHE_FOLDERS = """
-    __pycache__ .cache .gradle .mypy_cache .next .nox .nuxt .parcel-cache .pytest_cache .ruff_cache .tox .turbo
-"""
+def git_path(folder: str, name: str) -> str:
+    return below(folder + "@", name)
 
 
-class TooManyFiles(Exception):
-    """A work tree is past `MAX_TREE_FILES`."""
+def git_name(path: str) -> str:
+    """Return the name of a part of git's state, such as `HEAD` or `refs/heads/main`."""
+    return re.split(r"@/(?=HEAD$|index$|refs/)", path.replace(os.sep, "/"), maxsplit=1)[-1]
 
 
-def weigh(folder: str) -> tuple[int, bool]:
-    """Return how many files are under a folder, and whether it is bulky. Counting stops there."""
-    count = size = 0
-    folders = [folder]
-    while folders:
-        try:
-            with os.scandir(folders.pop()) as entries:
-                for entry in entries:
-                    if not entry.is_dir(follow_symlinks=False):
-                        count += 1
-                        size += entry.stat(follow_symlinks=False).st_size
-                    elif entry.name != ".git":
-                        folders.append(entry.path)
-                    if count > BULKY_FILES or size > BULKY_BYTES:
-                        return count, True
-        except OSError:
-            continue
-    return count, False
+def git_folder(path: str) -> str:
+    return path[: -len(git_name(path)) - 2]
 
 
-class Walk:
-    """One pass over a work tree. It finds the paths that may differ from the listing, and reads no file."""
-
-    def __init__(self, context: Context, root: str, listing: Listing) -> None:
-        self.context = context
-        self.root = root
-        self.listing = listing
-        self.rules = IgnoreRules(context, root)
-        self.off_limits = {resolve(os.path.normpath(path)) for path in (context.state_path(), context.cache_path())}
-        self.unseen = dict(listing.looks)
-        for path in listing.extras:  # If the walk reaches one, git has yet to be asked about it.
-            self.unseen.pop(path, None)
-        self.seen: dict[str, Look] = {}  # The outcome: what is new, gone or written.
-        self.ignored: dict[str, bool] = {}  # For the paths that git was asked about.
-        self.new: list[str] = []  # What git has yet to be asked about.
-        self.closed: set[str] = set()  # The folders that were not looked into.
-        self.count = 0
-        self.began = time.time()
-        self.ended = 0.0
-
-    def run(self) -> None:
-        self.read_folders([self.root])
-        if any(path.endswith(os.sep + ".gitignore") for path in [*self.seen, *self.unseen]):
-            self.ask_again()
-        while self.new:
-            self.sort_out()
-        for path, known in self.unseen.items():
-            # What was known before its folder was closed stays watched, by name.
-            look = glance(path) if self.closed.intersection(parents(path)) else NO_FILE
-            is_same = look.stamp == known[0] != 0 or (look.is_folder and known[1] == "unwatched")
-            if not is_same and look != NOT_SEEN:
-                self.seen[path] = look
-        self.ended = time.time()
-
-    def read_folders(self, folders: list[str]) -> None:
-        """Read some folders, and the known ones below them."""
-        for folder in folders:  # It grows as we go.
-            try:
-                found = statuses_in(folder)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except OSError:
-                self.close(folder, "unreadable")
-                continue
-            self.count += len(found)
-            if self.count > MAX_TREE_FILES:
-                raise TooManyFiles
-            for path, status in found:  # This loop is nearly all that a checkpoint costs.
-                known = self.unseen.pop(path, None)
-                if known and known[1] == "folder" and known[3] == status.st_mode and path not in self.off_limits:
-                    folders.append(path)
-                elif not known or known[0] != stamp_of(status) or known[1] in ("folder", "unwatched"):
-                    if self.meet(path, look_from(status), known):
-                        folders.append(path)
-
-    def meet(self, path: str, look: Look, known: Sequence[Any] | None) -> bool:
-        """Note a path that is no unchanged file, and say whether it is a folder to read now."""
-        name = os.path.basename(path)
-        if name.startswith(TEMPORARY) or path in self.off_limits or (look == NO_FILE and not known):
-            return False
-        if not known and not look.size and is_mount_point(path, self.root):
-            return False
-        if name == ".git":
-            self.closed.add(path)
-            if not known:
-                self.seen[path] = look.as_kind("unwatched", "git")
-        elif known and known[1] == look.kind == "folder":
-            if known[3] != look.mode:
-                self.seen[path] = look
-            return True
-        elif known and known[1] == "unwatched" and known[0] == look.stamp != 0:
-            self.closed.add(path)
-        else:
-            self.seen[path] = look
-            if not known or look.kind == "folder" or (look != NO_FILE and known[1] in ("folder", "unwatched")):
-                self.new.append(path)
-        return False
-
-    def close(self, folder: str, why: str) -> None:
-        self.closed.add(folder)
-        if folder != self.root:
-            self.seen[folder] = glance(folder).as_kind("unwatched", why)
-
-    def ask_again(self) -> None:
-        """Take in a change of the ignore rules."""
-        known = [path for path in self.listing.looks if inside(path, self.root) and path not in self.unseen]
-        self.rules.learn(known)
-        self.ignored.update({path: self.rules.ignores(path) for path in known})
-
-    def is_ignored(self, path: str) -> bool:
-        return self.ignored.get(path, path in self.listing.ignored)
-
-    def sort_out(self) -> None:
-        """Find out which new names are ignored, and read the new folders that are not to be left out."""
-        paths, self.new = self.new, []
-        self.rules.learn(paths)
-        folders = []
-        for parent, names in by_folder(paths).items():
-            self.ignored.update({path: self.rules.ignores(path) for path in names})
-            if self.has_grown_bulky(parent, names):
-                for path in names:
-                    del self.seen[path]
-                continue
-            for path in names:
-                if self.seen[path].kind == "folder":
-                    if why := self.reason_to_leave_out(path):
-                        self.close(path, why)
-                    else:
-                        folders.append(path)
-        self.read_folders(folders)
-
-    def has_grown_bulky(self, parent: str, new: Sequence[str]) -> bool:
-        """Check again the ignored folder, known from earlier, in which there are new names."""
-        above = [folder for folder in (parent, *parents(parent)) if self.is_ignored(folder)]
-        if not all(self.ignored[path] or os.path.basename(path) in PLACEHOLDERS for path in new):
-            self.ignored.update(dict.fromkeys(above, False))
-            return False
-        was_empty = not above and parent != self.root and len(new) == len(list_folder(parent))
-        if was_empty and weigh(parent)[0]:  # Git lists no empty folder, ignored or not.
-            self.ignored[parent] = True
-            above = [parent]
-        top = above[-1] if above else ""
-        if top in self.listing.looks and top not in self.seen and weigh(top)[1]:
-            self.close(top, "bulky")
-        return top in self.closed
-
-    def reason_to_leave_out(self, folder: str) -> str:
-        name = os.path.basename(folder)
-        if os.path.isfile(os.path.join(folder, ".git")):
-            repo = find_repo(self.context, folder)
-            if repo and repo.folder != repo.common:
-                return "worktree"  # It has checkpoints of its own.
-        if not self.rules.is_in_git(folder):
-            return "cache" if name in CACHE_FOLDERS.split() else "bulky" if name in DEPENDENCY_FOLDERS else ""
-        if not self.ignored[folder] or self.is_ignored(os.path.dirname(folder)):
-            return ""
-        count, is_bulky = weigh(folder)
-        self.ignored[folder] = count > 0  # Git lists no empty folder, ignored or not.
-        return "" if not is_bulky else "cache" if name in CACHE_FOLDERS.split() else "bulky"
+def git_stamp(repo: Repo) -> str:
+    """Return a text that changes with any part of git's state, without starting git."""
+    own = [below(repo.folder, name) for name in ("HEAD", "index", "reftable")]
+    shared = [below(repo.common, name) for name in ("packed-refs", "logs/refs/stash", STASH, "reftable")]
+    folders = [below(repo.common, name) for name in ("refs/heads", "refs/tags")]
+    for folder in folders:  # It grows as we go.
+        folders += subfolders(folder)
+    return digest(repr([signature(path) for path in (*own, *shared, *folders)]))
 
 
-# == Checkpoints: copying ==============================================================================================
-
-QUICK_COPY_FILES = 500  # A first copy within both of these is over before git could be asked for help.
-QUICK_COPY_BYTES = 20 * MB
-UNCONVERTED = ":(attr:!filter !ident !working-tree-encoding)"  # Git's blob of such a file differs at most in CRs.
+def read_git_state(repo: Repo) -> dict[str, str]:
+    """Return the value of each part. The index's is HEAD's commit, and then a line for each entry that differs."""
+    head = head_name(repo)
+    listing = repo.git("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads", "refs/tags", STASH)
+    values = dict(line.rsplit(" ", 1) for line in lines_of(decode(listing.output())))
+    commit = values.get(head, "") if head.startswith("refs/") else head
+    options = ("--cached", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
+    staged = repo.git("-c", "core.quotePath=true", "diff-index", *options, commit or empty_tree(repo), "--")
+    if STASH in values:
+        values[STASH] = repo.git("log", "-g", "--format=%H %gs", STASH, "--").answer()
+    state = {git_path(repo.common, name): value for name, value in values.items()}
+    state[git_path(repo.folder, "HEAD")] = head
+    state[git_path(repo.folder, "index")] = f"{commit}\n{decode(staged.output())}"
+    return state
 
 
 def clean_blobs(repo: Repo) -> Iterator[tuple[str, str]]:
     """Yield the path and blob of each file that git has looked at, finds unchanged, and does not convert."""
     changed = set(nul_separated(repo.git("diff-files", "-z", "--name-only", "--ignore-submodules").output()))
-    listed = repo.git("--no-literal-pathspecs", "ls-files", "-z", "--stage", "-v", "--", UNCONVERTED).output()
+    unconverted = ":(attr:!filter !ident !working-tree-encoding)"  # Git's blob of such a file differs at most in CRs.
+    listed = repo.git("--no-literal-pathspecs", "ls-files", "-z", "--stage", "-v", "--", unconverted).output()
     for row in re.finditer(rb"(?<![^\0])H 100\d+ (\w+) 0\t([^\0]*)", listed):
         if decode(row[2]) not in changed:
             yield below(repo.root, decode(row[2])), decode(row[1])
@@ -5489,7 +5629,7 @@ def clean_blobs(repo: Repo) -> Iterator[tuple[str, str]]:
 def read_blobs(repo: Repo, blobs: Sequence[str]) -> Iterator[bytes | None]:
     """Yield the bytes of each blob in turn, or None for one that is gone. A partial clone fetches nothing."""
     asked = "".join(blob + "\n" for blob in blobs).encode()
-    output = repo.git("cat-file", "--batch", stdin=asked, env=GIT_OFFLINE).output()
+    output = repo.git("cat-file", "--batch", stdin=asked, env=GIT_OFFLINE).finish()[1]
     at = 0
     while at < len(output):
         start = output.index(b"\n", at) + 1
@@ -5498,1269 +5638,1890 @@ def read_blobs(repo: Repo, blobs: Sequence[str]) -> Iterator[bytes | None]:
         at = start + int(length) + 1 if length.isdigit() else start
 
 
+# == Checkpoints: the walk =============================================================================================
+
+MAX_TREE_FILES = 200_000
+MAX_FOUND_IN_A_HOOK = 40_000  # Recording more differences than this would keep the agent waiting.
+BULKY_FILES = 1000
+BULKY_BYTES = 50 * MB
+REGENERABLE_FOLDERS = """
+    node_modules bower_components .venv venv site-packages .terraform Pods __pycache__ .cache .gradle .mypy_cache .next
+    .nox .nuxt .parcel-cache .pytest_cache .ruff_cache .svelte-kit .tox .turbo .dart_tool .pnpm-store .npm Caches
+""".split()
+REGENERABLE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
+CLOSED = ("vcs", "regenerable", "worktree")  # Why walks do not enter a folder. A work tree has its own checkpoints.
+NOT_LOCAL = 0x40000000 | 0x441000  # The flags of a cloud placeholder, on macOS and on Windows.
+INODE_BITS = 2**63 - 1 if os.name == "posix" else 0  # On Windows a folder's listing gives no inodes, so none are used.
+
+
+def stamp_of(status: os.stat_result) -> int:
+    return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & INODE_BITS))
+
+
+def state_from(status: os.stat_result | None) -> FileState:
+    """Return what a path's status tells. A pipe, a socket, a device or a junction counts as no file."""
+    if not status or getattr(status, "st_reparse_tag", 0) == getattr(stat, "IO_REPARSE_TAG_MOUNT_POINT", -1):
+        return NO_FILE
+    if stat.S_ISDIR(status.st_mode):
+        return FileState("folder", mode=status.st_mode)
+    if not stat.S_ISREG(status.st_mode) and not stat.S_ISLNK(status.st_mode):
+        return NO_FILE
+    # Just after a write, another might leave the same stamp.
+    stamp = stamp_of(status) if is_before(status.st_ctime if INODE_BITS else status.st_mtime, time.time()) else 0
+    mode = SYMLINK if stat.S_ISLNK(status.st_mode) else status.st_mode
+    size, inode, mtime = status.st_size, status.st_ino & INODE_BITS, min(status.st_mtime_ns, 2**63 - 1)
+    return FileState("file", f"{UNREAD}{inode}-{size}-{mtime}", mode, size, inode, mtime, stamp, False, None, False)
+
+
+def is_placeholder(status: os.stat_result) -> bool:
+    """Say whether reading something would fetch it from the cloud."""
+    return bool((getattr(status, "st_flags", 0) | getattr(status, "st_file_attributes", 0)) & NOT_LOCAL)
+
+
+def is_bulky(folder: str) -> bool:
+    count = size = 0
+    folders = [folder]
+    while folders:
+        with suppress(OSError):
+            for name, status in statuses_in(parent := folders.pop()):
+                if not stat.S_ISDIR(status.st_mode):
+                    count += 1
+                    size += status.st_size
+                elif name not in VCS_FOLDERS and name not in REGENERABLE_FOLDERS:
+                    folders.append(os.path.join(parent, name))
+                if count > BULKY_FILES or size > BULKY_BYTES:
+                    return True
+    return False
+
+
+def looks_regenerable(folder: str) -> bool:
+    is_marked = any(os.path.lexists(os.path.join(folder, marker)) for marker in REGENERABLE_MARKERS)
+    return is_marked or os.path.basename(folder) in REGENERABLE_FOLDERS
+
+
+class Scope(Record):
+    """What a checkpoint looks at."""
+
+    projects: Mapping[str, Settings]  # By root. The first one's settings also govern what is in none of them.
+    walked: Collection[str] = ()  # The roots of those that are walked.
+    named: Mapping[str, str] = {}  # Paths, and folders with a final slash, each with what a call may do to it.
+    is_full: bool = False  # Bulky folders are walked too,
+    copies_all: bool = False  # and they are copied, as large files are.
+    seconds: float = 0  # For the walk and the copying, if it is not what a hook allows.
+
+    @property
+    def settings(self) -> Settings:
+        return next(iter(self.projects.values()))
+
+
+class Place(Record):
+    """A folder that a walk has come to."""
+
+    path: str
+    settings: Settings
+    is_there: bool = True
+    was_listed: bool = False  # An entry that has no row was not there.
+    is_read: bool = False  # All of its entries are looked at, and not only the named ones.
+    is_watched: bool = False  # It is in a project, so its files are copied.
+    is_bulky: bool = False
+    closed: str = ""  # Why walks do not enter it, or a folder above it.
+    effect: str = ""  # What a call may do to all that is in it.
+    ignored_top: str = ""  # The outermost ignored folder that it is in.
+    asks_again: bool = False  # The rules for what git ignores have changed.
+    repo: Repo | None = None
+
+
+class Sight(Record):
+    """A path that may differ from its row."""
+
+    known: FileState | None
+    now: FileState
+    place: Place  # Its folder.
+    effect: str = ""
+
+    @property
+    def old(self) -> FileState | None:
+        """What was there, or None if nobody knows."""
+        return self.known or (NO_FILE if self.place.was_listed else None)
+
+
+class Walk:
+    """One pass over a scope, from the top of the disk down. It finds what may have changed, and reads no file."""
+
+    def __init__(self, timeline: Timeline, scope: Scope, until: float, is_holding: bool) -> None:
+        self.timeline = timeline
+        self.scope = scope
+        self.until = until
+        self.is_holding = is_holding
+        context = timeline.context
+        self.off_limits = {resolve(context.state_path()), resolve(context.cache_path())}
+        self.wanted: dict[str, set[str]] = {}  # By folder: the entries that are named, or that lead to what is.
+        for path in (*scope.walked, *(path.removesuffix("/") for path in scope.named)):
+            while (parts := os.path.split(path))[1] and parts[1] not in self.wanted.get(parts[0], ()):
+                self.wanted.setdefault(parts[0], set()).add(parts[1])
+                path = parts[0]
+        self.places: deque[Place] = deque()
+        self.unsorted: dict[str, Sight] = {}  # What git has yet to be asked about.
+        self.rules = lru_cache(None)(IgnoreRules)
+        self.count = 0
+        # The outcome.
+        self.found: dict[str, Sight] = {}
+        self.read_places: dict[str, Place] = {}
+        self.unread: list[str] = []  # The folders that there was no time for.
+        self.unlisted: set[str] = set()  # The folders that have gone without ever having been read.
+        self.grown: dict[str, str] = {}  # The known folders that have just become bulky or regenerable.
+
+    def run(self) -> None:
+        """Read the folders that are known first, and new ones last."""
+        self.places.extend(Place(top, self.scope.settings) for top in self.wanted if top == os.path.dirname(top))
+        while self.places:
+            self.read(self.places.popleft())
+            if not self.places:
+                self.sort_out()
+
+    def is_spent(self, place: Place) -> bool:
+        is_full = self.timeline.context.is_hook and len(self.found) + len(self.unsorted) > MAX_FOUND_IN_A_HOOK
+        is_too_much = not place.effect and (is_full or self.count > MAX_TREE_FILES)
+        return is_too_much or time.monotonic() > self.until + (HOLD_SECONDS if place.effect else 0)
+
+    def read(self, place: Place) -> None:
+        wanted = set(self.wanted.get(place.path, ()))
+        if place.is_read:
+            try:
+                if self.read_whole(place, wanted):
+                    return
+                self.unread.append(place.path)
+            except OSError:  # What was known of it still stands.
+                pass
+        listing = lru_cache(None)(list_folder)
+        for path in (os.path.join(place.path, name) for name in wanted):
+            status = status_of(path) if place.is_there and spelling(path, listing) == os.path.basename(path) else None
+            if status or not place.is_there or os.access(place.path, os.X_OK):
+                self.visit(place, path, status, self.timeline.file(path))
+
+    def read_whole(self, place: Place, wanted: set[str]) -> bool:
+        """Visit what differs in a folder, and say whether there was time. What has gone is noted whatever the time."""
+        if place.is_there and self.is_spent(place):
+            return False
+        needs_copy = self.is_holding and bool(place.effect)
+        sql = "SELECT entry, stamp * (is_kept OR NOT ?) FROM file WHERE folder = ?"
+        stamps = dict(self.timeline.rows(sql, needs_copy, place.path))
+        differing: dict[str, os.stat_result | None] = {}
+        unseen = dict(stamps)
+        for name, status in statuses_in(place.path) if place.is_there else ():  # This is nearly all that a walk costs.
+            self.count += 1
+            if unseen.pop(name, None) != stamp_of(status) or name in wanted:
+                differing[name] = status
+        differing.update(dict.fromkeys([*unseen, *(wanted - differing.keys())]))
+        if place.was_listed and self.has_new_rules(place, differing):
+            place = place._replace(asks_again=True)
+        if place.asks_again and place.is_there:
+            differing.update(statuses_in(place.path))
+        rows = self.timeline.files("WHERE folder = ?", place.path) if 4 * len(differing) > len(stamps) else None
+        for name, entry in differing.items():
+            if entry and name not in stamps and self.is_spent(place):
+                return False
+            path = os.path.join(place.path, name)
+            self.visit(place, path, entry, self.timeline.file(path) if rows is None else rows.get(path))
+            wanted.discard(name)
+        self.read_places[place.path] = place
+        own = self.found.get(place.path)
+        if own and own.now.kind == "folder":
+            self.found[place.path] = own._replace(now=own.now._replace(is_kept=True))
+        return True
+
+    def has_new_rules(self, place: Place, differing: Mapping[str, os.stat_result | None]) -> bool:
+        if ".gitignore" not in differing:
+            return False
+        known = self.timeline.file(os.path.join(place.path, ".gitignore")) or NO_FILE
+        return known.identity != state_from(differing[".gitignore"]).identity
+
+    def visit(self, place: Place, path: str, status: os.stat_result | None, known: FileState | None) -> None:
+        """Note one path. If it is new, git is asked about it first."""
+        name = os.path.basename(path)
+        if name.startswith(TEMPORARY) or path in self.off_limits or (status and is_placeholder(status)):
+            return
+        if (
+            status
+            and not known
+            and not status.st_size
+            and is_mount_point(path, place.settings.project)
+            and "edits" != self.scope.named.get(path)
+        ):
+            return
+        named = self.scope.named
+        now = state_from(status)
+        effect = strongest(place.effect, named.get(path, ""), named.get(path + "/", "")) if named else ""
+        if place.closed == "regenerable" and effect in ("may", "moves", "deletes") and path not in self.wanted:
+            return
+        is_familiar = known and known.kind != "absent" and (known.kind == "folder") == (now.kind == "folder")
+        if now == NO_FILE:
+            self.note(path, Sight(known, now, place, effect))
+        elif known and is_familiar and known.stamp != -1 and not place.asks_again:
+            now = now._replace(is_ignored=known.is_ignored, is_by_product=known.is_by_product)
+            self.note(path, Sight(known, known._replace(mode=now.mode) if now.kind == "folder" else now, place, effect))
+        else:
+            self.unsorted[path] = Sight(known, now, place, effect)
+
+    def sort_out(self) -> None:
+        """Find out which of the new paths git ignores, and how each new folder is to be treated."""
+        sights, self.unsorted = self.unsorted, {}
+        groups: dict[Repo | None, dict[str, FileState]] = {}
+        tops = {sight.place.ignored_top for sight in sights.values() if not sight.place.is_bulky}
+        for top in tops - self.found.keys() - self.grown.keys() - {""}:
+            if looks_regenerable(top) or is_bulky(top):
+                self.grown[top] = "regenerable" if looks_regenerable(top) else "bulky"
+        for path, sight in sights.items():
+            if self.grown.get(sight.place.ignored_top) != "regenerable" or sight.effect:
+                groups.setdefault(sight.place.repo, {})[path] = sight.now
+        for repo, states in groups.items():
+            regenerable = {path for path, now in states.items() if now.kind == "folder" and looks_regenerable(path)}
+            ignored = None
+            with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
+                if repo:
+                    regenerable -= self.rules(repo).tracked(regenerable)
+                    ignored = self.rules(repo).ignored(states)
+            for path, now in states.items():
+                sight = sights[path]
+                known = sight.known or NO_FILE
+                is_ignored = path in ignored if ignored is not None else None
+                if repo and ignored is None and not sight.place.settings["record.ignored"]:
+                    is_ignored = True  # Since git does not answer, any file may be one that must not be copied.
+                now = now._replace(is_ignored=is_ignored, is_by_product=known.is_by_product and bool(is_ignored))
+                if now.kind == "folder":
+                    treatment = "regenerable" if path in regenerable else self.treatment(path, now, sight.place)
+                    is_listed = known.is_kept if known.kind == "folder" else bool(sight.old) and treatment not in CLOSED
+                    now = now._replace(name=treatment, is_kept=is_listed)
+                self.note(path, sight._replace(now=now))
+
+    def treatment(self, folder: str, state: FileState, parent: Place) -> str:
+        if os.path.basename(folder) in VCS_FOLDERS:
+            return "vcs"
+        repo = find_repo(self.timeline.context, folder) if os.path.isfile(os.path.join(folder, ".git")) else None
+        if repo and repo.folder != repo.common:
+            return "worktree"
+        return "bulky" if state.is_ignored and not parent.ignored_top and is_bulky(folder) else ""
+
+    def note(self, path: str, sight: Sight) -> None:
+        """Keep a sight if it differs from its row, and go on into it if it is or was a folder."""
+        known, now, _, _ = sight
+        is_folder = now.kind == "folder"
+        inner = None
+        if is_folder or (known and known.kind == "folder") or path in self.wanted:
+            inner = self.place_in(path, sight)
+            self.places.append(inner)
+        is_named = sight.effect in ("edits", "replaces") or (sight.effect and now.kind == "file")
+        is_unlisted = bool(inner and inner.is_read and is_folder and not now.is_kept)
+        if now != (sight.old if now == NO_FILE else known) or is_unlisted or is_named:
+            self.found[path] = sight
+        if inner and known and known.kind == "folder" and not is_folder and not (inner.is_read and known.is_kept):
+            self.unlisted.add(path)
+
+    def place_in(self, path: str, sight: Sight) -> Place:
+        """Work out how a folder is to be read, from its row and from the folder above."""
+        scope = self.scope
+        parent = sight.place
+        old = sight.old
+        is_there = sight.now.kind == "folder"
+        state = sight.now if is_there else old or NO_FILE
+        treatment = state.name if state.kind == "folder" else ""
+        was_listed = bool(old and (old.kind != "folder" or old.is_kept))
+        is_new = not old or old.kind != "folder" or not old.is_kept
+        is_root = path in scope.projects and can_be_walked(self.timeline.context, path)
+        is_shut = treatment in CLOSED and (is_there or treatment != "worktree")
+        closed = "" if is_root else treatment if is_shut and parent.closed != "regenerable" else parent.closed
+        is_watched = is_root or (parent.is_watched and not closed)
+        is_bulky = not is_root and (parent.is_bulky or treatment == "bulky" or parent.ignored_top in self.grown)
+        effect = "" if closed == "regenerable" else strongest(parent.effect, scope.named.get(path + "/", ""))
+        is_walked = is_watched and (parent.is_read or path in scope.walked)
+        is_due = treatment != "bulky" or is_root or scope.is_full or is_new
+        repo = parent.repo
+        if is_there and (is_root or os.access(os.path.join(path, ".git"), os.F_OK)):
+            repo = find_repo(self.timeline.context, path)
+            repo = repo if repo and can_be_walked(self.timeline.context, repo.root) else None
+        return Place(
+            path,
+            scope.projects.get(path, parent.settings),
+            is_there,
+            was_listed,
+            bool(effect) or (is_walked and is_due) or (is_watched and was_listed and not is_there),
+            is_watched,
+            is_bulky,
+            closed,
+            effect,
+            "" if is_root else parent.ignored_top or (path if state.is_ignored else ""),
+            parent.asks_again,
+            None if closed == "vcs" else repo,
+        )
+
+
+# == Checkpoints: copying ==============================================================================================
+
+HOLD_SECONDS = 1.5  # How much longer than others a call may wait, if it destroys something.
+COPY_SECONDS = 0.5  # What copying still gets when the walk has used up the time.
+QUICK_COPY_FILES = 500  # So many are copied sooner than git could be asked for help, or than links would be worth it.
+IN_GIT = "g-"  # How a file's name begins while git's blob stands in for its copy.
+PRESENT_SHARE = 0.5  # How much of the cap the copies of one project's unchanged files may take.
+
+
 class Copier:
-    """Copies files into the store, apart from those that must not be copied."""
+    """Reads the files that a walk has found, and stores those that are to be copied or held."""
 
-    def __init__(self, settings: Settings, blobs: Blobs, listing: Listing, ignored: Mapping[str, bool]) -> None:
-        self.settings = settings
-        self.blobs = blobs
-        self.listing = listing
-        self.ignored = ignored
+    def __init__(self, timeline: Timeline, scope: Scope, holder: Call | None, until: float) -> None:
+        self.timeline = timeline
+        self.scope = scope
+        self.texts = Texts(timeline.context)
+        self.holder = holder
+        self.hold = Texts(timeline.context, holder.id) if holder else self.texts
+        self.until = until
+        self.gone: dict[str, FileState] = {}  # What has left its path, by identity.
+        self.held = 0
+        self.is_behind = False
+        self.is_short_of_room = False
 
-    def reason_to_withhold(self, path: str, look: Look) -> str:
-        if not self.settings["record.ignored"] and self.ignored.get(path, path in self.listing.ignored):
-            return "ignored"
-        if is_secret_path(path, self.settings):
-            return "secret"
-        return "toolarge" if look.size > MAX_SNAPSHOT_BYTES else ""
+    def examine(self, path: str, sight: Sight) -> FileState:
+        """Return a file's state with the name of its text, which is stored if it should and can be."""
+        _, now, place, effect = sight
+        if now.is_ignored and not place.settings["record.ignored"] and effect not in ("edits", "replaces"):
+            return now._replace(kind="ignored")
+        state = self.recognised(sight)
+        if state.kind != "secret" and is_secret_path(path, place.settings):
+            state = now._replace(kind="secret")
+        is_held = bool(self.holder and (effect or state.kind == "secret")) and not is_never_stored(path, place.settings)
+        self.held += is_held
+        if state.is_kept and (not is_held or self.is_sound(state.name)):
+            return state
+        state = state._replace(is_kept=False)
+        if is_held and self.is_best_linked(state, effect) and self.hold.link(path, now.identity):
+            return state._replace(name=now.identity)
+        if not is_held and not self.is_wanted(state, sight):
+            return state
+        if time.monotonic() > self.until + (HOLD_SECONDS if effect else 0):
+            self.is_behind = True
+            return state
+        try:
+            if now.size <= MAX_SNAPSHOT_BYTES:
+                return self.read(path, state, sight, is_held)
+            return self.copy(path, state, sight, is_held)
+        except OSError:
+            return state
 
-    def copy(self, path: str, look: Look, is_new: bool = False) -> Look:
-        """Return the look that a glance becomes. A text that `is_new` may have come from a secret file."""
-        if look.kind not in ("error", "in-git"):
-            return look
-        if reason := self.reason_to_withhold(path, look):
-            return look.as_kind(reason)
-        content = shielded(read_file(path, follow=False), self.settings, path)
-        if is_new and content.data and self.is_from_secret(path, content, look):
-            remember(self.settings.aliases, path, 1, MAX_REMEMBERED)
-            return look.as_kind("secret")
-        return self.blobs.keep(content, look) if content != ABSENT else NO_FILE
+    def recognised(self, sight: Sight) -> FileState:
+        """Give a file the name that its text is known by, if it is unchanged or has only been moved."""
+        known, now, _, effect = sight
+        earlier = known if known and known.identity == now.identity else self.gone.get(now.identity)
+        if not earlier or earlier.kind not in ("file", "secret"):
+            return now
+        if earlier is known and now.size <= MAX_SNAPSHOT_BYTES and not earlier.name.startswith((UNREAD, IN_GIT)):
+            if not now.stamp or effect == "edits" or (earlier.stamp, earlier.is_ignored) != (now.stamp, now.is_ignored):
+                return now  # A write may have been hidden, as by `touch -r`, or the rules for secrets may differ.
+        return now._replace(kind=earlier.kind, name=earlier.name, is_kept=earlier.is_kept)
+
+    def is_sound(self, name: str) -> bool:
+        is_checked = self.held <= QUICK_COPY_FILES or (self.holder and self.holder.is_exact)
+        return self.texts.is_whole(name) if is_checked else self.texts.has(name)
+
+    def is_best_linked(self, state: FileState, effect: str) -> bool:
+        """A link is instant, but serves only against deletion, and cannot be sealed."""
+        if state.size <= MAX_SNAPSHOT_BYTES:
+            is_plain = state.kind == "file" and state.mode != SYMLINK
+            return is_plain and effect in DELETING and self.held > QUICK_COPY_FILES
+        return effect in DELETING or (state.size > MAX_COPY_BYTES and effect != "overwrites")
+
+    def is_wanted(self, state: FileState, sight: Sight) -> bool:
+        """Say whether to read a file that is not held. What is large or in bulk waits for the start of a turn."""
+        place = sight.place
+        if state.size > MAX_SNAPSHOT_BYTES or (place.is_bulky and not sight.effect):
+            return self.scope.copies_all and place.is_watched and state.kind == "file" and state.size <= MAX_COPY_BYTES
+        if state.kind == "secret" or not place.is_watched:
+            return state.name == state.identity and state.name != (sight.known or NO_FILE).name
+        return True
+
+    def read(self, path: str, state: FileState, sight: Sight, is_held: bool) -> FileState:
+        settings = sight.place.settings
+        content = read_file(path, follow=False)
+        if content.kind != "file":
+            return state
+        data = content.data
+        is_sealed = state.kind == "secret" or is_secret(path, data, settings, state.is_ignored)
+        if not is_sealed and self.is_from_secret(path, data, sight):
+            add_aliases(self.timeline, settings, [path])
+            is_sealed = True
+        state = state._replace(kind="secret" if is_sealed else "file", name=self.texts.name_for(data, is_sealed))
+        is_new_text = sight.old is not None and sight.old.name != state.name and not is_held
+        if not is_sealed and (sight.place.is_watched or is_new_text) and self.has_room(sight):
+            self.texts.keep(state.name, data)
+            return state._replace(is_kept=True)
+        if self.holder and (is_held or is_sealed) and not is_never_stored(path, settings):
+            self.hold.keep(state.name, data)
+        return state
+
+    def copy(self, path: str, state: FileState, sight: Sight, is_held: bool) -> FileState:
+        """Store a large file. One that is too large to hash is copied only for a call that surely destroys it."""
+        is_hashed = state.size <= MAX_COPY_BYTES
+        if is_hashed and state.kind == "file" and sight.place.is_watched and self.has_room(sight):
+            state = state._replace(name=self.texts.copy(path), is_kept=True)
+        elif is_held and (is_hashed or sight.effect in DESTROYING) and state.size < free_bytes(self.hold.folder):
+            with suppress(OutOfTime), TimeLimit(max(self.until + HOLD_SECONDS - time.monotonic(), LEAST_SECONDS)):
+                state = state._replace(name=self.hold.copy(path, "" if is_hashed else state.identity))
+        is_torn = state_from(status_of(path)).identity != state.identity
+        return sight.now._replace(kind=state.kind) if is_torn else state
 
     @cached_property
-    def secrets(self) -> dict[int, list[tuple[str, Look]]]:
-        """The known secret files, by size."""
-        found: dict[int, list[tuple[str, Look]]] = {}
-        for path, known in self.listing.looks.items():
-            if known[1] == "secret":
-                found.setdefault(known[4], []).append((path, Look(*known)))
+    def secrets(self) -> dict[int, set[str]]:
+        """The names of the known secrets' texts, by size."""
+        found: dict[int, set[str]] = {}
+        for size, name in self.timeline.rows("SELECT size, name FROM file WHERE kind = 'secret'"):
+            found.setdefault(size, set()).add(name)
         return found
 
-    def is_from_secret(self, path: str, content: Content, look: Look) -> bool:
-        """Say whether a file is a secret one that was moved or copied."""
-        rivals = [(other, secret) for other, secret in self.secrets.get(look.size, ()) if other != path]
-        known = self.listing.look(path)
-        if not rivals or path.endswith(PUBLIC_ENDINGS) or (known and known.name == fingerprint(content)):
+    def is_from_secret(self, path: str, data: bytes, sight: Sight) -> bool:
+        """Say whether a file has just become a copy of a secret one."""
+        if not data or len(data) not in self.secrets or path.endswith(PUBLIC_ENDINGS) or not sight.old:
             return False
-        return any(secret.identity == look.identity or content.same_text(read_file(p)) for p, secret in rivals)
+        if sight.effect == "edits":
+            return False
+        return sight.old.name != digest(data) and self.texts.name_for(data, True) in self.secrets[len(data)]
 
-    def note_links(self, seen: Mapping[str, Look]) -> None:
-        """Treat as secret what a link with a secret's name points to."""
-        for path, look in seen.items():
-            if look.mode == SYMLINK and is_secret_path(path, self.settings):
-                remember(self.settings.aliases, resolve(path), 1, MAX_REMEMBERED)
+    @cached_property
+    def free(self) -> int:
+        return free_bytes(self.texts.folder)
 
-    def from_git(self, root: str, wanted: Mapping[str, Look]) -> dict[str, Look]:
-        """Store git's blobs for files that changed before they were copied. A size that differs shows a conversion."""
-        looks = {path: look.as_kind("error") for path, look in wanted.items()}
-        repo = find_repo(self.settings.context, root)
-        texts = read_blobs(repo, [look.name for look in wanted.values()]) if repo else ()
-        try:
-            for (path, look), data in zip(wanted.items(), texts):
-                if data is not None and len(data) == look.size:
-                    content = shielded(Content("file", data, look.mode), self.settings, path)
-                    looks[path] = self.blobs.keep(content, look)
-        except Problem:  # The repository has gone too.
-            pass
-        return looks
+    @cached_property
+    def share(self) -> float:
+        """How much more may be copied of files that are no work in progress."""
+        share: float = self.scope.settings["record.max_megabytes"] * MB * PRESENT_SHARE
+        sql = f"SELECT total((size + 4095) / 4096 * 4096) FROM file WHERE {IN_FOLDER} AND is_kept AND kind = 'file'"
+        return share - sum(self.timeline.value(sql, root, *span_under(root)) for root in self.scope.projects)
+
+    def has_room(self, sight: Sight) -> bool:
+        """Work in progress is copied even beyond the cap, and pruning then makes room. Nothing may fill the disk."""
+        now = sight.now
+        needed = self.texts.added + on_disk(now.size)
+        is_work = now.size <= MAX_SNAPSHOT_BYTES and (sight.effect or (sight.old and not now.is_ignored))
+        fits = needed <= self.free and (bool(is_work) or needed <= self.share)
+        self.is_short_of_room |= not fits
+        return fits
+
+
+def in_order_of_need(sights: Mapping[str, Sight]) -> list[str]:
+    """Put named and changed files first, then new ones that have few like them, and bulk last."""
+
+    def origin(path: str) -> str:
+        """Return the outermost new folder around a path, or else its own."""
+        folder = os.path.dirname(path)
+        return origin(folder) if folder in sights and os.path.dirname(folder) in sights else folder
+
+    origins = {path: origin(path) for path, sight in sights.items() if sight.now.kind == "file"}
+    sizes = Counter(origins.values())
+
+    def need(path: str) -> tuple[object, ...]:
+        known, now, place, effect = sights[path]
+        is_bulk = place.is_bulky or now.size > MAX_SNAPSHOT_BYTES
+        return not effect, is_bulk, not known, sizes[origins[path]], -now.mtime
+
+    return sorted(origins, key=need)
 
 
 # == Checkpoints: who made a change ====================================================================================
 
-OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
 FILE_CLOCK_LAG = 0.01  # How far a file's time is behind the clock, at most, on a local disk.
-END_MARK_BYTES = 512 * 1024  # How much of the end of the host's log is searched,
-DYING_SECONDS = 0.25  # and how long an interrupted command may go on writing.
+DYING_SECONDS = 0.25  # How long an interrupted command may go on writing.
+END_MARK_BYTES = 512 * 1024  # How much of the end of the host's log is searched.
 CLIENTS_OWN = below(os.sep, ".claude/settings.local.json")  # "Don't ask again" writes it in the middle of a call.
 
 
 class Blame(Record):
-    call: OpenCommand
+    call: Call
     doubt: str = ""
-    rivals: Sequence[OpenCommand] = ()  # If the change is no turn's, the calls that may have made it.
+    rivals: Sequence[Call] = ()  # The other calls that may have made the change.
+    has_turn: bool = True
 
 
-def end_from_log(call: OpenCommand) -> float | None:
+class Activity(State):
+    """A session's latest event."""
+
+    name: str
+    time: float
+    was_working: float  # The time of the latest that is no start or prompt, which may come long after a crash.
+
+
+def end_from_log(call: Call) -> float:
     """Return when a call that sent no event ended, if the host's log says. Esc leaves no other trace."""
-    from datetime import datetime
+    path, mark = [*call.facts.end_mark, "", ""][:2]
+    for line in lines_backward(path, END_MARK_BYTES) if mark else ():
+        if encode(mark) in line and (stamps := re.findall(rb'"timestamp": ?"([\dT:.-]+)Z"', line)):
+            from datetime import datetime
 
-    path, mark = [*call.end_mark, "", ""][:2]
-    try:
-        with open_regular(path) as file:
-            file.seek(max(os.fstat(file.fileno()).st_size - END_MARK_BYTES, 0))
-            line = next((line for line in file if encode(mark) in line), b"")
-        stamps = re.findall(rb'"timestamp": ?"([\dT:.-]+)Z"', line)
-        return datetime.fromisoformat(decode(stamps[-1]) + "+00:00").timestamp() + DYING_SECONDS if stamps else None
-    except (OSError, ValueError):
-        return None
+            with suppress(ValueError):
+                return datetime.fromisoformat(decode(stamps[-1]) + "+00:00").timestamp() + DYING_SECONDS
+    return 0
 
 
-def is_abandoned(call: OpenCommand) -> bool:
-    """Say whether a call has been open for so long that its session has probably died."""
-    return time.time() - call.began > (HOUR if call.task is None else DAY)
+def has_died(call: Call) -> bool:
+    """Say whether a call's client has gone or, where its process is not known, has been silent for too long."""
+    if call.facts.process:
+        return not is_running(call.facts.process)
+    return time.time() - call.began > (HOUR if call.facts.task is None else DAY)
 
 
-def blame(path: str, calls: Sequence[OpenCommand]) -> Blame | None:
-    """Say which call changed a path, and how surely. None means that nothing of an agent's was running."""
-    written = last_written(path)
+def close_call(timeline: Timeline, call: Call, ending: str = "") -> Call:
+    """Note that a call is over. If it did not report back, find out when that was."""
+    ended = time.time()
+    if ending != "reported" and call.facts.task is None and (logged := end_from_log(call)):
+        ended, ending = logged, "logged"
+    elif ending == "died" and not call.is_exact:
+        ended = max(
+            call.began + OWN_WRITE_SECONDS, timeline.load(call.session, Activity.__name__, Activity).was_working
+        )
+    call.facts.ending = ending
+    return timeline.update_call(call, ended=ended, phase=ENDED if call.phase != WAITING else SETTLED, facts=call.facts)
+
+
+def blame_exact(path: str, name: str, calls: Sequence[Call]) -> Blame | None:
+    """Find the edit or undo that has left a path with a text of some name."""
+    for call in sorted(calls, key=lambda call: call.facts.ending != "reported"):
+        expected = call.facts.expects.get(path, call.facts.expects.get("git") if name == "git" else None)
+        if expected is None or call.phase > ENDED:
+            continue
+        if call.facts.ending == "reported" or (call.kind == "undo" and (not expected or name in expected.split())):
+            return Blame(call)
+        if call.kind == "edit" and expected in ("", name):
+            return Blame(call, "the call did not report back, so someone else may have made this change")
+    return None
+
+
+def blame_command(path: str, written: float, calls: Sequence[Call], is_lazy: bool, is_git: bool) -> Blame | None:
+    """Say which command changed a path, and how surely. None means that nothing of an agent's was running.
+
+    `is_lazy` says that the path is looked at only at a turn's start and end, unless a call names it.
+    """
     moment = min(written + FILE_CLOCK_LAG, time.time())
 
-    def is_bracketed(call: OpenCommand) -> bool:  # Then the change came after the call began, whatever the clocks say.
-        return call.looked == "all" or (call.looked == "named" and call.is_naming(path))
+    def is_writing(call: Call) -> bool:
+        return call.facts.runs_git if is_git else call.writes(path)
 
-    begun = [call for call in calls if is_bracketed(call) or moment >= call.began]
-    running = [call for call in begun if call.ended is None or moment <= call.ended]
-    background = [call for call in running if call.task is not None]
-    writers = [call for call in running if call.task is None and not call.reads_only]
+    def was_seen_before(call: Call) -> bool:
+        is_seen = not is_lazy and not any(inside(path, folder) for folder in call.facts.unseen)
+        return call.kind == "command" and (is_seen or call.writes(path) or path in call.facts.mentions)
+
+    # After a look, a change is later than the call's start whatever the clocks say.
+    begun = [call for call in calls if moment >= call.began or (call.phase <= ENDED and was_seen_before(call))]
+    running = [call for call in begun if not call.ended or min(written, time.time()) <= call.ended]
+    background = [call for call in running if call.facts.task is not None]
+    writers = [call for call in running if call.facts.task is None and call.kind == "command"]
     if not writers:
+        readers = [call for call in running if call.facts.task is None]
         if background:
-            return Blame(background[-1], "only a background command was running", background)
-        if running:
-            return Blame(running[-1], "it changed during a command that seemed only to read", strays_among(running))
-        # A file's time tells only of the last write, and a deleted file's is its folder's.
-        over = [call for call in begun if call.task is None and not call.reads_only]
-        over = [call for call in over if call.is_naming(path) or not os.path.lexists(path)]
-        return Blame(over[-1], "it may have changed after the command was stopped", over) if over else None
-    naming = [call for call in writers if call.is_naming(path)]
-    suspects = naming or writers
+            return Blame(background[-1], "only a background command was running", has_turn=False)
+        if readers:
+            return Blame(readers[-1], "it changed during a command that seemed only to read", readers)
+        over = [call for call in begun if call.kind == "command" and call.facts.task is None]
+        over = [call for call in over if may_have_been_earlier(path, written, call)]
+        return Blame(over[-1], "it may have changed after the command had ended", over) if over else None
+    sure = list(filter(is_writing, writers))
+    suspects = sure or [call for call in writers if call.names(path)] or writers
     call = suspects[-1]
-    if len(suspects) > 1:
-        return Blame(call, "several commands ran at the same time", strays_among(suspects))
-    if path.endswith(CLIENTS_OWN) and not naming:
-        return Blame(call, "the client itself writes this file", suspects)
-    if not is_bracketed(call):
-        return Blame(call, "there is no checkpoint from just before the call")
-    if written > call.began + OWN_WRITE_SECONDS:
-        return Blame(call, "it was written well after the command began, so someone else may have saved it")
-    return Blame(call, "a background command was running" if background and not naming else "")
+    is_late = written > call.began + OWN_WRITE_SECONDS
+    doubt = ""
+    if len(suspects) > 1 or (len(writers) > 1 and not call.names(path) and not sure):
+        doubt = "several commands ran at the same time"
+    elif not is_lazy and not was_seen_before(call):
+        doubt = "there is no checkpoint from just before the call, so your own last save may be in it"
+    elif sure and (call.facts.ending or not call.ended or not is_late):
+        doubt = ""
+    elif is_late:
+        doubt = "it was written well after the command began, so someone else may have saved it"
+    elif background:
+        doubt = "a background command was running"
+    elif path.endswith(CLIENTS_OWN):
+        return Blame(call, "the client itself writes this file", has_turn=False)
+    return Blame(call, doubt, suspects)
 
 
-def strays_among(calls: Sequence[OpenCommand]) -> Sequence[OpenCommand]:
-    """Return the calls if they are of different turns, so that a change by one of them is no turn's."""
-    return calls if len({(call.origin.session, call.detail.turn) for call in calls}) > 1 else ()
+def may_have_been_earlier(path: str, written: float, call: Call) -> bool:
+    """Say whether a call may have made a change whose time is later. That time is only the last write's."""
+    if os.path.lexists(path):
+        return call.facts.ending != "died" and call.writes(path)
+    if call.facts.ending != "died" or call.writes(path):
+        return True
+    others = (os.path.join(os.path.dirname(path), name) for name in list_folder(os.path.dirname(path)))
+    return any(abs(last_written(other) - written) < TICK_SECONDS for other in others)  # They set the folder's time.
 
 
-# == Checkpoints: cards ================================================================================================
+# == Checkpoints: recording ============================================================================================
 
-MAX_CARDS_PER_COMMAND = 100
-LOSSES = {"secret": "it looks like a secret", "toolarge": "it is too large", "error": "it could not be copied"}
-FOLDER_LOSSES = {
-    "bulky": "it is too bulky to copy",
-    "git": "git's own files are not copied",
-    "worktree": "it is another work tree",
-    "unreadable": "it could not be read",
-}
-
-
-def renames_among(changes: Sequence[Found]) -> dict[str, str]:
-    """Return, for both halves of each rename, a text that only they share."""
-    gone: dict[object, list[str]] = {}
-    for path, before, after, _ in changes:
-        if before.kind == "file" and after.kind != "file":
-            gone.setdefault((before.name, before.inode), []).append(path)
-            gone.setdefault(before.name if before.size else None, []).append(path)
-    pairs: dict[str, str] = {}
-    for path, _, after, _ in changes:
-        sources = (gone.get((after.name, after.inode)) or gone.get(after.name)) if after.kind == "file" else None
-        if sources and (source := sources.pop()) not in pairs:
-            pairs[source] = pairs[path] = short_hash(path)
-    return pairs
+MAX_CARDS_PER_CALL = 100
+LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+MAX_LOSSES_SHOWN = 3
+MUCH_KEPT_BYTES = 100 * MB
+FORMATTED = "changed just after the edit, perhaps by a formatter hook"
+UNSEEN = "this call may have changed files unseen: there is no checkpoint from before it"
+DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")
 
 
-class CallRecords:
-    """The records of what one checkpoint puts down to one call."""
-
-    def __init__(self, blobs: Blobs, session: Session, listing: Listing, root: str, who: Blame) -> None:
-        self.blobs = blobs
-        self.session = session
-        self.listing = listing
-        self.call = who.call
-        self.stem = who.call.origin.call + ("" if [root] == who.call.trees[:1] else "-" + short_hash(root))
-        self.detail = Detail({**who.call.detail.data}, notes=who.call.notes)
-        if who.rivals:
-            self.detail.sessions = sorted({call.origin.session for call in who.rivals})
-            self.detail.turn = self.detail.prompt = ""
-        self.root = root
-        self.changes: list[Found] = []
-        self.lines: list[bytes] = []
-        self.ids: dict[str, str] = {}  # Of the changes that are not quiet, by path.
-        self.losses: list[str] = []
-        self.renames: dict[str, str] = {}
-
-    def numbered(self) -> Origin:
-        key = f"{self.call.origin.session} {self.stem}"
-        count = self.listing.counts.get(key, 0) + 1
-        remember(self.listing.counts, key, count, MAX_REMEMBERED)
-        return self.call.origin.for_call(f"{self.stem}-{count}")
-
-    def add_summary(self, text: str, **facts: object) -> None:
-        self.lines.append(summary_line(self.numbered(), self.detail, text, **facts))
-
-    def add(self, changes: Sequence[Found], summary: str = "", quiet: str = "") -> None:
-        """Give each change a record. With a summary, that is their only card."""
-        if not changes:
-            return
-        whole = self.numbered() if summary else None
-        for found in changes:
-            origin = self.numbered()
-            detail = FileDetail({**self.detail.data}, quiet=quiet, group=whole and whole.call)
-            detail.renamed = self.renames.get(found.path, "")
-            self.lines.append(change_line(self.blobs, self.session, origin, detail, found))
-            if not quiet:
-                self.ids[found.path] = change_id(origin.session, origin.call)
-        if whole:
-            doubt = next((found.doubt for found in changes if found.doubt), "")
-            self.lines.append(summary_line(whole, self.detail, summary, parts=len(changes), uncertain=doubt))
-
-    def some(self, changes: Sequence[Found]) -> str:
-        names = [relative(found.path, self.root) for found in changes[:3]]
-        return ", ".join([*names, "…"] if changes[3:] else names)
-
-    def write(self, ignored: Callable[[str], bool], switch: str) -> None:
-        """Sort the changes into those with cards and the quiet ones. A deletion comes after a rename's other half."""
-        if any(found.after.kind == "secret" for found in self.changes) and self.detail.command:
-            self.detail.command = label_for_secret_writer(self.detail.command)
-        self.renames = renames_among(self.changes)
-        groups: dict[str, list[Found]] = {name: [] for name in ("", "folder", "ignored", "ignored and deleted")}
-        for found in sorted(self.changes, key=lambda found: (found.after.kind == "absent", found.path)):
-            path, before, after, doubt = found
-            if before.kind == "unwatched" and not after.is_folder:
-                self.lose_folder(found)
-                before = NO_FILE
-            elif after.kind == "unwatched" and not before.is_folder:
-                if after.name == "worktree":
-                    self.add_summary(f"a git work tree was added or moved to {path}", kind="error")
-                after = NO_FILE
-            before, after = (side.as_kind("folder") if side.is_folder else side for side in (before, after))
-            is_folder = {before.kind, after.kind} <= {"folder", "absent"}
-            if ignored(path) and (is_folder or not self.call.is_naming(path)):
-                group = "ignored and deleted" if after.kind == "absent" and not is_folder else "ignored"
-            else:
-                group = "folder" if is_folder else ""
-            if before != after:
-                groups[group].append(Found(path, before, after, doubt))
-            if before.kind in LOSSES and after.kind == "absent":
-                self.losses.append(f"{relative(path, self.root)} ({LOSSES[before.kind]})")
-        self.add(groups["folder"], quiet="folder")
-        self.add(groups["ignored"], quiet="ignored")
-        deleted = groups["ignored and deleted"]
-        self.add(deleted, f"{counted(len(deleted), 'ignored file')} deleted: {self.some(deleted)}", "ignored")
-        shown = groups[""]
-        count = f"{counted(len(shown), 'file')} changed"
-        is_many = len(shown) > MAX_CARDS_PER_COMMAND
-        self.add(shown, f"{switch}: {count}" if switch else f"{count}: {self.some(shown)}" if is_many else "")
-
-    def lose_folder(self, found: Found) -> None:
-        """Say that a folder has gone which was not looked into."""
-        reason = FOLDER_LOSSES.get(found.before.name)
-        if reason:
-            name = relative(found.path, self.root)
-            kind = "deleted" if found.before.name == "bulky" else "error"
-            text = f"{name} was deleted or moved, and cannot be brought back: {reason}"
-            self.add_summary(text, kind=kind, uncertain=found.doubt, **packed_path(found.path))
-            if found.before.name != "worktree":
-                self.losses.append(f"{name} ({reason})")
+def is_same(old: FileState, new: FileState) -> bool:
+    if "folder" in (old.kind, new.kind) or "absent" in (old.kind, new.kind):
+        return old.version == new.version
+    is_unread = old.name.startswith((UNREAD, IN_GIT)) or new.name.startswith((UNREAD, IN_GIT)) or old.kind != new.kind
+    return old.mode == new.mode and (old.name == new.name or (is_unread and old.identity == new.identity))
 
 
-def branch_switch(repo: Repo, old: str, new: str) -> str:
-    """Describe a change of HEAD that was a switch. `git checkout -b x`, with or without a commit after it, is none."""
-    if not old or old == new or commit_of(repo, old) == commit_of(repo, new):
+def is_binary_file(path: str) -> bool:
+    with suppress(OSError), open_regular(path) as file:
+        return b"\0" in file.read(8192)
+    return False
+
+
+def with_renames(changes: Sequence[StoredChange]) -> list[StoredChange]:
+    """Give both halves of each rename a text that only they share."""
+    gone: dict[str, list[str]] = {}
+    for change in changes:
+        if change.old.size and change.old.kind != "folder" and change.new.kind in ("absent", "folder"):
+            gone.setdefault(change.old.name, []).append(change.path)
+    pairs = {}
+    for change in changes:
+        if gone.get(change.new.name):
+            pairs[change.path] = pairs[gone[change.new.name].pop()] = short_hash(change.path)
+    return [change._replace(pair=pairs[change.path]) if change.path in pairs else change for change in changes]
+
+
+def branch_switch(changes: Sequence[StoredChange]) -> str:
+    """Describe a change of HEAD to a branch that was there already."""
+    parts = {git_name(change.path): change for change in changes if change.is_of_git}
+    head = parts.get("HEAD")
+    if not head or (head.new.name in parts and parts[head.new.name].old.kind == "absent"):
         return ""
-    if not repo.git("reflog", "-1", "--format=%gs").answer().startswith("checkout"):
-        return ""
-    return f"switched from {old.removeprefix('refs/heads/')} to {new.removeprefix('refs/heads/')}"
+    old, new = (version.name.removeprefix("refs/heads/") for version in (head.old, head.new))
+    return f"switched from {old} to {new}"
 
 
-# == Checkpoints: the survey ===========================================================================================
+class CallReport(Record):
+    """What an edit that has just ended says of itself."""
 
-UNCOPIED = ("error", "in-git")
-FRESH_SECONDS = 0.1  # Nobody answers a dialog this soon.
-MAX_FILES_AHEAD = 5000  # A longer walk could hold up the next event.
-WALKED_AHEAD: dict[str, Walk] = {}  # By the call that it is for. There is at most one.
-
-
-def walk_ahead(context: Context, root: str, call: str) -> None:
-    """Walk a tree while the client decides whether a call may run. Unless it asks the person, that walk will serve."""
-    tree = Tree(context, root)
-    version = signature(tree.listing)
-    listing = tree.load()
-    WALKED_AHEAD.clear()
-    if listing.is_walked and not listing.failures and len(listing.looks) <= MAX_FILES_AHEAD:
-        walk = Walk(context, root, listing)
-        try:
-            with TimeLimit(CHECKPOINT_SECONDS):
-                walk.run()
-            WALKED_AHEAD[call] = walk
-        except (OutOfTime, TooManyFiles):  # The checkpoint itself will find that out.
-            pass
-    tree.keep(listing, version)
+    call: Call
+    earlier: Mapping[str, Content]  # What its files really held when it wrote, where that is not what we saw.
+    payload: Json | None = None  # Its record for the spool.
 
 
-class Survey:
-    """The slow half of a checkpoint, which needs no lock: finding what differs from the listing, and copying it."""
+class Recorder:
+    """Turns what a checkpoint has found into rows. Nothing else writes a change of the present."""
 
-    def __init__(self, settings: Settings, tree: Tree, blobs: Blobs, seconds: float) -> None:
-        self.settings = settings
-        self.tree = tree
-        self.blobs = blobs
-        self.until = time.monotonic() + seconds
-        self.began = time.time()
-        self.version = signature(tree.listing)
-        self.listing = tree.load()
-        settings.aliases.update(self.listing.aliases)
-        self.named: set[str] = set()  # Paths to look at wherever they are, and to copy first.
-        self.created: set[str] = set()  # Those of them that are known not to have been there.
-        self.is_finisher = False
-        self.ahead: Walk | None = None  # One that has been made already.
-        self.seen: dict[str, Look] = {}
-        self.ignored: dict[str, bool] = {}
-        self.copier = Copier(settings, blobs, self.listing, self.ignored)
-        self.token = blobs.token()
-        self.rules = repr([settings["record." + name] for name in ("ignored", "secrets", "not_secrets")])
-        self.is_walked = False
-        self.failures = 0  # How much a walk that failed counts towards a pause.
-        self.is_short_of_time = False
-        self.has_backlog: bool | None = None  # None if there was none to go through.
-        self.left_out = 0  # Files that git lacks, and that the store has no room for.
+    def __init__(self, timeline: Timeline, walk: Walk, calls: Sequence[Call], report: CallReport | None) -> None:
+        self.timeline = timeline
+        self.walk = walk
+        self.exact = [call for call in calls if call.is_exact]
+        self.commands = [call for call in calls if not call.is_exact]
+        self.report = report
+        self.formatted: dict[str, Call] = {}  # By path: the edits that a formatter hook may have followed.
+        self.defers = False  # Whether to leave a file that a running command writes to that command's own end.
+        self.texts = Texts(timeline.context)
+        self.holds = [Texts(timeline.context, number) for number in holding_calls(timeline.context)]
+        self.rescued: dict[str, int] = {}  # The sizes of the texts that have come from a hold.
+        self.changes: dict[int, list[StoredChange]] = {}  # By call.
+        self.lines: list[bytes] = []  # For the spool.
+        self.covering = lru_cache(None)(self.commands_around)
 
-    @property
-    def seconds_left(self) -> float:
-        return max(self.until - time.monotonic(), LEAST_SECONDS)
-
-    @property
-    def has_new_rules(self) -> bool:
-        return (self.listing.token, self.listing.rules) != (self.token, self.rules)
-
-    def run(self) -> None:
-        if can_be_walked(self.settings.context, self.tree.root) and (self.is_finisher or not self.listing.is_paused):
-            self.walk()
-        self.look_at_named()
-        if self.has_new_rules:
-            self.check_copies()
-        self.copy_changed()
-        self.copy_backlog()
-
-    def walk(self) -> None:
-        walk = Walk(self.settings.context, self.tree.root, self.listing)
-        try:
-            if self.ahead and self.ahead.listing is self.listing and 0 <= self.began - self.ahead.ended < FRESH_SECONDS:
-                walk = self.ahead
-                self.began = walk.began
-            else:
-                with TimeLimit(self.seconds_left):
-                    walk.run()
-        except OutOfTime:
-            self.is_short_of_time = True
-            self.failures = 1
-        except TooManyFiles:
-            self.failures = MAX_FAILED_WALKS
+    def add(self, path: str, sight: Sight, old: FileState | None, now: FileState) -> None:
+        """Record one path's new state, and its change if it has one."""
+        is_reported = bool(self.report and path in self.report.call.facts.targets)
+        if old and old.identity == now.identity and now.name == now.identity and old.kind == now.kind == "file":
+            now = now._replace(name=old.name, is_kept=old.is_kept and self.texts.has(old.name))
+        if is_reported or (old and not is_same(old, now)):
+            who = self.blame(path, sight, now)
+            if who and self.is_left_to(who.call, path):
+                return
+            now = self.add_change(path, old, now, who)
+        elif old and old.name.startswith(UNREAD) and now.name != old.name:
+            sql = "UPDATE change SET new_kind = ?, new_name = ? WHERE path = ? AND new_name = ?"
+            self.timeline.run(sql, now.kind, now.name, path, old.name)
+        if path in self.walk.unlisted and old and old.name in CLOSED:
+            self.timeline.run(f"DELETE FROM file WHERE {IN_FOLDER} AND kind != 'git'", path, *span_under(path))
+        if now == NO_FILE and sight.place.was_listed:
+            self.timeline.run("DELETE FROM file WHERE folder = ? AND entry = ?", *os.path.split(path))
         else:
-            self.seen = walk.seen
-            self.ignored.update(walk.ignored)
-            self.is_walked = True
+            self.timeline.insert("file", *os.path.split(path), *now)
 
-    def look_at_named(self) -> None:
-        listing = self.listing
-        beyond = {path for path in self.named if not (self.is_walked and listing.reaches(path))}
-        for path in (beyond | listing.extras).difference(self.seen, [self.tree.root]):
-            look = glance(path)
-            known = listing.look(path) or NO_FILE
-            is_same = look == known or look.stamp == known.stamp != 0 or (look.is_folder and known.kind == "unwatched")
-            if not is_same and look != NOT_SEEN and not is_mount_point(path, self.tree.root):
-                self.seen[path] = look
-                self.ignored[path] = not listing.ignored.isdisjoint([path, *parents(path)])
+    def commands_around(self, folder: str) -> list[Call]:
+        return [call for call in self.commands if any(inside(folder, root) for root in call.facts.roots)]
 
-    def check_copies(self) -> None:
-        """Look again at files whose copies have been lost, or which the settings now treat differently."""
-        held = set(list_folder(self.blobs.folder))
-        for path, known in self.listing.looks.items():
-            look = Look(*known)
-            if path not in self.seen and not look.is_folder and look.kind != "in-git":
-                kind = self.copier.reason_to_withhold(path, look) or "file"
-                if kind != look.kind or (kind == "file" and look.name not in held):
-                    self.seen[path] = look.as_kind("error")
+    def blame(self, path: str, sight: Sight, now: FileState) -> Blame | None:
+        is_git = "git" in (now.kind, (sight.known or now).kind)
+        if who := blame_exact(path, "git" if is_git else now.name if now.size else now.kind, self.exact):
+            return who
+        if is_git:
+            feed = feed_list([sight.place.repo.common if sight.place.repo else ""])
+            calls = [call for call in self.commands if feed in call.feeds]
+        else:
+            around = self.covering(
+                path if now.kind == "folder" or path in self.walk.scope.projects else sight.place.path
+            )
+            calls = [c for c in self.commands if c in around or c.names(path) or path in c.facts.guarded]
+        is_lazy = sight.place.is_bulky
+        calls = [call for call in calls if call.phase <= ENDED or is_lazy]
+        written = self.time_of(path, is_git)
+        who = blame_command(path, written, calls, is_lazy, is_git) if calls else None
+        if not who and (edit := self.formatted.get(path)):
+            return Blame(edit, "written well after the edit" if written > edit.ended + OWN_WRITE_SECONDS else "")
+        return who
 
-    def is_changed(self, path: str, look: Look) -> bool:
-        known = self.listing.looks.get(path)
-        if known:
-            return known[0] != look.stamp or not look.stamp
-        return path in self.created or self.listing.reaches(path)
+    def time_of(self, path: str, is_git: bool) -> float:
+        """Return when a path changed. A file that came with a new folder is no older than that."""
+        if is_git:
+            return last_written(below(git_folder(path), git_name(path)))
+        folder = self.walk.found.get(os.path.dirname(path))
+        if folder and folder.old == NO_FILE and folder.place.is_bulky:
+            return max(last_written(path), self.time_of(os.path.dirname(path), False))
+        return last_written(path)
 
-    def copy_changed(self) -> None:
-        self.copier.note_links(self.seen)
-        for path in self.named - self.seen.keys():
-            if self.listing.looks.get(path, NO_FILE)[1] in UNCOPIED:
-                self.seen[path] = glance(path)
-        for path, look in self.seen.items():
-            is_changed = self.is_changed(path, look)
-            if is_changed or path in self.named:
-                if time.monotonic() > self.until + LEAST_SECONDS:
-                    raise OutOfTime
-                self.seen[path] = self.copier.copy(path, look, is_new=is_changed)
+    def is_left_to(self, call: Call, path: str) -> bool:
+        """A call that is writing a file may not have finished, and its own end needs to see the change."""
+        if call.phase != RUNNING or call.facts.task is not None or path in self.walk.scope.named:
+            return False
+        return call.is_exact or (self.defers and call.writes(path))
 
-    def copy_backlog(self) -> None:
-        """Copy the files that never have been, as far as time and room allow. Those that git lacks go first."""
-        looks = self.listing.looks
-        waiting = {path: look for path, look in self.seen.items() if look.kind == "error"}
-        if not waiting and not self.listing.has_backlog:
-            return
-        room = self.settings["record.max_megabytes"] * MB * PRESENT_SHARE
-        room -= sum(known[4] for known in looks.values() if known[1] == "file")
-        self.lean_on_git(waiting, room)
-        if self.listing.has_backlog:
-            waiting.update({p: Look(*old) for p, old in looks.items() if old[1] in UNCOPIED and p not in self.seen})
-        has_helper = not self.is_finisher and self.tree.has_finisher()
-        self.has_backlog = True
-        for path in sorted(waiting, key=lambda path: (waiting[path][1] == "in-git", waiting[path][4])):
-            look = waiting[path]
-            if self.blobs.has_failed or (look.kind == "in-git" and has_helper):
-                return
-            if time.monotonic() > self.until:
-                self.is_short_of_time = True
-                return
-            if look.size <= room or self.copier.reason_to_withhold(path, look):
-                look = self.seen[path] = self.copier.copy(path, glance(path))
-                room -= look.size if look.kind == "file" else 0
+    def add_change(self, path: str, old: FileState | None, now: FileState, who: Blame | None) -> FileState:
+        """Note a change, and return the path's state with what the change says of it."""
+        call = who.call if who else Call()
+        before = self.version_before(path, old, call)
+        after = Version("unlisted", "worktree") if now.name == "worktree" and now.kind == "folder" else now.version
+        if now.kind == "folder" and now.name in ("vcs", "regenerable") and not self.walk.found[path].effect:
+            after = NO_FILE.version
+        if call.kind == "edit" and call.writes(path) and after.kind in ("absent", "folder") and os.path.lexists(path):
+            before = after = Version("error")
+        was = old or NO_FILE
+        is_ignored = bool((was if now == NO_FILE else now).is_ignored) and not call.names(path)
+        is_made = call.kind == "command" and (was == NO_FILE or was.is_by_product)
+        is_served = bool(who and not who.has_turn) and path.endswith(DATABASE_ENDINGS)
+        is_litter = os.path.basename(path) in LITTER
+        is_by_product = is_litter or (
+            is_made and not is_served and (is_ignored or was.is_by_product and now == NO_FILE)
+        )
+        doubt = who.doubt if who else ""
+        if who and not doubt and is_ignored and not is_by_product and before.kind == after.kind != "folder":
+            if not is_destroyed(before, after) and is_binary_file(path):
+                doubt = "it is an ignored binary file, which a server may be writing"
+        if call.facts.moves_unseen and self.has_arrived(path, now, call):
+            doubt = "it may have come from a place that was not watched, so this may be its only copy"
+        turn = call.turn if who and who.has_turn else 0
+        rivals = {rival.turn for rival in who.rivals} - {turn} if who else ()
+        is_git = "git" in (before.kind, after.kind)
+        when = min(max(self.time_of(path, is_git) + FILE_CLOCK_LAG, call.began), time.time())
+        note = FORMATTED if call.kind == "edit" and call.phase > ENDED else ""
+        change = StoredChange(
+            0, "", path, when, call.id, turn, "".join(f" {rival} " for rival in rivals), doubt, "",
+            is_ignored or is_litter, is_by_product, "", note, "", False, before, after
+        )  # fmt: skip
+        if before != after or call.writes(path):
+            self.changes.setdefault(call.id, []).append(change)
+        return now._replace(is_by_product=is_by_product) if now != NO_FILE else now
+
+    def version_before(self, path: str, old: FileState | None, call: Call) -> Version:
+        version = old.version if old else Version("error")
+        if old and path in self.walk.unlisted:
+            return NO_FILE.version if old.name == "regenerable" else Version("unlisted", old.name)
+        content = self.report.earlier.get(path) if self.report and call.id == self.report.call.id else None
+        if content is None:
+            return version
+        if content == ABSENT:
+            return NO_FILE.version
+        saved = Version("file", digest(content.data), version.mode, len(content.data))
+        attempt(self.texts.keep, saved.name, content.data)
+        if old:  # The person saved it while the dialog was open.
+            blank = "", "", "", False, False, "", "", "", False
+            self.changes.setdefault(0, []).append(
+                StoredChange._make([0, "", path, call.began, 0, 0, *blank, version, saved])
+            )
+        return saved
+
+    def has_arrived(self, path: str, now: FileState, call: Call) -> bool:
+        is_moved_here = now.identity in self.left_places
+        return now.kind == "file" and is_before(now.mtime / 1e9, call.began) and not is_moved_here
+
+    @cached_property
+    def left_places(self) -> set[str]:
+        return {sight.known.identity for sight in self.walk.found.values() if sight.known}
+
+    def finish(self) -> None:
+        """Write the changes, the person's first. Deletions come last, so that a rename reads well."""
+        calls = {call.id: call for call in (*self.exact, *self.commands, *self.formatted.values())}
+        arrived = {change.new.name for changes in self.changes.values() for change in changes}
+        for number, changes in sorted(self.changes.items()):
+            changes.sort(key=lambda change: (change.new.kind == "absent", change.path))
+            lost = [change for change in changes if not self.rescue(change, arrived)]
+            if number:
+                self.add_for_call(calls[number], with_renames(changes))
+                tell_of_destruction(self.timeline, calls[number], changes, lost, self.rescued)
             else:
-                self.left_out += look.kind == "error"
-        self.has_backlog = self.blobs.has_failed
+                for change in changes:
+                    self.timeline.add_change(change._replace(key=change_id(repr(change.time), change.path)))
 
-    def lean_on_git(self, waiting: dict[str, Look], room: float) -> None:
-        """Let git's blobs stand in for clean files until those are copied."""
-        size = sum(look.size for look in waiting.values())
-        is_quick = len(waiting) <= QUICK_COPY_FILES and size <= min(QUICK_COPY_BYTES, room)
-        repo = find_repo(self.settings.context, self.tree.root)
-        if not waiting or is_quick or not repo or repo.root != self.tree.root:
-            return
-        try:
-            with TimeLimit(self.seconds_left):
-                for path, blob in clean_blobs(repo):
-                    if path in waiting and waiting[path].size <= MAX_SNAPSHOT_BYTES:
-                        waiting[path] = self.seen[path] = waiting[path].as_kind("in-git", blob)
-        except (Problem, OutOfTime):
-            return
+    def rescue(self, change: StoredChange, arrived: Container[str]) -> bool:
+        """Move what a change has destroyed from its hold into the store, and say whether it can come back."""
+        kind, name, _, size = change.old
+        if kind in ("absent", "folder", "git") or (kind != "unlisted" and not size) or self.texts.has(name):
+            return True
+        if name in arrived and (kind != "file" or name.startswith(UNREAD) or name == change.new.name):
+            return True  # It has only been moved.
+        for hold in self.holds:
+            is_whole = hold.is_whole(name) if name.startswith(UNREAD) else hold.has(name)
+            if is_whole and attempt(self.texts.take_from, hold, change.old):
+                self.rescued[change.path] = size
+                return True
+        return name in arrived
+
+    def add_for_call(self, call: Call, changes: Sequence[StoredChange]) -> None:
+        timeline = self.timeline
+        if call.command and any(change.new.kind == "secret" for change in changes):
+            call = timeline.update_call(call, command=label_for_secret_writer(call.command))
+        switch = branch_switch(changes) if call.kind == "command" else ""
+        is_many = sum(how_shown(change, call) == "card" for change in changes) > MAX_CARDS_PER_CALL
+        is_folded = is_many or bool(switch) or call.tool == "restore"
+        detail = call_detail(timeline, call)
+        count = timeline.value("SELECT count(*) FROM change WHERE call = ?", call.id)
+        stored = []
+        for number, change in enumerate(changes, count + 1):
+            shown = how_shown(change, call)
+            name = f"{call.name}-later" if change.note else f"{call.name}-{number}"
+            is_tools_own = bool(self.report and call.id == self.report.call.id and call.writes(change.path))
+            if call.kind == "edit" and list(call.facts.targets) == [change.path] and not change.note:
+                name = call.name
+            undoes = call.facts.reverses.get(change.path, [])
+            change = change._replace(
+                key=change_id(call.session, name),
+                shown="summary" if shown and is_folded else shown,
+                pair=call.facts.pairs.get(change.path, change.pair),
+                note=change.note or self.note_for(change, call, shown),
+                undoes=" ".join(map(str, undoes)),
+            )
+            keys = [timeline.value("SELECT key FROM change WHERE id = ?", other) for other in undoes]
+            change = change._replace(note=change.note or f"reverses {keys[0]}") if keys else change
+            stored.append(timeline.add_change(change))
+            more = {"undoes": keys[0], "also_undoes": keys[1:]} if keys else {}
+            payload = self.report.payload if self.report and is_tools_own else None
+            self.lines.append(change_record(call, {**detail, **more}, change, name, payload))
+        timeline.touch_turns(stored)
+        if parts := [change for change in stored if change.shown == "summary"]:
+            call = timeline.update_call(call, card=parts[-1].id + 0.5, note=switch or call.note)
+            summary = {**detail, "path": call.root, "summary": summary_of(timeline, call), "parts": len(parts)}
+            self.lines.append(record_line(record_head(call, "FileChange", call.name), summary))
+
+    def note_for(self, change: StoredChange, call: Call, shown: str) -> str:
+        if shown != "card" or change.old.kind != "file":
+            return ""
+        if call.kind == "undo":
+            return call.facts.original or ""
+        if self.report and object_at(self.report.payload or {}, "tool_response").get("userModified") is True:
+            return USER_MODIFIED
+        own = "FROM change JOIN call ON call.id = change.call WHERE path = ? AND +session = ? ORDER BY change.id DESC"
+        last = self.timeline.value(f"SELECT new_name {own} LIMIT 1", change.path, call.session)
+        return OUTSIDE_CHANGE if last and last != change.old.name and not last.startswith(UNREAD) else ""
 
 
-# == Checkpoints: the commit ===========================================================================================
+def how_shown(change: StoredChange, call: Call) -> str:
+    """Say whether a change gets a card, only a place in a summary, or neither."""
+    if change.is_of_folder or change.is_of_git or (change.old == change.new and call.kind == "undo"):
+        return ""
+    if is_gits_own(change.path) and call.kind != "edit" and "unlisted" not in (change.old.kind, change.new.kind):
+        return "summary"
+    if change.is_ignored:
+        return "summary" if change.new.kind == "absent" and not change.is_by_product else ""
+    return "card"
 
-CHECKPOINT_SECONDS = 2.0  # For the survey inside a hook. The commit gets the rest of the handler's time.
+
+def summary_of(timeline: Timeline, call: Call) -> str:
+    """Return the text of the card that stands for many of a call's changes, or for what could not be seen."""
+    parts = "FROM change WHERE call = ? AND shown = 'summary'"
+    count, named = timeline.rows(f"SELECT count(*), total(NOT is_ignored) {parts}", call.id)[0]
+    if not count:
+        return call.note
+    if call.kind == "undo":
+        return f"{counted(count, 'file')} restored"
+    if call.note:
+        return f"{call.note}: {counted(count, 'file')} changed"
+    paths = timeline.column(f"SELECT path {parts} ORDER BY id LIMIT 3", call.id)
+    names = ", ".join(relative(path, call.root) for path in paths) + (", …" if count > len(paths) else "")
+    return (
+        f"{counted(count, 'file')} changed: {names}" if named else f"{counted(count, 'ignored file')} deleted: {names}"
+    )
+
+
+def tell_of_destruction(
+    timeline: Timeline,
+    call: Call,
+    changes: Sequence[StoredChange],
+    lost: Sequence[StoredChange],
+    rescued: Mapping[str, int],
+) -> None:
+    """Leave word of what a call has destroyed for good, and of what is kept that the person may not want kept."""
+    if call.kind == "undo":
+        return
+
+    def is_news(change: StoredChange, what: str) -> bool:
+        return change.new.kind == "absent" or timeline.first_time(call.session, f"{what} {short_hash(change.path)}")
+
+    earlier = "SELECT 1 FROM change WHERE path = ? AND +turn = ? AND +call != ?"  # Then the turn's first text counts.
+    lost = [change for change in lost if not change.is_by_product and change.old.name != "worktree"]
+    lost = [
+        change for change in lost if not (change.old.kind == "ignored" and not is_destroyed(change.old, change.new))
+    ]
+    lost = [one for one in lost if not timeline.value(earlier, one.path, call.turn, call.id) and is_news(one, "lost")]
+    if lost:
+        names = [f"{relative(change.path, call.root)} ({why_not_stored(change.old)})" for change in lost]
+        text = f"agentdoc: deleted or overwritten, and cannot be brought back: {visible(some_of(names, MAX_LOSSES_SHOWN))}."
+        leave_note(timeline, call.session, person=text, model=text)
+    kept = [change for change in changes if change.path in rescued]
+    sealed = [relative(one.path, call.root) for one in kept if one.old.kind == "secret" and is_news(one, "sealed")]
+    if sealed:
+        purge = f"purge {' '.join(map(shlex.quote, sealed[:MAX_LOSSES_SHOWN]))}"
+        text = (
+            f"agentdoc: a sealed copy of the old {some_of(sealed, MAX_LOSSES_SHOWN)} is kept, so that it can come back."
+        )
+        leave_note(timeline, call.session, person=f"{text} To drop it: {own_command()} {purge}")
+    size = sum(change.old.size for change in kept)
+    if size >= MUCH_KEPT_BYTES:
+        top = relative(os.path.commonpath([change.path for change in kept]), call.root)
+        text = f"agentdoc: {in_bytes(size)} of {visible(top)} is kept so that it can come back, so that space is not free yet."
+        command = f"{own_command()} purge {visible(shlex.quote(top))}"
+        leave_note(timeline, call.session, f"{text} To free it: {command}", f"{text} The user can free it.")
+
+
+# == Checkpoints: taking one ===========================================================================================
+
+CHECKPOINT_SECONDS = 2.0  # For the walk and the copying inside a hook.
 FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
-MAX_FOLDERS_SEARCHED = 1000  # In each bulky folder, for a sign that a file was moved out of it.
-ONLY_COPY = "it may have come from a place that was not watched, so this may be its only copy"
+CHECK_SECONDS = 0.05  # How long copies are checked for damage at each prompt.
+
+
+def holding_calls(context: Context) -> list[int]:
+    return [int(name) for name in list_folder(context.cache_path(HOLDS)) if name.isdecimal()]
+
+
+def named_by(calls: Iterable[Call]) -> dict[str, str]:
+    """Return the paths that some calls name or guard, each with the strongest effect that one may have on it."""
+    named: dict[str, str] = {}
+    for call in calls:
+        files = [path for path in (*call.facts.mentions, *call.facts.guarded) if not path.endswith("/")]
+        for path, effect in [*dict.fromkeys(files, "may").items(), *call.facts.targets.items()]:
+            named[path] = strongest(named[path], effect) if path in named else effect
+    return named
 
 
 class Checkpoint:
-    """A look at a whole work tree, which records what has changed since the last one.
+    """One look at some projects and paths, which records all that has changed in them.
 
-    The commit checks the survey against the latest listing, under the lock, so that each change is found once.
-    What there is no time for stays as it is, for the next checkpoint or for a process that finishes this one.
+    It also looks after every call that has ended, and holds what a `starting` call may destroy. The walk and the
+    copying take no lock. What there is no time for is left to a process that finishes the job.
     """
 
-    def __init__(self, settings: Settings, root: str, blobs: Blobs, seconds: float = CHECKPOINT_SECONDS) -> None:
-        self.settings = settings
-        self.context = settings.context
-        self.root = root
-        self.blobs = blobs
-        self.tree = Tree(self.context, root)
-        self.survey = Survey(settings, self.tree, blobs, seconds)
-        self.listing = self.survey.listing
-        # What the caller may set.
-        self.starting: OpenCommand | None = None  # A call that is about to run.
-        self.ending: Sequence[OpenCommand] = ()  # Calls whose last checkpoint this is.
-        self.sessions: dict[str, Session] = {}  # The states that are at hand.
-        self.defers = False  # Whether to leave a file that another running call names to that call's own end.
-        # The outcome.
-        self.is_committed = False
-        self.records: list[CallRecords] = []
+    def __init__(
+        self, timeline: Timeline, scope: Scope, starting: Call | None = None, report: CallReport | None = None
+    ) -> None:
+        self.report = report
+        self.timeline = timeline
+        self.context = timeline.context
+        self.starting = starting
+        self.began = time.time()
+        self.calls = self.unsettled_calls(scope)
+        self.ending = [call for call in self.calls if call.phase == ENDED and self.looks_after(call, scope)]
+        self.scope = self.widened(scope)
+        until = time.monotonic() + (scope.seconds or CHECKPOINT_SECONDS)
+        self.walk = Walk(timeline, self.scope, until, is_holding=bool(starting))
+        self.copier = Copier(timeline, self.scope, starting, until)
+        self.has_backlog = False  # More files wait to be copied than one checkpoint takes up.
+        self.states: dict[str, FileState] = {}  # What each path that the walk found holds now.
+        self.projects = [self.project_for(root) for root in self.scope.projects]
 
-    def take(self) -> None:
-        survey = self.survey
-        try:
-            survey.run()
-            with self.tree.lock(survey.seconds_left) as locked:
-                if locked:
-                    self.commit()
-        except OutOfTime:
-            survey.is_short_of_time = True
-        if survey.is_short_of_time and not survey.is_finisher and not self.tree.has_finisher():
-            arguments = [os.path.abspath(__file__), "hook", "--finish", self.root, self.settings.project]
-            start_detached([real_interpreter(), "-I", "-S", "-X", "utf8", *arguments], self.context.env)
+    def unsettled_calls(self, scope: Scope) -> list[Call]:
+        """Return the calls that may have made a change, oldest first. Those of a client that has died are closed."""
+        last = LOOKED if scope.is_full else ENDED
+        calls = self.timeline.calls(f"phase < {SETTLED} AND phase <= {last} ORDER BY began")
+        calls = [close_call(self.timeline, c, "died") if c.phase <= RUNNING and has_died(c) else c for c in calls]
+        return self.with_reporter([call for call in calls if RUNNING <= call.phase < SETTLED])
+
+    def with_reporter(self, calls: Sequence[Call]) -> list[Call]:
+        """The call that reports stays open in its row until now, so that other checkpoints leave its files alone."""
+        if not self.report:
+            return list(calls)
+        reporter = self.report.call._replace(phase=ENDED, ended=self.began)
+        reporter.facts.ending = "reported"
+        return [*(call for call in calls if call.id != reporter.id), reporter]
+
+    @staticmethod
+    def looks_after(call: Call, scope: Scope) -> bool:
+        if call.is_exact or (scope.is_full and call.kind == "command"):
+            return True
+        roots = set(call.facts.roots)
+        return roots <= set(scope.walked) if call.kind == "reader" else not roots.isdisjoint(scope.walked)
+
+    def widened(self, scope: Scope) -> Scope:
+        """Add all that the calls which have ended may have changed, and what the one that starts may."""
+        projects = dict(scope.projects)
+        walked = {*scope.walked, *(root for call in self.ending if not call.is_exact for root in call.facts.roots)}
+        for root in walked - projects.keys():
+            projects[root] = settings_of(self.timeline, root)
+        known = {root: project_at(self.timeline, root) for root in projects}
+        self.first_seen = {
+            root for root, project in known.items() if root in walked and not (project and project.rules)
+        }
+        self.first_seen = {root for root in self.first_seen if can_be_walked(self.context, root)}
+        is_first = bool(self.first_seen)
+        skipped = {root for root, project in known.items() if project and project.is_too_large and self.context.is_hook}
+        self.skipped = walked & skipped
+        self.roots = walked
+        walked = {root for root in walked - skipped if can_be_walked(self.context, root)}
+        named = named_by([*self.ending, *filter(None, [self.starting])])
+        scope = scope._replace(projects=projects, walked=walked, named={**scope.named, **named})
+        return scope._replace(is_full=True, copies_all=True) if is_first else scope
+
+    def project_for(self, root: str) -> Project:
+        """Return a project's row as it is to be. If the rules for copying have changed, each file is read again."""
+        known = self.timeline.project(root) or Project(root, root)
+        if root not in self.scope.walked:
+            return known._replace(used=time.time(), feed=known.feed if known.used else feed_of(self.context, root))
+        settings = self.scope.projects[root]
+        rules = repr([settings["record." + name] for name in ("ignored", "secrets", "not_secrets")])
+        if known.rules not in ("", rules):
+            self.timeline.write(
+                f"UPDATE file SET stamp = -1 WHERE {IN_FOLDER} AND kind != 'git'", root, *span_under(root)
+            )
+        repo = find_repo(self.context, root)
+        return known._replace(used=time.time(), rules=rules, feed=repo.common if repo else known.feed)
+
+    def take(self, formatted: Iterable[Call] = (), keeps_hold: int = 0) -> Checkpoint:
+        self.walk.run()
+        if self.scope.copies_all:
+            self.add_backlog()
+        self.read_files()
+        self.read_git()
+        recorder = Recorder(self.timeline, self.walk, self.suspects(), self.report)
+        recorder.formatted = {path: call for call in formatted for path in call.facts.targets}
+        recorder.defers = not self.scope.is_full
+        olds = self.old_texts_from_git()
+        with self.timeline.writing():
+            for path, now in self.states.items():
+                self.record(recorder, path, now, olds)
+            recorder.finish()
+            self.update_calls()
+            for project in self.projects:
+                self.timeline.insert("project", *project)
+            if added := self.copier.texts.added + recorder.texts.added:
+                with self.timeline.editing("", Stock) as stock:
+                    stock.size += added
+        append_records(self.context, recorder.lines)
+        release_holds(self.timeline, keeps_hold)
+        return self
+
+    def add_backlog(self) -> None:
+        """Take up the files that have not been copied yet, smallest first."""
+        where = (
+            f"INDEXED BY uncopied_file WHERE kind = 'file' AND NOT is_kept AND {IN_FOLDER} AND size <= ? ORDER BY size"
+        )
+        for root in self.scope.walked:
+            waiting = self.timeline.files(
+                f"{where} LIMIT ?", root, *span_under(root), MAX_COPY_BYTES, MAX_FOUND_IN_A_HOOK
+            )
+            self.has_backlog |= len(waiting) == MAX_FOUND_IN_A_HOOK
+            for path, known in waiting.items():
+                place = self.walk.read_places.get(os.path.dirname(path))
+                if place and place.is_watched and path not in self.walk.found and known.stamp:
+                    self.walk.found[path] = Sight(known, known._replace(name=known.identity), place)
+
+    def read_files(self) -> None:
+        found = self.walk.found
+        copier = self.copier
+        copier.until = max(copier.until, time.monotonic() + COPY_SECONDS)
+        for path, (known, now, place, _) in found.items():
+            self.states[path] = now
+            if known and known.kind in ("file", "secret") and known.identity != now.identity:
+                copier.gone[known.identity] = known
+            if now.mode == SYMLINK and is_secret_path(path, place.settings):
+                add_aliases(self.timeline, place.settings, [resolve(path)])
+        blobs = self.blobs_in_git()
+        for path in sorted(in_order_of_need(found), key=lambda path: path in blobs and not found[path].effect):
+            state = self.states[path] = copier.examine(path, found[path])
+            if path in blobs and state.kind == "file" and state.name == state.identity and not found[path].effect:
+                self.states[path] = state._replace(name=IN_GIT + blobs[path])
+
+    def blobs_in_git(self) -> dict[str, str]:
+        """For a first look at many files, return git's blobs that can stand in until those are copied."""
+        blobs: dict[str, str] = {}
+        if sum(not sight.known for sight in self.walk.found.values()) > QUICK_COPY_FILES:
+            for repo in self.repos:
+                with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
+                    blobs.update(clean_blobs(repo))
+        return blobs
+
+    @cached_property
+    def repos(self) -> list[Repo]:
+        undoing = [root for call in self.ending if "git" in call.facts.expects for root in call.facts.roots]
+        repos = (find_repo(self.context, root) for root in {*self.scope.walked, *self.skipped, *undoing})
+        return [repo for repo in repos if repo and repo.root in self.scope.projects]
+
+    def read_git(self) -> None:
+        """Add the parts of git's state that differ from their rows. Git is started only if one may."""
+        for repo in self.repos:
+            at = list(self.scope.projects).index(repo.root)
+            stamp = git_stamp(repo)
+            if stamp == self.projects[at].git_stamp:
+                continue
+            known: dict[str, FileState] = {}
+            for folder in (git_path(repo.common, "refs"), repo.folder + "@"):
+                known.update(self.timeline.files(f"WHERE {IN_FOLDER}", folder, *span_under(folder)))
+            with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
+                states = {path: FileState("git", value) for path, value in read_git_state(repo).items()}
+                place = Place(repo.common, self.scope.settings, was_listed=bool(known), repo=repo)
+                for path in sorted({*known, *states}):
+                    if states.get(path, NO_FILE) != known.get(path):
+                        self.states[path] = states.get(path, NO_FILE)
+                        is_new_tree = path not in known and not git_name(path).startswith("refs/")
+                        sight = Sight(
+                            known.get(path),
+                            self.states[path],
+                            place._replace(was_listed=False) if is_new_tree else place,
+                        )
+                        self.walk.found[path] = sight
+                self.projects[at] = self.projects[at]._replace(git_stamp=stamp)
+
+    def old_texts_from_git(self) -> dict[str, FileState]:
+        """Store git's blobs for the files that changed before they were copied. Another size shows a conversion."""
+        olds = {}
+        stood_in = {path: sight.known for path, sight in self.walk.found.items() if sight.known}
+        stood_in = {path: known for path, known in stood_in.items() if known.name.startswith(IN_GIT)}
+        for repo in self.repos if stood_in else ():
+            wanted = [
+                path for path in stood_in if inside(path, repo.root) and not is_same(stood_in[path], self.states[path])
+            ]
+            blobs = read_blobs(repo, [stood_in[path].name.removeprefix(IN_GIT) for path in wanted]) if wanted else ()
+            for path, data in zip(wanted, blobs):
+                if data is not None and len(data) == stood_in[path].size:
+                    is_sealed = is_secret(path, data, self.walk.found[path].place.settings)
+                    name = self.copier.texts.name_for(data, is_sealed)
+                    if attempt(self.copier.texts.keep, name, data):
+                        olds[path] = stood_in[path]._replace(kind="secret" if is_sealed else "file", name=name)
+        return olds
+
+    def suspects(self) -> list[Call]:
+        """Return the calls that may have made what was found."""
+        if not self.walk.found:
+            return []
+        last = LOOKED if any(sight.place.is_bulky for sight in self.walk.found.values()) else ENDED
+        calls = self.timeline.calls(f"phase < {SETTLED} AND phase BETWEEN {RUNNING} AND {last} ORDER BY began")
+        return self.with_reporter(list(map(self.with_true_end, calls)))
+
+    def with_true_end(self, call: Call) -> Call:
+        """A call that has just ended lasts until this look. Only the host's log shows that one was interrupted."""
+        if call.phase == RUNNING and call.kind != "edit" and call.facts.task is None:
+            return call._replace(ended=end_from_log(call))
+        is_fresh = call.facts.ending in ("", "reported") and abs(self.began - call.ended) < DYING_SECONDS
+        return call._replace(ended=time.time() + HOUR) if is_fresh and call.kind == "command" else call
+
+    def record(self, recorder: Recorder, path: str, now: FileState, olds: Mapping[str, FileState]) -> None:
+        """Record one path, unless another checkpoint has seen something newer there since our walk."""
+        sight = self.walk.found[path]
+        latest = self.timeline.file(path)
+        if latest == sight.known:
+            recorder.add(path, sight, olds.get(path, sight.old), now)
+        elif state_from(status_of(path)).identity == sight.now.identity and "git" not in (
+            now.kind,
+            (latest or now).kind,
+        ):
+            recorder.add(path, sight, latest or NO_FILE, now)
+
+    def update_calls(self) -> None:
+        """Note what has been looked at for the calls that have ended, and for the one that starts."""
+        timeline = self.timeline
+        walk = self.walk
+        for top, treatment in walk.grown.items():
+            timeline.run("UPDATE file SET name = ? WHERE folder = ? AND entry = ?", treatment, *os.path.split(top))
+        if self.report:
+            timeline.update_call(self.report.call, phase=ENDED, ended=self.began, facts=self.report.call.facts)
+        is_complete = not self.skipped and (not walk.unread or walk.count > MAX_TREE_FILES)
+        for call in self.calls:
+            is_covered = call.phase == LOOKED and self.scope.is_full and self.roots >= set(call.facts.roots)
+            if not (call in self.ending or is_covered) or not (is_complete or call.is_exact):
+                continue
+            if (
+                call.kind == "command"
+                and call.phase == ENDED
+                and any(root in self.first_seen for root in call.facts.roots)
+            ):
+                card = (timeline.value("SELECT max(id) FROM change") or FIRST_OWN_ROW) + 0.5
+                timeline.update_call(call, note=UNSEEN, card=card)
+                timeline.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", card, call.turn)
+            is_done = call.kind in ("reader", "undo") or self.scope.is_full
+            timeline.run(
+                "UPDATE call SET phase = ? WHERE id = ? AND phase >= ?", SETTLED if is_done else LOOKED, call.id, ENDED
+            )
+        if self.starting:
+            self.starting.facts.unseen = [
+                *self.skipped,
+                *(walk.unread if len(walk.unread) <= MAX_PATHSPECS else self.roots),
+            ]
+            self.starting = timeline.update_call(
+                self.starting, began=time.time(), phase=RUNNING, facts=self.starting.facts
+            )
 
     @property
-    def is_complete(self) -> bool:
-        """Whether nothing is left for a later checkpoint to put down to the calls that have ended."""
-        return self.is_committed and (self.survey.is_walked or not self.survey.is_short_of_time)
+    def is_behind(self) -> bool:
+        has_more = self.has_backlog and not self.copier.is_short_of_room
+        return bool(self.walk.unread) or self.copier.is_behind or has_more
 
-    def commit(self) -> None:
-        """Record the changes, then save the listing. After a kill between the two, the records repeat their IDs."""
-        survey = self.survey
-        if signature(self.tree.listing) != survey.version:
-            self.listing = load_listing(self.tree.listing, self.root)
-        facts = self.listing.facts()
-        calls = self.tree.calls()
-        calls.update({self.tree.call_path(call): call for call in self.ending})
-        live = [call for call in calls.values() if call in self.ending or not is_abandoned(call)]
-        notes, expected = self.take_in_writes()
-        self.record(self.differences(expected), sorted(live, key=lambda call: call.began))
-        self.update_listing([call for call in (*live, self.starting) if call and call not in self.ending])
-        if survey.seen or notes or self.records or facts != self.listing.facts():
-            self.tree.save(self.listing)
-        self.tree.keep(self.listing, signature(self.tree.listing))
-        WALKED_AHEAD.clear()
-        self.is_committed = True
-        for path, call in calls.items() if self.is_complete else ():
-            if call in self.ending or call not in live or (call.ended or survey.began) < survey.began:
-                notes.append(path)
-        for path in notes:
-            attempt(os.unlink, path)
-        if self.starting:
-            self.starting.looked = "all" if survey.is_walked else "named"
-            self.starting.began = time.time()
-            self.tree.announce(self.starting)
-            if all(call.ended for call in live):
-                self.starting.company = self.tree.company()
-
-    def take_in_writes(self) -> tuple[list[str], dict[str, str]]:
-        """Bring the listing up to date with edits and undos. Return their notes' files, and what open edits expect."""
-        listing = self.listing
-        notes = {name: Written(data) for name, data in self.tree.notes("written").items()}
-        done = []
-        expected = {}
-        for name, note in sorted(notes.items(), key=lambda item: item[1].time):
-            if note.expects and time.time() - note.time < HOUR:
-                expected.update(note.expects)
-                continue
-            done.append(name)
-            for path, look in note.left():
-                if path in listing.looks or listing.reaches(path):
-                    listing.put(path, look)
-                    self.survey.seen.setdefault(path, NOT_SEEN)
-        return done, expected
-
-    def differences(self, expected: Mapping[str, str]) -> list[Found]:
-        """Return what has changed. Each path gets another look, for it may have been written or committed since."""
-        seen = self.survey.seen
-        found = []
-        for path, look in list(seen.items()):
-            before = self.before(path, look)
-            if before and (look == NOT_SEEN or not look.same_as(before)):
-                look = seen[path] = self.look_again(path, look)
-            is_changed = before and not look.same_as(before) and "ignored" not in (look.kind, before.kind)
-            if look == NOT_SEEN or (is_changed and expected.get(path) in ("", look.fingerprint)):
-                del seen[path]  # It cannot be looked at, or an open edit will report it.
-            elif before and is_changed:
-                found.append(Found(path, before, look))
-        return found
-
-    def before(self, path: str, look: Look) -> Look | None:
-        """Return what was at a path, or None if it has only now come to be watched."""
-        listing = self.listing
-        if path in listing.looks:
-            return listing.look(path)
-        if path in self.survey.created or listing.reaches(path):
-            return NO_FILE
-        is_uncovered = listing.is_walked and inside(path, self.root) and path not in self.survey.named
-        return NOT_SEEN if is_uncovered and not look.is_folder and not self.is_ignored(path) else None
-
-    def look_again(self, path: str, look: Look) -> Look:
-        now = glance(path)
-        if look in (NO_FILE, NOT_SEEN) and now != NO_FILE and not is_spelled_so(path):
-            return NO_FILE
-        is_same = now.stamp == look.stamp and now.identity == look.identity and look.kind != "error"
-        if is_same or (look.kind == "unwatched" and now != NO_FILE):
-            return look
-        return now if now == NOT_SEEN else self.survey.copier.copy(path, now, is_new=True)
-
-    def is_ignored(self, path: str) -> bool:
-        return self.survey.ignored.get(path, path in self.listing.ignored)
-
-    def record(self, changes: Sequence[Found], calls: Sequence[OpenCommand]) -> None:
-        """Put each change down to one of the calls, or to nobody, and append the records."""
-        for call in calls if changes else ():
-            if call.ended is None and call.task is None and call.end_mark:
-                call.ended = end_from_log(call)
-        groups: dict[tuple[int, bool], CallRecords] = {}
-        for found in self.with_true_befores(changes, calls) if calls else ():
-            who = blame(found.path, calls)
-            if who and self.is_left_to(who.call, found.path):
-                del self.survey.seen[found.path]
-            elif who:
-                key = id(who.call), bool(who.rivals)
-                groups[key] = groups.get(key) or self.records_for(who)
-                groups[key].changes.append(found._replace(doubt=found.doubt or who.doubt))
-        repo = find_repo(self.context, self.root)
-        head = head_name(repo) if repo else ""
-        switch = branch_switch(repo, self.listing.head, head) if repo and groups else ""
-        self.listing.head = head
-        for records in self.records:
-            records.write(self.is_ignored, switch)
-        for call in calls if self.survey.is_walked and not self.listing.is_walked else ():
-            if (call in self.ending or call.ended) and not call.reads_only:
-                text = "this call may have changed files unseen: there is no checkpoint from before it"
-                self.records_for(Blame(call)).add_summary(text, kind="error")
-        for call in self.ending:  # What could not be seen must be said, even if there is no card to say it on.
-            if call.notes and call.trees[0] == self.root and not any(one.call is call for one in self.records):
-                self.records_for(Blame(call)).add_summary("this call may have changed files unseen", kind="error")
-        append_records(self.context, [line for records in self.records for line in records.lines])
-
-    def records_for(self, who: Blame) -> CallRecords:
-        session = self.sessions.get(who.call.origin.session) or Session()
-        self.records.append(CallRecords(self.blobs, session, self.listing, self.root, who))
-        return self.records[-1]
-
-    def is_left_to(self, call: OpenCommand, path: str) -> bool:
-        """A running call that names a file may not have finished it, and its own end needs to see the change."""
-        is_busy = call.ended is None and call.task is None and not call.reads_only and call not in self.ending
-        is_wanted = path in self.survey.named or (self.starting and self.starting.is_naming(path))
-        return self.defers and is_busy and call.is_naming(path) and not is_wanted
-
-    def with_true_befores(self, changes: Sequence[Found], calls: Sequence[OpenCommand]) -> Iterator[Found]:
-        """Fetch from git what was not copied, and mark what may have been moved in from a place that is not watched."""
-        in_git = {path: before for path, before, _, _ in changes if before.kind == "in-git"}
-        fetched = self.survey.copier.from_git(self.root, in_git) if in_git else {}
-        began = calls[0].began
-        moved = {before.identity for _, before, _, _ in changes}
-        old = {path for path, _, after, _ in changes if is_before(after.written / 1e9, began)}
-        old -= {path for path, _, after, _ in changes if after.identity in moved}
-        arrivals = {path for path, _, after, _ in changes if path in old and after.kind == "file"}
-        if arrivals and not any(call.moves_unseen for call in calls) and not self.has_lost_unwatched(began):
-            arrivals = set()  # They were unpacked, or copied with their times.
-        for path, before, after, _ in changes:
-            before = fetched.get(path, before)
-            if path in arrivals and before != NOT_SEEN:
-                yield Found(path, NOT_SEEN if before == NO_FILE else before, after, ONLY_COPY)
-            elif not after.same_as(before) and not (before == NOT_SEEN and path in old):
-                yield Found(path, before, after)
-
-    def has_lost_unwatched(self, moment: float) -> bool:
-        """Say whether a folder that is left out may have lost a file since some moment."""
-        from itertools import islice
-
-        tops = [path for path, known in self.listing.looks.items() if known[1] == "unwatched" and known[2] == "bulky"]
-        for top in tops:
-            folders = (folder for folder, _, _ in islice(os.walk(top), MAX_FOLDERS_SEARCHED))
-            if not is_real_folder(top) or any(last_written(folder) + FILE_CLOCK_LAG >= moment for folder in folders):
-                return True
-        return False
-
-    def update_listing(self, calls: Sequence[OpenCommand]) -> None:
-        """Make the survey the listing. The calls are those that go on."""
-        listing = self.listing
-        survey = self.survey
-        listing.extras |= survey.named & survey.seen.keys() - listing.looks.keys()
-        for path, look in survey.seen.items():
-            known = listing.look(path) if look.kind in UNCOPIED and not survey.has_new_rules else None
-            if not (known and known.kind == "file" and look.same_as(known)):  # Another checkpoint has copied it.
-                listing.put(path, look)
-        listing.ignored |= {path for path, is_ignored in survey.ignored.items() if is_ignored}
-        listing.ignored -= {path for path in survey.ignored if not survey.ignored[path] or path not in listing.looks}
-        listing.aliases = {path: 1 for path in self.settings.aliases if path in listing.looks}
-        listing.token = survey.token
-        listing.rules = survey.rules
-        listing.is_walked |= survey.is_walked
-        if survey.has_backlog is not None:
-            listing.has_backlog = survey.has_backlog
-        if survey.failures:
-            listing.failures += survey.failures
-            listing.failed_at = time.time()
-        elif survey.is_walked:
-            listing.failures = 0
-        for path in list(listing.extras):
-            if listing.reaches(path):
-                listing.extras.remove(path)
-            elif not any(call.is_naming(path) for call in calls):
-                listing.extras.remove(path)
-                listing.put(path, NO_FILE)
+    def unheld(self) -> dict[str, int]:
+        """Return what the starting call surely destroys and could not be held, with the size of each."""
+        call = self.starting
+        unheld = {folder: 0 for folder in self.walk.unread if call and effect_on(folder, call) in DESTROYING}
+        for path, state in self.states.items():
+            if (
+                call
+                and state.kind in ("file", "secret")
+                and state.size
+                and not state.is_kept
+                and not state.is_by_product
+            ):
+                if self.walk.found[path].effect in DESTROYING and not self.copier.hold.has(state.name):
+                    unheld[path] = state.size
+        return unheld
 
 
-def finish_checkpoint(context: Context, root: str, project: str) -> None:
-    """Do what a hook had no time for, in a process of its own. It commits early, so that hooks gain from its work."""
-    context.is_hook = True
-    seconds = CHECKPOINT_SECONDS
+def effect_on(path: str, call: Call) -> str:
+    targets = call.facts.targets
+    return strongest(targets.get(path, ""), *(targets.get(folder + "/", "") for folder in (path, *parents(path))))
+
+
+def release_holds(timeline: Timeline, spared: int) -> None:
+    """Delete what was held for the calls that have been looked after."""
+    for number in holding_calls(timeline.context):
+        if number != spared and not timeline.value("SELECT 1 FROM call WHERE id = ? AND phase <= ?", number, ENDED):
+            remove_tree(Texts(timeline.context, number).folder)
+
+
+class Checked(State):
+    folder: str  # Where the last check of a project's copies stopped.
+
+
+def check_copies(timeline: Timeline, root: str) -> None:
+    """Check some of a project's copies, going on from the last time. What is damaged or gone will be copied again."""
+    start = timeline.load("", f"checked {root}", Checked).folder
+    end = time.monotonic() + CHECK_SECONDS
+    sql = f"SELECT folder, entry, name, size FROM file WHERE {IN_FOLDER} AND folder >= ? AND is_kept AND kind = 'file'"
+    damaged: list[tuple[str, str]] = []
+    stop = ""
+    for folder, entry, name, size in timeline.run(f"{sql} ORDER BY folder", root, *span_under(root), start):
+        if folder > start and not damaged and time.monotonic() > end:
+            stop = folder
+            break
+        status = status_of(timeline.texts.path(name))
+        is_hashed = size <= MAX_SNAPSHOT_BYTES and time.monotonic() <= end
+        if not status or status.st_size != size or (is_hashed and not timeline.texts.is_whole(name)):
+            damaged.append((folder, entry))
+    if damaged or stop != start:
+        with timeline.writing():
+            for key in damaged:
+                timeline.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", *key)
+            timeline.save("", f"checked {root}", Checked(folder=stop))
+
+
+def finisher_lock(context: Context, roots: Iterable[str]) -> Lock:
+    return Lock(context.state_path(f"finisher-{short_hash(repr(sorted(roots)))}.lock"), 0, FINISHER_SECONDS)
+
+
+def start_finisher(context: Context, roots: Collection[str]) -> None:
+    """Start the process that does what a hook has no time for, unless it is at work already."""
+    lock = finisher_lock(context, roots)
+    if not os.path.isdir(lock.path) or lock.evict():
+        arguments = [os.path.abspath(__file__), "hook", "--finish", *roots]
+        start_detached([real_interpreter(), "-I", "-S", "-X", "utf8", *arguments], context.env)
+
+
+def finish_work(context: Context, roots: Sequence[str]) -> None:
+    """Be the finisher: import, walk, copy and prune. It commits early, so that hooks gain from its work."""
     try:
-        with Tree(context, root).finisher_lock() as locked, TimeLimit(FINISHER_SECONDS):
-            while locked and 2 * seconds < FINISHER_SECONDS and os.path.isdir(root):
-                checkpoint = Checkpoint(load_settings(context, project), root, Blobs(context), seconds)
-                checkpoint.survey.is_finisher = True
-                checkpoint.take()
-                for records in filter(lambda records: records.losses, checkpoint.records):
-                    with StateFile(session_path(context, records.call.origin.session)) as data:
-                        Session(data).losses.update(dict.fromkeys(records.losses[:MAX_REMEMBERED], 1))
-                if not checkpoint.survey.is_short_of_time:
-                    return
+        with finisher_lock(context, roots) as locked, TimeLimit(FINISHER_SECONDS):
+            timeline = open_timeline(context)
+            settings = settings_of(timeline, roots[0] if roots else context.home)
+            Importer(timeline).run(FINISHER_SECONDS if locked else 0)
+            seconds = CHECKPOINT_SECONDS
+            while locked and roots and 2 * seconds < FINISHER_SECONDS:
+                scope = Scope({root: settings_of(timeline, root) for root in roots}, roots, {}, True, True, seconds)
+                checkpoint = Checkpoint(timeline, scope).take()
+                is_huge = checkpoint.walk.count > MAX_TREE_FILES
+                if is_huge or not checkpoint.is_behind:
+                    walk = Walk(timeline, scope._replace(is_full=False), time.monotonic() + CHECKPOINT_SECONDS, False)
+                    walk.run()
+                    for root in roots:
+                        timeline.write("UPDATE project SET is_too_large = ? WHERE root = ?", bool(walk.unread), root)
+                    break
                 seconds *= 2
+            if locked and (not roots or is_pruning_due(timeline, settings)):
+                prune(timeline, settings)
     except Exception as error:
-        log_fault(context, "finishing a checkpoint", error)
+        log_fault(context, "finishing in the background", error)
+        set_aside_if_damaged(context, error)
 
 
 # ## 7. Record #########################################################################################################
 
-# == Record: what to watch =============================================================================================
+# == Record: what a call names =========================================================================================
 
 MAX_PATTERNS = 50
-MAX_TREES_PER_CALL = 20
+MAX_PROJECTS_PER_CALL = 20
+MAX_GUARDED_SECRETS = 200
+NAMING_SECONDS = 1.0  # For finding what a command's patterns stand for.
+# Installers and scripts rewrite these without naming them.
+DOTFILES = """
+    .bashrc .bash_profile .profile .zshrc .zprofile .zshenv .gitconfig .config/git/config .config/fish/config.fish
+    .ssh/config
+"""
 
 
-def work_tree_of(context: Context, folder: str) -> str:
-    """Return the top of the work tree around a folder, or "". A repository of dotfiles in HOME is none."""
-    repo = find_repo(context, folder)
-    return repo.root if repo and can_be_walked(context, repo.root) else ""
+def home_root(hook: Hook) -> str:
+    """Return the root of the project that the session was started in."""
+    project = find_project(hook.context, hook.started) if hook.has_moved() else hook.project
+    return work_tree_of(hook.context, hook.started) or (
+        project if can_be_walked(hook.context, project) else hook.started
+    )
 
 
-def home_tree(hook: Hook) -> str:
-    """Return the root of the checkpoints that cover the session's project."""
-    started = hook.event.project or resolve(hook.session.project) or hook.cwd
-    project = hook.project if can_be_walked(hook.context, hook.project) else started
-    return work_tree_of(hook.context, started) or project
-
-
-def trees_of(hook: Hook, folders: Iterable[str]) -> list[str]:
-    """Return the project's tree, and the other work trees that hold some folders."""
-    home = home_tree(hook)
-    roots = [home]
-    for root in dict.fromkeys(work_tree_of(hook.context, folder) for folder in folders):
-        if not root or root == home:
-            continue
-        # A repository inside the project is covered with it, unless it is in a folder that is left out.
-        listing = load_listing(Tree(hook.context, home).listing) if inside(root, home) else None
-        repo = find_repo(hook.context, root)
-        is_nested = listing and repo and repo.folder == repo.common and can_be_walked(hook.context, home)
-        if not is_nested or (listing and listing.is_walked and not listing.reaches(os.path.join(root, "any"))):
-            roots.append(root)
-    return roots[:MAX_TREES_PER_CALL]
+def projects_of(hook: Hook, folders: Iterable[str] = ()) -> dict[str, Settings]:
+    """Return the session's projects and the work trees that hold some folders, each with its own settings."""
+    context = hook.context
+    here = (work_tree_of(context, hook.cwd) or hook.project) if hook.has_moved() else home_root(hook)
+    added = [work_tree_of(context, folder) or folder for folder in hook.session.folders]
+    trees = [work_tree_of(context, folder) for folder in (hook.cwd, *folders)]
+    roots = list(dict.fromkeys(filter(None, [here, home_root(hook), *added, *trees])))[:MAX_PROJECTS_PER_CALL]
+    is_shared = [root == here or (inside(root, here) and find_project(context, root) == root) for root in roots]
+    return {
+        root: hook.settings if shared else settings_of(hook.timeline, root) for root, shared in zip(roots, is_shared)
+    }
 
 
 class Named:
-    """The paths that a call names."""
+    """The paths that a call names, as they are on disk now."""
 
     def __init__(self, hook: Hook, shell: Shell | None) -> None:
-        self.off_limits = ("/dev/", "/proc/", "/sys/", hook.context.state_path(""), hook.context.cache_path(""))
-        targets = list(shell.targets) if shell else [file.path for file in hook.call.files if file.path]
-        words = [path for path in shell.named if inside(path, hook.project)] if shell else []
-        given = list(dict.fromkeys([*targets, *words]))
-        literal = [path for path in given if not is_pattern(path)]
-        patterns = list(filter(is_pattern, given))
-        matches = {pattern: files_matching(pattern) for pattern in patterns[:MAX_PATTERNS]}
-        matched = list(dict.fromkeys(path for found in matches.values() for path in found or ()))
-        self.unlisted = [pattern for pattern in patterns if matches.get(pattern) is None]
-        self.unlisted += filter(os.path.lexists, literal[MAX_NAMED_FILES:] + matched[MAX_NAMED_FILES:])
-        del literal[MAX_NAMED_FILES:], matched[MAX_NAMED_FILES:]
-        self.paths = self.real(literal + matched)
-        # A match that is reached through a symlink may be an old file behind a new link.
-        self.matched = set(self.paths).intersection(matched)
-        whole = [path for path in targets[:MAX_NAMED_FILES] if not is_pattern(path) and not inside(hook.cwd, path)]
-        self.folders = self.real(whole)  # If one is a folder, all that is in it counts as named.
+        self.context = hook.context
+        self.targets: dict[str, str] = {}
+        self.mentions: list[str] = []
+        self.unlisted: list[str] = []  # The patterns of what it destroys that there was no time to follow.
+        self.folders = lru_cache(None)(resolve)
+        self.listing = lru_cache(None)(list_folder)
+        given = dict.fromkeys((file.path for file in hook.call.files if file.path), "may")
+        if shell:
+            given = {**{path: "may" for path in shell.named if inside(path, hook.project)}, **shell.targets}
+        until = time.monotonic() + NAMING_SECONDS
+        for path, effect in given.items():
+            stem = path.removesuffix(os.sep + ANY_DEPTH)
+            is_whole = stem != path
+            most = MAX_TREE_FILES if effect != "may" else MAX_NAMED_FILES
+            found = paths_matching(stem or os.sep, most, until) if is_pattern(stem) else [stem or os.sep]
+            if found is None and effect in DESTROYING:
+                self.unlisted.append(stem.translate(LITERAL))
+            for one in found or ():
+                self.add(one, effect, is_whole, hook.cwd)
 
-    def real(self, paths: Sequence[str]) -> list[str]:
-        """A write may go through a symlink or replace it, so both are watched."""
-        own = [os.path.join(resolve(os.path.dirname(path)), os.path.basename(path)) for path in paths]
-        both = dict.fromkeys([*own, *(resolve(path) for path in own if os.path.islink(path))])
-        return [path for path in both if path and not path.startswith(self.off_limits) and not is_gits_own(path)]
+    def add(self, given: str, effect: str, is_whole: bool, cwd: str) -> None:
+        """Note a path under its own name and, since a write may go through a link, under the link's target too."""
+        folder, name = os.path.split(given)
+        own = os.path.join(self.folders(folder), name)
+        own = os.path.join(os.path.dirname(own), spelling(own, self.listing))
+        for path in [own, resolve(own)] if os.path.islink(own) else [own]:
+            is_folder = is_real_folder(path)
+            if (
+                not path
+                or path.startswith(("/dev/", "/proc/", "/sys/"))
+                or (is_gits_own(path) and effect not in DELETING)
+            ):
+                continue
+            if effect == "may" or (is_folder and not is_whole):
+                if os.path.lexists(path) and not inside(cwd, path) and len(self.mentions) < MAX_NAMED_FILES:
+                    self.mentions.append(path + "/" if is_folder else path)
+            elif not (is_gits_own(path) and path.endswith(".lock")) and not (is_folder and self.is_scratch(path)):
+                key = path + "/" if is_whole and (is_folder or not os.path.lexists(path)) else path
+                self.targets[key] = strongest(self.targets.get(key, ""), effect)
+                if (
+                    is_folder
+                    and (repo := find_repo(self.context, path))
+                    and repo.root == path
+                    and repo.folder != repo.common
+                ):
+                    self.targets[repo.folder + "/"] = effect  # What makes it a work tree goes with it.
 
-    def hashes(self) -> list[str]:
-        return [short_hash(form) for form in (*self.paths, *(folder + "/" for folder in self.folders))]
+    def is_scratch(self, folder: str) -> bool:
+        """Say whether a folder is a large temporary one, which is not worth a wait."""
+        return is_temporary(self.context, folder) and is_bulky(folder)
 
-    def created_by(self, call: OpenCommand) -> set[str]:
-        """Return the paths that were not there before a call, for where no walk would tell."""
-        missing = set(call.missing)
-        earlier = set(call.names)
-        created = {path for path in self.paths if short_hash(path) in missing}
-        for folder in list(filter(is_real_folder, created)):
-            created.update(files_matching(f"{folder}/{ANY_DEPTH}") or ())
-        if not call.notes and not self.unlisted:
-            new = [path for path in self.matched if short_hash(path) not in earlier]
-            created.update(path for path in new if not is_before(last_written(path), call.began))
-        return created
-
-
-def note_link_targets(hook: Hook, links: Iterable[str]) -> None:
-    """Treat as secret what a link with a secret's name points to. No other link is worth following."""
-    for link in links:
-        if is_secret_path(link, hook.settings):
-            hook.note_alias(link, [resolve(link)])
+    def add_cleaned(self, shell: Shell) -> None:
+        """Ask git what each `git clean` will take."""
+        for folder, arguments in shell.cleans[:MAX_PROJECTS_PER_CALL]:
+            if repo := find_repo(self.context, resolve(folder)):
+                words = ["--no-literal-pathspecs", "-C", folder, "clean", "-n", *arguments]
+                with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
+                    for line in lines_of(repo.git(*words, env={"LC_ALL": "C"}).answer()):
+                        if line.startswith("Would remove "):
+                            path = os.path.normpath(os.path.join(folder, file_name(line.removeprefix("Would remove "))))
+                            self.add(path, "deletes", True, "")
 
 
-def note_secret_links(hook: Hook) -> None:
-    """A `.env` at the top of the project is often a link, to a file whose own name gives nothing away."""
-    try:
-        with os.scandir(hook.project) as entries:
-            links = [entry.path for entry in entries if entry.is_symlink()]
-    except OSError:
-        return
-    note_link_targets(hook, links[:MAX_NAMED_FILES])
+def is_temporary(context: Context, path: str) -> bool:
+    is_kept_there = inside(path, context.real_home) or inside(context.real_home, path) or work_tree_of(context, path)
+    return any(inside(path, folder) for folder in temporary_folders(context)) and not is_kept_there
 
 
-def note_secret_copies(hook: Hook, effects: Shell) -> None:
+def guarded_paths(hook: Hook, roots: Iterable[str]) -> list[str]:
+    """Return what is held around any call that may write: the projects' secrets, and a few of the person's files."""
+    where = f"INDEXED BY secret_file WHERE kind = 'secret' AND {IN_FOLDER} AND size <= ? ORDER BY is_by_product, size LIMIT ?"
+    limits = MAX_SNAPSHOT_BYTES, MAX_GUARDED_SECRETS
+    secrets = [path for root in roots for path in hook.timeline.files(where, root, *span_under(root), *limits)]
+    dotfiles = [below(hook.context.real_home, name) for name in DOTFILES.split()] if hook.context.home else []
+    dotfiles = [path for path in dotfiles if os.path.lexists(path)]
+    return list(dict.fromkeys([*secrets, *dotfiles, *(resolve(path) for path in dotfiles if os.path.islink(path))]))
+
+
+def note_secret_links(hook: Hook, links: Iterable[str]) -> None:
+    """Treat as secret what a link with a secret's name points to."""
+    links = [link for link in links if os.path.islink(link) and is_secret_path(link, hook.settings)]
+    add_aliases(hook.timeline, hook.settings, map(resolve, links))
+
+
+def note_secret_copies(hook: Hook, shell: Shell) -> None:
     """Treat as secret every name that a command may give to a secret file, by itself or with its folder."""
-    pairs = [(source, target) for sources, targets in effects.copies for source in sources for target in targets]
-    for source, target in pairs[:50]:
-        for path in files_matching(f"{source}/{ANY_DEPTH}") or [source]:
-            tails = relative(path, source) if inside(path, source) else ".", relative(path, os.path.dirname(source))
-            names = [os.path.normpath(os.path.join(target, tail)) for tail in (*tails, os.path.basename(path))]
-            hook.note_alias(path, map(resolve, names))
+    pairs = [(source, target) for sources, targets in shell.copies for source in sources for target in targets]
+    for source, target in pairs[:MAX_PATTERNS]:
+        for path in [one for name in ("\1", ".\1") for one in files_matching(f"{source}/{ANY_DEPTH}/{name}")] or [
+            source
+        ]:
+            if is_secret_path(path, hook.settings):
+                tails = relative(path, source) if inside(path, source) else ".", relative(path, os.path.dirname(source))
+                names = [os.path.normpath(os.path.join(target, tail)) for tail in (*tails, os.path.basename(path))]
+                add_aliases(hook.timeline, hook.settings, map(resolve, names))
 
 
 # == Record: commands ==================================================================================================
 
-MAX_PASSED_BYTES = 32 * MB  # How much of a call's changes the other handlers get to see.
-MAX_LOSSES_SHOWN = 3
-LOSS_NOTE = "agentdoc: gone, and cannot be brought back: {}."
 
-
-def take_checkpoints(
-    hook: Hook,
-    roots: Sequence[str],
-    starting: OpenCommand | None = None,
-    ending: Sequence[OpenCommand] = (),
-    named: Iterable[str] = (),
-    created: Iterable[str] = (),
-) -> Reply | None:
-    """Take a checkpoint of each work tree, and tell the person what cannot be brought back."""
-    end = time.monotonic() + min(CHECKPOINT_SECONDS, hook.context.deadline - time.monotonic())
-    begun = {root: OpenCommand({**starting.data}) for root in roots} if starting else {}
-    unsettled = list(roots)
-    messages: list[str] = []
+def take_checkpoint(
+    hook: Hook, scope: Scope, starting: Call | None = None, report: CallReport | None = None, **details: Any
+) -> Checkpoint:
+    """Take a checkpoint, have what it had no time for finished, and tell the person once of what is not covered."""
+    context = hook.context
     try:
-        for number, root in enumerate(roots):
-            checkpoint = Checkpoint(hook.settings, root, hook.blobs, (end - time.monotonic()) / (len(roots) - number))
-            checkpoint.starting = begun.get(root)
-            checkpoint.survey.ahead = WALKED_AHEAD.pop(hook.call.id, None) if starting else None
-            checkpoint.ending = [call for call in ending if root in call.trees]
-            checkpoint.sessions = {hook.event.session: hook.session}
-            checkpoint.defers = hook.event.kind in ("before", "run", "after", "failure")
-            checkpoint.survey.created = {path for path in created if owner_of(path, roots) == root}
-            checkpoint.survey.named = {path for path in (*named, *created) if owner_of(path, roots) == root}
-            checkpoint.take()
-            if checkpoint.is_committed:
-                pass_on_changes(hook, checkpoint)
-                messages += what_is_lost(hook, checkpoint)
-            if checkpoint.is_committed if starting else checkpoint.is_complete:
-                unsettled.remove(root)
-    finally:
-        for call in ending:
-            call.ended = call.ended or time.time()
-        for root in unsettled:  # A later checkpoint will need to know of these calls.
-            for call in [begun[root]] if starting else [call for call in ending if root in call.trees]:
-                attempt(Tree(hook.context, root).announce, call)
-        if starting and begun:
-            starting.data.update(begun[roots[0]].data)
-    return Reply(message="\n".join(messages)) if messages else None
-
-
-def owner_of(path: str, roots: Sequence[str]) -> str:
-    """Return the work tree that watches a named path: the innermost around it, or else the project's."""
-    return max((root for root in roots if inside(path, root)), key=len, default=roots[0])
-
-
-def pass_on_changes(hook: Hook, checkpoint: Checkpoint) -> None:
-    """Leave what this call changed for the handlers that run later."""
-    room = MAX_PASSED_BYTES
-    if checkpoint.survey.is_walked and len(checkpoint.records) == 1:
-        hook.listings[checkpoint.root] = checkpoint.listing
-    for records in checkpoint.records:
-        hook.changed_any |= bool(records.ids)
-        if records.call.origin.call != hook.call.id or hook.event.kind in ("before", "run"):
-            continue
-        hook.change_ids.update(records.ids)
-        for path, before, after, doubt in records.changes[:MAX_NAMED_FILES]:
-            room -= before.size + after.size
-            if room > 0 and not before.is_folder and not after.is_folder:
-                hook.changes.append(Change(path, hook.blobs.read(before), hook.blobs.read(after), doubt))
-                hook.earlier_stamps[path] = before.stamp
-
-
-def what_is_lost(hook: Hook, checkpoint: Checkpoint) -> Iterator[str]:
-    """Yield a line on what has just been destroyed for good and, once a session, on what is not watched."""
-    losses = [loss for records in checkpoint.records for loss in records.losses]
-    if losses:
-        yield LOSS_NOTE.format(some_of(losses, MAX_LOSSES_SHOWN))
-    root = checkpoint.root
-    limit = ""
-    if not can_be_walked(hook.context, root):
-        limit = f"only files that the agent names can be taken back in {root}. Start it in a project's folder."
-    elif checkpoint.listing.is_paused:
-        limit = f"{root} has over {MAX_TREE_FILES:,} files or is too slow to read, so only named files are watched."
-    elif checkpoint.survey.left_out:
-        limit = f"the store has no room to copy all of {root}. Raise record.max_megabytes in your agentdoc.json."
-    if limit and first_time(hook.session.once, limit):
-        yield f"agentdoc: {limit}"
-
-
-def tell_of_losses(hook: Hook) -> Reply | None:
-    losses = list(hook.session.losses)
-    hook.session.losses.clear()
-    return Reply(message=LOSS_NOTE.format(some_of(losses, MAX_LOSSES_SHOWN))) if losses else None
-
-
-def open_command(hook: Hook, shell: Shell | None) -> OpenCommand:
-    folders = [hook.cwd, *(resolve(folder) for folder in list(shell.folders if shell else ())[:MAX_VALUES])]
-    call = OpenCommand(hook.as_call(), trees=trees_of(hook, folders), end_mark=list(hook.call.end_mark))
-    call.reads_only = bool(shell and shell.reads_only)
-    if shell:
-        call.detail.command = hook.label()
-        call.moves_unseen = shell.moves_unseen
-        call.takes_back = any({"undo", "restore"} & {*run} and "agentdoc" in " ".join(run) for run in shell.runs)
-    else:
-        call.detail.command = label_for(hook.call.command)
-    return call
+        checkpoint = Checkpoint(hook.timeline, scope, starting, report).take(**details)
+    except OutOfTime:
+        start_finisher(context, scope.walked)
+        raise
+    if checkpoint.walk.count > MAX_TREE_FILES:
+        for root in checkpoint.scope.walked:
+            is_cut = any(inside(folder, root) for folder in checkpoint.walk.unread)
+            hook.timeline.write("UPDATE project SET is_too_large = ? WHERE root = ?", is_cut, root)
+    if checkpoint.roots and (checkpoint.is_behind or (checkpoint.skipped and scope.is_full)):
+        start_finisher(context, checkpoint.roots)
+    for root in sorted(checkpoint.roots):
+        limit = ""
+        if not can_be_walked(context, root):
+            limit = f"only files that the agent names can be taken back in {root}. Start it in a project's folder."
+        elif root in checkpoint.skipped or checkpoint.walk.count > MAX_TREE_FILES:
+            limit = f"{root} has over {MAX_TREE_FILES:,} files or is slow to read, so only named files are safe."
+        elif checkpoint.copier.is_short_of_room:
+            limit = f"there is no room to copy all of {root}. Free some space, or raise record.max_megabytes."
+        if limit and hook.first_time(limit):
+            leave_note(hook.timeline, hook.event.session, person=f"agentdoc: {limit}")
+    return checkpoint
 
 
 def begin_command(hook: Hook) -> Reply | None:
     """Open a call that may write anything. One that is known only to read costs no checkpoint."""
-    session = hook.session
+    timeline = hook.timeline
     if hook.call.kind not in ("shell", "other") or not hook.call.id:
         return None
-    known = session.running.get(hook.call.id)
-    if (known and not known.is_waiting) or hook.call.id in session.ended:
+    known = timeline.call_named(hook.event.session, hook.call.id)
+    if known and hook.event.kind != "run":
         return None
-    session.calls.pop(hook.call.id, None)  # Release 0.1.0, running beside us, must not record it too.
     shell = hook.read_command() if hook.call.kind == "shell" else None
-    call = open_command(hook, shell)
-    remember(session.running, hook.call.id, call, MAX_REMEMBERED)
-    if call.reads_only:
-        announce(hook, call)
+    projects = projects_of(hook, map(resolve, list(shell.folders if shell else ())[:MAX_VALUES]))
+    label = hook.label() if shell else label_for(hook.call.command)
+    call = hook.new_call("reader" if shell and shell.reads_only else "command", projects, command=label)
+    facts = call.facts
+    facts.roots = facts.unseen = list(projects)
+    facts.end_mark = list(hook.call.end_mark)
+    facts.is_expansion = hook.call.is_expansion
+    if call.kind == "reader":
+        timeline.add_call(call)
         return None
-    if hook.event.is_early:  # What the person saves while a dialog is open is theirs.
-        call.is_waiting = True
-        if hook.context.is_worker:
-            hook.context.afterwards(lambda: walk_ahead(hook.context, call.trees[0], hook.call.id))
-        return Reply(awaits_run=True)
     named = Named(hook, shell)
-    note_link_targets(hook, filter(os.path.islink, named.paths))
+    if shell:
+        named.add_cleaned(shell)
+        facts.runs_git = shell.runs_git
+        facts.moves_unseen = shell.moves_unseen
+        facts.takes_back = bool(own_commands_in(shell) & {"undo", "restore", "drop"})
+    facts.targets = named.targets
+    facts.mentions = named.mentions
+    if hook.event.is_early and not may_need_asking(hook, named, projects):
+        timeline.add_call(call._replace(phase=WAITING))  # What the person saves while a dialog is open is theirs.
+        return Reply(awaits_run=True)
+    note_secret_links(hook, [*named.targets, *named.mentions][:MAX_NAMED_FILES])
     if shell:
         note_secret_copies(hook, shell)
-    call.names = named.hashes()
-    call.missing = [short_hash(path) for path in named.paths if not os.path.lexists(path)]
-    walked = [root for root in call.trees if can_be_walked(hook.context, root)]
-    if not all(any(inside(path, root) for root in walked) for path in named.unlisted):
-        call.notes = ["it names too many files outside the project to copy them all"]
-    record_formatting(hook, named.paths)
-    return take_checkpoints(hook, call.trees, starting=call, named=named.paths)
-
-
-def announce(hook: Hook, call: OpenCommand) -> None:
-    for root in call.trees:
-        Tree(hook.context, root).announce(call)
-
-
-def end_command(hook: Hook) -> Reply | None:
-    """Record what a call changed, whether it succeeded or failed."""
-    session = hook.session
-    call = session.running.get(hook.call.id)
-    if not call or call.task is not None or not call.trees:
-        record_from_old_view(hook, hook.call.id)
-        return None
-    shell = hook.read_command(call.origin.cwd) if hook.call.kind == "shell" else None  # It may have left that folder.
-    goes_on = bool(hook.call.task or (shell and shell.detaches and not call.reads_only))
-    call.end_mark = []
-    session.calls.pop(hook.call.id, None)  # Release 0.1.0 may have opened it after us.
-    session.mark_ended(hook.call.id)
+    facts.guarded = guarded_paths(hook, projects)
+    if known and known.phase == WAITING:
+        call = timeline.update_call(known, command=label, facts=facts)
+    else:
+        call = timeline.add_call(call._replace(phase=WAITING))
+    formatted = [edit for edit in recent_edits(hook) if any(map(call.names, edit.facts.targets))]
     try:
-        if call.reads_only:
-            call.ended = time.time()
-            announce(hook, call)
-            return None
-        hook.was_alone = call.company == Tree(hook.context, call.trees[0]).company()
+        checkpoint = take_checkpoint(hook, Scope(projects, list(projects)), call, formatted=formatted)
+    finally:  # Whatever became of the checkpoint, the call will run.
+        timeline.write("UPDATE call SET phase = ? WHERE id = ?", WAITING if hook.event.is_early else RUNNING, call.id)
+    reason = reason_to_ask(hook, named, checkpoint) if shell and hook.event.kind == "before" else ""
+    return Reply(decision="ask" if reason else "", reason=reason, awaits_run=hook.event.is_early)
+
+
+def own_commands_in(shell: Shell) -> set[str]:
+    """Return the words with which a command runs this program."""
+    return {word for run in shell.runs if "agentdoc" in " ".join(run[:3]) for word in run}
+
+
+def may_need_asking(hook: Hook, named: Named, projects: Iterable[str]) -> bool:
+    """Say whether a command may destroy something that is not copied. Then it is held before its dialog too."""
+    paths = [path for path, effect in named.targets.items() if effect in DESTROYING]
+    paths = [path for path in paths if os.path.lexists(path)]
+    is_uncopied = any(path.endswith("/") or not (hook.timeline.file(path) or NO_FILE).is_kept for path in paths)
+    return is_uncopied or bool(named.unlisted) or (bool(hook.shell) and "purge" in own_commands_in(hook.read_command()))
+
+
+def reason_to_ask(hook: Hook, named: Named, checkpoint: Checkpoint) -> str:
+    """Say what a command will destroy that cannot be brought back, if anything."""
+    context = hook.context
+    if not hook.settings["record.ask"]:
+        return ""
+    doomed = [path.removesuffix("/") or "/" for path, effect in named.targets.items() if effect in DESTROYING]
+    store = [resolve(context.state_path()), resolve(context.cache_path(TEXTS))]
+    hits_store = any(inside(folder, path) or inside(path, folder) for path in doomed for folder in store)
+    if hits_store or "purge" in own_commands_in(hook.read_command()):
+        size = in_bytes(sum(map(stored_bytes, (context.state_path(), context.cache_path()))))
+        return f"agentdoc: this command deletes from the store that changes are brought back from ({size})."
+    unheld = {**dict.fromkeys(named.unlisted, 0), **checkpoint.unheld()}
+    in_project = [path for path in unheld if any(inside(path, root) for root in checkpoint.scope.walked)]
+    unheld = {path: size for path, size in unheld.items() if not is_temporary(context, path) or path in in_project}
+    if not unheld:
+        return ""
+    names = some_of([hook.shown(path) for path in sorted(unheld, key=lambda path: -unheld[path])], MAX_LOSSES_SHOWN)
+    size = ("" if all(unheld.values()) else "over ") + in_bytes(sum(unheld.values()))
+    is_listed = all(
+        is_never_stored(path, checkpoint.walk.found[path].place.settings) for path in unheld if unheld[path]
+    )
+    why = (
+        "record.secrets forbids a copy" if is_listed and all(unheld.values()) else "there is no room or time for a copy"
+    )
+    return f"agentdoc: this command destroys {names} ({size}), which could not be brought back: {why}."
+
+
+def end_command(hook: Hook) -> None:
+    """Record what a call changed, whether it succeeded or failed."""
+    timeline = hook.timeline
+    call = timeline.call_named(hook.event.session, hook.call.id) if hook.call.kind in ("shell", "other") else None
+    if not call or call.is_exact or call.facts.ending == "reported" or call.facts.task is not None:
+        return
+    shell = hook.read_command(call.facts.cwd) if hook.call.kind == "shell" else None  # It may have left that folder.
+    goes_on = bool(hook.call.task or (shell and shell.detaches and call.kind == "command"))
+    if call.kind == "command":
         named = Named(hook, shell)
-        created = named.created_by(call)
-        call.names = list({*call.names, *named.hashes()})
-        return take_checkpoints(hook, call.trees, ending=[call], named=named.paths, created=created)
+        added = {
+            path: effect for path, effect in named.targets.items() if path.removesuffix("/") not in call.facts.targets
+        }
+        call.facts.targets = {**added, **call.facts.targets}
+        call.facts.mentions = list({*call.facts.mentions, *named.mentions})
+    call = close_call(timeline, call._replace(phase=RUNNING), "reported")
+    try:
+        if call.kind == "command":
+            projects = projects_of(hook, call.facts.roots)
+            take_checkpoint(hook, Scope(projects, call.facts.roots), keeps_hold=call.id if goes_on else 0)
+            pass_on_changes(hook, call)
     finally:
         if goes_on:  # What `&` left running has no id, and is allowed the rest of the turn.
-            call.task = hook.call.task
-            call.ended = None
-            announce(hook, call)
-        else:
-            del session.running[hook.call.id]
+            call.facts.task = hook.call.task
+            timeline.update_call(call, phase=RUNNING, ended=0, facts=call.facts)
+
+
+def pass_on_changes(hook: Hook, call: Call) -> None:
+    """Leave what this call changed for the handlers that run later."""
+    hook.stored_call = call
+    hook.stored_changes = hook.timeline.changes(
+        "call = ? AND +turn > 0 ORDER BY id LIMIT ?", call.id, MAX_NAMED_FILES + 1
+    )
 
 
 class Steps(State):
     stepped: float  # When this agent's last step or prompt was.
 
 
-def record_unseen_calls(hook: Hook) -> Reply | None:
+def record_unseen_calls(hook: Hook) -> None:
     """Record the calls that only their step shows, because the registered entries leave their tools out."""
     state = hook.agent_state(Steps)
     since = state.stepped
     state.stepped = time.time()
-    unseen = [call for call in hook.event.calls if call.kind == "other" and call.id and call.error is None]
-    unseen = [call for call in unseen if not hook.session.has_begun(call.id)]
-    if not unseen or not since:
-        return None
-    call = OpenCommand(hook.as_call(), trees=trees_of(hook, [hook.cwd]), began=since)
-    call.origin = call.origin.for_call(unseen[0].id, unseen[0].tool)
-    hook.session.mark_ended(unseen[0].id)
-    return take_checkpoints(hook, call.trees, ending=[call])
+    calls = [call for call in hook.event.calls if call.kind == "other" and call.id and call.error is None]
+    unseen = next((call for call in calls if not hook.timeline.call_named(hook.event.session, call.id)), None)
+    if unseen and since:
+        projects = projects_of(hook)
+        call = hook.new_call("command", projects, name=unseen.id, tool=unseen.tool, began=since)
+        call.facts.roots = call.facts.unseen = list(projects)
+        close_call(hook.timeline, hook.timeline.add_call(call), "reported")
+        take_checkpoint(hook, Scope(projects, list(projects)))
 
 
-def record_from_old_view(hook: Hook, call_id: str) -> None:
-    """Record a command that release 0.1.0 opened, from the copies that it made. That is an upgrade in mid-call."""
-    call = hook.session.calls.get(call_id)
-    if not call or isinstance(call, OpenEdit):
-        return
-    del hook.session.calls[call_id]
-    folder = hook.context.cache_path(safe_name(hook.event.session) + ".scan")
-    count = field(call.data, "count", 0)
-    for path, row in object_at(read_state(os.path.join(folder, "view.json")), "files").items():
-        stamp, kind, name, mode = row[:4]
-        after = hook.capture(path, follow=False)
-        before = read_file(os.path.join(folder, name))._replace(mode=mode) if kind == "file" else Content(kind)
-        if stamp != signature(path) and before != after and not os.path.isdir(path):
-            count += 1
-            record_edit(hook, call.origin.for_call(f"{call_id}-{count}"), call.detail, Change(path, before, after))
+def warn_of_full_disk(hook: Hook) -> Reply | None:
+    """Tell the person, at each prompt, if there is no room to record anything."""
+    try:
+        os.unlink(stage(hook.context.state_path("probe"), b"probe", None))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            what = "the disk is full, so this prompt's changes may not be recorded"
+            return Reply(message=f"agentdoc: {what}. Free some space for {hook.context.state_path()}.")
+    return None
+
+
+def report_withheld(hook: Hook) -> Reply | None:
+    """Tell the person, once for each pattern, when a project's own settings keep a change from being undone."""
+    paths = [change.path for change in hook.stored_changes if "secret" in (change.old.kind, change.new.kind)]
+    for pattern in hook.settings.projects_secrets if paths else ():
+        path = next((path for path in paths if secret_pattern_fits(pattern, path)), "")
+        if path and hook.first_time(pattern):
+            what = f"this project's record.secrets lists {pattern}, so changes to {hook.shown(path)} cannot be undone"
+            return Reply(message=f"agentdoc: {what}. Your own record.not_secrets can overrule that.")
+    return None
 
 
 # == Record: edits =====================================================================================================
 
-
-class WrittenFile(State):
-    origin: Origin
-    detail: Detail
-    began: float  # When the edit was recorded,
-    signature: str  # and what the file was like then.
+MAX_EDIT_CHARS = 20_000  # Of an edit's own strings, which are kept for a card whose texts are not.
 
 
-class RecentEdits(State):
-    written: dict[str, WrittenFile]  # By path: the agent's edits in this step, to be looked at once more.
+def new_edit(hook: Hook, projects: Iterable[str]) -> Call:
+    call = hook.new_call("edit", projects)
+    for file in hook.call.edited:
+        if is_secret_path(file.name, hook.settings) and not is_secret_path(file.path, hook.settings):
+            add_aliases(hook.timeline, hook.settings, [file.path])
+        call.facts.targets[file.path] = "edits"
+        call.facts.pairs.update({file.path: file.renamed} if file.renamed else {})
+        call.facts.expects.update({folder: "folder" for folder in parents(file.path) if not os.path.lexists(folder)})
+        call.facts.expects[file.path] = expected_name(hook, file)
+    return call
 
 
-def edited_files(hook: Hook) -> list[tuple[str, FileUse]]:
-    """Return an edit's files, each with the name of its snapshots: the call's id, numbered if there are several."""
-    files = hook.call.files if hook.call.kind == "edit" else ()
-    if len(files) == 1:
-        return [(hook.call.id, files[0])]
-    return [(f"{hook.call.id}-{number}", file) for number, file in enumerate(files, 1)]
-
-
-def record_edit(hook: Hook, origin: Origin, detail: Detail, change: Change, new_folders: Sequence[str] = ()) -> None:
-    """Record a change that no checkpoint found, and keep them from finding it again."""
-    path, before, after, doubt = change
-    blobs = hook.blobs
-    left = {folder: glance(folder) for folder in new_folders if is_real_folder(folder)}
-    lines = []
-    for number, (folder, look) in enumerate(left.items(), 1):
-        plain_origin = hook.origin().for_call(f"{origin.call}-folder-{number}")
-        quiet = Detail({**detail.data}, quiet="folder")
-        lines.append(change_line(blobs, hook.session, plain_origin, quiet, Found(folder, NO_FILE, look, doubt)))
-    left[path] = blobs.keep(after, glance(path)._replace(mode=after.mode))
-    lines.append(change_line(blobs, hook.session, origin, detail, Found(path, blobs.keep(before), left[path], doubt)))
-    append_records(hook.context, lines)
-    hook.change_ids[path] = change_id(origin.session, origin.call)
-    tell_trees(trees_over(hook.context, [path], home_tree(hook)), origin, Written(looks=left))
+def expected_name(hook: Hook, file: FileUse) -> str:
+    """Return the name of what an edit would leave in a file, or "" if that cannot be told."""
+    before = read_file(file.path)
+    expected = file.predict(before.data) if before.exact else None
+    if file.removes or not before.exact or is_secret(file.path, before.data + (expected or b""), hook.settings, True):
+        return "absent" if file.removes else ""
+    if expected is None:  # If it will fail, it must not hide what else changes the file.
+        return "nothing" if file.diff or file.edits else ""
+    return digest(expected) if expected else "file"
 
 
 def begin_edit(hook: Hook) -> None:
-    """Copy the files that an edit is about to change."""
-    session = hook.session
-    for name, file in edited_files(hook):
-        if session.has_begun(name):
-            continue
-        path = file.path
-        hook.note_alias(file.name, [path])
-        record_formatting(hook, [path])
-        stamp = signature(path)
-        before = hook.capture(path)
-        secret = is_secret_path(path, hook.settings) if before == ABSENT else before.kind == "secret"
-        if hook.event.session and path:
-            hook.blobs.save_snapshot(hook.snapshot(name), hook.blobs.keep(before))
-            call = OpenEdit(hook.as_call(), path=path, mode=before.mode, signature=stamp)
-            call.origin = call.origin.for_call(name)
-            expected = file.predict(before.data) if before.exact and not secret else None
-            call.expects = "" if expected is None or holds_private_key(expected) else digest(expected)
-            if before.exact and not secret and expected is None and (file.diff or file.edits):
-                call.expects = fingerprint(before)  # It will fail, and must not hide what else changes the file.
-            call.known = session.files.get(path, "")
-            call.new_folders = [folder for folder in parents(path) if not os.path.lexists(folder)]
-            remember(session.calls, name, call, MAX_REMEMBERED)
-            claim_file(hook, call, before)
-        if hook.event.record:
-            hook.record(Origin(hook.event.record), hook.detail(), keep_text=not secret)
-
-
-def claim_file(hook: Hook, edit: OpenEdit, before: Content) -> None:
-    """Let the checkpoints record what a command did to a file first, and then leave the file to this edit."""
-    trees = trees_over(hook.context, [edit.path], home_tree(hook))
-    if fingerprint(before) != hook.session.files.get(edit.path):
-        for tree in trees:
-            calls = [call for call in tree.calls().values() if not is_abandoned(call)]
-            calls = [call for call in calls if not is_before(last_written(edit.path), call.began)]
-            if calls and blame(edit.path, calls):
-                take_checkpoints(hook, [tree.root], named=[edit.path])
-    expects = {edit.path: edit.expects, **dict.fromkeys(edit.new_folders, "")}
-    tell_trees(trees, edit.origin, Written(expects=expects))
+    """Take a checkpoint of the files that an edit is about to change."""
+    timeline = hook.timeline
+    if not hook.call.edited or not hook.call.id or timeline.call_named(hook.event.session, hook.call.id):
+        return
+    note_secret_links(hook, (os.path.join(hook.project, name) for name in list_folder(hook.project) if name[0] == "."))
+    projects = projects_of(hook, [os.path.dirname(file.path) for file in hook.call.edited])
+    call = timeline.add_call(new_edit(hook, projects)._replace(phase=WAITING))
+    formatted = [edit for edit in recent_edits(hook) if any(map(call.writes, edit.facts.targets))]
+    checkpoint = take_checkpoint(hook, Scope(projects), call, formatted=formatted)
+    if hook.event.record:
+        state = checkpoint.states.get(hook.call.edited[0].path, NO_FILE)
+        data = encode(hook.call.edited[0].text)
+        is_withheld = state.kind == "secret" or is_secret(hook.call.edited[0].path, data, hook.settings, True)
+        append_records(hook.context, [record_line(hook.event.record, call_detail(timeline, call), not is_withheld)])
 
 
 def end_edit(hook: Hook) -> None:
     """Record what an edit did."""
-    session = hook.session
-    for name, file in edited_files(hook):
-        if name in session.ended:
-            continue
-        call = session.calls.pop(name, None)
-        path = file.path or (call.path if isinstance(call, OpenEdit) else "")
-        if not path:
-            continue
-        session.mark_ended(name)
-        hook.note_alias(file.name, [path])
-        after = hook.capture(path)
-        before = load_snapshot(hook.snapshot(name)) or UNREADABLE
-        latest = session.files.get(path, "")
-        if isinstance(call, OpenEdit) and call.known not in (None, latest) and latest:  # Another call got there first.
-            before = ABSENT if latest == "absent" else hook.blobs.read(Look(0, "file", latest))
-        before = text_at_write(file, before, after) or before
-        if before.kind == "file":
-            before = before._replace(mode=call.mode if isinstance(call, OpenEdit) else after.mode)
-        elif before.kind == "error" and (after.kind == "secret" or is_secret_path(path, hook.settings)):
-            before = Content("secret")
-        change = Change(path, before, after)
-        origin = hook.origin().for_call(name)
-        record = Origin(hook.event.record).for_call(name) if hook.event.record else origin
-        detail = FileDetail(hook.detail().data, renamed=file.renamed)
-        record_edit(hook, record, detail, change, call.new_folders if isinstance(call, OpenEdit) else ())
-        hook.changes.append(change)
-        written = WrittenFile(hook.as_call(), origin=origin, signature=signature(path))
-        hook.agent_state(RecentEdits).written[path] = written
+    timeline = hook.timeline
+    known = timeline.call_named(hook.event.session, hook.call.id) if hook.call.kind == "edit" else None
+    if not (known or hook.call.edited) or (known and known.facts.ending == "reported"):
+        return
+    projects = projects_of(hook, [os.path.dirname(file.path) for file in hook.call.edited])
+    call = known or timeline.add_call(new_edit(hook, projects))
+    earlier = {file.path: text for file in hook.call.edited if (text := text_at_write(hook, file))}
+    take_checkpoint(hook, Scope(projects), report=CallReport(call, earlier, hook.event.record))
+    pass_on_changes(hook, call)
+    for change in hook.stored_changes:
+        file = next((file for file in hook.call.edited if file.path == change.path), None)
+        if file and "secret" not in (change.old.kind, change.new.kind):
+            call.facts.edits += [
+                [edit.old, edit.new] for edit in file.edits if len(edit.old + edit.new) < MAX_EDIT_CHARS
+            ]
+            call.facts.original = file.original if change.old.kind == "error" else None
+        if file and hook.event.record:
+            snapshot = snapshot_path(hook.context.cache_path(), call.session, call.name)
+            attempt(save_snapshot, timeline.texts, snapshot, change.old)
+            attempt(save_snapshot, timeline.texts, snapshot + ".after", change.new)
+    if call.facts.edits or call.facts.original:
+        timeline.update_call(call, facts=call.facts)
 
 
-def text_at_write(file: FileUse, before: Content, after: Content) -> Content | None:
-    """Return the true "before" if the file was saved between our copy and the edit, as while a dialog is open."""
-    if file.created and before == UNREADABLE:
-        return ABSENT
-    if not file.edits or before.kind != "file" or after.kind != "file" or file.original is None:
+def text_at_write(hook: Hook, file: FileUse) -> Content | None:
+    """Return the true "before" if the file was saved between our look and the edit, as while a dialog is open."""
+    known = hook.timeline.file(file.path)
+    if not known:
+        return ABSENT if file.created else None
+    before = hook.timeline.texts.content(known.version)
+    if (
+        not file.edits
+        or file.original is None
+        or before.kind != "file"
+        or plain(file.original) == plain(decode(before.data))
+    ):
         return None
-    if plain(file.original) == plain(decode(before.data)):
-        return None
+    after = read_file(file.path).data
     for text in (file.original, file.original.replace("\n", "\r\n")):
-        data = encode(bom_of(after.data) + text.removeprefix(BOM))
-        if file.predict(data) == after.data and not holds_private_key(data):
+        data = encode(bom_of(after) + text.removeprefix(BOM))
+        if file.predict(data) == after and not is_secret(file.path, data, hook.settings, known.is_ignored):
             return Content("file", data)
     return None
 
 
-def settle_edit(hook: Hook, name: str, call: OpenEdit) -> None:
-    """Close an edit that never reported back: it was denied, it failed, or it was interrupted."""
-    before = load_snapshot(hook.snapshot(name)) or UNREADABLE
-    after = hook.capture(call.path)
-    is_known = after.exact and fingerprint(after) in (fingerprint(before), hook.session.files.get(call.path))
-    is_anothers = call.expects not in ("", fingerprint(after))  # A checkpoint will say whose.
-    if is_known or is_anothers or signature(call.path) == call.signature:
-        drop_snapshot(hook.snapshot(name))
-        tell_trees(trees_over(hook.context, [call.path], home_tree(hook)), call.origin, Written())
-        return
-    if before.kind == "secret":
-        after = Content("secret", b"", after.mode)
-    doubt = "the call did not report back, so someone else may have made this change"
-    change = Change(call.path, before._replace(mode=call.mode), after, doubt)
-    record_edit(hook, call.origin, call.detail, change, call.new_folders)
-    hook.session.mark_ended(name)
+def recent_edits(hook: Hook) -> list[Call]:
+    """Return this agent's edits in the present step. A formatter hook runs at the same time as ours, or later."""
+    where = f"phase < {SETTLED} AND phase = {LOOKED} AND kind = 'edit' AND session = ? AND agent_id = ? ORDER BY id"
+    edits = hook.timeline.calls(where, hook.event.session, hook.event.agent_id)
+    return [edit for edit in edits if edit.facts.ending == "reported" and edit.turn == hook.turn()]
 
 
-def record_formatting(hook: Hook, only: Sequence[str] | None = None) -> None:
-    """Record what happened to this step's files after we looked: a formatter hook runs at the same time as ours.
-
-    `only` names the files that the step's next call is about to change.
-    """
-    session = hook.session
-    written = hook.agent_state(RecentEdits).written
-    being_edited = {call.path for call in session.calls.values() if isinstance(call, OpenEdit)}
-    for path in [path for path in written if only is None or path in only]:
-        call = written.pop(path)
-        if signature(path) == call.signature or path in being_edited or call.detail.turn != hook.detail().turn:
-            continue
-        before = load_snapshot(hook.snapshot(call.origin.call) + ".after")
-        after = hook.capture(path)
-        if before and fingerprint(after) != fingerprint(before) == session.files.get(path):
-            doubt = "written well after the edit" if last_written(path) > call.began + OWN_WRITE_SECONDS else ""
-            change = Change(path, before._replace(mode=after.mode), after, doubt)
-            detail = Detail({**call.detail.data}, notes=["changed just after the edit, perhaps by a formatter hook"])
-            record_edit(hook, call.origin.for_call(call.origin.call + "-later"), detail, change)
+def record_formatting(hook: Hook) -> None:
+    """Look once more at the files of this step's edits."""
+    edits = recent_edits(hook)
+    paths = [path for edit in edits for path in edit.facts.targets]
+    changed = [
+        path for path in paths if (hook.timeline.file(path) or NO_FILE).identity != state_from(status_of(path)).identity
+    ]
+    if changed:
+        projects = projects_of(hook, map(os.path.dirname, changed))
+        take_checkpoint(hook, Scope(projects, named=dict.fromkeys(changed, "edits")), formatted=edits)
+    for edit in edits:
+        hook.timeline.update_call(edit, phase=SETTLED)
 
 
 # == Record: turns and sessions ========================================================================================
 
-MAX_TURNS = 50  # How many of a session's latest prompts are remembered apart from their changes.
 REPEAT_SECONDS = 2  # A session that starts again this soon, for the same reason, is one event delivered twice.
+IMPORT_SECONDS = 0.5  # What a hook spends on an older release's records. The finisher does the rest.
+MAX_TEXTS_PRUNED_IN_A_HOOK = 5000
 
 
 class TurnState(State):
-    source: str  # Why the session last started.
     busy: bool  # Background tasks were running when the last turn stopped.
     queued: str | None  # The label of a prompt that was typed in mid-turn, until the model has had it.
     is_stopped: bool | None  # No call has begun since the last turn stopped.
     is_unnamed: bool | None  # The turn has an id of our own, and the host's has yet to be seen.
 
 
+class Transcript(State):
+    offset: int  # How far it has been read.
+    is_fork: bool  # It begins with another session's calls, which have yet to be read.
+
+
 def start_session(hook: Hook) -> None:
     """Record where a session starts, once, even if the event is delivered twice."""
     event = hook.event
-    state = TurnState(hook.session.data)
-    repeated = hook.session.last == event.name and age(session_path(hook.context, event.session)) < REPEAT_SECONDS
-    if not repeated or state.source != event.source:
-        state.source = event.source
-        hook.record(Origin(event.record) if event.record else hook.origin().for_start(event.source), hook.detail())
+    timeline = hook.timeline
+    name = f"start {event.source}"
+    again = timeline.calls(
+        "name = ? AND session = ? AND abs(began - ?) < ?", name, event.session, time.time(), REPEAT_SECONDS
+    )
+    if again:
+        return
+    call = hook.new_call("start", name=name, phase=SETTLED)
+    if event.source == "fork":  # Until its transcript says better, it is taken to come from the last session here.
+        latest = "SELECT session FROM turn WHERE root = ? AND last > 0 ORDER BY last DESC LIMIT 1"
+        hook.session.inherited = timeline.column(f"SELECT id FROM turn WHERE session = ({latest})", hook.root)
+        hook.state(Transcript).is_fork = True
+    timeline.add_call(call._replace(kind="compact") if event.source == "compact" else call)
+    payload = event.record or start_record(call, event.source)
+    append_records(hook.context, [record_line(payload, call_detail(timeline, call))])
+
+
+def follow_transcript(hook: Hook) -> None:
+    """Learn what no event says: the folders that have been added to the session, and whose fork it is."""
+    if hook.event.agent_id or hook.call.kind == "edit":
+        return
+    state = hook.state(Transcript)
+    news = hook.event.read_on(state.offset, state.is_fork)
+    state.offset = news.offset
+    if news.folders is not None:
+        hook.session.folders = [resolve(folder) for folder in news.folders if os.path.isabs(folder)]
+    if news.calls is not None:
+        turns = (hook.timeline.column("SELECT turn FROM call WHERE name = ?", name) for name in news.calls)
+        hook.session.inherited = sorted({turn for found in turns for turn in found})
+        state.is_fork = False
 
 
 def start_turn(hook: Hook) -> None:
     """Note the prompt that the coming changes are made for. One typed in mid-turn has the id of that turn."""
     event = hook.event
-    session = hook.session
     hook.agent_state(Steps).stepped = time.time()
-    if event.turn in session.turns:
-        if event.prompt and label_for(event.prompt) != session.prompt:
-            TurnState(session.data).queued = label_for(event.prompt)
-    elif event.prompt:
+    known = hook.timeline.turn_named(event.session, event.turn) if event.turn else None
+    if known and event.prompt and label_for(event.prompt) != known.prompt:
+        hook.state(TurnState).queued = label_for(event.prompt)
+    elif not known and event.prompt:
         open_turn(hook, event.turn, label_for(event.prompt))
-    elif event.turn:
-        remember(session.turns, event.turn, TurnStart(continues=session.turn), MAX_TURNS)
+    elif not known and event.turn:
+        carry_turn_on(hook)
 
 
 def start_queued_turn(hook: Hook) -> None:
     """Open the turn of a prompt that was typed too late for the last one. The host sends no event when that starts."""
     event = hook.event
-    session = hook.session
-    state = TurnState(session.data)
     if event.agent_id:
         return
-    is_new = bool(event.turn) and event.turn not in session.turns
-    if state.queued and (state.is_stopped or is_new):
-        open_turn(hook, event.turn if is_new else "", state.queued)
-    elif is_new and state.is_unnamed:
-        remember(session.turns, event.turn, TurnStart(continues=session.turn), MAX_TURNS)
-        state.is_unnamed = None
+    state = hook.state(TurnState)
+    if state.queued or state.is_unnamed:
+        is_new = bool(event.turn) and not hook.timeline.turn_named(event.session, event.turn)
+        if state.queued and (state.is_stopped or is_new):
+            open_turn(hook, event.turn if is_new else "", state.queued)
+        elif is_new and state.is_unnamed:
+            carry_turn_on(hook)
+            state.is_unnamed = None
     state.is_stopped = None
     if event.kind == "step":
         state.queued = None
 
 
 def open_turn(hook: Hook, name: str, prompt: str) -> None:
-    session = hook.session
-    state = TurnState(session.data)
+    state = hook.state(TurnState)
     state.queued = state.is_stopped = None
     state.is_unnamed = not name or None
-    session.turn = name or os.urandom(8).hex()
-    session.prompt = prompt
-    start = TurnStart(prompt=session.prompt, time=time.time())
-    remember(session.turns, session.turn, start, MAX_TURNS)
-    if repo := find_repo(hook.context, home_tree(hook)):
-        name = head_name(repo)
-        start.head = [repo.root, name, commit_of(repo, name)]
+    name = name or os.urandom(8).hex()
+    hook.session.turn = hook.timeline.add_turn(hook.event.session, name, prompt, time.time(), hook.root)
 
 
-def is_over(hook: Hook, call_id: str, call: OpenCall) -> bool:
+def carry_turn_on(hook: Hook) -> None:
+    """Make the event's id for its prompt another name of the present turn."""
+    event = hook.event
+    hook.timeline.add_turn(event.session, event.turn, "", time.time(), hook.root, continues=hook.session.turn)
+
+
+def is_over(hook: Hook, call: Call) -> bool:
     """Say whether this event shows that an open call will never report back."""
     event = hook.event
-    if call.task is not None and event.kind not in ("start", "end"):
-        return task_has_ended(event, call.task)
+    if call.facts.task is not None and event.kind not in ("start", "end"):
+        return task_has_ended(event, call.facts.task)
+    if event.kind == "before":
+        return call.facts.is_expansion and not event.agent_id
     if event.kind in ("failure", "over") or event.implied:
-        ended = [hook.call.id] if event.kind == "failure" else event.ended_calls
-        return any(call_id == name or call_id.startswith(name + "-") for name in ended)
+        return call.name in ([hook.call.id] if event.kind == "failure" else event.ended_calls)
     if event.kind == "step":
-        return call.origin.agent_id == event.agent_id
+        return call.agent_id == event.agent_id
     if event.kind == "start" and event.source == "compact":
         return False
-    if event.kind == "prompt" and event.turn and event.turn == call.detail.turn:
-        return False  # Typed in the middle of the turn.
+    if event.kind == "prompt" and event.turn and (known := hook.timeline.turn_named(event.session, event.turn)):
+        if known.id == call.turn:
+            return False  # Typed in the middle of the turn.
     if event.kind in ("prompt", "stop"):  # A subagent may be at work in the background.
-        return not call.origin.agent_id or not TurnState(hook.session.data).busy
+        return not call.agent_id or not hook.state(TurnState).busy
     return True
 
 
@@ -6773,43 +7534,46 @@ def task_has_ended(event: Event, task: str) -> bool:
     return bool(task) and task in event.ended_tasks
 
 
-def settle_calls(hook: Hook) -> Reply | None:
+def settle_calls(hook: Hook) -> None:
     """Close the calls that will never report back, and take the checkpoint that ends them or that bounds a turn."""
     event = hook.event
-    session = hook.session
+    timeline = hook.timeline
     if event.kind == "stop":
-        TurnState(session.data).busy = bool(event.tasks)
-        TurnState(session.data).is_stopped = True
-    for call_id, call in list(session.calls.items()):
-        if not is_over(hook, call_id, call):
-            continue
-        if call_id in session.running:  # Release 0.1.0 has opened it beside us.
-            del session.calls[call_id]
-        elif isinstance(call, OpenEdit):
-            del session.calls[call_id]
-            settle_edit(hook, call_id, call)
-        else:
-            record_from_old_view(hook, call_id)
-    going_on = list(session.running.values())
-    names = [call_id for call_id, call in session.running.items() if is_over(hook, call_id, call)]
-    over = [session.running.pop(call_id) for call_id in names]
-    for call in over:
-        session.mark_ended(call.origin.call)
-    # A checkpoint may have found its end already, and dealt with it.
-    over = [call for call in over if any(os.path.exists(Tree(hook.context, r).call_path(call)) for r in call.trees)]
+        hook.state(TurnState).busy = bool(event.tasks)
+        hook.state(TurnState).is_stopped = True
+    is_restart = event.kind == "start" and event.source != "clear"
+    calls = [call for call in hook.open_calls() if call.kind != "undo" and is_over(hook, call)]
+    over = [close_call(timeline, call, "died" if is_restart or has_died(call) else "") for call in calls]
     if event.kind in ("prompt", "stop"):
-        roots = [*trees_of(hook, [hook.cwd]), *(root for call in going_on for root in call.trees)]
-    else:
-        roots = [root for call in over for root in call.trees]
-    return take_checkpoints(hook, list(dict.fromkeys(roots)), ending=over) if roots else None
+        sql = f"phase < {SETTLED} AND kind = 'command' AND session = ?"
+        projects = projects_of(hook, {root for call in timeline.calls(sql, event.session) for root in call.facts.roots})
+        for root in projects if event.kind == "prompt" else ():
+            check_copies(timeline, root)
+        take_checkpoint(hook, Scope(projects, list(projects), is_full=True, copies_all=event.kind == "prompt"))
+    elif over or (event.kind == "start" and holding_calls(hook.context)):
+        roots = {root for call in over if call.phase == ENDED and call.kind == "command" for root in call.facts.roots}
+        take_checkpoint(hook, Scope(projects_of(hook, roots), roots, is_full=event.kind == "start"))
 
 
-def tell_of_undos(hook: Hook) -> Reply | None:
-    """Tell the model, once, what the person has taken back."""
-    news = hook.session.news
-    if hook.event.agent_id or not news:
-        return None
-    return Reply(context="\n".join(news.pop(key) for key in list(news)))
+def keep_house(hook: Hook) -> None:
+    """Import an older release's records and prune the store, here if that is quick and else in the background."""
+    timeline = hook.timeline
+    is_start = hook.event.kind == "start"
+    if hook.event.kind in ("start", "prompt") and not Importer(timeline).run(IMPORT_SECONDS):
+        start_finisher(hook.context, ())
+    elif is_pruning_due(timeline, hook.settings) or (is_start and is_pruning_overdue(timeline)):
+        rows = timeline.value(
+            "SELECT count(*) FROM (SELECT 1 FROM change UNION ALL SELECT 1 FROM file LIMIT ?)",
+            MAX_TEXTS_PRUNED_IN_A_HOOK,
+        )
+        if rows < MAX_TEXTS_PRUNED_IN_A_HOOK:
+            prune(timeline, hook.settings)
+        else:
+            start_finisher(hook.context, ())
+
+
+def is_pruning_overdue(timeline: Timeline) -> bool:
+    return abs(time.time() - timeline.load("", Stock.__name__, Stock).pruned) > HOUR
 
 
 # == Record: a diff under a command ====================================================================================
@@ -6820,17 +7584,23 @@ MAX_ROWS_DRAWN = 18  # For all of them together.
 
 
 def draw_changes(hook: Hook) -> Reply | None:
-    """Give the bridge a short diff of what a command changed."""
-    if not (hook.context.can_draw and hook.call.kind == "shell" and hook.settings["client.diffs"]):
+    """Give the bridge a short diff of what a command changed, unless the client has drawn one."""
+    if (
+        not (hook.context.can_draw and hook.call.kind == "shell" and hook.settings["client.diffs"])
+        or hook.call.is_drawn
+    ):
         return None
-    changes = sorted(change for change in hook.changes if change.path in hook.change_ids)
+    changes = [change for change in hook.stored_changes if change.shown and not change.is_ignored]
     cards = []
-    for path, before, after, doubt in changes[:MAX_FILES_DRAWN]:
-        entry = Entry(hook.change_ids[path], "", "", 0, "", "", "", path, hook.project, Detail())
-        card = card_view(make_card(entry, before, after), MAX_ROWS_DRAWN // min(len(changes), MAX_FILES_DRAWN))
-        cards.append({**card, "size": card["size"] + "  uncertain" * bool(doubt)})
-    others = len(hook.change_ids) - len(cards)
-    if cards and others:
+    for change in changes[:MAX_FILES_DRAWN]:
+        sides = (hook.timeline.texts.content(version) for version in (change.old, change.new))
+        before, after = (without_secret(side, hook.settings, change.path) for side in sides)
+        card = make_card(Entry(change.key, change.path, hook.project), before, after)
+        view = card_view(card, MAX_ROWS_DRAWN // min(len(changes), MAX_FILES_DRAWN), is_brief=True)
+        cards.append({**view, "size": view["size"] + ("  uncertain" if change.doubt else "")})
+    if changes[len(cards) :]:
+        shown = "SELECT count(*) FROM change WHERE call = ? AND shown != '' AND NOT is_ignored"
+        others = hook.timeline.value(shown, changes[0].call) - len(cards)
         cards[-1]["notes"].append(f"… and {counted(others, 'more file')}; /changes shows them all")
     return Reply(cards=cards)
 
@@ -6865,8 +7635,17 @@ def follow_own_changes(hook: Hook) -> None:
             expected = hook.predicted(path, before)
             if expected is not None and plain(decode(expected)) == plain(decode(after.data)):
                 remember(known, path, KnownFile(holds=fingerprint(after)), MAX_KNOWN_FILES)
-        elif earlier and earlier.holds == fingerprint(before) and hook.was_alone and not doubt and hook.names(path):
+        elif earlier and earlier.holds == fingerprint(before) and was_alone(hook) and not doubt and hook.names(path):
             known[path] = KnownFile(holds=fingerprint(after), command=hook.label(NOTICE_LABEL_CHARS), steps=0)
+
+
+def was_alone(hook: Hook) -> bool:
+    """Say whether no other command of any agent's ran in the project beside this call."""
+    call = hook.stored_call or Call()
+    recent = "id > ? AND id != ? AND (NOT ended OR ended > ?) AND phase > 0 AND kind IN ('command', 'reader')"
+    calls = hook.timeline.calls(recent, call.id - MAX_REMEMBERED, call.id, call.began)
+    calls += hook.timeline.calls(f"phase < {SETTLED} AND phase = {RUNNING} AND id != ? AND kind != 'edit'", call.id)
+    return all(set(other.facts.roots).isdisjoint(call.facts.roots) for other in calls)
 
 
 def count_step(hook: Hook) -> None:
@@ -6889,162 +7668,412 @@ def shorten_notice(hook: Hook) -> Reply | None:
     line = f"Note: your command `{visible(file.command)}` changed {event.noticed}, so your copy of it is stale."
     if len(line) >= len(event.notice):
         return None
-    hook.record(hook.origin().for_event("NoticeShortened"), Detail(saved=len(event.notice) - len(line)))
+    count_for_stats(hook, "NoticeShortened", saved=len(event.notice) - len(line))
     return Reply(notice=line)
 
 
 # ## 8. History ########################################################################################################
 
+# == History: one project's view =======================================================================================
+
+TURN_DIGITS = 8  # How much of a turn's id is shown. Any start of it that is unique will do.
+CHANGES_WITHOUT_A_START = 200  # What counts as current in a spool that records no session's start.
+
+
+class History:
+    """The timeline as seen from one folder."""
+
+    def __init__(self, context: Context, spool: str = "", snapshots: str = "") -> None:
+        """With a spool or its snapshots, it shows another program's store."""
+        self.context = context
+        self.is_foreign = bool(spool or snapshots)
+        self.timeline = Timeline(context) if self.is_foreign else open_timeline(context)
+        self.importer = Importer(self.timeline, spool, snapshots)
+        self.import_news()
+        self.folder = (
+            context.start or resolve(context.env.get("PWD", "")) or context.folder
+        )  # It may have been removed.
+        self.root = self.find_root()
+        self.settings = settings_of(self.timeline, self.folder if inside(self.folder, self.root) else self.root)
+        known = self.timeline.project(self.root)
+        feeds = {feed_of(context, folder) for folder in (self.root, self.settings.project)}
+        self.feeds = feeds | {self.root, known.feed if known else self.root}
+        self.call = lru_cache(4096)(lambda number: next(iter(self.timeline.calls("id = ?", number)), Call()))
+        self.turn = lru_cache(4096)(lambda number: next(iter(self.timeline.turns("id = ?", number)), NO_TURN))
+
+    def import_news(self) -> None:
+        if self.timeline.is_writable:
+            self.importer.run()
+
+    def find_root(self) -> str:
+        """Return the project that is meant: the one around the folder, or else the last that was removed from it."""
+        timeline = self.timeline
+        folders = [folder for folder in (self.folder, *parents(self.folder)) if can_be_walked(self.context, folder)]
+        repo = find_repo(self.context, self.folder)
+        if repo and (repo.root in folders or not folders) and os.path.isdir(self.folder):
+            project_at(timeline, repo.root)
+            return repo.root
+        around = next((folder for folder in folders if project_at(timeline, folder)), "")
+        sql = "SELECT root FROM turn WHERE last > 0 AND (root = ? OR root > ? AND root < ?) ORDER BY last DESC"
+        for root in timeline.column(sql, around or self.folder, *span_under(self.folder)):
+            if root in (around, self.folder) or not os.path.lexists(root):
+                return str(root)
+        return around or self.folder
+
+    def in_view(self) -> Condition:
+        """Return what picks the calls of this project, its subfolders and its repository's other work trees."""
+        return Condition(" OR ".join(["instr(feeds, ?)"] * len(self.feeds)), [feed_list([feed]) for feed in self.feeds])
+
+    def catch_up(self) -> History:
+        """Record what no event has yet: the person's changes, and those of a call that was interrupted."""
+        timeline = self.timeline
+        known = timeline.project(self.root)
+        if known and known.rules and self.settings.is_on("record") and timeline.is_writable:
+            scope = Scope({self.root: self.settings}, [self.root], is_full=True, seconds=COMMAND_SECONDS)
+            Checkpoint(timeline, scope).take()
+        return self
+
+    def changes(self, which: Condition, calls: Condition) -> Iterator[StoredChange]:
+        """Yield some calls' changes, newest first. They are read a page at a time, so no transaction stays open."""
+        of_calls = Condition(f"EXISTS (SELECT 1 FROM call WHERE call.id = change.call AND ({calls.sql}))", calls.values)
+        sql, values = which.also(of_calls)
+        number = (
+            "+id" if "path" in which.sql or "call =" in which.sql else "id"
+        )  # That leaves the other index to be used.
+        before = 2**62
+        size = 256
+        while page := self.timeline.changes(
+            f"{sql} AND {number} < ? ORDER BY {number} DESC LIMIT ?", *values, before, size
+        ):
+            yield from page
+            before = page[-1].id if len(page) == size else 0
+            size *= 4
+
+    def entries(self, which: Condition, calls: Condition, with_summaries: bool = True) -> Iterator[Entry]:
+        """Yield the cards of some changes and the summaries of their calls, newest first."""
+        sql, values = calls
+        summaries = self.timeline.calls(f"card > 0 AND ({sql}) ORDER BY card DESC", *values) if with_summaries else []
+        summaries.reverse()
+        for change in self.changes(which, calls):
+            while summaries and summaries[-1].card > change.id:
+                yield self.summary(summaries.pop())
+            yield self.entry(change)
+        yield from map(self.summary, reversed(summaries))
+
+    def current_sessions(self) -> list[str]:
+        """Return the session that started last, and any that has been active since."""
+        sql, values = self.in_view()
+        start = self.timeline.value(
+            f"SELECT id FROM call WHERE kind = 'start' AND ({sql}) ORDER BY id DESC LIMIT 1", *values
+        )
+        return self.timeline.column(f"SELECT DISTINCT session FROM call WHERE id >= ? AND ({sql})", start, *values)
+
+    def entry_for(self, call: Call, turn: int, key: str, path: str, when: float, **more: Any) -> Entry:
+        name, prompt = (call.name, "") if call.kind == "undo" else self.turn(turn)[2:4]
+        who = call.session, call.host, call.tool or "you", call.agent, name, prompt, call.command, call.id
+        return Entry(key, path, call.root or self.root, when, *who, **more)
+
+    def entry(self, change: StoredChange) -> Entry:
+        call = self.call(change.call)
+        facts = {"number": change.id, "old": change.old, "new": change.new, "is_folded": change.shown == "summary"}
+        return self.entry_for(
+            call, change.turn, change.key, change.path, change.time, doubt=change.doubt, note=change.note, **facts
+        )
+
+    def summary(self, call: Call) -> Entry:
+        sql = "SELECT max(doubt), max(turn), count(*) FROM change WHERE call = ? AND shown = 'summary'"
+        doubt, turn, parts = self.timeline.rows(sql, call.id)[0]
+        kind = "" if parts else call.facts.card_kind or "error"
+        facts = {"summary": summary_of(self.timeline, call), "summary_kind": kind, "doubt": doubt or ""}
+        path = call.facts.card_path if not parts and call.facts.card_path else call.root
+        return self.entry_for(call, turn if parts else call.turn, call.key, path, call.ended or call.began, **facts)
+
+    def with_id(self, key: str) -> Entry | None:
+        """Find a change or a summary by its ID."""
+        sql, values = self.in_view()
+        for change in self.timeline.changes("key = ? ORDER BY id DESC", key):
+            if (
+                self.timeline.value(f"SELECT 1 FROM call WHERE id = ? AND ({sql})", change.call, *values)
+                or not change.call
+            ):
+                return self.entry(change)
+        calls = self.timeline.calls(
+            f"key = ? AND (card > 0 OR kind = 'undo') ORDER BY ({sql}) DESC, id DESC", key, *values
+        )
+        return self.summary(calls[0]) if calls else None
+
+    def version_at(self, path: str, number: float) -> Version:
+        """Return what a path held just before the change with some number was recorded."""
+        later = self.timeline.changes("path = ? AND +id >= ? ORDER BY +id LIMIT 1", path, number)
+        if later:
+            return later[0].old
+        state = self.timeline.file(path)
+        earlier = self.timeline.changes("path = ? ORDER BY +id DESC LIMIT 1", path)
+        return state.version if state else earlier[0].new if earlier else NO_FILE.version
+
+    def content(self, path: str, version: Version) -> Content:
+        """Return a version as it may be shown. What lies outside the project may hold tokens, whatever git says."""
+        content = self.timeline.texts.content(version)
+        return without_secret(content, self.settings, path, None if version.name.startswith(UNREAD) else False)
+
+    def sides(self, entry: Entry) -> tuple[Content, Content]:
+        before = self.content(entry.path, entry.old)
+        if entry.until_now:
+            state = self.timeline.file(entry.path)
+            return before, without_secret(
+                content_now(entry.path), self.settings, entry.path, state and state.is_ignored
+            )
+        return before, self.content(entry.path, entry.new)
+
+    def net(self, entries: Iterable[Entry], until_now: bool = True) -> list[Entry]:
+        """Of changes given oldest first, make one for each file, from its first old version to its last new one.
+
+        With `until_now`, where the person has changed a file since its last recorded change, that is included.
+        """
+        groups: dict[str, list[Entry]] = {}
+        for entry in entries:
+            if not entry.summary:
+                groups.setdefault(entry.path, []).append(entry)
+        nets = [joined(group, until_now and self.has_drifted(group[-1])) for group in groups.values()]
+        return [net for net in nets if not self.comes_to_nothing(net)]
+
+    def has_drifted(self, entry: Entry) -> bool:
+        """Say whether the person has changed a file since the last change that any call made to it."""
+        if self.is_foreign or not os.path.isdir(entry.root):
+            return False
+        if self.timeline.value("SELECT 1 FROM change WHERE path = ? AND +id > ? AND +call", entry.path, entry.number):
+            return False
+        after = self.timeline.texts.content(entry.new)
+        return after.exact and after != content_now(entry.path)
+
+    def comes_to_nothing(self, entry: Entry) -> bool:
+        before, after = self.sides(entry)
+        return before.exact and before == after
+
+    def card(self, entry: Entry) -> Card:
+        """Build a change's card from the best that is left of each side, and say where that is not a copy."""
+        notes = entry.note.splitlines()
+        if entry.doubt:
+            notes.append(f"uncertain: {entry.doubt}")
+        if entry.summary:
+            return Card(entry, entry.summary_kind or "modified", (), [entry.summary, *notes])
+        if entry.new.kind == "unlisted":
+            return Card(entry, "error", (), [f"a git work tree was added or moved to {entry.path}", *notes])
+        if entry.old.kind == "unlisted":
+            return Card(entry, "error", (), [f"it was deleted or moved, and {why_not_stored(entry.old)}", *notes])
+        facts = self.call(entry.call).facts
+        before, after = self.sides(entry)
+        if before.kind in ("error", "toolarge") and facts.original is not None:
+            before = without_secret(Content("file", encode(facts.original)), self.settings, entry.path)
+        if after == UNREADABLE and before.exact:
+            after = without_secret(read_file(entry.path)._replace(mode=0), self.settings, entry.path, None)
+            notes.append("no snapshot after the change: compared with the file as it is now")
+        card = make_card(entry, before, after, notes)
+        edits = [Replacement(edit[0], edit[-1]) for edit in facts.edits if edit]
+        if edits and (card.kind in ("error", "too-large") or (card.kind == "missing" and before != ABSENT)):
+            return card_from_edits(entry, edits, notes, too_large=card.kind == "too-large")
+        return card
+
+
+class Condition(Record):
+    """A part of a query's WHERE, with the values for its marks."""
+
+    sql: str = "1"
+    values: Sequence[object] = ()
+
+    def also(self, other: Condition) -> Condition:
+        return Condition(f"({self.sql}) AND ({other.sql})", [*self.values, *other.values])
+
+
+def at_or_under(path: str) -> Condition:
+    return Condition("path = ? OR path > ? AND path < ?", [path, *span_under(path)])
+
+
+def of_session(given: str) -> Condition:
+    return Condition("instr(session, ?) = 1 OR substr(session, -length(?)) = ?", [given] * 3) if given else Condition()
+
+
+def joined(group: Sequence[Entry], until_now: bool) -> Entry:
+    """Make one entry of a file's changes, given oldest first."""
+    notes = [OUTSIDE_CHANGE] if any(OUTSIDE_CHANGE in entry.note for entry in group[1:]) else []
+    if until_now:
+        notes.append("something else has changed this file since: it is shown as it is now")
+    doubt = next((entry.doubt for entry in group if entry.doubt), "")
+    net = group[-1]._replace(old=group[0].old, doubt=doubt, note="\n".join(notes), until_now=until_now)
+    net = net._replace(tool=counted(len(group), "change"), agent="", command="", call=0, is_folded=False)
+    return net if len({entry.turn for entry in group}) == 1 else net._replace(turn="", prompt="")
+
+
 # == History: turns ====================================================================================================
 
-COMMAND_SECONDS = 120.0  # What a command allows for a checkpoint, or for another command to finish.
-TURN_DIGITS = 8  # How much of a turn's id is shown. Any start of it that is unique will do.
+NO_TURN = Turn(0, "", "", "", 0, "", 0, 0, "")
 
 
-def still_standing(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Of changes given newest first, pass over those that have been undone and not redone."""
-    undone = set()
-    for entry in entries:
-        if entry.id not in undone:
-            undone.update([entry.detail.undoes, *entry.detail.also_undoes])
-            yield entry
+class Figures(State):
+    """What a turn's changes come to."""
+
+    counts: bool  # It changed files, so `--back` counts it.
+    is_undone: bool  # It has been taken back, as far as it ever can be.
+    needs: str  # The name of a text that going back would write. While that is kept, the turn is worth offering.
+    is_gone: bool
+    files: int
+    added: int | None
+    removed: int
 
 
-def is_folder_change(entry: Entry) -> bool:
-    detail = FileDetail(entry.detail.data)
-    return {detail.before, detail.after} in ({"folder"}, {"folder", "absent"})
+def changes_of_turns(timeline: Timeline, turns: Collection[int]) -> list[StoredChange]:
+    """Return the changes that count for some turns, oldest first."""
+    own = timeline.changes(f"turn IN ({','.join(map(str, turns))})")
+    contested = timeline.changes("rivals != '' AND rivals > ''")
+    others = [
+        one for one in contested if one.turn not in turns and any(int(turn) in turns for turn in one.rivals.split())
+    ]
+    return sorted(own + others)
 
 
-def going_back_unasked(history: History, entries: Sequence[Entry]) -> list[Entry]:
-    """Of changes given newest first, return those that are taken back with their turns.
-
-    An ignored file that no call named goes back only if it ends up deleted, or began as text. So a new one stays, and
-    so does a live database.
-    """
-    staying = set()
-    for path, group in by_path(entries).items():
-        newest = FileDetail(group[0].detail.data)
-        oldest = FileDetail(group[-1].detail.data)
-        is_ignored = all(entry.detail.quiet == "ignored" and not is_folder_change(entry) for entry in group)
-        if is_ignored and newest.after != "absent":
-            before = history.stored(group[-1], "before") if oldest.before == "file" else None
-            if not before or as_text(before.data) is None:
-                staying.add(path)
-    return [entry for entry in entries if entry.summary or entry.path not in staying]
+def unbroken_runs(changes: Iterable[StoredChange]) -> list[tuple[Version, Version]]:
+    """Return the sides of a path's changes, joining those with nobody else's work between them. Oldest come first."""
+    runs: list[tuple[Version, Version]] = []
+    for change in changes:
+        is_joined = runs and runs[-1][1] == change.old and change.old.is_known
+        runs.append((runs.pop()[0] if is_joined else change.old, change.new))
+    return runs
 
 
-def changes_files(history: History, entries: Sequence[Entry]) -> bool:
-    """Say whether some changes come to more than the caches that a test run leaves behind."""
-    entries = [entry for entry in entries if not entry.only_warns]
-    if any(entry.detail.quiet != "ignored" for entry in entries):
-        return True
-    return not all(map(is_folder_change, going_back_unasked(history, entries)))
+def cancel_out(changes: Iterable[StoredChange]) -> bool:
+    return all(old == new and old.is_known for old, new in unbroken_runs(changes))
 
 
-def is_reversible(entry: Entry) -> bool:
-    detail = FileDetail(entry.detail.data)
-    return not entry.summary and detail.before not in LOSSES and detail.after not in LOSSES
+def restored_by_default(changes: Sequence[StoredChange]) -> list[StoredChange]:
+    """Leave out what stays unless it is named: new ignored files, litter, and changed by-products that are not text."""
+
+    def stays(group: Sequence[StoredChange]) -> bool:
+        old, new = group[0].old, group[-1].new
+        if not all(change.is_ignored and not change.is_of_folder for change in group) or is_destroyed(old, new):
+            return os.path.basename(group[0].path) in LITTER
+        return old.kind in ("absent", "ignored") or (group[-1].is_by_product and is_binary_file(group[0].path))
+
+    staying = {path for path, group in by_path(changes).items() if stays(group)}
+    return [change for change in changes if change.path not in staying]
 
 
-def is_missed(entry: Entry) -> bool:
-    """Say whether the person would miss a change's reversal: it has a card, or its file is still gone."""
-    return not entry.detail.quiet or (bool(entry.detail.group) and not os.path.lexists(entry.path))
+def worth_a_turn(changes: Sequence[StoredChange]) -> list[list[StoredChange]]:
+    """Return, path by path, the changes that make a prompt one that changed files. A rebuild makes none."""
+    is_rebuilt = any(change.is_by_product and change.old.kind == "absent" and change.new.size for change in changes)
+
+    def matters(group: Sequence[StoredChange]) -> bool:
+        first = group[0]
+        if all(change.is_ignored and (change.is_by_product or change.is_of_folder) for change in group):
+            return is_destroyed(first.old, group[-1].new) and not first.is_of_folder and not is_rebuilt
+        return not cancel_out(group)
+
+    return [group for group in by_path(restored_by_default(changes)).values() if matters(group)]
 
 
-class Turn:
-    """One prompt of one session, with the changes made for it."""
-
-    def __init__(self, session: str, name: str, began: float, prompt: str) -> None:
-        self.session = session
-        self.id = name
-        self.began = began
-        self.prompt = prompt
-        self.entries: list[Entry] = []  # Newest first,
-        self.standing: list[Entry] = []  # and those of them that have not been taken back.
-
-    @property
-    def is_undone(self) -> bool:
-        """Whether it has been taken back, as far as it ever can be."""
-        is_tried = len(self.standing) < len(self.entries)
-        return is_tried and not any(is_reversible(entry) and is_missed(entry) for entry in self.standing)
-
-    @property
-    def label(self) -> str:
-        return f"❯ {self.prompt or '(no prompt was recorded)'}"
+def unseen_in(timeline: Timeline, turns: Collection[int]) -> list[Call]:
+    """Return the calls of some turns whose notes tell of changes that were never recorded."""
+    no_parts = "NOT EXISTS (SELECT 1 FROM change WHERE change.call = call.id AND shown = 'summary')"
+    return timeline.calls(f"card > 0 AND +turn IN ({','.join(map(str, turns))}) AND {no_parts}")
 
 
-def turns_in(entries: Sequence[Entry]) -> list[Turn]:
-    """Group changes, given newest first, into turns, the newest first."""
-    standing = {entry.id for entry in still_standing(entries)}
-    turns: dict[tuple[str, str], Turn] = {}
-    for entry in entries:
-        if entry.is_undo or entry.is_stray:
-            continue
-        detail = entry.detail
-        key = entry.session, detail.turn
-        turn = turns[key] = turns.pop(key, Turn(*key, 0, ""))
-        turn.began = detail.asked or entry.ts / 1000
-        turn.prompt = detail.prompt
-        turn.entries.append(entry)
-        if entry.id in standing:
-            turn.standing.append(entry)
-    return sorted(turns.values(), key=lambda turn: turn.began, reverse=True)
+def figures_of(history: History, turn: Turn, with_lines: bool = False) -> Figures:
+    """Return a turn's figures, from its row if they are there."""
+    timeline = history.timeline
+    figures = Figures(parse_object(encode(turn.figures)))
+    is_fresh = turn.figures and (not figures.needs or timeline.texts.has(figures.needs))
+    if is_fresh and (figures.added is not None or not with_lines):
+        return figures
+    changes = changes_of_turns(timeline, [turn.id])
+    groups = worth_a_turn(changes)
+    files = [group for group in groups if not group[0].is_of_git and not all(one.is_of_folder for one in group)]
+    standing = [one for group in files for one in group if not one.is_undone and (one.shown or one.doubt)]
+    needed = [change.old.name for change in standing if change.old.kind == "file" and change.old.size]
+    figures = Figures(counts=bool(groups or unseen_in(timeline, [turn.id])), files=len(files))
+    figures.needs = next(filter(timeline.texts.has, needed), "")
+    is_reversible = bool(figures.needs) or any(change.old.kind in ("absent", "folder") for change in standing)
+    is_reversible |= any(change.old.kind == "secret" and timeline.texts.has(change.old.name) for change in standing)
+    is_reversible |= any(change.old.kind == "file" and (change.pair or not change.old.size) for change in standing)
+    figures.is_undone = any(change.is_undone for change in changes) and not is_reversible
+    figures.is_gone = not is_reversible and any(not name.startswith(UNREAD) for name in needed)
+    if with_lines:
+        sizes = [lines_added_and_removed(history, group[0].path, group[0].old, group[-1].new) for group in files]
+        figures.added = sum(added for added, _ in sizes)
+        figures.removed = sum(removed for _, removed in sizes)
+    if timeline.is_writable and not figures.is_gone:
+        with suppress(sqlite3.OperationalError):
+            timeline.write(
+                "UPDATE turn SET figures = ? WHERE id = ? AND last = ?", decode(to_json(figures)), turn.id, turn.last
+            )
+    return figures
 
 
-def fits_session(session: str, given: str) -> bool:
-    return session.startswith(given) or session.endswith(given)
+def lines_added_and_removed(history: History, path: str, old: Version, new: Version) -> tuple[int, int]:
+    """Count what a change's card would. For plain text no card is built, since a turn may have thousands."""
+    sides = [history.timeline.texts.content(version) for version in (old, new)]
+    before, after = (as_text(side.data) if side.exact else None for side in sides)
+    if before is None or after is None or path.lower().endswith(".ipynb"):
+        card = make_card(Entry("", path, ""), sides[0], sides[1])
+        return card.total("+"), card.total("-")
+    spans = line_diff(split_lines(before), split_lines(after))
+    return sum(span.new_end - span.new_start for span in spans), sum(span.end - span.start for span in spans)
+
+
+def turns_in_view(history: History, session: str = "", order: str = "id") -> Iterator[Turn]:
+    """Yield the turns that changed files here, newest first."""
+    view = history.in_view()
+    has_call = Condition(f"EXISTS (SELECT 1 FROM call WHERE call.turn = turn.id AND ({view.sql}))", view.values)
+    sql, values = Condition("last > 0").also(of_session(session)).also(has_call)
+    turns = history.timeline.turns(f"{sql} ORDER BY {order} DESC", *values)
+    return (turn for turn in turns if figures_of(history, turn).counts)
 
 
 def last_active_session(history: History, given: str) -> str | None:
     """Return the session that last changed a file in this work tree, or else in any of the repository's."""
+    if given:
+        sql, values = of_session(given)
+        found: str | None = history.timeline.value(
+            f"SELECT session FROM turn WHERE {sql} ORDER BY last DESC, id DESC", *values
+        )
+        return found
     elsewhere = None
-    for entry in history.mentioning(given) if given else history.entries(everything=True):
-        if fits_session(entry.session, given) and not (entry.is_undo or entry.is_stray or entry.only_warns):
-            if not given and not changes_files(history, [entry]):
-                continue
-            if given or entry.root == history.root:
-                return entry.session
-            elsewhere = entry.session if elsewhere is None else elsewhere
+    for turn in turns_in_view(history, order="last DESC, id"):
+        if turn.root == history.root:
+            return turn.session
+        elsewhere = turn.session if elsewhere is None else elsewhere
     return elsewhere
 
 
-def turns_of_session(history: History, session: str) -> tuple[list[Turn], list[Entry]]:
-    """Return a session's turns, and all the standing changes that it may have made. Both come newest first."""
-    entries = list(history.mentioning(session))
-    own = [entry for entry in still_standing(entries) if session in (entry.session, *entry.detail.sessions)]
-    return [turn for turn in turns_in(entries) if turn.session == session], own
+def turns_of_session(history: History, session: str) -> list[Turn]:
+    """Return all of a session's turns, newest first. A fork has its parent's."""
+    inherited = ",".join(map(str, history.timeline.load(session, Session.__name__, Session).inherited))
+    return history.timeline.turns(f"NOT continues AND (session = ? OR id IN ({inherited})) ORDER BY id DESC", session)
 
 
-def find_turn(history: History, given: str, session: str) -> Turn:
-    """Find a turn by its id or the start of it. One that changed nothing is known only to its session."""
-    turns = turns_in(list(history.mentioning(given)))
-    for _, _, path in files_in(history.context.state_path("sessions")):
-        state = Session(read_state(path))
-        if resolve(state.project) and feed_of(history.context, state.project) not in history.spool.feeds:
-            continue
-        starts = {name: start for name, start in state.turns.items() if not start.continues}
-        owner = os.path.basename(path).removesuffix(".json")
-        turns += [Turn(owner, name, start.time, start.prompt) for name, start in starts.items()]
-    turns = [turn for turn in turns if turn.id.startswith(given) and fits_session(turn.session, session)]
-    turns = [turn for turn in turns if turn.id == given] or turns
+def open_turns(history: History, session: str | None) -> Iterator[Turn]:
+    """Yield the turns that `--back` counts, newest first."""
+    for turn in turns_of_session(history, session) if session is not None else ():
+        if turn.last and (figures := figures_of(history, turn)).counts and not figures.is_undone:
+            yield turn
+
+
+def find_turn(history: History, given: str, session: str = "") -> Turn:
+    """Find a turn by its id or the start of it."""
+    turns = history.timeline.turns("instr(name, ?) = 1 AND NOT continues ORDER BY id DESC", given)
+    if session:
+        own = last_active_session(history, session)
+        numbers = {turn.id for turn in turns_of_session(history, own)} if own is not None else set()
+        turns = [turn for turn in turns if turn.id in numbers]
+    else:
+        numbers = (
+            {turn.id for turn in turns_in_view(history)} if any(turn.root != history.root for turn in turns) else set()
+        )
+        turns = [turn for turn in turns if turn.id in numbers or feed_of(history.context, turn.root) in history.feeds]
+    turns = [turn for turn in turns if turn.name == given] or turns
     if not turns:
         raise Refusal(f"no turn of this repository has the id {given}", "`turns` lists them", "not-found")
-    if len({turn.id for turn in turns}) > 1:
+    if len({turn.name for turn in turns}) > 1:
         raise Refusal(f"several turns have an id that starts with {given}", "give more of it", "ambiguous")
     return turns[0]
-
-
-def catch_up(context: Context, always: bool) -> History:
-    """Record what no event has yet, as after Esc, and return the history as seen from the working directory."""
-    history = History(context, context.folder)
-    trees = trees_over(context, [os.path.join(context.folder, "any")], history.root)
-    taken = False
-    for tree in trees if history.settings.is_on("record") and is_writable(context.state_path()) else ():
-        calls = [call for call in tree.calls().values() if always or (call.ended and not call.reads_only)]
-        if calls:
-            Checkpoint(history.settings, tree.root, Blobs(context), COMMAND_SECONDS).take()
-            taken = True
-    return History(context, context.folder) if taken else history
 
 
 # == Commands: turns ===================================================================================================
@@ -7052,38 +8081,25 @@ def catch_up(context: Context, always: bool) -> History:
 MAX_TURNS_LISTED = 50
 
 
-def lines_added_and_removed(history: History, entry: Entry) -> tuple[int, int]:
-    """Count what a change's card would. For plain text no card is built, since a turn may have thousands."""
-    sides = [shielded(side or UNREADABLE, history.settings, entry.path) for side in history.sides(entry)]
-    old, new = (as_text(side.data) if side.exact else None for side in sides)
-    if old is None or new is None or entry.path.lower().endswith(".ipynb"):
-        card = history.card(entry)
-        return card.total("+"), card.total("-")
-    spans = line_diff(split_lines(old), split_lines(new))
-    return sum(span.new_end - span.new_start for span in spans), sum(span.end - span.start for span in spans)
-
-
 def turn_json(history: History, turn: Turn, back: int | None) -> Json:
-    changes = [entry for entry in going_back_unasked(history, turn.entries) if not is_folder_change(entry)]
-    nets = [joined(group, until_now=False) for group in by_path(reversed(changes)).values()]
-    sizes = [lines_added_and_removed(history, net) for net in nets]
+    figures = figures_of(history, turn, with_lines=True)
     return {
-        "id": turn.id,
+        "id": turn.name,
         "back": back,
-        "time": iso_time(turn.began),
+        "time": iso_time(turn.time),
         "session": turn.session,
         "prompt": turn.prompt or None,
-        "files": len(nets),
-        "added": sum(added for added, _ in sizes),
-        "removed": sum(removed for _, removed in sizes),
-        "undone": turn.is_undone,
+        "files": figures.files,
+        "added": figures.added,
+        "removed": figures.removed,
+        "undone": figures.is_undone,
     }
 
 
 def turn_line(turn: Turn, facts: Json, tags: bool) -> Line:
     return [
-        (f"{'undone' if turn.is_undone else facts['back'] or '':>6}  ", "note" if turn.is_undone else "title"),
-        (f"{visible(turn.id[:TURN_DIGITS]):{TURN_DIGITS}}  {clock_time(turn.began):>12}  ", "dim"),
+        (f"{'undone' if facts['undone'] else facts['back'] or '':>6}  ", "note" if facts["undone"] else "title"),
+        (f"{visible(turn.name[:TURN_DIGITS]):{TURN_DIGITS}}  {clock_time(turn.time):>12}  ", "dim"),
         (f"[{visible(turn.session[-6:])}]  " if tags else "", "hunk"),
         (f"{counted(facts['files'], 'file'):>9} ", ""),
         (f"{'+' + str(facts['added']):>6} ", "+"),
@@ -7093,33 +8109,26 @@ def turn_line(turn: Turn, facts: Json, tags: bool) -> Line:
 
 
 def command_turns(options: Namespace, context: Context) -> Result:
-    history = catch_up(context, always=True)
-    default = last_active_session(history, options.session)
-    entries = []
-    seen = set()
-    for entry in history.mentioning(options.session) if options.session else history.entries(everything=True):
-        seen.add((entry.session, entry.detail.turn))
-        if len(seen) > 2 * MAX_TURNS_LISTED and not options.all:  # Each undo counts as one too.
-            break
-        entries.append(entry)
-    turns = [turn for turn in turns_in(entries) if fits_session(turn.session, options.session)]
-    turns = [turn for turn in turns if changes_files(history, turn.entries)]
-    if not options.all:
-        del turns[MAX_TURNS_LISTED:]
-    open_turns = [turn for turn in turns if turn.session == default and not turn.is_undone]
-    backs = {turn: number for number, turn in enumerate(open_turns, 1)}
+    history = History(context)
+    if has_open_calls(history.timeline):
+        history.catch_up()
+    kept = (turn for turn in turns_in_view(history, options.session) if not figures_of(history, turn).is_gone)
+    turns = list(islice(kept, None if options.all else MAX_TURNS_LISTED))
+    counted_back = open_turns(history, last_active_session(history, options.session))
+    oldest = min((turn.id for turn in turns), default=0)
+    backs = {turn.id: back for back, turn in enumerate(takewhile(lambda turn: turn.id >= oldest, counted_back), 1)}
     tags = len({turn.session for turn in turns}) > 1
 
     def lines() -> Iterator[Line]:
         if turns and options.on_terminal:
             yield [("  back  turn", "dim")]
         for turn in turns:
-            yield turn_line(turn, turn_json(history, turn, backs.get(turn)), tags)
+            yield turn_line(turn, turn_json(history, turn, backs.get(turn.id)), tags)
 
     asides = [] if turns or options.json else [f"No turn has changed files in {history.root}."]
     if len(turns) == MAX_TURNS_LISTED and not options.all:
         asides.append(f"Showing the last {MAX_TURNS_LISTED} turns; --all shows the earlier ones too.")
-    return Result(lines(), (turn_json(history, turn, backs.get(turn)) for turn in turns), asides, is_paged=True)
+    return Result(lines(), (turn_json(history, turn, backs.get(turn.id)) for turn in turns), asides, is_paged=True)
 
 
 def add_session_option(parser: ArgumentParser) -> None:
@@ -7147,8 +8156,6 @@ def git_mode(content: Content) -> str:
 
 
 def git_hash(content: Content, algorithm: str) -> str:
-    import hashlib
-
     name = hashlib.new(algorithm, b"blob %d\0" % len(content.data) + content.data).hexdigest()
     return name if content != ABSENT else "0" * len(name)
 
@@ -7194,21 +8201,211 @@ def as_patch(history: History, entries: Sequence[Entry], until_now: bool) -> Res
     repo = find_repo(history.context, history.root)
     algorithm = (repo and repo.git("rev-parse", "--show-object-format").answer()) or "sha1"
     parts = []
-    groups = {entry.detail.group for entry in entries}
-    left_out = [f"{one.id}: {one.summary.summary}" for one in entries if one.summary and one.call not in groups]
+    unfolded = {entry.call for entry in entries if entry.is_folded}
+    left_out = [f"{entry.id}: {entry.summary}" for entry in entries if entry.summary and entry.call not in unfolded]
+    # The work done in a work tree that has been removed applies to its repository. The removal is no part of it.
+    removed = {entry.root for entry in entries if entry.root != history.root and not os.path.lexists(entry.root)}
+    sql = "SELECT call FROM change WHERE path = ? AND new_kind = 'absent'"
+    removals = {(call, root) for root in removed for call in history.timeline.column(sql, root)}
+    entries = [
+        one for one in entries if not any(one.call == call and inside(one.path, root) for call, root in removals)
+    ]
     for entry in history.net(entries, until_now):
-        sides = [shielded(side or UNREADABLE, history.settings, entry.path) for side in history.sides(entry)]
-        before, after = (ABSENT if side.kind == "folder" else side for side in sides)
-        name = relative(entry.path, history.root)
-        lacking = [LOSSES[side.kind] for side in sides if not side.exact]
+        before, after = (ABSENT if side.kind == "folder" else side for side in history.sides(entry))
+        name = relative(entry.path, next((root for root in removed if inside(entry.path, root)), history.root))
         if os.path.isabs(name) or is_gits_own(name):
             left_out.append(f"{name}: it is outside the work tree")
-        elif lacking:
-            left_out.append(f"{name}: its text is not stored, because {lacking[0]}")
+        elif not before.exact or not after.exact:
+            kind = (after if before.exact else before).kind
+            reasons = {"secret": "it looks like a secret", "toolarge": "it is too large"}
+            left_out.append(f"{name}: {reasons.get(kind, 'its text is not stored')}")
         elif before != after:
             parts.append(git_patch(name, before, after, algorithm))
             left_out += [] if parts[-1] else [f"{name}: a patch cannot hold this change of mode"]
     return Result(raw="".join(parts), asides=[f"Left out {text}." for text in left_out])
+
+
+# == History: a file's past ============================================================================================
+
+MAX_RENAME_CANDIDATES = 20
+
+if TYPE_CHECKING:
+    Authors = tuple[StoredChange, ...]  # The changes behind a line, oldest first.
+
+
+def lines_in_version(history: History, path: str, version: Version) -> list[str] | None:
+    """Return a version's lines, or None if it is no text that may be shown."""
+    content = history.content(path, version)
+    text = as_text(content.data) if content.exact else None
+    return None if text is None else split_lines(text)
+
+
+def earlier_name(history: History, arrival: StoredChange) -> StoredChange | None:
+    """If a new file is one that was renamed, perhaps with some edits, return the deletion of its old name."""
+    together = "call = ? AND new_kind = 'absent' AND old_kind = 'file' AND (call OR abs(time - ?) < 60)"
+    order = f"ORDER BY old_name != ?, abs(id - ?) LIMIT {MAX_RENAME_CANDIDATES}"
+    gone = history.timeline.changes(f"{together} {order}", arrival.call, arrival.time, arrival.new.name, arrival.id)
+    lines = set(lines_in_version(history, arrival.path, arrival.new) or ()) if gone else set()
+    for deletion in gone:
+        if 2 * len(lines.intersection(lines_in_version(history, deletion.path, deletion.old) or ())) > len(lines):
+            return deletion
+    return None
+
+
+def past_of(history: History, path: str, before: float = 2**62) -> list[StoredChange]:
+    """Return the changes that have led to a file, under any of its names, oldest first."""
+    changes = history.timeline.changes("path = ? AND +id < ? ORDER BY +id", path, before)
+    for at, change in reversed(list(enumerate(changes))):
+        if not change.old.is_file and change.new.is_file and (source := earlier_name(history, change)):
+            return [
+                *past_of(history, source.path, min(source.id, change.id)),
+                change._replace(old=source.old),
+                *changes[at + 1 :],
+            ]
+    return changes
+
+
+def authors_of_lines(history: History, path: str) -> list[tuple[str, Authors]]:
+    """Return each line of a file with the changes behind it.
+
+    A line that went and came back keeps its author, and so does one that has only been formatted.
+    """
+    lines: list[str] = []
+    authors: list[Authors] = []
+    seen: dict[str, list[Authors]] = {}  # By the name of each version so far.
+    gone: dict[str, Authors] = {}  # By key.
+    name = ""
+    steps = [step for change in past_of(history, path) for step in ((change.old, None), (change.new, change))]
+    for version, change in steps:
+        if version.name == name:
+            continue
+        new_lines = lines_in_version(history, path, version) or []
+        spans = line_diff(lines, new_lines)
+        gone.update({line_key(lines[at]): authors[at] for span in spans for at in range(span.start, span.end)})
+        is_known = version.name in seen
+        new_authors = seen[version.name] if is_known else list(authors)
+        for span in reversed(spans) if not is_known else ():
+            keys = [line_key(line) for line in new_lines[span.new_start : span.new_end]]
+            earlier = tuple(sorted({one for replaced in authors[span.start : span.end] for one in replaced}))
+            own: Authors = (*earlier, change) if change else ()
+            is_back = all(key in gone for key in keys) and any(len(key) > 3 for key in keys)
+            is_reflowed = (
+                "".join(keys) == "".join(map(line_key, lines[span.start : span.end])) and span.end > span.start
+            )
+            new_authors[span.start : span.end] = [
+                gone[key] if key in gone and (is_back or len(key) > 3) else authors[span.start] if is_reflowed else own
+                for key in keys
+            ]
+        lines, authors, name = new_lines, new_authors, version.name
+        seen[name] = authors
+    return list(zip(lines, authors)) if steps else [(line, ()) for line in split_lines(decode(read_file(path).data))]
+
+
+def showable(history: History, path: str, version: Version) -> bytes:
+    """Return a version's bytes, or say why not."""
+    name = relative(path, history.root)
+    texts = history.timeline.texts
+    if not version.is_file:
+        raise Refusal(
+            f"{name} was no file then, or nothing is recorded of it", "`log --deleted` lists what is gone", "not-found"
+        )
+    now = history.timeline.file(path) or NO_FILE
+    source = (
+        path
+        if now.name == version.name and not now.is_kept and state_from(status_of(path)).identity == now.identity
+        else ""
+    )
+    content = read_file(source or texts.path(version.name), MAX_COPY_BYTES, follow=False)
+    if (
+        version.kind == "secret"
+        or without_secret(content, history.settings, path, None if version.name.startswith(UNREAD) else False).kind
+        == "secret"
+    ):
+        raise Refusal(f"{name} looks like a secret, so it is never shown", "`restore` can put it back", "secret")
+    if content.kind != "file" or not (source or texts.is_whole(version.name)):
+        raise Refusal(f"that text of {name} cannot be shown: {why_not_stored(version)}", code="no-text")
+    return content.data
+
+
+def command_show(options: Namespace, context: Context) -> Result:
+    history = History(context).catch_up()
+    path = context.both_ways(options.file, history.folder)[-1]
+    changes = history.timeline.changes("path = ? ORDER BY +id", path)
+    if options.at:
+        later = [change for change in changes if change.time > parse_moment(options.at)]
+    elif options.before and (entry := history.with_id(options.before)):
+        number = entry.number or history.timeline.value("SELECT min(id) FROM change WHERE call = ?", entry.call) or 0
+        later = [change for change in changes if change.id >= number]
+    elif options.before:
+        turn = find_turn(history, options.before)
+        later = [change for change in changes if change.turn == turn.id or change.time > turn.time]
+    else:
+        later = changes[-1:] if changes and changes[-1].new.kind == "absent" else []
+    return Result(raw=decode(showable(history, path, later[0].old if later else history.version_at(path, 2**62))))
+
+
+def command_blame(options: Namespace, context: Context) -> Result:
+    history = History(context).catch_up()
+    path = context.both_ways(options.file, history.folder)[-1]
+    version = history.version_at(path, 2**62)
+    if version.size > MAX_SNAPSHOT_BYTES or as_text(showable(history, path, version)) is None:
+        raise Refusal(f"{options.file} is no text, or is over {MAX_SNAPSHOT_BYTES // MB} MB", code="binary")
+    rows = [
+        (text.rstrip("\r\n"), history.turn(authors[-1].turn if authors else 0))
+        for text, authors in authors_of_lines(history, path)
+    ]
+
+    def lines() -> Iterator[Line]:
+        for number, (text, turn) in enumerate(rows, 1):
+            is_first = number == 1 or rows[number - 2][1] != turn
+            who = f"{turn.name[:TURN_DIGITS]:{TURN_DIGITS}} {shorten(turn.prompt, 28) if is_first else ''}"
+            yield [*pad_line([(visible(who), "prompt")], 38), (f"{number:5} ", "dim"), (visible(text), "")]
+
+    data = (
+        {
+            "line": number,
+            "text": text,
+            "turn": turn.name if turn.id else None,
+            "prompt": turn.prompt if turn.id else None,
+        }
+        for number, (text, turn) in enumerate(rows, 1)
+    )
+    return Result(lines(), data, is_paged=True)
+
+
+def changes_to_line(history: History, path: str, number: int) -> list[Entry]:
+    lines = authors_of_lines(history, path)
+    if not 1 <= number <= len(lines):
+        raise Refusal(
+            f"{relative(path, history.root)} has {counted(len(lines), 'line')} that can be shown", code="not-found"
+        )
+    return [history.entry(change) for change in lines[number - 1][1] if change.call]
+
+
+def deleted_files(history: History, folder: str) -> list[Entry]:
+    """Return the deletions of the files that are still gone and can be brought back, oldest first."""
+    gone = Condition("new_kind = 'absent' AND old_kind IN ('file', 'secret') AND NOT is_by_product")
+    sql, values = gone.also(at_or_under(folder or history.root))
+    changes = [*history.timeline.changes(sql, *values), *([] if folder else history.changes(gone, history.in_view()))]
+    lasts = sorted({change.path: change for change in sorted(changes)}.values())
+    kept = (one for one in lasts if history.timeline.texts.has(one.old.name) and not is_gits_own(one.path))
+    return [history.entry(change) for change in kept if not os.path.lexists(change.path)]
+
+
+def add_show_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="PATH", help="the file")
+    when = parser.add_mutually_exclusive_group().add_argument
+    when("--at", metavar="TIME", default="", help="as it was then: 2h, yesterday 15:00, or a date")
+    when("--before", metavar="TURN", default="", help="as it was before this prompt, or the change with this ID")
+
+
+def add_blame_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="PATH", help="the file")
+    parser.add_argument("--json", action="store_true", help="one JSON object a line")
+
+
+SHOW_COMMAND = Command(command_show, "Print what a file held.", "app.py --at 15:00", add_show_arguments)
+BLAME_COMMAND = Command(command_blame, "Show which prompt wrote each line.", "app.py", add_blame_arguments)
 
 
 # == Commands: log =====================================================================================================
@@ -7240,7 +8437,13 @@ def parse_moment(text: str) -> float:
 def add_filters(parser: ArgumentParser) -> None:
     """Add the options that `log` and `watch` share."""
     add = parser.add_argument
-    add("path", metavar="PATH", nargs="?", default="", help="only this file or folder, or the change with this ID")
+    add(
+        "path",
+        metavar="PATH",
+        nargs="?",
+        default="",
+        help="only this file or folder, FILE:LINE, or the change with this ID",
+    )
     add("--all", action="store_true", help="every session that is kept, not only the current one")
     add_session_option(parser)
     add("--agent", metavar="A", default="", help="only this type or id of agent; `main` is the main one")
@@ -7258,10 +8461,10 @@ def add_filters(parser: ArgumentParser) -> None:
 def has_text(history: History, entry: Entry, text: str) -> bool:
     """Say whether a text is in a change's prompt, its command, or a line that it adds or removes, in any case."""
     text = text.lower()
-    if text in entry.detail.prompt.lower() or text in entry.detail.command.lower():
+    if text in entry.prompt.lower() or text in entry.command.lower():
         return True
-    before, after = history.sides(entry)
-    if before and after and text not in decode(before.data).lower() and text not in decode(after.data).lower():
+    before, after = (history.timeline.texts.content(version) for version in (entry.old, entry.new))
+    if text not in decode(before.data).lower() and text not in decode(after.data).lower():
         if before.exact and after.exact and not entry.path.endswith(".ipynb"):  # That spares most diffs.
             return False
     return any(row.tag != " " and text in row.text.lower() for hunk in history.card(entry).hunks for row in hunk)
@@ -7272,74 +8475,84 @@ class Filter:
 
     def __init__(self, options: Namespace, context: Context) -> None:
         self.options = options
-        if options.spool or options.snapshots:
-            self.history = History(context, context.folder, *map(context.resolve, (options.spool, options.snapshots)))
-        else:
-            self.history = catch_up(context, always=False)
-        self.path = context.resolve(options.path)
-        could_be_id = re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", options.path) and not os.path.lexists(self.path)
-        self.one = self.history.with_id(options.path) if could_be_id else None
+        history = self.history = History(
+            context, *(context.resolve(path) for path in (options.spool, options.snapshots))
+        )
+        if history.timeline.value(
+            f"SELECT 1 FROM call WHERE phase < {SETTLED} AND phase = {ENDED} AND kind != 'reader'"
+        ):
+            history.catch_up()
+        path = resolve(options.path, history.folder)
+        could_be_id = re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", options.path) and not os.path.lexists(path)
+        self.one = history.with_id(options.path) if could_be_id else None
         if could_be_id and not self.one:
             raise Refusal(f"no change has the ID {options.path}", f"for a file, give ./{options.path}", "not-found")
-        self.path = "" if self.one else self.path
+        self.path = "" if self.one else path
         self.since = parse_moment(options.since) if options.since else 0
-        self.turn = find_turn(self.history, options.turn, options.session).id if options.turn else ""
+        self.turn = find_turn(history, options.turn, options.session) if options.turn else None
         self.is_everywhere = any((options.all, options.session, options.turn, options.since, options.grep, self.one))
-        self.wants_parts = bool(self.path or options.net or options.grep or getattr(options, "patch", False))
+        self.wants_parts = bool(self.one or path or options.net or options.grep or getattr(options, "patch", False))
+        self.newest = history.timeline.value("SELECT max(id) FROM change") or 0
+        self.summaries = set(history.timeline.column("SELECT id FROM call WHERE card > ?", self.newest))
 
-    def candidates(self) -> Iterator[Entry]:
-        """Yield at least the changes that pass, newest first, reading as little of the spool as possible."""
-        from itertools import takewhile
-
+    def conditions(self, with_parts: bool) -> tuple[Condition, Condition]:
+        """Return what picks the changes, and what picks their calls."""
         options = self.options
-        history = self.history
-        if self.one:
-            entries = history.mentioning(self.one.call) if self.one.parts else iter([self.one])
-        elif self.turn or options.session:
-            entries = history.mentioning(self.turn or options.session)
-        elif options.grep and not self.since:
-            entries = history.sifted(self.grep_sieve())
-        else:
-            entries = history.entries(self.is_everywhere)
-        return takewhile(lambda entry: not entry.ts or entry.ts / 1000 >= self.since - HOUR, entries)
-
-    def grep_sieve(self) -> Callable[[bytes], object]:
-        """A line can only match if it holds the text itself, or if its change has snapshots."""
-        word = encode(max(re.findall(r"(?a)\w*", self.options.grep.lower()), key=len))
-        stored = {
-            encode(name.partition(".")[0])
-            for session in list_folder(self.history.snapshots)
-            if not session.startswith(".")
-            for name in list_folder(os.path.join(self.history.snapshots, session))
-        }
-        if any(name.startswith(b"h-") for name in stored):  # Such a name does not show in its record.
-            return len
-        calls_in = re.compile(rb'"tool_use_id": ?"([^"]*)').findall
-        return lambda lines: word in lines.lower() or not stored.isdisjoint(calls_in(lines))
+        which = Condition("shown = 'card' OR shown = 'summary' AND NOT is_ignored" if with_parts else "shown = 'card'")
+        calls = self.history.in_view().also(of_session(options.session) if not self.turn else Condition())
+        if self.one and self.one.summary:
+            return Condition("call = ? AND shown != ''", [self.one.call]), Condition("id = ?", [self.one.call])
+        if self.path:
+            is_file = Condition(f"({which.sql}) OR path = ? AND 'folder' NOT IN (old_kind, new_kind)", [self.path])
+            which = at_or_under(self.path).also(is_file)
+        if self.turn:
+            which = which.also(Condition("turn = ?", [self.turn.id]))
+            calls = calls.also(Condition("turn = ?", [self.turn.id]))
+        if options.agent:
+            names = "lower(?) IN (lower(agent_id), CASE agent WHEN '' THEN 'main' ELSE lower(agent) END)"
+            calls = calls.also(Condition(names, [options.agent]))
+        if self.since:
+            which = which.also(Condition("time >= ?", [self.since]))
+        return which, calls
 
     def passes(self, entry: Entry) -> bool:
-        options = self.options
-        if self.one and self.one.id != entry.id and self.one.call != entry.detail.group:
+        if entry.summary and (entry.time < self.since or (self.path and not inside(entry.path, self.path))):
             return False
-        return (
-            fits_session(entry.session, options.session)
-            and options.agent.lower() in ("", entry.agent.lower() or "main", entry.agent_id.lower())
-            and self.turn in ("", entry.detail.turn)
-            and entry.ts >= self.since * 1000
-            and (not self.path or inside(entry.path, self.path) or inside(resolve(entry.path), self.path))
-            and (not entry.detail.quiet or bool(self.one) or (entry.path == self.path and not is_folder_change(entry)))
-            and (not options.grep or has_text(self.history, entry, options.grep))
-        )
+        return not self.options.grep or has_text(self.history, entry, self.options.grep)
 
-    def is_listed(self, entry: Entry) -> bool:
-        """Say whether a change gets a card. A summary stands for its parts, unless files are asked for."""
-        return (not entry.detail.group or self.wants_parts or bool(self.one)) and self.passes(entry)
+    def found(self, with_parts: bool) -> Iterator[Entry]:
+        """Yield the cards that pass, newest first. Without `with_parts`, a summary stands for its files."""
+        if self.one and not self.one.summary:
+            return iter([self.one])
+        which, calls = self.conditions(with_parts)
+        which = which.also(Condition("+id <= ?", [self.newest]))
+        sessions = [] if self.is_everywhere else self.history.current_sessions()
+        if sessions:
+            calls = calls.also(Condition(f"session IN ({','.join('?' * len(sessions))})", sessions))
+        elif not self.is_everywhere:
+            latest = self.history.changes(Condition("shown = 'card'"), self.history.in_view())
+            cut = next(islice(latest, CHANGES_WITHOUT_A_START, None), None)
+            which = which.also(Condition("+id > ?", [cut.id if cut else 0]))
+        return filter(self.passes, self.history.entries(which, calls))
+
+    def news(self, with_parts: bool) -> list[Entry]:
+        """Return the cards that pass and have come since the last look, oldest first."""
+        timeline = self.history.timeline
+        self.history.import_news()
+        since = self.newest
+        self.newest = timeline.value("SELECT max(id) FROM change") or 0
+        which, calls = self.conditions(with_parts)
+        changes = self.history.changes(which.also(Condition("id > ? AND id <= ?", [since, self.newest])), calls)
+        fresh = [(float(change.id), self.history.entry(change)) for change in changes]
+        for call in timeline.calls(f"card > ? AND card < ? AND ({calls.sql})", since, self.newest + 1, *calls.values):
+            if call.id not in self.summaries:
+                self.summaries.add(call.id)
+                fresh.append((call.card, self.history.summary(call)))
+        return [] if self.one else [entry for _, entry in sorted(fresh) if self.passes(entry)]
 
     def select(self, most: int | None) -> tuple[list[Entry], list[str]]:
         """Return the changes, oldest first, with a word on any that were cut off."""
-        from itertools import islice
-
-        found = filter(self.is_listed, self.candidates())
+        found = self.found(self.wants_parts)
         entries = list(islice(found, most))[::-1]
         is_cut = next(found, None)
         return entries, [f"Showing the last {most} changes; --all shows the earlier ones too."] if is_cut else []
@@ -7352,9 +8565,8 @@ class Filter:
 
 
 def prompt_heading(entry: Entry) -> Line:
-    detail = entry.detail
-    if detail.prompt:
-        return [(f"❯ {visible(detail.prompt)}", "prompt"), (f"  turn {visible(detail.turn[:TURN_DIGITS])}", "dim")]
+    if entry.prompt:
+        return [(f"❯ {visible(entry.prompt)}", "prompt"), (f"  turn {visible(entry.turn[:TURN_DIGITS])}", "dim")]
     return [("❯ (taken back)" if entry.is_undo else "❯ (no prompt)", "dim")]
 
 
@@ -7379,10 +8591,10 @@ class CardPrinter:
         has_headings = not options.net and (options.on_terminal or not options.stat)
         groups: dict[object, list[Entry]] = {}
         for entry in entries:
-            key = (entry.session, entry.detail.turn) if has_headings and entry.detail.prompt else len(groups)
+            key = (entry.session, entry.turn) if has_headings and entry.prompt else len(groups)
             groups.setdefault(key, []).append(entry)
         for entry in (entry for group in groups.values() for entry in group):
-            if has_headings and (self.heading or entry.detail.prompt) and prompt_heading(entry) != self.heading:
+            if has_headings and (self.heading or entry.prompt) and prompt_heading(entry) != self.heading:
                 self.heading = prompt_heading(entry)
                 yield from fit_line(self.heading, width, wrap=False)
             card = self.history.card(entry)
@@ -7396,6 +8608,14 @@ def command_log(options: Namespace, context: Context) -> Result:
         raise Refusal("--patch goes with neither --json nor --stat", code="usage")
     wanted = Filter(options, context)
     history = wanted.history
+    place = re.fullmatch(r"(.+):(\d{1,9})", wanted.path) if not os.path.lexists(wanted.path) else None
+    if options.deleted or (place and os.path.isfile(place[1])):
+        history.catch_up()
+        options.stat |= options.deleted
+        entries = changes_to_line(history, place[1], int(place[2])) if place else deleted_files(history, wanted.path)
+        nothing = "No prompt has changed that line." if place else "Nothing that is gone can be brought back."
+        asides = [] if entries or options.json else [nothing]
+        return CardPrinter(history, options).result(entries)._replace(asides=asides, is_paged=True)
     entries, asides = wanted.select(None) if options.patch else wanted.select_for_cards()
     if not entries and not options.json:
         hint = "" if wanted.is_everywhere else " in the current session; --all shows earlier ones"
@@ -7412,426 +8632,918 @@ def command_log(options: Namespace, context: Context) -> Result:
 
 def add_log_arguments(parser: ArgumentParser) -> None:
     add_filters(parser)
+    parser.add_argument("--deleted", action="store_true", help="the files that are gone and can be brought back")
     parser.add_argument("--patch", action="store_true", help="the net change, in the form that `git apply` takes")
 
 
 LOG_COMMAND = Command(command_log, "Show the recorded changes, under their prompts.", "--stat src/", add_log_arguments)
 
 
+# ## 9. Going back #####################################################################################################
+
+# == Going back: git ===================================================================================================
+
+IN_PROGRESS = {
+    "MERGE_HEAD": "merge",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}
+NOT_COMMITTING = r"(?:checkout|reset|clone|branch)\b|.*(?:Fast-forward|\((?:start|abort)\))"  # In the reflog.
+
+
+def index_entries(repo: Repo, value: str) -> dict[str, str]:
+    """Return the mode and blob of each entry of a recorded index, by its name as git quotes it."""
+    commit, *staged = lines_of(value)
+    listing = repo.git("-c", "core.quotePath=true", "ls-tree", "-r", commit).output() if commit else b""
+    rows = (line.split("\t") for line in lines_of(decode(listing)))
+    entries = {name: " ".join(facts.split()[::2]) for facts, name in rows}
+    for facts, name in (line.split("\t") for line in staged):
+        _, mode, _, blob, _ = facts.split()
+        entries[name] = f"{mode} {blob}"
+    return {name: entry for name, entry in entries.items() if not entry.startswith("000000")}
+
+
+def short_ref(value: str) -> str:
+    return value.removeprefix("refs/heads/").removeprefix("refs/tags/") if value.startswith("refs/") else value[:7]
+
+
+class GitPlan:
+    """The reversal of some changes to one repository's HEAD, index, refs and stash."""
+
+    def __init__(self, history: History, repo: Repo, groups: Mapping[str, Sequence[StoredChange]]) -> None:
+        self.history = history
+        self.repo = repo
+        self.groups = {git_name(path): group for path, group in groups.items()}
+        self.present = {git_name(path): value for path, value in read_git_state(repo).items()}
+        self.targets: dict[str, str] = {}  # By name: what each part is to become.
+        self.reasons: dict[str, str] = {}  # By name: why a part stays.
+        self.index_lines: list[str] = []
+
+    def work_out(self, blocked: Mapping[str, str], keeps_stashes: bool) -> None:
+        """`blocked` gives the parts that stay anyway. New stashes are kept if some files do not go back."""
+        operation = next(
+            (verb for name, verb in IN_PROGRESS.items() if os.path.exists(below(self.repo.folder, name))), ""
+        )
+        for name, group in self.groups.items():
+            old, new = group[0].old.name, group[-1].new.name
+            if cancel_out(group) or self.present.get(name, "") == old:
+                continue
+            reason = blocked.get(group[0].path, "")
+            if operation:
+                reason = f"a {operation} is in progress, which `git {operation} --abort` ends"
+            elif name == STASH and not reason:
+                old = self.stash_target(group, keeps_stashes or not all(change.call for change in group))
+            elif name != "index" and not reason:
+                reason = self.reason_to_stay(name, old, new)
+            if reason:
+                self.reasons[name] = reason
+            elif old != self.present.get(name, ""):
+                self.targets[name] = old
+        self.keep_together()
+        if "index" in self.targets:
+            self.plan_index()
+
+    def reason_to_stay(self, name: str, old: str, new: str) -> str:
+        git = self.repo.git
+        if self.present.get(name, "") != new or len(unbroken_runs(self.groups[name])) > 1:
+            return "it has moved since, and your own commits stay"
+        if old and not old.startswith("refs/") and git("cat-file", "-e", old).finish()[0]:
+            return "git has pruned what it pointed to"
+        if (
+            name != self.present["HEAD"]
+            and f"branch {name}\n" in git("worktree", "list", "--porcelain").answer() + "\n"
+        ):
+            return "another work tree has it checked out"
+        made = self.commits_made(new) if new and not new.startswith("refs/") else set()
+        if made and not all(change.call for change in self.groups[name]):
+            return "it has commits of your own"
+        staying = [
+            value for other, value in self.present.items() if other.startswith("refs/") and other not in self.groups
+        ]
+        for others, reason in (
+            (["--remotes"], "its commits have been pushed"),
+            (staying, "you have built on its commits"),
+        ):
+            if made and not made <= self.commits(new, *(other.split()[0] for other in others)):
+                return reason
+        return ""
+
+    def commits(self, tip: str, *without: str) -> set[str]:
+        hidden = "".join(f"^{one}\n" for one in without if one and one != "--remotes")
+        remotes = ["--not", "--remotes"] if "--remotes" in without else []
+        return set(self.repo.git("rev-list", "--stdin", *remotes, stdin=encode(f"{tip}\n{hidden}")).answer().split())
+
+    def commits_made(self, tip: str) -> set[str]:
+        """Return the commits of a tip that are new, and that were made here and not only fetched."""
+        first = min(group[0].id for group in self.groups.values())
+        start = self.history.version_at(git_path(self.repo.folder, "index"), first).name.partition("\n")[0]
+        olds = [group[0].old.name for name, group in self.groups.items() if name.startswith("refs/") and name != STASH]
+        entries = [
+            line.partition(" ")
+            for line in lines_of(self.repo.git("log", "-g", "--format=%H %gs", "HEAD", "--").answer())
+        ]
+        fetched = {commit for commit, _, _ in entries} - {
+            commit for commit, _, why in entries if not re.match(NOT_COMMITTING, why)
+        }
+        return self.commits(tip, start, *olds, *fetched)
+
+    def stash_target(self, group: Sequence[StoredChange], keeps_added: bool) -> str:
+        """Return the stash with the dropped entries in their old places, and without the added ones."""
+        wanted = lines_of(self.present.get(STASH, ""))
+        for before, after in reversed(unbroken_runs(group)):
+            old, new = lines_of(before.name), lines_of(after.name)
+            newer = [entry for entry in wanted if entry not in old and (keeps_added or entry not in new)]
+            wanted = newer + [entry for entry in old if entry in wanted or entry not in new]
+        pruned = [entry for entry in wanted if self.repo.git("cat-file", "-e", entry.split()[0]).finish()[0]]
+        if pruned:
+            self.reasons[STASH] = f"git has pruned {counted(len(pruned), 'stash')}"
+        return "\n".join(entry for entry in wanted if entry not in pruned)
+
+    def keep_together(self) -> None:
+        """HEAD, the index and the branches that HEAD was on go back as one, apart from a branch that only returns."""
+        heads = [version.name for change in self.groups.get("HEAD", ()) for version in (change.old, change.new)]
+        members = {"HEAD", "index", self.present["HEAD"], *heads}
+        if reason := next((self.reasons[name] for name in sorted(members, reverse=True) if name in self.reasons), ""):
+            for name in members & self.targets.keys() & self.present.keys():
+                del self.targets[name]
+                self.reasons.update({} if name == "index" else {name: reason})
+
+    def plan_index(self) -> None:
+        """Take back the entries that are still as they were left, if HEAD will be at the commit that they were for."""
+        group = self.groups["index"]
+        head = self.targets.get("HEAD", self.present["HEAD"])
+        commit = self.targets.get(head, self.present.get(head, "")) if head.startswith("refs/") else head
+        now = index_entries(self.repo, self.present["index"])
+        wanted = dict(now)
+        for old, new in reversed(unbroken_runs(group)) if commit == group[0].old.name.partition("\n")[0] else ():
+            before, after = index_entries(self.repo, old.name), index_entries(self.repo, new.name)
+            wanted.update(
+                {
+                    name: before.get(name, "")
+                    for name in {*before, *after}
+                    if wanted.get(name, "") == after.get(name, "")
+                }
+            )
+        gone = "0 " + "0" * len(commit or next(iter(now.values()), " ").split(" ")[1])
+        changed = sorted(
+            (name for name, entry in wanted.items() if entry != now.get(name, "")), key=lambda name: bool(wanted[name])
+        )
+        self.index_lines = [f"{wanted[name] or gone}\t{name}\n" for name in changed]
+        if not self.index_lines:
+            del self.targets["index"]
+
+    def describe(self) -> Iterator[str]:
+        """Yield a phrase for each part that goes back."""
+        for name, target in sorted(self.targets.items(), reverse=True):
+            now = self.present.get(name, "")
+            label = f"{'tag' if name.startswith('refs/tags/') else 'branch'} {short_ref(name)}"
+            if name == "HEAD":
+                yield f"HEAD returns to {short_ref(target)}"
+            elif name == "index":
+                yield "the index is staged as it was"
+            elif name == STASH:
+                yield f"the stash goes from {len(lines_of(now))} to {counted(len(lines_of(target)), 'item')}"
+            elif now and target and (dropped := len(self.commits(now, target))):
+                yield f"{label} goes back {counted(dropped, 'commit')} to {short_ref(target)}"
+            else:
+                yield f"{label} returns to {short_ref(target)}" if target else f"{label} is deleted"
+
+    def write(self) -> None:
+        """Write through git, each ref on condition that it still holds what was seen."""
+
+        def git(*arguments: str, stdin: str = "") -> None:
+            self.repo.git("-c", f"core.hooksPath={os.devnull}", *arguments, stdin=encode(stdin)).output()
+
+        if read_git_state(self.repo) != {self.path_of(name): value for name, value in self.present.items()}:
+            raise Refusal("git's state changed in the meantime", "try again", "changed")
+        if self.index_lines:
+            git("update-index", "--add", "--replace", "--index-info", stdin="".join(self.index_lines))
+        refs = {name: target for name, target in self.targets.items() if name.startswith("refs/") and name != STASH}
+        why = ("-m", "agentdoc: going back")
+        for name, target in sorted(refs.items(), key=lambda item: bool(item[1])):  # A name may be in another's way.
+            change = [name, target] if target else ["-d", name]
+            git("update-ref", *why, "--no-deref", *change, self.present.get(name, ""))
+        if head := self.targets.get("HEAD"):
+            git(
+                *(["symbolic-ref", *why] if head.startswith("refs/") else ["update-ref", *why, "--no-deref"]),
+                "HEAD",
+                head,
+            )
+        if STASH in self.targets:
+            self.write_stash(git, lines_of(self.present.get(STASH, "")), lines_of(self.targets[STASH]))
+
+    def path_of(self, name: str) -> str:
+        return git_path(self.repo.common if name.startswith("refs/") else self.repo.folder, name)
+
+    @staticmethod
+    def write_stash(git: Callable[..., None], present: list[str], wanted: list[str]) -> None:
+        """An entry can be added only on top. So those above it are added again, before their old places go."""
+        for at in reversed(range(len(present))):
+            if present[at] not in wanted:
+                git("stash", "drop", "-q", f"stash@{{{at}}}")
+        staying = [entry for entry in present if entry in wanted]
+        _, same = common_ends(["", *staying], wanted)
+        for entry in reversed(wanted[: len(wanted) - same]):
+            commit, _, message = entry.partition(" ")
+            git("stash", "store", "-q", "-m", message, commit)
+        for _ in range(len(staying) - same):
+            git("stash", "drop", "-q", f"stash@{{{len(wanted) - same}}}")
+
+
 # == Going back: the plan ==============================================================================================
+
+SIDECARS = ("-wal", "-shm", "-journal")
+MISSING = NO_FILE.version
 
 
 class Left(Record):
-    """A file that is not put back."""
+    """Something that is not put back."""
 
     path: str
     reason: str
-    code: str  # "changed", "no-text" or "uncertain".
+    code: str  # "changed", "no-text", "uncertain", "kept" or "git".
 
 
-def taken_back(before: Content, after: Content, current: Content) -> Content | None:
-    """Take the change from `before` to `after` out of `current`, or return None if later work is in the way."""
-    has_own_mode = (
-        current.kind == before.kind and current.mode != after.mode and SYMLINK not in (current.mode, before.mode)
-    )
-    mode = current.mode if has_own_mode and after.kind == before.kind else before.mode
-    if is_alike(current, after):
-        return before._replace(mode=mode or (current.mode if before.kind == current.kind else 0))
-    if is_alike(current, before):
-        return current
-    sides = (after, before, current)
-    if any(side.kind != "file" or side.mode == SYMLINK for side in sides):
-        return None
-    if before.same_text(after):
-        return current._replace(mode=mode or current.mode)
-    if any(b"\0" in side.data for side in sides):
-        return None
-    base, changed, other = (split_lines(decode(side.data)) for side in sides)
-    lines, whole = replay(base, changed, other, margin=1)
-    return Content("file", encode("".join(lines)), mode or current.mode) if whole else None
+def is_alike(one: Version, other: Version) -> bool:
+    """Compare two versions without their permissions."""
+    if one.is_file and other.is_file:
+        return one.is_known and one.name == other.name and (one.mode == SYMLINK) == (other.mode == SYMLINK)
+    return one.kind == other.kind and one.is_known
 
 
-def is_alike(one: Content, other: Content) -> bool:
-    """Compare two contents without their permissions."""
-    return one.same_text(other) and (one.mode == SYMLINK) == (other.mode == SYMLINK)
+def is_in_use(database: str) -> bool:
+    """Say whether a program has a database open or, where that cannot be seen, locked."""
+    for pid in filter(str.isdecimal, list_folder("/proc")):
+        for handle in list_folder(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{handle}") == database:
+                    return True
+    if os.name == "nt" or not os.path.isfile(database):  # Windows refuses to replace an open file by itself.
+        return False
+    import fcntl
 
-
-class Disk:
-    """The files as they are now, under their exact names.
-
-    Where a killed undo or restore has written already, it is what was there before that. So running the command
-    again plans the same, and can be undone as a whole.
-    """
-
-    def __init__(self, unfinished: Mapping[str, tuple[Content, Content]]) -> None:
-        self.unfinished = unfinished
-        self.names: dict[str, set[str]] = {}
-
-    def names_in(self, folder: str) -> set[str]:
-        if folder not in self.names:
-            is_there = folder == os.path.dirname(folder) or (self.has(folder) and is_real_folder(folder))
-            self.names[folder] = set(list_folder(folder) if is_there else ())
-        return self.names[folder]
-
-    def has(self, path: str) -> bool:
-        folder, name = os.path.split(path)
-        if name in self.names_in(folder):
-            return True
-        return not os.access(folder, os.R_OK) and os.path.lexists(path)  # It may be entered, but not listed.
-
-    def real(self, path: str) -> Content:
-        return content_now(path) if self.has(path) else ABSENT
-
-    def present(self, path: str) -> Content:
-        real = self.real(path)
-        before, after = self.unfinished.get(path, (real, real))
-        is_half_swapped = real == ABSENT and "folder" in (before.kind, after.kind)
-        return before if (is_alike(real, after) or is_half_swapped) and before.exact else real
+    with suppress(PermissionError), open(database, "r+b") as file:
+        return not attempt(fcntl.lockf, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return False
 
 
 class Plan:
-    """The reversal of some changes, given newest first. It is worked out in full before anything is written."""
+    """The reversal of some changes, merged into the present path by path. It is worked out before any is written."""
 
-    def __init__(self, history: History, entries: Sequence[Entry], force: bool = False, hunk: int = 0) -> None:
+    def __init__(
+        self, history: History, changes: Sequence[StoredChange], force: bool, unsure: Iterable[StoredChange] = ()
+    ) -> None:
+        """The `unsure` changes are among the changes, but stay."""
         self.history = history
-        self.entries = entries
+        self.timeline = history.timeline
         self.force = force
-        self.hunk = hunk
-        self.intent = Intent(history)
-        self.disk = Disk(self.intent.unfinished())
-        self.by_path = by_path(entries)
-        self.steps: dict[str, Change] = {}  # For each path that goes back, even one that is back already.
+        staying = {change.id: change for change in unsure}
+        self.changes = [change for change in changes if change.id not in staying or change.is_of_git]
+        self.groups = by_path(change for change in self.changes if not change.is_of_git)
+        self.listing = lru_cache(None)(list_folder)
+        self.present = lru_cache(None)(self.look_at)
+        self.merged: dict[str, bytes] = {}  # By name: texts that exist nowhere else.
+        self.targets: dict[str, Version] = {}  # For each path that goes back, even one that is back already.
         self.left: dict[str, Left] = {}
-        for entry in entries:
-            if entry.summary and not entry.parts and not entry.only_warns:  # It tells of what was never stored.
-                if entry.path == entry.root or not os.path.lexists(entry.path):
-                    self.leave(entry.path, entry.summary.summary, "no-text")
-        for path, group in self.by_path.items():
-            self.plan_path(path, group)
+        self.notes: list[str] = []
+        self.git: list[GitPlan] = []
+        self.replaced_repos: list[str] = []
+        self.unfinished = next(
+            iter(
+                self.timeline.calls(
+                    "name LIKE 'undo-%' AND name >= 'undo-' AND name < 'undo.' AND note = ?", UNFINISHED
+                )
+            ),
+            None,
+        )
+        for path, group in self.groups.items():
+            self.plan_path(path, unbroken_runs(group))
+        for change in staying.values():
+            if not change.is_of_git:
+                self.left[change.path] = Left(change.path, f"a change is uncertain: {change.doubt}", "uncertain")
+        self.check_texts()
+        self.spare_what_was_made()
+        self.keep_databases_whole(changes)
+        self.keep_repositories_whole()
         self.fit_folders()
+        self.pass_over_logs()
+        self.plan_git({change.path: f"a change is uncertain: {change.doubt}" for change in staying.values()})
 
     @property
-    def changes(self) -> list[Change]:
-        return [change for _, change in sorted(self.steps.items()) if change.before != change.after]
+    def steps(self) -> dict[str, Version]:
+        return {path: target for path, target in sorted(self.targets.items()) if target != self.present(path).version}
+
+    @cached_property
+    def files(self) -> list[str]:
+        """The paths of the steps that write or remove a file."""
+        return [path for path, target in self.steps.items() if target.is_file or self.present(path).version.is_file]
 
     @property
-    def file_changes(self) -> list[Change]:
-        return [change for change in self.changes if "file" in (change.before.kind, change.after.kind)]
+    def writes(self) -> bool:
+        return bool(self.steps) or any(plan.targets for plan in self.git)
 
     def leave(self, path: str, reason: str, code: str = "changed") -> None:
-        self.steps.pop(path, None)
-        self.left[path] = Left(path, reason, code)
+        self.targets.pop(path, None)
+        self.left.setdefault(path, Left(path, reason, code))
 
-    def runs(self, group: Sequence[Entry]) -> list[tuple[Content, Content]]:
-        """Return the sides of a file's changes, newest first, joining those with nobody else's work between them."""
-        runs: list[tuple[Content, Content]] = []
-        for entry in group:
-            before, after = (side or PRUNED for side in self.history.sides(entry))
-            if self.hunk and before.kind == after.kind == "file":
-                before = without_hunk(before, after, self.hunk)
-            if runs and runs[-1][0] == after and after not in (PRUNED, UNREADABLE):
-                after = runs.pop()[1]
-            runs.append((before, after))
-        return runs
+    def look_at(self, path: str) -> FileState:
+        """Return what is at a path under just that spelling, with no link above it."""
+        folder, name = os.path.split(path)
+        if name and (self.present(folder).kind != "folder" or spelling(path, self.listing) != name):
+            return NO_FILE
+        now = state_from(status_of(path))
+        known = self.timeline.file(path) if now.kind == "file" else None
+        if (
+            known
+            and known.identity == now.identity
+            and (known.stamp == now.stamp != 0 or now.size > MAX_SNAPSHOT_BYTES)
+        ):
+            return now._replace(kind=known.kind, name=known.name)
+        content = read_file(path, follow=False) if now.kind == "file" else ABSENT
+        if content.kind != "file":
+            return now
+        is_sealed = is_secret(path, content.data, self.history.settings, known.is_ignored if known else None)
+        return now._replace(
+            kind="secret" if is_sealed else "file", name=self.timeline.texts.name_for(content.data, is_sealed)
+        )
 
-    def plan_path(self, path: str, group: Sequence[Entry]) -> None:
-        runs = self.runs(group)
-        present = shielded(self.disk.present(path), self.history.settings, path)
-        oldest = runs[-1][0]
-        target = present
-        lacking = [side for run in runs for side in run if not side.exact]
-        fits = not lacking and present.exact
-        for before, after in runs if fits else ():
-            earlier = taken_back(before, after, target)
-            fits = fits and earlier is not None
-            target = earlier if earlier and fits else target
-        if is_gits_own(path):
-            self.leave(path, "git's own files are never written", "no-text")
-        elif not self.force and any(entry.doubt == ONLY_COPY for entry in group):
-            self.leave(path, ONLY_COPY)
-        elif fits or (oldest.exact and is_alike(present, oldest)):
-            self.steps[path] = Change(path, present, target if fits else present)
-        elif oldest.exact and present.exact and self.force:
-            self.steps[path] = Change(path, present, oldest)
-        elif lacking or not present.exact:
-            reason = {**LOSSES, PRUNED.kind: "it has been pruned"}[(*lacking, present)[0].kind]
-            self.leave(path, f"its text is not stored, because {reason}", "no-text")
-        elif present == ABSENT and target != ABSENT:  # The person's work is in what the later changes destroyed.
+    def as_present(self, path: str, version: Version) -> Version:
+        """Give a version the present file's name for its text, if that is the same text under another name."""
+        import filecmp
+
+        now = self.present(path)
+        texts = self.timeline.texts
+        if not version.is_file or not now.version.is_file or version.name == now.name or version.size != now.size:
+            return version
+        is_same_text = version.name == now.identity
+        if not is_same_text and {version.name[:2], now.name[:2]} & {UNREAD, IN_GIT, SEALED}:
+            data = read_file(path, follow=False).data
+            is_same_text = version.name in (texts.name_for(data, True), digest(data)) if data else False
+            is_same_text |= (
+                texts.has(version.name)
+                and os.access(path, os.R_OK)
+                and filecmp.cmp(texts.path(version.name), path, False)
+            )
+        return version._replace(kind=now.kind, name=now.name) if is_same_text else version
+
+    def text(self, path: str, version: Version) -> bytes | None:
+        """Return the text of a small version, wherever it is."""
+        if version.name in self.merged:
+            return self.merged[version.name]
+        if version.name == self.present(path).name:
+            content = read_file(path, follow=False)
+            return content.data if content.kind == "file" else None
+        return self.timeline.texts.load(version.name) if version.size or version.name != digest(b"") else b""
+
+    def starting_point(self, path: str) -> Version:
+        """Where a killed undo has written already, go on from what was there before. So the plan is the same again."""
+        latest = self.timeline.changes("path = ? ORDER BY +id DESC", path) if self.unfinished else []
+        own = list(takewhile(lambda change: self.unfinished and change.call == self.unfinished.id, latest))
+        return own[-1].old if own else self.present(path).version
+
+    def plan_path(self, path: str, runs: Sequence[tuple[Version, Version]]) -> None:
+        runs = [(self.as_present(path, old), self.as_present(path, new)) for old, new in runs]
+        start = target = self.starting_point(path)
+        oldest = runs[0][0]
+        fits = True
+        for old, new in reversed(runs):
+            earlier = self.reversed(path, old, new, target) if fits else None
+            fits = earlier is not None
+            target = earlier or target
+        if self.history.call(self.groups[path][-1].call).kind == "edit" and is_gits_own(path):
+            self.leave(path, "an edit of git's own files is not taken back", "no-text")
+        elif "unlisted" in (oldest.kind, runs[-1][1].kind):
+            if (self.present(path) == NO_FILE) == (oldest.kind == "unlisted"):
+                self.leave(path, why_not_stored(oldest if oldest.kind == "unlisted" else runs[-1][1]), "no-text")
+        elif fits or is_alike(start, oldest):
+            self.targets[path] = target if fits else start
+        elif self.force or not oldest.is_known:
+            self.targets[path] = oldest
+        elif start == MISSING and target != MISSING:  # The person's work is in what the later changes destroyed.
             self.left[path] = Left(path, "it is back only as it was after your own last change to it", "changed")
-            self.steps[path] = Change(path, present, target)
-        elif present == ABSENT:
-            self.leave(path, "it is gone")
+            self.targets[path] = target
         else:
-            self.leave(path, "it has changed since, and going back would lose that work")
+            self.leave(
+                path, "it is gone" if start == MISSING else "it has changed since, and going back would lose that work"
+            )
+
+    def reversed(self, path: str, old: Version, new: Version, current: Version) -> Version | None:
+        """Take the change from `old` to `new` out of `current`, or return None if later work is in the way."""
+        is_same_kind = (
+            len({(side.is_file, side.kind == "folder", side.mode == SYMLINK) for side in (old, current)}) == 1
+        )
+        has_own_mode = is_same_kind and new.is_file == old.is_file and new.kind != "absent" and current.mode != new.mode
+        mode = current.mode if is_same_kind and (has_own_mode or not old.mode) else old.mode
+        if is_alike(current, new):
+            return old._replace(mode=mode)
+        if is_alike(current, old):
+            return current
+        sides = (new, old, current)
+        if any(side.kind != "file" or side.mode == SYMLINK for side in sides):
+            return None
+        if is_alike(old, new):
+            return current._replace(mode=mode)
+        texts = [self.text(path, side) for side in sides]
+        if any(text is None or b"\0" in text for text in texts):
+            return None
+        base, changed, other = (split_lines(decode(text or b"")) for text in texts)
+        lines, is_whole = replay(base, changed, other, margin=1)
+        return self.version_of(encode("".join(lines)), mode) if is_whole else None
+
+    def version_of(self, data: bytes, mode: int) -> Version:
+        self.merged[digest(data)] = data
+        return Version("file", digest(data), mode, len(data))
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """The files that the plan takes away, by the names of their texts. One of them may only have been moved."""
+        going = {
+            path: self.present(path) for path, target in self.targets.items() if target.name != self.present(path).name
+        }
+        return {name: path for path, now in going.items() if now.version.is_file for name in (now.name, now.identity)}
+
+    def has_text(self, path: str, version: Version) -> bool:
+        is_empty = version.is_known and not version.size and version.name.startswith(UNREAD)
+        is_at_hand = (
+            version.name in self.merged or version.name in self.sources or version.name == self.present(path).name
+        )
+        return version.kind in ("absent", "folder") or (
+            version.is_known and (is_empty or is_at_hand or self.timeline.texts.is_whole(version.name))
+        )
+
+    def check_texts(self) -> None:
+        """Leave the files whose old text is not stored, and those whose present one must not be."""
+        for path, target in self.steps.items():
+            now = self.present(path).version
+            if not self.has_text(path, target):
+                self.leave(path, f"its text is not stored: {why_not_stored(target)}", "no-text")
+            elif now.is_file and now.name != target.name and is_never_stored(path, self.history.settings):
+                self.leave(path, "record.secrets lists it, so its present text cannot be stored first", "no-text")
+
+    def spare_what_was_made(self) -> None:
+        """If a prompt destroyed something for good, keep the files that it made. One of them may be the archive."""
+        lost = [
+            change for path, left in self.left.items() if left.code == "no-text" for change in self.groups.get(path, ())
+        ]
+        turns = {
+            one.turn
+            for one in lost
+            if is_destroyed(one.old, one.new) and not one.is_by_product and one.old.name != "worktree"
+        }
+        for path, target in self.steps.items() if turns and not self.force else ():
+            if target == MISSING and self.present(path).version.is_file and self.groups[path][0].turn in turns:
+                self.leave(path, "its prompt lost something for good, and this may be all that is left of it", "kept")
+
+    def keep_databases_whole(self, changes: Sequence[StoredChange]) -> None:
+        """A database and its side files go back to one moment, all of them or none, and never while in use."""
+        selected = by_path(changes)
+        bases = {re.sub("-(?:wal|shm|journal)$", "", path) for path in self.steps}
+        for base in sorted(bases):
+            members = [base, *(base + ending for ending in SIDECARS)]
+            has_sidecar = any(path in selected or path in self.listing(os.path.dirname(base)) for path in members[1:])
+            if not has_sidecar and not base.endswith(DATABASE_ENDINGS) and not is_sqlite_file(base):
+                continue
+            chosen = {change.id for path in members for change in self.groups.get(path, ())}
+            first = min(chosen)
+            targets = {path: self.as_present(path, self.history.version_at(path, first)) for path in members}
+            later = [self.timeline.changes("path = ? AND +id >= ? ORDER BY +id", path, first) for path in members[:2]]
+            others = [
+                [one for one in group if one.id not in chosen and not one.is_undone and not one.undoes]
+                for group in later
+            ]
+            reason = next((self.left[path].reason for path in members if path in self.left), "")
+            if is_in_use(base):
+                reason = "a program has this database open; stop that first"
+            elif not self.force and others[0] and not cancel_out(others[0]):
+                reason = reason or "the database has changed since, and going back would lose that work"
+            elif (
+                not self.force and (self.present(members[1]).size > 0) and others[1] and not others[1][-1].is_by_product
+            ):
+                reason = reason or "the database has changed since, and going back would lose that work"
+            elif not all(self.has_text(path, target) for path, target in targets.items()):
+                reason = reason or "the database or one of its side files is not stored"
+            for path in members if has_sidecar or reason or any(map(os.path.lexists, members[1:])) else ():
+                if not reason:
+                    self.targets[path] = targets[path]
+                elif path in self.targets:
+                    self.leave(path, reason)
+
+    def keep_repositories_whole(self) -> None:
+        """Put back a repository's own folder as a whole, in place of any that the agent has made there since."""
+        own = [
+            path
+            for path in self.groups
+            if is_gits_own(path) and self.history.call(self.groups[path][-1].call).kind != "edit"
+        ]
+        heads = [
+            path for path in own if os.path.basename(path) == "HEAD" and not re.search(r"[/\\](?:logs|refs)[/\\]", path)
+        ]
+        for top in {os.path.dirname(path) for path in heads}:
+            members = [path for path in own if inside(path, top)]
+            since = min(self.history.call(self.groups[path][0].call).began for path in members)
+            found = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
+            extras = [path for path in found if path not in self.groups and not is_before(last_written(path), since)]
+            extras = [path for path in extras if not is_before(os.lstat(path).st_mtime, since)]
+            clashes = [path for path in members if path in self.left and self.left[path].code == "changed"]
+            persons = [path for path in (*clashes, *extras) if path in found and not self.is_agents(path)]
+            olds = {path: self.groups[path][0].old for path in members}
+            if not all(self.has_text(path, old) for path, old in olds.items()) or (persons and not self.force):
+                for path in members:
+                    self.targets.pop(path, None)
+                    self.left.pop(path, None)
+                self.leave(
+                    top, "you have worked in the repository that is there now" if persons else "not all of it is stored"
+                )
+                continue
+            self.targets.update({**olds, **dict.fromkeys(extras, MISSING)})
+            self.left = {path: left for path, left in self.left.items() if path not in olds}
+            self.replaced_repos.append(top)
+
+    def is_agents(self, path: str) -> bool:
+        """Say whether one of git's files was last written during a call, or says nothing of who worked there."""
+        written = os.lstat(path).st_mtime
+        sql = "SELECT 1 FROM call WHERE kind != 'reader' AND began <= ? AND ended >= ?"
+        return os.path.basename(path) in ("index", "FETCH_HEAD") or bool(
+            self.timeline.value(sql, written + TICK_SECONDS, written)
+        )
 
     def final(self, path: str) -> str:
         """Return the kind of thing that will be at a path."""
-        if path in self.steps:
-            return self.steps[path].after.kind
-        return "absent" if not self.disk.has(path) else "folder" if is_real_folder(path) else "file"
+        version = self.targets[path] if path in self.targets else self.present(path).version
+        return "file" if version.is_file else version.kind
 
     def fit_folders(self) -> None:
         """Keep the folders that still hold something, and leave the files that would have no folder to be in."""
-        for path, before, after, _ in sorted(self.steps.values(), key=lambda change: change.path, reverse=True):
-            if before.kind == "folder" and after.kind != "folder":
-                names = [name for name in self.disk.names_in(path) if not name.startswith(TEMPORARY)]
-                if any(self.final(os.path.join(path, name)) != "absent" for name in names):
-                    self.steps[path] = Change(path, before, before)
-                    if after != ABSENT:
-                        self.leave(path, "the folder in its place holds other files")
-        for path, before, _, _ in self.changes:
-            folders = list(parents(path))[:-1] if before == ABSENT else []
-            blocker = next((folder for folder in folders if self.final(folder) == "file"), "")
-            if blocker:
-                self.leave(path, f"{relative(blocker, self.history.root)} is no longer a folder")
-            elif not self.can_write_in(os.path.dirname(path)):
+        for path in self.steps:
+            folder = os.path.dirname(path)
+            if folder not in self.targets and self.present(folder).kind == "folder" and not os.access(folder, os.W_OK):
                 self.leave(path, "its folder cannot be written to")
-            else:
-                missing = [folder for folder in folders if self.final(folder) == "absent"]
-                self.steps.update({f: Change(f, self.disk.present(f), Content("folder")) for f in missing})
+        for path, target in reversed(self.steps.items()):
+            if self.present(path).kind == "folder" and target.kind != "folder":
+                inner = [os.path.join(path, name) for name in self.listing(path) if not name.startswith(TEMPORARY)]
+                if any(self.targets.get(one) != MISSING for one in inner):
+                    self.targets[path] = self.present(path).version
+                    if target != MISSING:
+                        self.leave(path, "the folder in its place holds other files")
+        obstacle = lru_cache(None)(self.obstacle_in)
+        for path in self.steps:
+            folder = os.path.dirname(path)
+            twin = os.path.join(folder, spelling(path, self.listing))
+            is_taken = self.present(path) == NO_FILE and self.present(folder).kind == "folder" and os.path.lexists(path)
+            if is_taken and self.targets[path].is_file and (twin == path or self.targets.get(twin) != MISSING):
+                self.leave(path, "something else has its name")
+            elif self.targets[path] != MISSING and (reason := obstacle(folder)):
+                self.leave(path, reason)
+            elif self.targets[path] != MISSING and self.final(folder) == "absent":
+                self.targets.update({one: Version("folder") for one in parents(path) if self.final(one) == "absent"})
 
-    def can_write_in(self, folder: str) -> bool:
-        return folder in self.steps or os.access(folder, os.W_OK) or not os.path.isdir(folder)
+    def obstacle_in(self, folder: str) -> str:
+        """Say why nothing can be written in a folder, if so."""
+        for above in (folder, *parents(folder)):
+            project = self.timeline.project(above) if self.present(above) == NO_FILE else None
+            if self.final(above) == "file":
+                return f"{relative(above, self.history.root)} is no longer a folder"
+            is_orphan = project and not inside(project.feed, above) and os.path.join(above, ".git") not in self.targets
+            if project and is_orphan and os.path.isdir(project.feed):
+                return "it is gone with its work tree, whose work `log --patch` gives for the repository"
+        return ""
+
+    def pass_over_logs(self) -> None:
+        """Only mention a log or a by-product that cannot go back. That is no failure."""
+        passed = [path for path in self.left if path in self.groups and all(map(is_incidental, self.groups[path]))]
+        for path in passed:
+            del self.left[path]
+        if passed:
+            names = some_of([relative(path, self.history.root) for path in passed], MAX_FILES_IN_BRIEF)
+            self.notes.append(f"These ignored files stay as they are: {names}.")
+
+    def plan_git(self, blocked: Mapping[str, str]) -> None:
+        groups = by_path(change for change in self.changes if change.is_of_git)
+        groups = {path: group for path, group in groups.items() if git_folder(path) not in self.replaced_repos}
+        roots = [self.history.root, *(project.root for project in self.timeline.projects())] if groups else []
+        repos = [repo for root in dict.fromkeys(roots) if (repo := find_repo(self.history.context, root))]
+        for repo in sorted(repos, key=lambda repo: git_path(repo.folder, "index") not in groups):
+            own = [
+                path
+                for path in groups
+                if git_folder(path) == (repo.common if "refs/" in git_name(path) else repo.folder)
+            ]
+            if own:
+                plan = GitPlan(self.history, repo, {path: groups.pop(path) for path in own})
+                plan.work_out(blocked, keeps_stashes=bool(self.left))
+                self.git.append(plan)
+                for name, reason in plan.reasons.items():
+                    code = "uncertain" if reason in blocked.values() else "git"
+                    self.left[plan.path_of(name)] = Left(plan.path_of(name), reason, code)
 
 
-def without_hunk(before: Content, after: Content, number: int) -> Content:
-    """Return a change's "after" with one of its hunks, counted from 1 as `log` shows them, reversed."""
-    lines = split_lines(decode(after.data))
-    rows = diff_hunks(split_lines(decode(before.data)), lines)[number - 1]
-    end = rows[0].new + sum(row.tag != "-" for row in rows)
-    lines[rows[0].new : end] = [row.text for row in rows if row.tag != "+"]
-    return after._replace(data=encode("".join(lines)))
+UNFINISHED = "it was cut off before it had finished"
+
+
+def is_sqlite_file(path: str) -> bool:
+    with suppress(OSError), open_regular(path) as file:
+        return file.read(16) == b"SQLite format 3\0"
+    return False
+
+
+def is_incidental(change: StoredChange) -> bool:
+    """Say whether a change is to an ignored file that nobody would miss: a by-product, or a log that has grown."""
+    is_log = bool(re.search(r"\.log$|[/\\]logs?[/\\][^/\\]*$", change.path)) and not is_destroyed(
+        change.old, change.new
+    )
+    return change.is_ignored and (change.is_by_product or is_log)
+
+
+def check_branch(plan: Plan) -> None:
+    """Refuse where the person has moved to a branch that does not hold the work."""
+    history = plan.history
+    last_of_turn = {change.turn: change for change in plan.changes if change.turn}
+    passed = {
+        version.name
+        for change in plan.changes
+        if git_name(change.path) == "HEAD"
+        for version in (change.old, change.new)
+    }
+    for change in last_of_turn.values() if not plan.force else ():
+        repo = find_repo(history.context, history.call(change.call).root)
+        then = history.version_at(git_path(repo.folder, "HEAD"), change.id + 1).name if repo else ""
+        if not repo or not then or then == head_name(repo) or (then in passed and head_name(repo) in passed):
+            continue
+        commit = history.version_at(git_path(repo.folder, "index"), change.id + 1).name.partition("\n")[0]
+        is_elsewhere = bool(commit and repo.git("merge-base", "--is-ancestor", commit, "HEAD").finish()[0])
+        own = [path for path, group in plan.groups.items() if group[-1].turn == change.turn and group[-1].shown]
+        own = [path for path in own if inside(path, repo.root) and not cancel_out(plan.groups[path])]
+        if (is_elsewhere and own) or any(plan.targets.get(path) == plan.present(path).version for path in own):
+            what = f"that work was done on {short_ref(then)}, and {short_ref(head_name(repo))} does not hold it"
+            raise Refusal(
+                what, f"nothing was changed. Switch to {short_ref(then)} first, or add --force", "other-branch"
+            )
 
 
 # == Going back: writing ===============================================================================================
 
 MAX_FILES_NAMED = 10  # In the note to the model.
 MAX_PROMPTS_NAMED = 3
+FLUSHING_THREADS = 16
 
 
-class Intent:
-    """What an undo or restore is about to write. If that is killed, the next one carries on from here."""
+class Restoring(Transaction):
+    """A transaction whose texts come from a plan, one at a time, so that their number and size do not matter."""
 
-    def __init__(self, history: History) -> None:
-        self.blobs = Blobs(history.context)
-        self.path = history.context.state_path("intents", digest(history.root))
-        self.state = IntentState(read_state(self.path))
-        # One that has its records was killed only as it cleared up.
-        self.finished = history.with_id(self.state.call) if self.state.call else None
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.linked: list[str] = []  # Large texts that have gone back into the person's hands.
+        changes = []
+        for path, target in plan.steps.items():
+            sides = plan.present(path).version, target
+            only_mode = is_alike(*sides) and target.is_file
+            kinds = ["mode" if only_mode else "file" if side.is_file else side.kind for side in sides]
+            changes.append(Change(path, Content(kinds[0], b"", sides[0].mode), Content(kinds[1], b"", target.mode)))
+        super().__init__(changes)
 
-    def unfinished(self) -> dict[str, tuple[Content, Content]]:
-        afters = dict(self.state.afters.left())
-        befores = self.state.befores.left() if not self.finished else ()
-        return {path: (self.blobs.read(look), self.blobs.read(afters.get(path, NOT_SEEN))) for path, look in befores}
+    def stage_new(self, change: Change) -> str:
+        plan = self.plan
+        version = plan.targets[change.path]
+        source = plan.sources.get(version.name)
+        if version.size <= MAX_SNAPSHOT_BYTES:
+            data = plan.text(source, plan.present(source).version) if source else plan.text(change.path, version)
+            if data is None and version.size:
+                self.refuse(change.path)
+            return stage(self.shelter(change.path), data or b"", version.mode, flush=False)
+        temporary = self.staged[change.path] = temporary_beside(self.shelter(change.path))
+        stored = source or plan.timeline.texts.path(version.name)
+        if version.name.startswith(UNREAD) and attempt(os.link, stored, temporary):
+            self.linked += [] if source else [stored]
+        else:
+            copy_file(stored, temporary)
+        os.chmod(temporary, stat.S_IMODE(version.mode) or 0o644)
+        return temporary
 
-    def remove_leftovers(self) -> None:
-        """Remove the temporary files that the last run has left."""
-        for folder in {folder for path in self.state.afters.looks for folder in parents(path)}:
-            for name in list_folder(folder):
-                if name.startswith(f"{TEMPORARY}{self.state.pid}-"):
-                    attempt(os.unlink, os.path.join(folder, name))
+    def is_as_expected(self, change: Change) -> bool:
+        now = state_from(status_of(change.path))
+        return now.identity == self.plan.present(change.path).identity
 
-    def save(self, call: str, asked: str, found: Sequence[Found]) -> None:
-        befores = Written(looks={change.path: change.before for change in found})
-        afters = Written(looks={change.path: change.after for change in found})
-        state = IntentState(call=call, asked=asked, pid=os.getpid(), befores=befores, afters=afters)
-        write_state(self.path, state.data)
-        self.state = state
+    def prepare(self) -> None:
+        from concurrent.futures import ThreadPoolExecutor
 
-    def clear(self) -> None:
-        attempt(os.unlink, self.path)
+        super().prepare()
+        with ThreadPoolExecutor(FLUSHING_THREADS) as pool:  # Side by side, the disk commits many at once.
+            paths = list(self.staged.values())
+            list(pool.map(flush_files, (paths[start::FLUSHING_THREADS] for start in range(FLUSHING_THREADS))))
 
 
-class IntentState(State):
-    call: str  # That of the summary which will record it.
-    asked: str  # The command's arguments.
-    pid: int
-    befores: Written
-    afters: Written
+def flush_files(paths: Iterable[str]) -> None:
+    for path in paths:
+        with suppress(PermissionError, FileNotFoundError):
+            if not os.path.islink(path):
+                with open(path, "rb" if os.name == "posix" else "r+b") as file:
+                    os.fsync(file.fileno())
 
 
 class Reversal:
-    """Carries out a plan, and records that as changes which can be undone in their turn."""
+    """Carries out a plan as a call of our own. So the present is held first, and the whole can be undone in its turn."""
 
-    def __init__(self, plan: Plan, tool: str) -> None:
+    def __init__(self, plan: Plan, tool: str, note: str = "") -> None:
         self.plan = plan
-        self.tool = tool
         self.history = plan.history
-        self.context = plan.history.context
-        self.blobs = Blobs(self.context)
-        self.name = "undo-" + os.urandom(6).hex()
-        self.session = plan.entries[0].session
-        self.count = len(plan.file_changes)
-        self.has_one_card = tool == "restore" or self.count > MAX_CARDS_PER_COMMAND
-        self.card_ids: list[str] = []
+        self.timeline = plan.timeline
+        self.tool = tool
+        self.note = note  # For the cards of an undo that takes back only a part of a change.
+        roots = [self.history.root, *(git.repo.root for git in plan.git), *map(os.path.dirname, plan.replaced_repos)]
+        self.scope = Scope({root: settings_of(self.timeline, root) for root in roots}, seconds=COMMAND_SECONDS)
 
-    def carry_out(self, asked: str) -> str:
-        """Return the ID that undoes it all. `asked` tells this command from others, should it be killed."""
+    def carry_out(self, follower: Follower) -> str:
+        """Return the ID that undoes it all. Until the last step nothing counts as taken back, so it can be run again."""
         plan = self.plan
-        trees = trees_over(self.context, plan.steps, self.history.root)
-        with Tree(self.context, self.history.root).lock(COMMAND_SECONDS):
-            found = [
-                Found(path, self.blobs.keep(before), self.blobs.keep(after))
-                for path, before, after, _ in plan.steps.values()
+        timeline = self.timeline
+        with Lock(self.history.context.state_path("restore.lock"), COMMAND_SECONDS, FINISHER_SECONDS):
+            documents = [
+                Change(path, *self.contents(path)) for path in plan.files if path.lower().endswith(MARKDOWN_ENDINGS)
             ]
-            names = {entry.session for entry in plan.entries}
-            sessions = {name: Session(read_state(session_path(self.context, name))) for name in names}
-            bases = {name: to_json(session) for name, session in sessions.items()}
-            lines = [self.line_for(change, number, sessions) for number, change in enumerate(found, 1)]
-            if self.blobs.has_failed:
-                fix = f"check that {self.context.cache_path()} can be written and has room"
+            call = self.open_call()
+            if Checkpoint(timeline, self.scope, call).take().unheld():
+                close_call(timeline, call._replace(phase=RUNNING))
+                fix = f"check that {self.history.context.cache_path()} can be written and has room"
                 raise Problem("nothing was changed, because the present files could not be stored first", fix, "io")
-            plan.intent.remove_leftovers()
-            plan.intent.save(self.name, asked, found)
-            self.write([*lines, self.summary()])
-            left = {path: glance(path).as_kind(after.kind, after.name) for path, _, after, _ in found}
-            attempt(tell_trees, trees, self.origin(self.session, self.name), Written(looks=left))
-            for name, session in sessions.items():
-                attempt(self.tell_session, name, session, bases[name])
-            plan.intent.remove_leftovers()
-            plan.intent.clear()
-        return self.card_ids[0] if len(self.card_ids) == 1 else change_id(self.session, self.name)
+            transaction = Restoring(plan)
+            transaction.run(then=partial(self.write_git_and_record, call))
+            for path in transaction.linked:
+                attempt(os.unlink, path)
+            remove_leftovers(call)
+            attempt(follower, self.history.context, documents)
+        with timeline.writing():
+            timeline.set_undone([number for numbers in call.facts.reverses.values() for number in numbers])
+            timeline.update_call(call, note="", facts=CallFacts(cwd=call.facts.cwd))
+            self.tell_models()
+        cards = timeline.column("SELECT key FROM change WHERE call = ? AND shown = 'card' LIMIT 2", call.id)
+        return str(cards[0]) if len(cards) == 1 else call.key
 
-    def write(self, lines: Sequence[bytes]) -> None:
-        """Change the files and append the records: both, or neither."""
-        steps = [Change(path, self.plan.disk.real(path), after) for path, _, after, _ in self.plan.changes]
-        for path, real, after, _ in steps:
-            planned = self.plan.steps[path].before
-            if real not in (planned, after) and path not in self.plan.disk.unfinished:
-                raise Refusal(f"{path} changed in the meantime, so nothing was written", "try again", "changed")
-        changes = [step for step in steps if step.before != step.after]
-        write_changes(changes, then=lambda: append_records(self.context, lines))
+    def contents(self, path: str) -> tuple[Content, Content]:
+        target = self.plan.targets[path]
+        return read_file(path), Content(
+            "file", self.plan.text(path, target) or b""
+        ) if target.kind == "file" else ABSENT
 
-    def origin(self, session: str, call: str) -> Origin:
-        return Origin.of(self.context.folder, session, self.tool, call)
-
-    def detail(self, root: str, undone: Sequence[Entry]) -> Detail:
-        detail = Detail(root=root, feeds=sorted(self.history.spool.feeds), turn=self.name)
-        detail.host = self.plan.entries[0].detail.host
-        if undone and not self.plan.hunk:
-            detail.undoes = undone[0].id
-            detail.also_undoes = [entry.id for entry in undone[1:]]
-        return detail
-
-    def line_for(self, change: Found, number: int, sessions: Mapping[str, Session]) -> bytes:
-        group = self.plan.by_path.get(change.path, [])
-        newest = (group or self.plan.entries)[0]
-        detail = self.detail(newest.root, [] if change.path in self.plan.left else group)
-        is_card = change.before != change.after and "file" in (change.before.kind, change.after.kind)
-        if not is_card or (newest.detail.quiet and not self.has_one_card):
-            detail.quiet = "undo"
-        detail.group = self.name if self.has_one_card else ""
-        detail.notes = [f"reverses {f'hunk {self.plan.hunk} of ' if self.plan.hunk else ''}{newest.id}"]
-        origin = self.origin(newest.session, f"{self.name}-{number}")
-        if not detail.quiet and not detail.group:
-            self.card_ids.append(change_id(origin.session, origin.call))
-        return change_line(self.blobs, sessions[newest.session], origin, detail, change)
-
-    def summary(self) -> bytes:
-        """Return the record that stands for the whole. It also marks as undone each summary whose parts all are."""
+    def open_call(self) -> Call:
         plan = self.plan
-        unfinished = {entry.detail.group for entry in plan.entries if entry.path in plan.left}
-        whole = [entry for entry in plan.entries if entry.summary and entry.call not in unfinished]
-        undone = [entry for entry in whole if entry.path not in plan.left or entry.parts]
-        detail = self.detail(self.history.root, undone)
-        detail.quiet = "" if self.has_one_card else "undo"
-        text = f"{counted(self.count, 'file')} restored"
-        return summary_line(self.origin(self.session, self.name), detail, text, parts=max(len(plan.steps), 1))
+        facts = CallFacts(cwd=self.history.root, roots=list(self.scope.projects), process=os.getpid())
+        facts.original = self.note or None
+        for path, target in plan.targets.items():
+            now = plan.present(path).version
+            facts.targets[path] = "replaces"
+            is_swap = "folder" in (now.kind, target.kind)
+            name = target.name if target.size else target.kind
+            facts.expects[path] = (
+                "" if name.startswith(UNREAD) or target.size > MAX_SNAPSHOT_BYTES else name + " absent" * is_swap
+            )
+        if any(git.targets for git in plan.git) or plan.replaced_repos:
+            facts.expects["git"] = ""
+        for path, group in by_path(plan.changes).items():
+            is_whole = path not in plan.left and not self.note and (path in plan.targets or group[0].is_of_git)
+            facts.reverses.update({path: [change.id for change in reversed(group) if change.id]} if is_whole else {})
+        if earlier := plan.unfinished:
+            remove_leftovers(earlier)
+            if not earlier.facts.targets.keys().isdisjoint(facts.targets):
+                return self.timeline.update_call(earlier, facts=facts, phase=WAITING, ended=0, tool=self.tool)
+            self.timeline.update_call(earlier, note="")
+        newest = self.history.call(max(plan.changes).call)
+        call = Call(
+            session=newest.session,
+            name="undo-" + os.urandom(6).hex(),
+            kind="undo",
+            tool=self.tool,
+            host=newest.host,
+            root=newest.root or self.history.root,
+            feeds=newest.feeds + feed_list(self.history.feeds),
+            began=time.time(),
+            phase=WAITING,
+            note=UNFINISHED,
+            facts=facts,
+        )
+        return self.timeline.add_call(call)
 
-    def tell_session(self, name: str, session: Session, base: bytes) -> None:
-        """Leave the note for a session's model, unless that ran this command itself."""
-        paths = [change.path for change in self.plan.file_changes]
-        own = [path for path in paths if any(entry.session == name for entry in self.plan.by_path[path])]
-        if own and not any(call.takes_back for call in session.running.values() if call.task is None):
-            entries = [entry for path in own for entry in self.plan.by_path[path]]
-            remember(session.news, self.name, note_for_model(entries, self.plan.hunk), MAX_FILES_NAMED)
-        StateFile(session_path(self.context, name)).merge(base, {"format": FORMAT, **session.data})
+    def write_git_and_record(self, call: Call) -> None:
+        for git in self.plan.git:
+            if git.targets:
+                git.write()
+        Checkpoint(self.timeline, self.scope, report=CallReport(call, {})).take()
+
+    def tell_models(self) -> None:
+        """Leave a note for the model of each session whose work was taken back, unless it ran this command itself."""
+        plan = self.plan
+        written = {*plan.files, *(git.path_of(name) for git in plan.git for name in git.targets)}
+        sessions: dict[str, list[StoredChange]] = {}
+        for change in plan.changes:
+            if change.path in written and change.call:
+                sessions.setdefault(self.history.call(change.call).session, []).append(change)
+        running = self.timeline.calls(f"phase < {SETTLED} AND phase = {RUNNING}")
+        for session in sessions.keys() - {call.session for call in running if call.facts.takes_back}:
+            leave_note(self.timeline, session, model=self.note_for_model(sessions[session]))
+
+    def note_for_model(self, changes: Sequence[StoredChange]) -> str:
+        """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
+        history = self.history
+        paths = dict.fromkeys(relative(one.path, history.call(one.call).root) for one in changes if not one.is_of_git)
+        files = (
+            ", in " + some_of([json.dumps(path, ensure_ascii=False) for path in paths], MAX_FILES_NAMED)
+            if paths
+            else ""
+        )
+        git = git_summary(self.plan)
+        if all(history.call(change.call).kind == "undo" for change in changes):
+            return visible(
+                f"agentdoc: the user reversed an earlier undo, so the work that it took back is there again{files}. {git}".strip()
+            )
+        prompts = dict.fromkeys(filter(None, (history.turn(change.turn).prompt for change in changes)))
+        quoted = [json.dumps(shorten(prompt, 80), ensure_ascii=False) for prompt in prompts]
+        later = f" and {len(quoted) - MAX_PROMPTS_NAMED} later ones" if quoted[MAX_PROMPTS_NAMED:] else ""
+        asked = (
+            f" for the prompt{'s' if quoted[1:] else ''} {', '.join(quoted[:MAX_PROMPTS_NAMED])}{later}"
+            if quoted
+            else ""
+        )
+        what = "part of a change that you made" if "hunk" in self.note else "changes that you made"
+        advice = "Read those files again before you rely on them, and do not redo the work unless asked."
+        return visible(" ".join(filter(None, [f"agentdoc: the user took back {what}{asked}{files}.", git, advice])))
 
 
-def note_for_model(entries: Sequence[Entry], hunk: int) -> str:
-    """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
-    names = list(dict.fromkeys(json.dumps(entry.name, ensure_ascii=False) for entry in entries))
-    files = visible(some_of(names, MAX_FILES_NAMED))
-    if all(entry.is_undo for entry in entries):
-        return f"agentdoc: the user reversed an earlier undo, so the work that it took back is there again, in {files}."
-    prompts = [entry.detail.prompt for entry in sorted(entries, key=lambda entry: entry.ts) if entry.detail.prompt]
-    quoted = [json.dumps(shorten(prompt, 80), ensure_ascii=False) for prompt in dict.fromkeys(prompts)]
-    later = f" and {len(quoted) - MAX_PROMPTS_NAMED} later ones" if quoted[MAX_PROMPTS_NAMED:] else ""
-    asked = f" for the prompt{'s' * (len(quoted) > 1)} {visible(', '.join(quoted[:MAX_PROMPTS_NAMED]))}{later}"
-    what = "part of a change that you made" if hunk else "changes that you made"
-    advice = "Read those files again before you rely on them, and do not redo the work unless asked."
-    return f"agentdoc: the user took back {what}{asked if quoted else ''}, in {files}. {advice}"
+def remove_leftovers(call: Call) -> None:
+    """Remove the temporary files that an undo has left."""
+    for folder in {
+        above for folder in set(map(os.path.dirname, call.facts.targets)) for above in (folder, *parents(folder))
+    }:
+        for name in list_folder(folder):
+            if name.startswith(f"{TEMPORARY}{call.facts.process}-"):
+                attempt(os.unlink, os.path.join(folder, name))
+
+
+def git_summary(plan: Plan) -> str:
+    """Say in one sentence what going back does to git."""
+    phrases = [phrase for git in plan.git for phrase in git.describe()]
+    phrases += [f"{relative(top, plan.history.root)} is put back whole" for top in plan.replaced_repos]
+    if any(left.code == "git" for left in plan.left.values()):
+        phrases.append("history stays, so the files go back as an uncommitted change")
+    return f"Git: {some_of(phrases, MAX_FILES_NAMED)}." if phrases else ""
 
 
 # == Going back: choosing the changes ==================================================================================
 
 
-def companions(chosen: Sequence[Entry], others: Sequence[Entry]) -> Iterator[Entry]:
-    """Yield what must go back with some changes: a summary's parts, a rename's other half, and the folders."""
-    ids = {entry.id for entry in chosen}
-    groups = {entry.call for entry in chosen if entry.parts}
-    # An undo goes back whole with its summary, or with all of its cards.
-    undos = {entry.detail.turn for entry in chosen if entry.is_undo}
-    undos -= {entry.detail.turn for entry in others if not entry.detail.quiet and entry.id not in ids}
-    undos |= {entry.detail.turn for entry in chosen if entry.is_undo and entry.parts}
-    parts = [entry for entry in others if entry.detail.group in groups or entry.detail.turn in undos]
-    yield from parts
-    files = [entry for entry in (*chosen, *parts) if not entry.summary]
-    renames = set(map(rename_of, files)) - {""}
-    halves = [entry for entry in others if rename_of(entry) in renames]
-    yield from halves
-    turns = {(entry.session, entry.detail.turn) for entry in files}
-    paths = {entry.path for entry in (*files, *halves)}
-    above = {folder for path in paths for folder in parents(path)}
-    stems = {call_stem(entry) for entry in files}
-    for entry in others:
-        if entry.summary or (entry.session, entry.detail.turn) not in turns:
-            continue
-        is_above = entry.path in above
-        is_swap = call_stem(entry) in stems and (is_above or not paths.isdisjoint(parents(entry.path)))
-        if is_swap or (is_above and is_folder_change(entry)):
-            yield entry
+def standing(changes: Iterable[StoredChange]) -> list[StoredChange]:
+    return sorted({change.id: change for change in changes if not change.is_undone}.values())
 
 
-def rename_of(entry: Entry) -> str:
-    """Return what only the two halves of a rename share, or "" for any other change."""
-    mark = FileDetail(entry.detail.data).renamed
-    return mark and f"{call_stem(entry)} {mark}"
+def with_companions(history: History, chosen: Sequence[StoredChange]) -> list[StoredChange]:
+    """Add what must go back with some changes: a rename's other half, their folders, and the rest of an undo."""
+    timeline = history.timeline
+    numbers = {change.id for change in chosen}
+    found = list(chosen)
+    for call in {change.call for change in chosen} - {0}:
+        others = timeline.changes("call = ?", call)
+        own = [change for change in others if change.id in numbers]
+        pairs = {change.pair for change in own} - {""}
+        is_whole = history.call(call).kind == "undo" and all(one.id in numbers for one in others if one.shown)
+        found += [change for change in others if is_whole or change.pair in pairs]
+        swapped = {change.path for change in own if "folder" in (change.old.kind, change.new.kind)}
+        found += [change for change in others if swapped and not swapped.isdisjoint(parents(change.path))]
+    scopes = {(change.turn, 0 if change.turn else change.call) for change in found}
+    calls = {change.call for change in found}
+    for folder in {folder for change in found for folder in parents(change.path)}:
+        for change in timeline.changes("path = ?", folder):
+            if (change.turn, 0 if change.turn else change.call) in scopes and (
+                change.is_of_folder or change.call in calls
+            ):
+                found += [change] if change.call else []
+    return standing(found)
 
 
-def call_stem(entry: Entry) -> str:
-    """Return what the changes of one call share."""
-    return entry.call.rpartition("-")[0] or entry.call
+def changes_behind(history: History, entry: Entry) -> list[StoredChange]:
+    """Return the changes that a card stands for. The summary of a restore or a switch stands for git's too."""
+    if not entry.summary and entry.number:
+        return history.timeline.changes("id = ?", entry.number)
+    call = history.call(entry.call)
+    changes = history.timeline.changes("call = ?", call.id)
+    if not changes:
+        raise Refusal(f"that cannot be undone: {entry.summary}", code="no-text")
+    return [one for one in changes if call.kind == "undo" or one.shown == "summary" or (call.note and one.is_of_git)]
 
 
-def with_companions(chosen: Sequence[Entry], standing: Sequence[Entry]) -> list[Entry]:
-    wanted = {entry.id for entry in (*chosen, *companions(chosen, standing))}
-    return [entry for entry in standing if entry.id in wanted]
-
-
-def has_effect(history: History, entry: Entry) -> bool:
-    """Say whether a change is one that a plain `undo` should stop at."""
-    if entry.is_undo or entry.only_warns or entry.is_stray or entry.detail.quiet or entry.detail.group:
-        return False
-    if entry.summary and not entry.parts:
-        return entry.path == entry.root
-    return bool(entry.summary) or not history.comes_to_nothing(entry)
-
-
-def named_change(history: History, name: str) -> Entry:
-    """Return the change with an ID, or the last one of a file, or with no name the last of all."""
-    path = os.path.join(history.context.resolve(os.path.dirname(name) or "."), os.path.basename(name))
-    paths = {os.path.normpath(path), history.context.resolve(name)}
-    if entry := history.with_id(name) if name else None:
-        return entry
-    for entry in still_standing(history.entries(everything=True)):
-        if not name and has_effect(history, entry):
-            return entry
-        if not name or entry.summary or entry.is_undo or is_folder_change(entry):
-            continue
-        is_inside = not entry.detail.quiet and any(inside(entry.path, path) for path in paths)
-        if (entry.path in paths or is_inside) and not history.comes_to_nothing(entry):
-            return entry
+def last_change(history: History, name: str) -> list[StoredChange]:
+    """Return the last change of a file, or with no name the last of all, that still stands and has an effect."""
+    calls = history.in_view().also(Condition("kind != 'undo'"))
+    which = Condition("NOT is_undone AND shown != '' AND turn > 0")
+    if name:
+        paths = history.context.both_ways(name)
+        exactly = f"path IN ({','.join('?' * len(paths))}) AND 'folder' NOT IN (old_kind, new_kind)"
+        which = Condition(
+            f"NOT is_undone AND ({exactly} OR path > ? AND path < ? AND shown != '')", [*paths, *span_under(paths[0])]
+        )
+    for change in history.changes(which, calls):
+        if not cancel_out([change]):
+            is_folded = change.shown == "summary" and not name
+            return changes_behind(history, history.summary(history.call(change.call))) if is_folded else [change]
     raise not_standing(name)
 
 
@@ -7840,77 +9552,95 @@ def not_standing(name: str) -> Refusal:
     return Refusal(what, "`log --all` lists what is recorded", "not-found")
 
 
-def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> list[Entry]:
-    """Choose the changes to reverse, newest first."""
-    chosen = [named_change(history, name) for name in names or [""]]
-    sessions = {entry.session for entry in chosen}
-    standing = list(still_standing(history.mentioning(min(sessions) if len(sessions) == 1 else "")))
-    ids = {entry.id for entry in standing}
-    if gone := [entry for entry in chosen if entry.id not in ids]:
-        raise not_standing(gone[0].id)
+def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> tuple[list[StoredChange], set[int]]:
+    """Choose the changes to reverse. Also return the numbers of those that the person has given by ID."""
+    chosen: list[StoredChange] = []
+    given: set[int] = set()
+    turns = set()
+    for name in names or [""]:
+        entry = history.with_id(name) if name else None
+        is_turn = (
+            whole_turn and name and not entry and not any(map(history.timeline.file, history.context.both_ways(name)))
+        )
+        if whole_turn and not name and (last := next(open_turns(history, last_active_session(history, "")), None)):
+            turns.add(last.id)
+        elif is_turn and history.timeline.turns("instr(name, ?) = 1", name):
+            turns.add(find_turn(history, name).id)
+        elif changes := standing(changes_behind(history, entry) if entry else last_change(history, name)):
+            chosen += changes
+            given.update(change.id for change in changes if entry and not whole_turn)
+        else:
+            raise not_standing(name)
     if whole_turn:
-        turns = {(entry.session, entry.detail.turn) for entry in chosen if not entry.is_stray}
-        same = [entry for entry in standing if (entry.session, entry.detail.turn) in turns and not entry.is_stray]
-        chosen += going_back_unasked(history, same)
-    elif warning := next((entry.summary for entry in chosen if entry.only_warns), None):
-        raise Refusal(f"that cannot be undone: {warning.summary}", code="no-text")
-    return with_companions(chosen, standing)
+        turns |= {change.turn for change in chosen} - {0}
+        undos = {change.call for change in chosen if history.call(change.call).kind == "undo"}
+        chosen += [change for call in undos for change in history.timeline.changes("call = ?", call)]
+        chosen += restored_by_default(standing(changes_of_turns(history.timeline, turns)))
+        if not chosen:
+            raise not_standing(" ".join(names))
+    return with_companions(history, chosen), given
 
 
-def turn_to_restore(history: History, options: Namespace) -> Turn:
+def turns_to_restore(history: History, options: Namespace) -> list[Turn]:
+    """Return the turn that is asked for, and then its session's later ones."""
     if options.to:
-        return find_turn(history, options.to, options.session)
-    session = last_active_session(history, options.session)
-    turns = turns_of_session(history, session)[0] if session is not None else []
-    turns = [turn for turn in turns if not turn.is_undone and changes_files(history, turn.entries)]
-    back = 1 if options.back is None else options.back
-    if back < 1:
-        raise Refusal("--back counts from 1", code="usage")
-    if back > len(turns):
-        what = f"only {counted(len(turns), 'turn')} can be taken back" if turns else "there is nothing to restore"
-        raise Refusal(what, "`turns` lists the turns of every session", "not-found")
-    return turns[back - 1]
+        target = find_turn(history, options.to, options.session)
+        session = last_active_session(history, options.session) if options.session else target.session
+    else:
+        session = last_active_session(history, options.session)
+        back = 1 if options.back is None else options.back
+        if back < 1:
+            raise Refusal("--back counts from 1", code="usage")
+        turns = list(islice(open_turns(history, session), min(back, sys.maxsize)))
+        if len(turns) < back:
+            what = f"only {counted(len(turns), 'turn')} can be taken back" if turns else "there is nothing to restore"
+            raise Refusal(
+                what, "`turns` lists the turns of every session, and --at TIME goes back by time", "not-found"
+            )
+        target = turns[-1]
+    return [turn for turn in reversed(turns_of_session(history, session or target.session)) if turn.id >= target.id]
 
 
-def to_restore(history: History, target: Turn, paths: Sequence[str], with_strays: bool) -> tuple[list[Entry], int]:
-    """Choose the changes of a turn and of the later ones, newest first. Also count those of no turn that stay."""
-    turns, standing = turns_of_session(history, target.session)
-    later = {turn.id for turn in turns if turn.began >= target.began or turn.id == target.id}
-    chosen = []
-    strays = set()
-    for entry in standing:
-        is_later = entry.ts / 1000 > target.began if entry.is_stray else entry.detail.turn in later
-        is_named = any(inside(entry.path, path) for path in paths) and not entry.parts
-        if entry.is_undo or not is_later or (paths and not is_named):
-            continue
-        if with_strays or not entry.is_stray:
-            chosen.append(entry)
-        elif not entry.detail.quiet and not entry.summary:
-            strays.add(entry.path)
-    if not paths:
-        return going_back_unasked(history, chosen), len(strays)
-    above = {folder for entry in chosen for folder in parents(entry.path)}
-    ids = {entry.id for entry in chosen}
-    folders = [entry for entry in standing if entry.path in above and is_folder_change(entry)]
-    folders = [entry for entry in folders if entry.detail.turn in later and entry.id not in ids]
-    return chosen + folders, len(strays)
+def strays_since(history: History, turn: Turn) -> list[StoredChange]:
+    """Return the changes since a turn began that only a background command of its session may have made."""
+    first = history.timeline.value("SELECT min(id) FROM change WHERE turn >= ?", turn.id) or 2**62
+    which = Condition("turn = 0 AND NOT is_undone AND doubt != '' AND (time > ? OR +id > ?)", [turn.time, first])
+    return list(history.changes(which, Condition("session = ?", [turn.session])))
 
 
-def head_note(history: History, turn: Turn) -> str:
-    """If HEAD has moved since a turn began, say how to move it back. We never do so ourselves."""
-    start = Session(read_state(session_path(history.context, turn.session))).turns.get(turn.id, TurnStart())
-    root, name, commit = [*start.head, "", "", ""][:3]
-    repo = find_repo(history.context, root)
-    if not repo or repo.root != root:
-        return f"{root} is no longer a git repository, and that cannot be brought back." if root else ""
-    now = head_name(repo)
-    if (now, commit_of(repo, now)) == (name, commit):
-        return ""
-    steps = [f"git reset {commit}" if commit else "git update-ref -d HEAD"]
-    if now != name:
-        to_branch = f"git symbolic-ref HEAD {shell_quote(name)}"
-        steps.insert(0, to_branch if name.startswith("refs/") else f"git update-ref --no-deref HEAD {commit}")
-    return f"HEAD has moved since then, and is left where it is. To move it back too: {' && '.join(steps)}"
+def last_changes_to(history: History, path: str) -> list[StoredChange]:
+    """Return a path's deletion if it is gone, whoever made that, or else what the last turn to change it did there."""
+    sql, values = at_or_under(path)
+    changes = [change for change in history.timeline.changes(f"{sql} ORDER BY +id", *values) if not change.is_of_git]
+    own = [change for change in changes if change.path == path and change.old.kind != "absent"]
+    if own and own[-1].new.kind == "absent" and not os.path.lexists(path):
+        deletion = own[-1]
+        lasts = [group[-1] for group in by_path(changes).values() if group[-1].new.kind == "absent"]
+        return [
+            one
+            for one in lasts
+            if one.time == deletion.time
+            or (one.call and one.call == deletion.call)
+            or (one.turn and one.turn == deletion.turn)
+        ]
+    changes = standing(changes)
+    for turn in sorted({change.turn for change in changes} - {0}, reverse=True):
+        found = [change for change in changes if change.turn == turn]
+        if worth_a_turn(found) or any(change.path == path for change in found if not cancel_out(found)):
+            return found
+    return []
+
+
+def changes_since(history: History, moment: float, paths: Sequence[str]) -> list[StoredChange]:
+    """Return all changes since a moment, whoever made them: at some paths, or else in the project and by its calls."""
+    timeline = history.timeline
+    places = [at_or_under(path).also(Condition("time > ?", [moment])) for path in paths or [history.root]]
+    found = [change for sql, values in places for change in timeline.changes(sql, *values)]
+    found += [] if paths else history.changes(Condition("time > ?", [moment]), history.in_view())
+    firsts = {path: min(group).id for path, group in by_path(found).items()}
+    return sorted(
+        change for path, first in firsts.items() for change in timeline.changes("path = ? AND +id >= ?", path, first)
+    )
 
 
 # == Commands: undo and restore ========================================================================================
@@ -7919,16 +9649,11 @@ MAX_DIFFS_PREVIEWED = 20  # With more files than this, each gets one line.
 MAX_FILES_IN_BRIEF = 4
 
 if TYPE_CHECKING:
-    Follower = Callable[[Context, Sequence[Change]], None]  # It lets another feature take note of what was written.
-
-
-def is_in_passing(entry: Entry) -> bool:
-    """Say whether a change is to an ignored file that no call named, and that was not deleted."""
-    return entry.detail.quiet == "ignored" and not entry.detail.group
+    Follower = Callable[[Context, Sequence[Change]], None]  # It lets the documents take note of what was written.
 
 
 class GoingBack:
-    """The part that `undo` and `restore` share: the preview, the question, and the outcome."""
+    """What all ways of going back share: the preview, the question, and the outcome."""
 
     def __init__(self, tool: str, options: Namespace, history: History, follower: Follower) -> None:
         self.tool = tool
@@ -7936,204 +9661,269 @@ class GoingBack:
         self.history = history
         self.follower = follower
         self.notes: list[str] = []
-        choices = [getattr(options, name, None) for name in ("names", "turn", "back", "to", "session")]
-        self.asked = repr([tool, *choices])
+        self.unseen: list[Left] = []  # What was never recorded, and so cannot go back.
+        self.way_on = ""  # What to do if not everything goes back.
+        self.part = ""  # What is taken back, if that is only a part of a change.
+        if not os.path.lexists(history.root):
+            self.notes.append(f"This is about {history.root}, which was removed.")
 
-    def finished_already(self) -> Result | None:
-        """Recognise a run of this very command that was killed as it cleared up. It must not go further back."""
-        intent = Intent(self.history)
-        if not intent.finished:
-            return None
-        intent.remove_leftovers()
-        intent.clear()
-        if intent.state.asked != self.asked:
-            return None
-        facts = {"id": intent.finished.id, "restored": [], "left": [], "notes": []}
-        text = f"The interrupted {self.tool} is now finished. Its ID is {intent.finished.id}."
-        return Result(as_lines(text), [facts])
-
-    def plan(self, entries: Sequence[Entry], certain_only: bool = False) -> Plan:
-        doubtful = [entry for entry in entries if certain_only and entry.doubt and not is_folder_change(entry)]
-        ids = {entry.id for entry in doubtful}
-        kept = [entry for entry in entries if entry.id not in ids]
-        plan = Plan(self.history, kept, self.options.force, getattr(self.options, "hunk", 0) or 0)
-        for entry in doubtful:
-            if not entry.summary and not entry.detail.quiet:
-                plan.left.setdefault(entry.path, Left(entry.path, f"a change is uncertain: {entry.doubt}", "uncertain"))
+    def plan(self, changes: Sequence[StoredChange], unsure: Sequence[StoredChange] = ()) -> Plan:
+        plan = Plan(self.history, changes, self.options.force, unsure)
+        check_branch(plan)
+        plan.left.update({left.path: left for left in self.unseen})
         return plan
 
-    def pass_over_ignored(self, plan: Plan) -> Plan:
-        """Only mention an ignored file that has changed since, such as a server's log. It is no failure."""
-        changed = [one.path for one in plan.left.values() if one.code == "changed" and one.path in plan.by_path]
-        ignored = [path for path in changed if all(is_in_passing(entry) for entry in plan.by_path[path])]
-        for path in ignored:
-            del plan.left[path]
-        names = some_of([relative(path, self.history.root) for path in ignored], MAX_FILES_IN_BRIEF)
-        note = f"These ignored files have changed since, and stay as they are: {names}."
-        self.notes += [note] if ignored and note not in self.notes else []
-        return plan
+    def name(self, path: str) -> str:
+        return (
+            short_ref(git_name(path))
+            if git_name(path).startswith("refs/")
+            else relative(path.replace("@" + os.sep, os.sep), self.history.root)
+            if git_name(path) in ("HEAD", "index")
+            else relative(path, self.history.root)
+        )
 
-    def preview(self, plan: Plan, is_brief: bool = False) -> list[Line]:
+    def names(self, paths: Iterable[str]) -> str:
+        return some_of([self.name(path) for path in dict.fromkeys(paths)], MAX_FILES_IN_BRIEF)
+
+    def diffs(self, plan: Plan) -> Iterator[Line]:
+        """Yield what will change in each file: its diff or, with many files, one line."""
         history = self.history
-        changes = plan.file_changes
-        lines: list[Line] = []
-        most = MAX_FILES_IN_BRIEF if is_brief else MAX_CARDS_PER_COMMAND
-        has_diffs = len(changes) <= MAX_DIFFS_PREVIEWED and not is_brief
-        for path, before, after, _ in changes[:most]:
-            group = plan.by_path[path]
-            doubt = next((entry.doubt for entry in group if entry.doubt), "")
-            entry = group[0]._replace(tool="undo of", agent="", ts=0, detail=Detail(uncertain=doubt))
-            before, after = (shielded(side, history.settings, path) for side in (before, after))
-            card = make_card(entry, before, after, [f"uncertain: {doubt}"] if doubt else [])
+        files = [path for path in plan.files if not is_gits_own(path)]
+        for path in files[:MAX_CARDS_PER_CALL]:
+            sides = []
+            for version in (plan.present(path).version, plan.targets[path]):
+                data = (
+                    plan.text(path, version) if version.kind == "file" and version.size <= MAX_SNAPSHOT_BYTES else None
+                )
+                content = (
+                    history.timeline.texts.content(version) if data is None else Content("file", data, version.mode)
+                )
+                sides.append(
+                    without_secret(content, history.settings, path, None if version.name.startswith(UNREAD) else False)
+                )
+            last = plan.groups.get(path, plan.changes)[-1]
+            call = history.call(last.call)
+            doubt = next((change.doubt for change in plan.groups.get(path, ()) if change.doubt), "")
+            entry = Entry("", path, call.root or history.root, session=call.session, doubt=doubt)
+            card = make_card(entry, sides[0], sides[1], [f"uncertain: {doubt}"] if doubt else [])
             layout = Layout(tags=entry.root != history.root, root=history.root)
-            lines += [*card_lines(card, layout), []] if has_diffs else [card_header(card, layout)]
-        if changes[most:]:
-            lines += as_lines(f"… and {counted(len(changes) - most, 'more file')}")
-        turns = [turn for turn in turns_in(plan.entries) if turn.prompt]
-        if turns:
-            lines += as_lines("This takes back what was done for:" if self.tool == "restore" else "That was done for:")
-            lines += [[("  " + visible(turn.label), "prompt")] for turn in reversed(turns)]
-        return [*lines, *self.left_lines(plan), *as_lines(*self.notes)]
+            yield from (
+                [*card_lines(card, layout), []] if len(files) <= MAX_DIFFS_PREVIEWED else [card_header(card, layout)]
+            )
+        if files[MAX_CARDS_PER_CALL:]:
+            yield from as_lines(f"… and {counted(len(files) - MAX_CARDS_PER_CALL, 'more file')}")
+
+    def summary(self, plan: Plan, unsure: Sequence[StoredChange] = ()) -> list[Line]:
+        """Return the prompts that are taken back, and a line each on the files, git and what is uncertain."""
+        history = self.history
+        turns = [history.turn(number) for number in sorted({change.turn for change in plan.changes} - {0})]
+        lines = [
+            [(f"{turn_size(history, turn)}  ", "dim"), (visible(turn.label), "prompt")] for turn in turns if turn.prompt
+        ]
+        files = [path for path in plan.files if not is_gits_own(path)]
+        fates = {
+            "go back": [path for path in files if plan.targets[path].is_file and plan.present(path).version.is_file],
+            "come back": [path for path in files if not plan.present(path).version.is_file],
+            "are removed": [path for path in files if not plan.targets[path].is_file],
+        }
+        texts = [f"Files that {fate}: {self.names(paths)}." for fate, paths in fates.items() if paths]
+        texts.append(git_summary(plan))
+        if unsure:
+            texts.append(f"Uncertain, and perhaps your own: {self.names(change.path for change in unsure)}.")
+        return [*lines, *as_lines(*filter(None, texts))]
+
+    def remarks(self, plan: Plan) -> list[str]:
+        """Return what else the person should know, and what they can do about what is left."""
+        codes = {left.code for left in plan.left.values()}
+        notes = [*self.notes, *plan.notes]
+        if "uncertain" in codes:
+            notes.append("Check the uncertain changes with `log`. To take them back too, add --include-uncertain.")
+        if codes & {"changed", "kept"} and not self.options.force:
+            notes.append("--force goes back even where that loses later work. It can be undone too.")
+        if not plan.writes and not plan.left:
+            notes.append("That has been reversed already.")
+        return notes + ([self.way_on] if self.way_on and (plan.left or not plan.writes) else [])
 
     def left_lines(self, plan: Plan) -> list[Line]:
         left = sorted(plan.left.values())
-        texts = [f"Left {relative(one.path, self.history.root)}: {one.reason}." for one in left[:MAX_CARDS_PER_COMMAND]]
-        if left[MAX_CARDS_PER_COMMAND:]:
-            texts.append(f"Left {counted(len(left) - MAX_CARDS_PER_COMMAND, 'more file')}; --json lists them all.")
-        if any(one.code == "changed" for one in left) and not self.options.force:
-            texts.append("--force puts back the old text of a file that has changed since. That can be undone too.")
-        return [[(visible(text), "note")] for text in texts]
+        texts = [f"Left {self.name(one.path)}: {one.reason}." for one in left[:MAX_CARDS_PER_CALL]]
+        if left[MAX_CARDS_PER_CALL:]:
+            texts.append(f"Left {counted(len(left) - MAX_CARDS_PER_CALL, 'more file')}; --json lists them all.")
+        return [[(visible(text), "note")] for text in (*texts, *self.remarks(plan))]
 
-    def outcome(self, plan: Plan, name: str | None, lines: Sequence[Line]) -> Result:
-        left = [{"path": one.path, "reason": one.reason} for one in sorted(plan.left.values())]
-        facts = {
-            "id": name,
-            "restored": [change.path for change in plan.file_changes],
-            "left": left,
-            "notes": self.notes,
-        }
+    def outcome(self, plan: Plan, key: str | None, lines: Iterable[Line], git: str) -> Result:
+        left = [
+            {"path": re.sub(r"@(?=/(?:HEAD$|index$|refs/))", "", one.path), "reason": one.reason}
+            for one in sorted(plan.left.values())
+        ]
+        facts = {"id": key, "restored": plan.files, "left": left, "notes": [*filter(None, [git]), *self.remarks(plan)]}
         return Result(lines, [facts], status=1 if left else 0)
 
     def carry_out(self, plan: Plan, shown: Sequence[Line] = ()) -> Result:
-        if not plan.steps:
-            return self.outcome(plan, None, [*shown, *as_lines("Nothing was changed.")])
-        name = Reversal(plan, self.tool).carry_out(self.asked)
-        attempt(self.follower, self.history.context, plan.file_changes)
+        git = git_summary(plan)
+        lines = [*shown, *as_lines(*([git] if git and not shown else [])), *self.left_lines(plan)]
+        is_done_by_hand = self.tool == "undo" and plan.targets and not plan.left  # That must not bar the way for ever.
+        if not (plan.writes or is_done_by_hand or (plan.unfinished and plan.targets)):
+            return self.outcome(plan, None, [*lines, *as_lines("Nothing was changed.")], git)
+        key = Reversal(plan, self.tool, self.part).carry_out(self.follower)
         left = f", and left {len(plan.left):,}" if plan.left else ""
-        done = f"Restored {counted(len(plan.file_changes), 'file')}{left}. To reverse this: undo {name}"
-        lines = as_lines(done if plan.changes else "That had been reversed already.")
-        return self.outcome(plan, name, [*shown, *lines])
+        done = f"Restored {counted(len(plan.files), 'file')}{left}. To reverse this: undo {key}"
+        return self.outcome(plan, key, [*lines, *as_lines(done)], git)
 
-    def offer(self, plan: Plan, certain: Callable[[], Plan] | None = None) -> Result:
-        """Show a plan, and carry it out if the person agrees. `certain` plans the same without what is uncertain."""
-        preview = self.preview(plan)
-        files = counted(len(plan.file_changes), "file")
+    def offer(self, plan: Plan, unsure: Sequence[StoredChange] = ()) -> Result:
+        """Show a plan, and carry it out if the person agrees. They may leave out its `unsure` changes."""
+        preview = [*self.diffs(plan), *self.summary(plan, unsure)]
+        files = counted(len(plan.files), "file")
         if self.options.dry_run:
-            return self.outcome(plan, None, [*preview, *as_lines(f"Would restore {files}.")])
+            lines = [*preview, *self.left_lines(plan), *as_lines(f"Would restore {files}.")]
+            return self.outcome(plan, None, lines, git_summary(plan))
         self.history.context.require_store(self.tool)
-        if self.options.yes or not plan.changes:
+        if self.options.yes or not plan.writes:
             return self.carry_out(plan, preview)
+        label = "Yes, go back, the uncertain changes too" if unsure else "Yes, go back"
         question = Question(
-            text=f"Restore {files} as shown?",
-            yes=lambda: self.carry_out(plan, self.left_lines(plan)),
-            no=lambda: Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined")),
-            gist=lambda: self.preview(plan, is_brief=True),
+            text=f"Restore {files} as shown?" if plan.files else "Go back as shown?",
+            choices={"y": Choice(label, lambda: self.carry_out(plan)), "n": NO},
+            gist=lambda: [*self.summary(plan, unsure), *self.left_lines(plan)],
         )
-        doubtful = {entry.path for entry in uncertain_among(plan.entries)}
-        if certain and doubtful:
-            text = f"{question.text} Answer c to leave out the {len(doubtful):,} uncertain."
-            question = question._replace(text=text, certain=lambda: self.carry_out(certain()))
-        return Result(preview, question=question)
+        if unsure:
+            certain = Choice("Only what is certain", lambda: self.carry_out(self.plan(plan.changes, unsure)))
+            hint = f"Answer c to leave out the {len(by_path(unsure)):,} uncertain."
+            question = question._replace(choices={**question.choices, "c": certain}, hint=hint)
+        return Result([*preview, *self.left_lines(plan)], question=question)
+
+    def run(self, changes: Sequence[StoredChange], agreed: Container[int], is_all_or_none: bool = False) -> Result:
+        """Go back, with the uncertain changes only if the person says so. Those with `agreed` numbers they have named."""
+        options = self.options
+        changes = [change for change in changes if not (change.is_of_git and getattr(options, "files_only", False))]
+        unsure = [] if options.include_uncertain else uncertain_among(changes, agreed)
+        asks = not (options.yes or options.dry_run) and (options.interactive or not is_all_or_none)
+        plan = self.plan(changes, () if asks else unsure)
+        if is_all_or_none and plan.left and not (asks and options.turn and plan.writes):
+            raise self.all_or_none(plan, unsure)
+        return self.offer(plan, unsure if asks else ())
+
+    def all_or_none(self, plan: Plan, unsure: Sequence[StoredChange]) -> Refusal:
+        """Say why an undo cannot be done whole, and name the flag that would go on."""
+        left = min(plan.left.values(), key=lambda left: (left.code != "uncertain", left.path))
+        fixes = ["nothing was changed"]
+        if left.code == "uncertain":
+            fixes.append(
+                f"check it with `log`, and if it is the agent's, run `undo {unsure[0].key}` or add --include-uncertain"
+            )
+        elif plan.writes:
+            fixes.append("--partial undoes the rest")
+        elif left.code in ("changed", "kept") and not self.options.force:
+            fixes.append("--force puts back the old text all the same")
+        if not self.options.names and not self.options.turn:
+            fixes.append("other changes can be undone by ID")
+        what = left.reason[2:] if left.reason.startswith("it ") else f" cannot be restored: {left.reason}"
+        return Refusal(self.name(left.path) + what, "; ".join(fixes), left.code)
 
 
-def uncertain_among(entries: Iterable[Entry]) -> list[Entry]:
-    """Return the uncertain changes that are worth a question: those with a card, or in a summary's."""
-    return [e for e in entries if e.doubt and not e.summary and (e.detail.group or not e.detail.quiet)]
+def uncertain_among(changes: Sequence[StoredChange], agreed: Container[int]) -> list[StoredChange]:
+    """Return the uncertain changes that need the person's word. A folder goes with what is in it."""
+    groups = [
+        group for group in by_path(changes).values() if not cancel_out(group) and not all(map(is_incidental, group))
+    ]
+    needed = {folder for group in groups for folder in parents(group[0].path)}
+    doubtful = [change for group in groups for change in group if change.doubt and change.id not in agreed]
+    return [change for change in doubtful if not (change.is_of_folder and (change.path in needed or change.is_ignored))]
 
 
-def check_hunk(history: History, entries: Sequence[Entry], number: int) -> None:
-    files = [entry for entry in entries if not is_folder_change(entry)]
-    card = history.card(files[0]) if len(files) == 1 else None
-    if not card or card.kind != "modified" or card.entry.path.lower().endswith(".ipynb"):
+def turn_size(history: History, turn: Turn) -> str:
+    """Say when a prompt was given, and how much it changed."""
+    figures = figures_of(history, turn, with_lines=True)
+    size = f"{counted(figures.files, 'file')} +{figures.added} -{figures.removed}" if figures.files else "no files"
+    return f"{clock_time(turn.time)}, {size}"
+
+
+def without_hunk(history: History, changes: Sequence[StoredChange], number: int) -> tuple[StoredChange, bytes]:
+    """Return the one change to a file, and its new text with one hunk reversed. Hunks count from 1, as in `log`."""
+    files = [change for change in changes if not change.is_of_folder]
+    card = history.card(history.entry(files[0])) if len(files) == 1 else None
+    after = history.timeline.texts.content(files[0].new) if card else ABSENT
+    if not card or card.kind != "modified" or card.entry.path.lower().endswith(".ipynb") or after.kind != "file":
         raise Refusal("--hunk needs one change to a text file that was there before and after", code="usage")
     if not 1 <= number <= len(card.hunks):
         raise Refusal(f"{card.entry.id} has {counted(len(card.hunks), 'hunk')}", f"see `log {card.entry.id}`", "usage")
+    return files[0], encode("".join(with_hunk(split_lines(decode(after.data)), card.hunks[number - 1], reverse=True)))
 
 
 def command_undo(options: Namespace, context: Context, follower: Follower) -> Result:
-    history = catch_up(context, always=True)
+    history = History(context).catch_up()
     going = GoingBack("undo", options, history, follower)
-    if result := going.finished_already():
-        return result
-    entries = to_undo(history, options.names, options.turn)
+    changes, given = to_undo(history, options.names, options.turn)
     if options.hunk is not None:
-        check_hunk(history, entries, options.hunk)
-    is_by_id = not options.turn and options.names and {*options.names} <= {n for e in entries for n in (e.id, e.call)}
-    takes_all = is_by_id or options.include_uncertain
-    doubtful = [] if takes_all else uncertain_among(entries)
-    asks = bool(doubtful) and options.interactive and not (options.yes or options.partial or options.dry_run)
-    plan = going.plan(entries, certain_only=not (takes_all or asks))
-    for path in list(plan.left) if options.turn else ():  # An ignored file must not bar the way.
-        if all(entry.detail.quiet and not entry.detail.group for entry in plan.by_path.get(path, entries)):
-            del plan.left[path]
-    offers_part = options.interactive and options.turn and plan.changes and not options.yes
-    if plan.left and not options.partial and not offers_part:
-        raise all_or_none(going, entries, doubtful)
-    return going.offer(plan, (lambda: going.plan(entries, certain_only=True)) if asks else None)
-
-
-def all_or_none(going: GoingBack, entries: Sequence[Entry], doubtful: Sequence[Entry]) -> Refusal:
-    """Say why an undo cannot be done whole, with the one command that would go on."""
-    options = going.options
-    whole = going.plan(entries)
-    left = min(whole.left.values(), default=None)
-    visible_ones = [entry for entry in (*doubtful, *entries) if not entry.detail.quiet and not entry.detail.group]
-    pinned = options.names if options.names and (options.turn or not doubtful) else [(visible_ones or entries)[0].id]
-    words = ["undo", *map(shell_quote, pinned), *["--turn"] * options.turn]
-    words += ["--include-uncertain"] * bool(options.include_uncertain or (doubtful and options.turn))
-    if left and whole.changes:
-        words.append("--partial")
-    elif left and left.code == "changed" and not options.force:
-        words.append("--force")
-    if doubtful:
-        what = f"the change to {doubtful[0].name} is uncertain: {doubtful[0].doubt}"
-        return Refusal(what, f"check it with `log`, and if it is the agent's, run `{' '.join(words)}`", "uncertain")
-    left = left or Left(entries[0].path, "it has changed since", "changed")
-    effects = {"--partial": "undoes the rest", "--force": "puts back the old text all the same"}
-    fixes = [f"`{' '.join(words)}` {effects[words[-1]]}"] if words[-1] in effects else []
-    fixes += [] if options.names or options.turn else ["other changes can be undone by ID"]
-    name = relative(left.path, going.history.root)
-    is_plain = left.reason.startswith("it ")
-    what = name + left.reason.removeprefix("it") if is_plain else f"{name} cannot be restored: {left.reason}"
-    return Refusal(what, "; ".join(["nothing was changed", *fixes]), left.code)
+        change, data = without_hunk(history, changes, options.hunk)
+        context.require_store("undo")
+        history.timeline.texts.keep(digest(data), data)
+        changes = [change._replace(old=change.new._replace(name=digest(data), size=len(data)))]
+        going.part = f"reverses hunk {options.hunk} of {change.key}"
+    agreed = {change.id for change in changes} if given else given
+    return going.run(changes, agreed, is_all_or_none=not options.partial)
 
 
 def command_restore(options: Namespace, context: Context, follower: Follower) -> Result:
-    history = catch_up(context, always=True)
+    history = History(context).catch_up()
     going = GoingBack("restore", options, history, follower)
-    if result := going.finished_already():
-        return result
-    turn = turn_to_restore(history, options)
-    names = [os.path.normpath(os.path.join(context.folder, name)) for name in options.names]
-    paths = [*map(resolve, names), *(os.path.join(resolve(os.path.dirname(n)), os.path.basename(n)) for n in names)]
-    entries, strays = to_restore(history, turn, paths, options.include_uncertain)
-    if strays:
-        what = f"{counted(strays, 'file')} changed beside a background command or another session"
-        going.notes.append(f"{what}, perhaps by you. Those changes stay, unless you add --include-uncertain.")
-    if not entries:
-        what = f"no change{' to those paths' if paths else ''} still stands since {turn.label}"
-        raise Refusal(what, " ".join(going.notes) or "`turns` lists the turns, and --back N goes further", "not-found")
-    going.notes += filter(None, [head_note(history, turn)])
-
-    def plan(certain_only: bool = False) -> Plan:
-        whole = going.plan(entries, certain_only)
-        return whole if paths else going.pass_over_ignored(whole)
-
-    return going.offer(plan(), lambda: plan(certain_only=True))
+    paths = [path for name in options.names for path in context.both_ways(name, history.folder)]
+    if options.at:
+        changes = changes_since(history, parse_moment(options.at), paths)
+    elif paths and options.back is None and not options.to and not options.session:
+        changes = [change for path in paths for change in last_changes_to(history, path)]
+    else:
+        turns = turns_to_restore(history, options)
+        numbers = {turn.id for turn in turns}
+        strays = strays_since(history, turns[0])
+        changes = standing(
+            [*changes_of_turns(history.timeline, numbers), *(strays if options.include_uncertain else ())]
+        )
+        if not options.include_uncertain and (shown := {change.path for change in strays if change.shown}):
+            what = f"{counted(len(shown), 'file')} changed while only a background command ran, perhaps by you"
+            going.notes.append(f"{what}. Those changes stay, unless you add --include-uncertain.")
+        if not paths:
+            notes = [(call.facts.card_path or call.root, call) for call in unseen_in(history.timeline, numbers)]
+            notes = [(path, call) for path, call in notes if path == call.root or not os.path.lexists(path)]
+            going.unseen = [Left(path, call.note, "no-text") for path, call in notes]
+            back = sum(turn.id in numbers for turn in open_turns(history, turns[-1].session))
+            going.way_on = f"To go back to before an earlier prompt: restore --back {back + 1}"
+    if paths:
+        chosen = [
+            change for change in changes if any(inside(change.path, path) for path in paths) and not change.is_of_git
+        ]
+        sidecars = [
+            change for change in changes if change.path in [path + ending for path in paths for ending in SIDECARS]
+        ]
+        above = {folder for change in chosen for folder in parents(change.path)}
+        pool = changes if options.at or options.back or options.to else with_companions(history, chosen)
+        changes = sorted(
+            {*chosen, *sidecars, *(change for change in pool if change.path in above and change.is_of_folder)}
+        )
+    else:
+        changes = restored_by_default(changes)
+    if not changes and not going.unseen:
+        what = f"no change{' to those paths' if paths else ''} is left to take back"
+        raise Refusal(
+            what, " ".join(going.notes) or "`turns` lists the turns, and `log --deleted` what is gone", "not-found"
+        )
+    is_gone = not any(map(os.path.lexists, paths))
+    agreed = {
+        change.id
+        for change in changes
+        if options.at
+        or (paths and is_gone)
+        or change.path.startswith(tuple(paths))
+        and not os.path.isdir(change.path)
+        and any(change.path in (path, *(path + e for e in SIDECARS)) for path in paths)
+    }
+    return going.run(changes, agreed)
 
 
 def add_going_back_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
+    add("--include-uncertain", action="store_true", help="also the changes that someone else may have made")
+    add("--files-only", action="store_true", help="leave git's branches, index and stash as they are")
     add("--force", action="store_true", help="put back the old text even where it has been changed since")
     add("--dry-run", action="store_true", help="only show what would change")
     add_yes_flag(parser)
@@ -8142,52 +9932,344 @@ def add_going_back_arguments(parser: ArgumentParser) -> None:
 
 def add_undo_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("names", metavar="ID", nargs="*", help="a change, or a file for its last change; the last of all by default")
+    add("names", metavar="ID", nargs="*", help="a change, a file for its last change, or with --turn a prompt")
     add("--turn", action="store_true", help="all changes made for the same prompt, together or not at all")
     add("--hunk", metavar="N", type=int, help="only this hunk of the change, counted from 1")
-    add("--include-uncertain", action="store_true", help="also the changes that someone else may have made")
     add("--partial", action="store_true", help="undo what can be undone, and name the rest")
     add_going_back_arguments(parser)
 
 
 def add_restore_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("names", metavar="PATH", nargs="*", help="only these files or folders")
+    parser.add_argument("names", metavar="PATH", nargs="*", help="only these files or folders")
     which = parser.add_mutually_exclusive_group().add_argument
     which("--back", metavar="N", type=int, help="to before the Nth last prompt that changed files; 1 by default")
     which("--to", metavar="TURN", default="", help="to before this prompt, as `turns` names it")
+    which("--at", metavar="TIME", default="", help="to how it was then, whoever changed it: 2h, 14:30, or a date")
     add_session_option(parser)
-    add("--include-uncertain", action="store_true", help="also the changes that belong to no turn")
     add_going_back_arguments(parser)
 
 
-def undo_command(follower: Follower) -> Command:
-    def run(options: Namespace, context: Context) -> Result:
-        return command_undo(options, context, follower)
-
-    return Command(run, "Reverse the last change, some named ones, or one turn.", "--turn", add_undo_arguments)
+# == Review ============================================================================================================
 
 
-def restore_command(follower: Follower) -> Command:
-    def run(options: Namespace, context: Context) -> Result:
-        return command_restore(options, context, follower)
+class Mark(State):
+    """How far the person has looked at one file. Its scope is the file's path."""
 
-    return Command(run, "Put the files back as they were before a prompt.", "--back 2", add_restore_arguments)
+    number: int  # That of the last change that they have seen,
+    base: str  # and, if they have kept only some of it, the name of the text with just that.
 
 
-# ## 9. Patch ##########################################################################################################
+class Pending(Record):
+    """A file with work of an agent's that the person has yet to keep."""
+
+    path: str
+    base: Version  # What it would be without that work,
+    lines: Sequence[str] | None  # and its lines then, if it is a text that may be shown.
+    changes: Sequence[StoredChange]  # All since its mark.
+    card: Card
+
+
+def with_persons_change(base: Sequence[str], before: Sequence[str], after: Sequence[str]) -> list[str]:
+    """Make the person's change from `before` to `after` in `base`, which is `before` without the agent's work.
+
+    Where they have changed an agent's line, it is theirs, and what that line had replaced is not wanted back.
+
+    >>> "".join(with_persons_change("abc", "aXcYZ", "a1cY2"))
+    'a1c2'
+    """
+    theirs = line_diff(before, after)
+    removed = {at for span in theirs for at in range(span.start, span.end)}
+    added = {span.start: after[span.new_start : span.new_end] for span in theirs}
+    replaced: dict[int, Sequence[str]] = {}  # What the agent has taken out, by the line that stands in its place.
+    agents: set[int] = set()
+    for span in line_diff(base, before):
+        places = range(span.new_start, span.new_end)
+        agents.update(places)
+        olds = base[span.start : span.end]
+        returned = {line for at in range(span.new_start, span.new_end + 1) for line in added.get(at, ())}
+        if len(olds) == len(places):
+            replaced.update({at: [old] for at, old in zip(places, olds) if at not in removed and old not in returned})
+        elif not places or not removed.issuperset(places):
+            replaced[span.new_start] = [old for old in olds if old not in returned]
+    result: list[str] = []
+    done = 0
+    for at in sorted({*added, *replaced, *removed, *agents}):
+        result += [*before[done:at], *added.get(at, ()), *replaced.get(at, ())]
+        done = at + 1 if at in removed or at in agents else at
+    return [*result, *before[done:]]
+
+
+def with_committed(base: Sequence[str], present: Sequence[str], committed: Sequence[str]) -> list[str]:
+    """Make in `base` those of the agent's changes that the person has committed."""
+    differing = line_diff(present, committed)
+    result = list(base)
+    for span in reversed(line_diff(base, present)):
+        if not any(other.start <= span.new_end and span.new_start <= other.end for other in differing):
+            result[span.start : span.end] = present[span.new_start : span.new_end]
+    return result
+
+
+class Review:
+    """All that agents have done in a project since the person last looked."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.timeline = history.timeline
+        self.repo = find_repo(history.context, history.root)
+
+    def files(self, paths: Sequence[str] = ()) -> Iterator[Pending]:
+        sql, values = self.history.in_view()
+        calls = f"SELECT id FROM call WHERE turn > 0 AND ({sql})"
+        marked = "coalesce((SELECT CAST(substr(value, 12) AS INT) FROM state WHERE scope = path AND key = 'Mark'), 0)"
+        own = f"SELECT path FROM change WHERE +call IN ({calls}) AND +turn > 0 AND shown != '' AND NOT is_ignored"
+        partly = "SELECT scope FROM state WHERE key = 'Mark' AND value LIKE '%base%'"
+        found = self.timeline.column(f"{own} GROUP BY +path HAVING max(id) > {marked} OR path IN ({partly})", *values)
+        for path in sorted(found):
+            is_wanted = not paths or any(inside(path, given) for given in paths)
+            if is_wanted and not is_gits_own(path) and (pending := self.pending(path)):
+                yield pending
+
+    @cached_property
+    def commits(self) -> dict[str, list[tuple[int, str]]]:
+        """For each file, the person's commits that changed it: their numbers among the changes, and its blobs."""
+        found: dict[str, list[tuple[int, str]]] = {}
+        repo = self.repo
+        changes = (
+            self.timeline.changes("path = ? AND NOT +call ORDER BY +id", git_path(repo.folder, "index")) if repo else []
+        )
+        moves = {change.id: [side.name.partition("\n")[0] for side in (change.new, change.old)] for change in changes}
+        moves = {number: pair for number, pair in moves.items() if pair[0] and pair[0] != pair[1]}
+        asked = "".join(f"{new} {old}".strip() + "\n" for new, old in moves.values())
+        options = ("diff-tree", "--stdin", "--always", "--root", "-r", "-z", "--no-renames", "--no-abbrev")
+        words = iter(nul_separated(repo.git(*options, stdin=asked.encode()).finish()[1]) if repo and moves else ())
+        numbers = iter(moves)
+        number = 0
+        for word in words:
+            if not word.startswith(":"):
+                number = next(numbers, number)
+            elif repo:
+                found.setdefault(below(repo.root, next(words)), []).append((number, word.split()[3]))
+        return found
+
+    def pending(self, path: str) -> Pending | None:
+        """Work out what a file would be without the agents' work, by making all other changes since its mark."""
+        history = self.history
+        mark = self.timeline.load(path, Mark.__name__, Mark)
+        changes = self.timeline.changes("path = ? AND +id > ? ORDER BY +id", path, mark.number)
+        changes = list(dropwhile(lambda change: not change.turn and not mark.base, changes))
+        present = history.version_at(path, 2**62)
+        base = now = changes[0].old if changes else present
+        if mark.base and (data := self.timeline.texts.load(mark.base)) is not None:
+            base = Version("file", mark.base, base.mode, len(data))
+        lines_in = lru_cache(4)(partial(lines_in_version, history, path))
+        lines = lines_in(base)
+        seen = {}
+        commits = [
+            (number, blob)
+            for number, blob in self.commits.get(path, ())
+            if number > (changes[0].id if changes else mark.number)
+        ]
+        for _, event in sorted([*commits, *((change.id, change) for change in changes)], key=itemgetter(0)):
+            seen[now.name] = base, lines
+            before = now
+            now = event.new if isinstance(event, StoredChange) else now
+            if not isinstance(event, StoredChange):
+                seen = {}
+                base, lines = self.after_commit(base, lines, now, lines_in(now), str(event))
+            elif event.turn:
+                continue
+            elif now.name in seen and now.is_file:  # As after a stash and its pop.
+                base, lines = seen[now.name]
+            elif (
+                lines is None
+                or not now.is_file
+                or not before.is_file
+                or (old := lines_in(before)) is None
+                or (new := lines_in(now)) is None
+            ):
+                base, lines = now, lines_in(now)
+            else:
+                lines = with_persons_change(lines, old, new)
+                mode = now.mode if now.mode != before.mode or not base.is_file else base.mode
+                base = Version("file", "", mode) if lines or base.is_file else base
+        if lines is not None and base.is_file:
+            data = encode("".join(lines))
+            base = Version("file", digest(data), base.mode, len(data))
+        if base == present or not (base.is_file or present.is_file):
+            return None
+        last = next((change for change in reversed(changes) if change.turn), None)
+        entry = history.entry(last) if last else Entry("", path, history.root)
+        entry = Entry("", path, history.root, turn=entry.turn, prompt=entry.prompt, session=entry.session)
+        old_side = (
+            history.content(path, base)
+            if lines is None or not base.is_file
+            else Content("file", encode("".join(lines)), base.mode)
+        )
+        doubts = dict.fromkeys(f"uncertain: {change.doubt}" for change in changes if change.turn and change.doubt)
+        return Pending(
+            path, base, lines, changes, make_card(entry, old_side, history.content(path, present), list(doubts))
+        )
+
+    def after_commit(
+        self, base: Version, lines: list[str] | None, now: Version, present: list[str] | None, blob: str
+    ) -> tuple[Version, list[str] | None]:
+        data = next(read_blobs(self.repo, [blob]), None) if self.repo and blob.strip("0") else None
+        if data is None or lines is None or present is None or not now.is_file:
+            is_whole = (data is None) == (not now.is_file) and (data is None or len(data) == now.size)
+            return (now, present) if is_whole else (base, lines)
+        committed = split_lines(plain(decode(data)))
+        kept = with_committed(
+            lines, present, present if split_lines(plain("".join(present))) == committed else split_lines(decode(data))
+        )
+        return now._replace(name=""), kept
+
+    def hunk(self, pending: Pending, number: int) -> Sequence[Row]:
+        card = pending.card
+        if pending.lines is None or card.kind != "modified" or pending.path.lower().endswith(".ipynb"):
+            return () if number == 1 else self.refuse_hunk(card, 1)
+        return card.hunks[number - 1] if 1 <= number <= len(card.hunks) else self.refuse_hunk(card, len(card.hunks))
+
+    @staticmethod
+    def refuse_hunk(card: Card, count: int) -> NoReturn:
+        raise Refusal(f"{card.entry.name} has {counted(count, 'hunk')} to review", "see `review`", "usage")
+
+    def keep(self, pending: Pending, number: int | None = None) -> None:
+        mark = Mark(
+            number=pending.changes[-1].id
+            if pending.changes
+            else self.timeline.load(pending.path, Mark.__name__, Mark).number
+        )
+        if number is not None and (hunk := self.hunk(pending, number)):
+            data = encode("".join(with_hunk(pending.lines or (), hunk)))
+            mark.base = digest(data)
+            self.timeline.texts.keep(mark.base, data)
+        self.timeline.save(pending.path, Mark.__name__, mark)
+
+    def reversal(self, pending: Pending, number: int | None = None) -> list[StoredChange]:
+        """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders."""
+        history = self.history
+        present = history.version_at(pending.path, 2**62)
+        old = pending.base
+        lines = pending.lines
+        if number is not None and (hunk := self.hunk(pending, number)):
+            old = present
+            lines = with_hunk(lines_in_version(history, pending.path, present) or (), hunk, reverse=True)
+        if lines is not None and old.is_file:
+            data = encode("".join(lines))
+            old = old._replace(name=digest(data), size=len(data))
+            attempt(self.timeline.texts.keep, old.name, data)
+        own = pending.changes or self.timeline.changes("path = ? ORDER BY +id DESC LIMIT 1", pending.path)
+        first = next((change for change in own if change.turn), own[0])
+        folders = [
+            change
+            for change in with_companions(history, [first])
+            if change.is_of_folder and inside(pending.path, change.path)
+        ]
+        return [*folders, first._replace(old=old, new=present, doubt="", turn=0)]
+
+
+def pieces_of(card: Card) -> list[Card]:
+    """Split a file's card into one for each hunk that can be kept or dropped by itself."""
+    is_divisible = card.kind == "modified" and card.hunks and not card.entry.path.lower().endswith(".ipynb")
+    return [card._replace(hunks=[hunk]) for hunk in card.hunks] if is_divisible else [card]
+
+
+def review_total(cards: Sequence[Card]) -> str:
+    added, removed = (sum(card.total(tag) for card in cards) for tag in "+-")
+    return f"{counted(len(cards), 'file')} to review, +{added:,} -{removed:,}"
+
+
+def step_through(
+    review: Review, paths: Sequence[str], drop: Callable[[Pending, int], Result], skipped: int = 0
+) -> Result:
+    """Show the next hunk of some files, and ask what to do with it."""
+    while paths:
+        pending = review.pending(paths[0])
+        if pending and skipped < len(pieces_of(pending.card)):
+            break
+        paths = paths[1:]
+        skipped = 0
+    if not paths or not pending:
+        return Result(as_lines("That was all."))
+    pieces = pieces_of(pending.card)
+
+    def then(action: Callable[[], object], now_skipped: int = skipped) -> Callable[[], Result]:
+        def run() -> Result:
+            done = action()
+            result = step_through(review, paths, drop, now_skipped + (isinstance(done, Result) and done.status != 0))
+            return result._replace(lines=[*(done.lines if isinstance(done, Result) else ()), *result.lines])
+
+        return run
+
+    choices = {
+        "y": Choice("Keep it", then(partial(review.keep, pending, skipped + 1))),
+        "n": Choice("Decide later", then(lambda: None, skipped + 1)),
+        "d": Choice("Drop it", then(partial(drop, pending, skipped + 1))),
+        "a": Choice("Keep the whole file", then(partial(review.keep, pending))),
+        "q": Choice("Stop", Result),
+    }
+    question = Question(
+        f"({skipped + 1}/{len(pieces)}) Keep it?", choices, hint="n: later, d: drop, a: whole file, q: quit"
+    )
+    prompt = [prompt_heading(pending.card.entry)] if pending.card.entry.prompt else []
+    return Result([[], *prompt, *card_lines(pieces[skipped], Layout(root=review.history.root))], question=question)
+
+
+def command_review(options: Namespace, context: Context, follower: Follower) -> Result:
+    history = History(context).catch_up()
+    review = Review(history)
+    action = options.words[0] if options.words[:1] in (["keep"], ["drop"]) else ""
+    names = options.words[1:] if action else options.words
+    files = list(review.files([path for name in names for path in context.both_ways(name, history.folder)]))
+    going = GoingBack("undo", options, history, follower)
+    if (action == "drop" and not names) or (options.hunk is not None and (not action or len(files) > 1)):
+        raise Refusal("drop needs a path, and --hunk needs keep or drop and one file", "see --help", "usage")
+    if action and names and not files:
+        raise Refusal(f"nothing is left to review in {', '.join(names)}", "`review` shows what is", "not-found")
+
+    def drop(chosen: Sequence[Pending], number: int | None) -> Result:
+        going.part = "dropped in review" if number is None else f"hunk {number} was dropped in review"
+        changes = sorted({change for pending in chosen for change in review.reversal(pending, number)})
+        return going.offer(going.plan(changes)) if action else going.carry_out(going.plan(changes))
+
+    if action == "drop":
+        return drop(files, options.hunk)
+    if action == "keep":
+        context.require_store("review keep")
+        with history.timeline.writing():
+            for pending in files:
+                review.keep(pending, options.hunk)
+        kept = counted(len(files), "file") if options.hunk is None else f"hunk {options.hunk}"
+        return Result(as_lines(f"Kept {kept}."), [{"kept": [pending.path for pending in files]}])
+    cards = [pending.card for pending in files]
+    total = as_lines(review_total(cards) + "." if cards else "Nothing is new since you last looked.")
+    if cards and sys.stdin.isatty() and options.on_terminal and not options.json:
+        result = step_through(
+            review, [pending.path for pending in files], lambda pending, number: drop([pending], number)
+        )
+        return result._replace(lines=[*total, *result.lines])
+    lines = (line for card in cards for line in [*card_lines(card, Layout(root=history.root)), []])
+    rows = (
+        {key: row[key] for key in ("path", "kind", "added", "removed", "diff", "notes")}
+        for row in map(card_json, cards)
+    )
+    return Result(chain(lines, total), rows, is_paged=True)
+
+
+def add_review_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "words", metavar="[keep|drop] PATH", nargs="*", help="what to do, and to which files or folders"
+    )
+    parser.add_argument("--hunk", metavar="N", type=int, help="only this hunk of the file, counted from 1")
+    parser.add_argument("--json", action="store_true", help="one JSON object for each file")
+    add_yes_flag(parser)
+    parser.set_defaults(force=False, dry_run=False)
+
+
+# ## 10. Patch #########################################################################################################
 
 # == Patches: comparing lines ==========================================================================================
 
-LOOK_ALIKES = {
-    **STRAIGHT_QUOTES,
-    **dict.fromkeys((0x201A, 0x201B, 0x2032), "'"),
-    **dict.fromkeys((0x201E, 0x201F, 0x2033), '"'),
-    **dict.fromkeys((*range(0x2010, 0x2016), 0x2212), "-"),
-    **dict.fromkeys((0xA0, *range(0x2002, 0x200B), 0x202F, 0x3000), " "),
-    **dict.fromkeys((0xAD, 0x200B, 0x2060, 0xFEFF), ""),
-    0x2026: "...",
-}
 COMMENT = r"\s*(?:#(?:[ #!:]|$)|//|/\*|\*(?:[ /]|$)|-- |;|<!--|% )"
 # Lines that give a name to what follows them: a function, a class, a section, a heading, a key that opens a block.
 DEFINITIONS = (
@@ -8201,20 +10283,6 @@ DEFINITIONS = (
     r"##+ (.+)",
     r"""(?!(?:else|try|finally|except|default)\b)["']?([\w.-]+)["']?:(?: ?[{\[])?$""",
 )
-
-
-def without_look_alikes(text: str) -> str:
-    """Replace each look-alike character with the plain one, and compose accents."""
-    if text.isascii():
-        return text
-    import unicodedata
-
-    return unicodedata.normalize("NFC", text).translate(LOOK_ALIKES)
-
-
-def line_key(line: str) -> str:
-    """Return what two lines share if they differ only in white space and look-alike characters."""
-    return "".join(without_look_alikes(line).split())
 
 
 def keys_of(lines: Iterable[str]) -> list[str]:
@@ -8943,7 +11011,6 @@ class Target:
 
     def windows(self, keys: Sequence[str], hint: int | None) -> list[int]:
         """Let the hunk's non-blank lines vote, rarest first, for the ranks at which it may start."""
-        from bisect import bisect_left
         from collections import Counter
 
         votes: Counter[int] = Counter()
@@ -9449,8 +11516,6 @@ def check_new_side_absent(target: Target, hunk: Hunk, found: Sequence[Alignment]
 
 def nothing_like(target: Target, hunk: Hunk) -> PatchError:
     """No line of the hunk is in the file. Point to the line most like its longest, if any comes near."""
-    from bisect import bisect_left
-
     why = "none of its lines is in the file" + (" there" if hunk.scopes or target.first else "")
     target.spend(len(target.index))
     i, longest = max(enumerate(hunk.old), key=lambda pair: len(pair[1].strip()))
@@ -10370,8 +12435,7 @@ MAX_FILES_READ = 300
 MAX_HINTS = 3  # For one step.
 STEP_SECONDS = 10  # The calls of one step begin within this long of each other.
 MAX_QUOTE_CHARS = 1500
-MAX_CHANGES_SEARCHED = 2000  # For the earlier versions of a file,
-MAX_VERSIONS_SEARCHED = 20  # and how many of those are read.
+MAX_VERSIONS_SEARCHED = 20  # How many of a file's earlier versions are read.
 
 
 class Repairs(State):
@@ -10402,7 +12466,7 @@ def repair_failed_edit(hook: Hook) -> Reply | None:
         repair = repair_edit(text, *file.edits[0])
     except PatchError:
         return None  # `hint_at_failures` explains, with or without a bridge.
-    remember(Repairs(hook.session.data).repairs, hook.call.id, repair.adjusted, MAX_PENDING_REPAIRS)
+    remember(hook.state(Repairs).repairs, hook.call.id, repair.adjusted, MAX_PENDING_REPAIRS)
     note = f"agentdoc: old_string was not exact; applied at line {repair.line} after adjusting {repair.adjusted}."
     return Reply(context=note, retry=Replacement(repair.old, repair.new))
 
@@ -10422,10 +12486,8 @@ def may_change_first(hook: Hook, path: str) -> bool:
     """Say whether an earlier call of the same step may yet change a file, so that its text now proves nothing."""
     if hook.call.fails_silently:  # Such a host runs edits in turn, and its open ones are those that have failed.
         return False
-    calls = [*hook.session.calls.values(), *hook.session.running.values()]
-    edits = [call for call in calls if isinstance(call, OpenEdit) and call.path == path]
-    commands = [call for call in calls if isinstance(call, OpenCommand) and call.task is None and not call.reads_only]
-    return any(time.time() - call.began < STEP_SECONDS for call in (*edits, *commands))
+    calls = [call for call in hook.open_calls() if time.time() - call.began < STEP_SECONDS and call.facts.task is None]
+    return any(call.kind == "command" or call.writes(path) for call in calls)
 
 
 def repair_ahead(hook: Hook) -> Reply | None:
@@ -10452,7 +12514,7 @@ def repair_ahead(hook: Hook) -> Reply | None:
     if not arguments:
         return None
     hook.call = call._replace(files=[as_repaired(file, repairs) for file in call.files])
-    remember(Repairs(hook.session.data).repairs, call.id, "white space", MAX_PENDING_REPAIRS)
+    remember(hook.state(Repairs).repairs, call.id, "white space", MAX_PENDING_REPAIRS)
     names = ", ".join(map(hook.shown, repairs))
     return Reply(f"agentdoc: the edit of {names} was not exact; it was adjusted to fit the file.", rewrite=arguments)
 
@@ -10478,8 +12540,8 @@ def track_files_read(hook: Hook) -> None:
 
 def count_repair(hook: Hook) -> None:
     """Record a repair for `stats`, now that the retried edit has succeeded."""
-    if adjusted := Repairs(hook.session.data).repairs.pop(hook.call.id, ""):
-        hook.record(hook.origin().for_event("EditRepaired"), Detail(adjusted=adjusted))
+    if adjusted := hook.state(Repairs).repairs.pop(hook.call.id, ""):
+        count_for_stats(hook, "EditRepaired", adjusted)
 
 
 def hint_at_failures(hook: Hook) -> Reply | None:
@@ -10501,39 +12563,43 @@ def hints_for(hook: Hook, calls: Sequence[ToolCall]) -> Reply | None:
 
 
 def hint_for(hook: Hook, file: FileUse, text: str) -> str:
-    quoting = not any(is_secret(name, encode(text), hook.settings) for name in (file.path, file.name))
+    is_ignored = (hook.timeline.file(file.path) or NO_FILE).is_ignored
+    quoting = not any(is_secret(name, encode(text), hook.settings, is_ignored) for name in (file.path, file.name))
     olds = [file.edits[0].old] if file.edits else ["\n".join(hunk.old) for hunk in hunks_in(file.diff)]
     missing = next((old for old in olds if plain(old) not in plain(text)), "")
     if stale := quoting and stale_hint(hook, file.path, text, missing):
         return stale
-    if file.edits:
-        return edit_hint(text, file.edits[0], quoting)
     try:
-        repair = unique_strings(Target(plain(text)), repaired_text(plain(text), file))
+        old = file.edits[0].old if file.edits else ""
+        if old and text.count(old) > 1:
+            ends = accumulate(piece.count("\n") + old.count("\n") for piece in text.split(old, 1000)[:-1])
+            raise ambiguous(end - old.count("\n") for end in ends)
+        if file.edits:
+            repair = repair_edit(text, *file.edits[0])
+        else:
+            repair = Repair(*unique_strings(Target(plain(text)), repaired_text(plain(text), file)), 0, "white space")
     except PatchError as error:
         return error.explain(quoting)
-    exact = f" The file has exactly:\n{shorten(repair[0], MAX_QUOTE_CHARS)}" if quoting else " Read it again."
-    return f"it would match but for its white space.{exact}"
+    exact = f" The file has exactly:\n{shorten(plain(repair.old), MAX_QUOTE_CHARS)}" if quoting else " Read it again."
+    return f"it would match{f' at line {repair.line}' if repair.line else ''} but for its {repair.adjusted}.{exact}"
 
 
 def stale_hint(hook: Hook, path: str, text: str, old: str) -> str:
     """If a string is from a recorded earlier version of a file, say so, and show what has become of it."""
-    from itertools import islice
-
     old = plain(old)
     if not old.strip() or old in plain(text):
         return ""
-    history = History(hook.context, hook.cwd)
-    recent = islice(history.entries(), MAX_CHANGES_SEARCHED)
-    for entry in islice((entry for entry in recent if entry.path == path), MAX_VERSIONS_SEARCHED):
-        earlier = plain(decode((history.stored(entry, "before") or ABSENT).data))
+    timeline = hook.timeline
+    for change in timeline.changes("path = ? AND +call ORDER BY +id DESC LIMIT ?", path, MAX_VERSIONS_SEARCHED):
+        earlier = plain(decode(timeline.texts.content(change.old).data))
         if old in earlier:
             first = earlier.count("\n", 0, earlier.find(old))
             lines = lines_of(plain(text))
             shown = lines_become(lines_of(earlier), lines, range(first, first + len(lines_of(old))))
             quote = "\n".join(f"{at + 1:6}\t{shorten(lines[at], 200)}" for at in shown)
-            cause = "an undo" if entry.is_undo else f"a change by {visible(entry.tool)}"
-            what = f"that text is from an earlier version of the file, before {cause} at {clock_time(entry.ts / 1000)}"
+            tool = timeline.value("SELECT tool FROM call WHERE id = ?", change.call)
+            cause = "an undo" if tool in ("undo", "restore") else f"a change by {visible(tool)}"
+            what = f"that text is from an earlier version of the file, before {cause} at {clock_time(change.time)}"
             return f"{what}. Those lines now read:\n{shorten(quote, MAX_QUOTE_CHARS)}"
     return ""
 
@@ -10548,23 +12614,6 @@ def lines_become(old: Sequence[str], new: Sequence[str], lines: range) -> range:
         if span.start < lines.stop:
             stop = span.new_end + max(lines.stop - span.end, 0)
     return range(max(start - 1, 0), min(stop + 1, len(new)))
-
-
-def edit_hint(text: str, edit: Replacement, quoting: bool) -> str:
-    """Explain a failed edit. Without `quoting`, none of the file's own text is given."""
-    from itertools import accumulate
-
-    old = edit.old
-    try:
-        if old and text.count(old) > 1:
-            pieces = text.split(old, 1000)[:-1]
-            ends = accumulate(piece.count("\n") + old.count("\n") for piece in pieces)
-            raise ambiguous(end - old.count("\n") for end in ends)
-        repair = repair_edit(text, *edit)
-    except PatchError as error:
-        return error.explain(quoting)
-    exact = f" The file has exactly:\n{shorten(plain(repair.old), MAX_QUOTE_CHARS)}" if quoting else " Read it again."
-    return f"it would match at line {repair.line} but for its {repair.adjusted}.{exact}"
 
 
 # == Commands: patching files ==========================================================================================
@@ -10823,14 +12872,7 @@ def add_apply_arguments(parser: ArgumentParser) -> None:
     add("--key", metavar="K", default="", help=key)
 
 
-def apply_command(gate: Gate) -> Command:
-    def run(options: Namespace, context: Context) -> Result:
-        return command_apply(options, context, gate)
-
-    return Command(run, "Apply a patch, even a near miss, or say why not.", "--diff fix.patch", add_apply_arguments)
-
-
-# ## 10. Budget ########################################################################################################
+# ## 11. Budget ########################################################################################################
 
 # == Budget: rules =====================================================================================================
 
@@ -11003,10 +13045,6 @@ def attribute(git: Callable[..., Job], which: str, names: Iterable[str], *option
     return dict(zip(words[::3], words[2::3]))
 
 
-def is_ignored(repo: Repo, path: str) -> bool:
-    return not repo.git("--no-literal-pathspecs", "check-ignore", "-q", "./" + relative(path, repo.root)).finish()[0]
-
-
 class Base(Record):
     """What a change is measured from."""
 
@@ -11040,18 +13078,18 @@ class Scratch:
     """A throw-away index and object store, so that git can be asked "what if" without a write to the repository."""
 
     def __init__(self, repo: Repo) -> None:
-        env = repo.context.env
-        temporary = os.path.join(repo.context.start, env.get("TMPDIR") or env.get("TEMP") or "/tmp")
+        import tempfile
+
         self.repo = repo
-        self.folder = temporary_beside(os.path.join(temporary, ""))
+        self.temporary = tempfile.TemporaryDirectory(prefix=TEMPORARY)
+        self.folder = self.temporary.name
         self.index = os.path.join(self.folder, "index")
 
     def __enter__(self) -> Scratch:
-        os.mkdir(self.folder, 0o700)
         return self
 
     def __exit__(self, *_: object) -> None:
-        remove_tree(self.folder)
+        self.temporary.cleanup()
 
     def copy_index(self) -> None:
         source = os.path.join(self.repo.folder, "index")
@@ -11206,7 +13244,7 @@ class Budget:
     """The budget of the change under way in one work tree or, outside git, in one session."""
 
     def __init__(
-        self, repo: Repo | None, settings: Settings, session: str = "", firsts: dict[str, FirstChange] | None = None
+        self, repo: Repo | None, settings: Settings, session: str = "", timeline: Timeline | None = None
     ) -> None:
         self.repo = repo
         self.settings = settings
@@ -11215,8 +13253,9 @@ class Budget:
         self.project = settings.project if inside(settings.project, self.root) else self.root
         self.base: str = settings["budget.base"]
         self.session = session
-        self.firsts = firsts or {}
-        self.renamed: list[str] = []  # As of the last measurement.
+        self.timeline = timeline
+        self.renamed: list[str] = []  # The names that git took for renamed in the last measurement,
+        self.moved: set[str] = set()  # and the paths that the session has renamed files to.
         chosen = self.context.env.get("AGENTDOC_BRIEF") or settings["budget.brief"]
         self.brief_is_named = bool(chosen)
         self.read: Callable[[str], Content] = read_settings_file
@@ -11272,17 +13311,32 @@ class Budget:
             return self.tally(base, counts, generated_files(self.repo.git, tally.counts))
         return tally
 
+    @cached_property
+    def firsts(self) -> dict[str, Version]:
+        """What each file held before the session first changed it. A renamed file has what its old name held."""
+        calls = "call IN (SELECT call.id FROM turn JOIN call ON call.turn = turn.id WHERE turn.session = ?)"
+        where = f"{calls} AND shown != '' AND NOT is_ignored ORDER BY +id"
+        firsts: dict[str, Version] = {}
+        arrivals = {}
+        for change in self.timeline.changes(where, self.session) if self.timeline else ():
+            if not inside(change.path, self.root) or is_gits_own(change.path):
+                continue
+            firsts.setdefault(change.path, change.old)
+            if change.pair and change.new.is_file:
+                arrivals[change.call, change.pair] = change.path
+            elif new_name := arrivals.get((change.call, change.pair)):
+                firsts[new_name] = firsts.pop(change.path)
+                self.moved.add(new_name)
+        return firsts
+
     def at_first(self, path: str) -> Content:
-        """Return what a file held before the session first changed it."""
-        snapshot = snapshot_path(self.context.cache_path(), self.session, self.firsts[path].call)
-        return load_snapshot(snapshot) or UNREADABLE
+        return Texts(self.context).content(self.firsts[path])
 
     def size_before_session(self) -> Size | None:
         """Return how large the branch would be without this session's changes, if that is quick to tell."""
         if not self.repo or not self.session or self.counts_session or len(self.firsts) > MAX_FILES_REVERSED:
             return None
-        paths = [path for path, first in self.firsts.items() if inside(path, self.root) and not first.renamed]
-        reversals = [Change(path, ABSENT, self.at_first(path)) for path in paths if not is_gits_own(path)]
+        reversals = [Change(path, ABSENT, self.at_first(path)) for path in self.firsts if path not in self.moved]
         try:
             with TimeLimit(MEASURE_SECONDS / 2):
                 return self.measure([one for one in reversals if one.after.exact and not self.ignores(one.path)]).size
@@ -11294,14 +13348,9 @@ class Budget:
         counts = {}
         for path, before, after, _ in proposals:
             counts[path] = lines_changed(self.at_first(path) if path in self.firsts else before, after)
-        for path, first in self.firsts.items():
-            if path not in counts and inside(path, self.root):
-                stamp = signature(path)
-                if first.signature != stamp:
-                    first.signature = stamp
-                    now = read_file(path, follow=False)
-                    first.data["lines"] = lines_changed(self.at_first(path), now)  # Format 1 stores even a null.
-                counts[path] = (first.lines or 0) if first.renamed else first.lines
+        for path in self.firsts.keys() - counts.keys():
+            lines = lines_changed(self.at_first(path), read_file(path, follow=False))
+            counts[path] = (lines or 0) if path in self.moved else lines
         return {relative(path, self.root): lines for path, lines in counts.items() if lines is not None}
 
     def tally(self, base: Base, counts: dict[str, int], generated: set[str]) -> Tally:
@@ -11362,166 +13411,79 @@ class Budget:
 
 # == Budget: sparing git ===============================================================================================
 
-ESTIMATE_SECONDS = 600  # After this long git is asked again, for what no stamp shows, such as a global ignore file.
-MAX_ESTIMATED_FILES = 5000  # With more, git looks at a tree sooner than we can,
-MAX_ESTIMATED_INDEX_BYTES = MB // 2  # and the size of its index says so at no cost.
 ESTIMATE_MARGIN = 2  # Git's diff is not always the shortest.
 
 
 class Estimate(State):
-    """Git's last count, raised by the most that the changes since then can have added."""
+    """The last true count, raised by the most that the timeline's changes since then can have added."""
 
     key: str
-    time: float
-    is_futile: bool  # Until the key changes, git has to be asked every time.
-    base: str
-    fork: str
+    number: int  # That of the last change which is allowed for.
+    base: list[str]
     counts: dict[str, int]
     exempt: list[str]
     renamed: list[str]
-    folders: Json  # Those that hold a file which git knows.
-    stamps: Json  # For all that is in them. It is 0 for an ignored file, and for one of the folders.
-    texts: dict[str, str]  # For a file that a call has changed, the fingerprint of a text that `counts` allows for.
 
 
-def stamps_in(folders: Iterable[str], known: Json) -> Json:
-    """Return the stamp of all that is in some folders, or 0 where the known one is."""
-    return {path: known.get(path, 1) and stamp_of(status) for folder in folders for path, status in statuses_in(folder)}
+def estimate_key(hook: Hook, budget: Budget) -> str:
+    """Return a text that changes with all that decides the count, apart from the files, and at each prompt."""
+    own = ["HEAD", "logs/HEAD", "MERGE_HEAD", "FETCH_HEAD", "index", "reftable/tables.list"]
+    stamps = [signature(below(budget.repo.folder, name)) for name in own] if budget.repo else []
+    return digest(repr([stamps, budget.root, budget.settings.values, budget.state.told, hook.turn()]))
 
 
-def stamps_from(listing: Listing, folders: Json, known: Json) -> Json:
-    """Return the same from a checkpoint that has just looked. What is new in a folder shows among its changes."""
-    stamps = {}
-    for path, look in listing.looks.items():
-        if look[1] in ("folder", "unwatched") and path in known:
-            stamps[path] = known[path]
-        elif path in known or path.rpartition(os.sep)[0] in folders:
-            stamps[path] = known.get(path, 1) and (look[0] or stamp_of(os.lstat(path)))
-    return stamps
-
-
-class Estimator:
-    """Shows without git that a change has not reached a tier that matters, as is so in most steps.
-
-    It only ever rules out. Every figure that is shown or acted on is git's own.
-    """
-
-    def __init__(self, budget: Budget, repo: Repo, matters: Callable[[Tally], bool]) -> None:
-        self.budget = budget
-        self.repo = repo
-        self.matters = matters
-        self.path = budget.context.state_path("estimates", digest(f"{budget.session} {repo.root}"))
-        self.estimate = Estimate(read_state(self.path))
-        self.listing: Listing | None = None  # If one is fresh, the disk need not be looked at again.
-
-    @staticmethod
-    def suits(repo: Repo) -> bool:
-        index = status_of(os.path.join(repo.folder, "index"))
-        return not index or index.st_size <= MAX_ESTIMATED_INDEX_BYTES
-
-    def key(self) -> str:
-        """Return a text that changes with all that decides the count, apart from the files themselves."""
-        budget = self.budget
-        branches = [budget.branch, self.estimate.base]
-        refs = [f"refs/{kind}/{name}" for name in branches for kind in ("heads", "remotes")]
-        own = ["HEAD", "logs/HEAD", "MERGE_HEAD", "FETCH_HEAD", "index", "reftable/tables.list"]
-        shared = ["config", "info/exclude", "info/attributes", "packed-refs", "reftable/tables.list", *refs]
-        paths = [*(below(self.repo.folder, name) for name in own), *(below(self.repo.common, name) for name in shared)]
-        return digest(repr([*map(signature, paths), budget.settings.values, budget.state.told]))
-
-    def rules_out(self, changes: Sequence[Change], earlier_stamps: Mapping[str, int]) -> bool | None:
-        """Say whether it surely does not matter. None means that a fresh count might tell."""
-        estimate = self.estimate
-        if estimate.key != self.key() or abs(time.time() - estimate.time) > ESTIMATE_SECONDS:
-            return None
-        if estimate.is_futile:
-            return False
-        if not self.take_in(changes, earlier_stamps):
-            return None
-        base = Base(estimate.base, estimate.fork)
-        if self.matters(self.budget.tally(base, estimate.counts, set(estimate.exempt))):
-            return None
-        self.budget.context.afterwards(lambda: attempt(write_state, self.path, estimate.data))
-        return True
-
-    def take_in(self, changes: Sequence[Change], earlier_stamps: Mapping[str, int]) -> bool:
-        """Allow for some changes, made or planned, and say whether that explains all that differs on disk."""
-        estimate = self.estimate
-        known = estimate.stamps
-        changes = [one for one in changes if inside(one.path, self.repo.root) and known.get(one.path) != 0]
-        if not all(self.allow_for(change, earlier_stamps.get(change.path)) for change in changes):
-            return False
-        try:
-            folders = estimate.folders
-            now = stamps_from(self.listing, folders, known) if self.listing else stamps_in(folders, known)
-        except (OSError, ValueError):
-            return False
-        estimate.stamps = now
-        differing = {path for path, stamp in now.items() if known.get(path) != stamp} | (known.keys() - now.keys())
-        differing -= {change.path for change in changes}
-        return all(estimate.texts.get(path) == fingerprint(read_file(path, follow=False)) for path in differing)
-
-    def allow_for(self, change: Change, earlier_stamp: int | None) -> bool:
-        """Add one change's lines, if it starts from a text that has been counted and its effect is that simple."""
-        estimate = self.estimate
-        path, before, after, _ = change
-        name = relative(path, self.repo.root)
-        is_counted = estimate.stamps.get(path) == (earlier_stamp if before != ABSENT else None)
-        if not (before.exact and (is_counted or estimate.texts.get(path) == fingerprint(before))):
-            return False
-        if after.kind != "file" or b"\0" in before.data + after.data or name in estimate.renamed:
-            return False
-        if os.path.basename(path) in (".gitignore", ".gitattributes"):
-            return False
-        spans = line_diff(split_lines(decode(before.data)), split_lines(decode(after.data)))
-        estimate.counts[name] = estimate.counts.get(name, 0) + ESTIMATE_MARGIN * lines_in(spans)
-        estimate.texts[path] = fingerprint(after)
-        return True
-
-    def recount(self) -> Tally:
-        """Ask git, and start from its answer. The stamps are taken first, so that a write meanwhile will show."""
-        root = self.repo.root
-        listing = self.repo.git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        files = {below(root, name) for name in nul_separated(listing.output())}
-        estimate = Estimate(time=time.time())
-        estimate.is_futile = len(files) > MAX_ESTIMATED_FILES or not attempt(self.take_stamps, estimate, files)
-        tally = self.budget.measure(exactly=False)
-        self.estimate = estimate
-        estimate.base = tally.base.name
-        estimate.fork = tally.base.commit
-        estimate.counts = {**tally.counts, **dict.fromkeys(tally.exempt, 0)}
-        estimate.exempt = tally.exempt
-        estimate.renamed = self.budget.renamed
-        estimate.is_futile |= self.matters(tally)
-        estimate.key = self.key()
-        attempt(write_state, self.path, estimate.data)
-        return tally
-
-    def take_stamps(self, estimate: Estimate, files: set[str]) -> None:
-        root = self.repo.root
-        holding = {path.rpartition(os.sep)[0] for path in files}
-        folders = {folder for path in holding for folder in (path, *parents(path)) if inside(folder, root)}
-        estimate.folders = dict.fromkeys(filter(is_real_folder, folders | {root}), 0)
-        stamps = stamps_in(estimate.folders, {**estimate.folders, os.path.join(root, ".git"): 0})
-        ignored = [path for path in stamps.keys() - files if not is_real_folder(path)]
-        estimate.stamps = {**stamps, **dict.fromkeys(ignored, 0)}
-
-
-def estimator_for(budget: Budget, matters: Callable[[Tally], bool]) -> Estimator | None:
-    return Estimator(budget, budget.repo, matters) if budget.repo and Estimator.suits(budget.repo) else None
-
-
-def is_harmless(budget: Budget, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> bool:
-    """Say whether some proposals surely lead to no tier that matters."""
-    estimator = estimator_for(budget, matters)
-    if not estimator:
+def allow_for(budget: Budget, counts: dict[str, int], change: Change, renamed: Container[str]) -> bool:
+    """Add one change's lines to some counts, and say whether its effect is that simple."""
+    path, before, after, _ = change
+    name = relative(path, budget.root)
+    if not before.exact or not after.exact or name in renamed or name.endswith((".gitignore", ".gitattributes")):
         return False
-    stamps = {one.path: stamp_of(status) for one in proposals if (status := status_of(one.path))}
-    verdict = estimator.rules_out(proposals, stamps)
-    if verdict is None:
-        estimator.recount()
-        verdict = estimator.rules_out(proposals, stamps)
-    return bool(verdict)
+    counts[name] = counts.get(name, 0) + ESTIMATE_MARGIN * (lines_changed(before, after) or 0)
+    return b"\0" not in before.data + after.data
+
+
+def catch_up_estimate(budget: Budget, estimate: Estimate, timeline: Timeline) -> bool:
+    """Allow for the changes since an estimate was made, if they are few and all an agent's."""
+    changes = timeline.changes("id > ? ORDER BY id LIMIT ?", estimate.number, MAX_FILES_REVERSED)
+    estimate.number = changes[-1].id if changes else estimate.number
+    for change in changes:
+        if budget.may_count(change.path) and not (change.is_ignored or change.is_of_folder or change.is_of_git):
+            if not change.call or not allow_for(
+                budget, estimate.counts, timeline.texts.change(change), estimate.renamed
+            ):
+                return False
+    return len(changes) < MAX_FILES_REVERSED
+
+
+def is_harmless(hook: Hook, budget: Budget, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> bool:
+    """Show that a change reaches no tier that matters, as is so in most steps, mostly without asking git.
+
+    It only ever rules out. Every figure that is shown or acted on is a true count.
+    """
+    project = hook.timeline.project(budget.root)
+    if not hook.settings.is_on("record") or not project or not project.rules:  # Then no checkpoint sees its changes.
+        return False
+    estimate = hook.state(Estimate)
+
+    def rules_out() -> bool:
+        counts = dict(estimate.counts)
+        if not all(allow_for(budget, counts, one, estimate.renamed) for one in proposals if budget.may_count(one.path)):
+            return False
+        return not matters(budget.tally(Base(estimate.base[0], estimate.base[1]), counts, set(estimate.exempt)))
+
+    key = estimate_key(hook, budget)
+    is_current = estimate.key == key and len(estimate.base) == 2 and catch_up_estimate(budget, estimate, hook.timeline)
+    if is_current and rules_out():
+        return True
+    estimate.key = ""
+    estimate.number = hook.timeline.value("SELECT max(id) FROM change") or 0
+    tally = budget.measure(exactly=False)
+    estimate.base = [tally.base.name, tally.base.commit]
+    estimate.counts = {**tally.counts, **dict.fromkeys(tally.exempt, 0)}
+    estimate.exempt = tally.exempt
+    estimate.renamed = budget.renamed
+    estimate.key = key
+    return rules_out()
 
 
 # == Budget: the escalation ============================================================================================
@@ -11635,9 +13597,13 @@ LARGE_FILE_LINES = 200
 def budget_for(hook: Hook, path: str = "") -> Budget | None:
     """Return the budget that a file counts towards, or None if it lies outside the project."""
     repo = find_repo(hook.context, os.path.dirname(path)) if path else hook.repo
-    if repo and repo != hook.repo and repo.common != hook.project_feed and not inside(repo.root, hook.project):
-        return None
-    return Budget(repo, hook.settings, hook.event.session, hook.session.firsts)
+    settings = hook.settings
+    if repo and repo != hook.repo and not inside(repo.root, hook.project):
+        if any(inside(path, folder) for folder in hook.session.folders):
+            settings = settings_of(hook.timeline, repo.root)
+        elif repo.common != feed_of(hook.context, hook.project):
+            return None
+    return Budget(repo, settings, hook.event.session, hook.timeline) if settings.is_on("budget") else None
 
 
 def is_news(budget: Budget, tally: Tally) -> bool:
@@ -11651,7 +13617,7 @@ def warn_once(hook: Hook, budget: Budget, tally: Tally) -> Reply:
     budget.save()
     budget.log("warned", tally)
     headline = f"agentdoc: the diff budget is {tally.tier}"
-    enforced = hook.settings.is_enforced("budget")
+    enforced = budget.settings.is_enforced("budget")
     if tally.tier == "red":
         text = f"{headline}, so edits that add to it will be denied.\n" if enforced else f"{headline}.\n"
         text += escalation(budget, tally, failing_tool(hook))
@@ -11680,11 +13646,11 @@ def check_edit(hook: Hook) -> Reply | None:
     """Measure the change as it would be after this edit, before the edit lands."""
     files = hook.call.edited
     budget = budget_for(hook, files[0].path) if files else None
-    if not budget or (budget.state.told == "red" and not hook.settings.is_enforced("budget")):
+    if not budget or (budget.state.told == "red" and not budget.settings.is_enforced("budget")):
         return None
 
     def stops(tally: Tally) -> bool:
-        return tally.tier == "red" and hook.settings.is_enforced("budget")
+        return tally.tier == "red" and budget.settings.is_enforced("budget")
 
     def matters(tally: Tally) -> bool:
         note_ignored_brief(hook, tally)
@@ -11692,7 +13658,7 @@ def check_edit(hook: Hook) -> Reply | None:
 
     proposals = list(proposed_changes(hook.call))
     with TimeLimit(MEASURE_SECONDS):
-        if not any(budget.may_count(one.path) for one in proposals) or is_harmless(budget, proposals, matters):
+        if not any(budget.may_count(one.path) for one in proposals) or is_harmless(hook, budget, proposals, matters):
             return None
         tally = budget.growth(proposals, matters)
     if not tally:
@@ -11702,7 +13668,7 @@ def check_edit(hook: Hook) -> Reply | None:
     budget.log("denied", tally, path=relative(files[0].path, budget.root))
     reason = "agentdoc: this edit would put the diff budget in the red.\n"
     line = f"agentdoc: the diff budget is red: {tally.size}. Edits that add to it are denied."
-    message = line if budget.state.told != "red" and first_time(hook.session.once, f"red {budget.branch}") else ""
+    message = line if budget.state.told != "red" and hook.first_time(f"red {budget.branch}") else ""
     return Reply(message=message, decision="deny", reason=reason + escalation(budget, tally, failing_tool(hook)))
 
 
@@ -11711,7 +13677,9 @@ def check_command(hook: Hook) -> Reply | None:
     if hook.call.kind not in ("shell", "other"):
         return None
     is_unrecorded = hook.call.kind == "shell" and not hook.settings.is_on("record")
-    may_have_grown = not hook.read_command().reads_only if is_unrecorded else hook.changed_any
+    may_have_grown = (
+        not hook.read_command().reads_only if is_unrecorded else any(one.shown for one in hook.stored_changes)
+    )
     budget = budget_for(hook) if may_have_grown else None
     if not budget or budget.state.told == "red":
         return None
@@ -11721,13 +13689,9 @@ def check_command(hook: Hook) -> Reply | None:
         return is_news(budget, tally)
 
     with TimeLimit(MEASURE_SECONDS):
-        estimator = estimator_for(budget, matters)
-        if estimator:
-            estimator.listing = hook.listings.get(budget.root)
-        verdict = estimator.rules_out(hook.changes, hook.earlier_stamps) if estimator else False
-        if verdict:
+        if is_harmless(hook, budget, (), matters):
             return None
-        tally = estimator.recount() if estimator and verdict is None else budget.measure(exactly=False)
+        tally = budget.measure(exactly=False)
     return warn_once(hook, budget, tally) if matters(tally) else None
 
 
@@ -11745,7 +13709,7 @@ def guard_large_files(hook: Hook) -> Reply | None:
         what = f"most of {hook.shown(path)}: {had:,} lines become {left:,}."
         if is_ahead and hook.settings.is_enforced("budget"):
             return Reply(decision="ask", reason=f"agentdoc: this edit removes {what}")
-        if first_time(hook.session.once, f"removed {path}"):
+        if hook.first_time(f"removed {path}"):
             line = f"agentdoc: this {'edit' if is_ahead else 'command'} removes {what}"
             return Reply(f"{line} If that was not meant, tell the user; `undo` brings them back.", line)
     return None
@@ -11802,7 +13766,7 @@ class Fill(State):
     size: int  # The window, as the host last gave it.
     band: int  # The highest band that the agent has been told of.
     plan: str  # The plan's signature at that moment.
-    boundary: int | None  # The latest compaction that has been seen.
+    compaction: str  # The latest that has been seen.
     is_compacted: bool | None  # We have asked for a compaction, and have yet to see the context below that band.
 
 
@@ -11817,8 +13781,8 @@ def context_fill(hook: Hook, state: Fill) -> float:
     size = state.size or hook.settings["context.window"]
     if size <= 0:
         return 0
-    if usage.compacted_at > (-1 if state.boundary is None else state.boundary):  # The bands start again.
-        state.boundary = usage.compacted_at
+    if usage.compaction not in ("", state.compaction):  # The bands start again.
+        state.compaction = usage.compaction
         state.band = 0
     if 0 < 200 * usage.tokens / size < hook.settings[BANDS[0]]:  # Only a compaction brings it down so far.
         state.band = 0
@@ -12086,9 +14050,10 @@ def budget_here(settings: Settings, as_hook: bool = False) -> Budget:
     repo = find_repo(context, context.folder)
     if repo and not (as_hook and settings["budget.count"] == "session"):
         return Budget(repo, settings)
-    latest = next(History(context, context.folder).entries(), None)
-    session = latest.session if latest else "none"
-    return Budget(repo, settings, session, Session(read_state(session_path(context, session))).firsts)
+    timeline = imported_timeline(context)
+    root = repo.root if repo else settings.project
+    sql = "SELECT session FROM turn WHERE last > 0 AND (root = ? OR root > ? AND root < ?) ORDER BY last DESC"
+    return Budget(repo, settings, timeline.value(sql, root, *span_under(root)) or "none", timeline)
 
 
 def check_planned_changes(changes: Sequence[Change], settings: Settings) -> Objection | None:
@@ -12205,7 +14170,7 @@ BUDGET_COMMAND = Command(
 )
 
 
-# ## 11. Documents #####################################################################################################
+# ## 12. Documents #####################################################################################################
 
 # == Documents: markdown ===============================================================================================
 
@@ -12699,8 +14664,6 @@ def mark_bookkeeping(lines: Sequence[DiffLine]) -> None:
 
 def runs_of(lines: Sequence[DiffLine]) -> list[list[DiffLine]]:
     """Return the stretches of consecutive added lines."""
-    from itertools import groupby
-
     return [list(run) for (tag, _), run in groupby(lines, lambda line: (line.tag, line.hunk)) if tag == "+"]
 
 
@@ -12744,8 +14707,6 @@ def is_stale_snapshot(snapshot: str, document: str) -> bool:
 
 def annotate_diff(diff_text: str) -> str | None:
     """Tag each line of a diff `[agent]` (unchanged), `[user+]`, `[user-]` or `[user~]` (edited)."""
-    from itertools import groupby
-
     tagged_lines = []
     for _, hunk in groupby(read_diff(diff_text), lambda line: line.hunk):
         for old, new in row_groups([Row(line.tag, 0, 0, line.text) for line in hunk]):
@@ -13193,8 +15154,6 @@ def make_report(snapshot: str, document: str) -> Report | None:
 SETTINGS["documents.mode"] = Setting("on", ("on", "off"))
 SETTINGS["documents.paths"] = Setting([], "paths")
 
-MARKDOWN_ENDINGS = (".md", ".markdown", ".mdx")
-
 CHECKS_AT_REST = 3  # A document that is the same this many times running is no longer being typed in.
 
 
@@ -13301,6 +15260,19 @@ class Followed(State):
         return facts
 
 
+@contextmanager
+def editing_followed(path: str) -> Iterator[Followed]:
+    """Lock a project's list while the block runs, and save it at the end if it has changed."""
+    with Lock(path + ".lock"):  # Out of patience, go on regardless: a lost update beats a held-up tool call.
+        followed = Followed(read_state(path))
+        stored = to_json(followed)
+        try:
+            yield followed
+        finally:
+            if to_json(followed) != stored:
+                write_state(path, followed.data)
+
+
 def followed_path(context: Context, project: str) -> str:
     return context.state_path("documents", f"project-{digest(project)}.json")
 
@@ -13381,7 +15353,7 @@ def listed_in_settings(hook: Hook) -> Iterator[str]:
         whole = pattern + "*" if pattern.endswith("/") else pattern
         shallow = whole.replace("**/", "").replace("**", "*").translate(ACTIVE)
         found = files_matching(os.path.normpath(os.path.join(hook.project, shallow)), MAX_DOCUMENTS_PER_PATTERN)
-        yield from map(resolve, found or ())
+        yield from map(resolve, found)
 
 
 def auto_follow_documents(hook: Hook, paths: Iterable[str], how: str) -> None:
@@ -13398,8 +15370,8 @@ def auto_follow_documents(hook: Hook, paths: Iterable[str], how: str) -> None:
                 document.mark_seen(document.read())
         except Problem:
             continue
-        with StateFile(followed_path(hook.context, hook.project)) as data:
-            facts = Followed(data).follow(document.path)
+        with editing_followed(followed_path(hook.context, hook.project)) as followed:
+            facts = followed.follow(document.path)
             if is_new:
                 facts.found = how
 
@@ -13420,8 +15392,7 @@ def report_documents(hook: Hook) -> Reply | None:
     turn = [hook.event.session, hook.event.turn]
     reports: list[tuple[Document, Report]] = []
     troubles = []
-    with StateFile(followed_path(hook.context, hook.project)) as data:
-        followed = Followed(data)
+    with editing_followed(followed_path(hook.context, hook.project)) as followed:
         for path in dict.fromkeys([*named, *followed.paths()]):
             document = Document(hook.context, path)
             facts = followed.follow(document.path)
@@ -13501,9 +15472,9 @@ def follow_agents_edits(hook: Hook) -> Reply | None:
     warnings = [warn_of_lost_text(hook, change) for change in written if change.path in paths]
     for path, before, after in edits:
         if path in paths:
-            with StateFile(followed_path(hook.context, hook.project)) as data:
+            with editing_followed(followed_path(hook.context, hook.project)) as followed:
                 Document(hook.context, path).take_in(decode_saved(before), decode_saved(after))
-                Followed(data).follow(path).found = None
+                followed.follow(path).found = None
     read = [file.path for call in (hook.call, *hook.event.calls) if call.kind == "read" for file in call.files]
     created = [change.path for change in written if change.before == ABSENT and not change.doubt]
     auto_follow_documents(hook, [*(path for path, _, _ in edits), *created, *read], "agent")
@@ -13517,11 +15488,11 @@ def warn_of_lost_text(hook: Hook, change: Change) -> str:
     before = dict.fromkeys(typed_lines(decode_saved(change.before.data)))
     after = decode_saved(change.after.data)
     lost = [line for line in before if line not in known and line not in after]  # With more around it, it is not lost.
-    name = hook.change_ids.get(change.path)
+    name = next((stored.key for stored in hook.stored_changes if stored.path == change.path), "")
     if not lost or not name or not change.after.exact:
         return ""
-    with StateFile(followed_path(hook.context, hook.project)) as data:
-        facts = Followed(data).follow(change.path)
+    with editing_followed(followed_path(hook.context, hook.project)) as followed:
+        facts = followed.follow(change.path)
         facts.unseen = [*facts.unseen, *map(short_hash, lost)][-MAX_REMEMBERED:]
     what = f"{counted(len(lost), 'line')} that you had just typed in {hook.shown(change.path)}"
     return f"agentdoc: the agent overwrote {what}. To bring that back: {own_command()} undo {name}"
@@ -13538,8 +15509,7 @@ def follow_undo(context: Context, changes: Sequence[Change]) -> None:
     for name in list_folder(folder) if changes else ():
         if not (name.startswith("project-") and name.endswith(".json")):
             continue
-        with StateFile(os.path.join(folder, name)) as data:
-            followed = Followed(data)
+        with editing_followed(os.path.join(folder, name)) as followed:
             for path, before, after, _ in changes:
                 if path in followed.paths() and after.kind == "file":
                     followed.follow(path).settled = digest(decode_saved(after.data))
@@ -13555,8 +15525,7 @@ def finish_documents(hook: Hook) -> Reply | None:
     if not read_followed(hook.context, hook.project).paths():
         return None
     waiting = []
-    with StateFile(followed_path(hook.context, hook.project)) as data:
-        followed = Followed(data)
+    with editing_followed(followed_path(hook.context, hook.project)) as followed:
         for path in followed.paths():
             document = Document(hook.context, path)
             facts = followed.follow(document.path)
@@ -13590,7 +15559,7 @@ def is_from_git(context: Context, path: str) -> bool:
     return len(stages) > 1 or bool(stages and not repo.git("diff", "--quiet", "--no-ext-diff", "--", name).finish()[0])
 
 
-def saved_documents(settings: Settings, session: Session, since: float) -> list[str]:
+def saved_documents(settings: Settings, timeline: Timeline, since: float) -> list[str]:
     """Return the documents that the person has saved since some time and finished. Each text is returned only once."""
     context = settings.context
     ready = []
@@ -13604,10 +15573,11 @@ def saved_documents(settings: Settings, session: Session, since: float) -> list[
         seen = Document(context, path).seen()
         if age(path) < UNFINISHED_REST_SECONDS and is_half_typed(seen, text):
             continue
-        is_agents = session.files.get(path) == fingerprint(content)
+        last = timeline.changes("path = ? AND +call ORDER BY +id DESC LIMIT 1", path)
+        is_agents = last and last[0].new.name == fingerprint(content)
         is_persons = not is_agents and make_report(seen, text) and not is_from_git(context, path)
-        with StateFile(followed_path(context, settings.project)) as data:
-            latest = Followed(data).follow(path)  # Another session may have been quicker.
+        with editing_followed(followed_path(context, settings.project)) as followed:
+            latest = followed.follow(path)  # Another session may have been quicker.
             if is_persons and latest.settled != digest(text):
                 ready.append(path)
             latest.settled = digest(text)
@@ -13686,8 +15656,7 @@ def command_doc(options: Namespace, context: Context) -> Result:
         document.mark_seen(start_document(document, options.format or "inline"))
     elif action == "add":
         document.read()  # Which says what is wrong with it, if anything is.
-    with StateFile(followed_path(context, project)) as data:
-        followed = Followed(data)
+    with editing_followed(followed_path(context, project)) as followed:
         facts = followed.follow(document.path)
         if facts.found:  # It was followed without being named, so its text has not been reported yet.
             facts.found = None
@@ -13724,7 +15693,7 @@ DIFF_COMMAND = Command(
 DOC_COMMAND = Command(command_doc, "Start, follow, list or forget documents.", "new plan.md", add_doc_arguments)
 
 
-# ## 12. Hosts #########################################################################################################
+# ## 13. Hosts #########################################################################################################
 
 # == Claude Code: its file tools =======================================================================================
 
@@ -13797,21 +15766,8 @@ def read_file_use(tool: str, arguments: Json, response: Json, cwd: str) -> FileU
 
 # == Claude Code: its transcript =======================================================================================
 
-TAIL_BYTES = (32 * 1024, MB, 8 * MB)  # How much of a transcript's end to read, until it shows the context in use.
-
-
-def tokens_in_use(tail: bytes, is_subagent: bool) -> int | None:
-    """Return the context in use by the end of a transcript, or None if this much of it does not say."""
-    for line in reversed(tail.split(b"\n")):
-        record = (parse_object(line) or {}) if b'"usage"' in line or b"compact_boundary" in line else {}
-        if record.get("subtype") == "compact_boundary":
-            return field(object_at(record, "compactMetadata"), "postTokens", 0)
-        if record.get("type") == "assistant" and (is_subagent or not record.get("isSidechain")):
-            usage = object_at(object_at(record, "message"), "usage")
-            kinds = ("input", "cache_creation_input", "cache_read_input", "output")
-            if tokens := sum(field(usage, kind + "_tokens", 0) for kind in kinds):  # The client's own notes have none.
-                return tokens
-    return None
+TAIL_BYTES = 8 * MB  # How much of a transcript's end may be read for the context in use.
+MAIN_ITERATIONS = ("message", "fallback_message")
 
 
 def transcript_of(main: str, agent_id: str) -> str:
@@ -13819,20 +15775,41 @@ def transcript_of(main: str, agent_id: str) -> str:
     return own if agent_id else main
 
 
-def read_usage(transcript: str, agent_id: str) -> Usage:
-    """Read an agent's use of its context from the end of its transcript."""
-    transcript = transcript_of(transcript, agent_id)
-    if not os.path.isfile(transcript):
+def latest_usage(transcript: str, needle: bytes, read: Callable[[Json], Usage]) -> Usage:
+    """Return what the last of a transcript's lines says that gives the context in use."""
+    lines = (line for line in lines_backward(transcript, TAIL_BYTES) if re.search(needle, line))
+    return next((usage for line in lines if (usage := read(parse_object(line) or {})) != Usage()), Usage())
+
+
+def claude_usage(is_subagent: bool, record: Json) -> Usage:
+    if record.get("subtype") == "compact_boundary":
+        return Usage(field(object_at(record, "compactMetadata"), "postTokens", 0), digest(to_json(record)))
+    if record.get("type") != "assistant" or (record.get("isSidechain") and not is_subagent):
         return Usage()
-    with open_regular(transcript) as file:
-        for length in TAIL_BYTES:
-            start = file.seek(max(os.fstat(file.fileno()).st_size - length, 0))
-            tail = file.read(length)
-            tokens = tokens_in_use(tail, bool(agent_id))
-            if tokens is not None or not start:
-                break
-    boundary = max(tail.rfind(b'"subtype":"compact_boundary"'), tail.rfind(b'"subtype": "compact_boundary"'))
-    return Usage(tokens or 0, start + boundary if boundary >= 0 else -1)
+    usage = object_at(object_at(record, "message"), "usage")
+    # A reply that took several requests gives their sum. The context is that of the main model's last one.
+    iterations = [one for one in objects_at(usage, "iterations") if one.get("type", "message") in MAIN_ITERATIONS]
+    kinds = ("input", "cache_creation_input", "cache_read_input", "output")
+    return Usage(sum(field([usage, *iterations][-1], kind + "_tokens", 0) for kind in kinds))
+
+
+def read_transcript(path: str, offset: int, wants_calls: bool) -> TranscriptNews:
+    """Read the whole lines that a transcript has gained."""
+    news = TranscriptNews(offset)
+    calls: list[str] = []
+    with suppress(OSError, ValueError), open_regular(path) as file:
+        offset = file.seek(0 if wants_calls or offset > os.fstat(file.fileno()).st_size else offset)
+        for line in takewhile(lambda line: line.endswith(b"\n"), file):
+            offset += len(line)
+            if b'"additionalWorkingDirectories"' in line:
+                snapshot = object_at(object_at(parse_object(line) or {}, "attachment"), "snapshot")
+                folders = snapshot.get("additionalWorkingDirectories")
+                news = news._replace(folders=folders) if is_texts(folders) else news
+            if wants_calls and b'"assistant"' in line:
+                blocks = objects_at(object_at(parse_object(line) or {}, "message"), "content")
+                calls += [field(block, "id", "") for block in blocks if block.get("type") == "tool_use"]
+                news = news._replace(calls=calls)
+    return news._replace(offset=offset)
 
 
 # == Claude Code: payloads and replies =================================================================================
@@ -13860,7 +15837,7 @@ IDLE_EVENTS = """
 # Tools that change no file themselves. A subagent's own calls are reported as they come.
 PASSIVE_TOOLS = """
     Agent AskUserQuestion BashOutput CronCreate CronDelete CronList EnterPlanMode ExitPlanMode Glob Grep LS LSP
-    ListMcpResourcesTool NotebookRead ReadMcpResourceTool ScheduleWakeup SendMessage Skill StructuredOutput Task
+    ListMcpResourcesTool NotebookRead ReadMcpResourceTool ScheduleWakeup SendMessage StructuredOutput Task
     TaskCreate TaskGet TaskList TaskOutput TaskUpdate TodoRead TodoWrite ToolSearch WebFetch WebSearch
 """
 TOOL_KINDS = {
@@ -13914,6 +15891,7 @@ def read_claude_call(fields: Json, cwd: str, error: str | None) -> ToolCall:
         error=error,
         missed=NOT_FOUND in (error or ""),
         interrupted=bool(fields.get("is_interrupt")),
+        is_drawn=bool(response.get("bashEditDiff")),
         end_mark=[transcript, f'"tool_use_id":"{call_id}"'],
     )
 
@@ -13941,8 +15919,6 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
     name = field(payload, "hook_event_name", "") or event_named(word)
     if name not in EVENT_KINDS or "conversation_id" in payload:  # Cursor runs Claude Code's hooks too.
         return None
-    if name in CLIENT_EVENTS and context.env.get(SERVED, "-") == payload.get("session_id") and not context.is_worker:
-        return None  # The worker has had it. A launcher of release 0.1.0 does not stand down by itself.
     kind = EVENT_KINDS[name]
     project = resolve(context.env.get("CLAUDE_PROJECT_DIR", ""), context.start)
     cwd = field(payload, "cwd", "")
@@ -13956,6 +15932,13 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
     error = field(payload, "error", "") if kind in ("failure", "edit-failed") else None
     calls = [read_batched_call(fields, folder) for fields in objects_at(payload, "tool_calls")]
     ended_tasks = [call.task for call in calls if call.kind == "stop-task"]
+    transcript = field(payload, "transcript_path", "")
+    own_transcript = transcript_of(transcript, agent_id)
+    turn = field(payload, "prompt_id", "")[:100]
+    call = read_claude_call(payload, folder, error)
+    if kind == "prompt" and turn and re.match(r"/[\w:.-]+(?:\s|$)", prompt):
+        marks = [transcript, f'"promptId":"{turn}"']
+        call = ToolCall("other", first_word(prompt), f"{turn}-expansion", end_mark=marks, is_expansion=True)
     if is_injected:
         ended_tasks += [rest.partition("<")[0] for rest in prompt.split("<task-id>")[1:]]
     return Event(
@@ -13966,10 +15949,10 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
         project=project,
         agent_id=agent_id,
         agent_type=field(payload, "agent_type", ""),
-        turn=field(payload, "prompt_id", "")[:100],
+        turn=turn,
         prompt="" if is_injected else prompt,
         source=field(payload, "source", ""),
-        call=read_claude_call(payload, folder, error),
+        call=call,
         is_early=payload.get("run_follows") is True,
         calls=calls,
         tasks=running_tasks(payload),
@@ -13977,7 +15960,9 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
         notice=notice,
         noticed=noticed[1] if noticed else "",
         window=field(object_at(payload, "context_window"), "context_window_size", 0),
-        usage=lambda: read_usage(field(payload, "transcript_path", ""), agent_id),
+        usage=lambda: latest_usage(own_transcript, b'"usage"|compact_boundary', partial(claude_usage, bool(agent_id))),
+        read_on=partial(read_transcript, transcript),
+        process=int(pid) if (pid := context.env.get("CLAUDE_PID", "")).isdecimal() else 0,
         record={**payload, "hook_event_name": name} if payload.get("tool_name") != APPLY_DIFF else None,
     )
 
@@ -14195,20 +16180,6 @@ def plain_event(payload: Json, kinds: Mapping[str, str], context: Context) -> Ev
     )
 
 
-def latest_usage(transcript: str, needle: bytes, read: Callable[[Json], Usage]) -> Usage:
-    """Return what the last of a transcript's lines says that gives the context in use."""
-    if not os.path.isfile(transcript):
-        return Usage()
-    with open_regular(transcript) as file:
-        end = os.fstat(file.fileno()).st_size
-        for offset, block in blocks_backward(file, end):
-            usages = (read(parse_object(line) or {}) for line in reversed(block.split(b"\n")) if needle in line)
-            usage = next((usage for usage in usages if usage.tokens), Usage())
-            if usage.tokens or end - offset > TAIL_BYTES[-1]:
-                return usage
-    return Usage()
-
-
 # == Codex =============================================================================================================
 
 CODEX_EVENTS = {name: kind for name, kind in CLIENT_EVENTS.items() if kind not in ("failure", "step")}
@@ -14399,7 +16370,7 @@ HOSTS = [  # The first that can read a payload answers it.
 ]
 
 
-# ## 13. Bridge ########################################################################################################
+# ## 14. Bridge ########################################################################################################
 
 # == The bridge: its scripts ===========================================================================================
 
@@ -14714,7 +16685,8 @@ async function runCommand($, command, args) {
     const { text, status, question, argv } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
-    if (!question) return { text: text.replace(/^agentdoc: /, ""), status }; // The client says whose it is.
+    const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
+    if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
     if (view.preview) await $.ui.open({ id: "agentdoc-preview", title: "Preview" });
     const options = { options: Object.keys(question.choices), header: "agentdoc" };
@@ -14727,7 +16699,7 @@ async function runCommand($, command, args) {
 
 async function onCommand($, e) {
   const args = e.args.trim();
-  if (e.command === "changes" && client.isInteractive && !args && (await loadPane($, 0))) {
+  if (e.command === "changes" && client.isInteractive && !args && (await loadPane($, { back: -1 }))) {
     const pane = await $.ui.open({ id: "agentdoc-changes", title: "Changes", focus: true, closeOnEscape: true });
     if (pane?.isPlaced !== false) return {};
   }
@@ -14748,11 +16720,12 @@ async function refreshBand($) {
   view.band = band;
 }
 
-async function loadPane($, back, message = "") {
-  const pane = await askOnce($, await request($, "changes", { back }), COMMAND_MS);
-  Object.assign(view, { pane, selected: 0, message });
+async function loadPane($, fields, message = "") {
+  const pane = await askOnce($, await request($, "changes", fields), COMMAND_MS);
+  const selected = pane.back === view.pane.back ? Math.min(view.selected, (pane.cards?.length || 1) - 1) : 0;
+  Object.assign(view, { pane, selected, message: pane.message || message });
   $.ui.invalidate("ui.render");
-  return pane.cards?.length;
+  return pane.cards;
 }
 
 function drawCard({ Box, Text, Code }, { name, size, diff, notes }) {
@@ -14793,35 +16766,48 @@ function drawPreview($, e) {
 function drawPane($, e) {
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
-  const { title = "", turn = "", back = 0, cards = [] } = view.pane;
+  const { title = "", back = -1, shown, cards = [] } = view.pane;
   const card = cards[view.selected];
+  const isReview = back < 0;
   const move = (step) => {
-    view.selected = (view.selected + step + cards.length) %% cards.length;
+    view.selected = (view.selected + step + cards.length) %% cards.length || 0;
     $.ui.invalidate("ui.render");
   };
-  const goBack = async (args) => loadPane($, back, (await runCommand($, "agentdoc", args)).text);
+  const run = (name) => async () => card && loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
+  const keep = (path) => card && loadPane($, { back, shown, keep: path, hunk: card.hunk });
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
+  const reviewKeys = [
+    key("k", "keep", () => keep(card?.path)),
+    key("d", "drop", run("undo")),
+    key("a", "keep all", () => keep("all")),
+  ];
   const keys = [
     key("n", "next", () => move(1)),
     key("p", "previous", () => move(-1)),
-    key("o", "older prompt", () => loadPane($, back + 1)),
-    key("w", "newer", () => loadPane($, back - 1)),
-    key("u", "undo", () => card && goBack(`undo ${card.id}`)),
-    key("r", "roll back", () => card && goBack(`restore ${turn}`)),
+    ...(isReview ? reviewKeys : []),
+    key("u", "undo", run("undo")),
+    key("t", "take back prompt", run("alone")),
+    key("r", "roll back", run("restore")),
+    key("o", isReview ? "by prompt" : "older", () => loadPane($, { back: back + 1 })),
+    ...(isReview ? [] : [key("w", back ? "newer" : "review", () => loadPane($, { back: back - 1 }))]),
   ];
-  const first = Math.max(0, Math.min(view.selected - 3, cards.length - 7));
-  const names = cards.slice(first, first + 7).map((one) => {
-    const style = one === card ? { inverse: true } : { dimColor: true };
+  const listed = cards.filter((one) => !(one.hunk > 1));
+  const own = listed.findLast((one) => cards.indexOf(one) <= view.selected);
+  const first = Math.max(0, Math.min(listed.indexOf(own) - 3, listed.length - 7));
+  const names = listed.slice(first, first + 7).map((one) => {
+    const style = one === own ? { inverse: true } : {};
     return h(Text, { ...style, wrap: "truncate-start" }, `${one.name}  ${one.size}`);
   });
+  const hunks = cards.filter((one) => one.path === card?.path).length;
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
     h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
-    view.message ? h(Text, { color: "yellow" }, view.message) : null,
+    view.message ? h(Text, { color: "warning" }, view.message) : null,
     h(Box, { flexDirection: "column", marginY: 1 }, ...names),
-    card ? drawCard(parts, card) : null,
+    card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
+    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
   );
 }
 
@@ -14943,7 +16929,7 @@ def bridge_files(command: str) -> dict[str, bytes]:
     }
 
 
-# ## 14. Installing ####################################################################################################
+# ## 15. Installing ####################################################################################################
 
 # == The launcher ======================================================================================================
 
@@ -14990,7 +16976,7 @@ def launcher(module: str, interpreter: str = "", for_bridge: bool = False, host:
     run = f"""{"$2 " if for_bridge else ""}"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}\""""
     return "; ".join([
         *([] if for_bridge else [f"export AGENTDOC_HOST={host}" if host else STAND_DOWN]),
-        f"exec 2>/dev/null; f={module}; p={shell_quote(interpreter)}",
+        f"exec 2>/dev/null; f={module}; p={shlex.quote(interpreter)}",
         f'[ -f "$f" ] || {"exit 0" if for_bridge else "{ cat >/dev/null; exit 0; }"}',
         'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
         f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
@@ -15023,46 +17009,36 @@ class PreCommit:
 
     def __init__(self, repo: Repo, vendored: str) -> None:
         folder = resolve(repo.git("rev-parse", "--git-path", "hooks").answer() or repo.common + "/hooks", repo.root)
-        self.generated = ""  # Husky 9 rewrites the hook that git runs, which then runs the one in the folder above.
-        if relative(folder, repo.root).endswith(".husky/_"):
-            self.generated = os.path.join(folder, "pre-commit")
-            folder = os.path.dirname(folder)
+        # Husky 9 rewrites the hook that git runs, which then runs the one in the folder above.
+        self.is_huskys = relative(folder, repo.root).endswith(".husky/_")
+        folder = os.path.dirname(folder) if self.is_huskys else folder
         self.path = os.path.join(folder, "pre-commit")
         self.aside = os.path.join(folder, "pre-commit.before-agentdoc")
         self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
-        module = shell_quote(relative(vendored, repo.root))
+        module = shlex.quote(relative(vendored, repo.root))
         program = f"{'python' if os.name == 'nt' else 'python3'} -I -S {module}"
         guard = f"[ -f {module} ]"
         if not (inside(folder, repo.root) or inside(folder, repo.common)):
             # A folder that other repositories use too must not run whatever a clone has put in our place.
-            guard = f'[ "$(pwd -P)" = {shell_quote(repo.root)} ] && {guard}'
+            guard = f'[ "$(pwd -P)" = {shlex.quote(repo.root)} ] && {guard}'
         self.check = f"{program} budget --staged"
         # Only a refusal stops the commit. A Python that cannot load the file exits 1 too, hence the second try.
         stop = f"[ $? != 1 ] || ! {program} --version >/dev/null || exit 1"
         self.line = encode(f"if {guard}; then {self.check} || {stop}; fi\n")
 
-    def misplaced(self) -> list[Change]:
-        """Plan to take our line out of husky's generated hook, where release 0.1.0 put it."""
-        hook = read_file(self.generated, follow=False)
-        rest = hook._replace(data=hook.data.replace(self.line, b""))
-        return [Change(self.generated, hook, rest)] if rest != hook else []
-
     def examine(self) -> Finding:
-        again = "run install --project --pre-commit"
         if self.line in self.hook.data:
             return Finding("commit gate", True, f"in {self.path}")
-        if self.misplaced():
-            return Finding("commit gate", False, f"it is in {self.generated}, which husky rewrites; {again}")
-        return Finding("commit gate", True, f"not in {self.path}; to add it, {again}")
+        return Finding("commit gate", True, f"not in {self.path}; to add it, run install --project --pre-commit")
 
     def adding(self) -> list[Change]:
         hook = self.hook
         if self.line in hook.data:
             return []
         shebang, _, body = hook.data.partition(b"\n")
-        if self.generated and hook.exact and not shebang.startswith(b"#!"):  # Husky gives it to `sh`.
+        if self.is_huskys and hook.exact and not shebang.startswith(b"#!"):  # Husky gives it to `sh`.
             return [Change(self.path, hook, Content("file", self.line + hook.data, hook.mode))]
-        is_run = hook.mode & 0o100 or self.generated or os.name == "nt"
+        is_run = hook.mode & 0o100 or self.is_huskys or os.name == "nt"
         if is_run and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
             return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
         if not hook.exact or self.moved != ABSENT:
@@ -15246,15 +17222,20 @@ def try_sample_edit(context: Context, setup: Setup, command: str, project: str) 
             write_private(path, text)
             payload = {"hook_event_name": name, "session_id": "sample", "cwd": scratch, **setup.sample(path)}
             status = Job(
-                ["sh", "-c", f"cd {shell_quote(project or scratch)}; {command}"], env, json.dumps(payload).encode()
+                ["sh", "-c", f"cd {shlex.quote(project or scratch)}; {command}"], env, json.dumps(payload).encode()
             ).finish()[0]
             if status:
                 return f"the registered command exited with {status} on {name}"
-        if not list_folder(scratch + "/state/agentdoc/sessions"):
+        if not os.path.exists(f"{scratch}/state/agentdoc/{DATABASE}"):
             return "the registered command did not run: its Python or its file is missing or broken"
-        history = History(Context(env, scratch), scratch)
-        recorded = [history.card(entry).total("+") for entry in history.entries()] == [1]
-        return "" if recorded or not history.settings.is_on("record") else "the sample edit was not recorded"
+        timeline = open_timeline(Context(env, scratch))
+        is_recorded = timeline.changes("call AND new_name = ?", digest("after\n"))
+        timeline.database.close()
+        return (
+            ""
+            if is_recorded or not settings_for(context, scratch).is_on("record")
+            else "the sample edit was not recorded"
+        )
 
 
 # == Sites =============================================================================================================
@@ -15291,10 +17272,10 @@ class Site:
 
     def command(self) -> str:
         if self.is_claudes:
-            return launcher(PROJECT_MODULE) if self.project else launcher(shell_quote(self.module), real_interpreter())
+            return launcher(PROJECT_MODULE) if self.project else launcher(shlex.quote(self.module), real_interpreter())
         if self.project:
             return self.setup.project_run.format(relative(self.script, self.project)) + SCRIPT_ENDING
-        return f"sh {shell_quote(self.script)}{SCRIPT_ENDING}"
+        return f"sh {shlex.quote(self.script)}{SCRIPT_ENDING}"
 
     def entries(self) -> Json:
         if self.is_claudes:
@@ -15313,7 +17294,7 @@ class Site:
     def bridge_command(self) -> str:
         if self.project:
             return launcher(BESIDE_BRIDGE, for_bridge=True)
-        return launcher(shell_quote(self.module), real_interpreter(), for_bridge=True)
+        return launcher(shlex.quote(self.module), real_interpreter(), for_bridge=True)
 
     def target(self, path: str) -> str:
         """Follow symlinks, so that one stays a symlink, but never out of a project, which may be a stranger's."""
@@ -15398,8 +17379,7 @@ def plan_install(site: Site, options: Namespace) -> list[Change]:
         repo = find_repo(site.context, site.project)
         if not repo:
             raise Refusal("--pre-commit needs --project and a git repository", code="usage")
-        gate = PreCommit(repo, site.module)
-        changes += gate.adding() + gate.misplaced()
+        changes += PreCommit(repo, site.module).adding()
     return changes
 
 
@@ -15455,8 +17435,7 @@ def command_uninstall(options: Namespace, context: Context) -> Result:
         if os.path.lexists(path):
             changes.append(Change(path, read_file(path, follow=False), ABSENT))
     if repo := find_repo(context, site.project):
-        gate = PreCommit(repo, site.module)
-        changes += gate.removing() + gate.misplaced()
+        changes += PreCommit(repo, site.module).removing()
     if site.project and changes and list_folder(os.path.dirname(site.briefs_keeper)) == [".gitkeep"]:
         changes += site.put(site.briefs_keeper, None)
     report = carry_out(site, changes, options.dry_run)
@@ -15644,7 +17623,7 @@ def examine_host(context: Context, project: str, setup: Setup) -> list[Finding]:
     return findings
 
 
-# ## 15. Dispatch ######################################################################################################
+# ## 16. Dispatch ######################################################################################################
 
 # == The handler table =================================================================================================
 
@@ -15653,22 +17632,26 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     "start": [
         ("record", settle_calls),
         ("record", start_session),
+        ("record", keep_house),
         ("context", forget_bands),
         ("", note_interpreter),
     ],
     "prompt": [
+        ("record", keep_house),
+        ("record", follow_transcript),
         ("record", settle_calls),
         ("record", start_turn),
+        ("record", begin_command),
         ("record", warn_of_full_disk),
-        ("record", tell_of_losses),
-        ("", tell_of_undos),
+        ("", pass_on_notes),
         ("documents", report_documents),
     ],
     "before": [
         ("record", start_queued_turn),
+        ("record", follow_transcript),
+        ("record", settle_calls),
         ("patch", repair_ahead),
         ("patch", hint_ahead),
-        ("record", note_secret_links),
         ("record", begin_edit),
         ("record", begin_command),
         ("budget", guard_limits),
@@ -15683,6 +17666,8 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", end_command),
         ("record", draw_changes),
         ("record", report_withheld),
+        ("record", keep_house),
+        ("", pass_on_notes),
         ("notice", follow_own_changes),
         ("patch", track_files_read),
         ("patch", count_repair),
@@ -15695,6 +17680,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", end_command),
         ("record", draw_changes),
         ("record", settle_calls),
+        ("", pass_on_notes),
         ("notice", follow_own_changes),
         ("documents", follow_agents_edits),
         ("budget", warn_on_repeated_failure),
@@ -15705,8 +17691,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", record_formatting),
         ("record", record_unseen_calls),
         ("record", settle_calls),
-        ("record", tell_of_losses),
-        ("", tell_of_undos),
+        ("", pass_on_notes),
         ("notice", count_step),
         ("patch", track_files_read),
         ("documents", follow_agents_edits),
@@ -15715,8 +17700,10 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("context", watch_context),
     ],
     "stop": [
+        ("record", follow_transcript),
         ("record", settle_calls),
-        ("record", tell_of_losses),
+        ("record", keep_house),
+        ("", pass_on_notes),
         ("notice", count_step),
         ("documents", finish_documents),
         ("context", compact_between_turns),
@@ -15733,40 +17720,40 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
 CANNOT_ASK = "This client cannot ask the user from a hook, so tell them, and leave the change to them."
 TWIN_SECONDS = 30.0
 MAX_DELIVERIES = 32
-WITH_CHECKPOINTS = "2:"  # How the name of a copy begins that takes checkpoints.
-# Release 0.1.0 takes none, so these run even after it.
-CHECKPOINT_HANDLERS = (begin_command, end_command, settle_calls, start_turn, start_queued_turn, tell_of_undos)
 
 
 class Deliveries(State):
     delivered: Json  # For the hash of each recent payload: which copy of the program had it, and when.
     unnamed: dict[str, str]  # The ids that we made up for open calls, oldest first, by the hash of what they ask for.
-    held: dict[str, str]  # By call: what the model is to be told at its end.
 
 
-def twin_of(session: Session, payload: bytes, context: Context) -> str:
-    """Return the other copy of this program, such as a vendored one, that has just had the same payload, if any."""
-    delivered = Deliveries(session.data).delivered
+class HeldBack(State):
+    contexts: dict[str, str]  # By call: what the model is to be told at its end.
+
+
+def is_twin(deliveries: Deliveries, payload: bytes, context: Context) -> bool:
+    """Say whether another copy of this program, such as a vendored one, has just had the same payload."""
     key = digest(payload)[:16]
-    copy = WITH_CHECKPOINTS + digest(__file__ + context.env.get("AGENTDOC_HOST", ""))[:8]
-    earlier = delivered.get(key)
+    copy = digest(__file__ + context.env.get("AGENTDOC_HOST", ""))[:8]
+    earlier = deliveries.delivered.get(key)
     if isinstance(earlier, list) and len(earlier) == 2 and earlier[0] != copy:
         if time.time() - (in_shape(earlier[1], "float") or 0) < TWIN_SECONDS:
-            return str(earlier[0])
-    remember(delivered, key, [copy, int(time.time())], MAX_DELIVERIES)
-    return ""
+            return True
+    remember(deliveries.delivered, key, [copy, int(time.time())], MAX_DELIVERIES)
+    return False
 
 
-def with_call_id(event: Event, session: Session) -> Event:
+def with_call_id(event: Event, deliveries: Deliveries, timeline: Timeline) -> Event:
     """Give a call an id if its host does not. An end belongs to the oldest open call that asks for the same."""
     call = event.call
-    unnamed = Deliveries(session.data).unnamed
+    unnamed = deliveries.unnamed
     if event.kind == "stop":
         unnamed.clear()
     if call.id or event.kind not in ("before", "after", "failure"):
         return event
     key = digest(repr([event.agent_id, call.tool, call.command, [file.name for file in call.files]]))
-    names = [name for name in unnamed.pop(key, "").split() if name not in session.ended]
+    over = "SELECT 1 FROM call WHERE name = ? AND phase > ?"
+    names = [name for name in unnamed.pop(key, "").split() if not timeline.value(over, name, RUNNING)]
     name = "call-" + os.urandom(8).hex()
     if event.kind == "before":
         names.append(name)
@@ -15777,79 +17764,70 @@ def with_call_id(event: Event, session: Session) -> Event:
     return event._replace(call=call._replace(id=name))
 
 
-def run_handlers(event: Event, context: Context, session: Session, after_old_copy: bool) -> list[Reply]:
+def run_handlers(event: Event, timeline: Timeline, states: dict[str, tuple[Any, bytes]]) -> tuple[Hook, list[Reply]]:
     """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
+    context = timeline.context
     with context.time_limit():  # It reads the settings, which may be a stranger's.
-        hook = Hook(event, context, session)
+        hook = Hook(event, timeline, states)
     replies = []
-    for part, handler in [*HANDLERS[event.kind], ("", keep_store_small), ("", report_settings)]:
-        if (part and not hook.settings.is_on(part)) or (after_old_copy and handler not in CHECKPOINT_HANDLERS):
+    for part, handler in [*HANDLERS[event.kind], ("", report_settings)]:
+        is_pointless = part == "record" and not hook.timeline.is_writable and handler is not warn_of_full_disk
+        if is_pointless or (part and not hook.settings.is_on(part)):
             continue
         try:
-            with context.time_limit():
+            with context.time_limit(EVENT_SECONDS if part == "record" else HANDLER_SECONDS):
                 replies.append(handler(hook))
         except Exception as error:
             log_fault(context, f"{event.name} {handler.__name__}", error)
-    return [reply for reply in replies if reply]
+            if set_aside_if_damaged(context, error):
+                hook.timeline = open_timeline(context)
+    return hook, [reply for reply in replies if reply]
 
 
-def run_event(host: Host, event: Event, context: Context, session: Session, after_old_copy: bool) -> Reply:
+def run_event(host: Host, event: Event, timeline: Timeline) -> Reply:
     """Run the handlers of an event, and of those that its host leaves out."""
-
-    def run(event: Event) -> list[Reply]:
-        return run_handlers(event, context, session, after_old_copy)
-
-    held = Deliveries(session.data).held
+    states: dict[str, tuple[Any, bytes]] = {}
     call = event.call
     if event.kind == "before" and event.ended_calls:
-        run(event._replace(kind="over"))
-    replies = run(event)
+        run_handlers(event._replace(kind="over"), timeline, states)
+    hook, replies = run_handlers(event, timeline, states)
     if event.kind in ("after", "failure") and not host.reports_steps:
-        replies.insert(0, Reply(held.pop(call.id, "")))
-        replies += run(event._replace(kind="step", call=ToolCall(), calls=[call], implied=True))
+        step = event._replace(kind="step", call=ToolCall(), calls=[call], implied=True)
+        replies.insert(0, Reply(hook.state(HeldBack).contexts.pop(call.id, "")))
+        replies += run_handlers(step, hook.timeline, states)[1]
     reply = merged(replies)
     if reply.decision == "ask" and not host.can_ask:  # It would let the call run.
         reply = reply._replace(decision="deny", reason=f"{reply.reason} {CANNOT_ASK}", rewrite=None)
     if reply.decision == "deny" and not host.reports_steps:
-        run(event._replace(kind="over", ended_calls=[call.id]))
-        session.mark_ended(call.id)
+        run_handlers(event._replace(kind="over", ended_calls=[call.id]), hook.timeline, states)
     elif event.kind == "before" and reply.context and not host.hears_before_calls:
-        remember(held, call.id, reply.context, MAX_DELIVERIES)
-        return reply._replace(context="")
+        remember(hook.state(HeldBack).contexts, call.id, reply.context, MAX_DELIVERIES)
+        reply = reply._replace(context="")
+    try:
+        timeline.context.afterwards(hook.save)
+    except sqlite3.Error as error:  # The state could not be saved, but the handlers' replies still count.
+        log_fault(timeline.context, event.name, error)
     return reply
 
 
 def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
-    """Run an event's handlers. The session is locked only to read and to save it, so parallel agents never wait."""
-    path = session_path(context, event.session)
-    state = StateFile(path)
-    reply = Reply()
-
-    def claim(data: Json) -> tuple[str, Event]:
-        twin = twin_of(Session(data), payload, context)
-        own = event._replace(host=host.name)
-        return twin, own if twin.startswith(WITH_CHECKPOINTS) else with_call_id(own, Session(data))
-
-    if context.is_worker:  # No other copy starts until it has answered, so its claim can be saved with the rest.
-        base = read_file(path, MAX_PAYLOAD_BYTES).data
-        data = parse_object(base) or {"format": FORMAT}
-        twin, event = claim(data)
-    else:
-        try:
-            with state as data:
-                twin, event = claim(data)
-        except OSError as error:  # The handlers may still do some good.
-            log_fault(context, event.name, error)
-        base = state.saved
-    if twin.startswith(WITH_CHECKPOINTS):
-        return Reply()
+    """Claim an event and run its handlers. Without a timeline that can be written, they may still do some good."""
+    event = event._replace(host=host.name)
     try:
-        session = Session(data)
-        reply = run_event(host, event, context, session, after_old_copy=bool(twin) and host is CLAUDE_CODE)
-        session.last = event.name
-        context.afterwards(lambda: state.merge(base, session.data))
-    except Exception as error:  # The state could not be saved, but the handlers' replies still count.
+        timeline = open_timeline(context)
+        with timeline.editing(event.session, Deliveries) as deliveries:
+            if is_twin(deliveries, payload, context):
+                return Reply()
+            event = with_call_id(event, deliveries, timeline)
+            with timeline.editing(event.session, Activity) as activity:
+                activity.name = event.name
+                activity.time = time.time()
+                activity.was_working = activity.was_working if event.kind in ("start", "prompt") else activity.time
+    except (OSError, sqlite3.Error) as error:
         log_fault(context, event.name, error)
+        timeline = open_timeline(context) if set_aside_if_damaged(context, error) else Timeline(context)
+        timeline.is_writable = bool(timeline.path)
+    reply = run_event(host, event, timeline)
     if reply.message and host.announce:
         context.announcements += map(host.announce, reply.message.split("\n"))
     return reply
@@ -15875,7 +17853,7 @@ def dispatch(payload: bytes, context: Context, word: str = "") -> Json:
     return {}
 
 
-# ## 16. Command line ##################################################################################################
+# ## 17. Command line ##################################################################################################
 
 # == Terminal ==========================================================================================================
 
@@ -15891,8 +17869,7 @@ def prepare_text_streams() -> None:
     """Make the text streams work whatever the locale, and even where a stream was closed."""
     sys.stdin, sys.stdout, sys.stderr = (s or open(os.devnull, "r+") for s in (sys.stdin, sys.stdout, sys.stderr))
     for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+        stream.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
 
 
 def in_colour(context: Context) -> bool:
@@ -15926,14 +17903,13 @@ def ask(question: Question, aside: bool) -> Result:
     answer = sys.stdin.readline()
     if not sys.stdin.isatty():
         print(file=stream)
-    return question.choice(answer)()
+    return question.choice(answer).run()
 
 
 def page(texts: Iterator[str], context: Context) -> None:
     """Print lines to the terminal, through the person's pager if they do not fit it."""
     import shutil
     import subprocess
-    from itertools import chain, islice
 
     rows = shutil.get_terminal_size().lines or 24  # A terminal may report no size.
     first = list(islice(texts, rows))
@@ -15952,7 +17928,15 @@ def page(texts: Iterator[str], context: Context) -> None:
 
 
 def show(result: Result, context: Context, as_json: bool, ask: Callable[[Question, bool], Result] = ask) -> int:
-    """Print a result, put its question if it has one, and return the exit status."""
+    """Print a result, put its questions if it has any, and return the exit status."""
+    print_result(result, context, as_json)
+    while result.question:
+        result = ask(result.question, as_json)
+        print_result(result, context, as_json)
+    return result.status
+
+
+def print_result(result: Result, context: Context, as_json: bool) -> None:
     if as_json:
         for value in result.data:
             print(json.dumps(value))
@@ -15972,9 +17956,6 @@ def show(result: Result, context: Context, as_json: bool, ask: Callable[[Questio
         say(text, aside=True)
     if result.problem:
         raise result.problem
-    if result.question:
-        return show(ask(result.question, as_json), context, as_json, ask)
-    return result.status
 
 
 # == Viewer: layout and keys ===========================================================================================
@@ -16046,8 +18027,6 @@ class Viewer:
         self.load_older(None if net else OLDER_AT_A_TIME)
 
     def load_older(self, count: int | None) -> None:
-        from itertools import islice
-
         self.entries[:0] = reversed(list(islice(self.older, count)))
         self.refresh()
 
@@ -16066,7 +18045,7 @@ class Viewer:
         if self.net:
             self.shown = self.history.net(chosen)
         else:  # A summary stands for its parts.
-            self.shown = [entry for entry in chosen if self.search or not entry.detail.group]
+            self.shown = [entry for entry in chosen if self.search or not entry.is_folded]
         places = {entry.id: at for at, entry in enumerate(self.shown)}
         self.top = (places[anchors[0]], self.top[1]) if anchors[0] in places else (0, 0)
         self.selected = places.get(anchors[1], self.top[0])
@@ -16096,8 +18075,8 @@ class Viewer:
         """Return the line that names a card's prompt, if it is the first card of its turn."""
         entry = self.shown[at]
         previous = self.shown[at - 1]
-        prompt = entry.detail.prompt
-        same = at and (entry.session, entry.detail.turn) == (previous.session, previous.detail.turn)
+        prompt = entry.prompt
+        same = at and (entry.session, entry.turn) == (previous.session, previous.turn)
         return fit_line([(f"❯ {visible(prompt)}", "prompt")], self.width, wrap=False) if prompt and not same else []
 
     def lines(self, at: int) -> list[Line]:
@@ -16246,7 +18225,7 @@ class Viewer:
             return None
         question = self.offer and self.offer.question
         self.offer = None
-        return Request("answer", go_on=question.choice(key)) if question else None
+        return Request("answer", go_on=question.choice(key).run) if question else None
 
     def steps(self) -> dict[str, int]:
         """Return how many lines each key scrolls."""
@@ -16326,7 +18305,7 @@ class Gauge:
 
     def measure(self) -> None:
         try:
-            settings = settings_for(self.context, self.context.folder)
+            settings = settings_for(Context(self.context.env, self.context.folder), self.context.folder)
             if settings.is_on("budget"):
                 tally = budget_here(settings).measure()
                 files, loc = tally.size
@@ -16371,9 +18350,9 @@ def go_back_from_viewer(request: Request, options: Namespace, context: Context) 
         raise Refusal("A change in another store cannot be undone.")
     if not entry:
         return request.go_on() if request.go_on else Result()
-    if request.action == "restore" and (entry.is_undo or not entry.detail.turn):
+    if request.action == "restore" and (entry.is_undo or not entry.turn):
         raise Refusal("This change was not made for a prompt. Press u to undo it alone.")
-    arguments = [f"--to={entry.detail.turn}", f"--session={entry.session}"]
+    arguments = [f"--to={entry.turn}", f"--session={entry.session}"]
     chosen = command_parser(request.action).parse_args([entry.id, "--yes"] if request.action == "undo" else arguments)
     chosen.interactive = False
     result = COMMANDS[request.action].run(chosen, context)
@@ -16408,7 +18387,7 @@ def run_viewer(window: Any, curses: Any, wanted: Filter) -> None:
     """Draw, read keys and take in new changes, until the person quits."""
     history = wanted.history
     options = wanted.options
-    older = filter(wanted.passes, wanted.candidates())  # The viewer folds a summary's parts itself.
+    older = wanted.found(with_parts=True)  # The viewer folds a summary's parts itself.
     viewer = Viewer(history, older, not options.unified, options.net)
     gauge = Gauge(history.context)
     attributes = curses_attributes(curses, history.context)
@@ -16430,7 +18409,7 @@ def run_viewer(window: Any, curses: Any, wanted: Filter) -> None:
                 if request.action == "quit":
                     return
                 serve_request(viewer, request, options)
-            if news := list(filter(wanted.passes, history.news())):
+            if news := wanted.news(with_parts=True):
                 viewer.add(news)
                 gauge.due = 0
             changed = key is not None or bool(news)
@@ -16448,13 +18427,8 @@ def full_screen() -> Any:
         import locale
     except ImportError:
         return None
-    for name in ("", "C.UTF-8", "en_US.UTF-8"):
-        try:
-            locale.setlocale(locale.LC_CTYPE, name)
-            if locale.nl_langinfo(locale.CODESET) == "UTF-8":
-                break
-        except locale.Error:
-            continue
+    with suppress(locale.Error):  # Names and texts are UTF-8, whatever the locale says.
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8" if sys.platform == "linux" else "en_US.UTF-8")
     try:
         curses.setupterm()
     except curses.error:
@@ -16470,21 +18444,18 @@ def stream_cards(wanted: Filter) -> NoReturn:
     while True:
         show(printer.result(entries), history.context, wanted.options.json)
         time.sleep(POLL_SECONDS)
-        entries = list(filter(wanted.is_listed, history.news()))
+        entries = wanted.news(wanted.wants_parts)
 
 
 def command_watch(options: Namespace, context: Context) -> Result:
-    import signal
-
     wanted = Filter(options, context)
     curses = None if options.json or options.stat else full_screen()
     for number in (signal.SIGINT, signal.SIGTERM):  # Either must restore the terminal, however we were started.
         signal.signal(number, signal.default_int_handler)
     try:
-        with wanted.history.spool:
-            if not curses:
-                stream_cards(wanted)
-            curses.wrapper(run_viewer, curses, wanted)
+        if not curses:
+            stream_cards(wanted)
+        curses.wrapper(run_viewer, curses, wanted)
     except KeyboardInterrupt:
         pass
     return Result()
@@ -16511,12 +18482,60 @@ def examine_store(context: Context) -> Iterator[Finding]:
         writable = attempt(write_private, probe, b"probe") and attempt(os.unlink, probe)
         usage = f"{stored_bytes(folder) / MB:.1f} MB in {folder}"
         yield Finding(name, writable, usage if writable else f"{usage}: not writable")
-    sessions = [file for file in files_in(context.state_path("sessions")) if file[2].endswith(".json")]
-    when, _, path = max(sessions, default=(0, 0, ""))
-    moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when / 1e9))
-    yield Finding("last event", True, f"{moment} {Session(read_state(path)).last}" if when else "none yet")
+    yield from examine_timeline(context)
     errors = decode(read_file(context.state_path("errors.log")).data).splitlines()
     yield Finding("last error", True, errors[-1] if errors else "none")
+
+
+def examine_timeline(context: Context) -> Iterator[Finding]:
+    """Check the database, and rebuild it if it is damaged."""
+    path = context.state_path(DATABASE)
+    if not os.path.exists(path) or not is_writable(context.state_path()):
+        yield Finding("last event", True, "none yet" if not os.path.exists(path) else "not known")
+        return
+    try:
+        if open_timeline(context).value("PRAGMA quick_check(1)") != "ok":
+            raise sqlite3.DatabaseError("it fails its check")
+    except sqlite3.DatabaseError as error:
+        set_aside_if_damaged(context, error)
+    timeline = imported_timeline(context)
+    if os.path.exists(path + ".damaged"):
+        when = clock_time(last_written(path + ".damaged"))
+        yield Finding("timeline", True, f"it was damaged at {when}, so it was set aside and rebuilt from the spool")
+    session = timeline.value("SELECT scope FROM state WHERE key = ? ORDER BY time DESC", Activity.__name__)
+    last = timeline.load(session or "", Activity.__name__, Activity)
+    moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(last.time))
+    yield Finding("last event", True, f"{moment} {last.name}" if last.time else "none yet")
+    root = work_tree_of(context, context.folder) or find_project(context, context.folder)
+    for gap in gaps_in_cover(timeline, root):
+        yield Finding("not protected", True, gap)
+
+
+def gaps_in_cover(timeline: Timeline, root: str) -> Iterator[str]:
+    """Yield a line on each kind of thing in a project that could not be brought back after any command."""
+    settings = settings_of(timeline, root)
+    project = timeline.project(root)
+    if not can_be_walked(timeline.context, root) or (project and project.is_too_large):
+        yield f"all of {root} that a command does not name, since it is too large to walk"
+    gaps: dict[str, list[str]] = {}
+    for path, state in timeline.files(
+        f"WHERE {IN_FOLDER} AND NOT is_kept AND kind != 'git'", root, *span_under(root)
+    ).items():
+        why = ""
+        if state.kind == "secret" and is_never_stored(path, settings):
+            why = "listed in record.secrets"
+        elif state.kind == "ignored":
+            why = "ignored, and record.ignored is off"
+        elif state.kind == "folder" and state.name == "regenerable":
+            why = "taken to be regenerable"
+        elif state.name == "vcs" or state.size > (MAX_COPY_BYTES if state.kind == "file" else MAX_SNAPSHOT_BYTES):
+            why = "held only for a command that names them"
+        elif state.kind == "file":
+            why = "not copied yet, or there is no room"
+        if why and not is_gits_own(os.path.dirname(path)):
+            gaps.setdefault(why, []).append(relative(path, root))
+    for why, names in gaps.items():
+        yield f"{some_of(names, MAX_FILES_IN_BRIEF)}: {why}"
 
 
 def command_doctor(options: Namespace, context: Context) -> Result:
@@ -16559,9 +18578,32 @@ COMMANDS = {
     "log": LOG_COMMAND,
     "watch": WATCH_COMMAND,
     "turns": TURNS_COMMAND,
-    "restore": restore_command(follower=follow_undo),
-    "undo": undo_command(follower=follow_undo),
-    "apply": apply_command(gate=check_planned_changes),
+    "restore": Command(
+        partial(command_restore, follower=follow_undo),
+        "Put the files and git back as they were before a prompt.",
+        "--back 2",
+        add_restore_arguments,
+    ),
+    "review": Command(
+        partial(command_review, follower=follow_undo),
+        "Go through what is new since you last looked, and keep or drop it.",
+        "drop app.py --hunk 2",
+        add_review_arguments,
+    ),
+    "show": SHOW_COMMAND,
+    "blame": BLAME_COMMAND,
+    "undo": Command(
+        partial(command_undo, follower=follow_undo),
+        "Reverse the last change, some named ones, or one turn.",
+        "--turn",
+        add_undo_arguments,
+    ),
+    "apply": Command(
+        partial(command_apply, gate=check_planned_changes),
+        "Apply a patch, even a near miss, or say why not.",
+        "--diff fix.patch",
+        add_apply_arguments,
+    ),
     "budget": BUDGET_COMMAND,
     "diff": DIFF_COMMAND,
     "doc": DOC_COMMAND,
@@ -16620,6 +18662,12 @@ def run_command(name: str, arguments: Sequence[str], context: Context, console: 
         failure = problem
     except OutOfTime as error:
         failure = Problem(str(error), code="timeout")
+    except sqlite3.Error as error:
+        if set_aside_if_damaged(context, error):
+            return run_command(name, arguments, context, console)
+        failure = Problem(
+            f"{context.state_path(DATABASE)}: {error}", "check that its disk has room, and try again", "io"
+        )
     except OSError as error:
         failure = Problem(f"{error.filename2 or error.filename or name}: {error.strerror or error}", code="io")
     except Exception as error:
@@ -16641,7 +18689,7 @@ def explain_usage(word: str) -> int:
     return 1
 
 
-# ## 17. Entry points ##################################################################################################
+# ## 18. Entry points ##################################################################################################
 
 # == The bridge: commands ==============================================================================================
 
@@ -16666,7 +18714,9 @@ class Asking(State):
     typed: str  # What the person wrote in place of a choice.
     shown: str  # With an answer to a command's question: the hash of the preview that it is for.
     answer: str | None
-    back: int
+    back: int  # Which prompt the pane shows, counting back from the latest; -1 for the review.
+    keep: str  # The path whose hunk is to be kept, or "all".
+    hunk: int
     since: float
     input: Json
     client: Json
@@ -16686,47 +18736,49 @@ class Dialog:
             self.output.seek(0)
             self.output.truncate()
             choice = question.choice(self.asking.answer or "")
-            return Result(as_lines("Nothing was changed."), status=1) if choice is question.no else choice()
-        answers = {"Yes": "y", "No": "n", **({"Only what is certain": "c"} if question.certain else {})}
+            return Result(as_lines("Nothing was changed."), status=1) if choice is NO else choice.run()
+        answers = {question.choices[key].label: key for key in sorted(question.choices, key="ycn".find)}
         again = {"args": self.asking.args, "shown": digest(preview)}
         lines = [painted(line, False) for line in question.gist()]
         if len(lines) > MAX_DIALOG_LINES:
             lines[MAX_DIALOG_LINES // 2 : -MAX_DIALOG_LINES // 2] = ["…"]
         self.question = {
             "preview": shorten(preview, MAX_PREVIEW_CHARS),
-            "text": "\n".join([*lines, question.text.partition(" Answer c ")[0]]),
+            "text": "\n".join([*lines, question.text]),
             "choices": {label: {**again, "answer": answer} for label, answer in answers.items()},
             "other": {**again, "answer": "n"},
         }
         return Result()
 
 
-def own_turns(context: Context, session: str) -> tuple[History, list[Turn]]:
-    """Return the turns that changed files, newest first: this session's or, if it has none, the last active one's."""
-    history = catch_up(context, always=True)
-    for given in (session, ""):
-        found = last_active_session(history, given)
-        turns = turns_of_session(history, found)[0] if found is not None else []
-        if turns := [turn for turn in turns if changes_files(history, turn.entries)]:
-            return history, turns
-    return history, []
+def own_session(history: History, session: str) -> str | None:
+    """Return this session or, if it has changed no files, the one that last did."""
+    has_changes = any(turn.last and figures_of(history, turn).counts for turn in turns_of_session(history, session))
+    return session if has_changes else last_active_session(history, "")
 
 
-def turn_arguments(turn: Turn) -> str:
-    return f"{shell_quote('--to=' + turn.id)} {shell_quote('--session=' + turn.session)}"
+def changing_turns(history: History, session: str | None) -> list[Turn]:
+    turns = turns_of_session(history, session) if session is not None else []
+    return [turn for turn in turns if turn.last and figures_of(history, turn).counts]
 
 
-def prompt_picker(turns: Sequence[Turn]) -> Json:
-    labels = [visible(one_line(f"{shorten(turn.prompt, 60)} ({turn.id[:TURN_DIGITS]})")) for turn in turns]
-    choices = {label: {"args": turn_arguments(turn)} for label, turn in zip(labels[:MAX_PROMPTS_OFFERED], turns)}
-    earlier = [f"{back}. {label}" for back, label in enumerate(labels, 1)][MAX_PROMPTS_OFFERED:MAX_DIALOG_LINES]
+def turn_arguments(turn: Turn, session: str) -> str:
+    return shlex.join([f"--to={turn.name}", f"--session={session}"])
+
+
+def prompt_picker(history: History, turns: Sequence[Turn], session: str) -> Json:
+    """Return the question of how far to go back. Each prompt has its time and size."""
+    labels = [visible(one_line(f"{shorten(turn.prompt, 40)} ({turn_size(history, turn)})")) for turn in turns]
+    labels = [label if label not in labels[:at] else f"{label} #{at + 1}" for at, label in enumerate(labels)]
+    choices = {
+        label: {"args": turn_arguments(turn, session)} for label, turn in zip(labels[:MAX_PROMPTS_OFFERED], turns)
+    }
+    earlier = [f"{back}. {label}" for back, label in enumerate(labels, 1)][MAX_PROMPTS_OFFERED:]
     lines = ["To go further back, type one of these numbers:", *earlier] if earlier else []
     return {"text": "\n".join([*lines, "Go back to before which prompt?"]), "choices": choices, "other": {"args": ""}}
 
 
 def command_words(asking: Asking) -> list[str]:
-    import shlex
-
     try:
         words = shlex.split(asking.args)
     except ValueError as error:
@@ -16738,21 +18790,23 @@ def command_words(asking: Asking) -> list[str]:
 
 def run_slash_command(asking: Asking, context: Context) -> Json:
     """Run a command as the terminal would, and return its text or its question."""
-    from contextlib import redirect_stderr, redirect_stdout, suppress
-    from io import StringIO
-
     name, *arguments = command_words(asking) or ["help"]
     if name == "watch":
         argv = [real_interpreter(), os.path.abspath(__file__), name, *arguments]
         advice = f"To keep it open beside the agent, run this in a second terminal: {own_command()} watch"
         return {"text": advice, "status": 0, "argv": argv if asking.is_interactive else None}
-    if asking.command in ("changes", "rollback") and not any(word.startswith(("--to", "--ses")) for word in arguments):
-        turns = own_turns(context, asking.session_id)[1]
-        standing = [turn for turn in turns if not turn.is_undone]
-        if name == "restore" and asking.is_interactive and not arguments and standing[1:]:
-            return {"question": prompt_picker(standing)}
-        if turns and (name == "restore" or not arguments):
-            arguments += [f"--session={turns[0].session}", *([f"--turn={turns[0].id}"] if name == "log" else [])]
+    if asking.command in ("changes", "rollback") and not any(
+        word.startswith(("--to", "--ses", "--at")) for word in arguments
+    ):
+        history = History(context).catch_up()
+        session = own_session(history, asking.session_id)
+        turns = list(islice(open_turns(history, session), MAX_DIALOG_LINES))
+        if name == "restore" and asking.is_interactive and not arguments and turns[1:] and session is not None:
+            return {"question": prompt_picker(history, turns, session)}
+        if name == "log" and not arguments:
+            name = "review"
+        elif name == "restore" and session and all(word.startswith("-") or word.isdecimal() for word in arguments):
+            arguments.append(f"--session={session}")
     output = StringIO()
     dialog = Dialog(asking, output)
     console = Console(asking.is_interactive, True, BRIDGE_WIDTH, dialog.ask if asking.is_interactive else decline)
@@ -16765,7 +18819,7 @@ def run_slash_command(asking: Asking, context: Context) -> Json:
 
 
 def decline(question: Question, _: bool) -> Result:
-    return question.no()
+    return NO.run()
 
 
 def as_code(text: str) -> str:
@@ -16779,21 +18833,57 @@ def as_code(text: str) -> str:
 SETTINGS["client.band"] = Setting(True, "switch")
 
 
+def pane_of_review(history: History, asking: Asking) -> Json:
+    """Return a card for each hunk to review. First keep what the person asks to, if it is still what they saw."""
+    review = Review(history)
+    files = list(review.files())
+    shown = digest(repr([pending.card for pending in files]))
+    message = "More has changed, so nothing was kept. Look again." if asking.keep and asking.shown != shown else ""
+    if asking.keep and not message:
+        for pending in files:
+            if asking.keep in ("all", pending.path):
+                review.keep(pending, None if asking.keep == "all" else asking.hunk)
+        return pane_of_review(history, Asking(session_id=asking.session_id))
+    cards = []
+    for pending in files:
+        whole = card_view(pending.card, 0)
+        entry = pending.card.entry
+        for number, piece in enumerate(pieces_of(pending.card), 1):
+            drop = shlex.join(["review", "drop", f"--hunk={number}", pending.path])
+            turn = {"turn": entry.turn, "session": entry.session, "prompt": visible(entry.prompt)}
+            place = {"path": pending.path, "hunk": number, "size": whole["size"], "undo": drop}
+            cards.append({**card_view(piece, MAX_CARD_LINES), **place, **with_turn_arguments(turn)})
+    title = review_total([pending.card for pending in files]) if files else "Nothing is new since you last looked."
+    return {"title": title, "back": -1, "cards": cards[:MAX_PANE_CARDS], "shown": shown, "message": message}
+
+
+def with_turn_arguments(turn: Json) -> Json:
+    """Return the commands that go back to before a card's prompt, and that take back that prompt alone."""
+    restore = shlex.join(["restore", f"--to={turn['turn']}", f"--session={turn['session']}"])
+    return {"prompt": turn["prompt"], "restore": restore, "alone": shlex.join(["undo", "--turn", "--", turn["turn"]])}
+
+
 def pane_of_changes(asking: Asking, context: Context) -> Json:
-    """Return one turn's cards, counting back from the latest."""
-    history, turns = own_turns(context, asking.session_id)
-    if not turns:
-        return {}
+    """Return the review, or one turn's cards, counting back from the latest."""
+    history = History(context).catch_up()
+    session = own_session(history, asking.session_id)
+    turns = changing_turns(history, session)
+    if asking.back < 0 or not turns or session is None:
+        return pane_of_review(history, asking) if turns or session else {}
     back = min(max(asking.back, 0), len(turns) - 1)
     turn = turns[back]
-    entries = [entry for entry in reversed(turn.entries) if not entry.detail.quiet and not entry.detail.group]
-    standing = {entry.id for entry in turn.standing}
-    cards = [card_view(history.card(entry), MAX_CARD_LINES) for entry in entries[-MAX_PANE_CARDS:]]
+    picks = Condition("turn = ?", [turn.id])
+    entries = list(islice(history.entries(picks.also(Condition("shown = 'card'")), picks), MAX_PANE_CARDS + 1))
+    cards = [card_view(history.card(entry), MAX_CARD_LINES) for entry in reversed(entries[:MAX_PANE_CARDS])]
+    undone = history.timeline.column("SELECT key FROM change WHERE turn = ? AND is_undone AND shown = 'card'", turn.id)
     for card in cards:
-        card["size"] += "" if card["id"] in standing else "  (undone)"
+        card["size"] += "  (undone)" if card["id"] in undone else ""
+        card.update(
+            with_turn_arguments({"turn": turn.name, "session": session, "prompt": ""}), undo=f"undo {card['id']}"
+        )
     cut = f", last {MAX_PANE_CARDS} changes" if entries[MAX_PANE_CARDS:] else ""
     title = f"({len(turns) - back} of {len(turns)}{cut}) {visible(turn.label)}"
-    return {"title": title, "turn": turn_arguments(turn), "back": back, "cards": cards}
+    return {"title": title, "back": back, "cards": cards}
 
 
 def budget_band(_: Asking, context: Context) -> Json:
@@ -16876,9 +18966,10 @@ def consult_architect(asking: Asking, context: Context) -> Json:
 
 def prompt_for_saves(asking: Asking, context: Context) -> Json:
     """Return the prompt with which to start a turn, if the person has saved a document."""
-    session = Session(read_state(session_path(context, asking.session_id)))
+    timeline = open_timeline(context)
+    session = timeline.load(asking.session_id, Session.__name__, Session)
     settings = settings_for(context, resolve(session.project) or context.folder)
-    paths = saved_documents(settings, session, asking.since) if settings["documents.wake"] else []
+    paths = saved_documents(settings, timeline, asking.since) if settings["documents.wake"] else []
     names = ", ".join(json.dumps(relative(path, settings.project), ensure_ascii=False) for path in paths)
     return {"prompt": f"The user has saved {visible(names)}."} if paths else {}
 
@@ -16964,6 +19055,7 @@ def serve_session(first: Context) -> None:
     with open(0, "rb", closefd=False) as requests:
         while (line := requests.readline(MAX_PAYLOAD_BYTES)).endswith(b"\n") and signature(module) == version:
             context = Context(first.env, first.start)
+            context.kept = first.kept
             context.is_worker = True
             context.can_draw = can_draw
             attempt(write_reply, answer(line, context, ""))
@@ -16987,8 +19079,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         attempt(os.execv, sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", __file__, *sys.argv[1:]])
     context = Context.of_process()
     if word == "hook" or any(host.knows_event(word) for host in HOSTS) or not (word or os.isatty(0)):
-        if len(rest) == 3 and rest[0] == "--finish":
-            finish_checkpoint(context, *rest[1:])
+        if rest[:1] == ["--finish"]:
+            finish_work(context, rest[1:])
             return 0
         if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
             reset_launcher_cache(context)

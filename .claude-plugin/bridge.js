@@ -1,6 +1,6 @@
 // Written by agentdoc_hooks.py. It only forwards and draws; the Python file decides.
 const LAUNCHER = "exec 2>/dev/null; f=\"$1/agentdoc_hooks.py\"; p=''; [ -f \"$f\" ] || exit 0; case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac; [ -x \"$p\" ] || read -r p <\"$c/.python\"; any() { p=python3; [ \"$OS\" != Windows_NT ] || for p in py python python3; do \"$p\" -c \"\" </dev/null && break; done; }; [ -x \"$p\" ] || any; $2 \"$p\" -I -S -X utf8 -c 'import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();u=os.umask(63);o=sys.pycache_prefix;_,f,sys.pycache_prefix=sys.argv;c=L(\"m\",f).get_code(\"m\");sys.pycache_prefix=o;os.umask(u);g={\"__name__\":\"agentdoc_hooks\",\"__file__\":f};exec(c,g);g[\"main\"]([\"hook\"]);os._exit(0)' \"$f\" \"$c/.bytecode\" || { any; \"$p\" -I -S \"$f\" hook --reset; }; exit 0";
-const WATCHED = /^(?!(?:Agent|AskUserQuestion|BashOutput|CronCreate|CronDelete|CronList|EnterPlanMode|ExitPlanMode|Glob|Grep|KillShell|LS|LSP|ListMcpResourcesTool|NotebookRead|Read|ReadMcpResourceTool|ScheduleWakeup|SendMessage|Skill|StructuredOutput|Task|TaskCreate|TaskGet|TaskList|TaskOutput|TaskStop|TaskUpdate|TodoRead|TodoWrite|ToolSearch|WebFetch|WebSearch)$).+/;
+const WATCHED = /^(?!(?:Agent|AskUserQuestion|BashOutput|CronCreate|CronDelete|CronList|EnterPlanMode|ExitPlanMode|Glob|Grep|KillShell|LS|LSP|ListMcpResourcesTool|NotebookRead|Read|ReadMcpResourceTool|ScheduleWakeup|SendMessage|StructuredOutput|Task|TaskCreate|TaskGet|TaskList|TaskOutput|TaskStop|TaskUpdate|TodoRead|TodoWrite|ToolSearch|WebFetch|WebSearch)$).+/;
 const APPLY_DIFF = "mcp__agentdoc__apply_diff";
 const EVENT_MS = 10000;
 const COMMAND_MS = 600000;
@@ -306,7 +306,8 @@ async function runCommand($, command, args) {
     const { text, status, question, argv } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
-    if (!question) return { text: text.replace(/^agentdoc: /, ""), status }; // The client says whose it is.
+    const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
+    if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
     if (view.preview) await $.ui.open({ id: "agentdoc-preview", title: "Preview" });
     const options = { options: Object.keys(question.choices), header: "agentdoc" };
@@ -319,7 +320,7 @@ async function runCommand($, command, args) {
 
 async function onCommand($, e) {
   const args = e.args.trim();
-  if (e.command === "changes" && client.isInteractive && !args && (await loadPane($, 0))) {
+  if (e.command === "changes" && client.isInteractive && !args && (await loadPane($, { back: -1 }))) {
     const pane = await $.ui.open({ id: "agentdoc-changes", title: "Changes", focus: true, closeOnEscape: true });
     if (pane?.isPlaced !== false) return {};
   }
@@ -340,11 +341,12 @@ async function refreshBand($) {
   view.band = band;
 }
 
-async function loadPane($, back, message = "") {
-  const pane = await askOnce($, await request($, "changes", { back }), COMMAND_MS);
-  Object.assign(view, { pane, selected: 0, message });
+async function loadPane($, fields, message = "") {
+  const pane = await askOnce($, await request($, "changes", fields), COMMAND_MS);
+  const selected = pane.back === view.pane.back ? Math.min(view.selected, (pane.cards?.length || 1) - 1) : 0;
+  Object.assign(view, { pane, selected, message: pane.message || message });
   $.ui.invalidate("ui.render");
-  return pane.cards?.length;
+  return pane.cards;
 }
 
 function drawCard({ Box, Text, Code }, { name, size, diff, notes }) {
@@ -385,35 +387,48 @@ function drawPreview($, e) {
 function drawPane($, e) {
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
-  const { title = "", turn = "", back = 0, cards = [] } = view.pane;
+  const { title = "", back = -1, shown, cards = [] } = view.pane;
   const card = cards[view.selected];
+  const isReview = back < 0;
   const move = (step) => {
-    view.selected = (view.selected + step + cards.length) % cards.length;
+    view.selected = (view.selected + step + cards.length) % cards.length || 0;
     $.ui.invalidate("ui.render");
   };
-  const goBack = async (args) => loadPane($, back, (await runCommand($, "agentdoc", args)).text);
+  const run = (name) => async () => card && loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
+  const keep = (path) => card && loadPane($, { back, shown, keep: path, hunk: card.hunk });
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
+  const reviewKeys = [
+    key("k", "keep", () => keep(card?.path)),
+    key("d", "drop", run("undo")),
+    key("a", "keep all", () => keep("all")),
+  ];
   const keys = [
     key("n", "next", () => move(1)),
     key("p", "previous", () => move(-1)),
-    key("o", "older prompt", () => loadPane($, back + 1)),
-    key("w", "newer", () => loadPane($, back - 1)),
-    key("u", "undo", () => card && goBack(`undo ${card.id}`)),
-    key("r", "roll back", () => card && goBack(`restore ${turn}`)),
+    ...(isReview ? reviewKeys : []),
+    key("u", "undo", run("undo")),
+    key("t", "take back prompt", run("alone")),
+    key("r", "roll back", run("restore")),
+    key("o", isReview ? "by prompt" : "older", () => loadPane($, { back: back + 1 })),
+    ...(isReview ? [] : [key("w", back ? "newer" : "review", () => loadPane($, { back: back - 1 }))]),
   ];
-  const first = Math.max(0, Math.min(view.selected - 3, cards.length - 7));
-  const names = cards.slice(first, first + 7).map((one) => {
-    const style = one === card ? { inverse: true } : { dimColor: true };
+  const listed = cards.filter((one) => !(one.hunk > 1));
+  const own = listed.findLast((one) => cards.indexOf(one) <= view.selected);
+  const first = Math.max(0, Math.min(listed.indexOf(own) - 3, listed.length - 7));
+  const names = listed.slice(first, first + 7).map((one) => {
+    const style = one === own ? { inverse: true } : {};
     return h(Text, { ...style, wrap: "truncate-start" }, `${one.name}  ${one.size}`);
   });
+  const hunks = cards.filter((one) => one.path === card?.path).length;
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
     h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
-    view.message ? h(Text, { color: "yellow" }, view.message) : null,
+    view.message ? h(Text, { color: "warning" }, view.message) : null,
     h(Box, { flexDirection: "column", marginY: 1 }, ...names),
-    card ? drawCard(parts, card) : null,
+    card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
+    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
   );
 }
 

@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import client
 import corpus
-from sandbox import IN_PROCESS, MODULE, PYTHON, Sandbox, first_release_source
+from sandbox import IN_PROCESS, MODULE, PYTHON, Sandbox, released_source
 from terminal import Terminal
 
 import agentdoc_hooks as hooks
@@ -158,7 +158,7 @@ class Contender(Sandbox):
 
 @group
 def steps_in_the_client(bench):
-    first = bench.write(bench.root / "first" / MODULE.name, first_release_source())
+    first = bench.write(bench.root / "first" / MODULE.name, released_source("969baf3"))
     ways = {
         "no hooks": Contender(bench.root / "bare", None),
         "release 0.1.0": Contender(bench.root / "old", first),

@@ -162,8 +162,8 @@ def reverse(before, after, now):
 
 
 def stays_though_ignored(old, now):
-    """Of ignored files, new ones and changed binaries stay."""
-    return kind_of(now) == "file" and (not old or b"\0" in old.data)
+    """Of ignored files, new ones stay."""
+    return kind_of(now) == "file" and not old
 
 
 class Expectation:
@@ -181,6 +181,8 @@ class Expectation:
             except Clash:
                 self.clashes.add(path)
                 continue
+            if is_ignored(path) and node and b"\0" in node.data and present.get(path):
+                self.clashes.add(path)  # Whether it goes back depends on who first made it.
             if not (is_ignored(path) and stays_though_ignored(node, present.get(path))):
                 self.tree[path] = node
         self.tree = {path: node for path, node in self.tree.items() if node}

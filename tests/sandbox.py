@@ -1,9 +1,11 @@
 """A scratch HOME and project, and the product run inside them with an otherwise empty environment."""
 
+import contextlib
 import copy
 import itertools
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import time
@@ -17,6 +19,7 @@ PYTHON = os.path.realpath(sys.executable)
 LONG = os.environ.get("AGENTDOC_LONG_TESTS") == "1"
 # One payload of each kind, as Claude Code 2.1.358 sent it. test_client_record.py checks that it still does.
 PAYLOADS = json.loads((ROOT / "tests" / "payloads.json").read_text(encoding="utf-8"))
+IDENTITY = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 # Imports the module, so that its bytecode is cached between tests, and runs a test's prelude before `main`.
 RUNNER = """
 import json, os, sys
@@ -41,14 +44,25 @@ if os.geteuid() == 0:
 # A prelude under which no outcome depends on how busy the machine is.
 UNHURRIED = """
 hooks.OWN_WRITE_SECONDS = hooks.CHECKPOINT_SECONDS = hooks.GIT_SECONDS = 60
-hooks.HANDLER_SECONDS = 100
-hooks.Context.__init__.__defaults__ = (100,)  # The time for a whole event.
+hooks.HANDLER_SECONDS = hooks.EVENT_SECONDS = 100
+"""
+# A prelude under which a write counts as late at once.
+ALL_LATE = """
+hooks.OWN_WRITE_SECONDS = -1
 """
 
 
-def first_release_source():
-    """Return the module as release 0.1.0 had it, or nothing where the history is missing."""
-    return subprocess.run(["git", "-C", ROOT, "show", "b49ac23:agentdoc_hooks.py"], capture_output=True).stdout
+def days_later(days):
+    """Return a prelude under which the clock is ahead."""
+    return f"""
+import time
+time.time = lambda now=time.time: now() + {days} * 86400
+"""
+
+
+def released_source(commit):
+    """Return the module as a release had it, or nothing where the history is missing."""
+    return subprocess.run(["git", "-C", ROOT, "show", f"{commit}:agentdoc_hooks.py"], capture_output=True).stdout
 
 
 class Sandbox:
@@ -116,6 +130,20 @@ class Sandbox:
     def records(self):
         return [json.loads(line) for line in self.spool.read_bytes().splitlines()]
 
+    def sql(self, statement, *values):
+        """Run a statement on the timeline, as only a test of damage or of passing time should."""
+        with contextlib.closing(sqlite3.connect(self.state / "timeline.db")) as database, database:
+            return database.execute(statement, values).fetchall()
+
+    def copies_of(self, text):
+        """The stored files that hold just some text."""
+        return [path for path in self.cache.rglob("*") if path.is_file() and path.read_bytes() == text.encode()]
+
+    def git_state(self, cwd=None):
+        """HEAD, the refs, the stash and the index."""
+        commands = "cat .git/HEAD; git for-each-ref; git stash list --format='%H %gs'; git ls-files --stage"
+        return self.shell(commands, cwd=cwd)
+
     def errors(self):
         log = self.state / "errors.log"
         return log.read_text(encoding="utf-8") if log.exists() else ""
@@ -133,8 +161,7 @@ class Sandbox:
 
     def shell(self, command, **options):
         """Run a command that no hook hears of."""
-        identity = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
-        done = self.spawn(["bash", "-ec", command], env=identity, **options)
+        done = self.spawn(["bash", "-ec", command], env=IDENTITY, **options)
         assert done.returncode == 0, done.err
         return done.out
 
@@ -226,7 +253,9 @@ class Sandbox:
 
     def tool_bash(self, command, **fields):
         call = self.begin("Bash", {"command": command}, **fields)
-        status = self.spawn(["bash", "-c", command], env={"CLAUDE_CODE_SESSION_ID": self.session}).returncode
+        status = self.spawn(
+            ["bash", "-c", command], env={"CLAUDE_CODE_SESSION_ID": self.session, **IDENTITY}
+        ).returncode
         return call.fail(f"Exit code {status}") if status else call.end({"stdout": "", "interrupted": False})
 
     def tool_script(self, script, tool="Bash", **fields):

@@ -158,10 +158,10 @@ def test_an_interrupted_command_is_recorded_at_the_next_prompt(box):
     assert seen(box) == [("a", "created", "+one")] and not box.log()[0]["uncertain"]
 
 
-def test_a_late_write_is_uncertain(box):
+def test_a_late_write_is_uncertain_unless_the_command_surely_makes_it(box):
     box.commit({"a": "one\n", "b": "one\n"})
-    call = box.begin("Bash", {"command": "sed -i s/one/1/ a b && pytest"})
-    box.write("a", "1\n")
+    call = box.begin("Bash", {"command": "sed -i s/one/1/ a && pytest b"})
+    saved_later(box.project / "a", "1\n")
     saved_later(box.project / "b", "1\nmine\n")
     call.end()
     assert [card["uncertain"] for card in box.log()] == [False, True]
@@ -322,12 +322,13 @@ def test_a_recursive_chmod_is_undone_to_the_true_modes(box, change):
     assert box.tree() == before
 
 
-@pytest.mark.parametrize("damage", ["", '{"files": {"/x": 3}, "time": 1.0}'])
-def test_a_checkpoint_that_is_lost_during_a_command_is_said_and_the_next_one_works(box, damage):
+def test_a_call_with_no_checkpoint_before_it_says_so_and_the_next_one_works(box):
     box.commit({"a": "one\n"})
-    call = box.begin("Bash", {"command": "sed -i s/one/two/ *"})
-    box.write(next(box.state.glob("trees/*/listing")), damage)
+    call = box.begin("Bash", {"command": "make"})
+    box.sql("DELETE FROM project")
+    box.sql("DELETE FROM file")
     box.write("a", "two\n")
     call.end()
     box.tool_bash("echo three > a")
     assert seen(box) == [(".", "error"), ("a", "modified", "-two", "+three")]
+    assert "cannot be undone" in box.run("undo", box.log()[0]["id"], "--yes", status=1).err

@@ -52,11 +52,12 @@ def test_small_steps_need_one_count(box, counts):
         "git reset -q --soft large",
     ],
 )
-def test_what_the_person_does_between_two_edits_counts(box, counts, unseen):
+def test_what_the_person_does_counts_from_the_next_checkpoint(box, counts, unseen):
     box.shell("git checkout -qb large; seq 70 > large; git add -A; git commit -qm x; git checkout -q work")
     box.write("big.log", lines("log", 70))
     assert not is_denied(box)
     box.shell(unseen)
+    box.tool_script("true")
     assert is_denied(box) == (json.loads(box.run("budget", "--json", status=None).out)["tier"] == "red")
 
 
@@ -73,6 +74,7 @@ def test_a_random_day_is_denied_just_when_git_says_red(box, counts, seed):
         name = rng.choice(["a", "b", "src/c", "src/d", "e.log"])
         command = rng.choice([f"seq {step} {step + rng.randrange(12)} >> {name}", f"touch {name}; sed -i 3,7d {name}"])
         rng.choice([box.tool_bash, box.tool_bash, box.shell])(command)
+        box.tool_script("true")
         text = lines(f"step {step}", rng.randrange(1, 9))
         denied = is_denied(box, "b", text)
         old = box.read("b")

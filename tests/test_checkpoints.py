@@ -41,7 +41,7 @@ def test_changes_that_there_is_no_time_to_store_are_recorded_later(box):
     box.prompt()
     call = box.begin("Bash", {"command": "npm run task"})
     box.shell("sed -i s/old/new/ f*")
-    slow = "keep = hooks.Blobs.keep; hooks.Blobs.keep = lambda *a: hooks.time.sleep(0.2) or keep(*a)"
+    slow = "hooks.CHECKPOINT_SECONDS = hooks.COPY_SECONDS = 1e-9"
     box.send("PostToolUse", "Bash", **call.fields, prelude=slow)
     box.restore()
     assert box.tree() == before
@@ -59,10 +59,10 @@ def test_with_a_read_only_cache_a_change_still_gets_its_card(rough_box):
 
 def test_a_large_first_copy_is_finished_outside_the_hook(box):
     box.fill({f"d{number % 9}/{number}": f"{number}\n" for number in range(60)})
-    slow = "keep = hooks.Blobs.keep; hooks.Blobs.keep = lambda *a: hooks.time.sleep(0.1) or keep(*a)"
+    slow = "hooks.CHECKPOINT_SECONDS = hooks.COPY_SECONDS = 1e-9"
     box.send("UserPromptSubmit", prelude=slow)
     end = time.monotonic() + 60
-    while len(list(box.cache.glob(".blobs/[0-9a-f]*"))) < 60 or list(box.state.glob("trees/*/finisher")):
+    while len(list(box.cache.glob(".texts/[0-9a-f]*"))) < 60 or list(box.state.glob("finisher*")):
         assert time.monotonic() < end
         time.sleep(0.05)
 

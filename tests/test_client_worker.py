@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from client import bash, edit, read, subagent, write
 from interactive import session
-from sandbox import changed_lines, first_release_source
+from sandbox import changed_lines
 
 
 def workers(box):
@@ -116,19 +116,6 @@ def test_the_users_own_hooks_still_run_and_their_denial_stands(box, client):
     client.play(bash("touch forbidden"), bash("echo b > b"), expect_hook_errors=True)
     assert box.read(box.root / "heard").count("PreToolUse") == 2 and summary(box) == [("b", ["+b"], False)]
     assert json.loads(box.read(box.claude / "settings.json")) == settings
-
-
-def test_beside_a_vendored_first_release_everything_happens_once(box, client):
-    if not first_release_source():
-        pytest.skip("this checkout lacks the commit of release 0.1.0")
-    old = box.write(box.root / "old/agentdoc_hooks.py", first_release_source())
-    assert box.spawn(["python3", old, "install", "--project"]).returncode == 0
-    client.trust_project()
-    box.run("doc", "new", "chat.md")
-    box.commit({"a": "one\n"})
-    box.write("chat.md", box.read("chat.md") + "Why is it blue?\n")
-    model = client.play(*day(box))
-    assert summary(box) == DAY and model.after(0).count("the user changed chat.md") == 1
 
 
 def test_what_is_saved_while_a_dialog_is_open_is_the_persons_and_nothing_is_uncertain(box, client):

@@ -74,17 +74,14 @@ def test_the_number_of_untracked_files(box, over):
     assert json.loads(box.run("budget", "--json", status=1).out)["files"] == limits.MAX_UNTRACKED_FILES + over + 1
 
 
-@both_sides
 @pytest.mark.parametrize("spelled", ["by a pattern", "one by one"])
-def test_the_number_of_named_files_outside_the_project(box, spelled, over):
-    names = [f"../{number:03}.txt" for number in range(limits.MAX_NAMED_FILES + over)]
+def test_any_number_of_named_files_outside_the_project_comes_back(box, spelled):
+    names = [f"../{number:03}.txt" for number in range(limits.MAX_NAMED_FILES + 1)]
     for name in names:
         box.write(name, "old\n")
     box.tool_bash("sed -i s/old/new/ " + ("../*.txt" if spelled == "by a pattern" else " ".join(names)))
-    assert ("too many files" in str(box.log())) == over
-    if not over:
-        box.run("undo", "--yes")
-        assert {box.read(name) for name in names} == {"old\n"}
+    box.run("undo", "--yes")
+    assert {box.read(name) for name in names} == {"old\n"}
 
 
 @both_sides

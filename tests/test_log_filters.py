@@ -1,6 +1,5 @@
 """`log` answers "which prompt did this?": its headings, its filters, `--net` and the pager."""
 
-import json
 import os
 import re
 import time
@@ -31,13 +30,9 @@ def on_terminal(box, *arguments, **env):
 
 
 def backdate(box, times):
-    """Rewrite the times of some files' records."""
-    records = box.records()
-    for record in records:
-        name = os.path.basename(record["agentdoc"].get("path", ""))
-        if name in times:
-            record["ts"] = int(times[name] * 1000)
-    box.write(box.spool, "".join(json.dumps(record) + "\n" for record in records))
+    """Rewrite the times of some files' changes."""
+    for name, when in times.items():
+        box.sql("UPDATE change SET time = ? WHERE path = ?", when, str(box.project / name))
 
 
 @pytest.fixture(scope="module")

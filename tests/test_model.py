@@ -327,7 +327,7 @@ class Day:
         """Run `restore` or `undo`, and return its JSON, with the paths that it left as a set of relative ones."""
         repository = self.box.project / ".git"
         before = read_tree(repository) if self.in_git else {}
-        done = self.box.run(*arguments, "--yes", "--json", status=None)
+        done = self.box.run(*arguments, "--yes", "--json", "--include-uncertain", "--files-only", status=None)
         print(*arguments, " -> ", done.out.replace(f"{self.box.project}/", "").strip())
         outcome = json.loads(done.out)
         outcome["left"] = {os.path.relpath(one["path"], self.box.project) for one in outcome.get("left", ())}
@@ -337,6 +337,9 @@ class Day:
 
     def check(self, turns, outcome):
         """Compare the tree with the oracle, after some turns have been taken back."""
+        if outcome.get("code") == "other-branch":
+            assert not differences(self.tree, read_tree(self.box.project))
+            return
         expected = self.expect(turns)
         tree = read_tree(self.box.project)
         wrong = {path: sides for path, sides in differences(expected.tree, tree).items() if expected.is_certain(path)}
@@ -383,9 +386,9 @@ def undo_and_redo_the_last_turn(day):
     if not files or not cards:
         return
     turn = cards[-1]["turn"]
-    outcome = day.command("undo", cards[-1]["id"], "--turn", "--include-uncertain")
+    outcome = day.command("undo", cards[-1]["id"], "--turn")
     if "error" in outcome:
-        assert day.expect([turn]).clashes, "refused without a clash"
+        assert day.expect([turn]).clashes or outcome["code"] == "other-branch", "refused without a clash"
         day.check_undo(outcome)
         return
     day.check([turn], outcome)
@@ -406,10 +409,11 @@ def restore_once(day, session):
         if own:
             day.check(own, outcome)
         return False
-    assert "error" not in outcome
+    assert outcome.get("code") in (None, "other-branch", "not-found")
     day.check(day.since(turn), outcome)
-    day.keep(day.since(turn), outcome)
-    return not outcome["left"]
+    if outcome.get("id"):
+        day.keep(day.since(turn), outcome)
+    return bool(outcome.get("id")) and not outcome["left"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -18,9 +18,10 @@ def undo_is_refused(box, *arguments):
 def test_a_move_of_a_bulky_folder(box):
     box.prelude = "hooks.BULKY_FILES = 2"
     box.commit({".gitignore": "photos/\n", **{f"photos/{number}": f"{number}\n" for number in range(3)}})
-    settled(box)
+    before = settled(box)
     box.tool_script("mv photos images")
-    assert box.log("images")[0]["uncertain"] and undo_is_refused(box)
+    box.restore()
+    assert box.tree() == before
 
 
 @pytest.mark.parametrize("move", ["mv ignored/x x", "mv ignored here"])

@@ -223,11 +223,10 @@ def test_nothing_is_written_if_the_present_cannot_be_stored(box):
     box.tool_edit("a", "line 1\n", "one\n")
     box.write("a", "mine\n")
     full = """
-def stage(path, data, mode, stage=hooks.stage):
-    if ".blobs" in path:
+def audit(event, arguments):
+    if event in ("open", "os.link") and "/.cache/" in str(arguments) and ".agentdoc-" in str(arguments):
         raise OSError(28, "No space left on device")
-    return stage(path, data, mode)
-hooks.stage = stage
+sys.addaudithook(audit)
 """
     box.restore("--force", status=3, prelude=full)
     assert box.read("a") == "mine\n"
@@ -239,20 +238,33 @@ hooks.stage = stage
 @pytest.mark.parametrize(
     "script", ["echo A=1 > .env", "head -c 6000000 /dev/zero > new", "head -c 6000000 /dev/zero > a"]
 )
-def test_a_file_whose_text_is_not_stored_stays_even_by_force(box, script):
+def test_a_secret_or_a_large_file_is_stored_before_it_goes(box, script):
     box.write("a", "one\n")
+    before = box.picture()
     box.prompt()
     box.tool_script(script)
     after = box.picture()
-    assert left(box, box.restore("--force", status=1)) == [script.split()[-1]]
+    outcome = box.restore()
+    assert box.picture() == before
+    box.undo(outcome["id"])
     assert box.picture() == after
 
 
-def test_the_persons_secret_in_a_file_of_the_turns_stays_even_by_force(box):
+def test_a_file_that_must_not_be_stored_stays_even_by_force(box):
+    box.configure(record={"secrets": ["*.vault"]})
+    box.prompt()
+    box.tool_script("echo words > a.vault")
+    assert left(box, box.restore("--force", status=1)) == ["a.vault"]
+    assert box.read("a.vault") == "words\n"
+
+
+def test_the_persons_secret_in_a_file_of_the_turns_is_sealed_if_force_removes_it(box):
     box.prompt()
     box.tool_write("a", "one\n")
     box.write("a", "-----BEGIN PRIVATE KEY-----\nb3BlbnNzaC1rZXktdjEAAAAA\n")
-    box.restore("--force", status=1)
+    outcome = box.restore("--force")
+    assert box.picture() == {} and b"PRIVATE" not in box.stored()
+    box.undo(outcome["id"])
     assert "PRIVATE" in box.read("a")
 
 
@@ -361,23 +373,6 @@ def test_another_sessions_work_in_the_same_file_stays(box):
 # Git
 
 
-@pytest.mark.parametrize(
-    "script", ["git commit -qam two", "git checkout -qb work; git commit -qam two", "git reset -q --hard HEAD~"]
-)
-def test_git_is_never_written_and_the_printed_command_moves_head_back(box, script):
-    box.commit({"a": "zero\n"})
-    box.commit({"a": "one\n"})
-    head = box.git("rev-parse", "HEAD", "--symbolic-full-name", "HEAD")
-    box.prompt()
-    box.tool_script("echo two > a;" + script)
-    before = box.picture(box.project / ".git")
-    shown = box.run("restore", "--yes").out
-    assert box.picture(box.project / ".git") == before
-    box.shell(re.search(r"HEAD has moved.*: (git .*)", shown)[1])
-    assert box.git("rev-parse", "HEAD", "--symbolic-full-name", "HEAD") == head
-    assert box.git("status", "--short") == ""
-
-
 def test_an_edit_inside_git_is_left_and_named(box):
     box.commit()
     box.prompt()
@@ -401,7 +396,8 @@ def ignored(box):
 def test_new_ignored_files_and_changed_binaries_stay_unless_named(box, ignored):
     box.tool_script("echo two > out/text; printf '\\0two' > out/db; echo new > out/new")
     turn = box.turn
-    assert box.names(box.restore()["restored"]) == ["a", "out/text"]
+    outcome = box.restore(status=1)
+    assert (box.names(outcome["restored"]), left(box, outcome)) == (["a", "out/text"], ["out/db"])
     box.restore("--to", turn, "out/db", "out/new")
     assert box.picture() == ignored
 
@@ -426,7 +422,7 @@ def test_an_ignored_file_that_the_call_names_is_like_any_other(box, ignored):
 def test_an_ignored_file_is_judged_by_the_whole_turn(box, ignored, scripts):
     for script in scripts:
         box.tool_script(script)
-    box.restore()
+    box.restore("--include-uncertain")
     assert box.picture() == ignored
 
 
@@ -487,10 +483,12 @@ def test_a_servers_log_that_has_grown_since_is_mentioned_and_is_no_failure(box):
 
 
 def test_a_loss_that_is_found_after_its_hook_has_ended_is_told_at_the_next_step(box):
+    box.configure(record={"secrets": [".env"]})
     box.commit({".gitignore": ".env\n", ".env": "KEY=1\n"})
     box.prompt()
     call = box.begin("Bash", {"command": "npm run task"})
     box.shell("rm .env")
-    box.run("hook", "--finish", box.project, box.project)
-    assert "cannot be brought back: .env" in call.end().batch()["systemMessage"]
+    box.run("hook", "--finish", box.project)
+    assert "cannot be brought back: .env" in call.end().result["systemMessage"]
+    assert "cannot be brought back: .env" in call.batch()["additionalContext"]
     assert box.send("Stop") == {}

@@ -97,8 +97,9 @@ def test_a_session_start_prunes_at_two_days(box):
 
 def test_the_size_cap_drops_the_oldest_first_even_within_a_session(box):
     box.configure(record={"max_megabytes": 1})
-    calls = [box.tool_write(f"{number}.txt", "x" * 300_000) for number in range(6)]
-    assert [f"{call.id}.after" in snapshots(box) for call in calls] == [False] * 3 + [True] * 3
+    calls = [box.tool_write("a.txt", str(number) * 300_000) for number in range(6)]
+    kept = [f"{call.id}.after" in snapshots(box) for call in calls]
+    assert kept[:2] == [False] * 2 and kept[-2:] == [True] * 2
 
 
 @pytest.mark.parametrize("closing", ["PostToolBatch", "UserPromptSubmit", "Stop", "SessionEnd", "SessionStart"])

@@ -47,7 +47,7 @@ def test_a_fifo_in_place_of_the_spool_does_not_hang(rough_box):
     rough_box.state.mkdir(parents=True)
     os.mkfifo(rough_box.spool)
     rough_box.tool_write("a.txt", "a\n")
-    assert rough_box.log() == [] and rough_box.errors()
+    assert len(rough_box.log()) == 1 and rough_box.errors()
 
 
 @pytest.mark.parametrize("extra, rotated", [(0, False), (1, True)])

@@ -103,7 +103,7 @@ def test_a_turn_goes_back_together_or_not_at_all(box):
 
 
 def test_an_uncertain_change_needs_its_id(box):
-    call = box.begin("Bash", {"command": "echo one > a; make"})
+    call = box.begin("Bash", {"command": "make"})
     os.utime(box.write("a", "one\n"), (0, time.time() + 3))
     call.end()
     identifier = box.log()[0]["id"]
@@ -113,14 +113,13 @@ def test_an_uncertain_change_needs_its_id(box):
     assert box.tree() == {}
 
 
-@pytest.mark.parametrize(
-    "name, size, reason", [(".env", 1, "secret"), ("a", 6_000_000, "too large"), ("a", 1, "pruned")]
-)
-def test_a_change_with_no_stored_text_is_refused_with_the_reason(box, name, size, reason):
-    box.write(name, "a" * size)
+@pytest.mark.parametrize("name, reason", [("a.vault", "secret"), ("a", "pruned")])
+def test_a_change_with_no_stored_text_is_refused_with_the_reason(box, name, reason):
+    box.configure(record={"secrets": ["*.vault"]})
+    box.write(name, "a")
     box.tool_edit(name, "a", "b")
-    shutil.rmtree(box.cache) if reason == "pruned" else None
-    assert reason in box.run("undo", "--yes", status=1).err and box.read(name)[0] == "b"
+    shutil.rmtree(box.cache, ignore_errors=True)
+    assert reason in box.run("undo", "--yes", status=1).err and box.read(name) == "b"
 
 
 def test_an_undo_that_the_agent_runs_is_recorded_once(box):
@@ -148,12 +147,3 @@ def test_the_preview_names_another_work_tree_and_a_refusal_the_way_on(box):
     box.git("worktree", "remove", "--force", box.root / "other")
     refusal = box.run("undo", "--yes", status=1).err
     assert "other/a is gone" in refusal and "undone by ID" in refusal
-
-
-def test_a_card_that_only_warns_is_refused_by_its_id(box):
-    box.commit()
-    call = box.begin("Bash", {"command": "make"})
-    next(box.state.glob("trees/*/listing")).unlink()
-    call.end()
-    [card] = box.log()
-    assert card["kind"] == "error" and "cannot be undone" in box.run("undo", card["id"], "--yes", status=1).err

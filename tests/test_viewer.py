@@ -219,7 +219,7 @@ def test_o_reveals_edits_in_the_clients_temporary_folders(box):
 
 NOTE_OPENED_COPIES = """
 def audit(event, arguments):
-    if event == "open" and str(arguments[0]).endswith(".after"):
+    if event == "open" and "/.texts/" in str(arguments[0]):
         with open("opened", "a") as file:
             print(arguments[0], file=file)
 sys.addaudithook(audit)
@@ -232,7 +232,8 @@ def test_only_what_comes_into_view_is_read_or_diffed(box, changes):
 
     box.send("SessionStart")
     for _ in range(5000 if LONG else 1500):
-        changes.add()
+        changes.add(new=f"{changes.count}\n")
+    box.run("stats")  # It imports them.
     with Watch(box, prelude=NOTE_OPENED_COPIES) as watch:
         watch.press("k", "PgUp", "?")
         watch.wait_to_show("half a page")

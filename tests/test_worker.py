@@ -73,11 +73,11 @@ def test_an_answer_counts_only_for_the_preview_that_was_shown(box):
     def ask(**fields):
         return json.loads(box.run("hook", stdin=json.dumps({**asking, **fields})).out)
 
-    yes = ask()["question"]["choices"]["Yes"]
+    yes = ask()["question"]["choices"]["Yes, go back"]
     box.tool_bash("echo b > b")
     again = ask(**yes)["question"]
     assert "2 files" in again["text"] and box.read("a") == "two\n"
-    assert "Restored 2 files" in ask(**again["choices"]["Yes"])["text"] and list(box.tree()) == ["a"]
+    assert "Restored 2 files" in ask(**again["choices"]["Yes, go back"])["text"] and list(box.tree()) == ["a"]
 
 
 @pytest.mark.parametrize("fault", ["kill", "full"])

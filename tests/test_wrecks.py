@@ -40,14 +40,14 @@ def project(box):
     box.shell(UNCOMMITTED)
 
 
-def comes_back(box, wreck, status=0):
+def comes_back(box, wreck, *flags):
     before = box.picture()
     box.prompt()
     wreck()
     box.send("Stop")
     after = box.picture()
     assert after != before
-    outcome = box.restore(status=status)
+    outcome = box.restore(*flags)
     assert box.picture() == before
     box.undo(outcome["id"])
     assert box.picture() == after
@@ -103,12 +103,12 @@ def test_a_forced_branch_switch_over_uncommitted_work(box):
     box.shell("git checkout -qb other; git rm -qr src; echo theirs > notes.md; git add -A; git commit -qm other")
     box.shell("git checkout -q main;" + UNCOMMITTED)
     outcome = comes_back(box, lambda: box.tool_bash("git checkout -qf other"))
-    assert "HEAD has moved" in str(outcome)
+    assert "HEAD returns to main" in str(outcome)
 
 
 def test_the_repository_goes_with_the_sources(box, project):
     outcome = comes_back(box, lambda: box.tool_bash("rm -rf .git src"))
-    assert "no longer a git repository" in outcome["notes"][0]
+    assert ".git is put back whole" in outcome["notes"][0]
 
 
 def test_the_whole_project_goes(box, project):
@@ -117,8 +117,9 @@ def test_the_whole_project_goes(box, project):
     call = box.begin("Bash", {"command": "npm run clean"})
     shutil.rmtree(box.project)
     box.run("PostToolUse", stdin=json.dumps(box.payload("PostToolUse", "Bash", **call.fields)), cwd=box.root)
-    box.project.mkdir()
-    box.restore()
+    outcome = box.restore(status=1, cwd=box.root)
+    assert box.names(left["path"] for left in outcome["left"]) == [".git"]
+    assert str(box.project) in str(outcome["notes"])
     assert box.picture() == before
 
 
@@ -200,8 +201,8 @@ def test_a_slow_command_or_a_late_approval(box, project):
         box.shell("sed -i s/one/1/ a.txt; echo formatted > src/main.py")
         call.end()
 
-    comes_back(box, wreck)
-    assert box.log()[0]["uncertain"]
+    comes_back(box, wreck, "--include-uncertain")
+    assert [card["uncertain"] for card in box.log()[:2]] == [False, True]
 
 
 def test_beside_a_dev_server(box, project):
@@ -209,10 +210,11 @@ def test_beside_a_dev_server(box, project):
         box.start_server()
         box.tool_script("rm -r src; echo more >> a.txt")
 
-    comes_back(box, wreck)
+    comes_back(box, wreck, "--include-uncertain")
 
 
 def test_a_secret_among_the_lost_files_holds_up_none_of_the_others(box, project):
+    box.configure(record={"secrets": [".env"], "ask": False})
     before = box.picture()
     box.write(".env", "A=hunter2\n")
     box.prompt()
