@@ -1,6 +1,8 @@
+import contextlib
 import os
 
 import client as real_client
+import odd_disk
 import pytest
 from sandbox import LONG, Sandbox
 
@@ -34,6 +36,20 @@ def box(tmp_path, bytecode):
 def rough_box(tmp_path, bytecode):
     """A sandbox in which faults are expected."""
     return Sandbox(tmp_path / "box", bytecode)
+
+
+@pytest.fixture
+def mount():
+    """Turns an empty folder into a disk with a quirk. Where a mount is not allowed, the test is skipped."""
+    with contextlib.ExitStack() as mounts:
+
+        def mount(folder, quirk):
+            try:
+                mounts.enter_context(odd_disk.mounted(folder, quirk))
+            except (odd_disk.Unavailable, FileNotFoundError) as reason:
+                pytest.skip(str(reason))
+
+        yield mount
 
 
 @pytest.fixture(scope="session")

@@ -178,7 +178,7 @@ test_fuzz.fuzz(sys.argv[1], int(sys.argv[2]))
 def test_mutated_input(rough_box, parser):
     box = rough_box
     box.write("a.txt", "one\ntwo\n")
-    argv = [sys.executable, "-B", "-c", CAPPED, parser.__name__, str(ROUNDS), ROOT, ROOT / "tests"]
+    argv = [sys.executable, "-B", "-c", CAPPED, parser.__name__, str(ROUNDS), *sys.path]
     done = subprocess.run(argv, env=box.env, cwd=box.project, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert [line for line in box.errors().splitlines() if "not a JSON object" not in line] == []

@@ -12,13 +12,13 @@ import time
 from datetime import datetime, timezone
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 MODULE = ROOT / "agentdoc_hooks.py"
 PYTHON = os.path.realpath(sys.executable)
 # Whether to make the long runs: the tests marked `long`, and the full counts of those that scale.
 LONG = os.environ.get("AGENTDOC_LONG_TESTS") == "1"
 # One payload of each kind, as Claude Code 2.1.358 sent it. test_client_record.py checks that it still does.
-PAYLOADS = json.loads((ROOT / "tests" / "payloads.json").read_text(encoding="utf-8"))
+PAYLOADS = json.loads((ROOT / "tests/helpers/payloads.json").read_text(encoding="utf-8"))
 IDENTITY = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 # Imports the module, so that its bytecode is cached between tests, and runs a test's prelude before `main`.
 RUNNER = """
@@ -31,7 +31,7 @@ sys.exit(hooks.main())
 """
 # The start of a prelude that delivers events by itself.
 IN_PROCESS = f"""
-sys.path.append({str(ROOT / "tests")!r})
+sys.path.append({str(ROOT / "tests/helpers")!r})
 sys.dont_write_bytecode = True
 from in_process import deliver
 """

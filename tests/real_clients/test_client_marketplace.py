@@ -11,7 +11,7 @@ from sandbox import MODULE, ROOT
 
 def test_its_files_are_in_step_with_the_module():
     found = {path: path.read_bytes() for path in (ROOT / ".claude-plugin").rglob("*") if path.is_file()}
-    assert found == expected_files(), "run tests/marketplace.py"
+    assert found == expected_files(), "run tests/helpers/marketplace.py"
 
 
 def add_plugin(box, client, is_older):

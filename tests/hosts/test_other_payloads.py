@@ -8,7 +8,7 @@ from sandbox import ROOT, changed_lines
 
 import agentdoc_hooks as hooks
 
-TEXT = (ROOT / "tests/other_payloads.json").read_text(encoding="utf-8")
+TEXT = (ROOT / "tests/helpers/other_payloads.json").read_text(encoding="utf-8")
 each_host = pytest.mark.parametrize("host", ["codex", "gemini", "copilot"])
 
 

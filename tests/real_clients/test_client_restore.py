@@ -42,7 +42,7 @@ def test_what_an_mcp_tool_did_goes_back(box, client, library, matcher):
     for event in ("PreToolUse", "PostToolUse") if "|" in matcher else ():
         settings["hooks"][event][0]["matcher"] = matcher
     box.write(box.claude / "settings.json", json.dumps({**settings, "permissions": {"allow": ["mcp__tasks__run"]}}))
-    servers = {"mcpServers": {"tasks": {"command": PYTHON, "args": [str(ROOT / "tests/mcp_server.py")]}}}
+    servers = {"mcpServers": {"tasks": {"command": PYTHON, "args": [str(ROOT / "tests/helpers/mcp_server.py")]}}}
     before = box.picture()
     wreck = use("mcp__tasks__run", script="rm -r email; echo more >> notes.md")
     client.play(wreck, flags=["--mcp-config", json.dumps(servers)])
