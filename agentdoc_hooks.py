@@ -57,7 +57,6 @@ import os
 import re
 import shlex
 import signal
-import sqlite3
 import stat
 import sys
 import time
@@ -69,6 +68,11 @@ from functools import cached_property, lru_cache, partial
 from io import StringIO
 from itertools import accumulate, chain, dropwhile, groupby, islice, takewhile, zip_longest
 from operator import itemgetter
+
+try:
+    import sqlite3
+except ImportError:
+    sys.exit(f"agentdoc: {sys.executable} was built without sqlite3; run this with a Python that has it")
 
 __version__ = "0.2.0"
 __all__ = [
@@ -364,6 +368,10 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
 def one_line(text: str) -> str:
     return " ".join(text.split())
 
@@ -421,11 +429,6 @@ def parse_object(data: bytes) -> Json | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def parse_string(literal: str, default: str = "") -> str:
-    """Return the text of a JSON string, given with its quotes."""
-    return field(parse_object(encode(f'{{"it": {literal}}}')) or {}, "it", default)
 
 
 def field(source: Json, key: str, default: T) -> T:
@@ -617,6 +620,10 @@ def native(path: str) -> str:
 def is_gits_own(path: str) -> bool:
     """Say whether a path leads through `.git` or its like, in any spelling that some disk takes for it."""
     return any(part.rstrip(". ") in (*VCS_FOLDERS, "git~1") for part in path.lower().replace("\\", "/").split("/"))
+
+
+def is_markdown(path: str) -> bool:
+    return path.lower().endswith(MARKDOWN_ENDINGS)
 
 
 def is_plainly_in(path: str, folder: str) -> bool:
@@ -858,6 +865,12 @@ def read_file(path: str, limit: int = MAX_SNAPSHOT_BYTES, follow: bool = True) -
     if max(status.st_size, len(data)) > limit:
         return Content("toolarge", b"", status.st_mode)
     return Content("file", data, status.st_mode)
+
+
+def first_bytes(path: str, count: int = 8192) -> bytes:
+    with suppress(OSError), open_regular(path) as file:
+        return file.read(count)
+    return b""
 
 
 def require_file(path: str, limit: int) -> Content:
@@ -1184,6 +1197,8 @@ def remove_tree(path: str) -> None:
 
 FIRST_PAUSE_SECONDS = 0.001
 LONGEST_PAUSE_SECONDS = 0.02
+SYNCHRONIZE = 0x100000  # Windows' right to wait for a process,
+ACCESS_DENIED = 5  # and its error for another user's.
 
 
 class Lock:
@@ -1242,8 +1257,16 @@ class Lock:
 
 
 def is_running(pid: int) -> bool:
-    if os.name == "nt":  # There, any signal would end the process.
-        return True
+    if sys.platform == "win32":  # There, any signal would end the process.
+        import ctypes
+
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        handle = kernel.OpenProcess(SYNCHRONIZE, False, pid)
+        if not handle:
+            return ctypes.get_last_error() == ACCESS_DENIED
+        is_alive = kernel.WaitForSingleObject(handle, 0) != 0
+        kernel.CloseHandle(handle)
+        return is_alive
     try:
         os.kill(pid, 0)
     except (OSError, OverflowError) as error:
@@ -1334,6 +1357,18 @@ class Job:
         return "" if status else decode(out).removesuffix("\n")
 
 
+def find_program(context: Context, name: str) -> str:
+    import shutil
+
+    return shutil.which(name, path=context.env.get("PATH")) or ""
+
+
+def in_shell(context: Context, command: str) -> list[str]:
+    """Return the arguments that run a command as a host would. On Windows without `sh`, that is in PowerShell."""
+    shell = "/bin/sh" if os.name == "posix" else find_program(context, "sh")
+    return [shell, "-c", command] if shell else ["powershell", "-NoProfile", "-Command", command]
+
+
 def start_detached(argv: Sequence[str], env: Mapping[str, str]) -> None:
     """Start a program that may outlive this one. It shares no stream with us, so the client does not wait for it."""
     import subprocess
@@ -1371,6 +1406,16 @@ def find_repo(context: Context, start: str) -> Repo | None:
             return Repo(root, folder, folder if is_real else resolve(common or ".", folder), context)
         root, previous = os.path.dirname(root), root
     return None
+
+
+def without_filters(repo: Repo) -> list[str]:
+    """Return the options that keep git from running the clean filters of a hook's repository, such as Git LFS's."""
+    if not repo.context.is_hook:
+        return []
+    keys = repo.git("config", "-z", "--name-only", "--get-regexp", r"^filter\..*\.(clean|process)$").finish()[1]
+    drivers = {key.rpartition(".")[0] for key in nul_separated(keys)}
+    settings = [f"{driver}.{key}" for driver in drivers for key in ("clean=", "process=", "required=false")]
+    return [word for setting in settings for word in ("-c", setting)]
 
 
 def nul_separated(output: bytes) -> list[str]:
@@ -1598,6 +1643,7 @@ SETTING_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 SETTINGS: dict[str, Setting] = {}  # Each chapter adds its own.
 PROJECT_SETTINGS = (".ravenclaude/diff-budget.yaml", ".claude/agentdoc.json")
+BUDGET_LIMITS = ("budget.defaults.", "budget.yellow.", "budget.red.")
 MAX_IGNORED_KEYS = 20  # How many of a file's are named: finding a line and a suggestion for each takes time.
 YOURS_ONLY = " is ignored outside your own agentdoc.json"
 PROTECTIONS = ("record.mode", "record.ignored", "record.secrets")  # They keep text out of the store.
@@ -1643,8 +1689,8 @@ class Settings:
             return
         values = self.valid(path, text, tree, trusted)
         self.add(values, trusted)
-        if not trusted and any(name.startswith("budget") for name in [*tree, *values]):
-            self.values.setdefault("budget.mode", "enforce")  # A project with a budget means it.
+        if not trusted and (path.endswith(".yaml") or any(name.startswith(BUDGET_LIMITS) for name in values)):
+            self.values.setdefault("budget.mode", "enforce")  # A project that sets a limit means it.
         protections = {name: values[name] for name in PROTECTIONS if name in values}
         if read is read_settings_file and self.context.home and protections != self.last_good(path):
             attempt(write_state, self.last_good_path(path), {"values": protections})
@@ -2720,6 +2766,9 @@ class Lexer:
             if self.text.startswith(("<(", ">("), self.at):
                 self.at += 2
                 word.parts.append(("run", self.tokens(nested=True)))
+            elif mark == "(" and word.bare == "=":  # zsh's own process substitution.
+                self.at += 1
+                word.parts = [("run", self.tokens(nested=True))]
             elif mark == "(" and word.bare.endswith("="):  # An array, which we take as its words side by side.
                 self.at += 1
                 for item in self.tokens(nested=True):
@@ -2871,8 +2920,9 @@ CAREFUL_READERS: dict[str, str | None] = {
     "awk": "-F -v",
     "sort": "-b -d -f -g -h -k -M -n -r -R -s -t -u -V -z --numeric-sort --reverse --unique",
     "tree": "-a -d -f -F -h -i -I -L -P -s --dirsfirst --gitignore --noreport",
-    **dict.fromkeys(("git", "find", "rg", "uniq", "sh", "bash", "xargs", "timeout", "time", "command", "env")),
+    **dict.fromkeys(("git", "gh", "find", "rg", "uniq", "sh", "bash", "xargs", "timeout", "time", "command", "env")),
 }
+GIT_STATE_WRITERS = ("add", "commit", "push", "fetch")  # They change no file of the work tree, unless a hook does.
 HARMLESS_VARIABLES = ("LC_", "LANG", "TZ", "NO_COLOR")  # Any other in capitals may change what a program does.
 # What a call may do to a path, weakest first. A "replaces" is an undo's, and an "edits" a file tool's.
 EFFECTS = ("may", "moves", "deletes", "replaces", "changes", "edits", "overwrites")
@@ -2941,6 +2991,7 @@ class Shell:
         self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
         self.copies: list[tuple[list[str], list[str]]] = []  # The sources of each copy or move, and where they go.
         self.cleans: list[tuple[str, list[str]]] = []  # The folder and the arguments of each `git clean`.
+        self.refuses_links = False  # It runs a program that passes over a file with a second hard link.
         self.runs_git = False  # It runs a git command that may change a ref, the index or the stash.
         self.reads_only = True  # It provably changes no file.
         self.detaches = False  # It leaves something running, with `&`.
@@ -3035,7 +3086,7 @@ class Shell:
         self.printed = []
         given = words[start:]
         # A variable's value is only a guess, since every branch is taken. It may name any program, or any option.
-        if not all(word.is_literal for word in given) and given[0].bare not in READERS.split():
+        if not all(word.is_literal for word in given) and not takes_any_arguments([word.bare for word in given[:2]]):
             self.reads_only = False
         fields = [values for word in given for values in self.expand(word)]
         if fields:
@@ -3098,7 +3149,7 @@ class Shell:
         """Return the absolute paths that arguments may stand for, less those that only running would tell."""
         found = []
         for value in (value for values in fields for value in values if value and UNKNOWN not in value):
-            folders = ["/"] if value.startswith("/") else self.cwd
+            folders = ["/"] if value.startswith("/") or os.path.isabs(value) else self.cwd
             for cwd in folders:
                 self.spend(len(cwd) // 8 + 1)
                 if UNKNOWN not in cwd and len(cwd) + len(value) < 4096:
@@ -3184,6 +3235,11 @@ def is_whole_head(words: Sequence[Word]) -> bool:
     """Say whether `do` or `then` may follow with no semicolon, as in `for f do` and `if [[ x ]] then`."""
     is_loop = len(words) == 2 and words[0].bare in ("for", "select")
     return is_loop or (bool(words) and words[-1].bare == "]]")
+
+
+def takes_any_arguments(start: Sequence[str]) -> bool:
+    """Say whether a command that starts with some words changes no file, whatever follows them."""
+    return start[0] in READERS.split() or (start[0] == "git" and start[-1] in GIT_STATE_WRITERS)
 
 
 def is_careful_reader(name: str, fields: Sequence[Field]) -> bool:
@@ -3323,6 +3379,8 @@ GIT_READERS = """
     blame cat-file check-ignore describe diff diff-tree for-each-ref grep log ls-files ls-tree merge-base
     reflog remote rev-list rev-parse shortlog show show-ref status
 """
+GH_TOPICS = ("auth", "gist", "issue", "label", "pr", "release", "repo", "run", "workflow")
+GH_READERS = ("checks", "diff", "list", "status", "view", "watch")
 # Programs that run the rest of their line: their options that take a value, and how many operands come first.
 WRAPPERS = {
     "env": ("-u -C -S --unset --chdir", 0),
@@ -3345,11 +3403,12 @@ class Writer(Record):
     effect: str = "changes"
 
 
+COMPRESSORS = ("gzip", "gunzip", "pigz", "unpigz", "bzip2", "bunzip2", "xz", "unxz", "lzma", "lzip", "compress")
 WRITERS = {
     **dict.fromkeys(("tee", "sponge", "dos2unix", "unix2dos", "ed"), Writer()),
     **dict.fromkeys(("unlink", "rmdir"), Writer(effect="deletes")),
     **dict.fromkeys(("ex", "vi", "vim", "nvim"), Writer("-c -u --cmd")),
-    **dict.fromkeys(("gzip", "bzip2", "xz"), Writer(unless="-c -k -l -t --stdout --keep", effect="moves")),
+    **dict.fromkeys(COMPRESSORS, Writer(unless="-c -k -l -t --stdout --keep", effect="moves")),
     **dict.fromkeys(("black", "isort", "rustfmt"), Writer("-l --config", unless="-c --check --check-only --diff")),
     **dict.fromkeys(("prettier", "gofmt", "goimports", "shfmt", "biome"), Writer("--config", "-w --write")),
     **dict.fromkeys(("clang-format", "autopep8", "yapf", "autoflake", "yq"), Writer("", "-i --in-place --inplace")),
@@ -3448,8 +3507,12 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     rest = outer.operands[1:]
     arguments = Arguments(rest, "-b -B -m -s --source --message --output")
     shell.write(arguments.values("--output"))
-    shell.runs_git |= verb not in GIT_READERS.split() and not (verb in ("branch", "tag") and not arguments.operands)
-    if verb in GIT_READERS.split() or (verb in ("branch", "tag") and not arguments.operands):
+    is_reader = verb in GIT_READERS.split() or (verb in ("branch", "tag") and not arguments.operands)
+    shell.runs_git |= not is_reader
+    if verb in GIT_STATE_WRITERS and not outer.options:
+        shell.folders.update(dict.fromkeys(shell.paths([["."]])))
+        return True
+    if is_reader:
         may_write = any(option.startswith(("-O", "--ou", "--op", "--ext")) for option in arguments.options)
         return not may_write and outer.options.keys() <= {"-C", "-P", "--no-pager"}
     if verb == "apply":
@@ -3458,19 +3521,22 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
     if verb == "clean" and not arguments.has("-n --dry-run -i") and all_known(rest):
         options = [text.replace("q", "") if re.fullmatch(r"-[dfqxX]+", text) else text for text in texts_of(rest)]
-        shell.cleans += [
-            (folder, [text for text in options if text not in ("-", "--quiet")]) for folder in shell.paths([["."]])
-        ]
+        options = [text for text in options if text not in ("-", "--quiet")]
+        shell.cleans += [(folder, options) for folder in shell.paths([["."]])]
     if verb == "worktree" and arguments.operands[:1] == [["remove"]]:
         shell.write(arguments.operands[1:], below=True, effect="deletes")
     elif verb == "mv":
         read_copy(shell, "mv", rest)
     elif (verb in ("checkout", "restore", "rm", "reset", "clean") or stashes) and not index_only:
         # `git checkout .` names no file, and is as blind as `git stash`.
-        shell.write(
-            (values for values in arguments.operands if values != ["."]), True, "deletes" if verb == "rm" else "moves"
-        )
+        named = [values for values in arguments.operands if values != ["."]]
+        shell.write(named, below=True, effect="deletes" if verb == "rm" else "moves")
     return False
+
+
+def read_gh(_: Shell, __: str, fields: Sequence[Field]) -> bool:
+    topic, verb, *_rest = [*texts_of(fields[:2]), "", ""]
+    return topic in ("api", "search", "status") or (topic in GH_TOPICS and verb in GH_READERS)
 
 
 # Each of these notes what one kind of program writes, and returns whether it surely only reads.
@@ -3485,6 +3551,7 @@ PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
     **dict.fromkeys(("rm", "rimraf", "trash"), read_remove),
     "find": read_find,
     "git": read_git,
+    "gh": read_gh,
 }
 
 
@@ -3500,12 +3567,34 @@ def read_program(shell: Shell, name: str, path: str, rest: Sequence[Field]) -> N
             shell.unknown(rest)
     else:
         shell.unknown(rest)
+        shell.refuses_links |= name in COMPRESSORS
         valued, needs, unless, effect = WRITERS.get(name, Writer(effect="may"))
         arguments = Arguments(rest, valued)
         asked = not needs or arguments.has(needs) or arguments.operands[:1] in ([[word]] for word in needs.split())
         is_script = "/" in path and path.endswith((".sh", ".py", ".pl", ".js", ".rb"))
         if (name in WRITERS or is_script) and asked and not arguments.has(unless):
             shell.write(arguments.operands, effect="overwrites" if name == "tee" and not arguments.options else effect)
+
+
+CMDLETS = {
+    **dict.fromkeys(("remove-item", "ri", "del", "erase", "rd", "rmdir", "rm"), "rm -r"),
+    **dict.fromkeys(("move-item", "rename-item", "move", "ren"), "mv"),
+    **dict.fromkeys(("copy-item", "copy"), "cp"),
+    **dict.fromkeys(("set-content", "out-file", "clear-content"), "tee"),
+    **dict.fromkeys(("get-childitem", "get-content", "get-location", "select-string", "test-path", "dir"), "ls"),
+    "set-location": "cd",
+}
+
+
+def from_powershell(command: str) -> str:
+    r"""Respell a PowerShell command so that `Shell` can follow its usual forms. All others count as writing.
+
+    >>> from_powershell(r"Remove-Item -Recurse .\build; npm test")
+    'rm -r  ./build; npm test'
+    """
+    command = re.sub(r"(?i) -(?:recurse|force|path|literalpath|filepath|destination)\b", " ", command)
+    start = r"(?m)(^|[;|&({] {0,9})([A-Za-z-]+)(?= |$)"
+    return re.sub(start, lambda found: found[1] + CMDLETS.get(found[2].lower(), found[2]), command.replace("\\", "/"))
 
 
 def wrote(
@@ -3552,6 +3641,8 @@ class ToolCall(Record):
     id: str = ""  # Where the host gives none, dispatch makes one up.
     files: Sequence[FileUse] = ()
     command: str = ""
+    is_powershell: bool = False
+    description: str = ""  # That of a pull request which it opens.
     task: str = ""  # The host's id for the background task that it has started, or that it stops.
     error: str | None = None  # What it failed with.
     missed: bool = False  # It is an edit that failed because its old string is absent or ambiguous.
@@ -4134,6 +4225,7 @@ class FileState(Record):
 
 
 NO_FILE = FileState("absent")
+MISSING = Version("absent")
 
 
 class Turn(Record):
@@ -4165,6 +4257,8 @@ class CallFacts(State):
     expects: dict[str, str]  # For an edit or an undo: the names of what it may leave at each path, or "" for any.
     unseen: list[str]  # The folders that no checkpoint read just before it.
     runs_git: bool
+    only_git: bool  # It changes no file, so only git's state is looked at around it.
+    refuses_links: bool
     moves_unseen: bool
     is_expansion: bool
     takes_back: bool  # It runs our own `undo` or `restore`.
@@ -4176,6 +4270,7 @@ class CallFacts(State):
     original: str | None  # The same, from another program's record of the file.
     pairs: dict[str, str]  # For both halves of an edit's rename, a text that only they share.
     reverses: dict[str, list[int]]  # For an undo, the changes that it takes back at each path.
+    part: str  # What an undo takes back, if that is only a part of a change.
     card_kind: str  # For the note on an imported call,
     card_path: str  # and the path that the note is about.
 
@@ -4214,6 +4309,9 @@ class Call(Record):
     def names(self, path: str) -> bool:
         return self.writes(path) or is_among(path, self.facts.mentions)
 
+    def reaches(self, path: str) -> bool:
+        return any(inside(path, root) for root in self.facts.roots) or self.names(path) or path in self.facts.guarded
+
 
 def is_among(path: str, names: Container[str]) -> bool:
     """Say whether a path is one of some names, or is in one that ends with a slash."""
@@ -4223,23 +4321,23 @@ def is_among(path: str, names: Container[str]) -> bool:
 class StoredChange(Record):
     """A path going from one version to another."""
 
-    id: int
-    key: str  # The ID under which it is shown.
-    path: str
-    time: float
-    call: int  # 0 if it is the person's.
-    turn: int  # 0 if it is no turn's.
-    rivals: str  # The other turns that it counts for, each between spaces.
-    doubt: str
-    shown: str  # It has a "card", or is in its call's "summary", or neither.
-    is_ignored: bool  # Git ignores the file, and its call did not name it.
-    is_by_product: bool
-    pair: str  # For either half of a rename, a text that only the other half shares.
-    note: str
-    undoes: str  # The numbers of the changes that it reverses.
-    is_undone: bool
-    old: Version
-    new: Version
+    id: int = 0
+    key: str = ""  # The ID under which it is shown.
+    path: str = ""
+    time: float = 0
+    call: int = 0  # 0 if it is the person's.
+    turn: int = 0  # 0 if it is no turn's.
+    rivals: str = ""  # The other turns that it counts for, each between spaces.
+    doubt: str = ""
+    shown: str = ""  # It has a "card", or is in its call's "summary", or neither.
+    is_ignored: bool = False  # Git ignores the file, and its call did not name it.
+    is_by_product: bool = False
+    pair: str = ""  # For either half of a rename, a text that only the other half shares.
+    note: str = ""
+    undoes: str = ""  # The numbers of the changes that it reverses.
+    is_undone: bool = False
+    old: Version = MISSING
+    new: Version = MISSING
 
     @property
     def is_of_folder(self) -> bool:
@@ -4262,6 +4360,11 @@ def change_id(session: str, name: str) -> str:
 
 def feed_list(feeds: Iterable[str]) -> str:
     return "".join(f"\n{feed}/\n" for feed in sorted(set(feeds)))
+
+
+def in_folder(folder: str) -> tuple[str, str, str]:
+    """Return the values for `IN_FOLDER`."""
+    return folder, *span_under(folder)
 
 
 def span_under(folder: str) -> tuple[str, str]:
@@ -4329,9 +4432,7 @@ class Timeline:
                 self.run(f"PRAGMA user_version = {DATABASE_FORMAT}")
                 is_first = not any(map(os.path.exists, (self.context.state_path(name) for name in FORMAT_1_STATE)))
                 is_first &= not os.path.exists(self.context.state_path("events.jsonl"))
-                self.save(
-                    "", Imported.__name__, Imported(created=time.time(), is_complete=is_first and bool(self.path))
-                )
+                self.save("", Imported(created=time.time(), is_complete=is_first and bool(self.path)))
 
     def run(self, sql: str, *values: object) -> sqlite3.Cursor:
         try:
@@ -4403,6 +4504,11 @@ class Timeline:
         rows = self.rows(f"SELECT * FROM call WHERE {where}", *values)
         return [Call._make([*row[:-1], CallFacts(parse_object(encode(row[-1])))]) for row in rows]
 
+    def unsettled(self, first: int, last: int, where: str = "1", *values: object) -> list[Call]:
+        """Return the calls in some phases, oldest first. The first condition lets SQLite use its index of them."""
+        phases = f"phase < {SETTLED} AND phase BETWEEN {first} AND {last}"
+        return self.calls(f"{phases} AND {where} ORDER BY began", *values)
+
     def call_named(self, session: str, name: str) -> Call | None:
         return next(iter(self.calls("name = ? AND session = ?", name, session)), None)
 
@@ -4419,6 +4525,17 @@ class Timeline:
     def changes(self, where: str, *values: object) -> list[StoredChange]:
         rows = self.rows(f"SELECT * FROM change WHERE {where}", *values)
         return [StoredChange._make([*row[:-8], Version(*row[-8:-4]), Version(*row[-4:])]) for row in rows]
+
+    def last_number(self) -> int:
+        return self.value("SELECT max(id) FROM change") or 0
+
+    def add_summary(self, call: Call, note: str, after: int) -> Call:
+        """Give a call a card of its own, which stands after the change with some number."""
+        self.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", after + 0.5, call.turn)
+        return self.update_call(call, note=note, card=after + 0.5)
+
+    def changes_to(self, path: str) -> list[StoredChange]:
+        return self.changes("path = ? ORDER BY +id", path)
 
     def add_change(self, change: StoredChange) -> StoredChange:
         number = self.insert("change", change.id or None, *change[1:-2], *change.old, *change.new)
@@ -4439,21 +4556,23 @@ class Timeline:
             self.touch_turns(changes)
             self.set_undone([int(number) for change in changes for number in change.undoes.split()], not is_undone)
 
-    def load(self, scope: str, key: str, view: type[StateType]) -> StateType:
+    def load(self, scope: str, view: type[StateType], owner: str = "") -> StateType:
+        """Return some state. Its scope is a session, a path or ""; its key is its class, and any owner."""
+        key = f"{view.__name__} {owner}".strip()
         stored = self.value("SELECT value FROM state WHERE scope = ? AND key = ?", scope, key)
         return view(parse_object(encode(stored or "")))
 
-    def save(self, scope: str, key: str, state: State) -> None:
+    def save(self, scope: str, state: State, owner: str = "") -> None:
         with self.writing():
-            self.insert("state", scope, key, decode(to_json(state)), time.time())
+            self.insert("state", scope, f"{type(state).__name__} {owner}".strip(), decode(to_json(state)), time.time())
 
     @contextmanager
     def editing(self, scope: str, view: type[StateType]) -> Iterator[StateType]:
         """Change some state that other processes may be changing too."""
         with self.writing():
-            state = self.load(scope, view.__name__, view)
+            state = self.load(scope, view)
             yield state
-            self.save(scope, view.__name__, state)
+            self.save(scope, state)
 
     def first_time(self, scope: str, key: str) -> bool:
         """Return True only the first time that a key is given in a scope."""
@@ -4545,7 +4664,7 @@ def project_at(timeline: Timeline, root: str) -> Project | None:
 def has_moved(timeline: Timeline, old: str, new: str) -> bool:
     """Say whether a folder holds the very files of one that is gone. Even a move to another disk keeps their times."""
     where = f"WHERE {IN_FOLDER} AND kind = 'file' ORDER BY mtime LIMIT {MOVE_SAMPLES}"
-    files = timeline.files(where, old, *span_under(old))
+    files = timeline.files(where, *in_folder(old))
     found = [(status_of(new + path[len(old) :]), state) for path, state in files.items()]
     same = [status for status, state in found if status and status.st_mtime_ns == state.mtime]
     return bool(same) and 2 * len(same) >= len(found)
@@ -4564,7 +4683,7 @@ def move_project(timeline: Timeline, old: str, new: str) -> None:
         for table, names in columns.items():
             for name in names.split():
                 sql = f"UPDATE OR REPLACE {table} SET {name} = ? || substr({name}, length(?) + 1)"
-                timeline.run(f"{sql} WHERE {name} = ? OR {name} > ? AND {name} < ?", new, old, old, *span_under(old))
+                timeline.run(f"{sql} WHERE {name} = ? OR {name} > ? AND {name} < ?", new, old, *in_folder(old))
         moved = "UPDATE OR REPLACE file SET folder = ?, entry = ? WHERE folder = ? AND entry = ?"
         timeline.run(moved, *os.path.split(new), *os.path.split(old))
         timeline.run("UPDATE call SET feeds = replace(feeds, ?, ?)", f"\n{old}/", f"\n{new}/")
@@ -4613,15 +4732,19 @@ def add_aliases(timeline: Timeline, settings: Settings, paths: Iterable[str]) ->
         timeline.first_time(ALIASES, path)
 
 
+if TYPE_CHECKING:
+    OpenStates = dict[tuple[type, str], tuple[Any, bytes]]  # By class and owner: a state, and how it was stored.
+
+
 class Hook:
     """One event as the handlers see it: with its session, its settings, and what they find out for each other."""
 
-    def __init__(self, event: Event, timeline: Timeline, states: dict[str, tuple[Any, bytes]]) -> None:
+    def __init__(self, event: Event, timeline: Timeline, states: OpenStates) -> None:
         self.event = event
         self.call = event.call
         self.timeline = timeline
         self.context = timeline.context
-        self.states = states  # By key: each state that is in use, and how it was stored.
+        self.states = states
         self.session = self.state(Session)
         if event.project:  # Not every event says, so the session keeps it.
             self.session.project = event.project
@@ -4642,9 +4765,9 @@ class Hook:
 
     def state(self, view: type[StateType], owner: str = "") -> StateType:
         """Return some state of the session's, which is saved after the event if it has changed."""
-        key = f"{view.__name__} {owner}".strip()
+        key = view, owner
         if key not in self.states:
-            state = self.timeline.load(self.event.session, key, view)
+            state = self.timeline.load(self.event.session, view, owner)
             self.states[key] = state, to_json(state)
         found: StateType = self.states[key][0]
         return found
@@ -4656,15 +4779,15 @@ class Hook:
         changed = {key: state for key, (state, stored) in self.states.items() if to_json(state) != stored}
         if changed:
             with self.timeline.writing():
-                for key, state in changed.items():
-                    self.timeline.save(self.event.session, key, state)
+                for (_, owner), state in changed.items():
+                    self.timeline.save(self.event.session, state, owner)
 
     def first_time(self, key: str) -> bool:
         """Return True only the first time in a session that a key is given."""
         return self.timeline.first_time(self.event.session, "told " + short_hash(key))
 
     def open_calls(self) -> list[Call]:
-        return self.timeline.calls(f"phase < {SETTLED} AND phase <= {RUNNING} AND session = ?", self.event.session)
+        return self.timeline.unsettled(WAITING, RUNNING, "session = ?", self.event.session)
 
     @cached_property
     def changes(self) -> list[Change]:
@@ -4686,7 +4809,9 @@ class Hook:
 
     def read_command(self, cwd: str = "") -> Shell:
         """Return what this call's command may do. It is read once, from the folder that the first caller gives."""
-        self.shell = self.shell or Shell(self.call.command, cwd or self.cwd, self.context.home)
+        if not self.shell:
+            command = from_powershell(self.call.command) if self.call.is_powershell else self.call.command
+            self.shell = Shell(command, cwd or self.cwd, self.context.home)
         return self.shell
 
     def names(self, path: str) -> bool:
@@ -4752,7 +4877,7 @@ def pass_on_notes(hook: Hook) -> Reply | None:
     """Tell the person and the model, once, what has been left for them."""
     event = hook.event
     hears = event.kind in ("prompt", "step") and not event.agent_id
-    waiting = hook.timeline.load(event.session, Notes.__name__, Notes)
+    waiting = hook.timeline.load(event.session, Notes)
     if not waiting.person and not (waiting.model and hears):
         return None
     with hook.timeline.editing(event.session, Notes) as notes:
@@ -4960,7 +5085,7 @@ class Importer:
     def run(self, seconds: float = DAY) -> bool:
         """Import what is new, a batch at a time, and say whether that was all."""
         end = time.monotonic() + seconds
-        state = self.timeline.load("", Imported.__name__, Imported)
+        state = self.timeline.load("", Imported)
         while not state.is_complete or self.unread(state):
             if time.monotonic() > end:
                 return False
@@ -5090,10 +5215,9 @@ class Importer:
         text = field(detail, "summary", "")
         switch = text.partition(":")[0] if text.startswith("switched") else ""
         facts = CallFacts(card_kind=field(detail, "kind", ""), card_path=unpacked_path(detail))
-        newest = self.timeline.value("SELECT max(id) FROM change") if self.is_late else self.number("change") - 1
-        card = (newest or 0) + 0.5
-        self.timeline.update_call(call, card=card, note=switch if detail.get("parts") else text, facts=facts)
-        self.timeline.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", card, call.turn)
+        newest = self.timeline.last_number() if self.is_late else self.number("change") - 1
+        self.timeline.update_call(call, facts=facts)
+        self.timeline.add_summary(call, switch if detail.get("parts") else text, newest)
 
     def add_change(self, record: Json, name: str) -> bool:
         timeline = self.timeline
@@ -5128,7 +5252,6 @@ class Importer:
             time=time_of(record),
             call=call.id,
             turn=0 if detail.get("sessions") else call.turn,
-            rivals="",
             doubt=field(detail, "uncertain", ""),
             shown="summary" if is_folded else "" if quiet else "card",
             is_ignored=quiet == "ignored",
@@ -5136,7 +5259,6 @@ class Importer:
             pair=field(detail, "renamed", ""),
             note="\n".join([*notes, USER_MODIFIED] if response.get("userModified") is True else notes),
             undoes=" ".join(map(str, undoes)),
-            is_undone=False,
             old=old,
             new=new,
         )
@@ -5278,13 +5400,13 @@ def snapshot_folders(context: Context) -> list[str]:
 
 
 def is_pruning_due(timeline: Timeline, settings: Settings) -> bool:
-    stock = timeline.load("", Stock.__name__, Stock)
+    stock = timeline.load("", Stock)
     return stock.size > max(settings["record.max_megabytes"] * MB, stock.due_at)
 
 
 def prune(timeline: Timeline, settings: Settings) -> None:
     """Forget what is too old, and then delete the texts that nothing needs or that do not fit."""
-    if timeline.load("", Imported.__name__, Imported).is_complete:
+    if timeline.load("", Imported).is_complete:
         forget_old_rows(timeline, time.time() - settings["record.keep_days"] * DAY)
         remove_old_files(timeline.context, settings)
         evict_texts(timeline, settings["record.max_megabytes"] * MB)
@@ -5318,7 +5440,7 @@ TURNS_IN_USE = "SELECT turn FROM change"
 
 
 def has_open_calls(timeline: Timeline) -> bool:
-    return bool(timeline.value(f"SELECT 1 FROM call WHERE phase < {SETTLED} AND phase <= {ENDED} AND kind != 'reader'"))
+    return bool(timeline.unsettled(WAITING, ENDED, "kind != 'reader'"))
 
 
 def remove_old_files(context: Context, settings: Settings) -> None:
@@ -5399,9 +5521,7 @@ def evict_texts(timeline: Timeline, cap: int) -> None:
         latest = timeline.value("SELECT session FROM call ORDER BY id DESC LIMIT 1")
         leave_note(timeline, latest or "", person=f"{text} Raise record.max_megabytes to keep more.")
     size = sum(sizes.values())
-    timeline.save(
-        "", Stock.__name__, Stock(size=size, due_at=size + cap // 20 if size > cap else 0, pruned=time.time())
-    )
+    timeline.save("", Stock(size=size, due_at=size + cap // 20 if size > cap else 0, pruned=time.time()))
 
 
 def drop_texts(timeline: Timeline, names: Collection[str]) -> None:
@@ -5444,9 +5564,9 @@ def imported_timeline(context: Context) -> Timeline:
 def command_stats(_: Namespace, context: Context) -> Result:
     timeline = imported_timeline(context)
     shown = "FROM change JOIN call ON call.id = change.call WHERE shown != '' AND NOT is_ignored"
-    counts = f"SELECT total(kind != 'undo'), total(tool = 'Bash'), total(kind = 'undo') {shown}"
+    counts = f"SELECT total(kind != 'undo'), total(tool IN ('Bash', 'PowerShell')), total(kind = 'undo') {shown}"
     totals = dict(zip(("changes", "bash_changes", "undone"), map(int, timeline.rows(counts)[0])))
-    stats = timeline.load("", Stats.__name__, Stats)
+    stats = timeline.load("", Stats)
     totals.update({name: getattr(stats, name) for name in Stats.shapes})
     return Result(as_lines(STATS.format_map(totals)), [totals])
 
@@ -5470,7 +5590,7 @@ def purge_all(folders: Sequence[str], size: int) -> Result:
 def earlier_texts(timeline: Timeline, paths: Sequence[str]) -> dict[str, int]:
     """Return the sizes of the stored texts that some paths have held, less those that another file holds now."""
     where = "path = ? OR path > ? AND path < ?"
-    changes = [change for path in paths for change in timeline.changes(where, path, *span_under(path))]
+    changes = [change for path in paths for change in timeline.changes(where, *in_folder(path))]
     sizes = {version.name: version.size for change in changes for version in (change.old, change.new)}
     for folder, entry, name in timeline.rows("SELECT folder, entry, name FROM file WHERE is_kept AND kind = 'file'"):
         if any(inside(os.path.join(folder, entry), path) for path in paths):
@@ -5577,8 +5697,13 @@ class IgnoreRules:
 STASH = "refs/stash"
 
 
-def git_path(folder: str, name: str) -> str:
-    return below(folder + "@", name)
+def is_ref(name: str) -> bool:
+    return name.startswith("refs/")
+
+
+def git_path(repo: Repo, name: str) -> str:
+    """Return the path under which a part of git's state is recorded. Work trees share only their refs."""
+    return below((repo.common if is_ref(name) else repo.folder) + "@", name)
 
 
 def git_name(path: str) -> str:
@@ -5588,6 +5713,11 @@ def git_name(path: str) -> str:
 
 def git_folder(path: str) -> str:
     return path[: -len(git_name(path)) - 2]
+
+
+def real_path_of(path: str) -> str:
+    """Return the file in which git may keep a part of its state. Any other path stays as it is."""
+    return below(git_folder(path), git_name(path)) if git_name(path) != path.replace(os.sep, "/") else path
 
 
 def git_stamp(repo: Repo) -> str:
@@ -5600,25 +5730,27 @@ def git_stamp(repo: Repo) -> str:
     return digest(repr([signature(path) for path in (*own, *shared, *folders)]))
 
 
+def read_reflog(repo: Repo, ref: str) -> str:
+    return repo.git("log", "--walk-reflogs", "--no-show-signature", "--format=%H %gs", ref, "--").answer()
+
+
 def read_git_state(repo: Repo) -> dict[str, str]:
     """Return the value of each part. The index's is HEAD's commit, and then a line for each entry that differs."""
     head = head_name(repo)
     listing = repo.git("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads", "refs/tags", STASH)
     values = dict(line.rsplit(" ", 1) for line in lines_of(decode(listing.output())))
-    commit = values.get(head, "") if head.startswith("refs/") else head
+    commit = values.get(head, "") if is_ref(head) else head
     options = ("--cached", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
     staged = repo.git("-c", "core.quotePath=true", "diff-index", *options, commit or empty_tree(repo), "--")
     if STASH in values:
-        values[STASH] = repo.git("log", "-g", "--format=%H %gs", STASH, "--").answer()
-    state = {git_path(repo.common, name): value for name, value in values.items()}
-    state[git_path(repo.folder, "HEAD")] = head
-    state[git_path(repo.folder, "index")] = f"{commit}\n{decode(staged.output())}"
-    return state
+        values[STASH] = read_reflog(repo, STASH)
+    return {**values, "HEAD": head, "index": f"{commit}\n{decode(staged.output())}"}
 
 
 def clean_blobs(repo: Repo) -> Iterator[tuple[str, str]]:
     """Yield the path and blob of each file that git has looked at, finds unchanged, and does not convert."""
-    changed = set(nul_separated(repo.git("diff-files", "-z", "--name-only", "--ignore-submodules").output()))
+    differing = repo.git(*without_filters(repo), "diff-files", "-z", "--name-only", "--ignore-submodules")
+    changed = set(nul_separated(differing.output()))
     unconverted = ":(attr:!filter !ident !working-tree-encoding)"  # Git's blob of such a file differs at most in CRs.
     listed = repo.git("--no-literal-pathspecs", "ls-files", "-z", "--stage", "-v", "--", unconverted).output()
     for row in re.finditer(rb"(?<![^\0])H 100\d+ (\w+) 0\t([^\0]*)", listed):
@@ -5636,6 +5768,101 @@ def read_blobs(repo: Repo, blobs: Sequence[str]) -> Iterator[bytes | None]:
         length = output[at:start].split()[-1]
         yield output[start : start + int(length)] if length.isdigit() else None
         at = start + int(length) + 1 if length.isdigit() else start
+
+
+# == Checkpoints: hearing of changes ===================================================================================
+
+# Linux's inotify. Any of: written, closed after writing, attributes, moved in or out, made, deleted, itself gone.
+WATCHED_EVENTS = 0xFCE
+ONLY_A_FOLDER = 0x3000000
+QUEUE_OVERFLOW = 0x4000
+WATCH_IS_GONE = 0x8000
+IS_FOLDER = 0x40000000
+LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay")
+WATCHES_SHARE = 0.25  # Of those that the user is allowed. The rest are for their editor.
+MAX_HEARD = 2000  # With more paths than this, a walk is as quick.
+DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")
+
+
+class Watcher:
+    """Tells a worker which paths may have changed since a project was walked, so that a checkpoint visits only those.
+
+    The walk stays the truth. Whenever something may have been missed, the watcher says that it does not know.
+    """
+
+    def __init__(self) -> None:
+        import ctypes
+
+        self.system = ctypes.CDLL(None)
+        self.handle: int = self.system.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.most = int(first_bytes("/proc/sys/fs/inotify/max_user_watches") or 0) * WATCHES_SHARE
+        self.folders: dict[int, str] = {}  # By watch.
+        self.news: dict[str, set[str]] = {}  # By root: the paths that were heard of. A folder has a final slash.
+        self.walked: dict[str, object] = {}  # By root: what its last walk went by, if nothing has been missed since.
+        self.silent: set[str] = set()  # Files that can change without an event: through a mapping, or another link.
+
+    def watch(self, folder: str) -> None:
+        """Start to listen to a folder, before it is read. If there are no more watches, stop for good."""
+        if self.handle < 0:
+            return
+        number = self.system.inotify_add_watch(self.handle, encode(folder), WATCHED_EVENTS | ONLY_A_FOLDER)
+        if number >= 0 and len(self.folders) < self.most:
+            self.folders[number] = folder
+        elif os.access(folder, os.R_OK):
+            os.close(self.handle)
+            self.handle = -1
+
+    def hear(self, path: str) -> None:
+        for root, paths in self.news.items():
+            if inside(path, root):
+                paths.add(path)
+
+    def read_events(self) -> None:
+        import struct
+
+        with suppress(BlockingIOError):
+            while data := os.read(self.handle, 65536):
+                end = 0
+                while end < len(data):
+                    number, kind, _, length = struct.unpack_from("iIII", data, end)
+                    end += 16 + length
+                    name = decode(data[end - length : end].rstrip(b"\0"))
+                    if kind & QUEUE_OVERFLOW or name == ".gitignore":
+                        self.walked.clear()
+                    elif kind & WATCH_IS_GONE:
+                        self.folders.pop(number, "")
+                    elif number in self.folders:
+                        path = os.path.join(self.folders[number], name)
+                        self.hear(path + "/" if kind & IS_FOLDER and name else path)
+
+    def take_news(self, root: str, basis: object) -> set[str] | None:
+        """Return what to visit in a project, or None if it must be walked. Until `resume`, it must be again."""
+        if self.handle < 0:
+            return None
+        self.read_events()
+        paths = self.news.get(root, set()) | {path for path in self.silent if inside(path, root)}
+        self.news[root] = set()
+        is_known = self.walked.pop(root, None) == basis and len(paths) <= MAX_HEARD
+        return paths if is_known else None
+
+    def resume(self, root: str, basis: object) -> None:
+        self.walked[root] = basis
+
+
+def is_on_local_disk(root: str) -> bool:
+    """Say whether all writes in a folder pass through this machine's kernel, unlike those on NFS, FUSE or WSL's."""
+    rows = [line.split() for line in lines_of(decode(read_file("/proc/self/mounts").data))]
+    kinds = {file_name(f'"{row[1]}"'): row[2] for row in rows}
+    own = max((folder for folder in kinds if inside(root, folder)), key=len, default="")
+    return bool(own) and all(kinds[folder] in LOCAL_DISKS for folder in kinds if folder == own or inside(folder, root))
+
+
+def watcher_of(context: Context) -> Watcher | None:
+    if context.is_worker and sys.platform == "linux" and "watcher" not in context.kept:
+        context.kept["watcher"] = None
+        with suppress(ImportError):  # A Python may be built without `ctypes`.
+            context.kept["watcher"] = Watcher()
+    return context.kept.get("watcher")
 
 
 # == Checkpoints: the walk =============================================================================================
@@ -5678,6 +5905,10 @@ def is_placeholder(status: os.stat_result) -> bool:
     return bool((getattr(status, "st_flags", 0) | getattr(status, "st_file_attributes", 0)) & NOT_LOCAL)
 
 
+def can_change_silently(name: str, status: os.stat_result) -> bool:
+    return (status.st_nlink > 1 or name.endswith(DATABASE_ENDINGS)) and stat.S_ISREG(status.st_mode)
+
+
 def is_bulky(folder: str) -> bool:
     count = size = 0
     folders = [folder]
@@ -5708,6 +5939,7 @@ class Scope(Record):
     is_full: bool = False  # Bulky folders are walked too,
     copies_all: bool = False  # and they are copied, as large files are.
     seconds: float = 0  # For the walk and the copying, if it is not what a hook allows.
+    heard: Mapping[str, Collection[str]] = {}  # For some of the walked roots, the only paths that need a visit.
 
     @property
     def settings(self) -> Settings:
@@ -5745,21 +5977,35 @@ class Sight(Record):
         return self.known or (NO_FILE if self.place.was_listed else None)
 
 
+def entries_towards(paths: Iterable[str]) -> dict[str, set[str]]:
+    """Return, by folder, the entries that are among some paths or lead to one.
+
+    >>> entries_towards(["/a/b/"])
+    {'/a': {'b'}, '/': {'a'}}
+    """
+    entries: dict[str, set[str]] = {}
+    for path in paths:
+        folder, name = os.path.split(path.removesuffix("/"))
+        while name and name not in entries.get(folder, ()):
+            entries.setdefault(folder, set()).add(name)
+            folder, name = os.path.split(folder)
+    return entries
+
+
 class Walk:
     """One pass over a scope, from the top of the disk down. It finds what may have changed, and reads no file."""
 
     def __init__(self, timeline: Timeline, scope: Scope, until: float, is_holding: bool) -> None:
         self.timeline = timeline
+        self.context = timeline.context
         self.scope = scope
         self.until = until
         self.is_holding = is_holding
-        context = timeline.context
-        self.off_limits = {resolve(context.state_path()), resolve(context.cache_path())}
-        self.wanted: dict[str, set[str]] = {}  # By folder: the entries that are named, or that lead to what is.
-        for path in (*scope.walked, *(path.removesuffix("/") for path in scope.named)):
-            while (parts := os.path.split(path))[1] and parts[1] not in self.wanted.get(parts[0], ()):
-                self.wanted.setdefault(parts[0], set()).add(parts[1])
-                path = parts[0]
+        self.watcher = watcher_of(self.context)
+        self.off_limits = {resolve(self.context.state_path()), resolve(self.context.cache_path())}
+        self.wanted = entries_towards([*scope.walked, *scope.named])
+        self.heard = entries_towards(path for paths in scope.heard.values() for path in paths)
+        self.starts = {root + "/" for root in scope.walked if root not in scope.heard}.union(*scope.heard.values())
         self.places: deque[Place] = deque()
         self.unsorted: dict[str, Sight] = {}  # What git has yet to be asked about.
         self.rules = lru_cache(None)(IgnoreRules)
@@ -5780,24 +6026,37 @@ class Walk:
                 self.sort_out()
 
     def is_spent(self, place: Place) -> bool:
-        is_full = self.timeline.context.is_hook and len(self.found) + len(self.unsorted) > MAX_FOUND_IN_A_HOOK
+        is_full = self.context.is_hook and len(self.found) + len(self.unsorted) > MAX_FOUND_IN_A_HOOK
         is_too_much = not place.effect and (is_full or self.count > MAX_TREE_FILES)
         return is_too_much or time.monotonic() > self.until + (HOLD_SECONDS if place.effect else 0)
 
     def read(self, place: Place) -> None:
         wanted = set(self.wanted.get(place.path, ()))
         if place.is_read:
-            try:
+            with suppress(OSError):  # Then what was known of it still stands.
                 if self.read_whole(place, wanted):
                     return
                 self.unread.append(place.path)
-            except OSError:  # What was known of it still stands.
-                pass
+        if place.is_watched and not place.is_bulky:
+            wanted.update(self.heard.get(place.path, ()))
         listing = lru_cache(None)(list_folder)
-        for path in (os.path.join(place.path, name) for name in wanted):
-            status = status_of(path) if place.is_there and spelling(path, listing) == os.path.basename(path) else None
+        for name in wanted:
+            path = os.path.join(place.path, name)
+            status = status_of(path) if place.is_there and spelling(path, listing) == name else None
             if status or not place.is_there or os.access(place.path, os.X_OK):
                 self.visit(place, path, status, self.timeline.file(path))
+
+    def statuses(self, place: Place) -> list[tuple[str, os.stat_result]]:
+        """Read a folder. This is nearly all that a walk costs."""
+        watcher = self.watcher if place.is_watched and not place.is_bulky else None
+        if watcher:
+            watcher.watch(place.path)
+        statuses = list(statuses_in(place.path))
+        self.count += len(statuses)
+        if watcher:
+            names = [name for name, status in statuses if can_change_silently(name, status)]
+            watcher.silent.update(os.path.join(place.path, name) for name in names)
+        return statuses
 
     def read_whole(self, place: Place, wanted: set[str]) -> bool:
         """Visit what differs in a folder, and say whether there was time. What has gone is noted whatever the time."""
@@ -5806,23 +6065,17 @@ class Walk:
         needs_copy = self.is_holding and bool(place.effect)
         sql = "SELECT entry, stamp * (is_kept OR NOT ?) FROM file WHERE folder = ?"
         stamps = dict(self.timeline.rows(sql, needs_copy, place.path))
-        differing: dict[str, os.stat_result | None] = {}
-        unseen = dict(stamps)
-        for name, status in statuses_in(place.path) if place.is_there else ():  # This is nearly all that a walk costs.
-            self.count += 1
-            if unseen.pop(name, None) != stamp_of(status) or name in wanted:
-                differing[name] = status
-        differing.update(dict.fromkeys([*unseen, *(wanted - differing.keys())]))
-        if place.was_listed and self.has_new_rules(place, differing):
+        statuses = dict(self.statuses(place)) if place.is_there else {}
+        differing = [name for name, status in statuses.items() if stamps.get(name) != stamp_of(status)]
+        if place.was_listed and self.has_new_rules(place, statuses.get(".gitignore"), ".gitignore" in stamps):
             place = place._replace(asks_again=True)
-        if place.asks_again and place.is_there:
-            differing.update(statuses_in(place.path))
-        rows = self.timeline.files("WHERE folder = ?", place.path) if 4 * len(differing) > len(stamps) else None
-        for name, entry in differing.items():
-            if entry and name not in stamps and self.is_spent(place):
+        names = dict.fromkeys([*(statuses if place.asks_again else differing), *wanted, *stamps.keys() - statuses])
+        rows = self.timeline.files("WHERE folder = ?", place.path) if 4 * len(names) > len(stamps) else None
+        for name in names:
+            if name in statuses and name not in stamps and self.is_spent(place):
                 return False
             path = os.path.join(place.path, name)
-            self.visit(place, path, entry, self.timeline.file(path) if rows is None else rows.get(path))
+            self.visit(place, path, statuses.get(name), self.timeline.file(path) if rows is None else rows.get(path))
             wanted.discard(name)
         self.read_places[place.path] = place
         own = self.found.get(place.path)
@@ -5830,26 +6083,23 @@ class Walk:
             self.found[place.path] = own._replace(now=own.now._replace(is_kept=True))
         return True
 
-    def has_new_rules(self, place: Place, differing: Mapping[str, os.stat_result | None]) -> bool:
-        if ".gitignore" not in differing:
-            return False
-        known = self.timeline.file(os.path.join(place.path, ".gitignore")) or NO_FILE
-        return known.identity != state_from(differing[".gitignore"]).identity
+    def has_new_rules(self, place: Place, rules: os.stat_result | None, had_rules: bool) -> bool:
+        known = self.timeline.file(os.path.join(place.path, ".gitignore")) if had_rules else None
+        return (known or NO_FILE).identity != state_from(rules).identity
 
     def visit(self, place: Place, path: str, status: os.stat_result | None, known: FileState | None) -> None:
         """Note one path. If it is new, git is asked about it first."""
         name = os.path.basename(path)
         if name.startswith(TEMPORARY) or path in self.off_limits or (status and is_placeholder(status)):
             return
-        if (
-            status
-            and not known
-            and not status.st_size
-            and is_mount_point(path, place.settings.project)
-            and "edits" != self.scope.named.get(path)
-        ):
-            return
         named = self.scope.named
+        is_new_and_empty = status and not known and not status.st_size
+        if is_new_and_empty and is_mount_point(path, place.settings.project) and named.get(path) != "edits":
+            return
+        if self.watcher and status and place.is_watched and not place.is_bulky and can_change_silently(name, status):
+            self.watcher.silent.add(path)
+        elif self.watcher:
+            self.watcher.silent.discard(path)
         now = state_from(status)
         effect = strongest(place.effect, named.get(path, ""), named.get(path + "/", "")) if named else ""
         if place.closed == "regenerable" and effect in ("may", "moves", "deletes") and path not in self.wanted:
@@ -5865,39 +6115,43 @@ class Walk:
 
     def sort_out(self) -> None:
         """Find out which of the new paths git ignores, and how each new folder is to be treated."""
-        sights, self.unsorted = self.unsorted, {}
-        groups: dict[Repo | None, dict[str, FileState]] = {}
+        sights = self.unsorted
+        self.unsorted = {}
         tops = {sight.place.ignored_top for sight in sights.values() if not sight.place.is_bulky}
         for top in tops - self.found.keys() - self.grown.keys() - {""}:
-            if looks_regenerable(top) or is_bulky(top):
-                self.grown[top] = "regenerable" if looks_regenerable(top) else "bulky"
+            if looks_regenerable(top):
+                self.grown[top] = "regenerable"
+            elif is_bulky(top):
+                self.grown[top] = "bulky"
+        groups: dict[Repo | None, dict[str, FileState]] = {}
         for path, sight in sights.items():
             if self.grown.get(sight.place.ignored_top) != "regenerable" or sight.effect:
                 groups.setdefault(sight.place.repo, {})[path] = sight.now
         for repo, states in groups.items():
             regenerable = {path for path, now in states.items() if now.kind == "folder" and looks_regenerable(path)}
             ignored = None
-            with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
-                if repo:
+            if repo:
+                with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
                     regenerable -= self.rules(repo).tracked(regenerable)
                     ignored = self.rules(repo).ignored(states)
-            for path, now in states.items():
-                sight = sights[path]
-                known = sight.known or NO_FILE
-                is_ignored = path in ignored if ignored is not None else None
-                if repo and ignored is None and not sight.place.settings["record.ignored"]:
-                    is_ignored = True  # Since git does not answer, any file may be one that must not be copied.
-                now = now._replace(is_ignored=is_ignored, is_by_product=known.is_by_product and bool(is_ignored))
-                if now.kind == "folder":
-                    treatment = "regenerable" if path in regenerable else self.treatment(path, now, sight.place)
-                    is_listed = known.is_kept if known.kind == "folder" else bool(sight.old) and treatment not in CLOSED
-                    now = now._replace(name=treatment, is_kept=is_listed)
-                self.note(path, sight._replace(now=now))
+            for path in states:
+                self.note_new(path, sights[path], None if ignored is None else path in ignored, path in regenerable)
+
+    def note_new(self, path: str, sight: Sight, is_ignored: bool | None, is_regenerable: bool) -> None:
+        known = sight.known or NO_FILE
+        if is_ignored is None and sight.place.repo and not sight.place.settings["record.ignored"]:
+            is_ignored = True  # Since git does not answer, any file may be one that must not be copied.
+        now = sight.now._replace(is_ignored=is_ignored, is_by_product=known.is_by_product and bool(is_ignored))
+        if now.kind == "folder":
+            treatment = "regenerable" if is_regenerable else self.treatment(path, now, sight.place)
+            is_listed = known.is_kept if known.kind == "folder" else bool(sight.old) and treatment not in CLOSED
+            now = now._replace(name=treatment, is_kept=is_listed)
+        self.note(path, sight._replace(now=now))
 
     def treatment(self, folder: str, state: FileState, parent: Place) -> str:
         if os.path.basename(folder) in VCS_FOLDERS:
             return "vcs"
-        repo = find_repo(self.timeline.context, folder) if os.path.isfile(os.path.join(folder, ".git")) else None
+        repo = find_repo(self.context, folder) if os.path.isfile(os.path.join(folder, ".git")) else None
         if repo and repo.folder != repo.common:
             return "worktree"
         return "bulky" if state.is_ignored and not parent.ignored_top and is_bulky(folder) else ""
@@ -5914,7 +6168,8 @@ class Walk:
         is_unlisted = bool(inner and inner.is_read and is_folder and not now.is_kept)
         if now != (sight.old if now == NO_FILE else known) or is_unlisted or is_named:
             self.found[path] = sight
-        if inner and known and known.kind == "folder" and not is_folder and not (inner.is_read and known.is_kept):
+        has_gone = known and known.kind == "folder" and not is_folder and sight.place.closed != "vcs"
+        if inner and known and has_gone and not (inner.is_read and known.is_kept):
             self.unlisted.add(path)
 
     def place_in(self, path: str, sight: Sight) -> Place:
@@ -5927,31 +6182,31 @@ class Walk:
         treatment = state.name if state.kind == "folder" else ""
         was_listed = bool(old and (old.kind != "folder" or old.is_kept))
         is_new = not old or old.kind != "folder" or not old.is_kept
-        is_root = path in scope.projects and can_be_walked(self.timeline.context, path)
+        is_root = path in scope.projects and can_be_walked(self.context, path)
         is_shut = treatment in CLOSED and (is_there or treatment != "worktree")
         closed = "" if is_root else treatment if is_shut and parent.closed != "regenerable" else parent.closed
         is_watched = is_root or (parent.is_watched and not closed)
         is_bulky = not is_root and (parent.is_bulky or treatment == "bulky" or parent.ignored_top in self.grown)
         effect = "" if closed == "regenerable" else strongest(parent.effect, scope.named.get(path + "/", ""))
-        is_walked = is_watched and (parent.is_read or path in scope.walked)
+        is_walked = is_watched and (parent.is_read or path + "/" in self.starts)
         is_due = treatment != "bulky" or is_root or scope.is_full or is_new
         repo = parent.repo
         if is_there and (is_root or os.access(os.path.join(path, ".git"), os.F_OK)):
-            repo = find_repo(self.timeline.context, path)
-            repo = repo if repo and can_be_walked(self.timeline.context, repo.root) else None
+            repo = find_repo(self.context, path)
+            repo = repo if repo and can_be_walked(self.context, repo.root) else None
         return Place(
-            path,
-            scope.projects.get(path, parent.settings),
-            is_there,
-            was_listed,
-            bool(effect) or (is_walked and is_due) or (is_watched and was_listed and not is_there),
-            is_watched,
-            is_bulky,
-            closed,
-            effect,
-            "" if is_root else parent.ignored_top or (path if state.is_ignored else ""),
-            parent.asks_again,
-            None if closed == "vcs" else repo,
+            path=path,
+            settings=scope.projects.get(path, parent.settings),
+            is_there=is_there,
+            was_listed=was_listed,
+            is_read=bool(effect) or (is_walked and is_due) or (is_watched and was_listed and not is_there),
+            is_watched=is_watched,
+            is_bulky=is_bulky,
+            closed=closed,
+            effect=effect,
+            ignored_top="" if is_root else parent.ignored_top or (path if state.is_ignored else ""),
+            asks_again=parent.asks_again,
+            repo=None if closed == "vcs" else repo,
         )
 
 
@@ -5972,6 +6227,7 @@ class Copier:
         self.scope = scope
         self.texts = Texts(timeline.context)
         self.holder = holder
+        self.refuses_links = bool(holder and holder.facts.refuses_links)
         self.hold = Texts(timeline.context, holder.id) if holder else self.texts
         self.until = until
         self.gone: dict[str, FileState] = {}  # What has left its path, by identity.
@@ -6023,6 +6279,8 @@ class Copier:
 
     def is_best_linked(self, state: FileState, effect: str) -> bool:
         """A link is instant, but serves only against deletion, and cannot be sealed."""
+        if effect in ("", "may") or self.refuses_links:
+            return False
         if state.size <= MAX_SNAPSHOT_BYTES:
             is_plain = state.kind == "file" and state.mode != SYMLINK
             return is_plain and effect in DELETING and self.held > QUICK_COPY_FILES
@@ -6059,9 +6317,10 @@ class Copier:
     def copy(self, path: str, state: FileState, sight: Sight, is_held: bool) -> FileState:
         """Store a large file. One that is too large to hash is copied only for a call that surely destroys it."""
         is_hashed = state.size <= MAX_COPY_BYTES
+        is_doomed = sight.effect in DESTROYING or (sight.effect == "moves" and self.refuses_links)
         if is_hashed and state.kind == "file" and sight.place.is_watched and self.has_room(sight):
             state = state._replace(name=self.texts.copy(path), is_kept=True)
-        elif is_held and (is_hashed or sight.effect in DESTROYING) and state.size < free_bytes(self.hold.folder):
+        elif is_held and (is_hashed or is_doomed) and state.size < free_bytes(self.hold.folder):
             with suppress(OutOfTime), TimeLimit(max(self.until + HOLD_SECONDS - time.monotonic(), LEAST_SECONDS)):
                 state = state._replace(name=self.hold.copy(path, "" if is_hashed else state.identity))
         is_torn = state_from(status_of(path)).identity != state.identity
@@ -6092,7 +6351,7 @@ class Copier:
         """How much more may be copied of files that are no work in progress."""
         share: float = self.scope.settings["record.max_megabytes"] * MB * PRESENT_SHARE
         sql = f"SELECT total((size + 4095) / 4096 * 4096) FROM file WHERE {IN_FOLDER} AND is_kept AND kind = 'file'"
-        return share - sum(self.timeline.value(sql, root, *span_under(root)) for root in self.scope.projects)
+        return share - sum(self.timeline.value(sql, *in_folder(root)) for root in self.scope.projects)
 
     def has_room(self, sight: Sight) -> bool:
         """Work in progress is copied even beyond the cap, and pruning then makes room. Nothing may fill the disk."""
@@ -6138,6 +6397,9 @@ class Blame(Record):
     has_turn: bool = True
 
 
+THE_PERSON = Blame(Call())
+
+
 class Activity(State):
     """A session's latest event."""
 
@@ -6171,9 +6433,7 @@ def close_call(timeline: Timeline, call: Call, ending: str = "") -> Call:
     if ending != "reported" and call.facts.task is None and (logged := end_from_log(call)):
         ended, ending = logged, "logged"
     elif ending == "died" and not call.is_exact:
-        ended = max(
-            call.began + OWN_WRITE_SECONDS, timeline.load(call.session, Activity.__name__, Activity).was_working
-        )
+        ended = max(call.began + OWN_WRITE_SECONDS, timeline.load(call.session, Activity).was_working)
     call.facts.ending = ending
     return timeline.update_call(call, ended=ended, phase=ENDED if call.phase != WAITING else SETTLED, facts=call.facts)
 
@@ -6203,6 +6463,7 @@ def blame_command(path: str, written: float, calls: Sequence[Call], is_lazy: boo
 
     def was_seen_before(call: Call) -> bool:
         is_seen = not is_lazy and not any(inside(path, folder) for folder in call.facts.unseen)
+        is_seen |= is_git and call.facts.only_git
         return call.kind == "command" and (is_seen or call.writes(path) or path in call.facts.mentions)
 
     # After a look, a change is later than the call's start whatever the clocks say.
@@ -6257,7 +6518,6 @@ MAX_LOSSES_SHOWN = 3
 MUCH_KEPT_BYTES = 100 * MB
 FORMATTED = "changed just after the edit, perhaps by a formatter hook"
 UNSEEN = "this call may have changed files unseen: there is no checkpoint from before it"
-DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")
 
 
 def is_same(old: FileState, new: FileState) -> bool:
@@ -6268,9 +6528,7 @@ def is_same(old: FileState, new: FileState) -> bool:
 
 
 def is_binary_file(path: str) -> bool:
-    with suppress(OSError), open_regular(path) as file:
-        return b"\0" in file.read(8192)
-    return False
+    return b"\0" in first_bytes(path)
 
 
 def with_renames(changes: Sequence[StoredChange]) -> list[StoredChange]:
@@ -6299,159 +6557,174 @@ def branch_switch(changes: Sequence[StoredChange]) -> str:
 class CallReport(Record):
     """What an edit that has just ended says of itself."""
 
-    call: Call
-    earlier: Mapping[str, Content]  # What its files really held when it wrote, where that is not what we saw.
+    call: Call = Call()
+    earlier: Mapping[str, Content] = {}  # What its files really held when it wrote, where that is not what we saw.
     payload: Json | None = None  # Its record for the spool.
+
+
+NO_REPORT = CallReport()
 
 
 class Recorder:
     """Turns what a checkpoint has found into rows. Nothing else writes a change of the present."""
 
-    def __init__(self, timeline: Timeline, walk: Walk, calls: Sequence[Call], report: CallReport | None) -> None:
-        self.timeline = timeline
+    def __init__(self, walk: Walk, calls: Sequence[Call], report: CallReport, formatted: Iterable[Call]) -> None:
+        """`formatted` are the edits that a formatter hook may have followed."""
+        self.timeline = walk.timeline
         self.walk = walk
         self.exact = [call for call in calls if call.is_exact]
         self.commands = [call for call in calls if not call.is_exact]
         self.report = report
-        self.formatted: dict[str, Call] = {}  # By path: the edits that a formatter hook may have followed.
-        self.defers = False  # Whether to leave a file that a running command writes to that command's own end.
-        self.texts = Texts(timeline.context)
-        self.holds = [Texts(timeline.context, number) for number in holding_calls(timeline.context)]
-        self.rescued: dict[str, int] = {}  # The sizes of the texts that have come from a hold.
-        self.changes: dict[int, list[StoredChange]] = {}  # By call.
+        self.formatted = {path: call for call in formatted for path in call.facts.targets}
+        self.texts = Texts(walk.context)
+        self.holds = [Texts(walk.context, number) for number in holding_calls(walk.context)]
+        self.rescued: set[str] = set()  # The paths whose old texts have come from a hold.
+        self.calls: dict[int, Call] = {}  # Those that have made changes,
+        self.changes: dict[int, list[StoredChange]] = {}  # and their changes.
         self.lines: list[bytes] = []  # For the spool.
-        self.covering = lru_cache(None)(self.commands_around)
 
-    def add(self, path: str, sight: Sight, old: FileState | None, now: FileState) -> None:
-        """Record one path's new state, and its change if it has one."""
-        is_reported = bool(self.report and path in self.report.call.facts.targets)
-        if old and old.identity == now.identity and now.name == now.identity and old.kind == now.kind == "file":
+    def add(self, path: str, sight: Sight, old: FileState | None, now: FileState) -> bool:
+        """Record one path's new state, and its change if it has one. Return False if that is left for later."""
+        if old and old.identity == now.identity == now.name and old.kind == now.kind == "file":
             now = now._replace(name=old.name, is_kept=old.is_kept and self.texts.has(old.name))
-        if is_reported or (old and not is_same(old, now)):
+        if path in self.report.call.facts.targets or (old and not is_same(old, now)):
             who = self.blame(path, sight, now)
-            if who and self.is_left_to(who.call, path):
-                return
+            if self.is_left_to(who.call, path):
+                return False
             now = self.add_change(path, old, now, who)
         elif old and old.name.startswith(UNREAD) and now.name != old.name:
             sql = "UPDATE change SET new_kind = ?, new_name = ? WHERE path = ? AND new_name = ?"
             self.timeline.run(sql, now.kind, now.name, path, old.name)
         if path in self.walk.unlisted and old and old.name in CLOSED:
-            self.timeline.run(f"DELETE FROM file WHERE {IN_FOLDER} AND kind != 'git'", path, *span_under(path))
+            self.timeline.run(f"DELETE FROM file WHERE {IN_FOLDER} AND kind != 'git'", *in_folder(path))
         if now == NO_FILE and sight.place.was_listed:
             self.timeline.run("DELETE FROM file WHERE folder = ? AND entry = ?", *os.path.split(path))
         else:
             self.timeline.insert("file", *os.path.split(path), *now)
+        return True
 
-    def commands_around(self, folder: str) -> list[Call]:
-        return [call for call in self.commands if any(inside(folder, root) for root in call.facts.roots)]
+    @cached_property
+    def earlier_commands(self) -> list[Call]:
+        """Those that have had a look, but no full one. It left out bulky folders, and what no watcher heard."""
+        return self.timeline.unsettled(LOOKED, LOOKED, "kind = 'command'")
 
-    def blame(self, path: str, sight: Sight, now: FileState) -> Blame | None:
+    def blame(self, path: str, sight: Sight, now: FileState) -> Blame:
         is_git = "git" in (now.kind, (sight.known or now).kind)
         if who := blame_exact(path, "git" if is_git else now.name if now.size else now.kind, self.exact):
             return who
-        if is_git:
-            feed = feed_list([sight.place.repo.common if sight.place.repo else ""])
-            calls = [call for call in self.commands if feed in call.feeds]
-        else:
-            around = self.covering(
-                path if now.kind == "folder" or path in self.walk.scope.projects else sight.place.path
-            )
-            calls = [c for c in self.commands if c in around or c.names(path) or path in c.facts.guarded]
+        written = self.time_of(path)
         is_lazy = sight.place.is_bulky
-        calls = [call for call in calls if call.phase <= ENDED or is_lazy]
-        written = self.time_of(path, is_git)
-        who = blame_command(path, written, calls, is_lazy, is_git) if calls else None
-        if not who and (edit := self.formatted.get(path)):
-            return Blame(edit, "written well after the edit" if written > edit.ended + OWN_WRITE_SECONDS else "")
-        return who
+        feed = feed_list([sight.place.repo.common]) if is_git and sight.place.repo else ""
 
-    def time_of(self, path: str, is_git: bool) -> float:
-        """Return when a path changed. A file that came with a new folder is no older than that."""
-        if is_git:
-            return last_written(below(git_folder(path), git_name(path)))
+        def among(calls: Iterable[Call]) -> Blame | None:
+            near = [call for call in calls if (feed in call.feeds if is_git else call.reaches(path))]
+            return blame_command(path, written, near, is_lazy, is_git) if near else None
+
+        if who := among([*self.earlier_commands, *self.commands] if is_lazy else self.commands):
+            return who
+        if edit := self.formatted.get(path):
+            return Blame(edit, "written well after the edit" if written > edit.ended + OWN_WRITE_SECONDS else "")
+        return among(call for call in self.earlier_commands if call.began < written < call.ended) or THE_PERSON
+
+    def time_of(self, path: str) -> float:
+        """Return when a path changed. In a bulky folder, a file that came with a new folder is no older than that."""
         folder = self.walk.found.get(os.path.dirname(path))
         if folder and folder.old == NO_FILE and folder.place.is_bulky:
-            return max(last_written(path), self.time_of(os.path.dirname(path), False))
-        return last_written(path)
+            return max(last_written(path), self.time_of(os.path.dirname(path)))
+        return last_written(real_path_of(path))
 
     def is_left_to(self, call: Call, path: str) -> bool:
         """A call that is writing a file may not have finished, and its own end needs to see the change."""
         if call.phase != RUNNING or call.facts.task is not None or path in self.walk.scope.named:
             return False
-        return call.is_exact or (self.defers and call.writes(path))
+        return call.is_exact or (call.writes(path) and not self.walk.scope.is_full)
 
-    def add_change(self, path: str, old: FileState | None, now: FileState, who: Blame | None) -> FileState:
+    def add_change(self, path: str, old: FileState | None, now: FileState, who: Blame) -> FileState:
         """Note a change, and return the path's state with what the change says of it."""
-        call = who.call if who else Call()
-        before = self.version_before(path, old, call)
-        after = Version("unlisted", "worktree") if now.name == "worktree" and now.kind == "folder" else now.version
-        if now.kind == "folder" and now.name in ("vcs", "regenerable") and not self.walk.found[path].effect:
-            after = NO_FILE.version
-        if call.kind == "edit" and call.writes(path) and after.kind in ("absent", "folder") and os.path.lexists(path):
-            before = after = Version("error")
+        call = who.call
         was = old or NO_FILE
-        is_ignored = bool((was if now == NO_FILE else now).is_ignored) and not call.names(path)
-        is_made = call.kind == "command" and (was == NO_FILE or was.is_by_product)
-        is_served = bool(who and not who.has_turn) and path.endswith(DATABASE_ENDINGS)
+        before = self.version_before(path, old, call)
+        after = self.version_after(path, now)
+        if call.kind == "edit" and call.writes(path) and not after.is_file and os.path.lexists(path):
+            before = after = Version("error")  # It has written to something that is no file.
         is_litter = os.path.basename(path) in LITTER
-        is_by_product = is_litter or (
-            is_made and not is_served and (is_ignored or was.is_by_product and now == NO_FILE)
-        )
-        doubt = who.doubt if who else ""
-        if who and not doubt and is_ignored and not is_by_product and before.kind == after.kind != "folder":
-            if not is_destroyed(before, after) and is_binary_file(path):
-                doubt = "it is an ignored binary file, which a server may be writing"
-        if call.facts.moves_unseen and self.has_arrived(path, now, call):
-            doubt = "it may have come from a place that was not watched, so this may be its only copy"
-        turn = call.turn if who and who.has_turn else 0
-        rivals = {rival.turn for rival in who.rivals} - {turn} if who else ()
-        is_git = "git" in (before.kind, after.kind)
-        when = min(max(self.time_of(path, is_git) + FILE_CLOCK_LAG, call.began), time.time())
-        note = FORMATTED if call.kind == "edit" and call.phase > ENDED else ""
+        is_ignored = bool((was if now == NO_FILE else now).is_ignored) and not call.names(path)
+        is_made = call.kind == "command" and (was == NO_FILE or was.is_by_product) and not self.was_moved(path, now)
+        is_served = not who.has_turn and path.endswith(DATABASE_ENDINGS)
+        turn = call.turn if who.has_turn else 0
         change = StoredChange(
-            0, "", path, when, call.id, turn, "".join(f" {rival} " for rival in rivals), doubt, "",
-            is_ignored or is_litter, is_by_product, "", note, "", False, before, after
-        )  # fmt: skip
+            path=path,
+            time=min(max(self.time_of(path) + FILE_CLOCK_LAG, call.began), time.time()),
+            call=call.id,
+            turn=turn,
+            rivals="".join(f" {rival} " for rival in {rival.turn for rival in who.rivals} - {turn}),
+            is_ignored=is_litter or is_ignored,
+            is_by_product=is_litter or (is_made and not is_served and (is_ignored or now == NO_FILE)),
+            note=FORMATTED if call.kind == "edit" and call.phase > ENDED else "",
+            old=before,
+            new=after,
+        )
+        if doubt := self.doubt_about(change, now, who):
+            change = change._replace(doubt=doubt)
         if before != after or call.writes(path):
+            self.calls[call.id] = call
             self.changes.setdefault(call.id, []).append(change)
-        return now._replace(is_by_product=is_by_product) if now != NO_FILE else now
+        return now._replace(is_by_product=change.is_by_product) if now != NO_FILE else now
+
+    def doubt_about(self, change: StoredChange, now: FileState, who: Blame) -> str:
+        if who.call.facts.moves_unseen and self.has_arrived(now, who.call):
+            return "it may have come from a place that was not watched, so this may be its only copy"
+        is_rewritten = change.old.is_file and change.new.is_file and not is_destroyed(change.old, change.new)
+        is_unnamed = change.call and change.is_ignored and not change.is_by_product
+        if not who.doubt and is_unnamed and is_rewritten and is_binary_file(change.path):
+            return "it is an ignored binary file, which a server may be writing"
+        return who.doubt
 
     def version_before(self, path: str, old: FileState | None, call: Call) -> Version:
         version = old.version if old else Version("error")
         if old and path in self.walk.unlisted:
-            return NO_FILE.version if old.name == "regenerable" else Version("unlisted", old.name)
-        content = self.report.earlier.get(path) if self.report and call.id == self.report.call.id else None
+            return MISSING if old.name == "regenerable" else Version("unlisted", old.name)
+        content = self.report.earlier.get(path) if call.id == self.report.call.id else None
         if content is None:
             return version
         if content == ABSENT:
-            return NO_FILE.version
+            return MISSING
         saved = Version("file", digest(content.data), version.mode, len(content.data))
         attempt(self.texts.keep, saved.name, content.data)
         if old:  # The person saved it while the dialog was open.
-            blank = "", "", "", False, False, "", "", "", False
-            self.changes.setdefault(0, []).append(
-                StoredChange._make([0, "", path, call.began, 0, 0, *blank, version, saved])
-            )
+            self.changes.setdefault(0, []).append(StoredChange(path=path, time=call.began, old=version, new=saved))
         return saved
 
-    def has_arrived(self, path: str, now: FileState, call: Call) -> bool:
-        is_moved_here = now.identity in self.left_places
-        return now.kind == "file" and is_before(now.mtime / 1e9, call.began) and not is_moved_here
+    def version_after(self, path: str, now: FileState) -> Version:
+        treatment = now.name if now.kind == "folder" else ""
+        if treatment == "worktree":
+            return Version("unlisted", treatment)
+        return MISSING if treatment in CLOSED and not self.walk.found[path].effect else now.version
+
+    def was_moved(self, path: str, now: FileState) -> bool:
+        """Say whether a file has come from another path, where it was no by-product."""
+        source = self.sources.get(now.identity, path) if now.version.is_file else path
+        return source != path and not (self.walk.found[source].known or NO_FILE).is_by_product
+
+    def has_arrived(self, now: FileState, call: Call) -> bool:
+        """Say whether a file is older than a call, and has come from no path that is known."""
+        return now.kind == "file" and is_before(now.mtime / 1e9, call.began) and now.identity not in self.sources
 
     @cached_property
-    def left_places(self) -> set[str]:
-        return {sight.known.identity for sight in self.walk.found.values() if sight.known}
+    def sources(self) -> dict[str, str]:
+        """The path that each file was last seen at, by its identity."""
+        return {sight.known.identity: path for path, sight in self.walk.found.items() if sight.known}
 
     def finish(self) -> None:
         """Write the changes, the person's first. Deletions come last, so that a rename reads well."""
-        calls = {call.id: call for call in (*self.exact, *self.commands, *self.formatted.values())}
         arrived = {change.new.name for changes in self.changes.values() for change in changes}
         for number, changes in sorted(self.changes.items()):
             changes.sort(key=lambda change: (change.new.kind == "absent", change.path))
             lost = [change for change in changes if not self.rescue(change, arrived)]
             if number:
-                self.add_for_call(calls[number], with_renames(changes))
-                tell_of_destruction(self.timeline, calls[number], changes, lost, self.rescued)
+                self.add_for_call(self.calls[number], with_renames(changes))
+                tell_of_losses(self.timeline, self.calls[number], lost)
+                tell_of_rescues(self.timeline, self.calls[number], [one for one in changes if one.path in self.rescued])
             else:
                 for change in changes:
                     self.timeline.add_change(change._replace(key=change_id(repr(change.time), change.path)))
@@ -6466,7 +6739,7 @@ class Recorder:
         for hold in self.holds:
             is_whole = hold.is_whole(name) if name.startswith(UNREAD) else hold.has(name)
             if is_whole and attempt(self.texts.take_from, hold, change.old):
-                self.rescued[change.path] = size
+                self.rescued.add(change.path)
                 return True
         return name in arrived
 
@@ -6482,23 +6755,19 @@ class Recorder:
         stored = []
         for number, change in enumerate(changes, count + 1):
             shown = how_shown(change, call)
-            name = f"{call.name}-later" if change.note else f"{call.name}-{number}"
-            is_tools_own = bool(self.report and call.id == self.report.call.id and call.writes(change.path))
-            if call.kind == "edit" and list(call.facts.targets) == [change.path] and not change.note:
-                name = call.name
+            name = record_name(call, change, number)
             undoes = call.facts.reverses.get(change.path, [])
+            keys = [timeline.value("SELECT key FROM change WHERE id = ?", other) for other in undoes]
             change = change._replace(
                 key=change_id(call.session, name),
                 shown="summary" if shown and is_folded else shown,
                 pair=call.facts.pairs.get(change.path, change.pair),
-                note=change.note or self.note_for(change, call, shown),
+                note=f"reverses {keys[0]}" if keys else change.note or self.note_for(change, call, shown),
                 undoes=" ".join(map(str, undoes)),
             )
-            keys = [timeline.value("SELECT key FROM change WHERE id = ?", other) for other in undoes]
-            change = change._replace(note=change.note or f"reverses {keys[0]}") if keys else change
             stored.append(timeline.add_change(change))
             more = {"undoes": keys[0], "also_undoes": keys[1:]} if keys else {}
-            payload = self.report.payload if self.report and is_tools_own else None
+            payload = self.report.payload if call.id == self.report.call.id and call.writes(change.path) else None
             self.lines.append(change_record(call, {**detail, **more}, change, name, payload))
         timeline.touch_turns(stored)
         if parts := [change for change in stored if change.shown == "summary"]:
@@ -6510,12 +6779,19 @@ class Recorder:
         if shown != "card" or change.old.kind != "file":
             return ""
         if call.kind == "undo":
-            return call.facts.original or ""
-        if self.report and object_at(self.report.payload or {}, "tool_response").get("userModified") is True:
+            return call.facts.part
+        if object_at(self.report.payload or {}, "tool_response").get("userModified") is True:
             return USER_MODIFIED
         own = "FROM change JOIN call ON call.id = change.call WHERE path = ? AND +session = ? ORDER BY change.id DESC"
         last = self.timeline.value(f"SELECT new_name {own} LIMIT 1", change.path, call.session)
         return OUTSIDE_CHANGE if last and last != change.old.name and not last.startswith(UNREAD) else ""
+
+
+def record_name(call: Call, change: StoredChange, number: int) -> str:
+    """Return the id of a change's record in the spool. Its ID is made from that."""
+    if change.note == FORMATTED:
+        return f"{call.name}-later"
+    return call.name if call.kind == "edit" and list(call.facts.targets) == [change.path] else f"{call.name}-{number}"
 
 
 def how_shown(change: StoredChange, call: Call) -> str:
@@ -6541,48 +6817,46 @@ def summary_of(timeline: Timeline, call: Call) -> str:
         return f"{call.note}: {counted(count, 'file')} changed"
     paths = timeline.column(f"SELECT path {parts} ORDER BY id LIMIT 3", call.id)
     names = ", ".join(relative(path, call.root) for path in paths) + (", …" if count > len(paths) else "")
-    return (
-        f"{counted(count, 'file')} changed: {names}" if named else f"{counted(count, 'ignored file')} deleted: {names}"
-    )
+    what = f"{counted(count, 'file')} changed" if named else f"{counted(count, 'ignored file')} deleted"
+    return f"{what}: {names}"
 
 
-def tell_of_destruction(
-    timeline: Timeline,
-    call: Call,
-    changes: Sequence[StoredChange],
-    lost: Sequence[StoredChange],
-    rescued: Mapping[str, int],
-) -> None:
-    """Leave word of what a call has destroyed for good, and of what is kept that the person may not want kept."""
+def is_worth_telling(timeline: Timeline, call: Call, change: StoredChange, topic: str) -> bool:
+    """A deletion always is. Of a file that is rewritten again and again, a session is told once."""
     if call.kind == "undo":
-        return
+        return False
+    return change.new == MISSING or timeline.first_time(call.session, f"{topic} {short_hash(change.path)}")
 
-    def is_news(change: StoredChange, what: str) -> bool:
-        return change.new.kind == "absent" or timeline.first_time(call.session, f"{what} {short_hash(change.path)}")
 
-    earlier = "SELECT 1 FROM change WHERE path = ? AND +turn = ? AND +call != ?"  # Then the turn's first text counts.
-    lost = [change for change in lost if not change.is_by_product and change.old.name != "worktree"]
-    lost = [
-        change for change in lost if not (change.old.kind == "ignored" and not is_destroyed(change.old, change.new))
-    ]
-    lost = [one for one in lost if not timeline.value(earlier, one.path, call.turn, call.id) and is_news(one, "lost")]
-    if lost:
-        names = [f"{relative(change.path, call.root)} ({why_not_stored(change.old)})" for change in lost]
-        text = f"agentdoc: deleted or overwritten, and cannot be brought back: {visible(some_of(names, MAX_LOSSES_SHOWN))}."
+def tell_of_losses(timeline: Timeline, call: Call, lost: Iterable[StoredChange]) -> None:
+    """Leave word of what a call has destroyed for good. Where its turn has changed a file before, that text counts."""
+    earlier = "SELECT 1 FROM change WHERE path = ? AND +turn = ? AND +call != ?"
+    names = []
+    for change in lost:
+        is_opted_out = change.old.kind == "ignored" and not is_destroyed(change.old, change.new)
+        if change.is_by_product or change.old.name == "worktree" or is_opted_out:
+            continue
+        if not timeline.value(earlier, change.path, call.turn, call.id):
+            if is_worth_telling(timeline, call, change, "lost"):
+                names.append(f"{visible(relative(change.path, call.root))} ({why_not_stored(change.old)})")
+    if names:
+        text = f"agentdoc: deleted or overwritten, and cannot be brought back: {some_of(names, MAX_LOSSES_SHOWN)}."
         leave_note(timeline, call.session, person=text, model=text)
-    kept = [change for change in changes if change.path in rescued]
-    sealed = [relative(one.path, call.root) for one in kept if one.old.kind == "secret" and is_news(one, "sealed")]
+
+
+def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChange]) -> None:
+    """Leave word of what is kept that the person may not want kept: a secret, or very much."""
+    secrets = [change for change in rescued if change.old.kind == "secret"]
+    sealed = [relative(one.path, call.root) for one in secrets if is_worth_telling(timeline, call, one, "sealed")]
     if sealed:
-        purge = f"purge {' '.join(map(shlex.quote, sealed[:MAX_LOSSES_SHOWN]))}"
-        text = (
-            f"agentdoc: a sealed copy of the old {some_of(sealed, MAX_LOSSES_SHOWN)} is kept, so that it can come back."
-        )
-        leave_note(timeline, call.session, person=f"{text} To drop it: {own_command()} {purge}")
-    size = sum(change.old.size for change in kept)
-    if size >= MUCH_KEPT_BYTES:
-        top = relative(os.path.commonpath([change.path for change in kept]), call.root)
-        text = f"agentdoc: {in_bytes(size)} of {visible(top)} is kept so that it can come back, so that space is not free yet."
-        command = f"{own_command()} purge {visible(shlex.quote(top))}"
+        what = f"a sealed copy of the old {some_of(sealed, MAX_LOSSES_SHOWN)} is kept, so that it can come back"
+        command = f"{own_command()} purge {shlex.join(sealed[:MAX_LOSSES_SHOWN])}"
+        leave_note(timeline, call.session, person=f"agentdoc: {what}. To drop it: {command}")
+    size = sum(change.old.size for change in rescued)
+    if size >= MUCH_KEPT_BYTES and call.kind != "undo":
+        top = visible(relative(os.path.commonpath([change.path for change in rescued]), call.root))
+        text = f"agentdoc: {in_bytes(size)} of {top} is kept so that it can come back, so that space is not free yet."
+        command = f"{own_command()} purge {shlex.quote(top)}"
         leave_note(timeline, call.session, f"{text} To free it: {command}", f"{text} The user can free it.")
 
 
@@ -6607,6 +6881,14 @@ def named_by(calls: Iterable[Call]) -> dict[str, str]:
     return named
 
 
+def looks_after(scope: Scope, call: Call) -> bool:
+    """Say whether a checkpoint is to find what a call that has ended has done."""
+    if call.is_exact or call.facts.only_git or (scope.is_full and call.kind == "command"):
+        return True
+    roots = set(call.facts.roots)
+    return roots <= set(scope.walked) if call.kind == "reader" else not roots.isdisjoint(scope.walked)
+
+
 class Checkpoint:
     """One look at some projects and paths, which records all that has changed in them.
 
@@ -6615,112 +6897,109 @@ class Checkpoint:
     """
 
     def __init__(
-        self, timeline: Timeline, scope: Scope, starting: Call | None = None, report: CallReport | None = None
+        self, timeline: Timeline, scope: Scope, starting: Call | None = None, report: CallReport = NO_REPORT
     ) -> None:
-        self.report = report
         self.timeline = timeline
         self.context = timeline.context
         self.starting = starting
+        self.report = report
         self.began = time.time()
-        self.calls = self.unsettled_calls(scope)
-        self.ending = [call for call in self.calls if call.phase == ENDED and self.looks_after(call, scope)]
-        self.scope = self.widened(scope)
+        for call in timeline.unsettled(WAITING, RUNNING):
+            if has_died(call):
+                close_call(timeline, call, "died")
+        self.ending = [call for call in self.open_calls() if call.phase == ENDED and looks_after(scope, call)]
+        commands = [call for call in self.ending if not call.is_exact and not call.facts.only_git]
+        self.roots = {*scope.walked, *(root for call in commands for root in call.facts.roots)}  # Those that are due.
+        gits = [call for call in (*self.ending, starting) if call and (call.facts.only_git or call.kind == "undo")]
+        self.git_roots = self.roots.union(*(call.facts.roots for call in gits))
+        settings = {root: settings_of(timeline, root) for root in self.git_roots - scope.projects.keys()}
+        settings = {**scope.projects, **settings}
+        self.projects = {root: project_at(timeline, root) or Project(root) for root in settings}
+        walkable = {root for root in self.roots if can_be_walked(self.context, root)}
+        self.first_seen = {root for root in walkable if not self.projects[root].rules}
+        self.skipped = {root for root in walkable if self.projects[root].is_too_large and self.context.is_hook}
+        self.scope = scope._replace(
+            projects=settings,
+            walked=walkable - self.skipped,
+            named={**scope.named, **named_by([*self.ending, *filter(None, [starting])])},
+            is_full=scope.is_full or bool(self.first_seen),
+            copies_all=scope.copies_all or bool(self.first_seen),
+        )
+        self.projects = {root: self.updated(project) for root, project in self.projects.items()}
         until = time.monotonic() + (scope.seconds or CHECKPOINT_SECONDS)
-        self.walk = Walk(timeline, self.scope, until, is_holding=bool(starting))
+        self.walk = Walk(timeline, self.scope._replace(heard=self.heard()), until, is_holding=bool(starting))
         self.copier = Copier(timeline, self.scope, starting, until)
         self.has_backlog = False  # More files wait to be copied than one checkpoint takes up.
         self.states: dict[str, FileState] = {}  # What each path that the walk found holds now.
-        self.projects = [self.project_for(root) for root in self.scope.projects]
 
-    def unsettled_calls(self, scope: Scope) -> list[Call]:
-        """Return the calls that may have made a change, oldest first. Those of a client that has died are closed."""
-        last = LOOKED if scope.is_full else ENDED
-        calls = self.timeline.calls(f"phase < {SETTLED} AND phase <= {last} ORDER BY began")
-        calls = [close_call(self.timeline, c, "died") if c.phase <= RUNNING and has_died(c) else c for c in calls]
-        return self.with_reporter([call for call in calls if RUNNING <= call.phase < SETTLED])
-
-    def with_reporter(self, calls: Sequence[Call]) -> list[Call]:
+    def open_calls(self) -> list[Call]:
         """The call that reports stays open in its row until now, so that other checkpoints leave its files alone."""
-        if not self.report:
-            return list(calls)
-        reporter = self.report.call._replace(phase=ENDED, ended=self.began)
-        reporter.facts.ending = "reported"
-        return [*(call for call in calls if call.id != reporter.id), reporter]
+        calls = self.timeline.unsettled(RUNNING, ENDED, "id != ?", self.report.call.id)
+        if self.report.call.id:
+            self.report.call.facts.ending = "reported"
+            calls.append(self.report.call._replace(phase=ENDED, ended=self.began))
+        return calls
 
-    @staticmethod
-    def looks_after(call: Call, scope: Scope) -> bool:
-        if call.is_exact or (scope.is_full and call.kind == "command"):
-            return True
-        roots = set(call.facts.roots)
-        return roots <= set(scope.walked) if call.kind == "reader" else not roots.isdisjoint(scope.walked)
-
-    def widened(self, scope: Scope) -> Scope:
-        """Add all that the calls which have ended may have changed, and what the one that starts may."""
-        projects = dict(scope.projects)
-        walked = {*scope.walked, *(root for call in self.ending if not call.is_exact for root in call.facts.roots)}
-        for root in walked - projects.keys():
-            projects[root] = settings_of(self.timeline, root)
-        known = {root: project_at(self.timeline, root) for root in projects}
-        self.first_seen = {
-            root for root, project in known.items() if root in walked and not (project and project.rules)
-        }
-        self.first_seen = {root for root in self.first_seen if can_be_walked(self.context, root)}
-        is_first = bool(self.first_seen)
-        skipped = {root for root, project in known.items() if project and project.is_too_large and self.context.is_hook}
-        self.skipped = walked & skipped
-        self.roots = walked
-        walked = {root for root in walked - skipped if can_be_walked(self.context, root)}
-        named = named_by([*self.ending, *filter(None, [self.starting])])
-        scope = scope._replace(projects=projects, walked=walked, named={**scope.named, **named})
-        return scope._replace(is_full=True, copies_all=True) if is_first else scope
-
-    def project_for(self, root: str) -> Project:
+    def updated(self, project: Project) -> Project:
         """Return a project's row as it is to be. If the rules for copying have changed, each file is read again."""
-        known = self.timeline.project(root) or Project(root, root)
+        root = project.root
         if root not in self.scope.walked:
-            return known._replace(used=time.time(), feed=known.feed if known.used else feed_of(self.context, root))
-        settings = self.scope.projects[root]
-        rules = repr([settings["record." + name] for name in ("ignored", "secrets", "not_secrets")])
-        if known.rules not in ("", rules):
-            self.timeline.write(
-                f"UPDATE file SET stamp = -1 WHERE {IN_FOLDER} AND kind != 'git'", root, *span_under(root)
-            )
+            return project._replace(used=time.time(), feed=project.feed or feed_of(self.context, root))
+        rules = repr([self.scope.projects[root]["record." + name] for name in ("ignored", "secrets", "not_secrets")])
+        if project.rules not in ("", rules):
+            self.timeline.write(f"UPDATE file SET stamp = -1 WHERE {IN_FOLDER} AND kind != 'git'", *in_folder(root))
         repo = find_repo(self.context, root)
-        return known._replace(used=time.time(), rules=rules, feed=repo.common if repo else known.feed)
+        return project._replace(used=time.time(), rules=rules, feed=repo.common if repo else project.feed or root)
+
+    def basis(self, root: str) -> object:
+        """Return what a walk of a project goes by, and no event would tell of."""
+        status = status_of(root)
+        return status and status.st_ino, self.projects[root].rules, self.timeline.inode
+
+    def heard(self) -> dict[str, set[str]]:
+        watcher = watcher_of(self.context)
+        news = {root: watcher.take_news(root, self.basis(root)) for root in self.scope.walked} if watcher else {}
+        return {root: paths for root, paths in news.items() if paths is not None and not self.scope.is_full}
+
+    def listen_again(self, unrecorded: Iterable[str]) -> None:
+        watcher = watcher_of(self.context)
+        if not watcher or self.walk.unread:
+            return
+        for path in unrecorded:
+            watcher.hear(path)
+        for root in self.scope.walked:
+            if root in self.walk.scope.heard or is_on_local_disk(root):
+                watcher.resume(root, self.basis(root))
 
     def take(self, formatted: Iterable[Call] = (), keeps_hold: int = 0) -> Checkpoint:
         self.walk.run()
         if self.scope.copies_all:
             self.add_backlog()
         self.read_files()
-        self.read_git()
-        recorder = Recorder(self.timeline, self.walk, self.suspects(), self.report)
-        recorder.formatted = {path: call for call in formatted for path in call.facts.targets}
-        recorder.defers = not self.scope.is_full
-        olds = self.old_texts_from_git()
+        for repo in self.repos:
+            self.read_git(repo)
+        calls = list(map(self.with_true_end, self.open_calls())) if self.states else []
+        recorder = Recorder(self.walk, calls, self.report, formatted)
+        olds = {path: old for repo in self.repos for path, old in self.old_texts_from_git(repo)}
         with self.timeline.writing():
-            for path, now in self.states.items():
-                self.record(recorder, path, now, olds)
+            unrecorded = [path for path in self.states if not self.record(recorder, path, olds.get(path))]
             recorder.finish()
             self.update_calls()
-            for project in self.projects:
-                self.timeline.insert("project", *project)
+            self.update_projects()
             if added := self.copier.texts.added + recorder.texts.added:
                 with self.timeline.editing("", Stock) as stock:
                     stock.size += added
+        self.listen_again(unrecorded)
         append_records(self.context, recorder.lines)
         release_holds(self.timeline, keeps_hold)
         return self
 
     def add_backlog(self) -> None:
         """Take up the files that have not been copied yet, smallest first."""
-        where = (
-            f"INDEXED BY uncopied_file WHERE kind = 'file' AND NOT is_kept AND {IN_FOLDER} AND size <= ? ORDER BY size"
-        )
+        uncopied = f"INDEXED BY uncopied_file WHERE kind = 'file' AND NOT is_kept AND {IN_FOLDER}"
+        where = f"{uncopied} AND size <= {MAX_COPY_BYTES} ORDER BY size LIMIT {MAX_FOUND_IN_A_HOOK}"
         for root in self.scope.walked:
-            waiting = self.timeline.files(
-                f"{where} LIMIT ?", root, *span_under(root), MAX_COPY_BYTES, MAX_FOUND_IN_A_HOOK
-            )
+            waiting = self.timeline.files(where, *in_folder(root))
             self.has_backlog |= len(waiting) == MAX_FOUND_IN_A_HOOK
             for path, known in waiting.items():
                 place = self.walk.read_places.get(os.path.dirname(path))
@@ -6754,60 +7033,45 @@ class Checkpoint:
 
     @cached_property
     def repos(self) -> list[Repo]:
-        undoing = [root for call in self.ending if "git" in call.facts.expects for root in call.facts.roots]
-        repos = (find_repo(self.context, root) for root in {*self.scope.walked, *self.skipped, *undoing})
-        return [repo for repo in repos if repo and repo.root in self.scope.projects]
+        repos = {find_repo(self.context, root) for root in self.git_roots}
+        return [repo for repo in repos if repo and repo.root in self.projects]
 
-    def read_git(self) -> None:
+    def read_git(self, repo: Repo) -> None:
         """Add the parts of git's state that differ from their rows. Git is started only if one may."""
-        for repo in self.repos:
-            at = list(self.scope.projects).index(repo.root)
-            stamp = git_stamp(repo)
-            if stamp == self.projects[at].git_stamp:
-                continue
-            known: dict[str, FileState] = {}
-            for folder in (git_path(repo.common, "refs"), repo.folder + "@"):
-                known.update(self.timeline.files(f"WHERE {IN_FOLDER}", folder, *span_under(folder)))
-            with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
-                states = {path: FileState("git", value) for path, value in read_git_state(repo).items()}
-                place = Place(repo.common, self.scope.settings, was_listed=bool(known), repo=repo)
-                for path in sorted({*known, *states}):
-                    if states.get(path, NO_FILE) != known.get(path):
-                        self.states[path] = states.get(path, NO_FILE)
-                        is_new_tree = path not in known and not git_name(path).startswith("refs/")
-                        sight = Sight(
-                            known.get(path),
-                            self.states[path],
-                            place._replace(was_listed=False) if is_new_tree else place,
-                        )
-                        self.walk.found[path] = sight
-                self.projects[at] = self.projects[at]._replace(git_stamp=stamp)
+        stamp = git_stamp(repo)
+        if stamp == self.projects[repo.root].git_stamp:
+            return
+        try:
+            with TimeLimit(GIT_SECONDS):
+                states = {git_path(repo, name): FileState("git", value) for name, value in read_git_state(repo).items()}
+        except (Problem, OutOfTime):
+            return
+        known: dict[str, FileState] = {}
+        for folder in (below(repo.common + "@", "refs"), repo.folder + "@"):
+            known.update(self.timeline.files(f"WHERE {IN_FOLDER}", *in_folder(folder)))
+        for path in sorted({*known, *states}):
+            now = states.get(path, NO_FILE)
+            if now != known.get(path):
+                was_listed = bool(known) and (path in known or is_ref(git_name(path)))  # Else the work tree is new.
+                place = Place(repo.common, self.scope.settings, was_listed=was_listed, repo=repo)
+                self.walk.found[path] = Sight(known.get(path), now, place)
+                self.states[path] = now
+        self.projects[repo.root] = self.projects[repo.root]._replace(git_stamp=stamp)
 
-    def old_texts_from_git(self) -> dict[str, FileState]:
+    def old_texts_from_git(self, repo: Repo) -> Iterator[tuple[str, FileState]]:
         """Store git's blobs for the files that changed before they were copied. Another size shows a conversion."""
         olds = {}
-        stood_in = {path: sight.known for path, sight in self.walk.found.items() if sight.known}
-        stood_in = {path: known for path, known in stood_in.items() if known.name.startswith(IN_GIT)}
-        for repo in self.repos if stood_in else ():
-            wanted = [
-                path for path in stood_in if inside(path, repo.root) and not is_same(stood_in[path], self.states[path])
-            ]
-            blobs = read_blobs(repo, [stood_in[path].name.removeprefix(IN_GIT) for path in wanted]) if wanted else ()
-            for path, data in zip(wanted, blobs):
-                if data is not None and len(data) == stood_in[path].size:
-                    is_sealed = is_secret(path, data, self.walk.found[path].place.settings)
-                    name = self.copier.texts.name_for(data, is_sealed)
-                    if attempt(self.copier.texts.keep, name, data):
-                        olds[path] = stood_in[path]._replace(kind="secret" if is_sealed else "file", name=name)
-        return olds
-
-    def suspects(self) -> list[Call]:
-        """Return the calls that may have made what was found."""
-        if not self.walk.found:
-            return []
-        last = LOOKED if any(sight.place.is_bulky for sight in self.walk.found.values()) else ENDED
-        calls = self.timeline.calls(f"phase < {SETTLED} AND phase BETWEEN {RUNNING} AND {last} ORDER BY began")
-        return self.with_reporter(list(map(self.with_true_end, calls)))
+        for path, (known, _, _, _) in self.walk.found.items():
+            if known and known.name.startswith(IN_GIT) and not is_same(known, self.states[path]):
+                olds[path] = known
+        if not olds:
+            return
+        for path, data in zip(olds, read_blobs(repo, [old.name.removeprefix(IN_GIT) for old in olds.values()])):
+            if data is not None and len(data) == olds[path].size:
+                is_sealed = is_secret(path, data, self.walk.found[path].place.settings)
+                name = self.copier.texts.name_for(data, is_sealed)
+                if attempt(self.copier.texts.keep, name, data):
+                    yield path, olds[path]._replace(kind="secret" if is_sealed else "file", name=name)
 
     def with_true_end(self, call: Call) -> Call:
         """A call that has just ended lasts until this look. Only the host's log shows that one was interrupted."""
@@ -6816,51 +7080,42 @@ class Checkpoint:
         is_fresh = call.facts.ending in ("", "reported") and abs(self.began - call.ended) < DYING_SECONDS
         return call._replace(ended=time.time() + HOUR) if is_fresh and call.kind == "command" else call
 
-    def record(self, recorder: Recorder, path: str, now: FileState, olds: Mapping[str, FileState]) -> None:
+    def record(self, recorder: Recorder, path: str, old: FileState | None) -> bool:
         """Record one path, unless another checkpoint has seen something newer there since our walk."""
         sight = self.walk.found[path]
         latest = self.timeline.file(path)
         if latest == sight.known:
-            recorder.add(path, sight, olds.get(path, sight.old), now)
-        elif state_from(status_of(path)).identity == sight.now.identity and "git" not in (
-            now.kind,
-            (latest or now).kind,
-        ):
-            recorder.add(path, sight, latest or NO_FILE, now)
+            return recorder.add(path, sight, old or sight.old, self.states[path])
+        is_current = real_path_of(path) == path and state_from(status_of(path)).identity == sight.now.identity
+        return is_current and recorder.add(path, sight, latest or NO_FILE, self.states[path])
 
     def update_calls(self) -> None:
         """Note what has been looked at for the calls that have ended, and for the one that starts."""
         timeline = self.timeline
-        walk = self.walk
-        for top, treatment in walk.grown.items():
-            timeline.run("UPDATE file SET name = ? WHERE folder = ? AND entry = ?", treatment, *os.path.split(top))
-        if self.report:
+        unread = self.walk.unread
+        if self.report.call.id:
             timeline.update_call(self.report.call, phase=ENDED, ended=self.began, facts=self.report.call.facts)
-        is_complete = not self.skipped and (not walk.unread or walk.count > MAX_TREE_FILES)
-        for call in self.calls:
-            is_covered = call.phase == LOOKED and self.scope.is_full and self.roots >= set(call.facts.roots)
-            if not (call in self.ending or is_covered) or not (is_complete or call.is_exact):
-                continue
-            if (
-                call.kind == "command"
-                and call.phase == ENDED
-                and any(root in self.first_seen for root in call.facts.roots)
-            ):
-                card = (timeline.value("SELECT max(id) FROM change") or FIRST_OWN_ROW) + 0.5
-                timeline.update_call(call, note=UNSEEN, card=card)
-                timeline.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", card, call.turn)
-            is_done = call.kind in ("reader", "undo") or self.scope.is_full
-            timeline.run(
-                "UPDATE call SET phase = ? WHERE id = ? AND phase >= ?", SETTLED if is_done else LOOKED, call.id, ENDED
-            )
+        is_complete = not self.skipped and (not unread or self.walk.count > MAX_TREE_FILES)
+        calls = [call for call in self.ending if is_complete or call.is_exact]
+        if self.scope.is_full and is_complete:
+            calls += [call for call in timeline.unsettled(LOOKED, LOOKED) if self.roots >= set(call.facts.roots)]
+        for call in calls:
+            if call.kind == "command" and call.phase == ENDED and self.first_seen & set(call.facts.roots):
+                timeline.add_summary(call, UNSEEN, timeline.last_number() or FIRST_OWN_ROW)
+            phase = SETTLED if call.kind in ("reader", "undo") or self.scope.is_full else LOOKED
+            timeline.run("UPDATE call SET phase = ? WHERE id = ? AND phase >= ?", phase, call.id, ENDED)
         if self.starting:
-            self.starting.facts.unseen = [
-                *self.skipped,
-                *(walk.unread if len(walk.unread) <= MAX_PATHSPECS else self.roots),
-            ]
-            self.starting = timeline.update_call(
-                self.starting, began=time.time(), phase=RUNNING, facts=self.starting.facts
-            )
+            facts = self.starting.facts
+            if not facts.only_git:
+                facts.unseen = [*self.skipped, *(unread if len(unread) <= MAX_PATHSPECS else self.roots)]
+            self.starting = timeline.update_call(self.starting, began=time.time(), phase=RUNNING, facts=facts)
+
+    def update_projects(self) -> None:
+        for top, treatment in self.walk.grown.items():
+            self.timeline.run("UPDATE file SET name = ? WHERE folder = ? AND entry = ?", treatment, *os.path.split(top))
+        for root, project in self.projects.items():
+            is_cut = self.walk.count > MAX_TREE_FILES and any(inside(folder, root) for folder in self.walk.unread)
+            self.timeline.insert("project", *project._replace(is_too_large=project.is_too_large or is_cut))
 
     @property
     def is_behind(self) -> bool:
@@ -6869,17 +7124,12 @@ class Checkpoint:
 
     def unheld(self) -> dict[str, int]:
         """Return what the starting call surely destroys and could not be held, with the size of each."""
-        call = self.starting
-        unheld = {folder: 0 for folder in self.walk.unread if call and effect_on(folder, call) in DESTROYING}
+        call = self.starting or Call()
+        unheld = {folder: 0 for folder in self.walk.unread if effect_on(folder, call) in DESTROYING}
         for path, state in self.states.items():
-            if (
-                call
-                and state.kind in ("file", "secret")
-                and state.size
-                and not state.is_kept
-                and not state.is_by_product
-            ):
-                if self.walk.found[path].effect in DESTROYING and not self.copier.hold.has(state.name):
+            is_at_stake = state.kind in ("file", "secret") and state.size and not state.is_by_product
+            if is_at_stake and self.walk.found[path].effect in DESTROYING:
+                if not state.is_kept and not self.copier.hold.has(state.name):
                     unheld[path] = state.size
         return unheld
 
@@ -6902,12 +7152,12 @@ class Checked(State):
 
 def check_copies(timeline: Timeline, root: str) -> None:
     """Check some of a project's copies, going on from the last time. What is damaged or gone will be copied again."""
-    start = timeline.load("", f"checked {root}", Checked).folder
+    start = timeline.load("", Checked, root).folder
     end = time.monotonic() + CHECK_SECONDS
     sql = f"SELECT folder, entry, name, size FROM file WHERE {IN_FOLDER} AND folder >= ? AND is_kept AND kind = 'file'"
     damaged: list[tuple[str, str]] = []
     stop = ""
-    for folder, entry, name, size in timeline.run(f"{sql} ORDER BY folder", root, *span_under(root), start):
+    for folder, entry, name, size in timeline.run(f"{sql} ORDER BY folder", *in_folder(root), start):
         if folder > start and not damaged and time.monotonic() > end:
             stop = folder
             break
@@ -6919,7 +7169,7 @@ def check_copies(timeline: Timeline, root: str) -> None:
         with timeline.writing():
             for key in damaged:
                 timeline.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", *key)
-            timeline.save("", f"checked {root}", Checked(folder=stop))
+            timeline.save("", Checked(folder=stop), root)
 
 
 def finisher_lock(context: Context, roots: Iterable[str]) -> Lock:
@@ -6934,26 +7184,31 @@ def start_finisher(context: Context, roots: Collection[str]) -> None:
         start_detached([real_interpreter(), "-I", "-S", "-X", "utf8", *arguments], context.env)
 
 
+def finish_checkpoint(timeline: Timeline, roots: Sequence[str]) -> None:
+    """Take ever longer checkpoints until one is whole. Each commits its work, so that hooks gain from it early."""
+    settings = {root: settings_of(timeline, root) for root in roots}
+    scope = Scope(settings, roots, is_full=True, copies_all=True, seconds=CHECKPOINT_SECONDS)
+    checkpoint = Checkpoint(timeline, scope).take()
+    while checkpoint.is_behind and checkpoint.walk.count <= MAX_TREE_FILES:
+        scope = scope._replace(seconds=2 * scope.seconds)
+        checkpoint = Checkpoint(timeline, scope).take()
+    trial = Walk(timeline, Scope(settings, roots), time.monotonic() + CHECKPOINT_SECONDS, is_holding=False)
+    trial.run()
+    for root in roots:
+        timeline.write("UPDATE project SET is_too_large = ? WHERE root = ?", bool(trial.unread), root)
+
+
 def finish_work(context: Context, roots: Sequence[str]) -> None:
-    """Be the finisher: import, walk, copy and prune. It commits early, so that hooks gain from its work."""
+    """Be the finisher: import, walk, copy and prune."""
     try:
         with finisher_lock(context, roots) as locked, TimeLimit(FINISHER_SECONDS):
-            timeline = open_timeline(context)
+            if not locked:
+                return
+            timeline = imported_timeline(context)
             settings = settings_of(timeline, roots[0] if roots else context.home)
-            Importer(timeline).run(FINISHER_SECONDS if locked else 0)
-            seconds = CHECKPOINT_SECONDS
-            while locked and roots and 2 * seconds < FINISHER_SECONDS:
-                scope = Scope({root: settings_of(timeline, root) for root in roots}, roots, {}, True, True, seconds)
-                checkpoint = Checkpoint(timeline, scope).take()
-                is_huge = checkpoint.walk.count > MAX_TREE_FILES
-                if is_huge or not checkpoint.is_behind:
-                    walk = Walk(timeline, scope._replace(is_full=False), time.monotonic() + CHECKPOINT_SECONDS, False)
-                    walk.run()
-                    for root in roots:
-                        timeline.write("UPDATE project SET is_too_large = ? WHERE root = ?", bool(walk.unread), root)
-                    break
-                seconds *= 2
-            if locked and (not roots or is_pruning_due(timeline, settings)):
+            if roots:
+                finish_checkpoint(timeline, roots)
+            if not roots or is_pruning_due(timeline, settings):
                 prune(timeline, settings)
     except Exception as error:
         log_fault(context, "finishing in the background", error)
@@ -7027,11 +7282,8 @@ class Named:
         own = os.path.join(os.path.dirname(own), spelling(own, self.listing))
         for path in [own, resolve(own)] if os.path.islink(own) else [own]:
             is_folder = is_real_folder(path)
-            if (
-                not path
-                or path.startswith(("/dev/", "/proc/", "/sys/"))
-                or (is_gits_own(path) and effect not in DELETING)
-            ):
+            is_device = os.path.dirname(path) in ("/dev", "/dev/fd") or path.startswith(("/proc/", "/sys/"))
+            if not path or is_device or (is_gits_own(path) and effect not in DELETING):
                 continue
             if effect == "may" or (is_folder and not is_whole):
                 if os.path.lexists(path) and not inside(cwd, path) and len(self.mentions) < MAX_NAMED_FILES:
@@ -7072,7 +7324,7 @@ def guarded_paths(hook: Hook, roots: Iterable[str]) -> list[str]:
     """Return what is held around any call that may write: the projects' secrets, and a few of the person's files."""
     where = f"INDEXED BY secret_file WHERE kind = 'secret' AND {IN_FOLDER} AND size <= ? ORDER BY is_by_product, size LIMIT ?"
     limits = MAX_SNAPSHOT_BYTES, MAX_GUARDED_SECRETS
-    secrets = [path for root in roots for path in hook.timeline.files(where, root, *span_under(root), *limits)]
+    secrets = [path for root in roots for path in hook.timeline.files(where, *in_folder(root), *limits)]
     dotfiles = [below(hook.context.real_home, name) for name in DOTFILES.split()] if hook.context.home else []
     dotfiles = [path for path in dotfiles if os.path.lexists(path)]
     return list(dict.fromkeys([*secrets, *dotfiles, *(resolve(path) for path in dotfiles if os.path.islink(path))]))
@@ -7101,7 +7353,7 @@ def note_secret_copies(hook: Hook, shell: Shell) -> None:
 
 
 def take_checkpoint(
-    hook: Hook, scope: Scope, starting: Call | None = None, report: CallReport | None = None, **details: Any
+    hook: Hook, scope: Scope, starting: Call | None = None, report: CallReport = NO_REPORT, **details: Any
 ) -> Checkpoint:
     """Take a checkpoint, have what it had no time for finished, and tell the person once of what is not covered."""
     context = hook.context
@@ -7110,10 +7362,6 @@ def take_checkpoint(
     except OutOfTime:
         start_finisher(context, scope.walked)
         raise
-    if checkpoint.walk.count > MAX_TREE_FILES:
-        for root in checkpoint.scope.walked:
-            is_cut = any(inside(folder, root) for folder in checkpoint.walk.unread)
-            hook.timeline.write("UPDATE project SET is_too_large = ? WHERE root = ?", is_cut, root)
     if checkpoint.roots and (checkpoint.is_behind or (checkpoint.skipped and scope.is_full)):
         start_finisher(context, checkpoint.roots)
     for root in sorted(checkpoint.roots):
@@ -7140,7 +7388,8 @@ def begin_command(hook: Hook) -> Reply | None:
     shell = hook.read_command() if hook.call.kind == "shell" else None
     projects = projects_of(hook, map(resolve, list(shell.folders if shell else ())[:MAX_VALUES]))
     label = hook.label() if shell else label_for(hook.call.command)
-    call = hook.new_call("reader" if shell and shell.reads_only else "command", projects, command=label)
+    is_reader = shell and shell.reads_only and not shell.runs_git
+    call = hook.new_call("reader" if is_reader else "command", projects, command=label)
     facts = call.facts
     facts.roots = facts.unseen = list(projects)
     facts.end_mark = list(hook.call.end_mark)
@@ -7152,6 +7401,8 @@ def begin_command(hook: Hook) -> Reply | None:
     if shell:
         named.add_cleaned(shell)
         facts.runs_git = shell.runs_git
+        facts.only_git = shell.reads_only and not any(runs_git_hooks(hook.context, root) for root in projects)
+        facts.refuses_links = shell.refuses_links
         facts.moves_unseen = shell.moves_unseen
         facts.takes_back = bool(own_commands_in(shell) & {"undo", "restore", "drop"})
     facts.targets = named.targets
@@ -7162,18 +7413,31 @@ def begin_command(hook: Hook) -> Reply | None:
     note_secret_links(hook, [*named.targets, *named.mentions][:MAX_NAMED_FILES])
     if shell:
         note_secret_copies(hook, shell)
-    facts.guarded = guarded_paths(hook, projects)
+    facts.guarded = [] if facts.only_git else guarded_paths(hook, projects)
     if known and known.phase == WAITING:
         call = timeline.update_call(known, command=label, facts=facts)
     else:
         call = timeline.add_call(call._replace(phase=WAITING))
     formatted = [edit for edit in recent_edits(hook) if any(map(call.names, edit.facts.targets))]
     try:
-        checkpoint = take_checkpoint(hook, Scope(projects, list(projects)), call, formatted=formatted)
+        checkpoint = take_checkpoint(hook, scope_around(call, projects), call, formatted=formatted)
     finally:  # Whatever became of the checkpoint, the call will run.
         timeline.write("UPDATE call SET phase = ? WHERE id = ?", WAITING if hook.event.is_early else RUNNING, call.id)
     reason = reason_to_ask(hook, named, checkpoint) if shell and hook.event.kind == "before" else ""
     return Reply(decision="ask" if reason else "", reason=reason, awaits_run=hook.event.is_early)
+
+
+def scope_around(call: Call, projects: Mapping[str, Settings]) -> Scope:
+    return Scope(projects, () if call.facts.only_git else call.facts.roots)
+
+
+def runs_git_hooks(context: Context, root: str) -> bool:
+    """Say whether a repository has hooks of its own. What any others change is found by its time, at the next look."""
+    repo = find_repo(context, root)
+    if not repo:
+        return False
+    has_scripts = any(not name.endswith(".sample") for name in list_folder(below(repo.common, "hooks")))
+    return has_scripts or b"hookspath" in read_file(below(repo.common, "config")).data.lower()
 
 
 def own_commands_in(shell: Shell) -> set[str]:
@@ -7235,7 +7499,7 @@ def end_command(hook: Hook) -> None:
     try:
         if call.kind == "command":
             projects = projects_of(hook, call.facts.roots)
-            take_checkpoint(hook, Scope(projects, call.facts.roots), keeps_hold=call.id if goes_on else 0)
+            take_checkpoint(hook, scope_around(call, projects), keeps_hold=call.id if goes_on else 0)
             pass_on_changes(hook, call)
     finally:
         if goes_on:  # What `&` left running has no id, and is allowed the rest of the turn.
@@ -7386,8 +7650,8 @@ def text_at_write(hook: Hook, file: FileUse) -> Content | None:
 
 def recent_edits(hook: Hook) -> list[Call]:
     """Return this agent's edits in the present step. A formatter hook runs at the same time as ours, or later."""
-    where = f"phase < {SETTLED} AND phase = {LOOKED} AND kind = 'edit' AND session = ? AND agent_id = ? ORDER BY id"
-    edits = hook.timeline.calls(where, hook.event.session, hook.event.agent_id)
+    own = "kind = 'edit' AND session = ? AND agent_id = ?"
+    edits = hook.timeline.unsettled(LOOKED, LOOKED, own, hook.event.session, hook.event.agent_id)
     return [edit for edit in edits if edit.facts.ending == "reported" and edit.turn == hook.turn()]
 
 
@@ -7545,8 +7809,8 @@ def settle_calls(hook: Hook) -> None:
     calls = [call for call in hook.open_calls() if call.kind != "undo" and is_over(hook, call)]
     over = [close_call(timeline, call, "died" if is_restart or has_died(call) else "") for call in calls]
     if event.kind in ("prompt", "stop"):
-        sql = f"phase < {SETTLED} AND kind = 'command' AND session = ?"
-        projects = projects_of(hook, {root for call in timeline.calls(sql, event.session) for root in call.facts.roots})
+        commands = timeline.unsettled(WAITING, LOOKED, "kind = 'command' AND session = ?", event.session)
+        projects = projects_of(hook, {root for call in commands for root in call.facts.roots})
         for root in projects if event.kind == "prompt" else ():
             check_copies(timeline, root)
         take_checkpoint(hook, Scope(projects, list(projects), is_full=True, copies_all=event.kind == "prompt"))
@@ -7573,7 +7837,7 @@ def keep_house(hook: Hook) -> None:
 
 
 def is_pruning_overdue(timeline: Timeline) -> bool:
-    return abs(time.time() - timeline.load("", Stock.__name__, Stock).pruned) > HOUR
+    return abs(time.time() - timeline.load("", Stock).pruned) > HOUR
 
 
 # == Record: a diff under a command ====================================================================================
@@ -7644,7 +7908,7 @@ def was_alone(hook: Hook) -> bool:
     call = hook.stored_call or Call()
     recent = "id > ? AND id != ? AND (NOT ended OR ended > ?) AND phase > 0 AND kind IN ('command', 'reader')"
     calls = hook.timeline.calls(recent, call.id - MAX_REMEMBERED, call.id, call.began)
-    calls += hook.timeline.calls(f"phase < {SETTLED} AND phase = {RUNNING} AND id != ? AND kind != 'edit'", call.id)
+    calls += hook.timeline.unsettled(RUNNING, RUNNING, "id != ? AND kind != 'edit'", call.id)
     return all(set(other.facts.roots).isdisjoint(call.facts.roots) for other in calls)
 
 
@@ -7719,6 +7983,14 @@ class History:
             if root in (around, self.folder) or not os.path.lexists(root):
                 return str(root)
         return around or self.folder
+
+    @cached_property
+    def removed_work_trees(self) -> set[str]:
+        """The roots of those that are gone, while their repository is not."""
+        projects = [project for project in self.timeline.projects() if not inside(project.feed, project.root)]
+        return {
+            project.root for project in projects if os.path.isdir(project.feed) and not os.path.lexists(project.root)
+        }
 
     def in_view(self) -> Condition:
         """Return what picks the calls of this project, its subfolders and its repository's other work trees."""
@@ -7809,11 +8081,11 @@ class History:
             return later[0].old
         state = self.timeline.file(path)
         earlier = self.timeline.changes("path = ? ORDER BY +id DESC LIMIT 1", path)
-        return state.version if state else earlier[0].new if earlier else NO_FILE.version
+        return state.version if state else earlier[0].new if earlier else MISSING
 
-    def content(self, path: str, version: Version) -> Content:
-        """Return a version as it may be shown. What lies outside the project may hold tokens, whatever git says."""
-        content = self.timeline.texts.content(version)
+    def content(self, path: str, version: Version, data: bytes | None = None) -> Content:
+        """Return a version as it may be shown. One that was stored unread has yet to be searched for tokens."""
+        content = self.timeline.texts.content(version) if data is None else Content("file", data, version.mode)
         return without_secret(content, self.settings, path, None if version.name.startswith(UNREAD) else False)
 
     def sides(self, entry: Entry) -> tuple[Content, Content]:
@@ -7886,7 +8158,7 @@ class Condition(Record):
 
 
 def at_or_under(path: str) -> Condition:
-    return Condition("path = ? OR path > ? AND path < ?", [path, *span_under(path)])
+    return Condition("path = ? OR path > ? AND path < ?", [*in_folder(path)])
 
 
 def of_session(given: str) -> Condition:
@@ -7944,12 +8216,19 @@ def cancel_out(changes: Iterable[StoredChange]) -> bool:
     return all(old == new and old.is_known for old, new in unbroken_runs(changes))
 
 
+def has_no_effect(changes: Sequence[StoredChange]) -> bool:
+    """Say whether a path's changes cancel out. Not so if the agent has only wiped out what may be the person's."""
+    may_be_lost = any(change.doubt and not change.is_of_folder for change in changes) and not changes[-1].doubt
+    return cancel_out(changes) and not may_be_lost
+
+
 def restored_by_default(changes: Sequence[StoredChange]) -> list[StoredChange]:
     """Leave out what stays unless it is named: new ignored files, litter, and changed by-products that are not text."""
 
     def stays(group: Sequence[StoredChange]) -> bool:
         old, new = group[0].old, group[-1].new
-        if not all(change.is_ignored and not change.is_of_folder for change in group) or is_destroyed(old, new):
+        is_ignored = all(change.is_ignored and not change.is_of_folder for change in group)
+        if not is_ignored or is_destroyed(old, new) or (group[0].pair and not group[0].is_by_product):
             return os.path.basename(group[0].path) in LITTER
         return old.kind in ("absent", "ignored") or (group[-1].is_by_product and is_binary_file(group[0].path))
 
@@ -7965,7 +8244,7 @@ def worth_a_turn(changes: Sequence[StoredChange]) -> list[list[StoredChange]]:
         first = group[0]
         if all(change.is_ignored and (change.is_by_product or change.is_of_folder) for change in group):
             return is_destroyed(first.old, group[-1].new) and not first.is_of_folder and not is_rebuilt
-        return not cancel_out(group)
+        return not has_no_effect(group)
 
     return [group for group in by_path(restored_by_default(changes)).values() if matters(group)]
 
@@ -8045,7 +8324,7 @@ def last_active_session(history: History, given: str) -> str | None:
 
 def turns_of_session(history: History, session: str) -> list[Turn]:
     """Return all of a session's turns, newest first. A fork has its parent's."""
-    inherited = ",".join(map(str, history.timeline.load(session, Session.__name__, Session).inherited))
+    inherited = ",".join(map(str, history.timeline.load(session, Session).inherited))
     return history.timeline.turns(f"NOT continues AND (session = ? OR id IN ({inherited})) ORDER BY id DESC", session)
 
 
@@ -8204,12 +8483,10 @@ def as_patch(history: History, entries: Sequence[Entry], until_now: bool) -> Res
     unfolded = {entry.call for entry in entries if entry.is_folded}
     left_out = [f"{entry.id}: {entry.summary}" for entry in entries if entry.summary and entry.call not in unfolded]
     # The work done in a work tree that has been removed applies to its repository. The removal is no part of it.
-    removed = {entry.root for entry in entries if entry.root != history.root and not os.path.lexists(entry.root)}
-    sql = "SELECT call FROM change WHERE path = ? AND new_kind = 'absent'"
-    removals = {(call, root) for root in removed for call in history.timeline.column(sql, root)}
-    entries = [
-        one for one in entries if not any(one.call == call and inside(one.path, root) for call, root in removals)
-    ]
+    removed = history.removed_work_trees - {history.root}
+    for root in removed:
+        removals = {change.call for change in history.timeline.changes_to(root) if change.new == MISSING}
+        entries = [entry for entry in entries if entry.call not in removals or is_plainly_in(entry.path, history.root)]
     for entry in history.net(entries, until_now):
         before, after = (ABSENT if side.kind == "folder" else side for side in history.sides(entry))
         name = relative(entry.path, next((root for root in removed if inside(entry.path, root)), history.root))
@@ -8330,7 +8607,7 @@ def showable(history: History, path: str, version: Version) -> bytes:
 def command_show(options: Namespace, context: Context) -> Result:
     history = History(context).catch_up()
     path = context.both_ways(options.file, history.folder)[-1]
-    changes = history.timeline.changes("path = ? ORDER BY +id", path)
+    changes = history.timeline.changes_to(path)
     if options.at:
         later = [change for change in changes if change.time > parse_moment(options.at)]
     elif options.before and (entry := history.with_id(options.before)):
@@ -8478,9 +8755,7 @@ class Filter:
         history = self.history = History(
             context, *(context.resolve(path) for path in (options.spool, options.snapshots))
         )
-        if history.timeline.value(
-            f"SELECT 1 FROM call WHERE phase < {SETTLED} AND phase = {ENDED} AND kind != 'reader'"
-        ):
+        if history.timeline.unsettled(ENDED, ENDED, "kind != 'reader'"):
             history.catch_up()
         path = resolve(options.path, history.folder)
         could_be_id = re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", options.path) and not os.path.lexists(path)
@@ -8492,7 +8767,7 @@ class Filter:
         self.turn = find_turn(history, options.turn, options.session) if options.turn else None
         self.is_everywhere = any((options.all, options.session, options.turn, options.since, options.grep, self.one))
         self.wants_parts = bool(self.one or path or options.net or options.grep or getattr(options, "patch", False))
-        self.newest = history.timeline.value("SELECT max(id) FROM change") or 0
+        self.newest = history.timeline.last_number()
         self.summaries = set(history.timeline.column("SELECT id FROM call WHERE card > ?", self.newest))
 
     def conditions(self, with_parts: bool) -> tuple[Condition, Condition]:
@@ -8540,7 +8815,7 @@ class Filter:
         timeline = self.history.timeline
         self.history.import_news()
         since = self.newest
-        self.newest = timeline.value("SELECT max(id) FROM change") or 0
+        self.newest = timeline.last_number()
         which, calls = self.conditions(with_parts)
         changes = self.history.changes(which.also(Condition("id > ? AND id <= ?", [since, self.newest])), calls)
         fresh = [(float(change.id), self.history.entry(change)) for change in changes]
@@ -8666,131 +8941,139 @@ def index_entries(repo: Repo, value: str) -> dict[str, str]:
 
 
 def short_ref(value: str) -> str:
-    return value.removeprefix("refs/heads/").removeprefix("refs/tags/") if value.startswith("refs/") else value[:7]
+    return value.removeprefix("refs/heads/").removeprefix("refs/tags/") if is_ref(value) else value[:7]
+
+
+def commit_of_index(version: Version) -> str:
+    return version.name.partition("\n")[0]
 
 
 class GitPlan:
-    """The reversal of some changes to one repository's HEAD, index, refs and stash."""
+    """The reversal of some changes to one repository's HEAD, index, refs and stash. Each part goes by its name."""
 
     def __init__(self, history: History, repo: Repo, groups: Mapping[str, Sequence[StoredChange]]) -> None:
         self.history = history
         self.repo = repo
         self.groups = {git_name(path): group for path, group in groups.items()}
-        self.present = {git_name(path): value for path, value in read_git_state(repo).items()}
-        self.targets: dict[str, str] = {}  # By name: what each part is to become.
-        self.reasons: dict[str, str] = {}  # By name: why a part stays.
+        self.present = read_git_state(repo)
+        self.targets: dict[str, str] = {}  # What each part is to become.
+        self.reasons: dict[str, str] = {}  # Why a part stays.
         self.index_lines: list[str] = []
 
-    def work_out(self, blocked: Mapping[str, str], keeps_stashes: bool) -> None:
-        """`blocked` gives the parts that stay anyway. New stashes are kept if some files do not go back."""
-        operation = next(
-            (verb for name, verb in IN_PROGRESS.items() if os.path.exists(below(self.repo.folder, name))), ""
-        )
+    def work_out(self, keeps_stashes: bool) -> None:
+        """New stashes are kept if some files do not go back."""
+        operations = [verb for name, verb in IN_PROGRESS.items() if os.path.exists(below(self.repo.folder, name))]
+        shared = self.stop_at_others_work()
         for name, group in self.groups.items():
-            old, new = group[0].old.name, group[-1].new.name
-            if cancel_out(group) or self.present.get(name, "") == old:
+            target = group[0].old.name
+            if cancel_out(group) or self.present.get(name, "") == target:
                 continue
-            reason = blocked.get(group[0].path, "")
-            if operation:
-                reason = f"a {operation} is in progress, which `git {operation} --abort` ends"
-            elif name == STASH and not reason:
-                old = self.stash_target(group, keeps_stashes or not all(change.call for change in group))
-            elif name != "index" and not reason:
-                reason = self.reason_to_stay(name, old, new)
+            reason = ""
+            if operations:
+                reason = f"a {operations[0]} is in progress, which `git {operations[0]} --abort` ends"
+            elif name == STASH:
+                target = self.stash_target(group, keeps_stashes or has_persons(group))
+            elif name != "index":
+                reason = self.reason_to_stay(name, target, group[-1].new.name)
             if reason:
                 self.reasons[name] = reason
-            elif old != self.present.get(name, ""):
-                self.targets[name] = old
+            elif target != self.present.get(name, ""):
+                self.targets[name] = target
         self.keep_together()
         if "index" in self.targets:
             self.plan_index()
+        self.reasons.update(dict.fromkeys(shared, "it goes back no further than your own commits, which stay"))
+
+    def stop_at_others_work(self) -> list[str]:
+        """Where a branch was moved by someone else between two changes, drop all changes up to then. Return those."""
+        cuts = {}
+        for name, group in self.groups.items():
+            if is_ref(name) and name != STASH:
+                cuts.update({name: after.call for before, after in zip(group, group[1:]) if before.new != after.old})
+        first = max(cuts.values(), default=0)
+        later = {name: [change for change in group if change.call >= first] for name, group in self.groups.items()}
+        self.groups = {name: group for name, group in later.items() if group}
+        return list(cuts)
 
     def reason_to_stay(self, name: str, old: str, new: str) -> str:
-        git = self.repo.git
         if self.present.get(name, "") != new or len(unbroken_runs(self.groups[name])) > 1:
             return "it has moved since, and your own commits stay"
-        if old and not old.startswith("refs/") and git("cat-file", "-e", old).finish()[0]:
+        if old and not is_ref(old) and self.is_pruned(old):
             return "git has pruned what it pointed to"
-        if (
-            name != self.present["HEAD"]
-            and f"branch {name}\n" in git("worktree", "list", "--porcelain").answer() + "\n"
-        ):
+        work_trees = lines_of(self.repo.git("worktree", "list", "--porcelain").answer())
+        if name != self.present["HEAD"] and f"branch {name}" in work_trees:
             return "another work tree has it checked out"
-        made = self.commits_made(new) if new and not new.startswith("refs/") else set()
-        if made and not all(change.call for change in self.groups[name]):
+        made = self.commits(new, self.older_commits) if new and not is_ref(new) else set()
+        if not made:
+            return ""
+        if has_persons(self.groups[name]):
             return "it has commits of your own"
-        staying = [
-            value for other, value in self.present.items() if other.startswith("refs/") and other not in self.groups
-        ]
-        for others, reason in (
-            (["--remotes"], "its commits have been pushed"),
-            (staying, "you have built on its commits"),
-        ):
-            if made and not made <= self.commits(new, *(other.split()[0] for other in others)):
-                return reason
-        return ""
+        if made - self.commits(new, (), "--not", "--remotes"):
+            return "its commits have been pushed"
+        staying = [value for other, value in self.present.items() if is_ref(other) and other not in self.groups]
+        return "you have built on its commits" if made - self.commits(new, staying) else ""
 
-    def commits(self, tip: str, *without: str) -> set[str]:
-        hidden = "".join(f"^{one}\n" for one in without if one and one != "--remotes")
-        remotes = ["--not", "--remotes"] if "--remotes" in without else []
-        return set(self.repo.git("rev-list", "--stdin", *remotes, stdin=encode(f"{tip}\n{hidden}")).answer().split())
+    def is_pruned(self, commit: str) -> bool:
+        return self.repo.git("cat-file", "-e", commit).finish()[0] != 0
 
-    def commits_made(self, tip: str) -> set[str]:
-        """Return the commits of a tip that are new, and that were made here and not only fetched."""
+    def commits(self, tip: str, known: Iterable[str], *options: str) -> set[str]:
+        """Return the commits of a tip that none of some refs' values leads to."""
+        hidden = "".join(f"^{first_word(line)}\n" for value in known for line in lines_of(value))
+        listing = self.repo.git("rev-list", "--ignore-missing", "--stdin", *options, stdin=encode(f"{tip}\n{hidden}"))
+        return set(lines_of(decode(listing.output())))
+
+    @cached_property
+    def older_commits(self) -> list[str]:
+        """What the refs held before the first of the changes, and the commits that were only fetched."""
         first = min(group[0].id for group in self.groups.values())
-        start = self.history.version_at(git_path(self.repo.folder, "index"), first).name.partition("\n")[0]
-        olds = [group[0].old.name for name, group in self.groups.items() if name.startswith("refs/") and name != STASH]
-        entries = [
-            line.partition(" ")
-            for line in lines_of(self.repo.git("log", "-g", "--format=%H %gs", "HEAD", "--").answer())
-        ]
-        fetched = {commit for commit, _, _ in entries} - {
-            commit for commit, _, why in entries if not re.match(NOT_COMMITTING, why)
-        }
-        return self.commits(tip, start, *olds, *fetched)
+        names = filter(is_ref, {*self.present, *self.groups})
+        values = [self.history.version_at(git_path(self.repo, name), first).name for name in names]
+        values.append(commit_of_index(self.history.version_at(git_path(self.repo, "index"), first)))
+        entries = [line.partition(" ") for line in lines_of(read_reflog(self.repo, "HEAD"))]
+        committed = {commit for commit, _, why in entries if not re.match(NOT_COMMITTING, why)}
+        return [*values, *(commit for commit, _, _ in entries if commit not in committed)]
 
     def stash_target(self, group: Sequence[StoredChange], keeps_added: bool) -> str:
         """Return the stash with the dropped entries in their old places, and without the added ones."""
         wanted = lines_of(self.present.get(STASH, ""))
         for before, after in reversed(unbroken_runs(group)):
-            old, new = lines_of(before.name), lines_of(after.name)
+            old = lines_of(before.name)
+            new = lines_of(after.name)
             newer = [entry for entry in wanted if entry not in old and (keeps_added or entry not in new)]
             wanted = newer + [entry for entry in old if entry in wanted or entry not in new]
-        pruned = [entry for entry in wanted if self.repo.git("cat-file", "-e", entry.split()[0]).finish()[0]]
+        pruned = [entry for entry in wanted if self.is_pruned(first_word(entry))]
         if pruned:
-            self.reasons[STASH] = f"git has pruned {counted(len(pruned), 'stash')}"
+            self.reasons[STASH] = f"git has pruned {len(pruned)} of its entries"
         return "\n".join(entry for entry in wanted if entry not in pruned)
 
     def keep_together(self) -> None:
         """HEAD, the index and the branches that HEAD was on go back as one, apart from a branch that only returns."""
         heads = [version.name for change in self.groups.get("HEAD", ()) for version in (change.old, change.new)]
         members = {"HEAD", "index", self.present["HEAD"], *heads}
-        if reason := next((self.reasons[name] for name in sorted(members, reverse=True) if name in self.reasons), ""):
-            for name in members & self.targets.keys() & self.present.keys():
-                del self.targets[name]
-                self.reasons.update({} if name == "index" else {name: reason})
+        staying = members & self.reasons.keys()
+        if not staying:
+            return
+        for name in members & self.targets.keys() & self.present.keys():
+            del self.targets[name]
+            if name != "index":
+                self.reasons[name] = self.reasons[max(staying)]
 
     def plan_index(self) -> None:
         """Take back the entries that are still as they were left, if HEAD will be at the commit that they were for."""
         group = self.groups["index"]
-        head = self.targets.get("HEAD", self.present["HEAD"])
-        commit = self.targets.get(head, self.present.get(head, "")) if head.startswith("refs/") else head
+        final = {**self.present, **self.targets}
+        commit = final.get(final["HEAD"], "") if is_ref(final["HEAD"]) else final["HEAD"]
         now = index_entries(self.repo, self.present["index"])
         wanted = dict(now)
-        for old, new in reversed(unbroken_runs(group)) if commit == group[0].old.name.partition("\n")[0] else ():
-            before, after = index_entries(self.repo, old.name), index_entries(self.repo, new.name)
-            wanted.update(
-                {
-                    name: before.get(name, "")
-                    for name in {*before, *after}
-                    if wanted.get(name, "") == after.get(name, "")
-                }
-            )
-        gone = "0 " + "0" * len(commit or next(iter(now.values()), " ").split(" ")[1])
-        changed = sorted(
-            (name for name, entry in wanted.items() if entry != now.get(name, "")), key=lambda name: bool(wanted[name])
-        )
-        self.index_lines = [f"{wanted[name] or gone}\t{name}\n" for name in changed]
+        if commit == commit_of_index(group[0].old):
+            for old, new in reversed(unbroken_runs(group)):
+                before = index_entries(self.repo, old.name)
+                after = index_entries(self.repo, new.name)
+                untouched = [name for name in {*before, *after} if wanted.get(name, "") == after.get(name, "")]
+                wanted.update({name: before.get(name, "") for name in untouched})
+        removals = [f"0 {entry.split()[1]}\t{name}\n" for name, entry in now.items() if not wanted[name]]
+        additions = [f"{entry}\t{name}\n" for name, entry in wanted.items() if entry not in ("", now.get(name))]
+        self.index_lines = removals + additions
         if not self.index_lines:
             del self.targets["index"]
 
@@ -8805,57 +9088,57 @@ class GitPlan:
                 yield "the index is staged as it was"
             elif name == STASH:
                 yield f"the stash goes from {len(lines_of(now))} to {counted(len(lines_of(target)), 'item')}"
-            elif now and target and (dropped := len(self.commits(now, target))):
+            elif not target:
+                yield f"{label} is deleted"
+            elif now and (dropped := len(self.commits(now, [target]))):
                 yield f"{label} goes back {counted(dropped, 'commit')} to {short_ref(target)}"
             else:
-                yield f"{label} returns to {short_ref(target)}" if target else f"{label} is deleted"
+                yield f"{label} returns to {short_ref(target)}"
+
+    def run(self, *arguments: str, stdin: str = "") -> None:
+        self.repo.git("-c", f"core.hooksPath={os.devnull}", *arguments, stdin=encode(stdin)).output()
 
     def write(self) -> None:
         """Write through git, each ref on condition that it still holds what was seen."""
-
-        def git(*arguments: str, stdin: str = "") -> None:
-            self.repo.git("-c", f"core.hooksPath={os.devnull}", *arguments, stdin=encode(stdin)).output()
-
-        if read_git_state(self.repo) != {self.path_of(name): value for name, value in self.present.items()}:
+        if read_git_state(self.repo) != self.present:
             raise Refusal("git's state changed in the meantime", "try again", "changed")
         if self.index_lines:
-            git("update-index", "--add", "--replace", "--index-info", stdin="".join(self.index_lines))
-        refs = {name: target for name, target in self.targets.items() if name.startswith("refs/") and name != STASH}
+            self.run("update-index", "--add", "--replace", "--index-info", stdin="".join(self.index_lines))
         why = ("-m", "agentdoc: going back")
-        for name, target in sorted(refs.items(), key=lambda item: bool(item[1])):  # A name may be in another's way.
-            change = [name, target] if target else ["-d", name]
-            git("update-ref", *why, "--no-deref", *change, self.present.get(name, ""))
-        if head := self.targets.get("HEAD"):
-            git(
-                *(["symbolic-ref", *why] if head.startswith("refs/") else ["update-ref", *why, "--no-deref"]),
-                "HEAD",
-                head,
-            )
+        refs = [name for name in self.targets if is_ref(name) and name != STASH]
+        for name in sorted(refs, key=self.targets.__getitem__):  # Deletions come first: `a/b` is in the way of `a`.
+            change = [name, self.targets[name]] if self.targets[name] else ["-d", name]
+            self.run("update-ref", *why, "--no-deref", *change, self.present.get(name, ""))
+        head = self.targets.get("HEAD", "")
+        if is_ref(head):
+            self.run("symbolic-ref", *why, "HEAD", head)
+        elif head:
+            self.run("update-ref", *why, "--no-deref", "HEAD", head)
         if STASH in self.targets:
-            self.write_stash(git, lines_of(self.present.get(STASH, "")), lines_of(self.targets[STASH]))
+            self.write_stash(lines_of(self.present.get(STASH, "")), lines_of(self.targets[STASH]))
 
-    def path_of(self, name: str) -> str:
-        return git_path(self.repo.common if name.startswith("refs/") else self.repo.folder, name)
-
-    @staticmethod
-    def write_stash(git: Callable[..., None], present: list[str], wanted: list[str]) -> None:
+    def write_stash(self, present: list[str], wanted: list[str]) -> None:
         """An entry can be added only on top. So those above it are added again, before their old places go."""
         for at in reversed(range(len(present))):
             if present[at] not in wanted:
-                git("stash", "drop", "-q", f"stash@{{{at}}}")
+                self.run("stash", "drop", "-q", f"stash@{{{at}}}")
         staying = [entry for entry in present if entry in wanted]
         _, same = common_ends(["", *staying], wanted)
         for entry in reversed(wanted[: len(wanted) - same]):
             commit, _, message = entry.partition(" ")
-            git("stash", "store", "-q", "-m", message, commit)
+            self.run("stash", "store", "-q", "-m", message, commit)
         for _ in range(len(staying) - same):
-            git("stash", "drop", "-q", f"stash@{{{len(wanted) - same}}}")
+            self.run("stash", "drop", "-q", f"stash@{{{len(wanted) - same}}}")
+
+
+def has_persons(changes: Iterable[StoredChange]) -> bool:
+    return any(not change.call for change in changes)
 
 
 # == Going back: the plan ==============================================================================================
 
 SIDECARS = ("-wal", "-shm", "-journal")
-MISSING = NO_FILE.version
+UNFINISHED = "it was cut off before it had finished"  # The note on an undo's call, until it is done.
 
 
 class Left(Record):
@@ -8866,11 +9149,16 @@ class Left(Record):
     code: str  # "changed", "no-text", "uncertain", "kept" or "git".
 
 
+def form_of(version: Version) -> str:
+    """Return "file", "link", "folder" or "absent"."""
+    if not version.is_file:
+        return version.kind
+    return "link" if version.mode == SYMLINK else "file"
+
+
 def is_alike(one: Version, other: Version) -> bool:
     """Compare two versions without their permissions."""
-    if one.is_file and other.is_file:
-        return one.is_known and one.name == other.name and (one.mode == SYMLINK) == (other.mode == SYMLINK)
-    return one.kind == other.kind and one.is_known
+    return one.is_known and form_of(one) == form_of(other) and one.name == other.name
 
 
 def is_in_use(database: str) -> bool:
@@ -8900,45 +9188,39 @@ class Plan:
         self.timeline = history.timeline
         self.force = force
         staying = {change.id: change for change in unsure}
-        self.changes = [change for change in changes if change.id not in staying or change.is_of_git]
+        self.changes = [change for change in changes if change.id not in staying]
         self.groups = by_path(change for change in self.changes if not change.is_of_git)
         self.listing = lru_cache(None)(list_folder)
         self.present = lru_cache(None)(self.look_at)
-        self.merged: dict[str, bytes] = {}  # By name: texts that exist nowhere else.
+        undos = self.timeline.calls("name BETWEEN 'undo-' AND 'undo.' AND note = ?", UNFINISHED)
+        self.unfinished = undos[0] if undos else None
+        # The outcome.
         self.targets: dict[str, Version] = {}  # For each path that goes back, even one that is back already.
+        self.merged: dict[str, bytes] = {}  # By name: texts that exist nowhere else.
         self.left: dict[str, Left] = {}
         self.notes: list[str] = []
         self.git: list[GitPlan] = []
         self.replaced_repos: list[str] = []
-        self.unfinished = next(
-            iter(
-                self.timeline.calls(
-                    "name LIKE 'undo-%' AND name >= 'undo-' AND name < 'undo.' AND note = ?", UNFINISHED
-                )
-            ),
-            None,
-        )
         for path, group in self.groups.items():
             self.plan_path(path, unbroken_runs(group))
         for change in staying.values():
-            if not change.is_of_git:
-                self.left[change.path] = Left(change.path, f"a change is uncertain: {change.doubt}", "uncertain")
+            self.left[change.path] = Left(change.path, f"a change is uncertain: {change.doubt}", "uncertain")
         self.check_texts()
         self.spare_what_was_made()
-        self.keep_databases_whole(changes)
+        self.keep_databases_whole({change.path for change in changes})
         self.keep_repositories_whole()
         self.fit_folders()
         self.pass_over_logs()
-        self.plan_git({change.path: f"a change is uncertain: {change.doubt}" for change in staying.values()})
+        self.plan_git()
 
     @property
     def steps(self) -> dict[str, Version]:
-        return {path: target for path, target in sorted(self.targets.items()) if target != self.present(path).version}
+        return {path: target for path, target in sorted(self.targets.items()) if target != self.now(path)}
 
     @cached_property
     def files(self) -> list[str]:
         """The paths of the steps that write or remove a file."""
-        return [path for path, target in self.steps.items() if target.is_file or self.present(path).version.is_file]
+        return [path for path, target in self.steps.items() if target.is_file or self.now(path).is_file]
 
     @property
     def writes(self) -> bool:
@@ -8948,94 +9230,105 @@ class Plan:
         self.targets.pop(path, None)
         self.left.setdefault(path, Left(path, reason, code))
 
+    def last_call(self, path: str) -> Call:
+        return self.history.call(self.groups[path][-1].call)
+
+    def now(self, path: str) -> Version:
+        return self.present(path).version
+
     def look_at(self, path: str) -> FileState:
         """Return what is at a path under just that spelling, with no link above it."""
         folder, name = os.path.split(path)
         if name and (self.present(folder).kind != "folder" or spelling(path, self.listing) != name):
             return NO_FILE
         now = state_from(status_of(path))
-        known = self.timeline.file(path) if now.kind == "file" else None
-        if (
-            known
-            and known.identity == now.identity
-            and (known.stamp == now.stamp != 0 or now.size > MAX_SNAPSHOT_BYTES)
-        ):
+        if now.kind != "file":
+            return now
+        known = self.timeline.file(path) or NO_FILE
+        is_settled = known.stamp == now.stamp != 0 or now.size > MAX_SNAPSHOT_BYTES
+        if known.identity == now.identity and is_settled:
             return now._replace(kind=known.kind, name=known.name)
-        content = read_file(path, follow=False) if now.kind == "file" else ABSENT
+        content = read_file(path, follow=False)
         if content.kind != "file":
             return now
-        is_sealed = is_secret(path, content.data, self.history.settings, known.is_ignored if known else None)
-        return now._replace(
-            kind="secret" if is_sealed else "file", name=self.timeline.texts.name_for(content.data, is_sealed)
-        )
+        is_sealed = is_secret(path, content.data, self.history.settings, known.is_ignored)
+        name = self.timeline.texts.name_for(content.data, is_sealed)
+        return now._replace(kind="secret" if is_sealed else "file", name=name)
 
     def as_present(self, path: str, version: Version) -> Version:
         """Give a version the present file's name for its text, if that is the same text under another name."""
+        now = self.now(path)
+        may_be_same = version.is_file and now.is_file and version.size == now.size and version.name != now.name
+        if may_be_same and self.holds_text(path, version.name):
+            return version._replace(kind=now.kind, name=now.name)
+        return version
+
+    def holds_text(self, path: str, name: str) -> bool:
         import filecmp
 
-        now = self.present(path)
         texts = self.timeline.texts
-        if not version.is_file or not now.version.is_file or version.name == now.name or version.size != now.size:
-            return version
-        is_same_text = version.name == now.identity
-        if not is_same_text and {version.name[:2], now.name[:2]} & {UNREAD, IN_GIT, SEALED}:
-            data = read_file(path, follow=False).data
-            is_same_text = version.name in (texts.name_for(data, True), digest(data)) if data else False
-            is_same_text |= (
-                texts.has(version.name)
-                and os.access(path, os.R_OK)
-                and filecmp.cmp(texts.path(version.name), path, False)
-            )
-        return version._replace(kind=now.kind, name=now.name) if is_same_text else version
+        if name == self.present(path).identity:
+            return True
+        if not any(one.startswith((UNREAD, IN_GIT, SEALED)) for one in (name, self.now(path).name)):
+            return False  # Both are plain hashes, and they differ.
+        data = read_file(path, follow=False).data
+        if data and name in (texts.name_for(data, is_sealed=True), digest(data)):
+            return True
+        return texts.has(name) and os.access(path, os.R_OK) and filecmp.cmp(texts.path(name), path, shallow=False)
 
     def text(self, path: str, version: Version) -> bytes | None:
         """Return the text of a small version, wherever it is."""
         if version.name in self.merged:
             return self.merged[version.name]
-        if version.name == self.present(path).name:
+        if version.name == self.now(path).name:
             content = read_file(path, follow=False)
             return content.data if content.kind == "file" else None
-        return self.timeline.texts.load(version.name) if version.size or version.name != digest(b"") else b""
+        return b"" if version.name == digest(b"") else self.timeline.texts.load(version.name)
 
     def starting_point(self, path: str) -> Version:
         """Where a killed undo has written already, go on from what was there before. So the plan is the same again."""
-        latest = self.timeline.changes("path = ? ORDER BY +id DESC", path) if self.unfinished else []
-        own = list(takewhile(lambda change: self.unfinished and change.call == self.unfinished.id, latest))
-        return own[-1].old if own else self.present(path).version
+        start = self.now(path)
+        if self.unfinished:
+            for change in reversed(self.timeline.changes_to(path)):
+                if change.call != self.unfinished.id:
+                    break
+                start = change.old
+        return start
 
     def plan_path(self, path: str, runs: Sequence[tuple[Version, Version]]) -> None:
         runs = [(self.as_present(path, old), self.as_present(path, new)) for old, new in runs]
         start = target = self.starting_point(path)
         oldest = runs[0][0]
+        newest = runs[-1][1]
         fits = True
         for old, new in reversed(runs):
             earlier = self.reversed(path, old, new, target) if fits else None
             fits = earlier is not None
             target = earlier or target
-        if self.history.call(self.groups[path][-1].call).kind == "edit" and is_gits_own(path):
+        if is_gits_own(path) and self.last_call(path).kind == "edit":
             self.leave(path, "an edit of git's own files is not taken back", "no-text")
-        elif "unlisted" in (oldest.kind, runs[-1][1].kind):
-            if (self.present(path) == NO_FILE) == (oldest.kind == "unlisted"):
-                self.leave(path, why_not_stored(oldest if oldest.kind == "unlisted" else runs[-1][1]), "no-text")
+        elif oldest.kind == "unlisted":
+            if start == MISSING:
+                self.leave(path, why_not_stored(oldest), "no-text")
+        elif newest.kind == "unlisted":
+            if start != MISSING:
+                self.leave(path, why_not_stored(newest), "no-text")
         elif fits or is_alike(start, oldest):
             self.targets[path] = target if fits else start
         elif self.force or not oldest.is_known:
             self.targets[path] = oldest
-        elif start == MISSING and target != MISSING:  # The person's work is in what the later changes destroyed.
-            self.left[path] = Left(path, "it is back only as it was after your own last change to it", "changed")
+        elif start != MISSING:
+            self.leave(path, "it has changed since, and going back would lose that work")
+        elif target == MISSING:
+            self.leave(path, "it is gone")
+        else:  # The person's work is in what the later changes destroyed.
+            self.leave(path, "it is back only as it was after your own last change to it")
             self.targets[path] = target
-        else:
-            self.leave(
-                path, "it is gone" if start == MISSING else "it has changed since, and going back would lose that work"
-            )
 
     def reversed(self, path: str, old: Version, new: Version, current: Version) -> Version | None:
         """Take the change from `old` to `new` out of `current`, or return None if later work is in the way."""
-        is_same_kind = (
-            len({(side.is_file, side.kind == "folder", side.mode == SYMLINK) for side in (old, current)}) == 1
-        )
-        has_own_mode = is_same_kind and new.is_file == old.is_file and new.kind != "absent" and current.mode != new.mode
-        mode = current.mode if is_same_kind and (has_own_mode or not old.mode) else old.mode
+        has_own_mode = form_of(new) == form_of(old) and current.mode != new.mode  # The person has changed it.
+        mode = current.mode if form_of(current) == form_of(old) and (has_own_mode or not old.mode) else old.mode
         if is_alike(current, new):
             return old._replace(mode=mode)
         if is_alike(current, old):
@@ -9050,33 +9343,34 @@ class Plan:
             return None
         base, changed, other = (split_lines(decode(text or b"")) for text in texts)
         lines, is_whole = replay(base, changed, other, margin=1)
-        return self.version_of(encode("".join(lines)), mode) if is_whole else None
-
-    def version_of(self, data: bytes, mode: int) -> Version:
+        if not is_whole:
+            return None
+        data = encode("".join(lines))
         self.merged[digest(data)] = data
         return Version("file", digest(data), mode, len(data))
 
     @cached_property
     def sources(self) -> dict[str, str]:
         """The files that the plan takes away, by the names of their texts. One of them may only have been moved."""
-        going = {
-            path: self.present(path) for path, target in self.targets.items() if target.name != self.present(path).name
-        }
-        return {name: path for path, now in going.items() if now.version.is_file for name in (now.name, now.identity)}
+        sources = {}
+        for path, target in self.targets.items():
+            now = self.present(path)
+            if now.version.is_file and now.name != target.name:
+                sources[now.name] = sources[now.identity] = path
+        return sources
 
     def has_text(self, path: str, version: Version) -> bool:
-        is_empty = version.is_known and not version.size and version.name.startswith(UNREAD)
-        is_at_hand = (
-            version.name in self.merged or version.name in self.sources or version.name == self.present(path).name
-        )
-        return version.kind in ("absent", "folder") or (
-            version.is_known and (is_empty or is_at_hand or self.timeline.texts.is_whole(version.name))
-        )
+        name = version.name
+        if not version.is_file or not version.is_known:
+            return version.is_known
+        is_empty = name.startswith(UNREAD) and not version.size
+        is_at_hand = name in self.merged or name in self.sources or name == self.now(path).name
+        return is_empty or is_at_hand or self.timeline.texts.is_whole(name)
 
     def check_texts(self) -> None:
         """Leave the files whose old text is not stored, and those whose present one must not be."""
         for path, target in self.steps.items():
-            now = self.present(path).version
+            now = self.now(path)
             if not self.has_text(path, target):
                 self.leave(path, f"its text is not stored: {why_not_stored(target)}", "no-text")
             elif now.is_file and now.name != target.name and is_never_stored(path, self.history.settings):
@@ -9084,129 +9378,126 @@ class Plan:
 
     def spare_what_was_made(self) -> None:
         """If a prompt destroyed something for good, keep the files that it made. One of them may be the archive."""
-        lost = [
-            change for path, left in self.left.items() if left.code == "no-text" for change in self.groups.get(path, ())
-        ]
-        turns = {
-            one.turn
-            for one in lost
-            if is_destroyed(one.old, one.new) and not one.is_by_product and one.old.name != "worktree"
-        }
-        for path, target in self.steps.items() if turns and not self.force else ():
-            if target == MISSING and self.present(path).version.is_file and self.groups[path][0].turn in turns:
+        lost = [self.groups.get(path, ()) for path, left in self.left.items() if left.code == "no-text"]
+        turns = {change.turn for group in lost for change in group if is_loss(change)}
+        if self.force or not turns:
+            return
+        for path, target in self.steps.items():
+            if target == MISSING and self.now(path).is_file and self.groups[path][0].turn in turns:
                 self.leave(path, "its prompt lost something for good, and this may be all that is left of it", "kept")
 
-    def keep_databases_whole(self, changes: Sequence[StoredChange]) -> None:
+    def keep_databases_whole(self, selected: Container[str]) -> None:
         """A database and its side files go back to one moment, all of them or none, and never while in use."""
-        selected = by_path(changes)
-        bases = {re.sub("-(?:wal|shm|journal)$", "", path) for path in self.steps}
-        for base in sorted(bases):
+        for base in sorted({re.sub("-(?:wal|shm|journal)$", "", path) for path in self.steps}):
             members = [base, *(base + ending for ending in SIDECARS)]
-            has_sidecar = any(path in selected or path in self.listing(os.path.dirname(base)) for path in members[1:])
-            if not has_sidecar and not base.endswith(DATABASE_ENDINGS) and not is_sqlite_file(base):
+            has_sidecar = any(path in selected for path in members[1:])
+            if not (has_sidecar or base.endswith(DATABASE_ENDINGS) or is_sqlite_file(base)):
                 continue
-            chosen = {change.id for path in members for change in self.groups.get(path, ())}
-            first = min(chosen)
+            first = min(self.groups[path][0].id for path in members if path in self.groups)
             targets = {path: self.as_present(path, self.history.version_at(path, first)) for path in members}
-            later = [self.timeline.changes("path = ? AND +id >= ? ORDER BY +id", path, first) for path in members[:2]]
-            others = [
-                [one for one in group if one.id not in chosen and not one.is_undone and not one.undoes]
-                for group in later
-            ]
-            reason = next((self.left[path].reason for path in members if path in self.left), "")
-            if is_in_use(base):
-                reason = "a program has this database open; stop that first"
-            elif not self.force and others[0] and not cancel_out(others[0]):
-                reason = reason or "the database has changed since, and going back would lose that work"
-            elif (
-                not self.force and (self.present(members[1]).size > 0) and others[1] and not others[1][-1].is_by_product
-            ):
-                reason = reason or "the database has changed since, and going back would lose that work"
-            elif not all(self.has_text(path, target) for path, target in targets.items()):
-                reason = reason or "the database or one of its side files is not stored"
-            for path in members if has_sidecar or reason or any(map(os.path.lexists, members[1:])) else ():
-                if not reason:
-                    self.targets[path] = targets[path]
-                elif path in self.targets:
+            if reason := self.reason_to_leave_database(targets, first):
+                for path in self.targets.keys() & members:
                     self.leave(path, reason)
+            elif has_sidecar or any(map(os.path.lexists, members[1:])):
+                self.targets.update(targets)
+
+    def reason_to_leave_database(self, targets: Mapping[str, Version], first: int) -> str:
+        base, log, *_ = targets
+
+        def others(path: str) -> list[StoredChange]:
+            chosen = {change.id for change in self.groups.get(path, ())}
+            later = [change for change in self.timeline.changes_to(path) if change.id >= first]
+            return [change for change in later if not (change.id in chosen or change.is_undone or change.undoes)]
+
+        if is_in_use(base):
+            return "a program has this database open; stop that first"
+        for path in targets:
+            if path in self.left and self.left[path].code != "uncertain":
+                return self.left[path].reason
+        has_new_log = self.now(log).size > 0 and any(not change.is_by_product for change in others(log)[-1:])
+        if not self.force and (has_new_log or not cancel_out(others(base))):
+            return "the database has changed since, and going back would lose that work"
+        if not all(self.has_text(path, target) for path, target in targets.items()):
+            return "the database or one of its side files is not stored"
+        return ""
 
     def keep_repositories_whole(self) -> None:
         """Put back a repository's own folder as a whole, in place of any that the agent has made there since."""
-        own = [
-            path
-            for path in self.groups
-            if is_gits_own(path) and self.history.call(self.groups[path][-1].call).kind != "edit"
-        ]
-        heads = [
-            path for path in own if os.path.basename(path) == "HEAD" and not re.search(r"[/\\](?:logs|refs)[/\\]", path)
-        ]
-        for top in {os.path.dirname(path) for path in heads}:
-            members = [path for path in own if inside(path, top)]
-            since = min(self.history.call(self.groups[path][0].call).began for path in members)
-            found = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
-            extras = [path for path in found if path not in self.groups and not is_before(last_written(path), since)]
-            extras = [path for path in extras if not is_before(os.lstat(path).st_mtime, since)]
-            clashes = [path for path in members if path in self.left and self.left[path].code == "changed"]
-            persons = [path for path in (*clashes, *extras) if path in found and not self.is_agents(path)]
-            olds = {path: self.groups[path][0].old for path in members}
-            if not all(self.has_text(path, old) for path, old in olds.items()) or (persons and not self.force):
-                for path in members:
-                    self.targets.pop(path, None)
-                    self.left.pop(path, None)
-                self.leave(
-                    top, "you have worked in the repository that is there now" if persons else "not all of it is stored"
-                )
-                continue
-            self.targets.update({**olds, **dict.fromkeys(extras, MISSING)})
-            self.left = {path: left for path, left in self.left.items() if path not in olds}
-            self.replaced_repos.append(top)
+        own = [path for path in self.groups if is_gits_own(path) and self.last_call(path).kind != "edit"]
+        calls = {os.path.dirname(path): self.last_call(path) for path in own}
+        heads = {folder: os.path.join(folder, "HEAD") for folder in calls}
+        tops = {
+            folder
+            for folder, head in heads.items()
+            if head in self.groups or (calls[folder].writes(head) and os.path.isfile(head))
+        }
+        for top in sorted(top for top in tops if tops.isdisjoint(parents(top))):
+            olds = {path: self.groups[path][0].old for path in own if inside(path, top)}
+            found = {os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names}
+            extras = {path for path in found - olds.keys() if not self.timeline.file(path)}
+            clashes = {path for path in found & self.left.keys() if self.left[path].code == "changed"}
+            for path in olds:
+                self.targets.pop(path, None)
+                self.left.pop(path, None)
+            if not self.force and not all(map(self.is_agents, extras | clashes)):
+                self.leave(top, "you have worked in the repository that is there now")
+            elif not all(self.has_text(path, old) for path, old in olds.items()):
+                self.leave(top, "not all of it is stored")
+            else:
+                self.targets.update({**olds, **dict.fromkeys(extras, MISSING)})
+                self.replaced_repos.append(top)
 
     def is_agents(self, path: str) -> bool:
         """Say whether one of git's files was last written during a call, or says nothing of who worked there."""
+        if os.path.basename(path) in ("index", "FETCH_HEAD"):
+            return True
         written = os.lstat(path).st_mtime
         sql = "SELECT 1 FROM call WHERE kind != 'reader' AND began <= ? AND ended >= ?"
-        return os.path.basename(path) in ("index", "FETCH_HEAD") or bool(
-            self.timeline.value(sql, written + TICK_SECONDS, written)
-        )
+        return bool(self.timeline.value(sql, written + TICK_SECONDS, written))
 
-    def final(self, path: str) -> str:
-        """Return the kind of thing that will be at a path."""
-        version = self.targets[path] if path in self.targets else self.present(path).version
-        return "file" if version.is_file else version.kind
+    def final(self, path: str) -> Version:
+        return self.targets.get(path) or self.now(path)
 
     def fit_folders(self) -> None:
         """Keep the folders that still hold something, and leave the files that would have no folder to be in."""
         for path in self.steps:
             folder = os.path.dirname(path)
-            if folder not in self.targets and self.present(folder).kind == "folder" and not os.access(folder, os.W_OK):
+            if folder not in self.targets and self.now(folder).kind == "folder" and not os.access(folder, os.W_OK):
                 self.leave(path, "its folder cannot be written to")
         for path, target in reversed(self.steps.items()):
-            if self.present(path).kind == "folder" and target.kind != "folder":
-                inner = [os.path.join(path, name) for name in self.listing(path) if not name.startswith(TEMPORARY)]
-                if any(self.targets.get(one) != MISSING for one in inner):
-                    self.targets[path] = self.present(path).version
-                    if target != MISSING:
-                        self.leave(path, "the folder in its place holds other files")
+            if self.now(path).kind == "folder" and target.kind != "folder" and not self.ends_up_empty(path):
+                self.targets[path] = self.now(path)
+                if target != MISSING:
+                    self.leave(path, "the folder in its place holds other files")
         obstacle = lru_cache(None)(self.obstacle_in)
-        for path in self.steps:
+        for path, target in self.steps.items():
             folder = os.path.dirname(path)
-            twin = os.path.join(folder, spelling(path, self.listing))
-            is_taken = self.present(path) == NO_FILE and self.present(folder).kind == "folder" and os.path.lexists(path)
-            if is_taken and self.targets[path].is_file and (twin == path or self.targets.get(twin) != MISSING):
+            if target == MISSING:
+                continue
+            if target.is_file and self.is_name_taken(path):
                 self.leave(path, "something else has its name")
-            elif self.targets[path] != MISSING and (reason := obstacle(folder)):
+            elif reason := obstacle(folder):
                 self.leave(path, reason)
-            elif self.targets[path] != MISSING and self.final(folder) == "absent":
-                self.targets.update({one: Version("folder") for one in parents(path) if self.final(one) == "absent"})
+            elif self.final(folder) == MISSING:
+                self.targets.update({one: Version("folder") for one in parents(path) if self.final(one) == MISSING})
+
+    def ends_up_empty(self, folder: str) -> bool:
+        names = [name for name in self.listing(folder) if not name.startswith(TEMPORARY)]
+        return all(self.targets.get(os.path.join(folder, name)) == MISSING for name in names)
+
+    def is_name_taken(self, path: str) -> bool:
+        """Say whether a socket or the like is at a path, or a file that stays and is only spelled otherwise."""
+        folder = os.path.dirname(path)
+        if self.now(path) != MISSING or self.now(folder).kind != "folder" or not os.path.lexists(path):
+            return False
+        return self.targets.get(os.path.join(folder, spelling(path, self.listing))) != MISSING
 
     def obstacle_in(self, folder: str) -> str:
         """Say why nothing can be written in a folder, if so."""
         for above in (folder, *parents(folder)):
-            project = self.timeline.project(above) if self.present(above) == NO_FILE else None
-            if self.final(above) == "file":
+            if self.final(above).is_file:
                 return f"{relative(above, self.history.root)} is no longer a folder"
-            is_orphan = project and not inside(project.feed, above) and os.path.join(above, ".git") not in self.targets
-            if project and is_orphan and os.path.isdir(project.feed):
+            if above in self.history.removed_work_trees and os.path.join(above, ".git") not in self.targets:
                 return "it is gone with its work tree, whose work `log --patch` gives for the repository"
         return ""
 
@@ -9219,67 +9510,60 @@ class Plan:
             names = some_of([relative(path, self.history.root) for path in passed], MAX_FILES_IN_BRIEF)
             self.notes.append(f"These ignored files stay as they are: {names}.")
 
-    def plan_git(self, blocked: Mapping[str, str]) -> None:
-        groups = by_path(change for change in self.changes if change.is_of_git)
-        groups = {path: group for path, group in groups.items() if git_folder(path) not in self.replaced_repos}
-        roots = [self.history.root, *(project.root for project in self.timeline.projects())] if groups else []
+    def plan_git(self) -> None:
+        changes = [change for change in self.changes if change.is_of_git]
+        groups = by_path(change for change in changes if git_folder(change.path) not in self.replaced_repos)
+        if not groups:
+            return
+        roots = [self.history.root, *(project.root for project in self.timeline.projects())]
         repos = [repo for root in dict.fromkeys(roots) if (repo := find_repo(self.history.context, root))]
-        for repo in sorted(repos, key=lambda repo: git_path(repo.folder, "index") not in groups):
-            own = [
-                path
-                for path in groups
-                if git_folder(path) == (repo.common if "refs/" in git_name(path) else repo.folder)
-            ]
-            if own:
-                plan = GitPlan(self.history, repo, {path: groups.pop(path) for path in own})
-                plan.work_out(blocked, keeps_stashes=bool(self.left))
-                self.git.append(plan)
-                for name, reason in plan.reasons.items():
-                    code = "uncertain" if reason in blocked.values() else "git"
-                    self.left[plan.path_of(name)] = Left(plan.path_of(name), reason, code)
-
-
-UNFINISHED = "it was cut off before it had finished"
+        # Shared refs go with the work tree whose index has changed.
+        for repo in sorted(repos, key=lambda repo: git_path(repo, "index") not in groups):
+            own = [path for path in groups if path == git_path(repo, git_name(path))]
+            if not own:
+                continue
+            plan = GitPlan(self.history, repo, {path: groups.pop(path) for path in own})
+            plan.work_out(keeps_stashes=bool(self.left))
+            self.git.append(plan)
+            for name, reason in plan.reasons.items():
+                self.leave(git_path(repo, name), reason, "git")
 
 
 def is_sqlite_file(path: str) -> bool:
-    with suppress(OSError), open_regular(path) as file:
-        return file.read(16) == b"SQLite format 3\0"
-    return False
+    return first_bytes(path).startswith(b"SQLite format 3\0")
+
+
+def is_loss(change: StoredChange) -> bool:
+    return is_destroyed(change.old, change.new) and not change.is_by_product and change.old.name != "worktree"
 
 
 def is_incidental(change: StoredChange) -> bool:
     """Say whether a change is to an ignored file that nobody would miss: a by-product, or a log that has grown."""
-    is_log = bool(re.search(r"\.log$|[/\\]logs?[/\\][^/\\]*$", change.path)) and not is_destroyed(
-        change.old, change.new
-    )
-    return change.is_ignored and (change.is_by_product or is_log)
+    is_log = change.path.endswith(".log") or os.path.basename(os.path.dirname(change.path)) in ("log", "logs")
+    return change.is_ignored and (change.is_by_product or (is_log and not is_destroyed(change.old, change.new)))
 
 
 def check_branch(plan: Plan) -> None:
     """Refuse where the person has moved to a branch that does not hold the work."""
     history = plan.history
-    last_of_turn = {change.turn: change for change in plan.changes if change.turn}
-    passed = {
-        version.name
-        for change in plan.changes
-        if git_name(change.path) == "HEAD"
-        for version in (change.old, change.new)
-    }
-    for change in last_of_turn.values() if not plan.force else ():
-        repo = find_repo(history.context, history.call(change.call).root)
-        then = history.version_at(git_path(repo.folder, "HEAD"), change.id + 1).name if repo else ""
-        if not repo or not then or then == head_name(repo) or (then in passed and head_name(repo) in passed):
+    switches = [change for change in plan.changes if change.is_of_git and git_name(change.path) == "HEAD"]
+    passed = {version.name for change in switches for version in (change.old, change.new)}
+    for last in {change.turn: change for change in plan.changes if change.turn}.values():
+        repo = find_repo(history.context, history.call(last.call).root)
+        if not repo:
             continue
-        commit = history.version_at(git_path(repo.folder, "index"), change.id + 1).name.partition("\n")[0]
-        is_elsewhere = bool(commit and repo.git("merge-base", "--is-ancestor", commit, "HEAD").finish()[0])
-        own = [path for path, group in plan.groups.items() if group[-1].turn == change.turn and group[-1].shown]
-        own = [path for path in own if inside(path, repo.root) and not cancel_out(plan.groups[path])]
-        if (is_elsewhere and own) or any(plan.targets.get(path) == plan.present(path).version for path in own):
-            what = f"that work was done on {short_ref(then)}, and {short_ref(head_name(repo))} does not hold it"
-            raise Refusal(
-                what, f"nothing was changed. Switch to {short_ref(then)} first, or add --force", "other-branch"
-            )
+        then = history.version_at(git_path(repo, "HEAD"), last.id + 1).name
+        now = head_name(repo)
+        if then in ("", now) or {then, now} <= passed:
+            continue
+        groups = [group for group in plan.groups.values() if group[-1].turn == last.turn and group[-1].shown]
+        paths = [group[0].path for group in groups if inside(group[0].path, repo.root) and not cancel_out(group)]
+        commit = commit_of_index(history.version_at(git_path(repo, "index"), last.id + 1))
+        lacks_commit = commit and repo.git("merge-base", "--is-ancestor", commit, "HEAD").finish()[0]
+        if paths and (lacks_commit or any(plan.targets.get(path) == plan.now(path) for path in paths)):
+            what = f"that work was done on {short_ref(then)}, and {short_ref(now)} does not hold it"
+            fix = f"nothing was changed. Switch to {short_ref(then)} first, or add --force"
+            raise Refusal(what, fix, "other-branch")
 
 
 # == Going back: writing ===============================================================================================
@@ -9297,7 +9581,7 @@ class Restoring(Transaction):
         self.linked: list[str] = []  # Large texts that have gone back into the person's hands.
         changes = []
         for path, target in plan.steps.items():
-            sides = plan.present(path).version, target
+            sides = plan.now(path), target
             only_mode = is_alike(*sides) and target.is_file
             kinds = ["mode" if only_mode else "file" if side.is_file else side.kind for side in sides]
             changes.append(Change(path, Content(kinds[0], b"", sides[0].mode), Content(kinds[1], b"", target.mode)))
@@ -9308,7 +9592,7 @@ class Restoring(Transaction):
         version = plan.targets[change.path]
         source = plan.sources.get(version.name)
         if version.size <= MAX_SNAPSHOT_BYTES:
-            data = plan.text(source, plan.present(source).version) if source else plan.text(change.path, version)
+            data = plan.text(source, plan.now(source)) if source else plan.text(change.path, version)
             if data is None and version.size:
                 self.refuse(change.path)
             return stage(self.shelter(change.path), data or b"", version.mode, flush=False)
@@ -9343,72 +9627,74 @@ def flush_files(paths: Iterable[str]) -> None:
 
 
 class Reversal:
-    """Carries out a plan as a call of our own. So the present is held first, and the whole can be undone in its turn."""
+    """Carries out a plan as a call of our own. So the present is held first, and the whole can itself be undone."""
 
-    def __init__(self, plan: Plan, tool: str, note: str = "") -> None:
+    def __init__(self, plan: Plan, tool: str, part: str = "") -> None:
         self.plan = plan
         self.history = plan.history
         self.timeline = plan.timeline
         self.tool = tool
-        self.note = note  # For the cards of an undo that takes back only a part of a change.
+        self.part = part  # For the cards of an undo that takes back only a part of a change.
         roots = [self.history.root, *(git.repo.root for git in plan.git), *map(os.path.dirname, plan.replaced_repos)]
         self.scope = Scope({root: settings_of(self.timeline, root) for root in roots}, seconds=COMMAND_SECONDS)
 
     def carry_out(self, follower: Follower) -> str:
-        """Return the ID that undoes it all. Until the last step nothing counts as taken back, so it can be run again."""
-        plan = self.plan
+        """Return the ID that undoes it all. Until the last step nothing counts as taken back, so it can run again."""
         timeline = self.timeline
-        with Lock(self.history.context.state_path("restore.lock"), COMMAND_SECONDS, FINISHER_SECONDS):
-            documents = [
-                Change(path, *self.contents(path)) for path in plan.files if path.lower().endswith(MARKDOWN_ENDINGS)
-            ]
+        context = self.history.context
+        with Lock(context.state_path("restore.lock"), COMMAND_SECONDS, FINISHER_SECONDS):
+            documents = list(self.changes_to_documents())
             call = self.open_call()
             if Checkpoint(timeline, self.scope, call).take().unheld():
                 close_call(timeline, call._replace(phase=RUNNING))
-                fix = f"check that {self.history.context.cache_path()} can be written and has room"
+                fix = f"check that {context.cache_path()} can be written and has room"
                 raise Problem("nothing was changed, because the present files could not be stored first", fix, "io")
-            transaction = Restoring(plan)
+            transaction = Restoring(self.plan)
             transaction.run(then=partial(self.write_git_and_record, call))
             for path in transaction.linked:
                 attempt(os.unlink, path)
             remove_leftovers(call)
-            attempt(follower, self.history.context, documents)
+            attempt(follower, context, documents)
         with timeline.writing():
             timeline.set_undone([number for numbers in call.facts.reverses.values() for number in numbers])
-            timeline.update_call(call, note="", facts=CallFacts(cwd=call.facts.cwd))
+            repos = {top + "/": "replaces" for top in self.plan.replaced_repos}
+            timeline.update_call(call, note="", facts=CallFacts(cwd=call.facts.cwd, targets=repos))
             self.tell_models()
         cards = timeline.column("SELECT key FROM change WHERE call = ? AND shown = 'card' LIMIT 2", call.id)
         return str(cards[0]) if len(cards) == 1 else call.key
 
-    def contents(self, path: str) -> tuple[Content, Content]:
-        target = self.plan.targets[path]
-        return read_file(path), Content(
-            "file", self.plan.text(path, target) or b""
-        ) if target.kind == "file" else ABSENT
+    def changes_to_documents(self) -> Iterator[Change]:
+        for path in filter(is_markdown, self.plan.files):
+            target = self.plan.targets[path]
+            text = self.plan.text(path, target) if target.kind == "file" else None
+            yield Change(path, read_file(path), ABSENT if text is None else Content("file", text))
 
-    def open_call(self) -> Call:
+    def call_facts(self) -> CallFacts:
         plan = self.plan
-        facts = CallFacts(cwd=self.history.root, roots=list(self.scope.projects), process=os.getpid())
-        facts.original = self.note or None
+        facts = CallFacts(cwd=self.history.root, roots=list(self.scope.projects), process=os.getpid(), part=self.part)
         for path, target in plan.targets.items():
-            now = plan.present(path).version
             facts.targets[path] = "replaces"
-            is_swap = "folder" in (now.kind, target.kind)
-            name = target.name if target.size else target.kind
-            facts.expects[path] = (
-                "" if name.startswith(UNREAD) or target.size > MAX_SNAPSHOT_BYTES else name + " absent" * is_swap
-            )
+            facts.expects[path] = target.name if target.size else target.kind
+            if target.name.startswith(UNREAD) or target.size > MAX_SNAPSHOT_BYTES:
+                facts.expects[path] = ""
+            elif "folder" in (plan.now(path).kind, target.kind):  # A kill may come between the removal and the write.
+                facts.expects[path] += " absent"
         if any(git.targets for git in plan.git) or plan.replaced_repos:
             facts.expects["git"] = ""
         for path, group in by_path(plan.changes).items():
-            is_whole = path not in plan.left and not self.note and (path in plan.targets or group[0].is_of_git)
-            facts.reverses.update({path: [change.id for change in reversed(group) if change.id]} if is_whole else {})
-        if earlier := plan.unfinished:
+            if not self.part and path not in plan.left and (path in plan.targets or group[0].is_of_git):
+                facts.reverses[path] = [change.id for change in reversed(group)]
+        return facts
+
+    def open_call(self) -> Call:
+        """Add the call's row, or take over that of an undo of the same paths which was cut off."""
+        facts = self.call_facts()
+        if earlier := self.plan.unfinished:
             remove_leftovers(earlier)
-            if not earlier.facts.targets.keys().isdisjoint(facts.targets):
+            if earlier.facts.targets.keys() & facts.targets.keys():
                 return self.timeline.update_call(earlier, facts=facts, phase=WAITING, ended=0, tool=self.tool)
             self.timeline.update_call(earlier, note="")
-        newest = self.history.call(max(plan.changes).call)
+        newest = self.history.call(max(self.plan.changes).call)
         call = Call(
             session=newest.session,
             name="undo-" + os.urandom(6).hex(),
@@ -9428,52 +9714,43 @@ class Reversal:
         for git in self.plan.git:
             if git.targets:
                 git.write()
-        Checkpoint(self.timeline, self.scope, report=CallReport(call, {})).take()
+        Checkpoint(self.timeline, self.scope, report=CallReport(call)).take()
 
     def tell_models(self) -> None:
         """Leave a note for the model of each session whose work was taken back, unless it ran this command itself."""
         plan = self.plan
-        written = {*plan.files, *(git.path_of(name) for git in plan.git for name in git.targets)}
+        written = {*plan.files, *(git_path(git.repo, name) for git in plan.git for name in git.targets)}
         sessions: dict[str, list[StoredChange]] = {}
         for change in plan.changes:
             if change.path in written and change.call:
                 sessions.setdefault(self.history.call(change.call).session, []).append(change)
-        running = self.timeline.calls(f"phase < {SETTLED} AND phase = {RUNNING}")
+        running = self.timeline.unsettled(RUNNING, RUNNING)
         for session in sessions.keys() - {call.session for call in running if call.facts.takes_back}:
-            leave_note(self.timeline, session, model=self.note_for_model(sessions[session]))
+            leave_note(self.timeline, session, model=visible(self.note_for_model(sessions[session])))
 
     def note_for_model(self, changes: Sequence[StoredChange]) -> str:
         """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
         history = self.history
         paths = dict.fromkeys(relative(one.path, history.call(one.call).root) for one in changes if not one.is_of_git)
-        files = (
-            ", in " + some_of([json.dumps(path, ensure_ascii=False) for path in paths], MAX_FILES_NAMED)
-            if paths
-            else ""
-        )
-        git = git_summary(self.plan)
+        files = ", in " + some_of(list(map(quoted, paths)), MAX_FILES_NAMED) if paths else ""
+        git = f" {git_summary(self.plan)}".rstrip()
         if all(history.call(change.call).kind == "undo" for change in changes):
-            return visible(
-                f"agentdoc: the user reversed an earlier undo, so the work that it took back is there again{files}. {git}".strip()
-            )
-        prompts = dict.fromkeys(filter(None, (history.turn(change.turn).prompt for change in changes)))
-        quoted = [json.dumps(shorten(prompt, 80), ensure_ascii=False) for prompt in prompts]
-        later = f" and {len(quoted) - MAX_PROMPTS_NAMED} later ones" if quoted[MAX_PROMPTS_NAMED:] else ""
-        asked = (
-            f" for the prompt{'s' if quoted[1:] else ''} {', '.join(quoted[:MAX_PROMPTS_NAMED])}{later}"
-            if quoted
-            else ""
-        )
-        what = "part of a change that you made" if "hunk" in self.note else "changes that you made"
+            what = "the user reversed an earlier undo, so the work that it took back is there again"
+            return f"agentdoc: {what}{files}.{git}"
+        what = "part of a change that you made" if "hunk" in self.part else "changes that you made"
+        if prompts := list(dict.fromkeys(filter(None, (history.turn(change.turn).prompt for change in changes)))):
+            named = [quoted(shorten(prompt, 80)) for prompt in prompts[:MAX_PROMPTS_NAMED]]
+            what += f" for the prompt{'s' if prompts[1:] else ''} {', '.join(named)}"
+        if len(prompts) > MAX_PROMPTS_NAMED:
+            what += f" and {len(prompts) - MAX_PROMPTS_NAMED} later ones"
         advice = "Read those files again before you rely on them, and do not redo the work unless asked."
-        return visible(" ".join(filter(None, [f"agentdoc: the user took back {what}{asked}{files}.", git, advice])))
+        return f"agentdoc: the user took back {what}{files}.{git} {advice}"
 
 
 def remove_leftovers(call: Call) -> None:
     """Remove the temporary files that an undo has left."""
-    for folder in {
-        above for folder in set(map(os.path.dirname, call.facts.targets)) for above in (folder, *parents(folder))
-    }:
+    nearest = set(map(os.path.dirname, call.facts.targets))
+    for folder in nearest.union(*map(parents, nearest)):
         for name in list_folder(folder):
             if name.startswith(f"{TEMPORARY}{call.facts.process}-"):
                 attempt(os.unlink, os.path.join(folder, name))
@@ -9497,25 +9774,21 @@ def standing(changes: Iterable[StoredChange]) -> list[StoredChange]:
 
 def with_companions(history: History, chosen: Sequence[StoredChange]) -> list[StoredChange]:
     """Add what must go back with some changes: a rename's other half, their folders, and the rest of an undo."""
-    timeline = history.timeline
     numbers = {change.id for change in chosen}
     found = list(chosen)
     for call in {change.call for change in chosen} - {0}:
-        others = timeline.changes("call = ?", call)
+        others = history.timeline.changes("call = ?", call)
         own = [change for change in others if change.id in numbers]
         pairs = {change.pair for change in own} - {""}
         is_whole = history.call(call).kind == "undo" and all(one.id in numbers for one in others if one.shown)
         found += [change for change in others if is_whole or change.pair in pairs]
-        swapped = {change.path for change in own if "folder" in (change.old.kind, change.new.kind)}
-        found += [change for change in others if swapped and not swapped.isdisjoint(parents(change.path))]
-    scopes = {(change.turn, 0 if change.turn else change.call) for change in found}
-    calls = {change.call for change in found}
+        if folders := {change.path for change in own if "folder" in (change.old.kind, change.new.kind)}:
+            found += [change for change in others if not folders.isdisjoint(parents(change.path))]
+    turns = {change.turn for change in found} - {0}
+    calls = {change.call for change in found} - {0}
     for folder in {folder for change in found for folder in parents(change.path)}:
-        for change in timeline.changes("path = ?", folder):
-            if (change.turn, 0 if change.turn else change.call) in scopes and (
-                change.is_of_folder or change.call in calls
-            ):
-                found += [change] if change.call else []
+        changes = history.timeline.changes_to(folder)
+        found += [one for one in changes if one.call in calls or (one.is_of_folder and one.turn in turns)]
     return standing(found)
 
 
@@ -9536,10 +9809,9 @@ def last_change(history: History, name: str) -> list[StoredChange]:
     which = Condition("NOT is_undone AND shown != '' AND turn > 0")
     if name:
         paths = history.context.both_ways(name)
-        exactly = f"path IN ({','.join('?' * len(paths))}) AND 'folder' NOT IN (old_kind, new_kind)"
-        which = Condition(
-            f"NOT is_undone AND ({exactly} OR path > ? AND path < ? AND shown != '')", [*paths, *span_under(paths[0])]
-        )
+        as_file = "path IN (?, ?) AND 'folder' NOT IN (old_kind, new_kind)"
+        as_folder = "path > ? AND path < ? AND shown != ''"
+        which = Condition(f"NOT is_undone AND ({as_file} OR {as_folder})", [paths[0], paths[-1], *span_under(paths[0])])
     for change in history.changes(which, calls):
         if not cancel_out([change]):
             is_folded = change.shown == "summary" and not name
@@ -9552,25 +9824,31 @@ def not_standing(name: str) -> Refusal:
     return Refusal(what, "`log --all` lists what is recorded", "not-found")
 
 
-def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> tuple[list[StoredChange], set[int]]:
-    """Choose the changes to reverse. Also return the numbers of those that the person has given by ID."""
+def named_changes(history: History, name: str) -> list[StoredChange]:
+    """Return the changes with an ID, or else a file's last."""
+    entry = history.with_id(name) if name else None
+    changes = standing(changes_behind(history, entry) if entry else last_change(history, name))
+    if not changes:
+        raise not_standing(name)
+    return changes
+
+
+def named_turn(history: History, name: str) -> Turn | None:
+    """Return the turn with an id, unless that is a change's or a file's too. With no name it is the last."""
+    if not name:
+        return next(open_turns(history, last_active_session(history, "")), None)
+    is_other = history.with_id(name) or any(map(history.timeline.file, history.context.both_ways(name)))
+    return find_turn(history, name) if not is_other and history.timeline.turns("instr(name, ?) = 1", name) else None
+
+
+def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> list[StoredChange]:
     chosen: list[StoredChange] = []
-    given: set[int] = set()
     turns = set()
     for name in names or [""]:
-        entry = history.with_id(name) if name else None
-        is_turn = (
-            whole_turn and name and not entry and not any(map(history.timeline.file, history.context.both_ways(name)))
-        )
-        if whole_turn and not name and (last := next(open_turns(history, last_active_session(history, "")), None)):
-            turns.add(last.id)
-        elif is_turn and history.timeline.turns("instr(name, ?) = 1", name):
-            turns.add(find_turn(history, name).id)
-        elif changes := standing(changes_behind(history, entry) if entry else last_change(history, name)):
-            chosen += changes
-            given.update(change.id for change in changes if entry and not whole_turn)
+        if whole_turn and (turn := named_turn(history, name)):
+            turns.add(turn.id)
         else:
-            raise not_standing(name)
+            chosen += named_changes(history, name)
     if whole_turn:
         turns |= {change.turn for change in chosen} - {0}
         undos = {change.call for change in chosen if history.call(change.call).kind == "undo"}
@@ -9578,7 +9856,7 @@ def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> tuple[l
         chosen += restored_by_default(standing(changes_of_turns(history.timeline, turns)))
         if not chosen:
             raise not_standing(" ".join(names))
-    return with_companions(history, chosen), given
+    return with_companions(history, chosen)
 
 
 def turns_to_restore(history: History, options: Namespace) -> list[Turn]:
@@ -9594,9 +9872,8 @@ def turns_to_restore(history: History, options: Namespace) -> list[Turn]:
         turns = list(islice(open_turns(history, session), min(back, sys.maxsize)))
         if len(turns) < back:
             what = f"only {counted(len(turns), 'turn')} can be taken back" if turns else "there is nothing to restore"
-            raise Refusal(
-                what, "`turns` lists the turns of every session, and --at TIME goes back by time", "not-found"
-            )
+            fix = "`turns` lists the turns of every session, and --at TIME goes back by time"
+            raise Refusal(what, fix, "not-found")
         target = turns[-1]
     return [turn for turn in reversed(turns_of_session(history, session or target.session)) if turn.id >= target.id]
 
@@ -9608,21 +9885,19 @@ def strays_since(history: History, turn: Turn) -> list[StoredChange]:
     return list(history.changes(which, Condition("session = ?", [turn.session])))
 
 
+def occasion_of(change: StoredChange) -> object:
+    """Return what the changes share that were made together: their turn, or else their call, or else their time."""
+    return (change.turn, 0) if change.turn else (0, change.call or change.time)
+
+
 def last_changes_to(history: History, path: str) -> list[StoredChange]:
     """Return a path's deletion if it is gone, whoever made that, or else what the last turn to change it did there."""
     sql, values = at_or_under(path)
     changes = [change for change in history.timeline.changes(f"{sql} ORDER BY +id", *values) if not change.is_of_git]
     own = [change for change in changes if change.path == path and change.old.kind != "absent"]
     if own and own[-1].new.kind == "absent" and not os.path.lexists(path):
-        deletion = own[-1]
-        lasts = [group[-1] for group in by_path(changes).values() if group[-1].new.kind == "absent"]
-        return [
-            one
-            for one in lasts
-            if one.time == deletion.time
-            or (one.call and one.call == deletion.call)
-            or (one.turn and one.turn == deletion.turn)
-        ]
+        deletions = [group[-1] for group in by_path(changes).values() if group[-1].new == MISSING]
+        return [deletion for deletion in deletions if occasion_of(deletion) == occasion_of(own[-1])]
     changes = standing(changes)
     for turn in sorted({change.turn for change in changes} - {0}, reverse=True):
         found = [change for change in changes if change.turn == turn]
@@ -9638,9 +9913,16 @@ def changes_since(history: History, moment: float, paths: Sequence[str]) -> list
     found = [change for sql, values in places for change in timeline.changes(sql, *values)]
     found += [] if paths else history.changes(Condition("time > ?", [moment]), history.in_view())
     firsts = {path: min(group).id for path, group in by_path(found).items()}
-    return sorted(
-        change for path, first in firsts.items() for change in timeline.changes("path = ? AND +id >= ?", path, first)
-    )
+    return sorted(one for path, first in firsts.items() for one in timeline.changes_to(path) if one.id >= first)
+
+
+def at_paths(changes: Sequence[StoredChange], paths: Sequence[str]) -> list[StoredChange]:
+    """Return those of some changes that are at or under some paths, with their databases' side files and folders."""
+    sidecars = {path + ending for path in paths for ending in SIDECARS}
+    files = [change for change in changes if not change.is_of_git]
+    chosen = [one for one in files if one.path in sidecars or any(inside(one.path, path) for path in paths)]
+    above = {folder for change in chosen for folder in parents(change.path)}
+    return sorted({*chosen, *(change for change in files if change.is_of_folder and change.path in above)})
 
 
 # == Commands: undo and restore ========================================================================================
@@ -9669,48 +9951,40 @@ class GoingBack:
 
     def plan(self, changes: Sequence[StoredChange], unsure: Sequence[StoredChange] = ()) -> Plan:
         plan = Plan(self.history, changes, self.options.force, unsure)
-        check_branch(plan)
+        if not plan.force:
+            check_branch(plan)
         plan.left.update({left.path: left for left in self.unseen})
         return plan
 
     def name(self, path: str) -> str:
-        return (
-            short_ref(git_name(path))
-            if git_name(path).startswith("refs/")
-            else relative(path.replace("@" + os.sep, os.sep), self.history.root)
-            if git_name(path) in ("HEAD", "index")
-            else relative(path, self.history.root)
-        )
+        return short_ref(git_name(path)) if is_ref(git_name(path)) else relative(real_path_of(path), self.history.root)
 
     def names(self, paths: Iterable[str]) -> str:
         return some_of([self.name(path) for path in dict.fromkeys(paths)], MAX_FILES_IN_BRIEF)
 
+    def card(self, plan: Plan, path: str) -> Card:
+        history = self.history
+        sides = []
+        for version in (plan.now(path), plan.targets[path]):
+            data = plan.text(path, version) if version.kind == "file" and version.size <= MAX_SNAPSHOT_BYTES else None
+            sides.append(history.content(path, version, data))
+        changes = plan.groups.get(path, [])
+        call = history.call((changes or plan.changes)[-1].call)
+        doubt = max((change.doubt for change in changes), default="")
+        entry = Entry("", path, call.root or history.root, session=call.session, doubt=doubt)
+        return make_card(entry, sides[0], sides[1], [f"uncertain: {doubt}"] if doubt else [])
+
     def diffs(self, plan: Plan) -> Iterator[Line]:
         """Yield what will change in each file: its diff or, with many files, one line."""
-        history = self.history
         files = [path for path in plan.files if not is_gits_own(path)]
         for path in files[:MAX_CARDS_PER_CALL]:
-            sides = []
-            for version in (plan.present(path).version, plan.targets[path]):
-                data = (
-                    plan.text(path, version) if version.kind == "file" and version.size <= MAX_SNAPSHOT_BYTES else None
-                )
-                content = (
-                    history.timeline.texts.content(version) if data is None else Content("file", data, version.mode)
-                )
-                sides.append(
-                    without_secret(content, history.settings, path, None if version.name.startswith(UNREAD) else False)
-                )
-            last = plan.groups.get(path, plan.changes)[-1]
-            call = history.call(last.call)
-            doubt = next((change.doubt for change in plan.groups.get(path, ()) if change.doubt), "")
-            entry = Entry("", path, call.root or history.root, session=call.session, doubt=doubt)
-            card = make_card(entry, sides[0], sides[1], [f"uncertain: {doubt}"] if doubt else [])
-            layout = Layout(tags=entry.root != history.root, root=history.root)
-            yield from (
-                [*card_lines(card, layout), []] if len(files) <= MAX_DIFFS_PREVIEWED else [card_header(card, layout)]
-            )
-        if files[MAX_CARDS_PER_CALL:]:
+            card = self.card(plan, path)
+            layout = Layout(tags=card.entry.root != self.history.root, root=self.history.root)
+            if len(files) <= MAX_DIFFS_PREVIEWED:
+                yield from [*card_lines(card, layout), []]
+            else:
+                yield card_header(card, layout)
+        if len(files) > MAX_CARDS_PER_CALL:
             yield from as_lines(f"… and {counted(len(files) - MAX_CARDS_PER_CALL, 'more file')}")
 
     def summary(self, plan: Plan, unsure: Sequence[StoredChange] = ()) -> list[Line]:
@@ -9722,8 +9996,8 @@ class GoingBack:
         ]
         files = [path for path in plan.files if not is_gits_own(path)]
         fates = {
-            "go back": [path for path in files if plan.targets[path].is_file and plan.present(path).version.is_file],
-            "come back": [path for path in files if not plan.present(path).version.is_file],
+            "go back": [path for path in files if plan.targets[path].is_file and plan.now(path).is_file],
+            "come back": [path for path in files if not plan.now(path).is_file],
             "are removed": [path for path in files if not plan.targets[path].is_file],
         }
         texts = [f"Files that {fate}: {self.names(paths)}." for fate, paths in fates.items() if paths]
@@ -9752,10 +10026,7 @@ class GoingBack:
         return [[(visible(text), "note")] for text in (*texts, *self.remarks(plan))]
 
     def outcome(self, plan: Plan, key: str | None, lines: Iterable[Line], git: str) -> Result:
-        left = [
-            {"path": re.sub(r"@(?=/(?:HEAD$|index$|refs/))", "", one.path), "reason": one.reason}
-            for one in sorted(plan.left.values())
-        ]
+        left = [{"path": real_path_of(one.path), "reason": one.reason} for one in sorted(plan.left.values())]
         facts = {"id": key, "restored": plan.files, "left": left, "notes": [*filter(None, [git]), *self.remarks(plan)]}
         return Result(lines, [facts], status=1 if left else 0)
 
@@ -9793,9 +10064,9 @@ class GoingBack:
         return Result([*preview, *self.left_lines(plan)], question=question)
 
     def run(self, changes: Sequence[StoredChange], agreed: Container[int], is_all_or_none: bool = False) -> Result:
-        """Go back, with the uncertain changes only if the person says so. Those with `agreed` numbers they have named."""
+        """Go back, with the uncertain changes only if the person says so, as by naming the `agreed` ones."""
         options = self.options
-        changes = [change for change in changes if not (change.is_of_git and getattr(options, "files_only", False))]
+        changes = [change for change in changes if not (change.is_of_git and options.files_only)]
         unsure = [] if options.include_uncertain else uncertain_among(changes, agreed)
         asks = not (options.yes or options.dry_run) and (options.interactive or not is_all_or_none)
         plan = self.plan(changes, () if asks else unsure)
@@ -9808,9 +10079,8 @@ class GoingBack:
         left = min(plan.left.values(), key=lambda left: (left.code != "uncertain", left.path))
         fixes = ["nothing was changed"]
         if left.code == "uncertain":
-            fixes.append(
-                f"check it with `log`, and if it is the agent's, run `undo {unsure[0].key}` or add --include-uncertain"
-            )
+            ways_on = f"run `undo {unsure[0].key}` or add --include-uncertain"
+            fixes.append(f"check it with `log`, and if it is the agent's, {ways_on}")
         elif plan.writes:
             fixes.append("--partial undoes the rest")
         elif left.code in ("changed", "kept") and not self.options.force:
@@ -9823,9 +10093,8 @@ class GoingBack:
 
 def uncertain_among(changes: Sequence[StoredChange], agreed: Container[int]) -> list[StoredChange]:
     """Return the uncertain changes that need the person's word. A folder goes with what is in it."""
-    groups = [
-        group for group in by_path(changes).values() if not cancel_out(group) and not all(map(is_incidental, group))
-    ]
+    groups = [group for group in by_path(changes).values() if not has_no_effect(group)]
+    groups = [group for group in groups if not all(map(is_incidental, group))]
     needed = {folder for group in groups for folder in parents(group[0].path)}
     doubtful = [change for group in groups for change in group if change.doubt and change.id not in agreed]
     return [change for change in doubtful if not (change.is_of_folder and (change.path in needed or change.is_ignored))]
@@ -9853,15 +10122,38 @@ def without_hunk(history: History, changes: Sequence[StoredChange], number: int)
 def command_undo(options: Namespace, context: Context, follower: Follower) -> Result:
     history = History(context).catch_up()
     going = GoingBack("undo", options, history, follower)
-    changes, given = to_undo(history, options.names, options.turn)
+    changes = to_undo(history, options.names, options.turn)
     if options.hunk is not None:
         change, data = without_hunk(history, changes, options.hunk)
         context.require_store("undo")
         history.timeline.texts.keep(digest(data), data)
         changes = [change._replace(old=change.new._replace(name=digest(data), size=len(data)))]
         going.part = f"reverses hunk {options.hunk} of {change.key}"
-    agreed = {change.id for change in changes} if given else given
+    is_by_id = not options.turn and any(map(history.with_id, options.names))
+    agreed = {change.id for change in changes if is_by_id}
     return going.run(changes, agreed, is_all_or_none=not options.partial)
+
+
+def changes_of_prompts(going: GoingBack, options: Namespace) -> list[StoredChange]:
+    """Return the changes of the prompts that `restore` asks for, and note what else there is to say of those."""
+    history = going.history
+    turns = turns_to_restore(history, options)
+    numbers = {turn.id for turn in turns}
+    changes = changes_of_turns(history.timeline, numbers)
+    strays = strays_since(history, turns[0])
+    if options.include_uncertain:
+        changes += strays
+    elif shown := {change.path for change in strays if change.shown}:
+        what = f"{counted(len(shown), 'file')} changed while only a background command ran, perhaps by you"
+        going.notes.append(f"{what}. Those changes stay, unless you add --include-uncertain.")
+    if not options.names:
+        for call in unseen_in(history.timeline, numbers):
+            path = call.facts.card_path or call.root
+            if path == call.root or not os.path.lexists(path):
+                going.unseen.append(Left(path, call.note, "no-text"))
+        back = sum(turn.id in numbers for turn in open_turns(history, turns[-1].session))
+        going.way_on = f"To go back to before an earlier prompt: restore --back {back + 1}"
+    return standing(changes)
 
 
 def command_restore(options: Namespace, context: Context, follower: Follower) -> Result:
@@ -9872,52 +10164,18 @@ def command_restore(options: Namespace, context: Context, follower: Follower) ->
         changes = changes_since(history, parse_moment(options.at), paths)
     elif paths and options.back is None and not options.to and not options.session:
         changes = [change for path in paths for change in last_changes_to(history, path)]
+        changes += with_companions(history, changes)
     else:
-        turns = turns_to_restore(history, options)
-        numbers = {turn.id for turn in turns}
-        strays = strays_since(history, turns[0])
-        changes = standing(
-            [*changes_of_turns(history.timeline, numbers), *(strays if options.include_uncertain else ())]
-        )
-        if not options.include_uncertain and (shown := {change.path for change in strays if change.shown}):
-            what = f"{counted(len(shown), 'file')} changed while only a background command ran, perhaps by you"
-            going.notes.append(f"{what}. Those changes stay, unless you add --include-uncertain.")
-        if not paths:
-            notes = [(call.facts.card_path or call.root, call) for call in unseen_in(history.timeline, numbers)]
-            notes = [(path, call) for path, call in notes if path == call.root or not os.path.lexists(path)]
-            going.unseen = [Left(path, call.note, "no-text") for path, call in notes]
-            back = sum(turn.id in numbers for turn in open_turns(history, turns[-1].session))
-            going.way_on = f"To go back to before an earlier prompt: restore --back {back + 1}"
-    if paths:
-        chosen = [
-            change for change in changes if any(inside(change.path, path) for path in paths) and not change.is_of_git
-        ]
-        sidecars = [
-            change for change in changes if change.path in [path + ending for path in paths for ending in SIDECARS]
-        ]
-        above = {folder for change in chosen for folder in parents(change.path)}
-        pool = changes if options.at or options.back or options.to else with_companions(history, chosen)
-        changes = sorted(
-            {*chosen, *sidecars, *(change for change in pool if change.path in above and change.is_of_folder)}
-        )
-    else:
-        changes = restored_by_default(changes)
+        changes = changes_of_prompts(going, options)
+    changes = at_paths(changes, paths) if paths else restored_by_default(changes)
     if not changes and not going.unseen:
         what = f"no change{' to those paths' if paths else ''} is left to take back"
-        raise Refusal(
-            what, " ".join(going.notes) or "`turns` lists the turns, and `log --deleted` what is gone", "not-found"
-        )
-    is_gone = not any(map(os.path.lexists, paths))
-    agreed = {
-        change.id
-        for change in changes
-        if options.at
-        or (paths and is_gone)
-        or change.path.startswith(tuple(paths))
-        and not os.path.isdir(change.path)
-        and any(change.path in (path, *(path + e for e in SIDECARS)) for path in paths)
-    }
-    return going.run(changes, agreed)
+        fix = " ".join(going.notes) or "`turns` lists the turns, and `log --deleted` what is gone"
+        raise Refusal(what, fix, "not-found")
+    # To name a time, a file, or a folder that is gone, is to agree to its uncertain changes.
+    named = [path for path in paths if not os.path.isdir(path)]
+    agreed = changes if options.at else at_paths(changes, named)
+    return going.run(changes, {change.id for change in agreed})
 
 
 def add_going_back_arguments(parser: ArgumentParser) -> None:
@@ -10034,9 +10292,7 @@ class Review:
         """For each file, the person's commits that changed it: their numbers among the changes, and its blobs."""
         found: dict[str, list[tuple[int, str]]] = {}
         repo = self.repo
-        changes = (
-            self.timeline.changes("path = ? AND NOT +call ORDER BY +id", git_path(repo.folder, "index")) if repo else []
-        )
+        changes = self.timeline.changes("path = ? AND NOT +call ORDER BY +id", git_path(repo, "index")) if repo else []
         moves = {change.id: [side.name.partition("\n")[0] for side in (change.new, change.old)] for change in changes}
         moves = {number: pair for number, pair in moves.items() if pair[0] and pair[0] != pair[1]}
         asked = "".join(f"{new} {old}".strip() + "\n" for new, old in moves.values())
@@ -10054,7 +10310,7 @@ class Review:
     def pending(self, path: str) -> Pending | None:
         """Work out what a file would be without the agents' work, by making all other changes since its mark."""
         history = self.history
-        mark = self.timeline.load(path, Mark.__name__, Mark)
+        mark = self.timeline.load(path, Mark)
         changes = self.timeline.changes("path = ? AND +id > ? ORDER BY +id", path, mark.number)
         changes = list(dropwhile(lambda change: not change.turn and not mark.base, changes))
         present = history.version_at(path, 2**62)
@@ -10134,16 +10390,12 @@ class Review:
         raise Refusal(f"{card.entry.name} has {counted(count, 'hunk')} to review", "see `review`", "usage")
 
     def keep(self, pending: Pending, number: int | None = None) -> None:
-        mark = Mark(
-            number=pending.changes[-1].id
-            if pending.changes
-            else self.timeline.load(pending.path, Mark.__name__, Mark).number
-        )
+        mark = Mark(number=pending.changes[-1].id if pending.changes else self.timeline.load(pending.path, Mark).number)
         if number is not None and (hunk := self.hunk(pending, number)):
             data = encode("".join(with_hunk(pending.lines or (), hunk)))
             mark.base = digest(data)
             self.timeline.texts.keep(mark.base, data)
-        self.timeline.save(pending.path, Mark.__name__, mark)
+        self.timeline.save(pending.path, mark)
 
     def reversal(self, pending: Pending, number: int | None = None) -> list[StoredChange]:
         """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders."""
@@ -10614,6 +10866,7 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
     """Read unified diffs, with or without headers, numbers and right counts."""
     if any(map(is_binary_notice, lines)):
         raise PatchError("binary", "The patch changes a binary file", "Copy that file instead, or use git apply.")
+    lines = with_spaced_headers(lines)
     patches = [FilePatch()]
     at = 0
     begun = not any(line.startswith(("@@", "diff --git ")) for line in lines)  # Until it has, a `-` is a bullet.
@@ -10650,6 +10903,16 @@ def read_unified(lines: Sequence[str]) -> list[FilePatch]:
             past_fence = begun and not (fenced and line.strip("`~ ") in ("", "diff", "patch"))
         at += 1
     return patches
+
+
+def with_spaced_headers(lines: Sequence[str]) -> list[str]:
+    """Put the space into `---a/name` and `+++b/name`. Without a name or an `@@` below, they may be changed lines."""
+    spaced = list(lines)
+    for at, (old, new, following) in enumerate(zip(lines, lines[1:], lines[2:])):
+        is_pair = old.startswith("---") and new.startswith("+++") and following.startswith("@@")
+        if is_pair and all(re.match(r"(?:---|\+\+\+)[ \t]?[\w.-]*[/.]\w[^;()]*$", line) for line in (old, new)):
+            spaced[at : at + 2] = (f"{line[:3]} {line[3:].lstrip()}" for line in (old, new))
+    return spaced
 
 
 def is_cut_by_fence(lines: Sequence[str], end: int) -> bool:
@@ -11011,8 +11274,6 @@ class Target:
 
     def windows(self, keys: Sequence[str], hint: int | None) -> list[int]:
         """Let the hunk's non-blank lines vote, rarest first, for the ranks at which it may start."""
-        from collections import Counter
-
         votes: Counter[int] = Counter()
         allowed = 3 * len(self.lines) + 1000
         rare_voters = 0
@@ -11505,6 +11766,9 @@ def check_new_side_absent(target: Target, hunk: Hunk, found: Sequence[Alignment]
             continue
         if distance_from(target, hunk.new, at) == DIFFERENT:
             continue
+        indents = [(indent_of(text), indent_of(target.lines[at + i])) for i, text in enumerate(hunk.new) if new[i]]
+        if not find_indentation(indents) and not any(fit.holds_old_text() for fit in here):
+            continue  # The same lines at other depths are other code.
         if hunk.old_keys == new and distance_from(target, hunk.new, at) == RESPACED:
             continue  # Only white space is to change, and it has not.
         if any(fit.holds_old_text() and fit.removed - {"", *new} for fit in here):
@@ -11604,7 +11868,7 @@ def side_of_gap(added: Sequence[str], blanks: int, following: str) -> str:
     """
     solid = [at for at, text in enumerate(added) if text.strip()]
     margins = solid[0], len(added) - 1 - solid[-1]
-    deeper = len(indent_of(added[solid[0]]).expandtabs(4)) > len(indent_of(following).expandtabs(4))
+    deeper = depth_of(added[solid[0]]) > depth_of(following)
     if margins == (blanks, 0) or (margins == (0, 0) and blanks == 1 and deeper):
         return "above"
     return "below" if margins == (0, blanks) and not deeper else ""
@@ -11633,6 +11897,14 @@ def counted_points(fit: Alignment, splice: Splice, above: int | None, below: int
 # == Patches: the cascade ==============================================================================================
 
 
+CLOSERS = (")", "]", "}")
+OPENER = (
+    r"^(?:[-*]|\d+\.|if|el\w+|for\w*|while|until|unless|case|when|def|class|module|function|try|rescue)\W"
+    r"|(?:[-:{[(\\=>+*/&|?.]|\b(?:do|then|begin|in))$"
+)
+CONTINUATION = r"\s*(?:[-.?:&|+*]|(?:and|or)\b)"
+
+
 def place_one(target: Target, hunk: Hunk, fuzzy: bool) -> Placement | None:
     """Place one reading of a hunk. Unless `fuzzy`, return None where its old lines are not in the file whole."""
     if not hunk.old:
@@ -11645,6 +11917,7 @@ def with_indentation(target: Target, placement: Placement) -> Placement:
     """Find the reading of a hunk's indentation that one mapping fits."""
     hunk = placement.hunk
     check_not_reindented(target, placement)
+    check_one_reading(target, placement)
     mapping = find_indentation(placement.indents(target))
     shift = mapping.added + mapping.dropped if mapping else ""
     even_additions = all(len(indent_of(text)) % 2 == 0 for tag, text in hunk.lines if tag == "+" and text.strip())
@@ -11683,7 +11956,7 @@ def is_harmless_stray(target: Target, placement: Placement) -> bool:
     target.spend(len(placement.at))
     pairs = placement.indents(target)
     mapping = find_indentation(pairs)
-    if not pairs or not mapping:
+    if not pairs or not mapping or mapping.scale != 1:
         return False
     old = placement.hunk.old
     is_flat = len({indent_of(text) for _, text in placement.hunk.lines if text.strip()}) == 1
@@ -11696,30 +11969,90 @@ def is_harmless_stray(target: Target, placement: Placement) -> bool:
         below = [i for i in range(end, len(old)) if old[i].strip()][:1]
         if indents and mapping != Indentation() and min(map(len, indents)) < shallowest:
             return False
-        if indents and placement.stray in above + below and not "".join(old[start:end]).strip():
-            if min(indents, key=len) not in [indent_of(old[i]) for i in above + below if i != placement.stray]:
-                return False
+        if placement.stray not in above + below or len(indents) <= sum(map(bool, keys_of(old[start:end]))):
+            continue
+        depth = min(indents, key=len)
+        if depth not in [indent_of(old[i]) for i in (*above, *range(start, end), *below) if i != placement.stray]:
+            return False
+        stray = old[placement.stray]
+        encloses = opens_block(stray) if placement.stray in above else stray.lstrip().startswith(CLOSERS)
+        if depth == indent_of(stray) and not (encloses and is_balanced("".join(added))):
+            return False  # They are as deep as the stray line, and as the others too.
     return True
+
+
+def opens_block(line: str) -> bool:
+    """Say whether the line after this one may be deeper, in any usual language."""
+    code = re.split(r" #| //| /\*", line.strip())[0].rstrip()
+    return bool(re.search(OPENER, code[:20] + " " + code[-20:])) or code.count("(") > code.count(")")
+
+
+def is_balanced(text: str) -> bool:
+    depths = list(accumulate((character in "([{") - (character in CLOSERS) for character in text))
+    return not depths or min(depths) == depths[-1] == 0
+
+
+def depth_of(line: str) -> int:
+    return len(indent_of(line).expandtabs(4))
+
+
+def check_one_reading(target: Target, placement: Placement) -> None:
+    """Refuse a hunk with a new line that makes sense as it is written, and none once it is indented like the rest."""
+    pairs = placement.indents(target)
+    shifts = {depth_of(theirs) - depth_of(ours) for ours, theirs in pairs}
+    if shifts <= {-1, 0, 1}:  # One space is no level.
+        return
+    scale = (find_indentation(pairs) or Indentation()).scale
+    level = min((depth for depth in map(depth_of, target.lines) if depth > 1), default=0) if scale > 1 else 0
+    old = placement.hunk.old
+    for start, end, added in splices_of(placement.hunk):
+        above = [text for text in old[:start] if text.strip()][-1:]
+        below = [text for text in old[end:] if text.strip()][:1]
+        new = [text for text in added if text.strip()]
+        usual = set(map(depth_of, above + [text for text in old[start:] if text.strip()][:1]))
+        lines = [*above, *new, *below]
+        for at, line in enumerate(new, len(above)):
+            previous = lines[at - 1] if at else line
+            is_stretched = 0 < level < (depth_of(line) - depth_of(previous)) * scale and previous in new
+            is_unusual = len(shifts) == 1 and depth_of(line) not in usual
+            is_unshifted = is_unusual and needs_no_shift(previous, line, lines[at + 1 : at + 2], min(shifts))
+            if is_stretched or is_unshifted or (min(shifts) > 0 and is_unreachable(previous, line)):
+                why = "its old lines are not as deep as the file's, and it is unclear whether all of its new ones are"
+                raise placement.error(target, "indentation", why)
+
+
+def needs_no_shift(previous: str, line: str, following: Sequence[str], shift: int) -> bool:
+    """Say whether a line is out of step with its neighbours by just as much as they are with the file."""
+    step = depth_of(line) - depth_of(previous)
+    if re.match(COMMENT, previous):  # Its indent binds nothing.
+        return False
+    if shift > 0:
+        return step == (2 * shift if opens_block(previous) else shift) and not re.match(CONTINUATION, line)
+    return not opens_block(line) and any(depth_of(line) - depth_of(text) == shift for text in following)
+
+
+def is_unreachable(previous: str, line: str) -> bool:
+    """Say whether a line at the patch's margin follows a `return` there. So it may be meant for the file's margin."""
+    has_returned = re.match(r"(?:return|raise)\b", previous) and not opens_block(previous) and previous is not line
+    return bool(has_returned) and not indent_of(line) and not line.startswith(CLOSERS)
 
 
 def check_not_reindented(target: Target, placement: Placement) -> None:
     """Refuse to shift lines that are already as deep as the hunk wants them, unless others show that all is shifted."""
-
-    def depth(line: str) -> int:
-        return len(indent_of(line).expandtabs(4))
-
     hunk = placement.hunk
     old = hunk.old
     tags = [tag for tag, _ in hunk.lines if tag != "+"]
     added = [text for tag, text in hunk.lines if tag == "+" and text.strip()]
-    wanted = {line_key(text): depth(text) for text in added}
-    found = {i: depth(target.lines[line]) for i, line in placement.at.items() if old[i].strip()}
+    wanted = {line_key(text): depth_of(text) for text in added}
+    found = {i: depth_of(target.lines[line]) for i, line in placement.at.items() if old[i].strip()}
     removed = [i for i in found if tags[i] == "-"]
     # The old, new and present depth of each line that stays, and of the changed block as a whole.
-    depths = [(depth(old[i]), depth(old[i]), found[i]) for i in found if tags[i] == " "]
-    depths += [(depth(old[i]), wanted[key], found[i]) for i in removed if (key := line_key(old[i])) in wanted]
+    depths = [(depth_of(old[i]), depth_of(old[i]), found[i]) for i in found if tags[i] == " "]
+    depths += [(depth_of(old[i]), wanted[key], found[i]) for i in removed if (key := line_key(old[i])) in wanted]
     if removed and added:
-        depths.append((min(depth(old[i]) for i in removed), min(map(depth, added)), min(found[i] for i in removed)))
+        depths.append(
+            (min(depth_of(old[i]) for i in removed), min(map(depth_of, added)), min(found[i] for i in removed))
+        )
     staying = [was == now for was, new, now in depths if was == new]
     if any(was != new == now for was, new, now in depths) and staying.count(False) <= staying.count(True):
         is_all = list(filter(None, hunk.old_keys)) == list(filter(None, hunk.new_keys))
@@ -12231,6 +12564,9 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
     >>> repair_edit("if a:\n\tb(1)\n", "    b(1)", "    b(2)")
     Repair(old='\tb(1)\n', new='\tb(2)\n', line=2, adjusted='indentation')
     """
+    if "\\n" in old and "\n" not in old + new and line_key(old) not in line_key(text):
+        repair = repair_edit(text, with_line_breaks(old), with_line_breaks(new), everywhere)
+        return repair._replace(adjusted="line breaks written as \\n")
     target = Target(text.removeprefix(BOM))
     hunk, whole_start, whole_end = edit_as_hunk(old, new)
     hunks = list(completions(target, hunk, whole_start, whole_end))
@@ -12254,6 +12590,16 @@ def repair_edit(text: str, old: str, new: str, everywhere: bool = False) -> Repa
         raise PatchError("overlap", "it would change nothing, or one line twice", "Read the file again.")
     before, after = unique_strings(target, spliced(target, placements))
     return Repair(before, after, splices[0].start + 1, adjustments(target, placements[0], numbered))
+
+
+def with_line_breaks(text: str) -> str:
+    r"""Turn each `\n` into a line break, and any `\t` that indents a line into a tab. Refuse if one may be code."""
+    lines = [re.sub(r"^(?:\\t)+", lambda tabs: "\t" * (len(tabs[0]) // 2), line) for line in text.split("\\n")]
+    for line in lines[:-1]:
+        if any(line.count(quote) % 2 for quote in "\"'`") or re.search(r"(?:\\r?|\[\^?|[(=, ]/[^ /]*)$", line):
+            why = "its line breaks are written as \\n, and one of those may be part of a string"
+            raise PatchError("not-found", why, "Send it again with real line breaks.")
+    return "\n".join(lines)
 
 
 def context_differs(target: Target, placement: Placement) -> PatchError:
@@ -13084,6 +13430,7 @@ class Scratch:
         self.temporary = tempfile.TemporaryDirectory(prefix=TEMPORARY)
         self.folder = self.temporary.name
         self.index = os.path.join(self.folder, "index")
+        self.unfiltered = without_filters(repo)
 
     def __enter__(self) -> Scratch:
         return self
@@ -13102,7 +13449,14 @@ class Scratch:
         env = {"GIT_OBJECT_DIRECTORY": self.folder, "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{objects}"'}
         settings = ("splitIndex=false", f"hooksPath={os.devnull}", "safecrlf=false", "ignoreStat=false")
         options = [word for setting in settings for word in ("-c", "core." + setting)]
+        if self.unfiltered:
+            options += [*self.unfiltered, "-c", f"core.bigFileThreshold={MAX_PATCH_BYTES}"]
         return self.repo.git(*options, *arguments, stdin=stdin, env={**env, "GIT_INDEX_FILE": self.index})
+
+    def filtered(self, names: Iterable[str]) -> set[str]:
+        """Return the files whose lines only a filter could tell. A hook counts each as a file without lines."""
+        values = attribute(self.git, "filter", names) if self.unfiltered else {}
+        return {name for name, value in values.items() if f"filter.{value}.clean=" in self.unfiltered}
 
 
 def line_counts(numstat: bytes) -> dict[str, int]:
@@ -13138,10 +13492,11 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
             scratch.git("update-index", "-q", "--really-refresh").finish()
         untracked = [name for name in nul_separated(listing.output()) if name[-1] != "/" and name not in planned]
         untracked = [name for name in untracked if not is_mount_point(below(repo.root, name), repo.root)]
+        unread = scratch.filtered(untracked) | set(untracked[MAX_UNTRACKED_FILES:])
         # An entry with no times makes git read the file; one "assumed unchanged", the blob. A made-up blob would be
         # fetched in a partial clone.
         unknown = scratch.git("hash-object", "-w", "--stdin", stdin=os.urandom(16)).answer() if untracked else ""
-        entries = [f"100644 {unknown}\t{name}\0" for name in untracked[:MAX_UNTRACKED_FILES]]
+        entries = [f"100644 {unknown}\t{name}\0" for name in untracked if name not in unread]
         entries += [f"0 {base.commit}\t{name}\0" for name in planned if name not in blobs]
         update = []
         for name, blob in blobs.items():
@@ -13152,7 +13507,8 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
             update += ["-z", "--index-info"]
             scratch.git("update-index", "--add", "--replace", *update, stdin=encode("".join(entries))).output()
         numstat = scratch.git("-c", "diff.autoRefreshIndex=true", *NUMSTAT.split(), base.commit, "--").output()
-    counts = {**dict.fromkeys(untracked[MAX_UNTRACKED_FILES:], 0), **line_counts(numstat)}
+        counts = line_counts(numstat)
+        counts.update(dict.fromkeys(unread | scratch.filtered(counts), 0))
     return base, counts, [part.split("\0")[1] for part in decode(numstat).split("\t\0")[1:]]
 
 
@@ -13256,6 +13612,7 @@ class Budget:
         self.timeline = timeline
         self.renamed: list[str] = []  # The names that git took for renamed in the last measurement,
         self.moved: set[str] = set()  # and the paths that the session has renamed files to.
+        self.proposed: dict[str, Content] = {}  # By path: what the edit that is being judged would leave.
         chosen = self.context.env.get("AGENTDOC_BRIEF") or settings["budget.brief"]
         self.brief_is_named = bool(chosen)
         self.read: Callable[[str], Content] = read_settings_file
@@ -13390,6 +13747,7 @@ class Budget:
     def growth(self, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> Tally | None:
         """Return the change as the proposals would make it, if that matters and they raise either figure."""
         proposals = [one for one in proposals if self.may_count(one.path)]
+        self.proposed = {one.path: one.after for one in proposals}
         tally = self.measure(proposals, exactly=False) if proposals else None
         if not tally or not matters(tally):
             return None
@@ -13447,11 +13805,10 @@ def catch_up_estimate(budget: Budget, estimate: Estimate, timeline: Timeline) ->
     changes = timeline.changes("id > ? ORDER BY id LIMIT ?", estimate.number, MAX_FILES_REVERSED)
     estimate.number = changes[-1].id if changes else estimate.number
     for change in changes:
-        if budget.may_count(change.path) and not (change.is_ignored or change.is_of_folder or change.is_of_git):
-            if not change.call or not allow_for(
-                budget, estimate.counts, timeline.texts.change(change), estimate.renamed
-            ):
-                return False
+        if change.is_ignored or change.is_of_folder or change.is_of_git or not budget.may_count(change.path):
+            continue
+        if not change.call or not allow_for(budget, estimate.counts, timeline.texts.change(change), estimate.renamed):
+            return False
     return len(changes) < MAX_FILES_REVERSED
 
 
@@ -13476,7 +13833,7 @@ def is_harmless(hook: Hook, budget: Budget, proposals: Sequence[Change], matters
     if is_current and rules_out():
         return True
     estimate.key = ""
-    estimate.number = hook.timeline.value("SELECT max(id) FROM change") or 0
+    estimate.number = hook.timeline.last_number()
     tally = budget.measure(exactly=False)
     estimate.base = [tally.base.name, tally.base.commit]
     estimate.counts = {**tally.counts, **dict.fromkeys(tally.exempt, 0)}
@@ -13495,12 +13852,29 @@ INHERITED = (
 )
 
 
+def new_abstractions(budget: Budget, base: Base, name: str) -> set[str]:
+    """Return the providers, factories and registries that a change defines in a file."""
+    path = below(budget.root, name)
+    pattern = (
+        r"\b(?:class|interface|struct|type|trait|def|function|func|const) (\w{0,80}(?i:provider|factory|registry))\b"
+    )
+    found = set(re.findall(pattern, decode(budget.proposed.get(path, read_file(path)).data)))
+    if found and budget.repo:
+        found -= set(re.findall(pattern, decode(reader_at(budget.repo, base.commit)(path).data)))
+    elif found and path in budget.firsts:
+        found -= set(re.findall(pattern, decode(budget.at_first(path).data)))
+    return found
+
+
 def signs_of_straying(budget: Budget, tally: Tally) -> Iterator[str]:
     """Yield what suggests that a change has lost its way."""
     folders = {found[0] for name in tally.counts if (found := re.match(r"(?:.*/)?(?:utils|lib|helpers)/", name))}
     for folder in sorted(folders)[:3]:
         if budget.repo and not budget.repo.git("ls-tree", tally.base.commit, "--", folder).answer():
             yield f"{folder} is a new folder; does the project have such helpers already?"
+    for name in list(tally.counts)[:MAX_FILES_REVERSED]:
+        for new in sorted(new_abstractions(budget, tally.base, name))[:1]:
+            yield f"{new} in {name} is new; is it needed for more than three cases?"
     green = tally.limits.green
     if tally.size.files <= green.files and tally.size.loc > 2 * green.loc:
         yield "few files but very many lines; has the scope grown inside them?"
@@ -13516,6 +13890,9 @@ def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
     stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
     files, loc = (figure + figure // 4 + 1 for figure in tally.size)  # With room to finish, not just for this edit.
     request = f"--files {files} --loc {loc} --why 'the reason'"
+    verdict = f"ask the user to run `{own_command()} budget approve {request}`"
+    if budget.settings["budget.reviewer"] or budget.settings["budget.architect"]:
+        verdict = f"get a verdict with `{own_command()} budget review {request}`, or the user's with `approve`"
     earlier = budget.size_before_session()
     inherited = INHERITED.format(earlier) if earlier and any(earlier) else ""
     lines = [
@@ -13527,8 +13904,7 @@ def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
         *(f"Sign: {sign}" for sign in signs_of_straying(budget, tally)),
         tally.brief.ignored and f"The brief's limits are ignored: {tally.brief.ignored}",
         "Ways out: shrink it (an edit that adds to neither figure is always allowed); split it, moving a part to"
-        f" another branch; or get a verdict, with `{own_command()} budget review {request}`, or by asking the user"
-        " to run that with `approve` in place of `review`.",
+        f" another branch; or {verdict}.",
     ]
     return "\n".join(visible(line) for line in lines if line)
 
@@ -13592,6 +13968,8 @@ def failure_key(call: ToolCall, error: str) -> str:
 
 
 LARGE_FILE_LINES = 200
+ONLY_ADVICE = "These figures are advice, and nothing is blocked. If the task needs a change of this size, carry on."
+OPENS_REQUEST = (["gh", "pr", "create"], ["gh", "pr", "new"], ["glab", "mr", "create"], ["glab", "mr", "new"])
 
 
 def budget_for(hook: Hook, path: str = "") -> Budget | None:
@@ -13617,13 +13995,13 @@ def warn_once(hook: Hook, budget: Budget, tally: Tally) -> Reply:
     budget.save()
     budget.log("warned", tally)
     headline = f"agentdoc: the diff budget is {tally.tier}"
-    enforced = budget.settings.is_enforced("budget")
+    figures = f"{headline}: {tally.size} from {tally.base}, and red begins past {tally.limits.yellow}."
+    if not budget.settings.is_enforced("budget"):
+        return Reply(f"{figures} {ONLY_ADVICE}", f"{headline}: {tally.size}. That is only advice.")
     if tally.tier == "red":
-        text = f"{headline}, so edits that add to it will be denied.\n" if enforced else f"{headline}.\n"
-        text += escalation(budget, tally, failing_tool(hook))
+        text = f"{headline}, so edits that add to it will be denied.\n{escalation(budget, tally, failing_tool(hook))}"
     else:
-        text = f"{headline}: {tally.size} from {tally.base}, and red begins past {tally.limits.yellow}."
-        text += " A review and a rationale are due before it is merged." if enforced else " Keep it to the task."
+        text = f"{figures} A review and a rationale are due before it is merged."
     return Reply(text, f"{headline}: {tally.size}.")
 
 
@@ -13677,10 +14055,8 @@ def check_command(hook: Hook) -> Reply | None:
     if hook.call.kind not in ("shell", "other"):
         return None
     is_unrecorded = hook.call.kind == "shell" and not hook.settings.is_on("record")
-    may_have_grown = (
-        not hook.read_command().reads_only if is_unrecorded else any(one.shown for one in hook.stored_changes)
-    )
-    budget = budget_for(hook) if may_have_grown else None
+    has_changes = any(change.shown for change in hook.stored_changes)
+    budget = budget_for(hook) if has_changes or (is_unrecorded and not hook.read_command().reads_only) else None
     if not budget or budget.state.told == "red":
         return None
 
@@ -13693,6 +14069,27 @@ def check_command(hook: Hook) -> Reply | None:
             return None
         tally = budget.measure(exactly=False)
     return warn_once(hook, budget, tally) if matters(tally) else None
+
+
+def offer_paragraph(hook: Hook) -> Reply | None:
+    """Hand over the paragraph that the gate before a merge wants, if a pull request is opened without it."""
+    if not hook.settings.is_enforced("budget"):
+        return None
+    runs = hook.read_command().runs if hook.call.kind == "shell" else []
+    words = [word for run in runs if run[:3] in OPENS_REQUEST for word in run]
+    budget = budget_for(hook) if words or hook.call.tool.endswith("create_pull_request") else None
+    if not budget:
+        return None
+    files = [read_file(resolve(word.rpartition("=")[2], hook.cwd)).data for word in words[:MAX_VALUES]]
+    if "diff budget:" in " ".join([hook.call.command, hook.call.description, *map(decode, files)]).lower():
+        return None
+    with TimeLimit(MEASURE_SECONDS):
+        tally = budget.measure()
+    if tally.tier != "yellow":
+        return None
+    paragraph = budget_markdown(tally, tally.brief.rationale, budget.state.verdict.replace("approved", ""))
+    what = "this change is yellow, so its pull request's description needs this paragraph, with a true rationale"
+    return Reply(f"agentdoc: {what}. Add it, as with `gh pr edit`:\n{paragraph}")
 
 
 def guard_large_files(hook: Hook) -> Reply | None:
@@ -13812,7 +14209,10 @@ def watch_context(hook: Hook) -> Reply | None:
         state.is_compacted = None
     if band > state.band:
         asks_to_compact = state.band < COMPACT_BAND <= band and not (hook.event.agent_id or compacts_itself(hook))
-        reply = Reply(note, f"{headline} Run /compact at the next good moment." if asks_to_compact else "")
+        news = ["Run /compact at the next good moment."] if asks_to_compact else []
+        if band == len(BANDS):
+            news.append(f"The agent has been asked to write its plan to {plan}.")
+        reply = Reply(note, " ".join([headline, *news]) if news else "")
         state.band = band
         state.plan = signature(plan_path)
     unwritten = band == len(BANDS) and state.plan == signature(plan_path) and inside(plan_path, hook.project)
@@ -13844,7 +14244,7 @@ def compact_between_turns(hook: Hook) -> Reply | None:
 GATE_ADVICE = {
     "yellow": "a review and a rationale are due before merge: put what `budget --markdown --rationale TEXT` prints in"
     " the pull request",
-    "red": "shrink or split the change, or commit the brief that `budget approve --files N --loc N --why TEXT` writes",
+    "red": "shrink or split the change, or commit the brief that `budget approve --why TEXT` writes",
 }
 TIER_STYLES = {"green": "+", "yellow": "note", "red": "-"}
 
@@ -13961,7 +14361,7 @@ def ask_reviewer(budget: Budget, tally: Tally, options: Namespace) -> tuple[str,
     env.pop("CLAUDECODE", None)  # With it, Claude Code would refuse to start as the reviewer.
     try:
         with TimeLimit(settings["budget.review_seconds"]):
-            argv = ["sh", "-c", command] if isinstance(command, str) else command
+            argv = in_shell(budget.context, command) if isinstance(command, str) else command
             return read_verdict(decode(Job(argv, env, json.dumps(request).encode()).output()))
     except (Problem, OutOfTime) as error:
         return "defer", f"the reviewer did not answer: {error}"
@@ -14014,15 +14414,14 @@ def give_verdict(budget: Budget, tally: Tally, options: Namespace) -> Result:
     if action not in ("review", *VERDICTS):
         raise Refusal(f"unknown action {action}{suggestion(action, ['review', *VERDICTS])}", "see --help", "usage")
     limit = limit_asked(tally, options)
-    is_bounded = (options.files, options.loc) != (None, None) and all(map(SETTING_KINDS["count"][1], limit))
-    if action in ("review", "approve") and not (why and is_bounded):
-        raise Refusal(f"{action} needs limits above zero and a reason", "give --files N --loc N --why TEXT", "usage")
+    if action in ("review", "approve") and not (why and all(map(SETTING_KINDS["count"][1], limit))):
+        raise Refusal(f"{action} needs a reason, and any limits must be above zero", "give --why TEXT", "usage")
     reason = ""
     asides = []
     if action == "review":
         action, reason = ask_reviewer(budget, tally, options)
     if action == "approve":
-        given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {json.dumps(why, ensure_ascii=False)}"]
+        given = [f"files: {limit.files}", f"loc: {limit.loc}", f"rationale: {quoted(why)}"]
         # A brief counts only if the change touches it, so this one must differ from any that was merged before.
         given += ["verdict: approved", f"# Given at {iso_time(time.time())}, from {visible(str(tally.base))}."]
         asides = write_brief(budget, tally.base, ["diff_budget:", *(f"  {line}" for line in given)])
@@ -14053,7 +14452,7 @@ def budget_here(settings: Settings, as_hook: bool = False) -> Budget:
     timeline = imported_timeline(context)
     root = repo.root if repo else settings.project
     sql = "SELECT session FROM turn WHERE last > 0 AND (root = ? OR root > ? AND root < ?) ORDER BY last DESC"
-    return Budget(repo, settings, timeline.value(sql, root, *span_under(root)) or "none", timeline)
+    return Budget(repo, settings, timeline.value(sql, *in_folder(root)) or "none", timeline)
 
 
 def check_planned_changes(changes: Sequence[Change], settings: Settings) -> Objection | None:
@@ -14352,6 +14751,12 @@ def is_template(text: str) -> bool:
     return "agent:exchange" in text and "exchange" in map(component_of, unfenced(plain(text)))
 
 
+def is_conversation(text: str) -> bool:
+    """Say whether a document has one of the two forms in which the agent writes its answers."""
+    has_turns = any(is_user_heading(line) or is_response_heading(line) for line in unfenced(plain(text)))
+    return has_turns or opts_in(text) or is_template(text)
+
+
 def components_in(content: str, names: Sequence[str]) -> list[tuple[int, list[str]]]:
     """Return each closed component of these names: its first line's number in the stripped text, and its lines."""
     text = "".join(compared_lines(content))
@@ -14425,6 +14830,14 @@ def core(line: str) -> str:
 
 def is_question(line: str) -> bool:
     return line.strip().endswith(tuple(word_list("question mark")))
+
+
+def holds_question(line: str) -> bool:
+    """Say whether any of a line's sentences is a question, outside its code spans."""
+    if "?" not in line and line.isascii():
+        return False
+    prose = "code".join(line.split("`")[::2])
+    return is_question(line) or bool(re.search(r"[\w)](?:\? +[^\Wa-z]|[？؟])", prose))
 
 
 def is_approval(line: str) -> bool:
@@ -14501,7 +14914,7 @@ def text_line_looks_like_prompt_target(line: str) -> bool:
     text = trim(line)
     if not text or text.startswith("<!--") or Fences().holds(text) or is_response_heading(text):
         return False
-    return (is_marked_prompt(text) or is_question(text) or is_order(text)) and not is_response_label(text)
+    return (is_marked_prompt(text) or holds_question(text) or is_order(text)) and not is_response_label(text)
 
 
 def line_looks_like_plain_response_after_prompt(line: str) -> bool:
@@ -14721,8 +15134,6 @@ def annotate_diff(diff_text: str) -> str | None:
 
 def classify_diff(diff_text: str) -> DiffClassification:
     """Say what kind of change a diff is, and why."""
-    from collections import Counter
-
     lines = [line for line in read_diff(diff_text) if line.trimmed]
     added, removed = ([line for line in lines if line.tag == tag and not line.bookkeeping] for tag in "+-")
     alone = added[0].trimmed if len(added) == 1 and not removed and not added[0].fenced else ""
@@ -14739,9 +15150,10 @@ def classify_diff(diff_text: str) -> DiffClassification:
     parted = added[0].hunk != added[-1].hunk
     parted |= any(line.tag == " " and added[0].source < line.source < added[-1].source for line in lines)
     topics = [number for number, line in enumerate(added) if line.fenced or line.trimmed != "---"]
+    summary = f"{counted(len(added), 'line')} added" + (f", {len(removed):,} removed" if removed else "")
     if parted or (topics and topics[-1] - topics[0] >= len(topics)):
-        return DiffClassification(DiffType.MULTI_TOPIC, "text was added in several places or on several topics")
-    return DiffClassification(DiffType.CONTENT_ADDITION, f"{counted(len(added), 'line')} added")
+        return DiffClassification(DiffType.MULTI_TOPIC, f"{summary}, in several places or on several topics")
+    return DiffClassification(DiffType.CONTENT_ADDITION, summary)
 
 
 # == Documents: prompts and edits ======================================================================================
@@ -15057,6 +15469,10 @@ def detect_orchestration_request(diff: str) -> OrchestrationRequest | None:
 
 TEMPLATE_ANSWER = "under a `### Re: topic` heading, at the end of its exchange component"
 INLINE_ANSWER = "append `## Assistant`, your answer, and a new empty `## User`"
+PLAIN_ANSWER = (
+    "Take this into account, act on anything that it asks of you, and answer in the chat. The document keeps its own"
+    " shape: add no answers or headings to it."
+)
 
 
 class Report(Record):
@@ -15076,12 +15492,28 @@ class Report(Record):
 
     def changes(self) -> list[PromptBearingChange]:
         later = self.for_later()
+        is_plain = not is_conversation(self.document)
         changes = []
         for block in blocks_of(read_diff(self.whole, not is_template(self.document))):
-            only_items = all(line.number in later for line in block.lines if line.trimmed)
+            lines = [line for line in block.lines if line.trimmed]
+            asks = any(line.live and line_looks_like_fresh_prompt_after_response(line.text) for line in lines)
+            is_content = all(line.number in later for line in lines) or (is_plain and not asks)
             if not block.answered:
-                changes.append(PromptBearingChange(Kind.CONTENT_EDIT if only_items else block.kind, block.text))
+                changes.append(PromptBearingChange(Kind.CONTENT_EDIT if is_content else block.kind, block.text))
         return changes
+
+    def by_heading(self) -> str:
+        """Say how many lines were added and removed under each heading."""
+        counts: dict[str, Counter[str]] = {}
+        place = "At the top"
+        for line in read_diff(self.whole):
+            if re.match(r"#{1,6} ", line.trimmed) and not line.fenced and line.tag != "-":
+                place = f"Under {quoted(shorten(line.trimmed, 100))}"
+            if line.tag != " " and line.trimmed:
+                counts.setdefault(place, Counter())[line.tag] += 1
+        return "\n".join(
+            f"{at}: {counted(tags['+'], 'line')} added, {tags['-']:,} removed." for at, tags in counts.items()
+        )
 
     def detected(self) -> Json:
         """Return the requests that the added lines make."""
@@ -15122,7 +15554,12 @@ class Report(Record):
     def parts(self, name: str) -> tuple[str, str, str]:
         """Return the report's opening, its body, which may be cut, and its close."""
         opening = f"agentdoc: the user changed {name} ({self.kind.diff_type.value}; {self.kind.diff_type_reason})."
-        body = [format_changes(self.changes()), enclosed("diff", "", self.brief.removesuffix("\n"))]
+        diff = enclosed("diff", "", self.brief.removesuffix("\n"))
+        if not is_conversation(self.document):
+            if all(line.tag == "+" for line in read_diff(self.whole)):
+                opening = f"agentdoc: the user has you follow {name}. Here is all of it; later you get what changes."
+            return opening, f"{self.by_heading()}\n{diff}", PLAIN_ANSWER
+        body = [format_changes(self.changes()), diff]
         close = [self.also(), f"Answer in {name}: {TEMPLATE_ANSWER if is_template(self.document) else INLINE_ANSWER}."]
         return opening, "\n".join(filter(None, body)), "\n".join(filter(None, close))
 
@@ -15155,10 +15592,6 @@ SETTINGS["documents.mode"] = Setting("on", ("on", "off"))
 SETTINGS["documents.paths"] = Setting([], "paths")
 
 CHECKS_AT_REST = 3  # A document that is the same this many times running is no longer being typed in.
-
-
-def is_markdown(path: str) -> bool:
-    return path.lower().endswith(MARKDOWN_ENDINGS)
 
 
 def is_half_typed(previous: str, text: str) -> bool:
@@ -15326,11 +15759,7 @@ def is_document(path: str, hook: Hook) -> bool:
         return False
     if any(glob_matches(pattern, relative(path, hook.project)) for pattern in patterns):
         return True
-    try:
-        with open_regular(path) as file:
-            return opts_in(decode_saved(file.read(FRONTMATTER_BYTES)))
-    except OSError:
-        return False
+    return opts_in(decode_saved(first_bytes(path, FRONTMATTER_BYTES)))
 
 
 def named_in_prompt(hook: Hook) -> Iterator[str]:
@@ -15556,7 +15985,9 @@ def is_from_git(context: Context, path: str) -> bool:
         return False
     name = relative(path, repo.root)
     stages = repo.git("ls-files", "--stage", "--", name).answer().splitlines()
-    return len(stages) > 1 or bool(stages and not repo.git("diff", "--quiet", "--no-ext-diff", "--", name).finish()[0])
+    if len(stages) != 1:
+        return bool(stages)
+    return not repo.git(*without_filters(repo), "diff", "--quiet", "--no-ext-diff", "--", name).finish()[0]
 
 
 def saved_documents(settings: Settings, timeline: Timeline, since: float) -> list[str]:
@@ -15824,7 +16255,13 @@ CLIENT_EVENTS = {
     "Stop": "stop",
     "SessionEnd": "end",
 }
-EVENT_KINDS = {**CLIENT_EVENTS, "BridgeEditFailed": "edit-failed", "BridgeNotice": "notice", "BridgeToolRun": "run"}
+EVENT_KINDS = {
+    **CLIENT_EVENTS,
+    "BridgeEditFailed": "edit-failed",
+    "BridgeNotice": "notice",
+    "BridgeToolRun": "run",
+    "BridgeCallsOver": "over",
+}
 APPLY_DIFF = "mcp__agentdoc__apply_diff"  # The bridge's own tool.
 # The bridge names in this variable the session whose events its worker takes. The id is needed as commands inherit it.
 SERVED = "AGENTDOC_SERVED"
@@ -15844,6 +16281,7 @@ TOOL_KINDS = {
     **dict.fromkeys([*FILE_TOOLS, APPLY_DIFF], "edit"),
     **dict.fromkeys(PASSIVE_TOOLS.split(), "passive"),
     "Bash": "shell",
+    "PowerShell": "shell",
     "Read": "read",
     "TaskStop": "stop-task",
     "KillShell": "stop-task",
@@ -15887,6 +16325,8 @@ def read_claude_call(fields: Json, cwd: str, error: str | None) -> ToolCall:
         id=call_id,
         files=[read_file_use(tool, arguments, response, cwd)] if kind in ("edit", "read") else files,
         command=field(arguments, "command", ""),
+        description=field(arguments, "body", ""),
+        is_powershell=tool == "PowerShell",
         task=stopped if kind == "stop-task" else started,
         error=error,
         missed=NOT_FOUND in (error or ""),
@@ -15918,6 +16358,8 @@ def running_tasks(payload: Json) -> list[str] | None:
 def read_claude_event(payload: Json, word: str, context: Context) -> Event | None:
     name = field(payload, "hook_event_name", "") or event_named(word)
     if name not in EVENT_KINDS or "conversation_id" in payload:  # Cursor runs Claude Code's hooks too.
+        return None
+    if context.env.get(SERVED) == payload.get("session_id", "") != "" and not context.is_worker:
         return None
     kind = EVENT_KINDS[name]
     project = resolve(context.env.get("CLAUDE_PROJECT_DIR", ""), context.start)
@@ -15957,6 +16399,7 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
         calls=calls,
         tasks=running_tasks(payload),
         ended_tasks=ended_tasks,
+        ended_calls=[call.id for call in calls] if kind == "over" else [],
         notice=notice,
         noticed=noticed[1] if noticed else "",
         window=field(object_at(payload, "context_window"), "context_window_size", 0),
@@ -16374,11 +16817,16 @@ HOSTS = [  # The first that can read a payload answers it.
 
 # == The bridge: its scripts ===========================================================================================
 
+SCRIPT_NAME = "agentdoc_hooks.sh"  # The launcher's.
+# One of these is in our entries: in the launcher's, in that of settings.example.json, and in those of earlier releases.
+ENTRY_MARKS = (SCRIPT_NAME, "import agentdoc_hooks;", '"__name__":"agentdoc_hooks"')
 # The bridge is a plugin. It takes the session's events to a worker, forwards the moments that no settings hook sees,
 # and draws. If anything goes wrong, the client goes on as if it were not there, and the settings hooks do the work.
 # The client reads the script before it runs it: it may name only events that old clients have.
 BRIDGE_SCRIPT = r"""// Written by agentdoc_hooks.py. It only forwards and draws; the Python file decides.
 const LAUNCHER = %(launcher)s;
+const WINDOWS_PYTHON = %(python)s;
+const ENTRY_MARKS = %(marks)s;
 const WATCHED = /%(watched)s/;
 const APPLY_DIFF = "mcp__agentdoc__apply_diff";
 const EVENT_MS = 10000;
@@ -16394,11 +16842,18 @@ let config = {};
 
 const worker = { isWanted: false, isUp: false, hasAnswered: false, queue: [], token: undefined, nudge() {} };
 
+// Windows may have no `sh`, so there Python runs the launcher.
+function launch($) {
+  const top = $.plugin.root.replace(/[/\\]skills[/\\]agentdoc[/\\]?$/, "");
+  const starter = /^\w:/.test(top) ? [WINDOWS_PYTHON, "-I", "-S", "-X", "utf8"] : ["/bin/sh"];
+  return [...starter, `${top}/${LAUNCHER}`];
+}
+
 async function askOnce($, message, timeoutMs = EVENT_MS) {
   try {
     const hookEnv = await (async () => $.process.hookEnv())().catch(() => ({})); // An older client has none.
     const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env: { ...hookEnv, AGENTDOC_SERVED: "" } };
-    const { stdout } = await $.process.run(["sh", "-c", LAUNCHER, "sh", $.plugin.root], options);
+    const { stdout } = await $.process.run(launch($), options);
     return JSON.parse(stdout) ?? {};
   } catch {
     return {};
@@ -16439,7 +16894,7 @@ async function keepWorker($) {
 
 async function serveQueue($) {
   const env = { ...(await $.process.hookEnv()), AGENTDOC_WORKER: client.isInteractive ? "draws" : "headless" };
-  const { token } = await $.process.open({ argv: ["sh", "-c", LAUNCHER, "sh", $.plugin.root, "exec"], env });
+  const { token } = await $.process.open({ argv: launch($), env });
   worker.token = token;
   for (;;) {
     while (!worker.queue.length) await new Promise((resolve) => (worker.nudge = resolve));
@@ -16479,6 +16934,7 @@ async function dropWorker($) {
 const agents = new Map(); // For each agent, the fields that its latest event shared with all others.
 const callers = new Map(); // For each call of a subagent's, that agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
+const unfinished = new Set(); // The main agent's calls since its last step.
 let served = null; // The session for which the launcher stands down.
 let hidesEntries = false;
 
@@ -16510,7 +16966,7 @@ async function hideEntries($, e, next) {
   if (e.source || e.key || next.origin.plugin !== "engine" || !read.value?.hooks) return read;
   hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
   if (!hidesEntries) return read;
-  const isOthers = (hook) => !hook.command?.includes('"__name__":"agentdoc_hooks"');
+  const isOthers = (hook) => !ENTRY_MARKS.some((mark) => hook.command?.includes(mark));
   const hooks = { ...read.value.hooks };
   for (const name of ["PreToolUse", "PostToolUse", "PostToolBatch"].filter((name) => hooks[name])) {
     const groups = hooks[name].map((group) => ({ ...group, hooks: group.hooks.filter(isOthers) }));
@@ -16557,6 +17013,7 @@ function show($, payload, { systemMessage, awaitsRun, cards, compaction }) {
 
 function onEvent($, e, next) {
   noteAgent(e);
+  if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
@@ -16566,6 +17023,7 @@ function onEvent($, e, next) {
 
 async function onBeforeTool($, e, next) {
   const { tool, tool_use_id, ...tool_input } = e;
+  if (!callers.has(tool_use_id)) unfinished.add(tool_use_id);
   const call = { tool_name: tool, tool_input, tool_use_id, run_follows: client.hearsApprovals };
   return forward($, e, next, { ...(await callerOf($, tool_use_id)), hook_event_name: "PreToolUse", ...call });
 }
@@ -16647,7 +17105,7 @@ async function consultArchitect($, command, cwd) {
   const { agentId, deny } = await $.agent.spawn(task).catch((error) => ({ deny: error.message }));
   const end = Date.now() + seconds * 1000;
   // A hook may wait only so long, unless it waits for a program.
-  while (agentId && !answers.has(agentId) && Date.now() < end) await $.process.run(["sh", "-c", "sleep 1"]);
+  while (agentId && !answers.has(agentId) && Date.now() < end) await askOnce($, { agentdoc_request: "wait" });
   const answer = answers.get(agentId) ?? `no answer from ${config.architect}: ${deny ?? "it took too long"}`;
   await askOnce($, await request($, "review", { cwd, command, answer }));
 }
@@ -16818,8 +17276,8 @@ async function onStart($, e, next) {
   client.startedAt = Date.now();
   keepWorker($);
   $.clock.every(TICK_MS, () => tick($).catch(() => {}));
-  await $.command.register({ name: "changes", description: "See what the agent changed for each prompt" });
-  await $.command.register({ name: "rollback", description: "Put the files back as they were before a prompt" });
+  await $.command.register({ name: "changes", description: "Review what the agent changed since you last looked" });
+  await $.command.register({ name: "rollback", description: "Put the files and git back as they were before a prompt" });
   await $.command.register({ name: "budget", description: "Measure the change against its diff budget" });
   await $.command.register({ name: "agentdoc", description: "Run any agentdoc command: log, undo, doctor…" });
   await configure($);
@@ -16832,6 +17290,10 @@ async function onTurnEnd($, e, next) {
   } else {
     client.isBusy = false;
     view.isStale = true;
+    // After Esc or a "No" no event follows, and what was held for the call must be let go.
+    const tool_calls = [...unfinished].map((tool_use_id) => ({ tool_use_id }));
+    unfinished.clear();
+    if (tool_calls.length) await ask($, { ...(await callerOf($)), hook_event_name: "BridgeCallsOver", tool_calls });
     await configure($, { client: { ...client, hasWorker: worker.token !== undefined } });
   }
   return next(e);
@@ -16895,8 +17357,6 @@ export function register(on) {
   });
 }
 """
-# A vendored bridge is told its own folder, not the project. On Windows, that has backslashes.
-BESIDE_BRIDGE = '"${1%?skills?agentdoc*}/hooks/agentdoc_hooks.py"'
 
 
 def watched_tools(apart_from: Sequence[str] = ()) -> str:
@@ -16905,15 +17365,17 @@ def watched_tools(apart_from: Sequence[str] = ()) -> str:
     return f"^(?!(?:{'|'.join(harmless)})$).+"
 
 
-def bridge_script(command: str) -> str:
-    return BRIDGE_SCRIPT % {"launcher": json.dumps(command), "watched": watched_tools()}
+def bridge_script(launcher: str = f"hooks/{SCRIPT_NAME}", python: str = "python") -> str:
+    """The launcher's path is from the folder that holds `skills` or, in a marketplace, from the plugin's."""
+    values = {"launcher": launcher, "python": python, "marks": ENTRY_MARKS}
+    return BRIDGE_SCRIPT % {"watched": watched_tools(), **{name: json.dumps(value) for name, value in values.items()}}
 
 
 def manifest(name: str, about: str, **more: object) -> bytes:
     return encode(json.dumps({"name": name, "version": __version__, "description": about, **more}, indent=2) + "\n")
 
 
-def bridge_files(command: str) -> dict[str, bytes]:
+def bridge_files(script: str) -> dict[str, bytes]:
     """Return the two plugins' files, by their names under a folder of plugins.
 
     A user's and a vendored copy share a name, so the client runs only one.
@@ -16922,7 +17384,7 @@ def bridge_files(command: str) -> dict[str, bytes]:
     return {
         "agentdoc/.claude-plugin/plugin.json": manifest("agentdoc", about),
         "agentdoc/hooks/hooks.json": b'{"modules": ["./bridge.js"]}\n',
-        "agentdoc/hooks/bridge.js": encode(bridge_script(command)),
+        "agentdoc/hooks/bridge.js": encode(script),
         "agentdoc-approval/.claude-plugin/plugin.json": manifest("agentdoc-approval", "A part of agentdoc."),
         "agentdoc-approval/hooks/hooks.json": b'{"modules": ["./approval.js"]}\n',
         "agentdoc-approval/hooks/approval.js": encode(APPROVAL_SCRIPT % {"watched": watched_tools(FILE_TOOLS)}),
@@ -16934,12 +17396,9 @@ def bridge_files(command: str) -> dict[str, bytes]:
 # == The launcher ======================================================================================================
 
 MODULE_NAME = "agentdoc_hooks.py"
-# Other hosts run the launcher from this file. So their entries stay the same in every release, and hold no variable.
-SCRIPT_NAME = "agentdoc_hooks.sh"
-SCRIPT_ENDING = " 2>/dev/null; exit 0"
-USER_MODULE = '"${CLAUDE_CONFIG_DIR:-$HOME/.claude}/hooks/agentdoc_hooks.py"'
-PROJECT_MODULE = '"${CLAUDE_PROJECT_DIR:-.}/.claude/hooks/agentdoc_hooks.py"'
-STAND_DOWN = f'[ "${{{SERVED}:--}}" != "$CLAUDE_CODE_SESSION_ID$COPILOT_CLI" ] || exit 0'
+COMMAND_NAME = "agentdoc-hooks"
+PROJECT_SCRIPT = f'"${{CLAUDE_PROJECT_DIR:-.}}/.claude/hooks/{SCRIPT_NAME}"'
+SCRIPT_ENDING = " 2>/dev/null; exit 0"  # PowerShell can parse it too, so an entry blocks nobody there.
 VENDORED_HEADER = b"".join(
     b"# %s\n" % line
     for line in (
@@ -16949,17 +17408,54 @@ VENDORED_HEADER = b"".join(
     )
 )
 
-# Python compiles a script on every run, but caches what it imports. This loads the module through that cache,
-# kept in our own folder, and never puts the module's folder on `sys.path`: only the visible source runs.
-# The earlier prefix is put back, because Apple's Python keeps its own library's bytecode under one.
-# A process this short is quicker without garbage collection, without `importlib` proper, and without a tidy exit.
-LOADER = (
-    "import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();u=os.umask(63);"
-    'o=sys.pycache_prefix;_,f,sys.pycache_prefix=sys.argv;c=L("m",f).get_code("m");sys.pycache_prefix=o;os.umask(u);'
-    'g={"__name__":"agentdoc_hooks","__file__":f};exec(c,g);g["main"](["hook"]);os._exit(0)'
-)
-# On Windows, `python3` is often only a stub that opens the Store.
-ANY_PYTHON = 'p=python3; [ "$OS" != Windows_NT ] || for p in py python python3; do "$p" -c "" </dev/null && break; done'
+# Python compiles a script on every run, but caches what it imports. So hosts and people start this small script.
+# A `#` ends each line for `sh`, which could not read them after git had given them CRLF endings.
+LAUNCHER = r'''#!/bin/sh
+"""true" # Written by agentdoc_hooks.py. For sh it finds a Python, and for Python it runs the module from bytecode.
+%(prelude)s #
+python=%(interpreter)s #
+case $XDG_CACHE_HOME in /*) cache=$XDG_CACHE_HOME;; *) cache=${HOME:-/dev/null}/.cache;; esac #
+search() { for python in python3 py python; do "$python" -ISc "" </dev/null >/dev/null 2>&1 && return; done; } #
+[ -x "$python" ] || read -r python 2>/dev/null <"$cache/agentdoc/.python" #
+[ -x "$python" ] || search #
+[ "${1:-hook}$AGENTDOC_WORKER" = hook ] || exec "$python" -I -S -X utf8 "$0" "$@" #
+"$python" -I -S -X utf8 "$0" "$@" || { search && "$python" -I -S -X utf8 "$0" hook --reset; } #
+exit 0 #
+"""
+import gc
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+
+path = os.path.abspath(os.path.join(os.path.dirname(__file__), %(module)a))
+is_event = sys.argv[1:2] in ([], ["hook"]) and not os.isatty(0)
+if not os.path.isfile(path):
+    if is_event:
+        sys.stdin.buffer.read()
+    sys.exit(0 if is_event else f"agentdoc: {path} is missing")
+if is_event:
+    gc.disable()  # A process this short is quicker without, and without a tidy exit.
+cache = os.environ.get("XDG_CACHE_HOME", "")
+if not os.path.isabs(cache):
+    cache = os.path.join(os.environ.get("HOME") or os.environ.get("USERPROFILE") or os.devnull, ".cache")
+loader = SourceFileLoader("agentdoc_hooks", path)
+usual = sys.pycache_prefix, os.umask(0o077)
+sys.pycache_prefix = os.path.join(cache, "agentdoc", ".bytecode")
+try:
+    code = loader.get_code(loader.name)
+except (EOFError, ImportError, TypeError, ValueError):  # The bytecode is damaged.
+    from importlib.util import cache_from_source
+
+    os.remove(cache_from_source(path))
+    code = loader.get_code(loader.name)
+sys.pycache_prefix = usual[0]
+os.umask(usual[1])
+module = {"__name__": loader.name, "__file__": path}
+exec(code, module)
+status = module["main"](sys.argv[1:])
+(os._exit if is_event else sys.exit)(status)
+'''
+STAND_DOWN = f'[ "$1" != hook ] || [ "${{{SERVED}:--}}" != "$CLAUDE_CODE_SESSION_ID$COPILOT_CLI" ] || exit 0'
 
 
 def own_source(vendored: bool) -> bytes:
@@ -16968,31 +17464,18 @@ def own_source(vendored: bool) -> bytes:
     return shebang + b"\n" + (VENDORED_HEADER if vendored else b"") + rest.removeprefix(VENDORED_HEADER)
 
 
-def launcher(module: str, interpreter: str = "", for_bridge: bool = False, host: str = "") -> str:
-    """Return the shell command to register for `module`, which is already quoted. It exits 0 whatever happens.
-
-    The bridge gives `exec` as a second argument, for a worker that is its own child.
-    """
-    run = f"""{"$2 " if for_bridge else ""}"$p" -I -S -X utf8 -c '{LOADER}' "$f" "$c/{BYTECODE}\""""
-    return "; ".join([
-        *([] if for_bridge else [f"export AGENTDOC_HOST={host}" if host else STAND_DOWN]),
-        f"exec 2>/dev/null; f={module}; p={shlex.quote(interpreter)}",
-        f'[ -f "$f" ] || {"exit 0" if for_bridge else "{ cat >/dev/null; exit 0; }"}',
-        'case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac',
-        f'[ -x "$p" ] || read -r p <"$c/{INTERPRETER}"',
-        f'any() {{ {ANY_PYTHON}; }}',
-        '[ -x "$p" ] || any',
-        f'{run} || {{ any; "$p" -I -S "$f" hook --reset; }}',
-        "exit 0",
-    ])  # fmt: skip
+def launcher(module: str = MODULE_NAME, interpreter: str = "", host: str = "") -> bytes:
+    """Return the script for a module, whose path may be given from the script's folder."""
+    if not interpreter.isprintable() or '"' in interpreter or "\\" in interpreter:
+        interpreter = ""  # For Python, the line that names it is inside a string.
+    prelude = f"export AGENTDOC_HOST={host}" if host else STAND_DOWN
+    return encode(LAUNCHER % {"prelude": prelude, "interpreter": shlex.quote(interpreter), "module": module})
 
 
 def reset_launcher_cache(context: Context) -> None:
-    try:
+    with suppress(Problem):
         for name in (BYTECODE, INTERPRETER):
             remove_tree(context.cache_path(name))
-    except Problem:
-        return
 
 
 # == The git hook ======================================================================================================
@@ -17070,9 +17553,7 @@ def hook_entries(command: str) -> Json:
 def is_our_hook(hook: object) -> bool:
     """Recognise our launcher, and a direct call of this file for an event; not a command of the user's own."""
     command = field(hook, "command", "").strip() if isinstance(hook, dict) else ""
-    if command.startswith("sh ") and SCRIPT_NAME in command and command.endswith(SCRIPT_ENDING):
-        return True
-    if MODULE_NAME in command and '"__name__":"agentdoc_hooks"' in command:
+    if command.endswith("; exit 0") and any(mark in command for mark in ENTRY_MARKS):
         return True
     python = r"""(?:["']?[^;&|]{0,300}python[\d.]{0,9}["']?(?: -\w+){0,5} +)?"""
     direct = re.fullmatch(python + r"""(?:"[^"]*/|'[^']*/|\S*/|["'])?agentdoc_hooks\.py["']?(?: +([\w-]+))?""", command)
@@ -17138,6 +17619,7 @@ class Setup(Record):
     events: Mapping[str, str]
     sample: Callable[[str], Json]  # The fields of an edit that turns "before" into "after" in some file.
     entry: Callable[[str], Json] = lambda _: {"timeout": HOOK_TIMEOUT}  # An event's fields beside the command.
+    preamble: Mapping[str, object] = {}  # What else its file must hold.
     project_run: str = "sh {}"  # How a hook runs a script of the project's.
     trust: tuple[str, str] = ("", "")  # What the client will ask the person, for their own hooks and a project's.
 
@@ -17199,6 +17681,7 @@ OTHER_SETUPS = [
         settings="hooks/agentdoc.json",
         events=COPILOT_EVENTS,
         sample=sample_edit("Edit", COPILOT_FIELDS, timestamp=""),
+        preamble={"version": 1},
         project_run=RUN_FROM_ABOVE,
         trust=("", "Copilot CLI runs these hooks once you have trusted the folder, which it asks at its start."),
     ),
@@ -17213,29 +17696,26 @@ def try_sample_edit(context: Context, setup: Setup, command: str, project: str) 
     """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
     import tempfile
 
+    if command.startswith("sh " if os.name == "posix" else ("sh ", "/bin/sh ")) and not find_program(context, "sh"):
+        return "the registered command needs `sh`, which is not on the PATH"
     with tempfile.TemporaryDirectory() as scratch, TimeLimit(60):
         scratch = resolve(scratch)
         path = os.path.join(scratch, "sample.txt")
         env = {**context.env, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
         env.update(AGENTDOC_DISABLE="", AGENTDOC_SERVED="", CLAUDE_PROJECT_DIR=project or scratch)
+        argv = in_shell(context, f"cd {shlex.quote(project or scratch)}; {command}")
         for name, text in zip(("SessionStart", *setup.tool_events), (b"", b"before\n", b"after\n")):
             write_private(path, text)
             payload = {"hook_event_name": name, "session_id": "sample", "cwd": scratch, **setup.sample(path)}
-            status = Job(
-                ["sh", "-c", f"cd {shlex.quote(project or scratch)}; {command}"], env, json.dumps(payload).encode()
-            ).finish()[0]
-            if status:
+            if status := Job(argv, env, to_json(payload)).finish()[0]:
                 return f"the registered command exited with {status} on {name}"
         if not os.path.exists(f"{scratch}/state/agentdoc/{DATABASE}"):
             return "the registered command did not run: its Python or its file is missing or broken"
         timeline = open_timeline(Context(env, scratch))
         is_recorded = timeline.changes("call AND new_name = ?", digest("after\n"))
         timeline.database.close()
-        return (
-            ""
-            if is_recorded or not settings_for(context, scratch).is_on("record")
-            else "the sample edit was not recorded"
-        )
+        is_due = settings_for(context, scratch).is_on("record")
+    return "the sample edit was not recorded" if is_due and not is_recorded else ""
 
 
 # == Sites =============================================================================================================
@@ -17271,8 +17751,12 @@ class Site:
         return "install" + f" --host {self.setup.name}" * (not self.is_claudes) + " --project" * bool(self.project)
 
     def command(self) -> str:
+        """Return what is registered. Codex trusts a hook by this text, so it stays the same in every release."""
+        if os.name == "nt" and not self.project:  # There may be no `sh`. This suits Git Bash and PowerShell alike.
+            python = "py" if find_program(self.context, "py") else "python"
+            return f"{python} -I -S -X utf8 {shlex.quote(self.script.replace(os.sep, '/'))}; exit 0"
         if self.is_claudes:
-            return launcher(PROJECT_MODULE) if self.project else launcher(shlex.quote(self.module), real_interpreter())
+            return f"/bin/sh {PROJECT_SCRIPT if self.project else shlex.quote(self.script)} hook{SCRIPT_ENDING}"
         if self.project:
             return self.setup.project_run.format(relative(self.script, self.project)) + SCRIPT_ENDING
         return f"sh {shlex.quote(self.script)}{SCRIPT_ENDING}"
@@ -17283,18 +17767,27 @@ class Site:
         hook = {"type": "command", "command": self.command()}
         return {name: [{"hooks": [{**hook, **self.setup.entry(name)}]}] for name in self.setup.events}
 
-    def helpers(self) -> dict[str, bytes]:
-        """Return the files that go with the module, by path."""
-        if self.is_claudes:
-            return {below(self.plugins, name): data for name, data in bridge_files(self.bridge_command()).items()}
-        module = f'"${{0%{SCRIPT_NAME}}}{MODULE_NAME}"'
-        command = launcher(module, "" if self.project else real_interpreter(), host=self.setup.name)
-        return {self.script: encode(f"# Written by {MODULE_NAME}, which it starts.\n{command}\n")}
+    def launcher(self) -> bytes:
+        module = relative(self.module, os.path.dirname(self.script))
+        return launcher(module, "" if self.project else real_interpreter(), "" if self.is_claudes else self.setup.name)
 
-    def bridge_command(self) -> str:
-        if self.project:
-            return launcher(BESIDE_BRIDGE, for_bridge=True)
-        return launcher(shlex.quote(self.module), real_interpreter(), for_bridge=True)
+    def bridge(self) -> dict[str, bytes]:
+        """Return the plugins' files, by path."""
+        script = bridge_script(python=real_interpreter() if os.name == "nt" and not self.project else "python")
+        files = bridge_files(script) if self.is_claudes else {}
+        return {below(self.plugins, name): data for name, data in files.items()}
+
+    @property
+    def shortcut(self) -> str:
+        """Where the command goes that needs no alias, or "" if that is not ours to write."""
+        path = below(self.context.home, f".local/bin/{COMMAND_NAME}")
+        if self.project or not self.context.home or os.name == "nt":
+            return ""
+        if os.path.lexists(path):
+            return path if not os.path.islink(path) and encode(ascii(self.module)) in first_bytes(path) else ""
+        folders = map(resolve, self.context.env.get("PATH", "").split(os.pathsep))
+        is_free = not find_program(self.context, COMMAND_NAME)
+        return path if is_free and resolve(os.path.dirname(path)) in folders else ""
 
     def target(self, path: str) -> str:
         """Follow symlinks, so that one stays a symlink, but never out of a project, which may be a stranger's."""
@@ -17355,6 +17848,7 @@ def carry_out(site: Site, changes: Sequence[Change], dry_run: bool) -> list[str]
 def registered(site: Site, tree: Json) -> Json:
     """Return the settings with our entries. Codex would forget its trust in one that changed, so those stay."""
     is_there = our_hooks(tree) == dict.fromkeys(site.setup.events, site.command())
+    tree = {**site.setup.preamble, **tree}
     return tree if is_there and not site.is_claudes else with_our_hooks(tree, site.entries())
 
 
@@ -17373,8 +17867,10 @@ def plan_install(site: Site, options: Namespace) -> list[Change]:
         if site.project:
             raise Problem(f"the bridge needs {site.module}", "copy this file there, or leave out --bridge-only")
         site.module = os.path.abspath(__file__)  # Copied by hand to a place of the user's choosing.
-    for path, data in site.helpers().items():
+    for path, data in {site.script: site.launcher(), **site.bridge()}.items():
         changes += site.put(path, data)
+    if site.shortcut:
+        changes += site.put(site.shortcut, launcher(site.module, real_interpreter()), REGULAR | 0o755)
     if options.pre_commit:
         repo = find_repo(site.context, site.project)
         if not repo:
@@ -17385,12 +17881,10 @@ def plan_install(site: Site, options: Namespace) -> list[Change]:
 
 def other_agents(site: Site) -> Iterator[str]:
     """Yield a line on each other host that is on this machine, and lacks this copy."""
-    import shutil
-
     context = site.context
     for setup in OTHER_SETUPS if context.home else ():
         other = Site(context, site.project or None, setup)
-        is_here = os.path.isdir(setup.user_folder(context)) or shutil.which(setup.name, path=context.env.get("PATH"))
+        is_here = os.path.isdir(setup.user_folder(context)) or find_program(context, setup.name)
         if is_here and read_file(other.module).data != read_file(site.module).data:
             verb = "upgrade its copy" if os.path.exists(other.module) else "cover it too"
             yield f"{setup.title} is here as well. To {verb}: {own_command(site.module)} {other.install_words}"
@@ -17409,7 +17903,10 @@ def command_install(options: Namespace, context: Context) -> Result:
     if any(change.path == resolve(site.settings) for change in changes):
         report += filter(None, [site.setup.trust[bool(site.project)]])
     report += other_agents(site) if site.is_claudes else ()
-    report.append(f"\nTo see what the agent changes, run this in your project:\n\n  {own_command(site.module)} log")
+    command = COMMAND_NAME if site.shortcut else own_command(site.module)
+    if site.is_claudes:
+        report.append("\nIn Claude Code, /changes shows what the agent did, and /rollback takes it back.")
+    report.append(f"\nIn a terminal, from your project:\n\n  {command} restore\n  {command} log")
     return Result(as_lines(*report))
 
 
@@ -17418,18 +17915,18 @@ def restored_settings(site: Site, data: bytes, tree: Json) -> bytes | None:
     for path in reversed(site.backups()):
         earlier = read_file(path, MAX_PAYLOAD_BYTES).data
         was = parse_object(earlier if earlier.strip() else b"{}")
-        entries = site.entries()
-        if was is not None and not our_hooks(was) and with_our_hooks(was, entries) == with_our_hooks(tree, entries):
+        if was is not None and not our_hooks(was) and registered(site, was) == registered(site, tree):
             return earlier
     remaining = without_our_hooks(tree)
-    return in_style_of(data, remaining) if remaining or os.path.islink(site.settings) else None
+    is_needed = remaining not in ({}, site.setup.preamble) or os.path.islink(site.settings)
+    return in_style_of(data, remaining) if is_needed else None
 
 
 def command_uninstall(options: Namespace, context: Context) -> Result:
     site = Site(context, options.project, SETUPS[options.host])
     data, tree = site.read_settings()
     changes = site.put(site.settings, restored_settings(site, data, tree)) if our_hooks(tree) else []
-    for path in [site.module, *site.helpers()]:
+    for path in filter(None, [site.module, site.script, site.shortcut, *site.bridge()]):
         # A link is removed, not what it points to, which may be someone's checkout.
         path = os.path.join(site.target(os.path.dirname(path)), os.path.basename(path))
         if os.path.lexists(path):
@@ -17531,7 +18028,7 @@ def examine_site(site: Site) -> Iterator[Finding]:
     missing = [event for event in setup.events if event not in commands]
     distinct = {commands.get(event, "") for event in setup.tool_events}
     is_same = read_file(site.module).data in (own_source(vendored=True), own_source(vendored=False))
-    is_same &= site.is_claudes or read_file(site.script).data == site.helpers()[site.script]
+    is_same &= plain(decode(read_file(site.script).data)) == decode(site.launcher())
     if missing:
         yield Finding(name, False, f"not registered for {', '.join(missing)}; run {again}")
     elif site.is_claudes and (unmatched := unmatched_tools(tree)):
@@ -17552,16 +18049,13 @@ def examine_bridge(sites: Sequence[Site]) -> Finding:
     """Look at the bridge that the client would load: the user's, or else the project's."""
     without = "there is no worker, /rollback, Edit repair or shorter notice; run install --bridge-only"
     for site in sites:
-        found = {name: read_file(below(site.plugins, name)) for name in bridge_files("")}
-        if all(content == ABSENT for content in found.values()):
+        expected = site.bridge()
+        if not any(map(os.path.lexists, expected)):
             continue
         folder = os.path.join(site.plugins, "agentdoc")
-        script = plain(decode(found["agentdoc/hooks/bridge.js"].data))
-        named = re.search(r'(?m)^const LAUNCHER = (".*");$', script)
-        command = parse_string(named[1]) if named else ""
-        if ABSENT in found.values() or script != bridge_script(command):
+        if any(plain(decode(read_file(path).data)) != decode(data) for path, data in expected.items()):
             return Finding("bridge", False, f"damaged or outdated in {folder}; run install")
-        if not site.project and try_sample_edit(site.context, site.setup, command, ""):
+        if not site.project and try_sample_edit(site.context, site.setup, site.command(), ""):
             return Finding("bridge", False, f"its Python or its file is missing: {without}")
         condition = "; it loads once the project is trusted" if site.project else ""
         return Finding("bridge", True, f"in {folder}{condition}")
@@ -17656,6 +18150,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", begin_command),
         ("budget", guard_limits),
         ("budget", check_edit),
+        ("budget", offer_paragraph),
         ("budget", guard_large_files),
         ("context", watch_context),
     ],
@@ -17764,7 +18259,7 @@ def with_call_id(event: Event, deliveries: Deliveries, timeline: Timeline) -> Ev
     return event._replace(call=call._replace(id=name))
 
 
-def run_handlers(event: Event, timeline: Timeline, states: dict[str, tuple[Any, bytes]]) -> tuple[Hook, list[Reply]]:
+def run_handlers(event: Event, timeline: Timeline, states: OpenStates) -> tuple[Hook, list[Reply]]:
     """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
     context = timeline.context
     with context.time_limit():  # It reads the settings, which may be a stranger's.
@@ -17786,7 +18281,7 @@ def run_handlers(event: Event, timeline: Timeline, states: dict[str, tuple[Any, 
 
 def run_event(host: Host, event: Event, timeline: Timeline) -> Reply:
     """Run the handlers of an event, and of those that its host leaves out."""
-    states: dict[str, tuple[Any, bytes]] = {}
+    states: OpenStates = {}
     call = event.call
     if event.kind == "before" and event.ended_calls:
         run_handlers(event._replace(kind="over"), timeline, states)
@@ -17914,7 +18409,7 @@ def page(texts: Iterator[str], context: Context) -> None:
     rows = shutil.get_terminal_size().lines or 24  # A terminal may report no size.
     first = list(islice(texts, rows))
     command = context.env.get("PAGER", "less")
-    if len(first) < rows or not shutil.which(first_word(command).strip("\"'"), path=context.env.get("PATH")):
+    if len(first) < rows or not find_program(context, first_word(command).strip("\"'")):
         sys.stdout.writelines(chain(first, texts))
         return
     env = {"LESS": "FRX", "LESSCHARSET": "utf-8", **context.env}
@@ -18503,7 +18998,7 @@ def examine_timeline(context: Context) -> Iterator[Finding]:
         when = clock_time(last_written(path + ".damaged"))
         yield Finding("timeline", True, f"it was damaged at {when}, so it was set aside and rebuilt from the spool")
     session = timeline.value("SELECT scope FROM state WHERE key = ? ORDER BY time DESC", Activity.__name__)
-    last = timeline.load(session or "", Activity.__name__, Activity)
+    last = timeline.load(session or "", Activity)
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(last.time))
     yield Finding("last event", True, f"{moment} {last.name}" if last.time else "none yet")
     root = work_tree_of(context, context.folder) or find_project(context, context.folder)
@@ -18518,9 +19013,7 @@ def gaps_in_cover(timeline: Timeline, root: str) -> Iterator[str]:
     if not can_be_walked(timeline.context, root) or (project and project.is_too_large):
         yield f"all of {root} that a command does not name, since it is too large to walk"
     gaps: dict[str, list[str]] = {}
-    for path, state in timeline.files(
-        f"WHERE {IN_FOLDER} AND NOT is_kept AND kind != 'git'", root, *span_under(root)
-    ).items():
+    for path, state in timeline.files(f"WHERE {IN_FOLDER} AND NOT is_kept AND kind != 'git'", *in_folder(root)).items():
         why = ""
         if state.kind == "secret" and is_never_stored(path, settings):
             why = "listed in record.secrets"
@@ -18631,7 +19124,7 @@ def command_parser(name: str) -> ArgumentParser:
 
 
 def program_name() -> str:
-    return "agentdoc-hooks" if os.path.basename(sys.argv[0]).startswith("agentdoc-hooks") else MODULE_NAME
+    return COMMAND_NAME if os.path.basename(sys.argv[0]).startswith(COMMAND_NAME) else MODULE_NAME
 
 
 def overview() -> str:
@@ -18830,7 +19323,7 @@ def as_code(text: str) -> str:
 
 # == The bridge: what it draws =========================================================================================
 
-SETTINGS["client.band"] = Setting(True, "switch")
+SETTINGS["client.band"] = Setting("", "switch")  # Unless it is set, there is a band only for an enforced budget.
 
 
 def pane_of_review(history: History, asking: Asking) -> Json:
@@ -18888,11 +19381,13 @@ def pane_of_changes(asking: Asking, context: Context) -> Json:
 
 def budget_band(_: Asking, context: Context) -> Json:
     settings = settings_for(context, context.folder)
-    if context.is_disabled or not (settings.is_on("budget") and settings["client.band"]):
+    is_wanted = settings.values.get("client.band", settings.is_enforced("budget"))
+    if context.is_disabled or not (settings.is_on("budget") and is_wanted):
         return {}
     tally = budget_here(settings, as_hook=True).measure(exactly=False)
     text = f"Diff budget {tally.tier}: {tally.size}. See /budget"
-    return {"band": {"text": text, "color": tally.tier}} if tally.tier != "green" else {}
+    colour = "error" if tally.tier == "red" else "warning"  # The client's theme makes these readable.
+    return {"band": {"text": text, "color": colour}} if tally.tier != "green" else {}
 
 
 # == The bridge: what the user's settings switch on ====================================================================
@@ -18951,7 +19446,7 @@ def consult_architect(asking: Asking, context: Context) -> Json:
     runs = [run for run in Shell(asking.command, context.folder, context.home).runs if "agentdoc" in " ".join(run)]
     arguments = next((run[run.index("budget") + 1 :] for run in runs if "budget" in run), [])
     options = command_parser("budget").parse_intermixed_args(arguments)
-    if options.action != "review" or not options.why or (options.files, options.loc) == (None, None):
+    if options.action != "review" or not options.why:
         return {}
     budget = with_options(budget_here(settings_for(context, context.folder)), options)
     if asking.answer is not None:
@@ -18967,11 +19462,16 @@ def consult_architect(asking: Asking, context: Context) -> Json:
 def prompt_for_saves(asking: Asking, context: Context) -> Json:
     """Return the prompt with which to start a turn, if the person has saved a document."""
     timeline = open_timeline(context)
-    session = timeline.load(asking.session_id, Session.__name__, Session)
+    session = timeline.load(asking.session_id, Session)
     settings = settings_for(context, resolve(session.project) or context.folder)
     paths = saved_documents(settings, timeline, asking.since) if settings["documents.wake"] else []
-    names = ", ".join(json.dumps(relative(path, settings.project), ensure_ascii=False) for path in paths)
+    names = ", ".join(quoted(relative(path, settings.project)) for path in paths)
     return {"prompt": f"The user has saved {visible(names)}."} if paths else {}
+
+
+def wait_a_second(*_: object) -> Json:
+    time.sleep(1)
+    return {}
 
 
 REQUESTS: dict[str, Callable[[Asking, Context], Json]] = {
@@ -18982,6 +19482,7 @@ REQUESTS: dict[str, Callable[[Asking, Context], Json]] = {
     "apply": serve_patch_tool,
     "review": consult_architect,
     "saved": prompt_for_saves,
+    "wait": wait_a_second,
 }
 
 

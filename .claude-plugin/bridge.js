@@ -1,5 +1,7 @@
 // Written by agentdoc_hooks.py. It only forwards and draws; the Python file decides.
-const LAUNCHER = "exec 2>/dev/null; f=\"$1/agentdoc_hooks.py\"; p=''; [ -f \"$f\" ] || exit 0; case $XDG_CACHE_HOME in /*) c=$XDG_CACHE_HOME/agentdoc;; *) c=${HOME:-/dev/null}/.cache/agentdoc;; esac; [ -x \"$p\" ] || read -r p <\"$c/.python\"; any() { p=python3; [ \"$OS\" != Windows_NT ] || for p in py python python3; do \"$p\" -c \"\" </dev/null && break; done; }; [ -x \"$p\" ] || any; $2 \"$p\" -I -S -X utf8 -c 'import gc,os,sys;from _frozen_importlib_external import SourceFileLoader as L;gc.disable();u=os.umask(63);o=sys.pycache_prefix;_,f,sys.pycache_prefix=sys.argv;c=L(\"m\",f).get_code(\"m\");sys.pycache_prefix=o;os.umask(u);g={\"__name__\":\"agentdoc_hooks\",\"__file__\":f};exec(c,g);g[\"main\"]([\"hook\"]);os._exit(0)' \"$f\" \"$c/.bytecode\" || { any; \"$p\" -I -S \"$f\" hook --reset; }; exit 0";
+const LAUNCHER = ".claude-plugin/agentdoc_hooks.sh";
+const WINDOWS_PYTHON = "python";
+const ENTRY_MARKS = ["agentdoc_hooks.sh", "import agentdoc_hooks;", "\"__name__\":\"agentdoc_hooks\""];
 const WATCHED = /^(?!(?:Agent|AskUserQuestion|BashOutput|CronCreate|CronDelete|CronList|EnterPlanMode|ExitPlanMode|Glob|Grep|KillShell|LS|LSP|ListMcpResourcesTool|NotebookRead|Read|ReadMcpResourceTool|ScheduleWakeup|SendMessage|StructuredOutput|Task|TaskCreate|TaskGet|TaskList|TaskOutput|TaskStop|TaskUpdate|TodoRead|TodoWrite|ToolSearch|WebFetch|WebSearch)$).+/;
 const APPLY_DIFF = "mcp__agentdoc__apply_diff";
 const EVENT_MS = 10000;
@@ -15,11 +17,18 @@ let config = {};
 
 const worker = { isWanted: false, isUp: false, hasAnswered: false, queue: [], token: undefined, nudge() {} };
 
+// Windows may have no `sh`, so there Python runs the launcher.
+function launch($) {
+  const top = $.plugin.root.replace(/[/\\]skills[/\\]agentdoc[/\\]?$/, "");
+  const starter = /^\w:/.test(top) ? [WINDOWS_PYTHON, "-I", "-S", "-X", "utf8"] : ["/bin/sh"];
+  return [...starter, `${top}/${LAUNCHER}`];
+}
+
 async function askOnce($, message, timeoutMs = EVENT_MS) {
   try {
     const hookEnv = await (async () => $.process.hookEnv())().catch(() => ({})); // An older client has none.
     const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env: { ...hookEnv, AGENTDOC_SERVED: "" } };
-    const { stdout } = await $.process.run(["sh", "-c", LAUNCHER, "sh", $.plugin.root], options);
+    const { stdout } = await $.process.run(launch($), options);
     return JSON.parse(stdout) ?? {};
   } catch {
     return {};
@@ -60,7 +69,7 @@ async function keepWorker($) {
 
 async function serveQueue($) {
   const env = { ...(await $.process.hookEnv()), AGENTDOC_WORKER: client.isInteractive ? "draws" : "headless" };
-  const { token } = await $.process.open({ argv: ["sh", "-c", LAUNCHER, "sh", $.plugin.root, "exec"], env });
+  const { token } = await $.process.open({ argv: launch($), env });
   worker.token = token;
   for (;;) {
     while (!worker.queue.length) await new Promise((resolve) => (worker.nudge = resolve));
@@ -100,6 +109,7 @@ async function dropWorker($) {
 const agents = new Map(); // For each agent, the fields that its latest event shared with all others.
 const callers = new Map(); // For each call of a subagent's, that agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
+const unfinished = new Set(); // The main agent's calls since its last step.
 let served = null; // The session for which the launcher stands down.
 let hidesEntries = false;
 
@@ -131,7 +141,7 @@ async function hideEntries($, e, next) {
   if (e.source || e.key || next.origin.plugin !== "engine" || !read.value?.hooks) return read;
   hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
   if (!hidesEntries) return read;
-  const isOthers = (hook) => !hook.command?.includes('"__name__":"agentdoc_hooks"');
+  const isOthers = (hook) => !ENTRY_MARKS.some((mark) => hook.command?.includes(mark));
   const hooks = { ...read.value.hooks };
   for (const name of ["PreToolUse", "PostToolUse", "PostToolBatch"].filter((name) => hooks[name])) {
     const groups = hooks[name].map((group) => ({ ...group, hooks: group.hooks.filter(isOthers) }));
@@ -178,6 +188,7 @@ function show($, payload, { systemMessage, awaitsRun, cards, compaction }) {
 
 function onEvent($, e, next) {
   noteAgent(e);
+  if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
@@ -187,6 +198,7 @@ function onEvent($, e, next) {
 
 async function onBeforeTool($, e, next) {
   const { tool, tool_use_id, ...tool_input } = e;
+  if (!callers.has(tool_use_id)) unfinished.add(tool_use_id);
   const call = { tool_name: tool, tool_input, tool_use_id, run_follows: client.hearsApprovals };
   return forward($, e, next, { ...(await callerOf($, tool_use_id)), hook_event_name: "PreToolUse", ...call });
 }
@@ -268,7 +280,7 @@ async function consultArchitect($, command, cwd) {
   const { agentId, deny } = await $.agent.spawn(task).catch((error) => ({ deny: error.message }));
   const end = Date.now() + seconds * 1000;
   // A hook may wait only so long, unless it waits for a program.
-  while (agentId && !answers.has(agentId) && Date.now() < end) await $.process.run(["sh", "-c", "sleep 1"]);
+  while (agentId && !answers.has(agentId) && Date.now() < end) await askOnce($, { agentdoc_request: "wait" });
   const answer = answers.get(agentId) ?? `no answer from ${config.architect}: ${deny ?? "it took too long"}`;
   await askOnce($, await request($, "review", { cwd, command, answer }));
 }
@@ -439,8 +451,8 @@ async function onStart($, e, next) {
   client.startedAt = Date.now();
   keepWorker($);
   $.clock.every(TICK_MS, () => tick($).catch(() => {}));
-  await $.command.register({ name: "changes", description: "See what the agent changed for each prompt" });
-  await $.command.register({ name: "rollback", description: "Put the files back as they were before a prompt" });
+  await $.command.register({ name: "changes", description: "Review what the agent changed since you last looked" });
+  await $.command.register({ name: "rollback", description: "Put the files and git back as they were before a prompt" });
   await $.command.register({ name: "budget", description: "Measure the change against its diff budget" });
   await $.command.register({ name: "agentdoc", description: "Run any agentdoc command: log, undo, doctor…" });
   await configure($);
@@ -453,6 +465,10 @@ async function onTurnEnd($, e, next) {
   } else {
     client.isBusy = false;
     view.isStale = true;
+    // After Esc or a "No" no event follows, and what was held for the call must be let go.
+    const tool_calls = [...unfinished].map((tool_use_id) => ({ tool_use_id }));
+    unfinished.clear();
+    if (tool_calls.length) await ask($, { ...(await callerOf($)), hook_event_name: "BridgeCallsOver", tool_calls });
     await configure($, { client: { ...client, hasWorker: worker.token !== undefined } });
   }
   return next(e);

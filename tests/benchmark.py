@@ -225,7 +225,7 @@ def peer_outcome(bench, argv, case):
 def patch_accuracy(bench):
     def tally(name, cases, judge):
         outcomes = [judge(case) for case in cases]
-        appliable = [outcome for case, outcome in zip(cases, outcomes) if case.expected is not None]
+        appliable = [outcome for case, outcome in zip(cases, outcomes) if case.kind in corpus.LANDS]
         right = f"{appliable.count('right') / len(appliable):6.1%} right of {len(appliable)}"
         row(name, f"{right}, {outcomes.count('wrong')} wrong of {len(cases)}")
 

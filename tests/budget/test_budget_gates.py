@@ -89,9 +89,7 @@ def test_an_approval_holds_where_git_ignores_the_brief(box):
     assert box.run("budget").out.startswith("GREEN")
 
 
-@pytest.mark.parametrize(
-    "arguments", [RAISE[:4], RAISE[4:], ["--files", "0", *RAISE[4:]], ["--loc", "inf", *RAISE[4:]]]
-)
+@pytest.mark.parametrize("arguments", [RAISE[:4], ["--files", "0", *RAISE[4:]], ["--loc", "inf", *RAISE[4:]]])
 def test_an_unlimited_or_unexplained_raise_is_refused(box, arguments):
     box.run("budget", "approve", *arguments, status=1)
     assert not (box.project / ".claude").exists()

@@ -131,7 +131,10 @@ def test_the_escalation(box, enforced):
         "Ways out",
     ]
     assert [line[: len(start)] for line, start in zip(lines, starts)] == starts
-    assert all(way in lines[-1] for way in ("shrink", "split", "budget review --files 3 --loc 1127"))
+    assert all(way in lines[-1] for way in ("shrink", "split", "budget approve --files 3 --loc 1127"))
+    assert "budget review" not in lines[-1]
+    box.configure(budget={"reviewer": "true"})
+    assert "budget review --files 3 --loc 1127" in propose(box, "src/a")["permissionDecisionReason"]
 
 
 def test_growth_through_bash_is_reported_afterwards(box, enforced):

@@ -60,3 +60,14 @@ def test_under_enforce_edits_wait_for_the_plan(box, mode, decision):
     assert (decided("a"), decided("notes/plan.md"), decided("a")) == (decision, None, decision)
     box.tool_write("notes/plan.md", "the plan")
     assert decided("a") is None
+
+
+def test_the_last_main_iteration_is_the_context(box):
+    iterations = [{"type": kind, "input_tokens": 430_000} for kind in ("message", "advisor_message", "message")]
+    record = {"type": "assistant", "message": {"usage": {"input_tokens": 860_000, "iterations": iterations}}}
+    assert "43% full" in step(box, record)["additionalContext"]
+
+
+def test_the_person_is_told_when_the_plan_is_asked_for(box):
+    step(box, used(65))
+    assert "write its plan to PLAN.md" in step(box, used(85))["systemMessage"]

@@ -288,3 +288,28 @@ def test_running_the_queue_lists_only_what_is_waiting(box):
     text = box.read("chat.md").replace("<!-- /agent:queue", "- [x] ship\n- ~plan~\n- tidy\n<!-- /agent:queue")
     box.write("chat.md", text.replace("<!-- /agent:exchange", "do queue\n<!-- /agent:exchange"))
     assert "a request to run the queue: tidy." in told(box)
+
+
+def test_a_checklist_keeps_its_own_shape(box):
+    box.write("plan.md", "# Plan\n\n## Steps\n- [ ] Add the form\n- [ ] Migrate\n\n## Notes\nNone yet.\n")
+    box.run("doc", "add", "plan.md")
+    first = told(box)
+    box.send("Stop")
+    box.write("plan.md", box.read("plan.md").replace("- [ ] Migrate\n", "") + "The schema stays.\n")
+    second = told(box)
+    assert "1 line added, 1 removed" in second.partition("\n")[0]
+    assert 'Under "## Steps": 0 lines added, 1 removed.\nUnder "## Notes": 1 line added, 0 removed.' in second
+    for report in (first, second):
+        assert "answer in the chat" in report and "prompt_target" not in report and "## Assistant" not in report
+
+
+@pytest.mark.parametrize(
+    "line, kinds",
+    [
+        ("Can we pin the linter? It is urgent.", ["recovery_artifact", "prompt_target"]),
+        ("It reads `ready? A : B` from example.org/a?b now.", ["recovery_artifact"]),
+    ],
+)
+def test_a_question_in_mid_line_below_an_unseen_answer(line, kinds):
+    diff = f"@@ -1 +1,4 @@\n Why is the build red?\n+### Re: the build\n+A lint rule changed.\n+{line}\n"
+    assert [change.kind.value for change in hooks.classify_prompt_bearing_changes(diff)] == kinds

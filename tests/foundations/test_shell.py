@@ -158,7 +158,29 @@ def test_a_folders_name_is_not_a_pattern_and_no_wildcard_matches_a_dot():
     ],
 )
 def test_what_provably_only_reads(command, only_reads):
-    assert hooks.Shell(command, "/work", "/home").reads_only == only_reads
+    shell = hooks.Shell(command, "/work", "/home")
+    assert (shell.reads_only and not shell.runs_git) == only_reads
+
+
+@pytest.mark.parametrize(
+    "command, changes_no_file",
+    [
+        ("gh pr view 12 --json title | jq .title", True),
+        ("gh issue list; gh run watch 7; gh api repos/a/b", True),
+        ("gh pr checkout 12", False),
+        ("gh run download 7", False),
+        ("gh pr diff > out.patch", False),
+        ("git add -A && git commit -m \"$(cat <<'EOF'\nA subject\nEOF\n)\" && git push -u origin HEAD", True),
+        ("git fetch --prune", True),
+        ("git -c core.hooksPath=hooks commit", False),
+        ('git commit -m "$(make message)"', False),
+        ("git pull", False),
+        ("cat =(ls)", True),
+        ("cat =(rm f)", False),
+    ],
+)
+def test_what_needs_no_walk(command, changes_no_file):
+    assert hooks.Shell(command, "/work", "/home").reads_only == changes_no_file
 
 
 @pytest.mark.parametrize("extra, read", [(0, True), (1, False)])

@@ -13,7 +13,8 @@ from shlex import quote
 
 import pytest
 from model import Change, Expectation, ForkingSandbox, differences, kind_of, lines_in, parts_of, read_tree
-from sandbox import LONG
+from sandbox import LONG, UNHURRIED
+from worker import served_by_worker
 
 SEEDS = range(*map(int, os.environ.get("AGENTDOC_MODEL_SEEDS", "0:24" if LONG else "0:6").split(":")))
 MOVES = 24
@@ -34,7 +35,7 @@ GIT_COMMANDS = (
     "git checkout -q -f main",
     "git checkout -q -f side",
 )
-CLOCK_TICK = 0.03  # A person is never so quick that a file's time cannot tell their save from the next call.
+CLOCK_TICK = 0.03  # A person is never so quick that a file's time cannot tell their save from a call's write.
 
 
 class Day:
@@ -265,6 +266,7 @@ class Day:
     # The person
 
     def persons_move(self):
+        time.sleep(CLOCK_TICK)
         box = self.box
         move = self.random.choice(["edit"] * 5 + ["create", "create", "delete", "rename", "chmod"])
         path = self.pick(self.texts())
@@ -430,3 +432,19 @@ def test_a_random_day_can_be_taken_back(tmp_path, bytecode, seed):
             tries = (restore_once(day, session) for _ in range(len(day.turns) + 1))
             assert not all(tries), "restore never runs out of turns"
         assert box.errors() == ""
+
+
+def timeline_of_a_day(root, bytecode, seed, prelude):
+    with ForkingSandbox(root, bytecode) as box:
+        with served_by_worker(box, UNHURRIED + prelude):
+            Day(box, seed).work(2 * MOVES)
+        assert box.errors() == ""
+        facts = "path, call.name, doubt, shown, is_ignored, is_by_product, old_name, old_mode, new_name, new_mode"
+        rows = box.sql(f"SELECT {facts} FROM change LEFT JOIN call ON call = call.id ORDER BY change.id")
+    return [(os.path.relpath(path, box.project), *rest) for path, *rest in rows if ".git" not in path]
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_the_watcher_changes_nothing_in_the_timeline(tmp_path, bytecode, seed):
+    walked = timeline_of_a_day(tmp_path / "walked", bytecode, seed, "hooks.watcher_of = lambda _: None")
+    assert timeline_of_a_day(tmp_path / "heard", bytecode, seed, "") == walked != []

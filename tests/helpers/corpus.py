@@ -95,7 +95,7 @@ class Edit:
         self.truth = [line for hunk in self.hunks for line in hunk if line.tag != " "]
 
     def invent(self, beside, count):
-        """New lines: others of the file's, each with a word changed, indented like their neighbour."""
+        """New lines: others of the file's, each with a word changed, indented like their neighbour or inside a block."""
         pool = [line.strip() for line in self.lines() if re.search("[a-z]{4}", line) and "\t" not in line.strip()]
         need(pool)
         step = "\t" if "\t" in indent(beside) else "    " if indent(beside) else ""
@@ -103,7 +103,8 @@ class Edit:
             re.sub("[a-z]{4}", f"new{self.rng.randrange(999)}", self.rng.choice(pool), count=1) for _ in range(count)
         ]
         need(len(set(indent(beside))) <= 1)
-        return [indent(beside) + step * self.rng.choice([0, 0, 1]) + text for text in made]
+        depths = [0, *(text.endswith((":", "{", "(")) for text in made)]
+        return [indent(beside) + step * depth + text for depth, text in zip(depths, made)]
 
     def lines(self):
         return [line for slot in self.file for line in slot]
@@ -172,7 +173,7 @@ class Bare(str):
 
 
 BARE = Bare()
-LANDS, REFUSED = {}, {}
+LANDS, REFUSED, EITHER = {}, {}, {}
 
 
 def lands(function):
@@ -181,6 +182,11 @@ def lands(function):
 
 def refused(function):
     REFUSED[function.__name__] = function
+
+
+def either(function):
+    """Damage with two readings, which may be refused. If it lands, each new line must be at its true depth."""
+    EITHER[function.__name__] = function
 
 
 def on_files(edit, change):
@@ -363,6 +369,43 @@ def stray_indent(edit):
     line.text = edit.rng.choice(["    " + line.text, line.text[2:]])
 
 
+@lands
+def headers_without_spaces(edit):
+    on_diff(edit, lambda diff: diff.replace("--- a/file\n+++ b/file", "---a/file\n+++b/file"))
+
+
+def lose_one_level(edit):
+    """Make the first hunk the only one, four spaces too shallow. Return its new lines and its other solid ones."""
+    edit.hunks = edit.hunks[:1]
+    edit.truth = edit.all("+-")
+    solid = [line for line in edit.all() if line.text.strip()]
+    need(all(line.text.startswith("    ") for line in solid))
+    edit.rewrite(lambda text: text.removeprefix("    "))
+    return need(edit.all("+")), [line for line in solid if line.tag != "+"]
+
+
+@either
+def new_line_with_the_files_indent(edit):
+    (first, *others), _ = lose_one_level(edit)
+    above = need([line for line in edit.hunks[0][:3] if line.text.strip()])[-1]
+    is_statement = re.fullmatch(r" *[\w.]+(?: = [\w.]+)?\([^()]*\);?", above.text)
+    need(not others and is_statement and indent(above.text) == indent(first.text) and first.text.strip()[0].isalpha())
+    first.text = "    " + first.text
+
+
+@either
+def new_function_beside_a_line_at_the_margin(edit):
+    """All but the last line are a level too shallow, and a function is added at the margin before that."""
+    lines = edit.lines()
+    ends = [at for at in range(6, len(lines)) if lines[at - 2 : at] == ["", ""] and lines[at].startswith("def ")]
+    at = edit.rng.choice(need(ends))
+    body = lines[at - 5 : at - 2]
+    need(all(text.startswith("    ") for text in body) and occurrences(lines, [*body, "", "", lines[at]]) == 1)
+    edit.truth = [Line("+", text, at) for text in ("def added():", "    work()", "", "")]
+    above = [Line(" ", lines[n].removeprefix("    "), n) for n in range(at - 5, at)]
+    edit.hunks = [[*above, *edit.truth, Line(" ", lines[at], at)]]
+
+
 def add_twin(edit, lines):
     edit.file[-1] += ["", *lines, ""]
 
@@ -480,14 +523,14 @@ def one_impossible_hunk(edit):
 
 
 def make_case(rng, kind, dialect):
-    for _ in range(3000):
+    for _ in range(30_000):
         try:
             edit = Edit(rng, context=1 if kind == "thin_context" else 3)
-            {**LANDS, **REFUSED}[kind](edit)
+            {**LANDS, **REFUSED, **EITHER}[kind](edit)
         except Unsuitable:
             continue
         sides = ["".join(line + "\n" for line in lines) for lines in (edit.lines(), edit.expected())]
-        case = sides[0], edit.render(dialect), sides[1] if kind in LANDS else None
+        case = sides[0], edit.render(dialect), None if kind in REFUSED else sides[1]
         for finish in edit.finish:
             case = finish(*case)
         return Case(kind, dialect, *case)
@@ -496,7 +539,7 @@ def make_case(rng, kind, dialect):
 
 def cases(seed, each, dialects=DIALECTS):
     rng = random.Random(seed)
-    for kind in [*LANDS, *REFUSED]:
+    for kind in [*LANDS, *REFUSED, *EITHER]:
         for dialect in dialects:
             if kind != "twice_with_exact_number" or "numbered" in dialect:
                 yield from (make_case(rng, kind, dialect) for _ in range(each))

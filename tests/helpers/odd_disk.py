@@ -1,4 +1,4 @@
-"""A disk with a quirk, through FUSE: `ignores-case`, as a Mac's does, or `no-links`, as exFAT has.
+"""A disk with a quirk, through FUSE: `ignores-case` as a Mac's does, `no-links` as exFAT has, or `plain`.
 
 Run as a program, it serves one folder at another. That needs Debian's python3-fusepy, and so Debian's Python.
 """

@@ -153,9 +153,8 @@ class Sandbox:
     def spawn(self, argv, stdin=b"", env=None, cwd=None, **options):
         env = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
         stdin = stdin if isinstance(stdin, bytes) else stdin.encode()
-        done = subprocess.run(
-            argv, input=stdin, env=env, cwd=cwd or self.project, capture_output=True, timeout=120, **options
-        )
+        cwd = cwd or (self.project if self.project.is_dir() else self.root)
+        done = subprocess.run(argv, input=stdin, env=env, cwd=cwd, capture_output=True, timeout=120, **options)
         done.out, done.err = (data.decode("utf-8", "replace") for data in (done.stdout, done.stderr))
         return done
 

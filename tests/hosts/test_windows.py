@@ -3,6 +3,7 @@
 import json
 import ntpath
 import os
+import shutil
 import types
 
 import pytest
@@ -29,21 +30,49 @@ def test_gits_own_files_in_any_spelling(path):
     assert hooks.is_gits_own(path) and not hooks.is_gits_own(path.lower().replace("git", "github"))
 
 
-def test_a_vendored_bridge_finds_the_program_from_a_folder_with_backslashes(box):
-    script = f"printf %s {hooks.BESIDE_BRIDGE}"
-    done = box.spawn(["sh", "-c", script, "sh", r"C:\skills\work\.claude\skills\agentdoc"])
-    assert done.out == r"C:\skills\work\.claude/hooks/agentdoc_hooks.py"
+def test_a_vendored_bridge_finds_the_launcher_from_a_folder_with_backslashes(box):
+    if not shutil.which("node"):
+        pytest.skip("node is not installed")
+    client = {"plugin": {"root": r"C:\skills\work\.claude\skills\agentdoc"}}
+    box.write("bridge.mjs", hooks.bridge_script() + f"console.log(launch({json.dumps(client)}).join(' '));")
+    done = box.spawn([shutil.which("node"), "bridge.mjs"])
+    assert done.out == r"python -I -S -X utf8 C:\skills\work\.claude/hooks/agentdoc_hooks.sh" + "\n"
+
+
+@pytest.mark.parametrize(
+    "command, effect",
+    [
+        (r"Remove-Item -Recurse -Force .\src\a.txt", "deletes"),
+        (r"Set-Location src; del a.txt", "deletes"),
+        (r"Get-Content b | Set-Content -Path src\a.txt", "overwrites"),
+        (r"Move-Item src\a.txt -Destination b", "moves"),
+        (r"Get-ChildItem src | Select-String a", None),
+    ],
+)
+def test_what_a_powershell_command_names(command, effect):
+    shell = hooks.Shell(hooks.from_powershell(command), "/work", "/home")
+    assert (shell.targets.get("/work/src/a.txt"), shell.reads_only) == (effect, effect is None)
+
+
+def test_what_powershell_deletes_outside_the_project_comes_back(box):
+    path = box.write(box.home / "notes.txt", "notes\n")
+    box.prompt()
+    call = box.begin("PowerShell", {"command": f"Remove-Item -Force {path}"})
+    path.unlink()
+    call.end()
+    box.restore()
+    assert path.read_text() == "notes\n"
 
 
 DAY = r"""
-import json, os, sys
+import json, os, subprocess, sys, time
 sys.path.insert(0, sys.argv[1]); sys.dont_write_bytecode = True
 import agentdoc_hooks as hooks
 root = os.getcwd()
 env = {"USERPROFILE": os.path.join(os.path.dirname(root), "home"), "TEMP": os.path.join(os.path.dirname(root), "tmp")}
 def send(name, call="", **fields):
     payload = {"hook_event_name": name, "session_id": "s", "prompt_id": "p", "cwd": root, "tool_use_id": call, **fields}
-    hooks.dispatch(json.dumps(payload).encode(), hooks.Context(env, root, 60))
+    hooks.dispatch(json.dumps(payload).encode(), hooks.Context(env, root))
 def step(call, tool, arguments, action):
     send("PreToolUse", call, tool_name=tool, tool_input=arguments)
     action()
@@ -71,6 +100,15 @@ os.chmod("../tmp/object", 0o444)
 hooks.remove_tree("../tmp/object")
 with open("../cards", "w") as file:
     json.dump(cards, file)
+quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(2)"], **quiet) as other:
+    assert hooks.is_running(other.pid)
+assert not hooks.is_running(other.pid)
+write("late.txt")
+hooks.start_finisher(hooks.Context({**os.environ, **env, "HOME": ""}, root), [root])
+timeline = hooks.open_timeline(hooks.Context(env, root))
+while not timeline.file(os.path.join(root, "late.txt")):
+    time.sleep(0.2)
 """
 
 
@@ -82,5 +120,6 @@ def test_a_day_under_wine(box):
     done = box.spawn(["wine", os.environ["TEST_WINDOWS_PYTHON"], "../day.py", f"Z:{MODULE.parent}"], env=env)
     assert done.returncode == 0, done.err
     assert json.loads(box.read("../cards")) == ["a.txt", "c.txt", "b.txt"]
+    (box.project / "late.txt").unlink()
     assert box.tree() == before and box.read("../other/c.txt") == "old\n"
     assert not (box.root / "tmp/object").exists()

@@ -1,29 +1,11 @@
 """The worker's own side: one line in, one line out."""
 
-import contextlib
 import json
-import subprocess
 
 import pytest
 from sandbox import LONG, changed_lines
 from test_faults import FAULT
-
-WORKER = {"AGENTDOC_WORKER": "draws"}
-
-
-@contextlib.contextmanager
-def worker(box, prelude=""):
-    """Yield a function that sends a line, and returns the reply or None if the worker has gone."""
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(box.argv("hook", prelude=prelude), env={**box.env, **WORKER}, bufsize=0, **pipes) as process:
-
-        def ask(message):
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.write((message if isinstance(message, str) else json.dumps(message)).encode() + b"\n")
-            return json.loads(process.stdout.readline() or "null")
-
-        ask.process = process
-        yield ask
+from worker import worker
 
 
 def command_events(box):

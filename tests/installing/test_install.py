@@ -134,9 +134,11 @@ def test_the_launcher_exits_0_when_the_module_is_broken(box, source):
 
 def test_the_launcher_survives_the_loss_of_its_interpreter(box):
     box.run("install")
-    assert PYTHON in box.registered()
-    assert works(box, box.registered().replace(PYTHON, "/removed/python3"))
-    assert works(box, box.registered().replace(PYTHON, "/removed/python3"), PATH="/nowhere")
+    script = box.claude / "hooks/agentdoc_hooks.sh"
+    assert PYTHON in script.read_text()
+    script.write_text(script.read_text().replace(PYTHON, "/removed/python3"))
+    assert works(box, box.registered())
+    assert works(box, box.registered(), PATH="/nowhere")
 
 
 def test_the_launcher_caches_bytecode_and_recovers_from_a_damaged_cache(box):
@@ -182,8 +184,8 @@ def test_the_example_settings_are_the_installers_and_work(box):
     example = json.loads((ROOT / "settings.example.json").read_text())
     box.run("install")
     installed = json.loads(box.read(box.claude / "settings.json"))
-    paths = r"f=[^;]*; p=[^;]*;"  # The installer knows where the file and Python are, and the example cannot.
-    assert re.sub(paths, "", json.dumps(example)) == re.sub(paths, "", json.dumps(installed))
+    command = r'"command": ".*?exit 0"'  # The installer writes a launcher, and the example must do without.
+    assert re.sub(command, "", json.dumps(example)) == re.sub(command, "", json.dumps(installed))
     box.run("uninstall")
     box.write(box.claude / "hooks/agentdoc_hooks.py", MODULE.read_bytes())
     box.write(box.claude / "settings.json", json.dumps(example))
@@ -237,5 +239,5 @@ def test_doctor_finds_an_organisations_off_switch(box, switch, name):
 def test_the_launcher_keeps_the_pythons_own_bytecode_prefix(box):
     box.run("install")
     box.write(box.claude / "hooks/agentdoc_hooks.py", "import sys\ndef main(_): print(sys.pycache_prefix, flush=True)")
-    command = box.registered().replace("-X utf8", f"-X pycache_prefix={box.root}/own")
-    assert box.spawn(["sh", "-c", command]).out == f"{box.root}/own\n"
+    argv = [PYTHON, "-X", f"pycache_prefix={box.root}/own", box.claude / "hooks/agentdoc_hooks.sh", "log"]
+    assert box.spawn(argv).out == f"{box.root}/own\n"

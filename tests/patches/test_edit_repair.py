@@ -9,6 +9,7 @@ NOT_FOUND = "String to replace not found in file."
 CODE = "def f(a):\n    x = a - 1\n\n    return x\n"
 # The file, the Edit's two strings, and the file afterwards. The real client is given these too.
 REPAIRS = {
+    "escaped line breaks": ("a(1)\n\tb(2)\n", "a(1)\\n\\tb(2)", "a(1)\\n\\tb(3)", "a(1)\n\tb(3)\n"),
     "spaces for tabs": ("if a:\n\tb()\n", "if a:\n    b()", "if a:\n    c()\n    d()", "if a:\n\tc()\n\td()\n"),
     "tabs for spaces": (CODE, "\tx = a - 1", "\tif a:\n\t\tx = 0", CODE.replace("x = a - 1", "if a:\n        x = 0")),
     "an extra indent": (
@@ -72,6 +73,31 @@ REPAIRS = {
     "a changed line that occurs twice": ("a:\n\tx\nb:\n\tx\n", "b:\n  x", "b:\n  y", "a:\n\tx\nb:\n\ty\n"),
 }
 REFUSALS = {
+    "an escape that may be code": ("a(1)\nb(2)\n", "a(1)\\nb(2)", 'a("\\n")\\nb(2)', "real line breaks"),
+    "a new line with the file's indent": (
+        "if (a) {\n\tif (b) {\n\t\tfirst();\n\t}\n}\n",
+        "if (b) {\n\tfirst();\n}",
+        "if (b) {\n\tfirst();\n\t\tsecond();\n}",
+        "unclear whether all of its new ones",
+    ),
+    "a function beside a line at the margin": (
+        "def f():\n    if a:\n        b()\n    c()\n\n\nf()\n",
+        "if a:\n    b()\nc()\n\n\nf()",
+        "if a:\n    b()\nc()\n\n\ndef g():\n    d()\n\n\nf()",
+        "indentation",
+    ),
+    "a function after a return": (
+        "def f():\n    if a:\n        b()\n    return c\n",
+        "if a:\n    b()\nreturn c",
+        "if a:\n    b()\nreturn c\n\n\ndef g():\n    d()",
+        "unclear whether all of its new ones",
+    ),
+    "its new lines at other depths": (
+        "\tif ready {\n\t\tstart(engine)\n\t} else if late {\n\t\t\tstop(engine)\n\t\t}\n\t}\n",
+        "if ready {\n\tstart(engine)\n} else {\n\tif late {\n\t\tstop(engine)\n\t}\n}",
+        "if ready {\n\tstart(engine)\n} else if late {\n\tstop(engine)\n}",
+        "different in the file",
+    ),
     "a changed value": (CODE, "    x = a - 2", "    x = 0", "the file has '1' and you have '2'"),
     "a longer value": ("\tx = 30\n", "    x = 3", "    x = 4", "the file has '0'"),
     "a changed value in the context": (

@@ -16,7 +16,7 @@ def test_nearly_all_land_and_none_lands_wrongly():
     cases = list(corpus.cases(seed=0, each=6 if LONG else 2))
     outcomes = [corpus.outcome(case, hooks.apply_diff(case.original, case.diff).content) for case in cases]
     assert [case for case, outcome in zip(cases, outcomes) if outcome == "wrong"] == []
-    appliable = [outcome for case, outcome in zip(cases, outcomes) if case.expected is not None]
+    appliable = [outcome for case, outcome in zip(cases, outcomes) if case.kind in corpus.LANDS]
     assert appliable.count("right") >= 0.98 * len(appliable)
 
 

@@ -50,7 +50,7 @@ def test_the_pane_moves_between_changes_and_undoes_one(box, client):
     with session(client, bash("echo 1 > a"), bash("echo 2 > b"), "all finished", allowed="Bash") as screen:
         screen.expect("all finished")
         screen.submit("/changes")
-        screen.expect("older prompt")
+        screen.expect("2 files to review")
         time.sleep(1)
         screen.type("n")
         time.sleep(0.5)
@@ -60,7 +60,22 @@ def test_the_pane_moves_between_changes_and_undoes_one(box, client):
     assert box.read("a") == "1\n"
 
 
+def test_the_pane_keeps_one_hunk_and_drops_another(box, client):
+    box.commit({"a": "".join(f"{number}\n" for number in range(30))})
+    with session(client, bash("sed -i 's/^3$/kept/; s/^25$/dropped/' a"), "all finished", allowed="Bash") as screen:
+        screen.expect("all finished")
+        screen.submit("/changes")
+        screen.wait_to_show("hunk 1 of 2")
+        screen.answer("k", until=lambda: any("hunk 1 of 1" in row for row in screen.rows()))
+        screen.type("d")
+        screen.expect("as shown")
+        screen.answer("1", until=lambda: "dropped" not in box.read("a"))
+        screen.wait_to_show("Nothing is new")
+    assert "kept" in box.read("a")
+
+
 def test_a_diff_under_a_command_and_a_band_while_the_budget_is_not_green(box, client):
+    box.configure(client={"band": True})
     box.commit({"a": "quokka\n", "script": "echo wombat > a"})
     steps = [bash("sh script"), write(box.project / "big", "x\n" * 500), "all finished"]
     with session(client, *steps, allowed="Bash,Write") as screen:
@@ -72,7 +87,7 @@ def test_a_diff_under_a_command_and_a_band_while_the_budget_is_not_green(box, cl
 
 
 def test_both_can_be_switched_off(box, client):
-    box.configure(client={"diffs": False, "band": False})
+    box.configure(client={"diffs": False, "band": False}, budget={"mode": "enforce"})
     box.commit({"a": "quokka\n", "script": "echo wombat > a; seq 500 > big"})
     with session(client, bash("sh script"), "all finished", allowed="Bash") as screen:
         screen.wait_for(lambda: not client.model.steps)

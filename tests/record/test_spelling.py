@@ -45,7 +45,9 @@ def test_a_write_under_another_spelling_is_a_change_of_that_file(box, stored, gi
     box.prompt()
     box.tool_write(given, "new\n")
     box.send("Stop")
-    assert [(card["path"], changed_lines(card)) for card in box.log()] == [(str(box.project / stored), ["-old", "+new"])]
+    assert [(card["path"], changed_lines(card)) for card in box.log()] == [
+        (str(box.project / stored), ["-old", "+new"])
+    ]
     box.restore()
     assert box.picture() == before
 

@@ -19,7 +19,7 @@ import test_patch_rules
 import test_shell
 import test_yaml
 from in_process import call, deliver
-from sandbox import LONG, PAYLOADS, ROOT
+from sandbox import LONG, PAYLOADS
 
 import agentdoc_hooks as hooks
 

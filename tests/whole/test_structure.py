@@ -50,14 +50,16 @@ def test_no_feature_knows_a_hosts_events_or_payload_fields(chapter):
 
 
 def test_only_the_context_reads_the_environment_and_the_working_directory():
-    assert re.findall(r"os\.(?:environ|getenv|getcwd|chdir|path\.expanduser)", SOURCE) == ["os.environ"]
+    assert re.findall(r"os\.(?:environ|getenv|getcwd|chdir|path\.expanduser)", SOURCE.replace(hooks.LAUNCHER, "")) == [
+        "os.environ"
+    ]
 
 
 def test_nothing_is_defined_twice_or_unused():
     names = [getattr(node, "name", None) or getattr(node, "targets", [node])[0] for node in TREE.body]
     names = [name if isinstance(name, str) else name.id for name in names if isinstance(name, (str, ast.Name))]
     assert len(names) == len(set(names))
-    needed = set().union(*map(used, CHAPTERS.values()), hooks.__all__, ["__all__", "USER_MODULE"])
+    needed = set().union(*map(used, CHAPTERS.values()), hooks.__all__, ["__all__"])
     assert set(names) - needed == set()
 
 

@@ -1,0 +1,152 @@
+"""Going through what is new since the person last looked, and keeping or dropping each piece."""
+
+import itertools
+import json
+import random
+import time
+
+import pytest
+from model import ForkingSandbox
+from sandbox import LONG, UNHURRIED, changed_lines
+from terminal import Terminal
+
+NUMBERS = "".join(f"line {number}\n" for number in range(30))
+
+
+def review(box):
+    rows = map(json.loads, box.run("review", "--json").out.splitlines())
+    return {box.names([row["path"]])[0]: changed_lines(row) for row in rows}
+
+
+@pytest.fixture
+def worked(box):
+    box.prelude = UNHURRIED
+    box.commit({"a": NUMBERS, "gone": "old\n"})
+    box.prompt()
+    box.tool_edit("a", "line 3\n", "three\n")
+    box.session = "another"
+    box.prompt()
+    box.tool_edit("a", "line 25\n", "twenty-five\n", agent_id="helper")
+    box.tool_bash("mkdir new; echo made > new/b; rm gone")
+    box.send("Stop")
+
+
+def test_it_spans_sessions_and_leaves_out_the_persons_lines(box, worked):
+    box.shell("sed -i 's/line 14/mine/' a")
+    expected = {"a": ["-line 3", "+three", "-line 25", "+twenty-five"], "gone": ["-old"], "new/b": ["+made"]}
+    assert review(box) == expected and "3 files to review, +3 -3" in box.run("review").out
+
+
+def test_a_line_that_the_person_has_changed_is_theirs(box, worked):
+    box.shell("sed -i 's/three/three, mended/' a")
+    assert review(box)["a"] == ["-line 25", "+twenty-five"]
+
+
+def test_a_kept_hunk_does_not_return(box, worked):
+    before = box.tree()
+    box.run("review", "keep", "a", "--hunk", "1")
+    assert box.tree() == before
+    box.prompt()
+    box.tool_edit("a", "line 14\n", "fourteen\n")
+    assert review(box)["a"] == ["-line 14", "+fourteen", "-line 25", "+twenty-five"]
+    box.run("review", "keep")
+    assert review(box) == {}
+
+
+def test_the_persons_commit_keeps_what_is_in_it_and_the_agents_keeps_nothing(box, worked):
+    box.shell("git commit -qm mine a")
+    box.prompt()
+    box.tool_bash("git add -A; git commit -qm all")
+    assert list(review(box)) == ["gone", "new/b"]
+
+
+def test_dropping_a_hunk_is_told_once_and_can_be_undone(box, worked):
+    before = box.tree()
+    key = json.loads(box.run("review", "drop", "a", "--hunk", "1", "--yes", "--json").out)["id"]
+    assert review(box)["a"] == ["-line 25", "+twenty-five"] and "line 3\n" in box.read("a")
+    box.session = "session-1"
+    assert "took back" in box.prompt()["additionalContext"] and box.prompt() == {}
+    box.undo(key)
+    assert box.tree() == before and review(box)["a"][:2] == ["-line 3", "+three"]
+
+
+def test_dropping_everything(box, worked):
+    box.run("review", "drop", ".", "--yes")
+    assert box.shell("git status --short") == "" and not (box.project / "new").exists() and review(box) == {}
+
+
+def test_on_a_terminal_it_steps_through_the_hunks(box, worked):
+    with Terminal(box, box.argv("review", "a")) as terminal:
+        terminal.wait_for("(1/2) Keep it?")
+        terminal.type("y\n")
+        terminal.wait_for("(1/1) Keep it?")
+        terminal.type("d\n")
+        terminal.wait_for("That was all.")
+    assert box.read("a") == NUMBERS.replace("line 3\n", "three\n") and "a" not in review(box)
+
+
+class Author:
+    """Changes a file at random, and knows who wrote each line and what the file would be without the agent."""
+
+    def __init__(self, box, seed):
+        self.box = box
+        self.random = random.Random(seed)
+        self.numbers = itertools.count()
+        self.name = "a"
+        # Each slot lies between lines that nobody touches, and has its lines as they are and as they were last kept.
+        self.slots = [{"now": [line], "kept": [line]} for line in (self.new_line(None) for _ in range(6))]
+        self.prompt = None
+        box.commit({"a": self.text("now")})
+
+    def new_line(self, prompt):
+        return f"text {next(self.numbers)}", prompt
+
+    def lines(self, side):
+        return [line for at, slot in enumerate(self.slots) for line in [*slot[side], (f"fixed {at}", None)]]
+
+    def text(self, side):
+        return "".join(text + "\n" for text, _ in self.lines(side))
+
+    def change(self, lines, prompt):
+        at = self.random.randrange(len(lines) + 1)
+        lines[at : at + self.random.randrange(2)] = [self.new_line(prompt) for _ in range(self.random.randrange(3))]
+
+    def agent(self):
+        self.prompt = f"prompt {next(self.numbers)}"
+        self.box.prompt(self.prompt)
+        for _ in range(self.random.randint(1, 2)):
+            self.change(self.random.choice(self.slots)["now"], self.prompt)
+            self.box.tool_write(self.name, self.text("now"))
+        if self.random.random() < 0.3:
+            self.box.tool_bash("git stash -q")
+            self.box.tool_bash("git stash pop -q")
+        self.box.send("Stop")
+
+    def person(self):
+        slot = self.random.choice(self.slots)
+        if slot["now"] == slot["kept"]:
+            self.change(slot["now"], None)
+            slot["kept"] = list(slot["now"])
+            time.sleep(0.03)
+            self.box.write(self.name, self.text("now"))
+
+    def keep(self):
+        self.box.run("review", "keep")
+        for slot in self.slots:
+            slot["kept"] = list(slot["now"])
+
+
+@pytest.mark.parametrize("seed", range(20 if LONG else 4))
+def test_blame_and_review_against_an_oracle_that_tags_each_line(tmp_path, bytecode, seed):
+    with ForkingSandbox(tmp_path / "box", bytecode) as box:
+        author = Author(box, seed)
+        author.agent()
+        for _ in range(12):
+            author.random.choice([author.agent, author.agent, author.person, author.person, author.keep])()
+            rows = map(json.loads, box.run("blame", "a", "--json").out.splitlines())
+            assert [(row["text"], row["prompt"]) for row in rows] == author.lines("now")
+            now, kept = (set(author.text(side).splitlines()) for side in ("now", "kept"))
+            expected = {"+" + line for line in now - kept} | {"-" + line for line in kept - now}
+            assert set(review(box).get("a", ())) == expected
+        box.run("review", "drop", "a", "--yes", status=0 if expected else 1)
+        assert (box.read("a"), box.errors()) == (author.text("kept"), "")
