@@ -252,6 +252,7 @@ UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 # What a terminal would obey or hide: controls, direction overrides, and bytes that were not UTF-8.
 UNPRINTABLE = "[\0-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
 MARKDOWN_ENDINGS = (".md", ".markdown", ".mdx")
+MIN_TELLING_KEY = 4  # A shorter line, such as `}`, says nothing by occurring twice.
 STRAIGHT_QUOTES = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}
 LOOK_ALIKES = {
     **STRAIGHT_QUOTES,
@@ -1339,7 +1340,9 @@ class Job:
             try:
                 out, err = self.process.communicate(self.stdin)
             except BaseException:  # Do not wait for it to end: it may be stuck on a disk that has gone.
-                attempt(os.killpg, self.process.pid, signal.SIGKILL) if os.name == "posix" else self.process.kill()
+                if os.name == "posix":
+                    attempt(os.killpg, self.process.pid, signal.SIGKILL)
+                self.process.kill()
                 raise
             self.result = self.process.returncode, out, err
         return self.result
@@ -3870,7 +3873,8 @@ TOKENS = rb"""
 """
 # In a small file that git ignores, a value under such a key is enough, and so is a password in a URL.
 CREDENTIAL = (
-    rb"""(?i)(?:secret|token|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|_auth)["']?[ \t]{0,3}[=:,>][ \t]{0,3}"""
+    rb"""(?i)(?:secret|token|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|_auth)"""
+    rb"""["']?[ \t]{0,3}[=:,>][ \t]{0,3}"""
     rb"""(?:["'][^\s"'$<{]{6,200}["']|[^\s"'$<{(;,]{6,200}[ \t]*(?:\r?\n|\Z|</))|bearer [\w.-]{8}"""
     rb"""|://[^\s/:@]{0,100}:[^\s/$]{3,200}@"""
 )
@@ -4149,7 +4153,7 @@ def why_not_stored(version: Version) -> str:
 
 # == The timeline: rows ================================================================================================
 
-# Paths are absolute, so that a file in two projects, one inside the other, has one row. A moved project's are rewritten.
+# Paths are absolute, so that a file has one row even where projects nest. Those of a moved project are rewritten.
 SCHEMA = """
 CREATE TABLE project (root TEXT PRIMARY KEY, feed TEXT, used REAL, rules TEXT, git_stamp TEXT, is_too_large INT);
 CREATE TABLE file (
@@ -4185,6 +4189,7 @@ CREATE INDEX contested_change ON change (rivals) WHERE rivals != '';
 CREATE TABLE state (scope TEXT, key TEXT, value TEXT, time REAL, PRIMARY KEY (scope, key))
 """
 ID_DIGITS = 8
+LATEST = 2**62  # A number beyond that of any change.
 # A call's phases. It waits for approval, runs and ends. Then a checkpoint looks after it, and at last a full one.
 WAITING, RUNNING, ENDED, LOOKED, SETTLED = range(5)
 
@@ -4231,15 +4236,15 @@ MISSING = Version("absent")
 class Turn(Record):
     """One prompt of one session."""
 
-    id: int
-    session: str
-    name: str  # The host's id for it.
-    prompt: str
-    time: float
-    root: str
-    continues: int  # For a prompt that the host sent by itself, the person's turn that it carries on.
-    last: float  # The number of its latest change; 0 if it has none.
-    figures: str  # A cache of what `turns` shows, emptied whenever its changes change.
+    id: int = 0
+    session: str = ""
+    name: str = ""  # The host's id for it.
+    prompt: str = ""
+    time: float = 0
+    root: str = ""
+    continues: int = 0  # For a prompt that the host sent by itself, the person's turn that it carries on.
+    last: float = 0  # The number of its latest change; 0 if it has none.
+    figures: str = ""  # A cache of what `turns` shows, emptied whenever its changes change.
 
     @property
     def label(self) -> str:
@@ -4403,11 +4408,14 @@ class Timeline:
             self.database = sqlite3.connect(":memory:", isolation_level=None)
         elif self.is_writable:
             make_private(os.path.dirname(path))
-            os.close(os.open(path, os.O_RDONLY | os.O_CREAT | RAW, 0o600)) if not os.path.exists(path) else None
+            with suppress(FileExistsError):  # SQLite would make it readable by all.
+                os.close(os.open(path, CREATE, 0o600))
             self.database = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None)
         else:  # As in an agent's sandbox. Without its log, a database can be read there only as one that never changes.
+            from pathlib import Path
+
             mode = "mode=ro" if os.path.exists(path + "-wal") else "immutable=1"
-            self.database = sqlite3.connect(f"file:{re.sub('[%?#]', percent_escape, path)}?{mode}", uri=True)
+            self.database = sqlite3.connect(f"{Path(path).as_uri()}?{mode}", uri=True)
         self.database.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
         self.inode = os.stat(path).st_ino if path else 0
         self.run("PRAGMA synchronous = NORMAL")
@@ -4430,9 +4438,9 @@ class Timeline:
                 for table in ("turn", "call", "change"):
                     self.run("INSERT INTO sqlite_sequence VALUES (?, ?)", table, FIRST_OWN_ROW)
                 self.run(f"PRAGMA user_version = {DATABASE_FORMAT}")
-                is_first = not any(map(os.path.exists, (self.context.state_path(name) for name in FORMAT_1_STATE)))
-                is_first &= not os.path.exists(self.context.state_path("events.jsonl"))
-                self.save("", Imported(created=time.time(), is_complete=is_first and bool(self.path)))
+                earlier = [self.context.state_path(name) for name in (SPOOL, *FORMAT_1_STATE)]
+                is_first = bool(self.path) and not any(map(os.path.exists, earlier))
+                self.save("", Imported(created=time.time(), is_complete=is_first))
 
     def run(self, sql: str, *values: object) -> sqlite3.Cursor:
         try:
@@ -4488,17 +4496,26 @@ class Timeline:
     def files(self, where: str, *values: object) -> dict[str, FileState]:
         return {os.path.join(*row[:2]): file_state(row) for row in self.rows(f"SELECT * FROM file {where}", *values)}
 
+    def copied_files(self) -> list[tuple[str, str]]:
+        """Return the path and the text's name of each file that is stored as it is now."""
+        rows = self.rows("SELECT folder, entry, name FROM file WHERE is_kept AND kind = 'file'")
+        return [(os.path.join(folder, entry), name) for folder, entry, name in rows]
+
+    def set_unkept(self, path: str) -> None:
+        """Have a file copied again, or a folder listed again."""
+        self.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", *os.path.split(path))
+
     def turns(self, where: str, *values: object) -> list[Turn]:
         return [Turn(*row) for row in self.rows(f"SELECT * FROM turn WHERE {where}", *values)]
 
     def turn_named(self, session: str, name: str) -> Turn | None:
         return next(iter(self.turns("session = ? AND name = ?", session, name)), None)
 
-    def add_turn(self, session: str, name: str, prompt: str, when: float, root: str, **more: int | None) -> int:
+    def add_turn(self, turn: Turn) -> int:
+        """Return the number of a turn, which is added unless its session has one of that name."""
         with self.writing():
-            row = more.get("number"), session, name, prompt, when, root, more.get("continues", 0), 0, ""
-            known = self.turn_named(session, name)
-            return known.id if known else self.insert("turn", *row)
+            known = self.turn_named(turn.session, turn.name)
+            return known.id if known else self.insert("turn", turn.id or None, *turn[1:])
 
     def calls(self, where: str, *values: object) -> list[Call]:
         rows = self.rows(f"SELECT * FROM call WHERE {where}", *values)
@@ -4578,10 +4595,6 @@ class Timeline:
         """Return True only the first time that a key is given in a scope."""
         added = self.write("INSERT OR IGNORE INTO state VALUES (?, ?, '', ?)", scope, key, time.time())
         return added.rowcount > 0
-
-
-def percent_escape(found: re.Match[str]) -> str:
-    return f"%{ord(found[0]):02X}"
 
 
 def file_state(row: Sequence[Any]) -> FileState:
@@ -4844,7 +4857,10 @@ class Hook:
         if known := self.timeline.turn_named(event.session, event.turn):
             return known.continues or known.id
         prompt = self.timeline.value("SELECT prompt FROM turn WHERE id = ?", self.session.turn) or ""
-        return self.timeline.add_turn(event.session, event.turn, prompt, time.time(), self.root)
+        return self.add_turn(event.turn, prompt)
+
+    def add_turn(self, name: str, prompt: str, continues: int = 0) -> int:
+        return self.timeline.add_turn(Turn(0, self.event.session, name, prompt, time.time(), self.root, continues))
 
     def new_call(self, kind: str, roots: Iterable[str] = (), **fields: Any) -> Call:
         """Return this event's call as the timeline will have it. `roots` are the other projects that it reaches."""
@@ -4907,6 +4923,7 @@ def report_settings(hook: Hook) -> Reply | None:
 # == The spool: writing ================================================================================================
 
 # The spool is a feed for other programs. Its format is diffier's: a record has the fields of a Claude Code payload.
+SPOOL = "events.jsonl"
 MAX_SPOOL_BYTES = 50 * MB
 MAX_RECORD_BYTES = 128 * 1024
 MAX_FIELD_CHARS = 4096
@@ -4971,7 +4988,7 @@ def append_records(context: Context, lines: Iterable[bytes]) -> None:
     """Add to the spool. The timeline has it all by now, so a failure is only logged."""
     try:
         if data := b"".join(lines):
-            append_line(context.state_path("events.jsonl"), data, MAX_SPOOL_BYTES, context.state_path("spool.lock"))
+            append_line(context.state_path(SPOOL), data, MAX_SPOOL_BYTES, context.state_path("spool.lock"))
     except OSError as error:
         log_fault(context, "the spool", error)
 
@@ -5005,7 +5022,7 @@ def marker_for(version: Version) -> str:
 def change_record(call: Call, detail: Json, change: StoredChange, name: str, payload: Json | None) -> bytes:
     """Return a change's record. That of a file tool's change is the tool's own payload."""
     is_text = as_text(encode(change.path)) is not None
-    facts = {**detail, "path" if is_text else "path_hex": change.path if is_text else encode(change.path).hex()}
+    facts = {**detail, "path": change.path} if is_text else {**detail, "path_hex": encode(change.path).hex()}
     facts.update(uncertain=change.doubt, notes=change.note.splitlines(), renamed=change.pair)
     if change.is_ignored or not change.shown:
         facts["quiet"] = "ignored" if change.is_ignored else "folder" if change.is_of_folder else "other"
@@ -5074,7 +5091,7 @@ class Importer:
     def __init__(self, timeline: Timeline, spool: str = "", snapshots: str = "") -> None:
         self.timeline = timeline
         self.context = timeline.context
-        self.spool = spool or self.context.state_path("events.jsonl")
+        self.spool = spool or self.context.state_path(SPOOL)
         self.snapshots = snapshots or self.context.cache_path()
         self.is_late = False  # The records are newer than the database.
         self.calls: dict[tuple[str, str], Call] = {}
@@ -5119,17 +5136,21 @@ class Importer:
             with open_regular(path) as file:
                 offset = file.seek(state.offsets.get(key, 0))
                 while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n") or len(line) == MAX_LINE_BYTES:
-                    record = None if self.is_late and self.timeline.path and OWN_RECORD in line else parse_object(line)
-                    is_known = (
-                        record and self.timeline.path and OWN_RECORD in line and time_of(record) > state.created - 0.001
-                    )
-                    if record and not is_known and self.add(record, offset) and self.timeline.path:
+                    record = self.unless_known(line, state)
+                    quotes_secret = record and self.add(record, offset)
+                    if record and quotes_secret and self.timeline.path:
                         attempt(blank_out, path, offset, line, record)
                     offset += len(line)
                     remember(state.offsets, key, offset, 4)
                     if time.monotonic() > end:
                         return False
         return True
+
+    def unless_known(self, line: bytes, state: Imported) -> Json | None:
+        """Parse a line, unless it was written from this very timeline."""
+        is_ours = self.timeline.path and OWN_RECORD in line
+        record = None if is_ours and self.is_late else parse_object(line)
+        return None if is_ours and record and time_of(record) > state.created - 0.001 else record
 
     def number(self, table: str) -> int:
         """Return the number for a new row, or 0 for the next of all."""
@@ -5147,6 +5168,7 @@ class Importer:
         event = record.get("hook_event_name")
         detail = object_at(record, "agentdoc")
         name = field(record, "tool_use_id", "")
+        tool = record.get("tool_name")
         if event in ("EditRepaired", "NoticeShortened"):
             add_to_stats(self.timeline, event, field(detail, "saved", 0))
         elif not os.path.isabs(field(record, "cwd", "")):
@@ -5159,9 +5181,7 @@ class Importer:
             return self.is_secret(record, path, to_json(replacements(object_at(record, "tool_input"))))
         elif event in ("FileChange", "QuietChange") and "summary" in detail:
             self.add_summary(record, name)
-        elif event in ("FileChange", "QuietChange") or (
-            event == "PostToolUse" and record.get("tool_name") in FILE_TOOLS
-        ):
+        elif event in ("FileChange", "QuietChange") or (event == "PostToolUse" and tool in FILE_TOOLS):
             return self.add_change(record, name or f"{offset} {record.get('ts')!r}")
         return False
 
@@ -5185,7 +5205,7 @@ class Importer:
         turn = 0
         if kind in ("edit", "command") and not detail.get("sessions"):
             start = field(detail, "turn", ""), field(detail, "prompt", ""), field(detail, "asked", time_of(record))
-            turn = self.timeline.add_turn(session, *start, root, number=self.number("turn") or None)
+            turn = self.timeline.add_turn(Turn(self.number("turn"), session, *start, root))
         if not self.timeline.project(root):
             self.timeline.insert("project", *Project(root, feed, time_of(record)))
         return Call(
@@ -5415,28 +5435,30 @@ def prune(timeline: Timeline, settings: Settings) -> None:
 def forget_old_rows(timeline: Timeline, oldest: float) -> None:
     ranked = "SELECT id, row_number() OVER (PARTITION BY root ORDER BY id DESC) AS place FROM turn WHERE last > 0"
     kept = f"SELECT id FROM ({ranked}) WHERE place <= {KEPT_TURNS}"
-    unused = f"NOT EXISTS (SELECT 1 FROM change WHERE change.call = call.id) AND phase = {SETTLED}"
+    is_idle = f"phase = {SETTLED} AND NOT EXISTS (SELECT 1 FROM change WHERE change.call = call.id)"
+    statements = [
+        f"DELETE FROM change WHERE time < ? AND turn NOT IN ({kept})",
+        f"DELETE FROM turn WHERE time < ? AND id NOT IN ({kept}) AND id NOT IN (SELECT turn FROM change)",
+        f"DELETE FROM call WHERE began < ? AND {is_idle}",
+        "DELETE FROM state WHERE time < ? AND scope != '' AND scope NOT IN (SELECT path FROM change)",
+        "UPDATE project SET git_stamp = '' WHERE used < ?",
+        "DELETE FROM project WHERE used < ? AND root NOT IN (SELECT root FROM turn)",
+    ]
     with timeline.writing():
-        timeline.run(f"DELETE FROM change WHERE time < ? AND turn NOT IN ({kept})", oldest)
-        timeline.run(f"DELETE FROM turn WHERE time < ? AND id NOT IN ({kept}) AND id NOT IN ({TURNS_IN_USE})", oldest)
-        timeline.run(f"DELETE FROM call WHERE began < ? AND {unused}", oldest)
-        timeline.run(
-            f"DELETE FROM call WHERE began < ? AND kind != 'start' AND NOT card AND {unused}", time.time() - DAY
-        )
-        timeline.run(
-            "DELETE FROM state WHERE time < ? AND scope != '' AND scope NOT IN (SELECT path FROM change)", oldest
-        )
-        roots = {project.root for project in timeline.projects("used >= ?", oldest)}
-        for folder in timeline.column("SELECT DISTINCT folder FROM file"):
-            is_above = any(inside(root, folder) for root in roots)
-            if roots.isdisjoint([folder, *parents(folder)]) and not is_above and not has_open_calls(timeline):
-                timeline.run("DELETE FROM file WHERE folder = ?", folder)
-                timeline.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", *os.path.split(folder))
-        timeline.run("UPDATE project SET git_stamp = '' WHERE used < ?", oldest)
-        timeline.run("DELETE FROM project WHERE used < ? AND root NOT IN (SELECT root FROM turn)", oldest)
+        for statement in statements:
+            timeline.run(statement, oldest)
+        is_needless = f"kind != 'start' AND NOT card AND {is_idle}"
+        timeline.run(f"DELETE FROM call WHERE began < ? AND {is_needless}", time.time() - DAY)
+        if not has_open_calls(timeline):
+            forget_files_outside(timeline, {project.root for project in timeline.projects("used >= ?", oldest)})
 
 
-TURNS_IN_USE = "SELECT turn FROM change"
+def forget_files_outside(timeline: Timeline, roots: set[str]) -> None:
+    above = {folder for root in roots for folder in parents(root)}
+    for folder in timeline.column("SELECT DISTINCT folder FROM file"):
+        if folder not in above and roots.isdisjoint([folder, *parents(folder)]):
+            timeline.run("DELETE FROM file WHERE folder = ?", folder)
+            timeline.set_unkept(folder)
 
 
 def has_open_calls(timeline: Timeline) -> bool:
@@ -5494,7 +5516,7 @@ def rank_of_old_text(change: StoredChange, is_latest: bool) -> int:
 
 
 def evict_texts(timeline: Timeline, cap: int) -> None:
-    """Delete texts, least needed first, until the rest fit. Large ones that were just rescued count only for the disk."""
+    """Delete texts, least needed first, until the rest fit. Large ones just rescued count only for the disk."""
     texts = timeline.texts
     claims = claims_to_texts(timeline)
     sizes = {}
@@ -5529,11 +5551,9 @@ def drop_texts(timeline: Timeline, names: Collection[str]) -> None:
     if not names:
         return
     with timeline.writing():
-        for folder, entry, name in timeline.rows(
-            "SELECT folder, entry, name FROM file WHERE is_kept AND kind = 'file'"
-        ):
+        for path, name in timeline.copied_files():
             if name in names:
-                timeline.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", folder, entry)
+                timeline.set_unkept(path)
         timeline.run("UPDATE turn SET figures = ''")
     paths = [timeline.texts.path(name) for name in names]
     inodes = {status.st_ino for status in map(status_of, paths) if status}
@@ -5592,8 +5612,8 @@ def earlier_texts(timeline: Timeline, paths: Sequence[str]) -> dict[str, int]:
     where = "path = ? OR path > ? AND path < ?"
     changes = [change for path in paths for change in timeline.changes(where, *in_folder(path))]
     sizes = {version.name: version.size for change in changes for version in (change.old, change.new)}
-    for folder, entry, name in timeline.rows("SELECT folder, entry, name FROM file WHERE is_kept AND kind = 'file'"):
-        if any(inside(os.path.join(folder, entry), path) for path in paths):
+    for file, name in timeline.copied_files():
+        if any(inside(file, path) for path in paths):
             sizes.setdefault(name, 0)
         else:
             sizes.pop(name, None)
@@ -5665,9 +5685,10 @@ class IgnoreRules:
     def ignored(self, paths: Mapping[str, FileState]) -> set[str]:
         """Return the ignored ones among some paths. A folder is, if a new file in it would be."""
         untracked = paths.keys() - (self.tracked(paths) if len(paths) > MAX_PATHSPECS else ())
-        probes = {
-            "./" + relative(path, self.repo.root) + "/x" * (paths[path].kind == "folder"): path for path in untracked
-        }
+        probes = {}
+        for path in untracked:
+            name = "./" + relative(path, self.repo.root)
+            probes[name + "/x" if paths[path].kind == "folder" else name] = path
         matches = {probes[name] for name in self.check(probes)} if probes else set()
         return matches - self.tracked(matches)
 
@@ -5898,6 +5919,10 @@ def state_from(status: os.stat_result | None) -> FileState:
     mode = SYMLINK if stat.S_ISLNK(status.st_mode) else status.st_mode
     size, inode, mtime = status.st_size, status.st_ino & INODE_BITS, min(status.st_mtime_ns, 2**63 - 1)
     return FileState("file", f"{UNREAD}{inode}-{size}-{mtime}", mode, size, inode, mtime, stamp, False, None, False)
+
+
+def is_as_recorded(timeline: Timeline, path: str) -> bool:
+    return (timeline.file(path) or NO_FILE).identity == state_from(status_of(path)).identity
 
 
 def is_placeholder(status: os.stat_result) -> bool:
@@ -6485,7 +6510,7 @@ def blame_command(path: str, written: float, calls: Sequence[Call], is_lazy: boo
     call = suspects[-1]
     is_late = written > call.began + OWN_WRITE_SECONDS
     doubt = ""
-    if len(suspects) > 1 or (len(writers) > 1 and not call.names(path) and not sure):
+    if len(sure or writers) > 1:
         doubt = "several commands ran at the same time"
     elif not is_lazy and not was_seen_before(call):
         doubt = "there is no checkpoint from just before the call, so your own last save may be in it"
@@ -7155,7 +7180,7 @@ def check_copies(timeline: Timeline, root: str) -> None:
     start = timeline.load("", Checked, root).folder
     end = time.monotonic() + CHECK_SECONDS
     sql = f"SELECT folder, entry, name, size FROM file WHERE {IN_FOLDER} AND folder >= ? AND is_kept AND kind = 'file'"
-    damaged: list[tuple[str, str]] = []
+    damaged: list[str] = []
     stop = ""
     for folder, entry, name, size in timeline.run(f"{sql} ORDER BY folder", *in_folder(root), start):
         if folder > start and not damaged and time.monotonic() > end:
@@ -7164,11 +7189,11 @@ def check_copies(timeline: Timeline, root: str) -> None:
         status = status_of(timeline.texts.path(name))
         is_hashed = size <= MAX_SNAPSHOT_BYTES and time.monotonic() <= end
         if not status or status.st_size != size or (is_hashed and not timeline.texts.is_whole(name)):
-            damaged.append((folder, entry))
+            damaged.append(os.path.join(folder, entry))
     if damaged or stop != start:
         with timeline.writing():
-            for key in damaged:
-                timeline.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", *key)
+            for path in damaged:
+                timeline.set_unkept(path)
             timeline.save("", Checked(folder=stop), root)
 
 
@@ -7233,9 +7258,8 @@ DOTFILES = """
 def home_root(hook: Hook) -> str:
     """Return the root of the project that the session was started in."""
     project = find_project(hook.context, hook.started) if hook.has_moved() else hook.project
-    return work_tree_of(hook.context, hook.started) or (
-        project if can_be_walked(hook.context, project) else hook.started
-    )
+    folder = project if can_be_walked(hook.context, project) else hook.started
+    return work_tree_of(hook.context, hook.started) or folder
 
 
 def projects_of(hook: Hook, folders: Iterable[str] = ()) -> dict[str, Settings]:
@@ -7245,10 +7269,11 @@ def projects_of(hook: Hook, folders: Iterable[str] = ()) -> dict[str, Settings]:
     added = [work_tree_of(context, folder) or folder for folder in hook.session.folders]
     trees = [work_tree_of(context, folder) for folder in (hook.cwd, *folders)]
     roots = list(dict.fromkeys(filter(None, [here, home_root(hook), *added, *trees])))[:MAX_PROJECTS_PER_CALL]
-    is_shared = [root == here or (inside(root, here) and find_project(context, root) == root) for root in roots]
-    return {
-        root: hook.settings if shared else settings_of(hook.timeline, root) for root, shared in zip(roots, is_shared)
-    }
+
+    def shares_settings(root: str) -> bool:
+        return root == here or (inside(root, here) and find_project(context, root) == root)
+
+    return {root: hook.settings if shares_settings(root) else settings_of(hook.timeline, root) for root in roots}
 
 
 class Named:
@@ -7291,12 +7316,8 @@ class Named:
             elif not (is_gits_own(path) and path.endswith(".lock")) and not (is_folder and self.is_scratch(path)):
                 key = path + "/" if is_whole and (is_folder or not os.path.lexists(path)) else path
                 self.targets[key] = strongest(self.targets.get(key, ""), effect)
-                if (
-                    is_folder
-                    and (repo := find_repo(self.context, path))
-                    and repo.root == path
-                    and repo.folder != repo.common
-                ):
+                repo = find_repo(self.context, path) if is_folder else None
+                if repo and repo.root == path and repo.folder != repo.common:
                     self.targets[repo.folder + "/"] = effect  # What makes it a work tree goes with it.
 
     def is_scratch(self, folder: str) -> bool:
@@ -7322,9 +7343,9 @@ def is_temporary(context: Context, path: str) -> bool:
 
 def guarded_paths(hook: Hook, roots: Iterable[str]) -> list[str]:
     """Return what is held around any call that may write: the projects' secrets, and a few of the person's files."""
-    where = f"INDEXED BY secret_file WHERE kind = 'secret' AND {IN_FOLDER} AND size <= ? ORDER BY is_by_product, size LIMIT ?"
-    limits = MAX_SNAPSHOT_BYTES, MAX_GUARDED_SECRETS
-    secrets = [path for root in roots for path in hook.timeline.files(where, *in_folder(root), *limits)]
+    small = f"INDEXED BY secret_file WHERE kind = 'secret' AND {IN_FOLDER} AND size <= {MAX_SNAPSHOT_BYTES}"
+    where = f"{small} ORDER BY is_by_product, size LIMIT {MAX_GUARDED_SECRETS}"
+    secrets = [path for root in roots for path in hook.timeline.files(where, *in_folder(root))]
     dotfiles = [below(hook.context.real_home, name) for name in DOTFILES.split()] if hook.context.home else []
     dotfiles = [path for path in dotfiles if os.path.lexists(path)]
     return list(dict.fromkeys([*secrets, *dotfiles, *(resolve(path) for path in dotfiles if os.path.islink(path))]))
@@ -7340,9 +7361,8 @@ def note_secret_copies(hook: Hook, shell: Shell) -> None:
     """Treat as secret every name that a command may give to a secret file, by itself or with its folder."""
     pairs = [(source, target) for sources, targets in shell.copies for source in sources for target in targets]
     for source, target in pairs[:MAX_PATTERNS]:
-        for path in [one for name in ("\1", ".\1") for one in files_matching(f"{source}/{ANY_DEPTH}/{name}")] or [
-            source
-        ]:
+        inner = [path for name in ("\1", ".\1") for path in files_matching(f"{source}/{ANY_DEPTH}/{name}")]
+        for path in inner or [source]:
             if is_secret_path(path, hook.settings):
                 tails = relative(path, source) if inside(path, source) else ".", relative(path, os.path.dirname(source))
                 names = [os.path.normpath(os.path.join(target, tail)) for tail in (*tails, os.path.basename(path))]
@@ -7471,12 +7491,10 @@ def reason_to_ask(hook: Hook, named: Named, checkpoint: Checkpoint) -> str:
         return ""
     names = some_of([hook.shown(path) for path in sorted(unheld, key=lambda path: -unheld[path])], MAX_LOSSES_SHOWN)
     size = ("" if all(unheld.values()) else "over ") + in_bytes(sum(unheld.values()))
-    is_listed = all(
-        is_never_stored(path, checkpoint.walk.found[path].place.settings) for path in unheld if unheld[path]
-    )
-    why = (
-        "record.secrets forbids a copy" if is_listed and all(unheld.values()) else "there is no room or time for a copy"
-    )
+    sights = checkpoint.walk.found
+    why = "there is no room or time for a copy"
+    if all(path in sights and is_never_stored(path, sights[path].place.settings) for path in unheld):
+        why = "record.secrets forbids a copy"
     return f"agentdoc: this command destroys {names} ({size}), which could not be brought back: {why}."
 
 
@@ -7490,10 +7508,9 @@ def end_command(hook: Hook) -> None:
     goes_on = bool(hook.call.task or (shell and shell.detaches and call.kind == "command"))
     if call.kind == "command":
         named = Named(hook, shell)
-        added = {
-            path: effect for path, effect in named.targets.items() if path.removesuffix("/") not in call.facts.targets
-        }
-        call.facts.targets = {**added, **call.facts.targets}
+        for path, effect in named.targets.items():
+            if path.removesuffix("/") not in call.facts.targets:
+                call.facts.targets.setdefault(path, effect)
         call.facts.mentions = list({*call.facts.mentions, *named.mentions})
     call = close_call(timeline, call._replace(phase=RUNNING), "reported")
     try:
@@ -7510,9 +7527,7 @@ def end_command(hook: Hook) -> None:
 def pass_on_changes(hook: Hook, call: Call) -> None:
     """Leave what this call changed for the handlers that run later."""
     hook.stored_call = call
-    hook.stored_changes = hook.timeline.changes(
-        "call = ? AND +turn > 0 ORDER BY id LIMIT ?", call.id, MAX_NAMED_FILES + 1
-    )
+    hook.stored_changes = hook.timeline.changes(f"call = ? AND +turn ORDER BY id LIMIT {MAX_NAMED_FILES + 1}", call.id)
 
 
 class Steps(State):
@@ -7615,9 +7630,8 @@ def end_edit(hook: Hook) -> None:
     for change in hook.stored_changes:
         file = next((file for file in hook.call.edited if file.path == change.path), None)
         if file and "secret" not in (change.old.kind, change.new.kind):
-            call.facts.edits += [
-                [edit.old, edit.new] for edit in file.edits if len(edit.old + edit.new) < MAX_EDIT_CHARS
-            ]
+            short = [edit for edit in file.edits if len(edit.old + edit.new) < MAX_EDIT_CHARS]
+            call.facts.edits += [[edit.old, edit.new] for edit in short]
             call.facts.original = file.original if change.old.kind == "error" else None
         if file and hook.event.record:
             snapshot = snapshot_path(hook.context.cache_path(), call.session, call.name)
@@ -7633,12 +7647,9 @@ def text_at_write(hook: Hook, file: FileUse) -> Content | None:
     if not known:
         return ABSENT if file.created else None
     before = hook.timeline.texts.content(known.version)
-    if (
-        not file.edits
-        or file.original is None
-        or before.kind != "file"
-        or plain(file.original) == plain(decode(before.data))
-    ):
+    if not file.edits or file.original is None or before.kind != "file":
+        return None
+    if plain(file.original) == plain(decode(before.data)):
         return None
     after = read_file(file.path).data
     for text in (file.original, file.original.replace("\n", "\r\n")):
@@ -7659,9 +7670,7 @@ def record_formatting(hook: Hook) -> None:
     """Look once more at the files of this step's edits."""
     edits = recent_edits(hook)
     paths = [path for edit in edits for path in edit.facts.targets]
-    changed = [
-        path for path in paths if (hook.timeline.file(path) or NO_FILE).identity != state_from(status_of(path)).identity
-    ]
+    changed = [path for path in paths if not is_as_recorded(hook.timeline, path)]
     if changed:
         projects = projects_of(hook, map(os.path.dirname, changed))
         take_checkpoint(hook, Scope(projects, named=dict.fromkeys(changed, "edits")), formatted=edits)
@@ -7673,7 +7682,8 @@ def record_formatting(hook: Hook) -> None:
 
 REPEAT_SECONDS = 2  # A session that starts again this soon, for the same reason, is one event delivered twice.
 IMPORT_SECONDS = 0.5  # What a hook spends on an older release's records. The finisher does the rest.
-MAX_TEXTS_PRUNED_IN_A_HOOK = 5000
+MAX_ROWS_PRUNED_IN_A_HOOK = 5000
+TRANSCRIPT_LAG_SECONDS = 0.8  # How long after a session's first prompt its transcript may yet be unwritten.
 
 
 class TurnState(State):
@@ -7685,6 +7695,7 @@ class TurnState(State):
 
 class Transcript(State):
     offset: int  # How far it has been read.
+    has_folders: bool  # It has named the added folders, even if there are none.
     is_fork: bool  # It begins with another session's calls, which have yet to be read.
 
 
@@ -7693,10 +7704,8 @@ def start_session(hook: Hook) -> None:
     event = hook.event
     timeline = hook.timeline
     name = f"start {event.source}"
-    again = timeline.calls(
-        "name = ? AND session = ? AND abs(began - ?) < ?", name, event.session, time.time(), REPEAT_SECONDS
-    )
-    if again:
+    same = "name = ? AND session = ? AND abs(began - ?) < ?"
+    if timeline.calls(same, name, event.session, time.time(), REPEAT_SECONDS):
         return
     call = hook.new_call("start", name=name, phase=SETTLED)
     if event.source == "fork":  # Until its transcript says better, it is taken to come from the last session here.
@@ -7714,8 +7723,14 @@ def follow_transcript(hook: Hook) -> None:
         return
     state = hook.state(Transcript)
     news = hook.event.read_on(state.offset, state.is_fork)
+    if hook.event.kind == "before" and hook.event.process:
+        asked = hook.timeline.value("SELECT min(time) FROM turn WHERE session = ?", hook.event.session) or 0
+        while news.folders is None and not state.has_folders and 0 <= time.time() - asked < TRANSCRIPT_LAG_SECONDS:
+            time.sleep(LONGEST_PAUSE_SECONDS)
+            news = hook.event.read_on(state.offset, state.is_fork)
     state.offset = news.offset
     if news.folders is not None:
+        state.has_folders = True
         hook.session.folders = [resolve(folder) for folder in news.folders if os.path.isabs(folder)]
     if news.calls is not None:
         turns = (hook.timeline.column("SELECT turn FROM call WHERE name = ?", name) for name in news.calls)
@@ -7759,13 +7774,12 @@ def open_turn(hook: Hook, name: str, prompt: str) -> None:
     state.queued = state.is_stopped = None
     state.is_unnamed = not name or None
     name = name or os.urandom(8).hex()
-    hook.session.turn = hook.timeline.add_turn(hook.event.session, name, prompt, time.time(), hook.root)
+    hook.session.turn = hook.add_turn(name, prompt)
 
 
 def carry_turn_on(hook: Hook) -> None:
     """Make the event's id for its prompt another name of the present turn."""
-    event = hook.event
-    hook.timeline.add_turn(event.session, event.turn, "", time.time(), hook.root, continues=hook.session.turn)
+    hook.add_turn(hook.event.turn, "", continues=hook.session.turn)
 
 
 def is_over(hook: Hook, call: Call) -> bool:
@@ -7822,18 +7836,15 @@ def settle_calls(hook: Hook) -> None:
 def keep_house(hook: Hook) -> None:
     """Import an older release's records and prune the store, here if that is quick and else in the background."""
     timeline = hook.timeline
-    is_start = hook.event.kind == "start"
-    if hook.event.kind in ("start", "prompt") and not Importer(timeline).run(IMPORT_SECONDS):
+    kind = hook.event.kind
+    if kind in ("start", "prompt") and not Importer(timeline).run(IMPORT_SECONDS):
         start_finisher(hook.context, ())
-    elif is_pruning_due(timeline, hook.settings) or (is_start and is_pruning_overdue(timeline)):
-        rows = timeline.value(
-            "SELECT count(*) FROM (SELECT 1 FROM change UNION ALL SELECT 1 FROM file LIMIT ?)",
-            MAX_TEXTS_PRUNED_IN_A_HOOK,
-        )
-        if rows < MAX_TEXTS_PRUNED_IN_A_HOOK:
-            prune(timeline, hook.settings)
-        else:
+    elif is_pruning_due(timeline, hook.settings) or (kind == "start" and is_pruning_overdue(timeline)):
+        rows = "SELECT 1 FROM change UNION ALL SELECT 1 FROM file"
+        if timeline.value(f"{rows} LIMIT 1 OFFSET {MAX_ROWS_PRUNED_IN_A_HOOK}"):
             start_finisher(hook.context, ())
+        else:
+            prune(timeline, hook.settings)
 
 
 def is_pruning_overdue(timeline: Timeline) -> bool:
@@ -7849,10 +7860,8 @@ MAX_ROWS_DRAWN = 18  # For all of them together.
 
 def draw_changes(hook: Hook) -> Reply | None:
     """Give the bridge a short diff of what a command changed, unless the client has drawn one."""
-    if (
-        not (hook.context.can_draw and hook.call.kind == "shell" and hook.settings["client.diffs"])
-        or hook.call.is_drawn
-    ):
+    is_wanted = hook.context.can_draw and hook.call.kind == "shell" and hook.settings["client.diffs"]
+    if not is_wanted or hook.call.is_drawn:
         return None
     changes = [change for change in hook.stored_changes if change.shown and not change.is_ignored]
     cards = []
@@ -7954,16 +7963,15 @@ class History:
         self.timeline = Timeline(context) if self.is_foreign else open_timeline(context)
         self.importer = Importer(self.timeline, spool, snapshots)
         self.import_news()
-        self.folder = (
-            context.start or resolve(context.env.get("PWD", "")) or context.folder
-        )  # It may have been removed.
+        removed = resolve(context.env.get("PWD", ""))  # The shell still knows a folder that is gone.
+        self.folder = context.start or removed or context.folder
         self.root = self.find_root()
         self.settings = settings_of(self.timeline, self.folder if inside(self.folder, self.root) else self.root)
         known = self.timeline.project(self.root)
         feeds = {feed_of(context, folder) for folder in (self.root, self.settings.project)}
         self.feeds = feeds | {self.root, known.feed if known else self.root}
         self.call = lru_cache(4096)(lambda number: next(iter(self.timeline.calls("id = ?", number)), Call()))
-        self.turn = lru_cache(4096)(lambda number: next(iter(self.timeline.turns("id = ?", number)), NO_TURN))
+        self.turn = lru_cache(4096)(lambda number: next(iter(self.timeline.turns("id = ?", number)), Turn()))
 
     def import_news(self) -> None:
         if self.timeline.is_writable:
@@ -7988,9 +7996,8 @@ class History:
     def removed_work_trees(self) -> set[str]:
         """The roots of those that are gone, while their repository is not."""
         projects = [project for project in self.timeline.projects() if not inside(project.feed, project.root)]
-        return {
-            project.root for project in projects if os.path.isdir(project.feed) and not os.path.lexists(project.root)
-        }
+        gone = [project for project in projects if not os.path.lexists(project.root)]
+        return {project.root for project in gone if os.path.isdir(project.feed)}
 
     def in_view(self) -> Condition:
         """Return what picks the calls of this project, its subfolders and its repository's other work trees."""
@@ -8009,14 +8016,11 @@ class History:
         """Yield some calls' changes, newest first. They are read a page at a time, so no transaction stays open."""
         of_calls = Condition(f"EXISTS (SELECT 1 FROM call WHERE call.id = change.call AND ({calls.sql}))", calls.values)
         sql, values = which.also(of_calls)
-        number = (
-            "+id" if "path" in which.sql or "call =" in which.sql else "id"
-        )  # That leaves the other index to be used.
-        before = 2**62
+        number = "+id" if "path" in which.sql or "call =" in which.sql else "id"  # A `+` rules out that index.
+        paged = f"{sql} AND {number} < ? ORDER BY {number} DESC LIMIT ?"
+        before = LATEST
         size = 256
-        while page := self.timeline.changes(
-            f"{sql} AND {number} < ? ORDER BY {number} DESC LIMIT ?", *values, before, size
-        ):
+        while page := self.timeline.changes(paged, *values, before, size):
             yield from page
             before = page[-1].id if len(page) == size else 0
             size *= 4
@@ -8035,46 +8039,50 @@ class History:
     def current_sessions(self) -> list[str]:
         """Return the session that started last, and any that has been active since."""
         sql, values = self.in_view()
-        start = self.timeline.value(
-            f"SELECT id FROM call WHERE kind = 'start' AND ({sql}) ORDER BY id DESC LIMIT 1", *values
-        )
+        starts = f"SELECT id FROM call WHERE kind = 'start' AND ({sql}) ORDER BY id DESC LIMIT 1"
+        start = self.timeline.value(starts, *values)
         return self.timeline.column(f"SELECT DISTINCT session FROM call WHERE id >= ? AND ({sql})", start, *values)
 
-    def entry_for(self, call: Call, turn: int, key: str, path: str, when: float, **more: Any) -> Entry:
-        name, prompt = (call.name, "") if call.kind == "undo" else self.turn(turn)[2:4]
-        who = call.session, call.host, call.tool or "you", call.agent, name, prompt, call.command, call.id
-        return Entry(key, path, call.root or self.root, when, *who, **more)
+    def entry_for(self, call: Call, number: int) -> Entry:
+        """Return what a card says of its call, and of the turn with some number."""
+        turn = Turn(name=call.name) if call.kind == "undo" else self.turn(number)
+        who = call.session, call.host, call.tool or "you", call.agent, turn.name, turn.prompt, call.command, call.id
+        return Entry(call.key, call.root, call.root or self.root, call.ended or call.began, *who)
 
     def entry(self, change: StoredChange) -> Entry:
-        call = self.call(change.call)
-        facts = {"number": change.id, "old": change.old, "new": change.new, "is_folded": change.shown == "summary"}
-        return self.entry_for(
-            call, change.turn, change.key, change.path, change.time, doubt=change.doubt, note=change.note, **facts
+        return self.entry_for(self.call(change.call), change.turn)._replace(
+            id=change.key,
+            path=change.path,
+            time=change.time,
+            number=change.id,
+            old=change.old,
+            new=change.new,
+            doubt=change.doubt,
+            note=change.note,
+            is_folded=change.shown == "summary",
         )
 
     def summary(self, call: Call) -> Entry:
         sql = "SELECT max(doubt), max(turn), count(*) FROM change WHERE call = ? AND shown = 'summary'"
         doubt, turn, parts = self.timeline.rows(sql, call.id)[0]
-        kind = "" if parts else call.facts.card_kind or "error"
-        facts = {"summary": summary_of(self.timeline, call), "summary_kind": kind, "doubt": doubt or ""}
-        path = call.facts.card_path if not parts and call.facts.card_path else call.root
-        return self.entry_for(call, turn if parts else call.turn, call.key, path, call.ended or call.began, **facts)
+        text = summary_of(self.timeline, call)
+        if parts:
+            return self.entry_for(call, turn)._replace(summary=text, doubt=doubt)
+        entry = self.entry_for(call, call.turn)._replace(summary=text, summary_kind=call.facts.card_kind or "error")
+        return entry._replace(path=call.facts.card_path or call.root)
 
     def with_id(self, key: str) -> Entry | None:
         """Find a change or a summary by its ID."""
         sql, values = self.in_view()
+        is_here = f"SELECT 1 FROM call WHERE id = ? AND ({sql})"
         for change in self.timeline.changes("key = ? ORDER BY id DESC", key):
-            if (
-                self.timeline.value(f"SELECT 1 FROM call WHERE id = ? AND ({sql})", change.call, *values)
-                or not change.call
-            ):
+            if not change.call or self.timeline.value(is_here, change.call, *values):
                 return self.entry(change)
-        calls = self.timeline.calls(
-            f"key = ? AND (card > 0 OR kind = 'undo') ORDER BY ({sql}) DESC, id DESC", key, *values
-        )
+        summaries = f"key = ? AND (card > 0 OR kind = 'undo') ORDER BY ({sql}) DESC, id DESC"
+        calls = self.timeline.calls(summaries, key, *values)
         return self.summary(calls[0]) if calls else None
 
-    def version_at(self, path: str, number: float) -> Version:
+    def version_at(self, path: str, number: float = LATEST) -> Version:
         """Return what a path held just before the change with some number was recorded."""
         later = self.timeline.changes("path = ? AND +id >= ? ORDER BY +id LIMIT 1", path, number)
         if later:
@@ -8091,10 +8099,8 @@ class History:
     def sides(self, entry: Entry) -> tuple[Content, Content]:
         before = self.content(entry.path, entry.old)
         if entry.until_now:
-            state = self.timeline.file(entry.path)
-            return before, without_secret(
-                content_now(entry.path), self.settings, entry.path, state and state.is_ignored
-            )
+            is_ignored = (self.timeline.file(entry.path) or NO_FILE).is_ignored
+            return before, without_secret(content_now(entry.path), self.settings, entry.path, is_ignored)
         return before, self.content(entry.path, entry.new)
 
     def net(self, entries: Iterable[Entry], until_now: bool = True) -> list[Entry]:
@@ -8178,8 +8184,6 @@ def joined(group: Sequence[Entry], until_now: bool) -> Entry:
 
 # == History: turns ====================================================================================================
 
-NO_TURN = Turn(0, "", "", "", 0, "", 0, 0, "")
-
 
 class Figures(State):
     """What a turn's changes come to."""
@@ -8197,10 +8201,8 @@ def changes_of_turns(timeline: Timeline, turns: Collection[int]) -> list[StoredC
     """Return the changes that count for some turns, oldest first."""
     own = timeline.changes(f"turn IN ({','.join(map(str, turns))})")
     contested = timeline.changes("rivals != '' AND rivals > ''")
-    others = [
-        one for one in contested if one.turn not in turns and any(int(turn) in turns for turn in one.rivals.split())
-    ]
-    return sorted(own + others)
+    others = [change for change in contested if any(int(turn) in turns for turn in change.rivals.split())]
+    return sorted({*own, *others})
 
 
 def unbroken_runs(changes: Iterable[StoredChange]) -> list[tuple[Version, Version]]:
@@ -8279,10 +8281,9 @@ def figures_of(history: History, turn: Turn, with_lines: bool = False) -> Figure
         figures.added = sum(added for added, _ in sizes)
         figures.removed = sum(removed for _, removed in sizes)
     if timeline.is_writable and not figures.is_gone:
+        sql = "UPDATE turn SET figures = ? WHERE id = ? AND last = ?"
         with suppress(sqlite3.OperationalError):
-            timeline.write(
-                "UPDATE turn SET figures = ? WHERE id = ? AND last = ?", decode(to_json(figures)), turn.id, turn.last
-            )
+            timeline.write(sql, decode(to_json(figures)), turn.id, turn.last)
     return figures
 
 
@@ -8310,10 +8311,8 @@ def last_active_session(history: History, given: str) -> str | None:
     """Return the session that last changed a file in this work tree, or else in any of the repository's."""
     if given:
         sql, values = of_session(given)
-        found: str | None = history.timeline.value(
-            f"SELECT session FROM turn WHERE {sql} ORDER BY last DESC, id DESC", *values
-        )
-        return found
+        turns = history.timeline.turns(f"{sql} ORDER BY last DESC, id DESC LIMIT 1", *values)
+        return turns[0].session if turns else None
     elsewhere = None
     for turn in turns_in_view(history, order="last DESC, id"):
         if turn.root == history.root:
@@ -8342,10 +8341,8 @@ def find_turn(history: History, given: str, session: str = "") -> Turn:
         own = last_active_session(history, session)
         numbers = {turn.id for turn in turns_of_session(history, own)} if own is not None else set()
         turns = [turn for turn in turns if turn.id in numbers]
-    else:
-        numbers = (
-            {turn.id for turn in turns_in_view(history)} if any(turn.root != history.root for turn in turns) else set()
-        )
+    elif any(turn.root != history.root for turn in turns):
+        numbers = {turn.id for turn in turns_in_view(history)}
         turns = [turn for turn in turns if turn.id in numbers or feed_of(history.context, turn.root) in history.feeds]
     turns = [turn for turn in turns if turn.name == given] or turns
     if not turns:
@@ -8529,17 +8526,27 @@ def earlier_name(history: History, arrival: StoredChange) -> StoredChange | None
     return None
 
 
-def past_of(history: History, path: str, before: float = 2**62) -> list[StoredChange]:
+def past_of(history: History, path: str, before: float = LATEST) -> list[StoredChange]:
     """Return the changes that have led to a file, under any of its names, oldest first."""
     changes = history.timeline.changes("path = ? AND +id < ? ORDER BY +id", path, before)
     for at, change in reversed(list(enumerate(changes))):
         if not change.old.is_file and change.new.is_file and (source := earlier_name(history, change)):
-            return [
-                *past_of(history, source.path, min(source.id, change.id)),
-                change._replace(old=source.old),
-                *changes[at + 1 :],
-            ]
+            earlier = past_of(history, source.path, min(source.id, change.id))
+            return [*earlier, change._replace(old=source.old), *changes[at + 1 :]]
     return changes
+
+
+def authors_of_new_lines(
+    new: Sequence[str], old: Sequence[tuple[str, Authors]], gone: Mapping[str, Authors], change: StoredChange | None
+) -> list[Authors]:
+    """Say who is behind some lines that have taken the place of others. `gone` has the removed lines, by key."""
+    keys = [line_key(line) for line in new]
+    is_back = all(key in gone for key in keys) and any(len(key) >= MIN_TELLING_KEY for key in keys)
+    earlier = sorted({one for _, authors in old for one in authors})
+    own: Authors = (*earlier, change) if change else ()
+    if old and "".join(keys) == "".join(line_key(line) for line, _ in old):  # They have only been wrapped anew.
+        own = old[0][1]
+    return [gone[key] if key in gone and (is_back or len(key) >= MIN_TELLING_KEY) else own for key in keys]
 
 
 def authors_of_lines(history: History, path: str) -> list[tuple[str, Authors]]:
@@ -8547,59 +8554,43 @@ def authors_of_lines(history: History, path: str) -> list[tuple[str, Authors]]:
 
     A line that went and came back keeps its author, and so does one that has only been formatted.
     """
+    steps = [step for change in past_of(history, path) for step in ((change.old, None), (change.new, change))]
+    if not steps:
+        return [(line, ()) for line in split_lines(decode(read_file(path).data))]
     lines: list[str] = []
     authors: list[Authors] = []
     seen: dict[str, list[Authors]] = {}  # By the name of each version so far.
-    gone: dict[str, Authors] = {}  # By key.
+    gone: dict[str, Authors] = {}
     name = ""
-    steps = [step for change in past_of(history, path) for step in ((change.old, None), (change.new, change))]
     for version, change in steps:
         if version.name == name:
             continue
+        name = version.name
         new_lines = lines_in_version(history, path, version) or []
         spans = line_diff(lines, new_lines)
         gone.update({line_key(lines[at]): authors[at] for span in spans for at in range(span.start, span.end)})
-        is_known = version.name in seen
-        new_authors = seen[version.name] if is_known else list(authors)
-        for span in reversed(spans) if not is_known else ():
-            keys = [line_key(line) for line in new_lines[span.new_start : span.new_end]]
-            earlier = tuple(sorted({one for replaced in authors[span.start : span.end] for one in replaced}))
-            own: Authors = (*earlier, change) if change else ()
-            is_back = all(key in gone for key in keys) and any(len(key) > 3 for key in keys)
-            is_reflowed = (
-                "".join(keys) == "".join(map(line_key, lines[span.start : span.end])) and span.end > span.start
-            )
-            new_authors[span.start : span.end] = [
-                gone[key] if key in gone and (is_back or len(key) > 3) else authors[span.start] if is_reflowed else own
-                for key in keys
-            ]
-        lines, authors, name = new_lines, new_authors, version.name
-        seen[name] = authors
-    return list(zip(lines, authors)) if steps else [(line, ()) for line in split_lines(decode(read_file(path).data))]
+        if name not in seen:
+            seen[name] = list(authors)
+            for start, end, new_start, new_end in reversed(spans):
+                old = list(zip(lines[start:end], authors[start:end]))
+                seen[name][start:end] = authors_of_new_lines(new_lines[new_start:new_end], old, gone, change)
+        lines = new_lines
+        authors = seen[name]
+    return list(zip(lines, authors))
 
 
 def showable(history: History, path: str, version: Version) -> bytes:
     """Return a version's bytes, or say why not."""
     name = relative(path, history.root)
-    texts = history.timeline.texts
+    timeline = history.timeline
     if not version.is_file:
-        raise Refusal(
-            f"{name} was no file then, or nothing is recorded of it", "`log --deleted` lists what is gone", "not-found"
-        )
-    now = history.timeline.file(path) or NO_FILE
-    source = (
-        path
-        if now.name == version.name and not now.is_kept and state_from(status_of(path)).identity == now.identity
-        else ""
-    )
-    content = read_file(source or texts.path(version.name), MAX_COPY_BYTES, follow=False)
-    if (
-        version.kind == "secret"
-        or without_secret(content, history.settings, path, None if version.name.startswith(UNREAD) else False).kind
-        == "secret"
-    ):
+        fix = "`log --deleted` lists what is gone"
+        raise Refusal(f"{name} was no file then, or nothing is recorded of it", fix, "not-found")
+    is_present = version == history.version_at(path) and is_as_recorded(timeline, path)
+    content = read_file(path if is_present else timeline.texts.path(version.name), MAX_COPY_BYTES, follow=False)
+    if "secret" in (version.kind, history.content(path, version, content.data).kind):
         raise Refusal(f"{name} looks like a secret, so it is never shown", "`restore` can put it back", "secret")
-    if content.kind != "file" or not (source or texts.is_whole(version.name)):
+    if content.kind != "file" or not (is_present or timeline.texts.is_whole(version.name)):
         raise Refusal(f"that text of {name} cannot be shown: {why_not_stored(version)}", code="no-text")
     return content.data
 
@@ -8618,19 +8609,17 @@ def command_show(options: Namespace, context: Context) -> Result:
         later = [change for change in changes if change.turn == turn.id or change.time > turn.time]
     else:
         later = changes[-1:] if changes and changes[-1].new.kind == "absent" else []
-    return Result(raw=decode(showable(history, path, later[0].old if later else history.version_at(path, 2**62))))
+    return Result(raw=decode(showable(history, path, later[0].old if later else history.version_at(path))))
 
 
 def command_blame(options: Namespace, context: Context) -> Result:
     history = History(context).catch_up()
     path = context.both_ways(options.file, history.folder)[-1]
-    version = history.version_at(path, 2**62)
+    version = history.version_at(path)
     if version.size > MAX_SNAPSHOT_BYTES or as_text(showable(history, path, version)) is None:
         raise Refusal(f"{options.file} is no text, or is over {MAX_SNAPSHOT_BYTES // MB} MB", code="binary")
-    rows = [
-        (text.rstrip("\r\n"), history.turn(authors[-1].turn if authors else 0))
-        for text, authors in authors_of_lines(history, path)
-    ]
+    found = authors_of_lines(history, path)
+    rows = [(text.rstrip("\r\n"), history.turn(authors[-1].turn if authors else 0)) for text, authors in found]
 
     def lines() -> Iterator[Line]:
         for number, (text, turn) in enumerate(rows, 1):
@@ -8638,24 +8627,18 @@ def command_blame(options: Namespace, context: Context) -> Result:
             who = f"{turn.name[:TURN_DIGITS]:{TURN_DIGITS}} {shorten(turn.prompt, 28) if is_first else ''}"
             yield [*pad_line([(visible(who), "prompt")], 38), (f"{number:5} ", "dim"), (visible(text), "")]
 
-    data = (
-        {
-            "line": number,
-            "text": text,
-            "turn": turn.name if turn.id else None,
-            "prompt": turn.prompt if turn.id else None,
-        }
-        for number, (text, turn) in enumerate(rows, 1)
-    )
-    return Result(lines(), data, is_paged=True)
+    def data() -> Iterator[Json]:
+        for number, (text, turn) in enumerate(rows, 1):
+            yield {"line": number, "text": text, "turn": turn.name or None, "prompt": turn.prompt or None}
+
+    return Result(lines(), data(), is_paged=True)
 
 
 def changes_to_line(history: History, path: str, number: int) -> list[Entry]:
     lines = authors_of_lines(history, path)
     if not 1 <= number <= len(lines):
-        raise Refusal(
-            f"{relative(path, history.root)} has {counted(len(lines), 'line')} that can be shown", code="not-found"
-        )
+        what = f"{relative(path, history.root)} has {counted(len(lines), 'line')} that can be shown"
+        raise Refusal(what, code="not-found")
     return [history.entry(change) for change in lines[number - 1][1] if change.call]
 
 
@@ -8714,13 +8697,7 @@ def parse_moment(text: str) -> float:
 def add_filters(parser: ArgumentParser) -> None:
     """Add the options that `log` and `watch` share."""
     add = parser.add_argument
-    add(
-        "path",
-        metavar="PATH",
-        nargs="?",
-        default="",
-        help="only this file or folder, FILE:LINE, or the change with this ID",
-    )
+    add("path", metavar="PATH", nargs="?", default="", help="only this file or folder, FILE:LINE, or a change's ID")
     add("--all", action="store_true", help="every session that is kept, not only the current one")
     add_session_option(parser)
     add("--agent", metavar="A", default="", help="only this type or id of agent; `main` is the main one")
@@ -8752,9 +8729,7 @@ class Filter:
 
     def __init__(self, options: Namespace, context: Context) -> None:
         self.options = options
-        history = self.history = History(
-            context, *(context.resolve(path) for path in (options.spool, options.snapshots))
-        )
+        history = self.history = History(context, context.resolve(options.spool), context.resolve(options.snapshots))
         if history.timeline.unsettled(ENDED, ENDED, "kind != 'reader'"):
             history.catch_up()
         path = resolve(options.path, history.folder)
@@ -8989,7 +8964,9 @@ class GitPlan:
         cuts = {}
         for name, group in self.groups.items():
             if is_ref(name) and name != STASH:
-                cuts.update({name: after.call for before, after in zip(group, group[1:]) if before.new != after.old})
+                for before, after in zip(group, group[1:]):
+                    if before.new != after.old:
+                        cuts[name] = after.call
         first = max(cuts.values(), default=0)
         later = {name: [change for change in group if change.call >= first] for name, group in self.groups.items()}
         self.groups = {name: group for name, group in later.items() if group}
@@ -9880,7 +9857,7 @@ def turns_to_restore(history: History, options: Namespace) -> list[Turn]:
 
 def strays_since(history: History, turn: Turn) -> list[StoredChange]:
     """Return the changes since a turn began that only a background command of its session may have made."""
-    first = history.timeline.value("SELECT min(id) FROM change WHERE turn >= ?", turn.id) or 2**62
+    first = history.timeline.value("SELECT min(id) FROM change WHERE turn >= ?", turn.id) or LATEST
     which = Condition("turn = 0 AND NOT is_undone AND doubt != '' AND (time > ? OR +id > ?)", [turn.time, first])
     return list(history.changes(which, Condition("session = ?", [turn.session])))
 
@@ -9991,9 +9968,8 @@ class GoingBack:
         """Return the prompts that are taken back, and a line each on the files, git and what is uncertain."""
         history = self.history
         turns = [history.turn(number) for number in sorted({change.turn for change in plan.changes} - {0})]
-        lines = [
-            [(f"{turn_size(history, turn)}  ", "dim"), (visible(turn.label), "prompt")] for turn in turns if turn.prompt
-        ]
+        turns = [turn for turn in turns if turn.prompt]
+        lines = [[(f"{turn_size(history, turn)}  ", "dim"), (visible(turn.label), "prompt")] for turn in turns]
         files = [path for path in plan.files if not is_gits_own(path)]
         fates = {
             "go back": [path for path in files if plan.targets[path].is_file and plan.now(path).is_file],
@@ -10217,14 +10193,39 @@ class Mark(State):
     base: str  # and, if they have kept only some of it, the name of the text with just that.
 
 
+class Text(Record):
+    """A version of a file with its lines, if it is a text that may be shown. The lines are what counts."""
+
+    version: Version
+    lines: Sequence[str] | None
+
+    @property
+    def data(self) -> bytes | None:
+        return encode("".join(self.lines)) if self.lines is not None and self.version.is_file else None
+
+    def named(self) -> Text:
+        """Give the version the name and size of the lines."""
+        data = self.data
+        return self if data is None else Text(Version("file", digest(data), self.version.mode, len(data)), self.lines)
+
+
 class Pending(Record):
     """A file with work of an agent's that the person has yet to keep."""
 
     path: str
-    base: Version  # What it would be without that work,
-    lines: Sequence[str] | None  # and its lines then, if it is a text that may be shown.
+    base: Text  # What it would be without that work.
     changes: Sequence[StoredChange]  # All since its mark.
     card: Card
+
+
+def after_persons_change(base: Text, before: Text, after: Text) -> Text:
+    are_files = before.version.is_file and after.version.is_file
+    if base.lines is None or before.lines is None or after.lines is None or not are_files:
+        return after
+    lines = with_persons_change(base.lines, before.lines, after.lines)
+    if not base.version.is_file:
+        return Text(after.version, lines) if lines else base
+    return Text(base.version if before.version.mode == after.version.mode else after.version, lines)
 
 
 def with_persons_change(base: Sequence[str], before: Sequence[str], after: Sequence[str]) -> list[str]:
@@ -10288,136 +10289,111 @@ class Review:
                 yield pending
 
     @cached_property
-    def commits(self) -> dict[str, list[tuple[int, str]]]:
-        """For each file, the person's commits that changed it: their numbers among the changes, and its blobs."""
-        found: dict[str, list[tuple[int, str]]] = {}
+    def commits(self) -> dict[str, dict[int, str]]:
+        """For each file, the blobs that the person's commits gave it, by those commits' numbers among the changes."""
         repo = self.repo
-        changes = self.timeline.changes("path = ? AND NOT +call ORDER BY +id", git_path(repo, "index")) if repo else []
-        moves = {change.id: [side.name.partition("\n")[0] for side in (change.new, change.old)] for change in changes}
-        moves = {number: pair for number, pair in moves.items() if pair[0] and pair[0] != pair[1]}
-        asked = "".join(f"{new} {old}".strip() + "\n" for new, old in moves.values())
+        if not repo:
+            return {}
+        moves = {}
+        for change in self.timeline.changes_to(git_path(repo, "index")):
+            old, new = commit_of_index(change.old), commit_of_index(change.new)
+            if not change.call and new not in ("", old):
+                moves[change.id] = f"{new} {old}".strip() + "\n"
         options = ("diff-tree", "--stdin", "--always", "--root", "-r", "-z", "--no-renames", "--no-abbrev")
-        words = iter(nul_separated(repo.git(*options, stdin=asked.encode()).finish()[1]) if repo and moves else ())
+        output = repo.git(*options, stdin=encode("".join(moves.values()))).finish()[1] if moves else b""
+        found: dict[str, dict[int, str]] = {}
+        words = iter(nul_separated(output))
         numbers = iter(moves)
         number = 0
         for word in words:
-            if not word.startswith(":"):
+            if word.startswith(":"):
+                found.setdefault(below(repo.root, next(words)), {})[number] = word.split()[3]
+            else:
                 number = next(numbers, number)
-            elif repo:
-                found.setdefault(below(repo.root, next(words)), []).append((number, word.split()[3]))
         return found
 
+    def text(self, path: str, version: Version) -> Text:
+        return Text(version, lines_in_version(self.history, path, version))
+
     def pending(self, path: str) -> Pending | None:
-        """Work out what a file would be without the agents' work, by making all other changes since its mark."""
         history = self.history
         mark = self.timeline.load(path, Mark)
-        changes = self.timeline.changes("path = ? AND +id > ? ORDER BY +id", path, mark.number)
-        changes = list(dropwhile(lambda change: not change.turn and not mark.base, changes))
-        present = history.version_at(path, 2**62)
-        base = now = changes[0].old if changes else present
-        if mark.base and (data := self.timeline.texts.load(mark.base)) is not None:
-            base = Version("file", mark.base, base.mode, len(data))
-        lines_in = lru_cache(4)(partial(lines_in_version, history, path))
-        lines = lines_in(base)
-        seen = {}
-        commits = [
-            (number, blob)
-            for number, blob in self.commits.get(path, ())
-            if number > (changes[0].id if changes else mark.number)
-        ]
-        for _, event in sorted([*commits, *((change.id, change) for change in changes)], key=itemgetter(0)):
-            seen[now.name] = base, lines
-            before = now
-            now = event.new if isinstance(event, StoredChange) else now
-            if not isinstance(event, StoredChange):
-                seen = {}
-                base, lines = self.after_commit(base, lines, now, lines_in(now), str(event))
-            elif event.turn:
-                continue
-            elif now.name in seen and now.is_file:  # As after a stash and its pop.
-                base, lines = seen[now.name]
-            elif (
-                lines is None
-                or not now.is_file
-                or not before.is_file
-                or (old := lines_in(before)) is None
-                or (new := lines_in(now)) is None
-            ):
-                base, lines = now, lines_in(now)
-            else:
-                lines = with_persons_change(lines, old, new)
-                mode = now.mode if now.mode != before.mode or not base.is_file else base.mode
-                base = Version("file", "", mode) if lines or base.is_file else base
-        if lines is not None and base.is_file:
-            data = encode("".join(lines))
-            base = Version("file", digest(data), base.mode, len(data))
-        if base == present or not (base.is_file or present.is_file):
+        changes = [change for change in self.timeline.changes_to(path) if change.id > mark.number]
+        if not mark.base:
+            changes = list(dropwhile(lambda change: not change.turn, changes))
+        present = history.version_at(path)
+        base = self.without_agents(path, mark, changes)
+        if base.version == present or not (base.version.is_file or present.is_file):
             return None
-        last = next((change for change in reversed(changes) if change.turn), None)
-        entry = history.entry(last) if last else Entry("", path, history.root)
-        entry = Entry("", path, history.root, turn=entry.turn, prompt=entry.prompt, session=entry.session)
-        old_side = (
-            history.content(path, base)
-            if lines is None or not base.is_file
-            else Content("file", encode("".join(lines)), base.mode)
-        )
-        doubts = dict.fromkeys(f"uncertain: {change.doubt}" for change in changes if change.turn and change.doubt)
-        return Pending(
-            path, base, lines, changes, make_card(entry, old_side, history.content(path, present), list(doubts))
-        )
+        agents = [change for change in changes if change.turn]
+        turn = history.turn(agents[-1].turn if agents else 0)
+        entry = Entry("", path, history.root, turn=turn.name, prompt=turn.prompt, session=turn.session)
+        doubts = list(dict.fromkeys(f"uncertain: {change.doubt}" for change in agents if change.doubt))
+        card = make_card(entry, history.content(path, base.version, base.data), history.content(path, present), doubts)
+        return Pending(path, base, changes, card)
 
-    def after_commit(
-        self, base: Version, lines: list[str] | None, now: Version, present: list[str] | None, blob: str
-    ) -> tuple[Version, list[str] | None]:
+    def without_agents(self, path: str, mark: Mark, changes: Sequence[StoredChange]) -> Text:
+        """Work out what a file would be without the agents' work, by making all other changes since its mark."""
+        text = lru_cache(4)(partial(self.text, path))
+        now = changes[0].old if changes else self.history.version_at(path)
+        base = text(Version("file", mark.base, now.mode) if self.timeline.texts.has(mark.base) else now)
+        first = changes[0].id if changes else mark.number
+        blobs = {number: blob for number, blob in self.commits.get(path, {}).items() if number > first}
+        by_number = {change.id: change for change in changes}
+        seen: dict[str, Text] = {}  # The base that went with each version so far.
+        for number in sorted([*blobs, *by_number]):
+            if number in blobs:
+                seen = {}
+                base = self.after_commit(base, text(now), blobs[number])
+                continue
+            seen[now.name] = base
+            before = now
+            now = by_number[number].new
+            if not by_number[number].turn:
+                is_back = now.is_file and now.name in seen  # As after a stash and its pop.
+                base = seen[now.name] if is_back else after_persons_change(base, text(before), text(now))
+        return base.named()
+
+    def after_commit(self, base: Text, now: Text, blob: str) -> Text:
         data = next(read_blobs(self.repo, [blob]), None) if self.repo and blob.strip("0") else None
-        if data is None or lines is None or present is None or not now.is_file:
-            is_whole = (data is None) == (not now.is_file) and (data is None or len(data) == now.size)
-            return (now, present) if is_whole else (base, lines)
-        committed = split_lines(plain(decode(data)))
-        kept = with_committed(
-            lines, present, present if split_lines(plain("".join(present))) == committed else split_lines(decode(data))
-        )
-        return now._replace(name=""), kept
+        if data is None or not now.version.is_file:
+            return now if data is None and not now.version.is_file else base
+        if base.lines is None or now.lines is None:
+            return now if len(data) == now.version.size else base
+        is_all = plain(decode(data)) == plain("".join(now.lines))
+        return now if is_all else Text(now.version, with_committed(base.lines, now.lines, split_lines(decode(data))))
 
-    def hunk(self, pending: Pending, number: int) -> Sequence[Row]:
-        card = pending.card
-        if pending.lines is None or card.kind != "modified" or pending.path.lower().endswith(".ipynb"):
-            return () if number == 1 else self.refuse_hunk(card, 1)
-        return card.hunks[number - 1] if 1 <= number <= len(card.hunks) else self.refuse_hunk(card, len(card.hunks))
+    def hunk(self, pending: Pending, number: int | None) -> Sequence[Row]:
+        """Return a hunk by its number, or nothing if that stands for the whole file."""
+        pieces = pieces_of(pending.card)
+        if number is not None and not 1 <= number <= len(pieces):
+            what = f"{pending.card.entry.name} has {counted(len(pieces), 'hunk')} to review"
+            raise Refusal(what, "see `review`", "usage")
+        return pieces[number - 1].hunks[0] if number and len(pieces) > 1 else ()
 
-    @staticmethod
-    def refuse_hunk(card: Card, count: int) -> NoReturn:
-        raise Refusal(f"{card.entry.name} has {counted(count, 'hunk')} to review", "see `review`", "usage")
+    def store(self, text: Text) -> Version:
+        text = text.named()
+        if text.data is not None:
+            self.timeline.texts.keep(text.version.name, text.data)
+        return text.version
 
     def keep(self, pending: Pending, number: int | None = None) -> None:
         mark = Mark(number=pending.changes[-1].id if pending.changes else self.timeline.load(pending.path, Mark).number)
-        if number is not None and (hunk := self.hunk(pending, number)):
-            data = encode("".join(with_hunk(pending.lines or (), hunk)))
-            mark.base = digest(data)
-            self.timeline.texts.keep(mark.base, data)
+        if hunk := self.hunk(pending, number):
+            mark.base = self.store(Text(pending.base.version, with_hunk(pending.base.lines or (), hunk))).name
         self.timeline.save(pending.path, mark)
 
     def reversal(self, pending: Pending, number: int | None = None) -> list[StoredChange]:
         """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders."""
-        history = self.history
-        present = history.version_at(pending.path, 2**62)
-        old = pending.base
-        lines = pending.lines
-        if number is not None and (hunk := self.hunk(pending, number)):
-            old = present
-            lines = with_hunk(lines_in_version(history, pending.path, present) or (), hunk, reverse=True)
-        if lines is not None and old.is_file:
-            data = encode("".join(lines))
-            old = old._replace(name=digest(data), size=len(data))
-            attempt(self.timeline.texts.keep, old.name, data)
-        own = pending.changes or self.timeline.changes("path = ? ORDER BY +id DESC LIMIT 1", pending.path)
-        first = next((change for change in own if change.turn), own[0])
-        folders = [
-            change
-            for change in with_companions(history, [first])
-            if change.is_of_folder and inside(pending.path, change.path)
-        ]
-        return [*folders, first._replace(old=old, new=present, doubt="", turn=0)]
+        path = pending.path
+        present = self.text(path, self.history.version_at(path))
+        wanted = pending.base
+        if hunk := self.hunk(pending, number):
+            wanted = Text(present.version, with_hunk(present.lines or (), hunk, reverse=True))
+        first = next((change for change in pending.changes if change.turn), self.timeline.changes_to(path)[-1])
+        companions = with_companions(self.history, [first])
+        folders = [change for change in companions if change.is_of_folder and inside(path, change.path)]
+        return [*folders, first._replace(old=self.store(wanted), new=present.version, doubt="", turn=0)]
 
 
 def pieces_of(card: Card) -> list[Card]:
@@ -10460,9 +10436,8 @@ def step_through(
         "a": Choice("Keep the whole file", then(partial(review.keep, pending))),
         "q": Choice("Stop", Result),
     }
-    question = Question(
-        f"({skipped + 1}/{len(pieces)}) Keep it?", choices, hint="n: later, d: drop, a: whole file, q: quit"
-    )
+    hint = "n: later, d: drop, a: whole file, q: quit"
+    question = Question(f"({skipped + 1}/{len(pieces)}) Keep it?", choices, hint=hint)
     prompt = [prompt_heading(pending.card.entry)] if pending.card.entry.prompt else []
     return Result([[], *prompt, *card_lines(pieces[skipped], Layout(root=review.history.root))], question=question)
 
@@ -10485,6 +10460,7 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
         return going.offer(going.plan(changes)) if action else going.carry_out(going.plan(changes))
 
     if action == "drop":
+        context.require_store("review drop")
         return drop(files, options.hunk)
     if action == "keep":
         context.require_store("review keep")
@@ -10496,22 +10472,17 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
     cards = [pending.card for pending in files]
     total = as_lines(review_total(cards) + "." if cards else "Nothing is new since you last looked.")
     if cards and sys.stdin.isatty() and options.on_terminal and not options.json:
-        result = step_through(
-            review, [pending.path for pending in files], lambda pending, number: drop([pending], number)
-        )
+        paths = [pending.path for pending in files]
+        result = step_through(review, paths, lambda pending, number: drop([pending], number))
         return result._replace(lines=[*total, *result.lines])
     lines = (line for card in cards for line in [*card_lines(card, Layout(root=history.root)), []])
-    rows = (
-        {key: row[key] for key in ("path", "kind", "added", "removed", "diff", "notes")}
-        for row in map(card_json, cards)
-    )
+    keys = ("path", "kind", "added", "removed", "diff", "notes")
+    rows = ({key: row[key] for key in keys} for row in map(card_json, cards))
     return Result(chain(lines, total), rows, is_paged=True)
 
 
 def add_review_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "words", metavar="[keep|drop] PATH", nargs="*", help="what to do, and to which files or folders"
-    )
+    parser.add_argument("words", metavar="[keep|drop] PATH", nargs="*", help="what to do, and to which paths")
     parser.add_argument("--hunk", metavar="N", type=int, help="only this hunk of the file, counted from 1")
     parser.add_argument("--json", action="store_true", help="one JSON object for each file")
     add_yes_flag(parser)
@@ -11227,7 +11198,6 @@ def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
 MAX_DRIFT = 6  # How many lines a window may be longer or shorter than its hunk.
 MAX_WINDOWS = 8
 MAX_EQUAL_PLACES = 200
-MIN_TELLING_KEY = 4  # A shorter line, such as `}`, says nothing by occurring twice.
 MIN_REPEAT_CHARS = 16  # Less than this may well be added beside its like.
 
 
@@ -16434,9 +16404,7 @@ def write_claude_reply(event: Event, reply: Reply) -> Json:
 
 
 def is_claudes_scratch(path: str, context: Context) -> bool:
-    bases = {
-        resolve(base) for base in ("/tmp", context.env.get("TMPDIR", ""), context.env.get("CLAUDE_CODE_TMPDIR", ""))
-    }
+    bases = map(resolve, ["/tmp", *(context.env.get(name, "") for name in ("TMPDIR", "CLAUDE_CODE_TMPDIR"))])
     return any(inside(path, base) and relative(path, base).startswith(("claude-", "claude/")) for base in bases)
 
 
@@ -17411,7 +17379,7 @@ VENDORED_HEADER = b"".join(
 # Python compiles a script on every run, but caches what it imports. So hosts and people start this small script.
 # A `#` ends each line for `sh`, which could not read them after git had given them CRLF endings.
 LAUNCHER = r'''#!/bin/sh
-"""true" # Written by agentdoc_hooks.py. For sh it finds a Python, and for Python it runs the module from bytecode.
+"""true" # Written by agentdoc_hooks.py. For sh it finds a Python; for Python it runs the module from bytecode.
 %(prelude)s #
 python=%(interpreter)s #
 case $XDG_CACHE_HOME in /*) cache=$XDG_CACHE_HOME;; *) cache=${HOME:-/dev/null}/.cache;; esac #
@@ -17748,7 +17716,8 @@ class Site:
 
     @property
     def install_words(self) -> str:
-        return "install" + f" --host {self.setup.name}" * (not self.is_claudes) + " --project" * bool(self.project)
+        words = "install" if self.is_claudes else f"install --host {self.setup.name}"
+        return words + " --project" if self.project else words
 
     def command(self) -> str:
         """Return what is registered. Codex trusts a hook by this text, so it stays the same in every release."""
@@ -19158,9 +19127,8 @@ def run_command(name: str, arguments: Sequence[str], context: Context, console: 
     except sqlite3.Error as error:
         if set_aside_if_damaged(context, error):
             return run_command(name, arguments, context, console)
-        failure = Problem(
-            f"{context.state_path(DATABASE)}: {error}", "check that its disk has room, and try again", "io"
-        )
+        fix = "check that its disk has room, and try again"
+        failure = Problem(f"{context.state_path(DATABASE)}: {error}", fix, "io")
     except OSError as error:
         failure = Problem(f"{error.filename2 or error.filename or name}: {error.strerror or error}", code="io")
     except Exception as error:
@@ -19263,9 +19231,8 @@ def prompt_picker(history: History, turns: Sequence[Turn], session: str) -> Json
     """Return the question of how far to go back. Each prompt has its time and size."""
     labels = [visible(one_line(f"{shorten(turn.prompt, 40)} ({turn_size(history, turn)})")) for turn in turns]
     labels = [label if label not in labels[:at] else f"{label} #{at + 1}" for at, label in enumerate(labels)]
-    choices = {
-        label: {"args": turn_arguments(turn, session)} for label, turn in zip(labels[:MAX_PROMPTS_OFFERED], turns)
-    }
+    offered = zip(labels[:MAX_PROMPTS_OFFERED], turns)
+    choices = {label: {"args": turn_arguments(turn, session)} for label, turn in offered}
     earlier = [f"{back}. {label}" for back, label in enumerate(labels, 1)][MAX_PROMPTS_OFFERED:]
     lines = ["To go further back, type one of these numbers:", *earlier] if earlier else []
     return {"text": "\n".join([*lines, "Go back to before which prompt?"]), "choices": choices, "other": {"args": ""}}
@@ -19288,9 +19255,8 @@ def run_slash_command(asking: Asking, context: Context) -> Json:
         argv = [real_interpreter(), os.path.abspath(__file__), name, *arguments]
         advice = f"To keep it open beside the agent, run this in a second terminal: {own_command()} watch"
         return {"text": advice, "status": 0, "argv": argv if asking.is_interactive else None}
-    if asking.command in ("changes", "rollback") and not any(
-        word.startswith(("--to", "--ses", "--at")) for word in arguments
-    ):
+    has_chosen = any(word.startswith(("--to", "--ses", "--at")) for word in arguments)
+    if asking.command in ("changes", "rollback") and not has_chosen:
         history = History(context).catch_up()
         session = own_session(history, asking.session_id)
         turns = list(islice(open_turns(history, session), MAX_DIALOG_LINES))
@@ -19343,17 +19309,16 @@ def pane_of_review(history: History, asking: Asking) -> Json:
         entry = pending.card.entry
         for number, piece in enumerate(pieces_of(pending.card), 1):
             drop = shlex.join(["review", "drop", f"--hunk={number}", pending.path])
-            turn = {"turn": entry.turn, "session": entry.session, "prompt": visible(entry.prompt)}
-            place = {"path": pending.path, "hunk": number, "size": whole["size"], "undo": drop}
-            cards.append({**card_view(piece, MAX_CARD_LINES), **place, **with_turn_arguments(turn)})
+            place = {"path": pending.path, "hunk": number, "size": whole["size"], "prompt": visible(entry.prompt)}
+            cards.append({**card_view(piece, MAX_CARD_LINES), **place, **pane_commands(entry, drop)})
     title = review_total([pending.card for pending in files]) if files else "Nothing is new since you last looked."
     return {"title": title, "back": -1, "cards": cards[:MAX_PANE_CARDS], "shown": shown, "message": message}
 
 
-def with_turn_arguments(turn: Json) -> Json:
-    """Return the commands that go back to before a card's prompt, and that take back that prompt alone."""
-    restore = shlex.join(["restore", f"--to={turn['turn']}", f"--session={turn['session']}"])
-    return {"prompt": turn["prompt"], "restore": restore, "alone": shlex.join(["undo", "--turn", "--", turn["turn"]])}
+def pane_commands(entry: Entry, undo: str) -> Json:
+    """Return the commands that take back a card, its prompt with the later ones, and that prompt alone."""
+    restore = shlex.join(["restore", f"--to={entry.turn}", f"--session={entry.session}"])
+    return {"undo": undo, "restore": restore, "alone": shlex.join(["undo", "--turn", "--", entry.turn])}
 
 
 def pane_of_changes(asking: Asking, context: Context) -> Json:
@@ -19371,9 +19336,7 @@ def pane_of_changes(asking: Asking, context: Context) -> Json:
     undone = history.timeline.column("SELECT key FROM change WHERE turn = ? AND is_undone AND shown = 'card'", turn.id)
     for card in cards:
         card["size"] += "  (undone)" if card["id"] in undone else ""
-        card.update(
-            with_turn_arguments({"turn": turn.name, "session": session, "prompt": ""}), undo=f"undo {card['id']}"
-        )
+        card.update(pane_commands(Entry("", "", "", session=session, turn=turn.name), f"undo {card['id']}"))
     cut = f", last {MAX_PANE_CARDS} changes" if entries[MAX_PANE_CARDS:] else ""
     title = f"({len(turns) - back} of {len(turns)}{cut}) {visible(turn.label)}"
     return {"title": title, "back": back, "cards": cards}

@@ -1,5 +1,5 @@
 #!/bin/sh
-"""true" # Written by agentdoc_hooks.py. For sh it finds a Python, and for Python it runs the module from bytecode.
+"""true" # Written by agentdoc_hooks.py. For sh it finds a Python; for Python it runs the module from bytecode.
 [ "$1" != hook ] || [ "${AGENTDOC_SERVED:--}" != "$CLAUDE_CODE_SESSION_ID$COPILOT_CLI" ] || exit 0 #
 python='' #
 case $XDG_CACHE_HOME in /*) cache=$XDG_CACHE_HOME;; *) cache=${HOME:-/dev/null}/.cache;; esac #

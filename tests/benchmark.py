@@ -24,19 +24,26 @@ import threading
 import time
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).resolve().parents[1]), str(Path(__file__).resolve().with_name("helpers"))]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().with_name("helpers")))
 
 import client
 import corpus
 from sandbox import IN_PROCESS, MODULE, PYTHON, Sandbox, released_source
 from terminal import Terminal
+from worker import served_by_worker
 
 import agentdoc_hooks as hooks
 
 ROUNDS = int(os.environ.get("ROUNDS", "50"))
-
-
-FILES = int(os.environ.get("FILES", "1000"))  # In the repository that the real client works in.
+FILES = [int(count) for count in os.environ.get("FILES", "1000,20000").split(",")]  # Where the real client works.
+BASELINE = os.environ.get("BASELINE")  # A commit to measure beside the present module.
+# What other tools do at each step: a snapshot of the whole project, here as a hook before and after each call.
+SHADOW_GIT = "git --git-dir=../shadow --work-tree=. "
+PEERS = {
+    "a shadow git repository": ("git init -q --bare ../shadow", f"{SHADOW_GIT} add -A && {SHADOW_GIT} write-tree"),
+    "jj": ("jj git init --colocate", "jj util snapshot"),
+}
 BARE_START = [PYTHON, "-I", "-S", "-c", "import json, os"]
 # A child starts with its parent's peak memory, so this small parent stands between us and what is measured.
 PEAK = """
@@ -111,13 +118,21 @@ class Bench(Sandbox):
 class Contender(Sandbox):
     """One way of running the real client, in a repository of its own."""
 
-    def __init__(self, root, module, has_bridge=True):
+    def __init__(self, root, count, module=None, has_bridge=True, peer=None):
         super().__init__(root, root / "bytecode")
+        self.env["PATH"] += os.pathsep + os.path.dirname(shutil.which("jj") or "")
         if module:
             assert self.spawn([PYTHON, module, "install"]).returncode == 0
         if not has_bridge:
             shutil.rmtree(self.claude / "skills")
-        repository(self, FILES)
+        repository(self, count)
+        if peer:
+            self.shell(" && ".join(peer))
+            entry = [{"matcher": "Edit|Bash", "hooks": [{"type": "command", "command": f"({peer[1]}) >/dev/null"}]}]
+            self.write(self.claude / "settings.json", json.dumps({"hooks": dict.fromkeys(hooks.TOOL_EVENTS, entry)}))
+        if module:  # The first copy is made once, and is measured by itself.
+            self.spawn(["sh", "-c", self.registered()], json.dumps(self.payload("UserPromptSubmit", prompt="go")))
+            wait_for_finisher(self)
         self.times = {}
 
     def calls(self, repeats):
@@ -156,44 +171,126 @@ class Contender(Sandbox):
         assert self.errors() == "", self.errors()
 
 
+def wait_for_finisher(box):
+    time.sleep(2)
+    while [*box.state.glob("finisher-*"), *box.state.glob("trees/*/finisher")]:
+        time.sleep(0.1)
+
+
 @group
 def steps_in_the_client(bench):
-    first = bench.write(bench.root / "first" / MODULE.name, released_source("969baf3"))
+    """A figure is what is added to a step, against the client's own time for that step."""
     ways = {
-        "no hooks": Contender(bench.root / "bare", None),
-        "release 0.1.0": Contender(bench.root / "old", first),
-        "with the worker": Contender(bench.root / "worker", MODULE),
-        "without it": Contender(bench.root / "launcher", MODULE, has_bridge=False),
+        "no hooks": {},
+        "agentdoc": {"module": MODULE},
+        "without the worker": {"module": MODULE, "has_bridge": False},
+    }
+    ways.update({name: {"peer": peer} for name, peer in PEERS.items() if shutil.which(peer[0].split()[0])})
+    if BASELINE:
+        ways[BASELINE] = {"module": bench.write(bench.root / "baseline" / MODULE.name, released_source(BASELINE))}
+    rivals = {
+        (count, name): Contender(bench.root / f"{count}-{number}", count, **way)
+        for count in FILES
+        for number, (name, way) in enumerate(ways.items())
     }
     for _ in range(0, ROUNDS, 15):
-        list(itertools.zip_longest(*(way.play(15 + 1) for way in ways.values())))  # The clients take turns.
-    for kind in ("Edit", "Bash that writes", "Bash that reads"):
-        bare, old, *ours = (statistics.median(way.times[kind]) * 1000 for way in ways.values())
-        row(f"{kind}: no hooks, and what release 0.1.0 adds", f"{bare:5.0f} ms {old - bare:+5.0f} ms")
-        for name, took in zip(list(ways)[2:], ours):
-            row(f"  added {name}", f"{(took - bare) / (old - bare):5.2f} × {took - bare:+6.0f} ms")
+        for count in FILES:
+            list(itertools.zip_longest(*(rivals[count, name].play(15 + 1) for name in ways)))  # They take turns.
+    kinds = ("Edit", "Bash that writes", "Bash that reads")
+    for count in FILES:
+        own, *others = ([statistics.median(rivals[count, name].times[kind]) for kind in kinds] for name in ways)
+        row(f"{count:,} files: {', '.join(kinds)}", "".join(f"{took * 1000:7.0f} ms        " for took in own))
+        for name, times in zip(list(ways)[1:], others):
+            added = [f"{(took - bare) * 1000:+7.0f} ms {took / bare - 1:5.2f} ×" for took, bare in zip(times, own)]
+            row(f"  added by {name}", "".join(added) + f"   in all {sum(times) / sum(own) - 1:.2f} ×")
+
+
+def timed_steps(bench, script, rounds):
+    """Return the median time of a command's two events in a worker, without the command's own."""
+    times = []
+    for number in range(rounds):
+        start = time.perf_counter()
+        call = bench.begin("Bash", {"command": "make"})
+        before = time.perf_counter() - start
+        bench.shell(script.format(number))
+        times.append(before + seconds(call.end))
+    return statistics.median(times)
+
+
+def resident_megabytes(process):
+    return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * 4096 / 2**20
 
 
 @group
 def worker_memory(bench):
     repository(bench, 1000)
-    env = {**bench.env, "AGENTDOC_WORKER": "draws"}
-    installed = bench.claude / "hooks" / MODULE.name
-    argv = ["sh", "-c", hooks.launcher('"$1"', PYTHON, for_bridge=True), "sh", installed, "exec"]
-    bench.prompt()
-    with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as worker:
+    with served_by_worker(bench) as worker:
+        bench.prompt()
+        timed_steps(bench, "echo {} > untracked.py", 100)
+        early = resident_megabytes(worker)
+        timed_steps(bench, "echo {} > untracked.py", 900)
+        row(
+            "after 100 writing commands, and 1,000", f"{early:5.1f} MB, {resident_megabytes(worker) / early:.2f} × that"
+        )
 
-        def send(name, tool=None, **fields):
-            worker.stdin.write(json.dumps(bench.payload(name, tool, **fields)).encode() + b"\n")
-            return json.loads(worker.stdout.readline())
 
-        bench.send = send
-        sizes = []
-        for number in range(1, 1001):
-            bench.tool_bash(f"echo {number} > untracked.py").batch()
-            if number in (100, 1000):
-                sizes.append(int(Path(f"/proc/{worker.pid}/statm").read_text().split()[1]) * 4096 / 2**20)
-    row("after 100 writing commands, and after 1,000", f"{sizes[0]:5.1f} MB, {sizes[1] / sizes[0]:.2f} × that")
+@group
+def rescue(bench):
+    repository(bench, 1000)
+    bench.commit({".gitignore": "data/\n*.db\n.env\n"})
+    with served_by_worker(bench):
+        bench.prompt()
+        plain = timed_steps(bench, "echo {} > untracked.py", ROUNDS)
+        bench.fill({f"data/{number // 500}/{number}": f"item {number}\n" for number in range(20_000)})
+        bench.fill({"dev.db": os.urandom(50 * 2**20), ".env": "TOKEN=made-up\n"})
+        bench.prompt()
+        wait_for_finisher(bench)
+        bench.prompt()
+        touch = "echo {0} > untracked.py; echo {0} | dd of=dev.db conv=notrunc"
+        beside = timed_steps(bench, "echo {} > untracked.py", ROUNDS)
+        row(
+            "a step beside 20,000 data files and a 50 MB database",
+            f"{beside * 1000:5.1f} ms, {beside / plain:.2f} × without",
+        )
+        before = megabytes(bench.cache, bench.state)
+        for _ in range(10):
+            bench.prompt()
+            touching = timed_steps(bench, touch, 20)
+        growth = megabytes(bench.cache, bench.state) - before
+        row("  one that writes the database", f"{touching * 1000:5.1f} ms, {touching / plain:.2f} ×")
+        row("  growth over 200 of those, in 10 prompts", f"{growth:5.0f} MB")
+        outside = bench.home / "backups"
+        bench.fill({outside / f"{number // 500}/{number}": f"backup {number}\n" for number in range(20_000)})
+        start = time.perf_counter()
+        call = bench.begin("Bash", {"command": f"rm -r {outside}"})
+        row("holding 20,000 files outside the project", f"{time.perf_counter() - start:5.2f} s")
+        assert "permissionDecision" not in call.reply
+        shutil.rmtree(outside)
+        row("  recording their deletion", f"{seconds(call.end):5.2f} s")
+    for size in (50, 500):
+        bench.write("trip.mov", os.urandom(2**20) * size)
+        call = {"tool_use_id": f"call{size}", "tool_input": {"command": ": > trip.mov"}}
+        peak = bench.peak_megabytes(bench.command, json.dumps(bench.payload("PreToolUse", "Bash", **call)))
+        row(f"copying {size} MB before it is overwritten", f"{bench.took:5.2f} s, {peak:.0f} MB")
+
+
+@group
+def restore_of_10000_files(bench):
+    modules = {"": MODULE}
+    if BASELINE:
+        modules[f", {BASELINE}"] = bench.write(bench.root / "baseline" / MODULE.name, released_source(BASELINE))
+    for number, (name, module) in enumerate(modules.items()):
+        box = Contender(bench.root / str(number), 10_000, module)
+        box.send = lambda *event, box=box, **fields: box.spawn(
+            ["sh", "-c", box.registered()], json.dumps(box.payload(*event, **fields))
+        )
+        box.prompt()
+        box.tool_bash("rm -r src")
+        box.send("Stop")
+        wait_for_finisher(box)
+        peak = Bench.peak_megabytes(box, [PYTHON, str(module), "restore", "--yes"])
+        count = sum(path.is_file() for path in (box.project / "src").rglob("*"))
+        row(f"restore of {count:,} deleted files{name}", f"{box.took:5.2f} s, {peak:.0f} MB")
 
 
 @group
@@ -298,9 +395,7 @@ def first_checkpoint(bench):
         f"first checkpoint of {megabytes(bench.project / 'src'):.0f} MB: the hook",
         f"{bench.took:5.2f} s, {peak:.0f} MB",
     )
-    time.sleep(2)
-    while any(bench.state.glob("trees/*/finisher")):
-        time.sleep(0.1)
+    wait_for_finisher(bench)
     row("  all is copied within", f"{time.perf_counter() - start:5.0f} s")
     row("  a later checkpoint's peak memory", f"{bench.peak_megabytes(bench.command, stdin):5.0f} MB")
 
@@ -326,10 +421,6 @@ def events_in_20000_files(bench):
     first_checkpoint(bench)
     bench.measure("Turn", lambda _: (bench.prompt("Now fix it."), bench.send("Stop")), rounds=9)
     tool_steps(bench, rounds=9)
-    bench.prompt()
-    bench.tool_bash("rm -r $(echo src/0 src/1)")
-    count = json.loads(bench.run("turns", "--json").out.split("\n")[0])["files"]
-    row(f"restore of {count:,} deleted files", f"{seconds(lambda: bench.run('restore', '--yes')):5.2f} s")
 
 
 @group
@@ -339,13 +430,17 @@ def checkpoints_in_100000_files(bench):
     bench.commit()
     first_checkpoint(bench)
     bench.measure("Turn", lambda _: (bench.prompt("Now fix it."), bench.send("Stop")), rounds=3)
+    with served_by_worker(bench) as worker:
+        bench.prompt()
+        took = timed_steps(bench, "echo {} > untracked.py", 15)
+        row("a writing command in the worker", f"{took * 1000:5.0f} ms, {resident_megabytes(worker):.0f} MB")
 
 
 @group
 def store_size(bench):
     repository(bench, 1000)
     bench.prompt()
-    blobs = bench.cache / ".blobs"
+    blobs = bench.cache / ".texts"
     first = megabytes(blobs)
     bench.session = "another"
     bench.prompt()
@@ -373,24 +468,25 @@ os._exit(0)
 """
 
 
-def fill_spool(bench, megabytes, boundary_every):
-    """Repeat a real Edit's records under new ids, in both generations of the spool."""
-    bench.write("a.txt", TEXT_20_KB)
-    call = bench.tool_edit("a.txt", "line 00300", "LINE 00300")
-    start, *_, pre, post = bench.spool.read_bytes().splitlines(True)
-    copies, numbers = bench.cache / bench.session, itertools.count()
-    for path in (bench.spool.with_suffix(".jsonl.1"), bench.spool):
-        with path.open("wb") as spool:
-            while spool.tell() < megabytes * 2**19 - 5000:
-                number = next(numbers)
-                edit = (pre + post).replace(call.id.encode(), b"call%d" % number)
-                edit = edit.replace(bench.turn.encode(), b"turn-%d" % (number // 20))
-                session = b"session-%d" % (number // boundary_every + 1)
-                spool.write((start * (number % boundary_every == 0) + edit).replace(bench.session.encode(), session))
-    latest = bench.cache / session.decode()
-    latest.mkdir(exist_ok=True)
-    for late, suffix in itertools.product(range(number - 600, number + 1), ("", ".after")):
-        os.link(copies / f"{call.id}{suffix}", latest / f"call{late}{suffix}")
+LONG_HISTORY = """
+before, after, prompt = json.load(sys.stdin)
+for turn in range(700):
+    own = {"prompt_id": f"turn{turn}", "session_id": f"session{turn // 50}"}
+    if turn % 50 == 0:
+        deliver({**prompt, **own, "hook_event_name": "SessionStart", "source": "startup"})
+    deliver({**prompt, **own})
+    call = {**own, "tool_use_id": f"call{turn}", "tool_input": {"command": "make"}}
+    deliver({**before, **call})
+    for number in range(100):
+        with open(f"f{(turn * 100 + number) % 1000}", "w") as file:
+            print(turn, number, file=file)
+    if turn >= 500:
+        lines = open("long.py").readlines()
+        lines[turn * 7 % 5000] = f"changed({turn})" + os.linesep
+        open("long.py", "w").write("".join(lines))
+    deliver({**after, **call})
+os._exit(0)
+"""
 
 
 @group
@@ -400,14 +496,10 @@ def flat_cost(bench):
     line = json.dumps({"type": "assistant", "message": {"usage": {"input_tokens": 1000}, "content": "x" * 1000}})
     for scale in (1, 10):
         bench.write(bench.root / "chat.jsonl", (line + "\n") * 10_000 * scale)
-        bench.spool.write_bytes(bench.spool.read_bytes().partition(b"\n")[0].ljust(999) + b"\n")
-        bench.spool.write_bytes(bench.spool.read_bytes() * 4000 * scale)
-        for number in range(2000 * scale):
-            bench.write(bench.cache / f"old-{number // 200}" / str(number), "copy")
         steps = [bench.payload(name, "Write") for name in ("PreToolUse", "PostToolUse")]
         bench.run("hook", stdin=json.dumps(steps), prelude=IN_PROCESS + LONG_SESSION % (100 * scale))
         bench.write("a.txt", TEXT_20_KB)
-        print(f"  {10 * scale} MB transcript, {4 * scale} MB spool, {2000 * scale:,} snapshots, {100 * scale} edits")
+        print(f"  {10 * scale} MB transcript, {100 * scale} edits")
         bench.measure("  Edit", bench.edit_step)
         bench.measure("  Start", lambda _: bench.send("SessionStart"))
 
@@ -426,44 +518,30 @@ os._exit(0)
 
 
 @group
-def full_spool(bench):
-    module = [PYTHON, str(bench.claude / "hooks/agentdoc_hooks.py")]
-    for title, boundary_every in (("sessions of 200 edits", 200), ("one session", 10**9)):
-        fill_spool(bench, 100, boundary_every)
-        took = best(lambda: bench.spawn([*module, "log"]))
-        row(f"100 MB, {title}: log", f"{took:5.2f} s, {bench.peak_megabytes([*module, 'log']):.0f} MB")
-        row("  the program's start, for comparison", f"{best(lambda: bench.spawn([*module, '--version'])):5.2f} s")
-        for arguments in (
-            hooks.change_id(bench.session, "call0"),
-            "--turn=absent",
-            "--grep=absent",
-            "--since=2099-01-01",
-            "--patch",
-            "--stat",
-        ):
-            took = best(functools.partial(bench.spawn, [*module, "log", arguments]))
-            row(f"  log {arguments}", f"{took:5.2f} s")
-        for command in (["turns"], ["restore", "--dry-run"]):
-            row(f"  {command[0]}", f"{best(functools.partial(bench.spawn, [*module, *command])):5.2f} s")
-        start = time.perf_counter()
-        with Terminal(bench, [*module, "watch"]) as terminal:
-            terminal.wait_for("following")
-            row(
-                f"100 MB, {title}: watch's first screen",
-                f"{time.perf_counter() - start:5.2f} s, {terminal.peak():.0f} MB",
-            )
-            time.sleep(1)
-            busy = terminal.cpu_seconds()
-            time.sleep(3)
-            row("  idle", f"{(terminal.cpu_seconds() - busy) / 3:6.1%} of a core")
-            waits = []
-            for number in range(7):
-                bench.tool_write(f"new{next(bench.numbers)}", f"{chr(97 + number) * 9}\n")
-                terminal.wait_for(chr(97 + number) * 9)
-                waits.append(time.time() - bench.spool.stat().st_mtime)
-            row("  from a record to its card, at worst", f"{max(waits) * 1000:5.0f} ms")
-        bench.run("purge")
-        bench.send("SessionStart")
+def long_history(bench):
+    """70,000 changes in 700 prompts, 200 of which change a file of 5,000 lines. Times are beyond the start's."""
+    bench.configure(budget={"mode": "off"})
+    bench.write("long.py", "".join(f"value_{number} = compute({number})\n" for number in range(5000)))
+    steps = [*(bench.payload(name, "Bash") for name in hooks.TOOL_EVENTS), bench.payload("UserPromptSubmit")]
+    argv = bench.argv("hook", prelude=IN_PROCESS + "hooks.MAX_CARDS_PER_CALL = 200" + LONG_HISTORY)
+    subprocess.run(argv, input=json.dumps(steps).encode(), env=bench.env, cwd=bench.project, check=True)
+    script = ["sh", str(bench.claude / "hooks/agentdoc_hooks.sh")]
+    start = best(lambda: bench.spawn([*script, "--version"]))
+    row(f"{bench.sql('SELECT count(*) FROM change')[0][0]:,} changes; a command's start", f"{start:5.2f} s")
+    (oldest,) = bench.sql("SELECT key FROM change ORDER BY id LIMIT 1")[0]
+    commands = [f"log {oldest}", "log f7 --all", "turns", "log", "log --deleted", "log long.py:3501", "blame long.py"]
+    for command in [*commands, "show long.py --before turn600", "review long.py", "review", "restore --dry-run"]:
+        first = seconds(functools.partial(bench.spawn, [*script, *command.split()]))
+        took = best(functools.partial(bench.spawn, [*script, *command.split()]))
+        row(f"  {command}", f"{took - start:5.2f} s, the first time {first - start:.2f} s")
+    began = time.perf_counter()
+    with Terminal(bench, [*script, "watch"]) as terminal:
+        terminal.wait_for("following")
+        row("  watch's first screen", f"{time.perf_counter() - began - start:5.2f} s, {terminal.peak():.0f} MB")
+        time.sleep(1)
+        busy = terminal.cpu_seconds()
+        time.sleep(3)
+        row("  watch, idle", f"{(terminal.cpu_seconds() - busy) / 3:6.1%} of a core")
 
 
 @group

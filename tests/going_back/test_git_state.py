@@ -1,4 +1,4 @@
-"""HEAD, branches, tags, the index and the stash go back with the files, and never at the cost of the person's commits."""
+"""HEAD, branches, tags, the index and the stash go back with the files, never at the cost of the person's commits."""
 
 import pytest
 from sandbox import UNHURRIED

@@ -95,7 +95,7 @@ class Edit:
         self.truth = [line for hunk in self.hunks for line in hunk if line.tag != " "]
 
     def invent(self, beside, count):
-        """New lines: others of the file's, each with a word changed, indented like their neighbour or inside a block."""
+        """New lines: others of the file's, each with a word changed, as deep as their neighbour or in a block."""
         pool = [line.strip() for line in self.lines() if re.search("[a-z]{4}", line) and "\t" not in line.strip()]
         need(pool)
         step = "\t" if "\t" in indent(beside) else "    " if indent(beside) else ""

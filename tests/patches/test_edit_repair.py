@@ -9,8 +9,8 @@ NOT_FOUND = "String to replace not found in file."
 CODE = "def f(a):\n    x = a - 1\n\n    return x\n"
 # The file, the Edit's two strings, and the file afterwards. The real client is given these too.
 REPAIRS = {
-    "escaped line breaks": ("a(1)\n\tb(2)\n", "a(1)\\n\\tb(2)", "a(1)\\n\\tb(3)", "a(1)\n\tb(3)\n"),
     "spaces for tabs": ("if a:\n\tb()\n", "if a:\n    b()", "if a:\n    c()\n    d()", "if a:\n\tc()\n\td()\n"),
+    "escaped line breaks": ("a(1)\n\tb(2)\n", "a(1)\\n\\tb(2)", "a(1)\\n\\tb(3)", "a(1)\n\tb(3)\n"),
     "tabs for spaces": (CODE, "\tx = a - 1", "\tif a:\n\t\tx = 0", CODE.replace("x = a - 1", "if a:\n        x = 0")),
     "an extra indent": (
         CODE,

@@ -13,7 +13,7 @@ def test_under_warn_green_is_silent_each_tier_is_told_once_and_all_is_written(bo
     box.commit()
     model = twelve_files(box, client)
     assert [step for step in range(13) if "agentdoc" in model.after(step)] == [6, 11]
-    assert "yellow" in model.after(6) and "Ways out" in model.after(11) and len(box.tree()) == 12
+    assert "yellow" in model.after(6) and "is red" in model.after(11) and len(box.tree()) == 12
     assert model.shown().count("the diff budget is") == 2
 
 

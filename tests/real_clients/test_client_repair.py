@@ -61,7 +61,7 @@ def test_without_a_working_bridge_the_edit_fails_as_usual_with_a_hint(box, clien
     elif damage == "hint mode":
         box.configure(patch={"mode": "hint"})
     else:
-        old, new = ("export", "export }") if damage == "bad script" else ("exec 2>/dev/null;", "echo junk; exit 7;")
+        old, new = ("export", "export }") if damage == "bad script" else ('["/bin/sh"]', '["/bin/echo"]')
         script.write_text(script.read_text().replace(old, new))
     told = near_miss(box, client)
     assert box.read("a.txt") == TEXT and "String to replace not found" in told and "but for its indentation" in told

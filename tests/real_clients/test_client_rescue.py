@@ -41,7 +41,7 @@ def test_the_question(box, client, vault, key, stays):
     with open(box.project / "trip.mov", "wb") as video:
         video.truncate(300 * MB)
     with session(client, bash("rm vault.txt trip.mov"), "all finished", allowed="Bash") as screen:
-        screen.expect("record.secrets forbids a copy")
+        screen.expect("this command destroys vault.txt")
         if stays:
             screen.answer(key, until=lambda: os.stat(video.name).st_nlink == 1)
         else:
