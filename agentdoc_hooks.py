@@ -74,7 +74,7 @@ try:
 except ImportError:
     sys.exit(f"agentdoc: {sys.executable} was built without sqlite3; run this with a Python that has it")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DiffClassification",
     "DiffResult",
@@ -4287,7 +4287,7 @@ class Call(Record):
     key: str = ""  # The ID of its summary.
     session: str = ""
     name: str = ""  # The host's id for it.
-    kind: str = ""  # "edit", "command", "reader", "undo" or "start".
+    kind: str = ""  # "edit", "command", "reader", "undo", "start" or "compact".
     tool: str = ""
     host: str = ""
     agent: str = ""
@@ -10279,13 +10279,13 @@ class Review:
     def files(self, paths: Sequence[str] = ()) -> Iterator[Pending]:
         sql, values = self.history.in_view()
         calls = f"SELECT id FROM call WHERE turn > 0 AND ({sql})"
-        marked = "coalesce((SELECT CAST(substr(value, 12) AS INT) FROM state WHERE scope = path AND key = 'Mark'), 0)"
-        own = f"SELECT path FROM change WHERE +call IN ({calls}) AND +turn > 0 AND shown != '' AND NOT is_ignored"
-        partly = "SELECT scope FROM state WHERE key = 'Mark' AND value LIKE '%base%'"
-        found = self.timeline.column(f"{own} GROUP BY +path HAVING max(id) > {marked} OR path IN ({partly})", *values)
-        for path in sorted(found):
-            is_wanted = not paths or any(inside(path, given) for given in paths)
-            if is_wanted and not is_gits_own(path) and (pending := self.pending(path)):
+        own = f"+call IN ({calls}) AND +turn > 0 AND shown != '' AND NOT is_ignored"
+        lasts = self.timeline.rows(f"SELECT path, max(id) FROM change WHERE {own} GROUP BY +path", *values)
+        for path, last in sorted(lasts):
+            if is_gits_own(path) or (paths and not any(inside(path, given) for given in paths)):
+                continue
+            mark = self.timeline.load(path, Mark)
+            if (last > mark.number or mark.base) and (pending := self.pending(path)):
                 yield pending
 
     @cached_property
@@ -13215,9 +13215,8 @@ DEFAULT_BRIEF = ".claude/brief.md"
 BRIEFS = ".claude/briefs"  # Where this folder exists, each branch has a brief of its own in it.
 EXEMPT_PATTERNS = (
     *("docs/**/*.md", "**/*.snap", "**/CHANGELOG.md", DEFAULT_BRIEF, *PROJECT_SETTINGS, ".claude/settings.json"),
-    *(".claude/hooks/agentdoc_hooks.py", ".claude/skills/agentdoc/", ".claude/skills/agentdoc-approval/"),
-    *(f"{folder}/hooks/agentdoc*" for folder in (".codex", ".gemini", ".github")),
-    *(".codex/hooks.json", ".gemini/settings.json"),
+    *(f"{folder}/hooks/agentdoc*" for folder in (".claude", ".codex", ".gemini", ".github")),
+    *(".claude/skills/agentdoc/", ".claude/skills/agentdoc-approval/", ".codex/hooks.json", ".gemini/settings.json"),
     *(".ravenclaude/runs/diff-budget/", BRIEFS + "/"),
 )
 LOCK_FILES = """
@@ -16411,7 +16410,7 @@ def is_claudes_scratch(path: str, context: Context) -> bool:
 # == Other hosts: their edits ==========================================================================================
 
 
-class Habits(Record):
+class MatchRules(Record):
     """How a host's own edit treats lines that it does not find exactly."""
 
     key: Callable[[str], str]  # It takes lines for the same if they share this.
@@ -16420,9 +16419,9 @@ class Habits(Record):
     indents: str
 
 
-def find_lines(lines: Sequence[str], old: Sequence[str], start: int, habits: Habits) -> list[int]:
+def find_lines(lines: Sequence[str], old: Sequence[str], start: int, rules: MatchRules) -> list[int]:
     """Return the lines, from `start` on, that a host would take for some old ones."""
-    for key, skips_blanks in ((str, False), (str.rstrip, False), (habits.key, habits.skips_blanks)):
+    for key, skips_blanks in ((str, False), (str.rstrip, False), (rules.key, rules.skips_blanks)):
         places = [at for at in range(start, len(lines)) if not skips_blanks or lines[at].strip()]
         wanted = [key(line) for line in old if not skips_blanks or line.strip()]
         haystack = "\n".join(["", *(key(lines[at]) for at in places), ""])
@@ -16433,17 +16432,17 @@ def find_lines(lines: Sequence[str], old: Sequence[str], start: int, habits: Hab
     return []
 
 
-def host_indents(new: Sequence[str], old: Sequence[str], found: Sequence[str], habits: Habits) -> list[str]:
+def host_indents(new: Sequence[str], old: Sequence[str], found: Sequence[str], rules: MatchRules) -> list[str]:
     """Indent new lines as a host would, having taken the lines that it `found` for the old ones."""
     given, real = ([indent_of(line) for line in side if line.strip()] for side in (old, found))
-    if habits.indents == "as given" or given == real:
+    if rules.indents == "as given" or given == real:
         return list(new)
-    known = dict(zip(given, real)) if habits.indents == "matched" else {}
+    known = dict(zip(given, real)) if rules.indents == "matched" else {}
     indents = [known.get(indent, real[0] + indent.removeprefix(given[0])) for indent in map(indent_of, new)]
     return [indent + line.lstrip() if line.strip() else line for indent, line in zip(indents, new)]
 
 
-def patched_by_host(text: str, hunks: Sequence[Hunk], habits: Habits) -> str | None:
+def patched_by_host(text: str, hunks: Sequence[Hunk], rules: MatchRules) -> str | None:
     """Return what a host would make of a text with LF endings, or None if it would fail."""
     lines = lines_of(text)
     result: list[str] = []
@@ -16452,19 +16451,19 @@ def patched_by_host(text: str, hunks: Sequence[Hunk], habits: Habits) -> str | N
     for hunk in hunks:
         start = done
         for scope in hunk.scopes:
-            start = next(iter(find_lines(lines, [scope], start, habits)), len(lines)) + 1
+            start = next(iter(find_lines(lines, [scope], start, rules)), len(lines)) + 1
         if not hunk.old and start <= len(lines):
             appended += hunk.new
             continue
-        found = find_lines(lines, hunk.old, max(start, len(lines) - len(hunk.old)) if hunk.at_end else start, habits)
+        found = find_lines(lines, hunk.old, max(start, len(lines) - len(hunk.old)) if hunk.at_end else start, rules)
         if not found:
             return None
-        result += lines[done : found[0]] + host_indents(hunk.new, hunk.old, [lines[at] for at in found], habits)
+        result += lines[done : found[0]] + host_indents(hunk.new, hunk.old, [lines[at] for at in found], rules)
         done = found[-1] + 1
     return "".join(line + "\n" for line in [*result, *lines[done:], *appended])
 
 
-def replacing_call(tool: str, arguments: Json, names: Sequence[str], cwd: str, habits: Habits) -> ToolCall:
+def replacing_call(tool: str, arguments: Json, names: Sequence[str], cwd: str, rules: MatchRules) -> ToolCall:
     """Read a call that replaces a string or writes a file. `names` are those of its path, old, new and whole text."""
     name, old, new, whole = (field(arguments, key, "") for key in names)
     everywhere = arguments.get("allow_multiple") is True
@@ -16477,7 +16476,7 @@ def replacing_call(tool: str, arguments: Json, names: Sequence[str], cwd: str, h
         if plain(old) in text:
             is_clear = everywhere or text.count(plain(old)) == 1
             return saved_like(current, text.replace(plain(old), plain(new))) if is_clear else None
-        patched = patched_by_host(text, [Hunk(()).replacing(lines_of(plain(old)), lines_of(plain(new)))], habits)
+        patched = patched_by_host(text, [Hunk(()).replacing(lines_of(plain(old)), lines_of(plain(new)))], rules)
         return None if patched is None else saved_like(current, patched)
 
     def rewrite(repairs: Mapping[str, tuple[str, str]]) -> object:
@@ -16491,9 +16490,9 @@ def replacing_call(tool: str, arguments: Json, names: Sequence[str], cwd: str, h
 class HostPatch:
     """A call's patch, in the form that runs from `*** Begin Patch` to `*** End Patch`."""
 
-    def __init__(self, text: str, cwd: str, habits: Habits) -> None:
+    def __init__(self, text: str, cwd: str, rules: MatchRules) -> None:
         self.cwd = cwd
-        self.habits = habits
+        self.rules = rules
         body = plain(text).rpartition("*** End Patch")[0]
         self.parts = re.split(r"(?m)^(?=\*\*\* (?:Add|Delete|Update) File: )", body)[1:]
 
@@ -16524,7 +16523,7 @@ class HostPatch:
 
         def predict(current: bytes) -> bytes | None:
             current = {"create": b"", "rename": read_file(source).data}.get(patch.action, current)
-            patched = patched_by_host(plain(decode(current)), patch.hunks, self.habits)
+            patched = patched_by_host(plain(decode(current)), patch.hunks, self.rules)
             return None if patched is None else saved_like(current, patched)
 
         if patch.action == "delete":
@@ -16545,7 +16544,7 @@ class HostPatch:
             hunks = diff_hunks(old, new, context)
             lines = [line for hunk in hunks for line in ["@@", *(row.tag + row.text for row in hunk)]]
             exact = "\n".join([part.partition("\n")[0], *lines, ""])
-            if lines_of(patched_by_host(repairs[path][0], hunks_in(self.whole([exact])), self.habits) or "") == new:
+            if lines_of(patched_by_host(repairs[path][0], hunks_in(self.whole([exact])), self.rules) or "") == new:
                 return exact
         return ""
 
@@ -16594,7 +16593,7 @@ def plain_event(payload: Json, kinds: Mapping[str, str], context: Context) -> Ev
 # == Codex =============================================================================================================
 
 CODEX_EVENTS = {name: kind for name, kind in CLIENT_EVENTS.items() if kind not in ("failure", "step")}
-CODEX_HABITS = Habits(lambda line: line.strip().translate(STRAIGHT_QUOTES), skips_blanks=False, indents="as given")
+CODEX_RULES = MatchRules(lambda line: line.strip().translate(STRAIGHT_QUOTES), skips_blanks=False, indents="as given")
 
 
 def codex_usage(record: Json) -> Usage:
@@ -16615,7 +16614,7 @@ def read_codex_event(payload: Json, _: str, context: Context) -> Event | None:
     if payload.get("tool_target_is_remote") is True:
         call = ToolCall("passive", tool)
     elif tool == "apply_patch":
-        patch = HostPatch(field(arguments, "command", ""), event.cwd, CODEX_HABITS)
+        patch = HostPatch(field(arguments, "command", ""), event.cwd, CODEX_RULES)
         call = patch.as_call(tool, lambda text: {**arguments, "command": text})._replace(fails_silently=True)
     # A patch in a command is a call of its own, and the command never reports back.
     outer = field(payload, "parent_tool_use_id", "")
@@ -16646,7 +16645,7 @@ GEMINI_EVENTS = {
     "AfterAgent": "stop",
     "SessionEnd": "end",
 }
-GEMINI_HABITS = Habits(lambda line: "".join(line.split()), skips_blanks=True, indents="shifted")
+GEMINI_RULES = MatchRules(lambda line: "".join(line.split()), skips_blanks=True, indents="shifted")
 GEMINI_FIELDS = ("file_path", "old_string", "new_string", "content")
 
 
@@ -16665,7 +16664,7 @@ def read_gemini_event(payload: Json, _: str, context: Context) -> Event | None:
     response = object_at(payload, "tool_response")
     call = plain_call(tool, arguments, event.cwd) if tool else ToolCall()
     if tool in ("replace", "write_file"):
-        call = replacing_call(tool, arguments, GEMINI_FIELDS, event.cwd, GEMINI_HABITS)
+        call = replacing_call(tool, arguments, GEMINI_FIELDS, event.cwd, GEMINI_RULES)
     elif call.kind == "shell":
         moved = re.match(r"Command moved to background \(PID: (\d+)", field(response, "returnDisplay", ""))
         call = call._replace(task=f"pid:{moved[1]}" if moved else "")
@@ -16692,7 +16691,7 @@ def write_gemini_reply(event: Event, reply: Reply) -> Json:
 # == Copilot CLI =======================================================================================================
 
 COPILOT_EVENTS = {**CODEX_EVENTS, "PostToolUseFailure": "failure", "Notification": "over"}
-COPILOT_HABITS = Habits(line_key, skips_blanks=True, indents="matched")
+COPILOT_RULES = MatchRules(line_key, skips_blanks=True, indents="matched")
 COPILOT_FIELDS = ("path", "old_str", "new_str", "file_text")
 COPILOT_GOES_ON = r"<command (?:started in background with|with) shellId: ([\w-]+)(?:>| is still running)"
 COPILOT_HAS_ENDED = r"shellId: ([\w-]+)(?:\) has | completed with exit code)"
@@ -16711,9 +16710,9 @@ def read_copilot_call(payload: Json, cwd: str) -> ToolCall:
     tool = field(payload, "tool_name", "")
     arguments = object_at(payload, "tool_input")
     if patch := field(payload, "tool_input", ""):  # With a GPT model, its edit tool takes a patch.
-        return HostPatch(patch, cwd, COPILOT_HABITS).as_call(tool, str)
+        return HostPatch(patch, cwd, COPILOT_RULES).as_call(tool, str)
     if tool in ("Edit", "Write") and "path" in arguments:
-        return replacing_call(tool, arguments, COPILOT_FIELDS, cwd, COPILOT_HABITS)
+        return replacing_call(tool, arguments, COPILOT_FIELDS, cwd, COPILOT_RULES)
     return plain_call(tool, arguments, cwd) if tool else ToolCall()
 
 
@@ -17245,7 +17244,7 @@ async function onStart($, e, next) {
   keepWorker($);
   $.clock.every(TICK_MS, () => tick($).catch(() => {}));
   await $.command.register({ name: "changes", description: "Review what the agent changed since you last looked" });
-  await $.command.register({ name: "rollback", description: "Put the files and git back as they were before a prompt" });
+  await $.command.register({ name: "rollback", description: "Put files and git back as they were before a prompt" });
   await $.command.register({ name: "budget", description: "Measure the change against its diff budget" });
   await $.command.register({ name: "agentdoc", description: "Run any agentdoc command: log, undo, doctor…" });
   await configure($);
@@ -19163,7 +19162,7 @@ MAX_PREVIEW_CHARS = 90_000  # The client draws no more.
 MAX_PANE_CARDS = 200
 
 
-class Asking(State):
+class BridgeRequest(State):
     """A request of the bridge's that is no event."""
 
     agentdoc_request: str
@@ -19186,20 +19185,21 @@ class Asking(State):
 class Dialog:
     """Puts a command's question through the bridge. The command is run again with the answer."""
 
-    def __init__(self, asking: Asking, output: StringIO) -> None:
-        self.asking = asking
+    def __init__(self, request: BridgeRequest, output: StringIO) -> None:
+        self.request = request
         self.output = output
         self.question: Json | None = None
 
     def ask(self, question: Question, _: bool) -> Result:
         preview = self.output.getvalue()
-        if self.asking.shown == digest(preview):  # Otherwise the files have changed, and the person is asked again.
+        if self.request.shown == digest(preview):  # Otherwise the files have changed, and the person is asked again.
             self.output.seek(0)
             self.output.truncate()
-            choice = question.choice(self.asking.answer or "")
+            choice = question.choice(self.request.answer or "")
             return Result(as_lines("Nothing was changed."), status=1) if choice is NO else choice.run()
-        answers = {question.choices[key].label: key for key in sorted(question.choices, key="ycn".find)}
-        again = {"args": self.asking.args, "shown": digest(preview)}
+        keys = sorted(question.choices, key=lambda key: question.choices[key] is NO)
+        answers = {question.choices[key].label: key for key in keys}
+        again = {"args": self.request.args, "shown": digest(preview)}
         lines = [painted(line, False) for line in question.gist()]
         if len(lines) > MAX_DIALOG_LINES:
             lines[MAX_DIALOG_LINES // 2 : -MAX_DIALOG_LINES // 2] = ["…"]
@@ -19238,43 +19238,43 @@ def prompt_picker(history: History, turns: Sequence[Turn], session: str) -> Json
     return {"text": "\n".join([*lines, "Go back to before which prompt?"]), "choices": choices, "other": {"args": ""}}
 
 
-def command_words(asking: Asking) -> list[str]:
+def command_words(request: BridgeRequest) -> list[str]:
     try:
-        words = shlex.split(asking.args)
+        words = shlex.split(request.args)
     except ValueError as error:
         raise Refusal(f"cannot read the arguments: {error}".lower(), "close the quote", "usage") from None
-    if asking.typed and not asking.shown:
-        words.append(f"--back={asking.typed.strip()}")
-    return [SLASH_COMMANDS[asking.command], *words] if asking.command in SLASH_COMMANDS else words
+    if request.typed and not request.shown:
+        words.append(f"--back={request.typed.strip()}")
+    return [SLASH_COMMANDS[request.command], *words] if request.command in SLASH_COMMANDS else words
 
 
-def run_slash_command(asking: Asking, context: Context) -> Json:
+def run_slash_command(request: BridgeRequest, context: Context) -> Json:
     """Run a command as the terminal would, and return its text or its question."""
-    name, *arguments = command_words(asking) or ["help"]
+    name, *arguments = command_words(request) or ["help"]
     if name == "watch":
         argv = [real_interpreter(), os.path.abspath(__file__), name, *arguments]
         advice = f"To keep it open beside the agent, run this in a second terminal: {own_command()} watch"
-        return {"text": advice, "status": 0, "argv": argv if asking.is_interactive else None}
+        return {"text": advice, "status": 0, "argv": argv if request.is_interactive else None}
     has_chosen = any(word.startswith(("--to", "--ses", "--at")) for word in arguments)
-    if asking.command in ("changes", "rollback") and not has_chosen:
+    if request.command in ("changes", "rollback") and not has_chosen:
         history = History(context).catch_up()
-        session = own_session(history, asking.session_id)
+        session = own_session(history, request.session_id)
         turns = list(islice(open_turns(history, session), MAX_DIALOG_LINES))
-        if name == "restore" and asking.is_interactive and not arguments and turns[1:] and session is not None:
+        if name == "restore" and request.is_interactive and not arguments and turns[1:] and session is not None:
             return {"question": prompt_picker(history, turns, session)}
         if name == "log" and not arguments:
             name = "review"
         elif name == "restore" and session and all(word.startswith("-") or word.isdecimal() for word in arguments):
             arguments.append(f"--session={session}")
     output = StringIO()
-    dialog = Dialog(asking, output)
-    console = Console(asking.is_interactive, True, BRIDGE_WIDTH, dialog.ask if asking.is_interactive else decline)
+    dialog = Dialog(request, output)
+    console = Console(request.is_interactive, True, BRIDGE_WIDTH, dialog.ask if request.is_interactive else decline)
     status = 0
     with redirect_stdout(output), redirect_stderr(output), suppress(SystemExit):  # That is how `--help` ends.
         status = run_command(name, arguments, context, console) if name in COMMANDS else explain_usage(name)
     text = "\n".join(map(visible, lines_of(output.getvalue()))).rstrip()
     text = re.sub(rf"(?<=To reverse this: )(?=undo \w{{{ID_DIGITS}}}\Z)", "/agentdoc ", text)
-    return {"text": as_code(text) if asking.is_interactive else text, "status": status, "question": dialog.question}
+    return {"text": as_code(text) if request.is_interactive else text, "status": status, "question": dialog.question}
 
 
 def decline(question: Question, _: bool) -> Result:
@@ -19292,17 +19292,17 @@ def as_code(text: str) -> str:
 SETTINGS["client.band"] = Setting("", "switch")  # Unless it is set, there is a band only for an enforced budget.
 
 
-def pane_of_review(history: History, asking: Asking) -> Json:
+def pane_of_review(history: History, request: BridgeRequest) -> Json:
     """Return a card for each hunk to review. First keep what the person asks to, if it is still what they saw."""
     review = Review(history)
     files = list(review.files())
     shown = digest(repr([pending.card for pending in files]))
-    message = "More has changed, so nothing was kept. Look again." if asking.keep and asking.shown != shown else ""
-    if asking.keep and not message:
+    message = "More has changed, so nothing was kept. Look again." if request.keep and request.shown != shown else ""
+    if request.keep and not message:
         for pending in files:
-            if asking.keep in ("all", pending.path):
-                review.keep(pending, None if asking.keep == "all" else asking.hunk)
-        return pane_of_review(history, Asking(session_id=asking.session_id))
+            if request.keep in ("all", pending.path):
+                review.keep(pending, None if request.keep == "all" else request.hunk)
+        return pane_of_review(history, BridgeRequest(session_id=request.session_id))
     cards = []
     for pending in files:
         whole = card_view(pending.card, 0)
@@ -19310,25 +19310,27 @@ def pane_of_review(history: History, asking: Asking) -> Json:
         for number, piece in enumerate(pieces_of(pending.card), 1):
             drop = shlex.join(["review", "drop", f"--hunk={number}", pending.path])
             place = {"path": pending.path, "hunk": number, "size": whole["size"], "prompt": visible(entry.prompt)}
-            cards.append({**card_view(piece, MAX_CARD_LINES), **place, **pane_commands(entry, drop)})
+            cards.append(
+                {**card_view(piece, MAX_CARD_LINES), **place, **pane_commands(entry.session, entry.turn, drop)}
+            )
     title = review_total([pending.card for pending in files]) if files else "Nothing is new since you last looked."
     return {"title": title, "back": -1, "cards": cards[:MAX_PANE_CARDS], "shown": shown, "message": message}
 
 
-def pane_commands(entry: Entry, undo: str) -> Json:
+def pane_commands(session: str, turn: str, undo: str) -> Json:
     """Return the commands that take back a card, its prompt with the later ones, and that prompt alone."""
-    restore = shlex.join(["restore", f"--to={entry.turn}", f"--session={entry.session}"])
-    return {"undo": undo, "restore": restore, "alone": shlex.join(["undo", "--turn", "--", entry.turn])}
+    restore = shlex.join(["restore", f"--to={turn}", f"--session={session}"])
+    return {"undo": undo, "restore": restore, "alone": shlex.join(["undo", "--turn", "--", turn])}
 
 
-def pane_of_changes(asking: Asking, context: Context) -> Json:
+def pane_of_changes(request: BridgeRequest, context: Context) -> Json:
     """Return the review, or one turn's cards, counting back from the latest."""
     history = History(context).catch_up()
-    session = own_session(history, asking.session_id)
+    session = own_session(history, request.session_id)
     turns = changing_turns(history, session)
-    if asking.back < 0 or not turns or session is None:
-        return pane_of_review(history, asking) if turns or session else {}
-    back = min(max(asking.back, 0), len(turns) - 1)
+    if request.back < 0 or not turns or session is None:
+        return pane_of_review(history, request) if turns or session else {}
+    back = min(max(request.back, 0), len(turns) - 1)
     turn = turns[back]
     picks = Condition("turn = ?", [turn.id])
     entries = list(islice(history.entries(picks.also(Condition("shown = 'card'")), picks), MAX_PANE_CARDS + 1))
@@ -19336,13 +19338,13 @@ def pane_of_changes(asking: Asking, context: Context) -> Json:
     undone = history.timeline.column("SELECT key FROM change WHERE turn = ? AND is_undone AND shown = 'card'", turn.id)
     for card in cards:
         card["size"] += "  (undone)" if card["id"] in undone else ""
-        card.update(pane_commands(Entry("", "", "", session=session, turn=turn.name), f"undo {card['id']}"))
+        card.update(pane_commands(session, turn.name, f"undo {card['id']}"))
     cut = f", last {MAX_PANE_CARDS} changes" if entries[MAX_PANE_CARDS:] else ""
     title = f"({len(turns) - back} of {len(turns)}{cut}) {visible(turn.label)}"
     return {"title": title, "back": back, "cards": cards}
 
 
-def budget_band(_: Asking, context: Context) -> Json:
+def budget_band(_: BridgeRequest, context: Context) -> Json:
     settings = settings_for(context, context.folder)
     is_wanted = settings.values.get("client.band", settings.is_enforced("budget"))
     if context.is_disabled or not (settings.is_on("budget") and is_wanted):
@@ -19374,13 +19376,13 @@ with one word, approve, reject or defer, then a colon and the reason. What follo
 {}"""
 
 
-def bridge_config(asking: Asking, context: Context) -> Json:
+def bridge_config(request: BridgeRequest, context: Context) -> Json:
     """Say what is switched on, and note for `doctor` what the bridge has found that it can do."""
     if context.is_disabled:
         return {}
     path = context.state_path("client.json")
-    facts = {name: asking.client.get(name) for name in ClientFacts.shapes}
-    if asking.client and {"format": FORMAT, **facts} != read_state(path):
+    facts = {name: request.client.get(name) for name in ClientFacts.shapes}
+    if request.client and {"format": FORMAT, **facts} != read_state(path):
         attempt(write_state, path, facts)
     settings = settings_for(context, context.folder)
     about = "Change one file with a patch, which may be a near miss. " + get_tool_description()
@@ -19391,43 +19393,43 @@ def bridge_config(asking: Asking, context: Context) -> Json:
     }
 
 
-def serve_patch_tool(asking: Asking, context: Context) -> Json:
+def serve_patch_tool(request: BridgeRequest, context: Context) -> Json:
     """Apply the model's patch. The hooks have had it as an edit already, and the client has checked its permission."""
-    path = field(asking.input, "path", "")
+    path = field(request.input, "path", "")
     if not settings_for(context, context.folder)["patch.tool"] or not context.resolve(path):
         return {"error": "apply_diff needs a path, and patch.tool in the user's settings. Use Edit."}
     options = command_parser("apply").parse_args(["--", path])
-    outcome, changes = plan_patch(field(asking.input, "diff", ""), options, context, lambda *_: None)
+    outcome, changes = plan_patch(field(request.input, "diff", ""), options, context, lambda *_: None)
     if not outcome["success"]:
         return {"error": outcome["error"]}
     write_changes(changes)
     return {"result": "".join(describe_patched(file, False) for file in outcome["files"]) or "Nothing changed."}
 
 
-def consult_architect(asking: Asking, context: Context) -> Json:
+def consult_architect(request: BridgeRequest, context: Context) -> Json:
     """For a command that asks for a review: return the architect's prompt, or leave its answer for that command."""
-    runs = [run for run in Shell(asking.command, context.folder, context.home).runs if "agentdoc" in " ".join(run)]
+    runs = [run for run in Shell(request.command, context.folder, context.home).runs if "agentdoc" in " ".join(run)]
     arguments = next((run[run.index("budget") + 1 :] for run in runs if "budget" in run), [])
     options = command_parser("budget").parse_intermixed_args(arguments)
     if options.action != "review" or not options.why:
         return {}
     budget = with_options(budget_here(settings_for(context, context.folder)), options)
-    if asking.answer is not None:
-        budget.state.ruling = Ruling(request=request_key(options), answer=asking.answer, time=time.time())
+    if request.answer is not None:
+        budget.state.ruling = Ruling(request=request_key(options), answer=request.answer, time=time.time())
         budget.save()
         return {}
     tally = budget.measure()
-    request = review_request(budget, tally, limit_asked(tally, options), one_line(options.why))
-    prompt = ARCHITECTS_PROMPT.format(json.dumps(request, indent=1))
+    question = review_request(budget, tally, limit_asked(tally, options), one_line(options.why))
+    prompt = ARCHITECTS_PROMPT.format(json.dumps(question, indent=1))
     return {"prompt": prompt, "seconds": budget.settings["budget.review_seconds"]}
 
 
-def prompt_for_saves(asking: Asking, context: Context) -> Json:
+def prompt_for_saves(request: BridgeRequest, context: Context) -> Json:
     """Return the prompt with which to start a turn, if the person has saved a document."""
     timeline = open_timeline(context)
-    session = timeline.load(asking.session_id, Session)
+    session = timeline.load(request.session_id, Session)
     settings = settings_for(context, resolve(session.project) or context.folder)
-    paths = saved_documents(settings, timeline, asking.since) if settings["documents.wake"] else []
+    paths = saved_documents(settings, timeline, request.since) if settings["documents.wake"] else []
     names = ", ".join(quoted(relative(path, settings.project)) for path in paths)
     return {"prompt": f"The user has saved {visible(names)}."} if paths else {}
 
@@ -19437,7 +19439,7 @@ def wait_a_second(*_: object) -> Json:
     return {}
 
 
-REQUESTS: dict[str, Callable[[Asking, Context], Json]] = {
+REQUESTS: dict[str, Callable[[BridgeRequest, Context], Json]] = {
     "command": run_slash_command,
     "changes": pane_of_changes,
     "band": budget_band,
@@ -19453,14 +19455,14 @@ def answer(payload: bytes, context: Context, word: str) -> Json:
     """Deal with an event, or with a request of the bridge's. It never raises."""
     if not payload.startswith(b'{"agentdoc_request"'):
         return dispatch(payload, context, word)
-    asking = Asking(parse_object(payload))
-    context.start = resolve(asking.cwd) or context.start
-    context.is_hook = asking.agentdoc_request != "command"
+    request = BridgeRequest(parse_object(payload))
+    context.start = resolve(request.cwd) or context.start
+    context.is_hook = request.agentdoc_request != "command"
     try:
-        return REQUESTS[asking.agentdoc_request](asking, context)
+        return REQUESTS[request.agentdoc_request](request, context)
     except Exception as error:
         if not isinstance(error, Problem):
-            log_fault(context, f"the bridge's {asking.agentdoc_request}", error)
+            log_fault(context, f"the bridge's {request.agentdoc_request}", error)
         return {"error": visible(str(error)), "text": f"agentdoc: {visible(str(error))}", "status": 1}
 
 

@@ -452,7 +452,7 @@ async function onStart($, e, next) {
   keepWorker($);
   $.clock.every(TICK_MS, () => tick($).catch(() => {}));
   await $.command.register({ name: "changes", description: "Review what the agent changed since you last looked" });
-  await $.command.register({ name: "rollback", description: "Put the files and git back as they were before a prompt" });
+  await $.command.register({ name: "rollback", description: "Put files and git back as they were before a prompt" });
   await $.command.register({ name: "budget", description: "Measure the change against its diff budget" });
   await $.command.register({ name: "agentdoc", description: "Run any agentdoc command: log, undo, doctor…" });
   await configure($);

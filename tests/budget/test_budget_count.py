@@ -75,6 +75,13 @@ def test_generated_histories(box, seed):
     assert f"{files} files and {loc:,} lines" in denial
 
 
+@pytest.mark.parametrize("host", ["claude", "codex", "gemini", "copilot"])
+def test_vendoring_this_program_counts_for_nothing(box, host):
+    box.commit({"a": "x\n"})
+    box.run("install", "--project", "--host", host)
+    assert report(box)["files"] == 0
+
+
 def test_what_is_exempt_is_listed_and_not_counted(box):
     box.commit({".gitattributes": "gen/* linguist-generated\n", ".gitignore": "ignored\n"})
     box.git("checkout", "-qb", "work")
