@@ -51,6 +51,7 @@ from __future__ import annotations
 # and patterns stay strings until `re` compiles them on first use.
 import errno
 import fnmatch
+import gc
 import hashlib
 import json
 import os
@@ -146,15 +147,15 @@ else:
         def __init_subclass__(cls):
             cls._fields = cls.__match_args__ = tuple(cls.__annotations__)
             cls._field_defaults = {name: vars(cls)[name] for name in cls._fields if name in vars(cls)}
+            cls._defaults = tuple(cls._field_defaults.get(name, NotImplemented) for name in cls._fields)
             for place, name in enumerate(cls._fields):
                 setattr(cls, name, property(itemgetter(place)))
 
         def __new__(cls, *values, **named):
             if named or len(values) != len(cls._fields):
-                rest = cls._fields[len(values) :]
-                known = {**cls._field_defaults, **named}
-                values += tuple(known[name] for name in rest if name in known)
-                if len(values) != len(cls._fields) or named.keys() - rest:
+                rest = tuple(map(named.pop, cls._fields[len(values) :], cls._defaults[len(values) :]))
+                values += rest
+                if named or NotImplemented in rest or len(values) != len(cls._fields):
                     raise TypeError(f"{cls.__name__} takes the fields {', '.join(cls._fields)}")
             return tuple.__new__(cls, values)
 
@@ -168,7 +169,8 @@ else:
             return dict(zip(self._fields, self))
 
         def _replace(self, **named):
-            return type(self)(**{**self._asdict(), **named})
+            values = tuple(map(named.pop, self._fields, self))
+            return type(self)(*values, **named)
 
         @classmethod
         def _make(cls, values):
@@ -509,8 +511,9 @@ class State:
             value = in_shape(self.data.get(name), shape)
             if value is None and not shape.endswith(" | None"):
                 value = in_shape(EMPTY_VALUES.get(shape.partition("[")[0], dict)(), shape)
-            if isinstance(value, (list, dict, State)):  # It will be changed in place, and need not be checked again.
-                self.data[name] = vars(self)[name] = value
+            vars(self)[name] = value  # It need not be checked again.
+            if isinstance(value, (list, dict, State)):  # It will be changed in place.
+                self.data[name] = value
             return value
 
         def __setattr__(self, name, value):
@@ -589,15 +592,22 @@ def leads_out(path: str, folder: str) -> bool:
     return inside(path, folder) and not inside(resolve(path), folder)
 
 
-def parents(path: str) -> Iterator[str]:
-    """Yield the folders above an absolute path, nearest first.
+def parents(path: str) -> tuple[str, ...]:
+    """Return the folders above an absolute path, nearest first.
 
-    >>> list(parents("/a/b/c"))
-    ['/a/b', '/a', '/']
+    >>> parents("/a/b/c")
+    ('/a/b', '/a', '/')
     """
-    while (folder := os.path.dirname(path)) != path:
-        yield folder
-        path = folder
+    folder = os.path.dirname(path)
+    return with_parents(folder) if folder != path else ()
+
+
+@lru_cache(256)
+def with_parents(folder: str) -> tuple[str, ...]:
+    folders = [folder]
+    while (folder := os.path.dirname(folder)) != folders[-1]:
+        folders.append(folder)
+    return tuple(folders)
 
 
 def relative(path: str, folder: str) -> str:
@@ -5738,7 +5748,8 @@ def git_folder(path: str) -> str:
 
 def real_path_of(path: str) -> str:
     """Return the file in which git may keep a part of its state. Any other path stays as it is."""
-    return below(git_folder(path), git_name(path)) if git_name(path) != path.replace(os.sep, "/") else path
+    is_of_git = "@" in path and git_name(path) != path.replace(os.sep, "/")
+    return below(git_folder(path), git_name(path)) if is_of_git else path
 
 
 def git_stamp(repo: Repo) -> str:
@@ -5890,6 +5901,7 @@ def watcher_of(context: Context) -> Watcher | None:
 
 MAX_TREE_FILES = 200_000
 MAX_FOUND_IN_A_HOOK = 40_000  # Recording more differences than this would keep the agent waiting.
+MIN_DELETIONS = 10_000  # So many are recorded at once, however little time there is.
 BULKY_FILES = 1000
 BULKY_BYTES = 50 * MB
 REGENERABLE_FOLDERS = """
@@ -6049,6 +6061,21 @@ class Walk:
             self.read(self.places.popleft())
             if not self.places:
                 self.sort_out()
+
+    def put_off_deletions(self, most: int) -> bool:
+        """Leave all but so many deletions to the next walk, and say whether there were more. A move is none.
+
+        A folder is found before its entries, and its row must outlast theirs. So the last ones are recorded first.
+        """
+        arrived = {sight.now.identity for sight in self.found.values() if sight.now.kind == "file"}
+        deleted = []
+        for path, (known, now, _, effect) in self.found.items():
+            is_gone = known and (now == NO_FILE or known.kind == "folder" != now.kind)
+            if known and is_gone and known.identity not in arrived and effect != "edits":
+                deleted.append(path)
+        later = deleted[: -max(most, MIN_DELETIONS)]
+        self.unread += {self.found.pop(path).place.path for path in later}
+        return bool(later)
 
     def is_spent(self, place: Place) -> bool:
         is_full = self.context.is_hook and len(self.found) + len(self.unsorted) > MAX_FOUND_IN_A_HOOK
@@ -6255,7 +6282,7 @@ class Copier:
         self.refuses_links = bool(holder and holder.facts.refuses_links)
         self.hold = Texts(timeline.context, holder.id) if holder else self.texts
         self.until = until
-        self.gone: dict[str, FileState] = {}  # What has left its path, by identity.
+        self.elsewhere: dict[str, FileState] = {}  # The files that are known under another path, by identity.
         self.held = 0
         self.is_behind = False
         self.is_short_of_room = False
@@ -6290,7 +6317,7 @@ class Copier:
     def recognised(self, sight: Sight) -> FileState:
         """Give a file the name that its text is known by, if it is unchanged or has only been moved."""
         known, now, _, effect = sight
-        earlier = known if known and known.identity == now.identity else self.gone.get(now.identity)
+        earlier = known if known and known.identity == now.identity else self.elsewhere.get(now.identity)
         if not earlier or earlier.kind not in ("file", "secret"):
             return now
         if earlier is known and now.size <= MAX_SNAPSHOT_BYTES and not earlier.name.startswith((UNREAD, IN_GIT)):
@@ -6585,6 +6612,7 @@ class CallReport(Record):
     call: Call = Call()
     earlier: Mapping[str, Content] = {}  # What its files really held when it wrote, where that is not what we saw.
     payload: Json | None = None  # Its record for the spool.
+    written: Mapping[str, FileState] = {}  # For an undo: the files that it made from stored texts, by identity.
 
 
 NO_REPORT = CallReport()
@@ -6603,6 +6631,7 @@ class Recorder:
         self.formatted = {path: call for call in formatted for path in call.facts.targets}
         self.texts = Texts(walk.context)
         self.holds = [Texts(walk.context, number) for number in holding_calls(walk.context)]
+        self.time_of: Callable[[str], float] = lru_cache(None)(self.find_time)
         self.rescued: set[str] = set()  # The paths whose old texts have come from a hold.
         self.calls: dict[int, Call] = {}  # Those that have made changes,
         self.changes: dict[int, list[StoredChange]] = {}  # and their changes.
@@ -6651,11 +6680,14 @@ class Recorder:
             return Blame(edit, "written well after the edit" if written > edit.ended + OWN_WRITE_SECONDS else "")
         return among(call for call in self.earlier_commands if call.began < written < call.ended) or THE_PERSON
 
-    def time_of(self, path: str) -> float:
+    def find_time(self, path: str) -> float:
         """Return when a path changed. In a bulky folder, a file that came with a new folder is no older than that."""
-        folder = self.walk.found.get(os.path.dirname(path))
+        parent = os.path.dirname(path)
+        folder = self.walk.found.get(parent)
+        if folder and folder.now == NO_FILE:
+            return self.time_of(parent)
         if folder and folder.old == NO_FILE and folder.place.is_bulky:
-            return max(last_written(path), self.time_of(os.path.dirname(path)))
+            return max(last_written(path), self.time_of(parent))
         return last_written(real_path_of(path))
 
     def is_left_to(self, call: Call, path: str) -> bool:
@@ -6889,6 +6921,7 @@ def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChan
 
 CHECKPOINT_SECONDS = 2.0  # For the walk and the copying inside a hook.
 FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
+DELETIONS_PER_SECOND = 5000  # How many a checkpoint records, for each second that it has.
 CHECK_SECONDS = 0.05  # How long copies are checked for damage at each prompt.
 
 
@@ -6951,9 +6984,11 @@ class Checkpoint:
             copies_all=scope.copies_all or bool(self.first_seen),
         )
         self.projects = {root: self.updated(project) for root, project in self.projects.items()}
-        until = time.monotonic() + (scope.seconds or CHECKPOINT_SECONDS)
+        self.seconds = scope.seconds or CHECKPOINT_SECONDS
+        until = time.monotonic() + self.seconds
         self.walk = Walk(timeline, self.scope._replace(heard=self.heard()), until, is_holding=bool(starting))
         self.copier = Copier(timeline, self.scope, starting, until)
+        self.has_put_off = False  # More has been deleted than one checkpoint records.
         self.has_backlog = False  # More files wait to be copied than one checkpoint takes up.
         self.states: dict[str, FileState] = {}  # What each path that the walk found holds now.
 
@@ -6998,6 +7033,7 @@ class Checkpoint:
 
     def take(self, formatted: Iterable[Call] = (), keeps_hold: int = 0) -> Checkpoint:
         self.walk.run()
+        self.has_put_off = self.walk.put_off_deletions(int(self.seconds * DELETIONS_PER_SECOND))
         if self.scope.copies_all:
             self.add_backlog()
         self.read_files()
@@ -7035,10 +7071,11 @@ class Checkpoint:
         found = self.walk.found
         copier = self.copier
         copier.until = max(copier.until, time.monotonic() + COPY_SECONDS)
+        copier.elsewhere.update(self.report.written)
         for path, (known, now, place, _) in found.items():
             self.states[path] = now
             if known and known.kind in ("file", "secret") and known.identity != now.identity:
-                copier.gone[known.identity] = known
+                copier.elsewhere[known.identity] = known
             if now.mode == SYMLINK and is_secret_path(path, place.settings):
                 add_aliases(self.timeline, place.settings, [resolve(path)])
         blobs = self.blobs_in_git()
@@ -7215,7 +7252,8 @@ def finish_checkpoint(timeline: Timeline, roots: Sequence[str]) -> None:
     scope = Scope(settings, roots, is_full=True, copies_all=True, seconds=CHECKPOINT_SECONDS)
     checkpoint = Checkpoint(timeline, scope).take()
     while checkpoint.is_behind and checkpoint.walk.count <= MAX_TREE_FILES:
-        scope = scope._replace(seconds=2 * scope.seconds)
+        if not checkpoint.has_put_off:
+            scope = scope._replace(seconds=2 * scope.seconds)
         checkpoint = Checkpoint(timeline, scope).take()
     trial = Walk(timeline, Scope(settings, roots), time.monotonic() + CHECKPOINT_SECONDS, is_holding=False)
     trial.run()
@@ -8294,6 +8332,8 @@ def lines_added_and_removed(history: History, path: str, old: Version, new: Vers
     if before is None or after is None or path.lower().endswith(".ipynb"):
         card = make_card(Entry("", path, ""), sides[0], sides[1])
         return card.total("+"), card.total("-")
+    if not before or not after:
+        return len(split_lines(after)), len(split_lines(before))
     spans = line_diff(split_lines(before), split_lines(after))
     return sum(span.new_end - span.new_start for span in spans), sum(span.end - span.start for span in spans)
 
@@ -9556,6 +9596,7 @@ class Restoring(Transaction):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.linked: list[str] = []  # Large texts that have gone back into the person's hands.
+        self.written: dict[str, FileState] = {}
         changes = []
         for path, target in plan.steps.items():
             sides = plan.now(path), target
@@ -9572,7 +9613,10 @@ class Restoring(Transaction):
             data = plan.text(source, plan.now(source)) if source else plan.text(change.path, version)
             if data is None and version.size:
                 self.refuse(change.path)
-            return stage(self.shelter(change.path), data or b"", version.mode, flush=False)
+            temporary = stage(self.shelter(change.path), data or b"", version.mode, flush=False)
+            if not source and version.name.isalnum() and plan.timeline.texts.has(version.name):  # It is a plain hash.
+                self.written[state_from(status_of(temporary)).identity] = FileState("file", version.name, is_kept=True)
+            return temporary
         temporary = self.staged[change.path] = temporary_beside(self.shelter(change.path))
         stored = source or plan.timeline.texts.path(version.name)
         if version.name.startswith(UNREAD) and attempt(os.link, stored, temporary):
@@ -9627,7 +9671,7 @@ class Reversal:
                 fix = f"check that {context.cache_path()} can be written and has room"
                 raise Problem("nothing was changed, because the present files could not be stored first", fix, "io")
             transaction = Restoring(self.plan)
-            transaction.run(then=partial(self.write_git_and_record, call))
+            transaction.run(then=partial(self.write_git_and_record, CallReport(call, written=transaction.written)))
             for path in transaction.linked:
                 attempt(os.unlink, path)
             remove_leftovers(call)
@@ -9687,11 +9731,11 @@ class Reversal:
         )
         return self.timeline.add_call(call)
 
-    def write_git_and_record(self, call: Call) -> None:
+    def write_git_and_record(self, report: CallReport) -> None:
         for git in self.plan.git:
             if git.targets:
                 git.write()
-        Checkpoint(self.timeline, self.scope, report=CallReport(call)).take()
+        Checkpoint(self.timeline, self.scope, report=report).take()
 
     def tell_models(self) -> None:
         """Leave a note for the model of each session whose work was taken back, unless it ran this command itself."""
@@ -9906,6 +9950,7 @@ def at_paths(changes: Sequence[StoredChange], paths: Sequence[str]) -> list[Stor
 
 MAX_DIFFS_PREVIEWED = 20  # With more files than this, each gets one line.
 MAX_FILES_IN_BRIEF = 4
+MAX_FILES_COUNTED = 1000  # The lines of more files than this are not worth the wait.
 
 if TYPE_CHECKING:
     Follower = Callable[[Context, Sequence[Change]], None]  # It lets the documents take note of what was written.
@@ -10078,8 +10123,11 @@ def uncertain_among(changes: Sequence[StoredChange], agreed: Container[int]) -> 
 
 def turn_size(history: History, turn: Turn) -> str:
     """Say when a prompt was given, and how much it changed."""
-    figures = figures_of(history, turn, with_lines=True)
-    size = f"{counted(figures.files, 'file')} +{figures.added} -{figures.removed}" if figures.files else "no files"
+    files = figures_of(history, turn).files
+    size = counted(files, "file") if files else "no files"
+    if 0 < files <= MAX_FILES_COUNTED:
+        figures = figures_of(history, turn, with_lines=True)
+        size += f" +{figures.added} -{figures.removed}"
     return f"{clock_time(turn.time)}, {size}"
 
 
@@ -13750,6 +13798,7 @@ class Estimate(State):
     counts: dict[str, int]
     exempt: list[str]
     renamed: list[str]
+    paused_until: float
 
 
 def estimate_key(hook: Hook, budget: Budget) -> str:
@@ -13937,6 +13986,7 @@ def failure_key(call: ToolCall, error: str) -> str:
 
 
 LARGE_FILE_LINES = 200
+PAUSE_AFTER_SLOW_COUNT = HOUR / 2
 ONLY_ADVICE = "These figures are advice, and nothing is blocked. If the task needs a change of this size, carry on."
 OPENS_REQUEST = (["gh", "pr", "create"], ["gh", "pr", "new"], ["glab", "mr", "create"], ["glab", "mr", "new"])
 
@@ -13950,7 +14000,21 @@ def budget_for(hook: Hook, path: str = "") -> Budget | None:
             settings = settings_of(hook.timeline, repo.root)
         elif repo.common != feed_of(hook.context, hook.project):
             return None
-    return Budget(repo, settings, hook.event.session, hook.timeline) if settings.is_on("budget") else None
+    is_paused = time.time() < hook.state(Estimate).paused_until and not settings.is_enforced("budget")
+    if is_paused or not settings.is_on("budget"):
+        return None
+    return Budget(repo, settings, hook.event.session, hook.timeline)
+
+
+@contextmanager
+def measuring(hook: Hook) -> Iterator[None]:
+    """Limit the time of a count. Mere advice is not worth such a wait at every step, so it is then paused."""
+    try:
+        with TimeLimit(MEASURE_SECONDS):
+            yield
+    except OutOfTime:
+        hook.state(Estimate).paused_until = time.time() + PAUSE_AFTER_SLOW_COUNT
+        raise
 
 
 def is_news(budget: Budget, tally: Tally) -> bool:
@@ -14004,7 +14068,7 @@ def check_edit(hook: Hook) -> Reply | None:
         return stops(tally) or is_news(budget, tally)
 
     proposals = list(proposed_changes(hook.call))
-    with TimeLimit(MEASURE_SECONDS):
+    with measuring(hook):
         if not any(budget.may_count(one.path) for one in proposals) or is_harmless(hook, budget, proposals, matters):
             return None
         tally = budget.growth(proposals, matters)
@@ -14033,7 +14097,7 @@ def check_command(hook: Hook) -> Reply | None:
         note_ignored_brief(hook, tally)
         return is_news(budget, tally)
 
-    with TimeLimit(MEASURE_SECONDS):
+    with measuring(hook):
         if is_harmless(hook, budget, (), matters):
             return None
         tally = budget.measure(exactly=False)
@@ -14052,7 +14116,7 @@ def offer_paragraph(hook: Hook) -> Reply | None:
     files = [read_file(resolve(word.rpartition("=")[2], hook.cwd)).data for word in words[:MAX_VALUES]]
     if "diff budget:" in " ".join([hook.call.command, hook.call.description, *map(decode, files)]).lower():
         return None
-    with TimeLimit(MEASURE_SECONDS):
+    with measuring(hook):
         tally = budget.measure()
     if tally.tier != "yellow":
         return None
@@ -19469,7 +19533,7 @@ def answer(payload: bytes, context: Context, word: str) -> Json:
 # == One event, or a worker ============================================================================================
 
 
-WORKER_GC_THRESHOLD = 20_000  # A walk makes thousands of short-lived objects, none of them in a cycle.
+GC_THRESHOLD = 20_000  # A walk makes thousands of short-lived objects, none of them in a cycle.
 
 
 def read_payload() -> bytes:
@@ -19510,10 +19574,7 @@ def serve_session(first: Context) -> None:
 
     It ends without an answer if this file has been replaced, or a line is too long. The launcher then takes that event.
     """
-    import gc
-
     gc.freeze()  # The program itself need never be searched for garbage.
-    gc.set_threshold(WORKER_GC_THRESHOLD)
     gc.enable()  # The launcher has switched it off.
     can_draw = first.env.pop("AGENTDOC_WORKER") == "draws"
     module = resolve(__file__)
@@ -19543,6 +19604,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and os.name == "posix" and sys.getfilesystemencoding() != "utf-8":
         # Paths arrive as UTF-8 whatever the locale says, and only a fresh start can tell Python so.
         attempt(os.execv, sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", __file__, *sys.argv[1:]])
+    gc.set_threshold(GC_THRESHOLD)
     context = Context.of_process()
     if word == "hook" or any(host.knows_event(word) for host in HOSTS) or not (word or os.isatty(0)):
         if rest[:1] == ["--finish"]:

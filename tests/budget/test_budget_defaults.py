@@ -86,3 +86,13 @@ def test_no_hook_runs_a_filter_or_leaves_anything_in_git(box, yellow, key):
     assert "11 files and 8 lines" in propose(box, "new.bin", lines=900)["permissionDecisionReason"]
     box.tool_script("echo three > tracked.bin")
     assert sorted((box.project / ".git").rglob("*")) == before
+
+
+@pytest.mark.parametrize("mode, waits", [("warn", 1), ("enforce", 3)])
+def test_advice_that_is_slow_to_count_costs_one_wait(rough_box, mode, waits):
+    box = rough_box
+    box.commit()
+    box.configure(budget={"mode": mode})
+    box.prelude = "hooks.MEASURE_SECONDS = 0.05; hooks.count_work_tree = lambda *_: hooks.time.sleep(60)"
+    assert [propose(box).get("permissionDecision") for _ in range(3)] == [None] * 3
+    assert box.errors().count("gave up") == waits

@@ -85,9 +85,9 @@ def test_a_rewritten_patch_gives_exactly_what_was_meant(tmp_path):
         at = rng.randrange(len(new))
         new[at : at + rng.randrange(2)] = ["\tnew"] * rng.randrange(1, 3)
         text, meant = ("\n".join([*lines, ""]) for lines in (old, new))
-        patch = hooks.HostPatch(hooks.HostPatch.whole(["*** Update File: f\n@@\n-x\n+y\n"]), "/", hooks.CODEX_HABITS)
+        patch = hooks.HostPatch(hooks.HostPatch.whole(["*** Update File: f\n@@\n-x\n+y\n"]), "/", hooks.CODEX_RULES)
         rewritten = patch.as_call("patch", str).rewrite({"/f": (text, meant)})
         if rewritten:
-            file = hooks.HostPatch(rewritten, "/", hooks.CODEX_HABITS).as_call("patch", str).files[0]
+            file = hooks.HostPatch(rewritten, "/", hooks.CODEX_RULES).as_call("patch", str).files[0]
             assert file.predict(text.encode()) == meant.encode()
         assert rewritten or not old[-1]

@@ -47,6 +47,22 @@ def test_changes_that_there_is_no_time_to_store_are_recorded_later(box):
     assert box.tree() == before
 
 
+@pytest.mark.parametrize("script", ["rm -r src", "rm src/*/*", "rm -r src; echo x > src", "mv src/d1 lib; rm -r src"])
+def test_a_vast_deletion_is_recorded_a_part_at_a_time_and_comes_back_whole(box, script):
+    box.commit({f"src/d{number % 3}/{number}": f"{number}\n" for number in range(20)})
+    before = box.tree()
+    box.prompt()
+    box.prelude = "hooks.MIN_DELETIONS = 6; hooks.DELETIONS_PER_SECOND = 0; hooks.start_finisher = lambda *_: None"
+    box.tool_script(script)
+    deleted = "SELECT count(*) FROM change WHERE new_kind = 'absent' AND NOT pair > ''"
+    assert box.sql(deleted) == [(6,)]
+    box.run("hook", "--finish", box.project)
+    assert box.sql("SELECT count(DISTINCT call), min(call) > 0, max(doubt) FROM change") == [(1, 1, "")]
+    box.prelude = ""
+    box.restore()
+    assert box.tree() == before
+
+
 def test_with_a_read_only_cache_a_change_still_gets_its_card(rough_box):
     box = rough_box
     box.prelude = UNPRIVILEGED
