@@ -68,7 +68,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial
 from io import StringIO
 from itertools import accumulate, chain, dropwhile, groupby, islice, takewhile, zip_longest
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 
 try:
     import sqlite3
@@ -4426,7 +4426,7 @@ class Timeline:
 
             mode = "mode=ro" if os.path.exists(path + "-wal") else "immutable=1"
             self.database = sqlite3.connect(f"{Path(path).as_uri()}?{mode}", uri=True)
-        self.database.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+        self.database.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
         self.inode = os.stat(path).st_ino if path else 0
         self.run("PRAGMA synchronous = NORMAL")
         if self.value("PRAGMA user_version") != DATABASE_FORMAT:
@@ -4563,6 +4563,9 @@ class Timeline:
 
     def changes_to(self, path: str) -> list[StoredChange]:
         return self.changes("path = ? ORDER BY +id", path)
+
+    def changes_numbered(self, numbers: Iterable[int]) -> list[StoredChange]:
+        return self.changes(f"id IN ({','.join(map(str, numbers))}) ORDER BY id")
 
     def add_change(self, change: StoredChange) -> StoredChange:
         number = self.insert("change", change.id or None, *change[1:-2], *change.old, *change.new)
@@ -10262,7 +10265,7 @@ class Pending(Record):
 
     path: str
     base: Text  # What it would be without that work.
-    changes: Sequence[StoredChange]  # All since its mark.
+    changes: Sequence[StoredChange]  # Those since its mark that bear on that.
     card: Card
 
 
@@ -10366,7 +10369,7 @@ class Review:
     def pending(self, path: str) -> Pending | None:
         history = self.history
         mark = self.timeline.load(path, Mark)
-        changes = [change for change in self.timeline.changes_to(path) if change.id > mark.number]
+        changes = self.changes_since(path, mark.number)
         if not mark.base:
             changes = list(dropwhile(lambda change: not change.turn, changes))
         present = history.version_at(path)
@@ -10379,6 +10382,15 @@ class Review:
         doubts = list(dict.fromkeys(f"uncertain: {change.doubt}" for change in agents if change.doubt))
         card = make_card(entry, history.content(path, base.version, base.data), history.content(path, present), doubts)
         return Pending(path, base, changes, card)
+
+    def changes_since(self, path: str, number: int) -> list[StoredChange]:
+        """Of the changes that follow the person's last change or commit, only the ends and the doubts tell anything."""
+        rows = self.timeline.rows("SELECT id, turn, doubt != '' FROM change WHERE path = ? AND id > ?", path, number)
+        persons = [*self.commits.get(path, ()), *(number for number, turn, _ in rows if not turn)]
+        last = max(persons, default=0)
+        later = sorted(number for number, _, _ in rows if number > last)
+        telling = [number for number, _, is_in_doubt in rows if number <= last or is_in_doubt]
+        return self.timeline.changes_numbered([*telling, *later[:1], *later[-1:]])
 
     def without_agents(self, path: str, mark: Mark, changes: Sequence[StoredChange]) -> Text:
         """Work out what a file would be without the agents' work, by making all other changes since its mark."""

@@ -261,12 +261,14 @@ def rescue(bench):
         row("  growth over 200 of those, in 10 prompts", f"{growth:5.0f} MB")
         outside = bench.home / "backups"
         bench.fill({outside / f"{number // 500}/{number}": f"backup {number}\n" for number in range(20_000)})
+        os.sync()
         start = time.perf_counter()
         call = bench.begin("Bash", {"command": f"rm -r {outside}"})
         row("holding 20,000 files outside the project", f"{time.perf_counter() - start:5.2f} s")
         assert "permissionDecision" not in call.reply
         shutil.rmtree(outside)
-        row("  recording their deletion", f"{seconds(call.end):5.2f} s")
+        row("  the hook after their deletion", f"{seconds(call.end):5.2f} s")
+        wait_for_finisher(bench)
     for size in (50, 500):
         bench.write("trip.mov", os.urandom(2**20) * size)
         call = {"tool_use_id": f"call{size}", "tool_input": {"command": ": > trip.mov"}}
@@ -288,7 +290,10 @@ def restore_of_10000_files(bench):
         box.tool_bash("rm -r src")
         box.send("Stop")
         wait_for_finisher(box)
-        peak = Bench.peak_megabytes(box, [PYTHON, str(module), "restore", "--yes"])
+        launcher = box.claude / "hooks/agentdoc_hooks.sh"
+        program = ["sh", str(launcher)] if launcher.exists() else [PYTHON, str(module)]
+        os.sync()  # Or else the restore waits for all that the setup has written.
+        peak = Bench.peak_megabytes(box, [*program, "restore", "--yes"])
         count = sum(path.is_file() for path in (box.project / "src").rglob("*"))
         row(f"restore of {count:,} deleted files{name}", f"{box.took:5.2f} s, {peak:.0f} MB")
 
