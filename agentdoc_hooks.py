@@ -732,6 +732,11 @@ class Context:
     def real_home(self) -> str:
         return resolve(self.home)
 
+    @cached_property
+    def temporary_folders(self) -> list[str]:
+        own = self.env.get("TMPDIR") or self.env.get("TEMP") or "/tmp"
+        return [resolve(folder) for folder in ([own, "/tmp"] if sys.platform == "darwin" else [own])]
+
     @property
     def is_disabled(self) -> bool:
         return self.env.get("AGENTDOC_DISABLE", "").lower() not in ("", "0", "false", "no")
@@ -3882,8 +3887,8 @@ TOKENS = rb"""
     SG\.[\w-]{16,30}\.[\w-]{16} eyJ[\w-]{10,200}\.eyJ[\w-]{10}
 """
 # In a small file that git ignores, a value under such a key is enough, and so is a password in a URL.
-CREDENTIAL = (
-    rb"""(?i)(?:secret|token|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|_auth)"""
+CREDENTIAL = (  # For a text in lower case, which is searched several times faster than one in any case.
+    rb"""(?:secret|token|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|_auth)"""
     rb"""["']?[ \t]{0,3}[=:,>][ \t]{0,3}"""
     rb"""(?:["'][^\s"'$<{]{6,200}["']|[^\s"'$<{(;,]{6,200}[ \t]*(?:\r?\n|\Z|</))|bearer [\w.-]{8}"""
     rb"""|://[^\s/:@]{0,100}:[^\s/$]{3,200}@"""
@@ -3953,7 +3958,7 @@ def holds_token(data: bytes, is_ignored: bool | None) -> bool:
     """Say whether a text holds a well-known token or, if git ignores its file, anything labelled as a credential."""
     if is_ignored is False or b"\0" in data[:8192]:
         return False
-    if is_ignored and len(data) <= MAX_CREDENTIALS_FILE_BYTES and re.search(CREDENTIAL, data):
+    if is_ignored and len(data) <= MAX_CREDENTIALS_FILE_BYTES and re.search(CREDENTIAL, data.lower()):
         return True
     return any(re.search(token, data) for token in TOKENS.split())
 
@@ -4652,15 +4657,10 @@ def set_aside_if_damaged(context: Context, error: BaseException) -> bool:
 MOVE_SAMPLES = 20  # How many files are compared to recognise a project under another name.
 
 
-def temporary_folders(context: Context) -> list[str]:
-    own = context.env.get("TMPDIR") or context.env.get("TEMP") or "/tmp"
-    return [resolve(folder) for folder in ([own, "/tmp"] if sys.platform == "darwin" else [own])]
-
-
 def can_be_walked(context: Context, root: str) -> bool:
     """Say whether a folder may be a project. The home folder, those above it and the temporary one are not."""
     is_too_wide = root == os.path.dirname(root) or inside(context.real_home, root)
-    return not is_too_wide and root not in temporary_folders(context)
+    return not is_too_wide and root not in context.temporary_folders
 
 
 def work_tree_of(context: Context, folder: str) -> str:
@@ -7379,7 +7379,7 @@ class Named:
 
 def is_temporary(context: Context, path: str) -> bool:
     is_kept_there = inside(path, context.real_home) or inside(context.real_home, path) or work_tree_of(context, path)
-    return any(inside(path, folder) for folder in temporary_folders(context)) and not is_kept_there
+    return any(inside(path, folder) for folder in context.temporary_folders) and not is_kept_there
 
 
 def guarded_paths(hook: Hook, roots: Iterable[str]) -> list[str]:
@@ -7633,7 +7633,7 @@ def expected_name(hook: Hook, file: FileUse) -> str:
     """Return the name of what an edit would leave in a file, or "" if that cannot be told."""
     before = read_file(file.path)
     expected = file.predict(before.data) if before.exact else None
-    if file.removes or not before.exact or is_secret(file.path, before.data + (expected or b""), hook.settings, True):
+    if file.removes or not before.exact or is_secret(file.path, expected or before.data, hook.settings, True):
         return "absent" if file.removes else ""
     if expected is None:  # If it will fail, it must not hide what else changes the file.
         return "nothing" if file.diff or file.edits else ""
