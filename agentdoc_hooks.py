@@ -10039,7 +10039,9 @@ class GoingBack:
         if codes & {"changed", "kept"} and not self.options.force:
             notes.append("--force goes back even where that loses later work. It can be undone too.")
         if not plan.writes and not plan.left:
-            notes.append("That has been reversed already.")
+            notes.append(
+                "That has been reversed already. If it was lost by accident, `restore --at TIME` brings it back."
+            )
         return notes + ([self.way_on] if self.way_on and (plan.left or not plan.writes) else [])
 
     def left_lines(self, plan: Plan) -> list[Line]:

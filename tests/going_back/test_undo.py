@@ -76,7 +76,8 @@ def test_a_change_that_was_reversed_by_hand_does_not_bar_the_way(box):
     box.tool_write("a", "one\n")
     box.tool_write("b", "one\n")
     (box.project / "b").unlink()
-    assert "reversed already" in box.run("undo", "--yes").out
+    said = box.run("undo", "--yes").out
+    assert "reversed already" in said and "restore --at" in said
     box.run("undo", "--yes")
     assert box.tree() == {}
 
