@@ -9227,7 +9227,7 @@ class Plan:
             self.left[change.path] = Left(change.path, f"a change is uncertain: {change.doubt}", "uncertain")
         self.check_texts()
         self.spare_what_was_made()
-        self.keep_databases_whole({change.path for change in changes})
+        self.keep_databases_whole(by_path(changes))
         self.keep_repositories_whole()
         self.fit_folders()
         self.pass_over_logs()
@@ -9406,16 +9406,23 @@ class Plan:
             if target == MISSING and self.now(path).is_file and self.groups[path][0].turn in turns:
                 self.leave(path, "its prompt lost something for good, and this may be all that is left of it", "kept")
 
-    def keep_databases_whole(self, selected: Container[str]) -> None:
+    def keep_databases_whole(self, selected: Mapping[str, Sequence[StoredChange]]) -> None:
         """A database and its side files go back to one moment, all of them or none, and never while in use."""
         for base in sorted({re.sub("-(?:wal|shm|journal)$", "", path) for path in self.steps}):
             members = [base, *(base + ending for ending in SIDECARS)]
             has_sidecar = any(path in selected for path in members[1:])
             if not (has_sidecar or base.endswith(DATABASE_ENDINGS) or is_sqlite_file(base)):
                 continue
-            first = min(self.groups[path][0].id for path in members if path in self.groups)
+            # The moment is the start of a call. Between two changes of one call, the files do not fit together.
+            earliest = [self.groups[path][0] for path in members if path in self.groups]
+            began = min(self.history.call(change.call).began for change in earliest)
+            since = [change for path in members for change in selected.get(path, ()) if change.time >= began]
+            first = min(change.id for change in earliest + since)
             targets = {path: self.as_present(path, self.history.version_at(path, first)) for path in members}
-            if reason := self.reason_to_leave_database(targets, first):
+            if any(change.path == base and change not in self.groups.get(base, ()) for change in since):
+                for path in self.targets.keys() & members:
+                    self.leave(path, "a change to the database is uncertain", "uncertain")
+            elif reason := self.reason_to_leave_database(targets, first):
                 for path in self.targets.keys() & members:
                     self.leave(path, reason)
             elif has_sidecar or any(map(os.path.lexists, members[1:])):

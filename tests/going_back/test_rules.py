@@ -81,6 +81,20 @@ def test_a_database_comes_back_with_its_log(box):
     assert rows(box) == ["first", "second"]
 
 
+@pytest.mark.parametrize("flags", [[], ["--force"]])
+def test_a_log_stays_away_while_the_change_to_its_database_is_uncertain(box, flags):
+    with server(box, "first", "second") as process:
+        process.kill()
+    box.prompt()
+    script = 'import sqlite3; sqlite3.connect("dev.db").execute("DROP TABLE item").connection.close()'
+    box.tool_script(f"{PYTHON} -c '{script}'")
+    wrecked = box.picture()
+    left = box.restore(*flags, status=1)["left"]
+    assert box.picture() == wrecked and len(left) == 3
+    box.restore("--include-uncertain")
+    assert rows(box) == ["first", "second"]
+
+
 def test_a_database_in_use_is_not_written(box):
     with server(box, "first"):
         pass
