@@ -10386,11 +10386,30 @@ class Review:
         if base.version == present or not (base.version.is_file or present.is_file):
             return None
         agents = [change for change in changes if change.turn]
-        turn = history.turn(agents[-1].turn if agents else 0)
-        entry = Entry("", path, history.root, turn=turn.name, prompt=turn.prompt, session=turn.session)
+        entry = self.entry(path, agents[-1].turn if agents else 0)
         doubts = list(dict.fromkeys(f"uncertain: {change.doubt}" for change in agents if change.doubt))
         card = make_card(entry, history.content(path, base.version, base.data), history.content(path, present), doubts)
         return Pending(path, base, changes, card)
+
+    def entry(self, path: str, turn_id: int) -> Entry:
+        turn = self.history.turn(turn_id)
+        return Entry("", path, self.history.root, turn=turn.name, prompt=turn.prompt, session=turn.session)
+
+    def pieces(self, pending: Pending) -> list[Card]:
+        """Return a file's hunks, each under the last standing prompt that added or removed one of its lines."""
+        pieces = pieces_of(pending.card)
+        unclaimed = dict(enumerate(map(telling_lines, pieces)))
+        standing = "path = ? AND +turn > 0 AND NOT is_undone ORDER BY +id DESC"
+        for change in self.timeline.changes(standing, pending.path):
+            if not unclaimed:
+                break
+            texts = (lines_in_version(self.history, pending.path, side) or () for side in (change.old, change.new))
+            old, new = (Counter(map(str.rstrip, lines)) for lines in texts)
+            touched = {("+", line) for line in new - old} | {("-", line) for line in old - new}
+            for number in [number for number, lines in unclaimed.items() if lines & touched or not lines]:
+                pieces[number] = pieces[number]._replace(entry=self.entry(pending.path, change.turn))
+                del unclaimed[number]
+        return pieces
 
     def changes_since(self, path: str, number: int) -> list[StoredChange]:
         """Of the changes that follow the person's last change or commit, only the ends and the doubts tell anything."""
@@ -10471,6 +10490,12 @@ def pieces_of(card: Card) -> list[Card]:
     return [card._replace(hunks=[hunk]) for hunk in card.hunks] if is_divisible else [card]
 
 
+def telling_lines(card: Card) -> set[tuple[str, str]]:
+    """Return the tags and texts of a card's changed lines, without those like `}` if there are others."""
+    changed = {(row.tag, row.text.rstrip()) for hunk in card.hunks for row in hunk if row.tag != " "}
+    return {(tag, text) for tag, text in changed if len(line_key(text)) >= MIN_TELLING_KEY} or changed
+
+
 def review_total(cards: Sequence[Card]) -> str:
     added, removed = (sum(card.total(tag) for card in cards) for tag in "+-")
     return f"{counted(len(cards), 'file')} to review, +{added:,} -{removed:,}"
@@ -10488,7 +10513,7 @@ def step_through(
         skipped = 0
     if not paths or not pending:
         return Result(as_lines("That was all."))
-    pieces = pieces_of(pending.card)
+    pieces = review.pieces(pending)
 
     def then(action: Callable[[], object], now_skipped: int = skipped) -> Callable[[], Result]:
         def run() -> Result:
@@ -10507,8 +10532,9 @@ def step_through(
     }
     hint = "n: later, d: drop, a: whole file, q: quit"
     question = Question(f"({skipped + 1}/{len(pieces)}) Keep it?", choices, hint=hint)
-    prompt = [prompt_heading(pending.card.entry)] if pending.card.entry.prompt else []
-    return Result([[], *prompt, *card_lines(pieces[skipped], Layout(root=review.history.root))], question=question)
+    piece = pieces[skipped]
+    prompt = [prompt_heading(piece.entry)] if piece.entry.prompt else []
+    return Result([[], *prompt, *card_lines(piece, Layout(root=review.history.root))], question=question)
 
 
 def command_review(options: Namespace, context: Context, follower: Follower) -> Result:
@@ -17309,15 +17335,20 @@ function drawPane($, e) {
     return h(Text, { ...style, wrap: "truncate-start" }, `${one.name}  ${one.size}`);
   });
   const hunks = cards.filter((one) => one.path === card?.path).length;
+  const files = h(Box, { flexDirection: "column", marginY: 1 }, ...names);
+  const hunk = [
+    card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
+    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
+  ];
+  // In a narrow terminal the pane has few rows. They go first to the hunk that the keys act on.
+  const body = e.props.placement === "inline" ? [...hunk, files] : [files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
     h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
     view.message ? h(Text, { color: "warning" }, view.message) : null,
-    h(Box, { flexDirection: "column", marginY: 1 }, ...names),
-    card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
-    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
+    ...body,
   );
 }
 
@@ -19389,10 +19420,10 @@ def pane_of_review(history: History, request: BridgeRequest) -> Json:
                 review.keep(pending, None if request.keep == "all" else request.hunk)
         return pane_of_review(history, BridgeRequest(session_id=request.session_id))
     cards = []
-    for pending in files:
+    for pending in files[:MAX_PANE_CARDS]:
         whole = card_view(pending.card, 0)
-        entry = pending.card.entry
-        for number, piece in enumerate(pieces_of(pending.card), 1):
+        for number, piece in enumerate(review.pieces(pending), 1):
+            entry = piece.entry
             drop = shlex.join(["review", "drop", f"--hunk={number}", pending.path])
             place = {"path": pending.path, "hunk": number, "size": whole["size"], "prompt": visible(entry.prompt)}
             cards.append(

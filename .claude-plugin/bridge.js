@@ -432,15 +432,20 @@ function drawPane($, e) {
     return h(Text, { ...style, wrap: "truncate-start" }, `${one.name}  ${one.size}`);
   });
   const hunks = cards.filter((one) => one.path === card?.path).length;
+  const files = h(Box, { flexDirection: "column", marginY: 1 }, ...names);
+  const hunk = [
+    card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
+    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
+  ];
+  // In a narrow terminal the pane has few rows. They go first to the hunk that the keys act on.
+  const body = e.props.placement === "inline" ? [...hunk, files] : [files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
     h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
     view.message ? h(Text, { color: "warning" }, view.message) : null,
-    h(Box, { flexDirection: "column", marginY: 1 }, ...names),
-    card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
-    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
+    ...body,
   );
 }
 

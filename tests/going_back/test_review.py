@@ -42,6 +42,23 @@ def test_a_line_that_the_person_has_changed_is_theirs(box, worked):
     assert review(box)["a"] == ["-line 25", "+twenty-five"]
 
 
+def test_each_hunk_stands_under_the_prompt_that_made_it(box):
+    box.prelude = UNHURRIED
+    box.commit({"a": NUMBERS})
+    for prompt, old, new in [("cut", "line 3\n", ""), ("spell", "line 14", "fourteen"), ("add", "25\n", "25\nmore\n")]:
+        box.prompt(prompt)
+        box.tool_edit("a", old, new)
+    box.prompt("wreck")
+    box.tool_bash("rm a")
+    box.restore()
+    with Terminal(box, box.argv("review"), size=(60, 80)) as terminal:
+        for number in (1, 2, 3):
+            terminal.wait_for(f"({number}/3)")
+            terminal.type("n\n")
+        headings = [line.split()[1] for line in terminal.text().splitlines() if line.startswith("❯")]
+    assert headings == ["cut", "spell", "add"]
+
+
 def test_a_kept_hunk_does_not_return(box, worked):
     before = box.tree()
     box.run("review", "keep", "a", "--hunk", "1")

@@ -32,7 +32,7 @@ class Screen(Terminal):
 
 
 @contextlib.contextmanager
-def session(client, *steps, allowed="Read", tokens=1000):
+def session(client, *steps, allowed="Read", tokens=1000, size=(50, 120)):
     box, client.model = client.box, Model(steps, tokens)
     settled = {
         "hasCompletedOnboarding": True,
@@ -41,7 +41,7 @@ def session(client, *steps, allowed="Read", tokens=1000):
     }
     box.write(box.home / ".claude.json", json.dumps(settled))
     argv = [client.binary, "--permission-mode", "default", "--allowedTools", allowed, "--", "work"]
-    with client.model, Screen(box, argv, client.env(), size=(50, 120)) as screen:
+    with client.model, Screen(box, argv, client.env(), size=size) as screen:
         try:
             yield screen
         finally:

@@ -74,6 +74,17 @@ def test_the_pane_keeps_one_hunk_and_drops_another(box, client):
     assert "kept" in box.read("a")
 
 
+def test_in_a_narrow_terminal_the_pane_shows_the_hunk_that_the_keys_act_on(box, client):
+    box.commit({"a": "one\n"})
+    steps = [bash("for name in a b c d e f g h; do echo new > $name; done"), "all finished"]
+    with session(client, *steps, allowed="Bash", size=(40, 80)) as screen:
+        screen.expect("all finished")
+        screen.submit("/changes")
+        screen.wait_to_show("8 files to review")
+        screen.wait_to_show("hunk 1 of 1")
+        assert any("│" in row and "+new" in row for row in screen.rows())
+
+
 def test_a_diff_under_a_command_and_a_band_while_the_budget_is_not_green(box, client):
     box.configure(client={"band": True})
     box.commit({"a": "quokka\n", "script": "echo wombat > a"})
