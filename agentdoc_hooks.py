@@ -6776,15 +6776,20 @@ class Recorder:
         return {sight.known.identity: path for path, sight in self.walk.found.items() if sight.known}
 
     def finish(self) -> None:
-        """Write the changes, the person's first. Deletions come last, so that a rename reads well."""
+        """Write the changes, the person's first. Deletions come last, so that a rename reads well.
+
+        A patch keeps its own order.
+        """
         arrived = {change.new.name for changes in self.changes.values() for change in changes}
         for number, changes in sorted(self.changes.items()):
-            changes.sort(key=lambda change: (change.new.kind == "absent", change.path))
+            call = self.calls[number]
+            order = {path: at for at, path in enumerate(call.facts.targets)} if call.kind == "edit" else {}
+            changes.sort(key=lambda change: (order.get(change.path, -1), change.new.kind == "absent", change.path))
             lost = [change for change in changes if not self.rescue(change, arrived)]
             if number:
-                self.add_for_call(self.calls[number], with_renames(changes))
-                tell_of_losses(self.timeline, self.calls[number], lost)
-                tell_of_rescues(self.timeline, self.calls[number], [one for one in changes if one.path in self.rescued])
+                self.add_for_call(call, with_renames(changes))
+                tell_of_losses(self.timeline, call, lost)
+                tell_of_rescues(self.timeline, call, [one for one in changes if one.path in self.rescued])
             else:
                 for change in changes:
                     self.timeline.add_change(change._replace(key=change_id(repr(change.time), change.path)))

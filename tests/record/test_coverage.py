@@ -28,6 +28,7 @@ def add_folder(box, folder):
 @pytest.mark.parametrize("count", [3000, pytest.param(30_000, marks=pytest.mark.long)])
 def test_the_persons_edit_beside_a_huge_unpacking_is_what_comes_back(box, count):
     box.prelude = NO_FINISHER + "hooks.CHECKPOINT_SECONDS = 0.1\n" * (count < 10_000)
+    box.configure(budget={"mode": "off"})  # Git may not count so many files in time.
     box.commit({"a.py": "first\n"})
     box.prompt()
     box.send("Stop")

@@ -98,7 +98,7 @@ def test_at_each_write(rough_box, scene, fault):
         if fault != "kill":
             assert done.returncode in ((0, 3) if arguments else (0,)) and users_files(box) in (before, after), at
         box.tool_write("next", "works\n")
-        assert changed_lines(box.log()[-1]) == ["+works"], at
+        assert changed_lines(box.log("next")[-1]) == ["+works"], at
         if "FAULT" not in done.err and (fault != "short write" or at == 5):
             break
     assert 5 <= at < 199
