@@ -38,6 +38,7 @@ import agentdoc_hooks as hooks
 ROUNDS = int(os.environ.get("ROUNDS", "50"))
 FILES = [int(count) for count in os.environ.get("FILES", "1000,20000").split(",")]  # Where the real client works.
 BASELINE = os.environ.get("BASELINE")  # A commit to measure beside the present module.
+ALONE = os.environ.get("ALONE") == "1"  # Leave out the slower ways, which take very long in a large project.
 # What other tools do at each step: a snapshot of the whole project, here as a hook before and after each call.
 SHADOW_GIT = "git --git-dir=../shadow --work-tree=. "
 PEERS = {
@@ -118,6 +119,8 @@ class Bench(Sandbox):
 class Contender(Sandbox):
     """One way of running the real client, in a repository of its own."""
 
+    timeout = 1200  # Its turn lasts while all the others take their steps too.
+
     def __init__(self, root, count, module=None, has_bridge=True, peer=None):
         super().__init__(root, root / "bytecode")
         self.env["PATH"] += os.pathsep + os.path.dirname(shutil.which("jj") or "")
@@ -186,6 +189,8 @@ def steps_in_the_client(bench):
         "without the worker": {"module": MODULE, "has_bridge": False},
     }
     ways.update({name: {"peer": peer} for name, peer in PEERS.items() if shutil.which(peer[0].split()[0])})
+    if ALONE:
+        ways = {name: ways[name] for name in ("no hooks", "agentdoc")}
     if BASELINE:
         ways[BASELINE] = {"module": bench.write(bench.root / "baseline" / MODULE.name, released_source(BASELINE))}
     rivals = {
@@ -223,15 +228,16 @@ def resident_megabytes(process):
 
 @group
 def worker_memory(bench):
-    repository(bench, 1000)
+    repository(bench, FILES[-1])
     with served_by_worker(bench) as worker:
+        bench.prompt()
+        wait_for_finisher(bench)
         bench.prompt()
         timed_steps(bench, "echo {} > untracked.py", 100)
         early = resident_megabytes(worker)
         timed_steps(bench, "echo {} > untracked.py", 900)
-        row(
-            "after 100 writing commands, and 1,000", f"{early:5.1f} MB, {resident_megabytes(worker) / early:.2f} × that"
-        )
+        title = f"{FILES[-1]:,} files: after 100 writing commands, and 1,000"
+        row(title, f"{early:5.1f} MB, {resident_megabytes(worker) / early:.2f} × that")
 
 
 @group

@@ -66,6 +66,8 @@ def released_source(commit):
 
 
 class Sandbox:
+    timeout = 120  # Seconds that a program may take.
+
     def __init__(self, root, bytecode):
         self.root, self.bytecode = root.resolve(), bytecode
         self.home, self.project = self.root / "home", self.root / "project"
@@ -154,7 +156,7 @@ class Sandbox:
         env = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
         stdin = stdin if isinstance(stdin, bytes) else stdin.encode()
         cwd = cwd or (self.project if self.project.is_dir() else self.root)
-        done = subprocess.run(argv, input=stdin, env=env, cwd=cwd, capture_output=True, timeout=120, **options)
+        done = subprocess.run(argv, input=stdin, env=env, cwd=cwd, capture_output=True, timeout=self.timeout, **options)
         done.out, done.err = (data.decode("utf-8", "replace") for data in (done.stdout, done.stderr))
         return done
 
