@@ -10601,7 +10601,8 @@ DEFINITIONS = (
     r"(?:export )?(?:const|let|var) ([\w$]+) = (?:async )?(?:function|\([^()]*\) =>|\{$)",
     r"(?!(?:if|for|while|switch|else|return|catch|with|do)\b)(?:[\w:<>\[\],*&]+ +){0,6}\**([\w:~$]+) ?\([^;]*\{$",
     r"(?!(?:if|for|while|switch|else|return|await|new|raise|throw|assert|yield|not|and|or|in|from|print|del)\b)"
-    r"(?:[a-z_][\w:<>*&]* +){1,5}\**([\w:~]+)\([^;=]*[),]$",  # C, with the brace on the next line.
+    # C and its kin, with the brace or the parameters on later lines. A macro may wrap the type.
+    r"(?:[A-Za-z_][\w:<>*&]*(?:\([\w *]*\))? +){1,5}\**([\w:~]+)\((?:[^;=]*[),])?$",
     r"\[{1,2}([^][]+)\]{1,2}$",
     r"##+ (.+)",
     r"""(?!(?:else|try|finally|except|default)\b)["']?([\w.-]+)["']?:(?: ?[{\[])?$""",

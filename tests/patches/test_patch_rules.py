@@ -192,6 +192,23 @@ def test_refused_at_any_threshold(name, threshold):
     assert (result.success, result.content, result.details.get("code")) == (False, None, code), result.error
 
 
+@pytest.mark.parametrize("head", ["API(Object *) {}(", "Object *{}(", "static int {}(", "public Text {}(int size,"])
+def test_a_hunk_at_one_declaration_never_lands_at_another(head):
+    above, below = ["/* Raises an error if there is no codec.", " */"], ["    first_argument,", "    second_argument)"]
+    original = "".join(f"{line}\n" for line in [*above, "OLD_ATTRIBUTE", head.format("encode"), *below])
+
+    def patched(name):
+        rows = [
+            *(f" {line}" for line in above),
+            "-OLD_ATTRIBUTE",
+            *(f" {line}" for line in [head.format(name), *below]),
+        ]
+        return apply_diff(original, "@@ ... @@\n" + "".join(f"{row}\n" for row in rows)).content
+
+    assert patched("encode") == original.replace("OLD_ATTRIBUTE\n", "")
+    assert patched("decode") is None
+
+
 def test_details_say_how_each_hunk_matched():
     diff = "@@\n-class Client:\n+class C:\n@@\n self.notfy()\n-return self.state\n+return 1\n@@\n-return None\n+pass\n"
     hunks = apply_diff(FILE, diff).details["hunks"]
