@@ -6782,7 +6782,7 @@ class Recorder:
         """
         arrived = {change.new.name for changes in self.changes.values() for change in changes}
         for number, changes in sorted(self.changes.items()):
-            call = self.calls[number]
+            call = self.calls.get(number, THE_PERSON.call)
             order = {path: at for at, path in enumerate(call.facts.targets)} if call.kind == "edit" else {}
             changes.sort(key=lambda change: (order.get(change.path, -1), change.new.kind == "absent", change.path))
             lost = [change for change in changes if not self.rescue(change, arrived)]
