@@ -4425,7 +4425,7 @@ class Timeline:
             make_private(os.path.dirname(path))
             with suppress(FileExistsError):  # SQLite would make it readable by all.
                 os.close(os.open(path, CREATE, 0o600))
-            self.database = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None)
+            self.database = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
         else:  # As in an agent's sandbox. Without its log, a database can be read there only as one that never changes.
             from pathlib import Path
 
@@ -12098,7 +12098,9 @@ def needs_no_shift(previous: str, line: str, following: Sequence[str], shift: in
     if re.match(COMMENT, previous):  # Its indent binds nothing.
         return False
     if shift > 0:
-        return step == (2 * shift if opens_block(previous) else shift) and not re.match(CONTINUATION, line)
+        has_sibling = any(re.match(CONTINUATION, text) and depth_of(text) < depth_of(line) for text in following)
+        may_hang = bool(re.match(CONTINUATION, line)) and not has_sibling
+        return step == (2 * shift if opens_block(previous) else shift) and not may_hang
     return not opens_block(line) and any(depth_of(line) - depth_of(text) == shift for text in following)
 
 

@@ -66,6 +66,7 @@ class Day:
         (box.project / "lib").mkdir()
         if self.in_git:
             box.commit({".gitignore": "/*.log\n/build/\n"})
+            box.git("config", "core.trustctime", "false")  # Else the clock decides if git rewrites a file after chmod.
             box.git("branch", "side")
             box.commit({"b.py": self.new_text("person"), "docs/a.txt": self.new_text("person")})
         box.write("a.txt", self.edited("a.txt", "person"))

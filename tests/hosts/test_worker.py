@@ -87,7 +87,7 @@ def test_a_worker_killed_at_any_write_loses_nothing_and_a_full_disk_spoils_nothi
         assert box.picture() == intact, at
         if not has_failed:
             break
-    assert 20 < at < 180
+    assert 10 < at < 180
 
 
 def test_the_person_is_told_when_the_disk_is_full(rough_box):

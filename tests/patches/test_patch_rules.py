@@ -209,6 +209,13 @@ def test_a_hunk_at_one_declaration_never_lands_at_another(head):
     assert patched("decode") is None
 
 
+def test_a_new_condition_is_never_put_deeper_than_the_one_after_it():
+    original = "    def f():\n        if (\n            first\n            and last\n        ):\n            go()\n"
+    diff = "@@ ... @@\n     if (\n         first\n+            and new\n         and last\n     ):\n"
+    assert apply_diff(original, diff).content is None
+    assert "\n            and new\n" in apply_diff(original, diff.replace("+    ", "+")).content
+
+
 def test_details_say_how_each_hunk_matched():
     diff = "@@\n-class Client:\n+class C:\n@@\n self.notfy()\n-return self.state\n+return 1\n@@\n-return None\n+pass\n"
     hunks = apply_diff(FILE, diff).details["hunks"]

@@ -2,7 +2,6 @@ import contextlib
 import json
 import os
 import random
-import shutil
 import subprocess
 import time
 
@@ -116,7 +115,8 @@ def test_another_programs_lock_file_is_left_alone(box):
 
 
 def test_an_event_delivered_to_two_copies_takes_effect_once(box):
-    copies = [MODULE, shutil.copy(MODULE, box.root)]
+    patient = MODULE.read_text(encoding="utf-8").replace("\nREPEAT_SECONDS = 2 ", "\nREPEAT_SECONDS = 60 ")
+    copies = [box.write(box.root / folder / MODULE.name, patient) for folder in ("own", "vendored")]
     arguments = {"file_path": str(box.project / "a.txt"), "content": "a\n"}
     for payload in (
         box.payload("SessionStart"),
@@ -125,7 +125,7 @@ def test_an_event_delivered_to_two_copies_takes_effect_once(box):
     ):
         path = box.write(box.root / "payload", json.dumps(payload))
         box.spawn(["sh", "-c", '"$0" "$1" <"$3" & "$0" "$2" <"$3"; wait', PYTHON, *copies, path])
-        box.spawn([PYTHON, MODULE], json.dumps(payload))
+        box.spawn([PYTHON, copies[0]], json.dumps(payload))
         box.write("a.txt", "a\n") if payload["hook_event_name"] == "PreToolUse" else None
     assert [record["hook_event_name"] for record in box.records()] == ["SessionStart", "PreToolUse", "PostToolUse"]
 
