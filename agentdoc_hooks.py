@@ -3748,6 +3748,7 @@ class Reply(Record):
     rewrite: object = None  # What the call's `rewrite` gave.
     notice: str = ""  # The text to put in a notice's place.
     awaits_run: bool = False  # The call's "run" event is needed.
+    is_quiet: bool = False  # If the call succeeds, the model need not wait for its end to be recorded.
     cards: Sequence[Json] = ()  # To draw under the call.
     compaction: str = ""  # The context is to be compacted now, with these instructions.
 
@@ -3768,6 +3769,7 @@ def merged(replies: Sequence[Reply]) -> Reply:
         rewrite=None if decision == "deny" else next((reply.rewrite for reply in replies if reply.rewrite), None),
         notice=next((reply.notice for reply in replies if reply.notice), ""),
         awaits_run=any(reply.awaits_run for reply in replies),
+        is_quiet=any(reply.is_quiet for reply in replies),
         cards=[card for reply in replies for card in reply.cards],
         compaction="".join(reply.compaction for reply in replies),
     )
@@ -7897,11 +7899,23 @@ def is_pruning_overdue(timeline: Timeline) -> bool:
     return abs(time.time() - timeline.load("", Stock).pruned) > HOUR
 
 
-# == Record: a diff under a command ====================================================================================
+# == Record: for the bridge ============================================================================================
 
 SETTINGS["client.diffs"] = Setting(True, "switch")
 MAX_FILES_DRAWN = 3
 MAX_ROWS_DRAWN = 18  # For all of them together.
+
+
+def foresee_quiet(hook: Hook) -> Reply | None:
+    """Tell the bridge of a call whose end can be no news for the model: it only reads, or edits files that are stored."""
+    timeline = hook.timeline
+    if not hook.context.is_worker or timeline.load(hook.event.session, Notes).model:
+        return None
+    if hook.call.kind == "shell":
+        return Reply(is_quiet=hook.read_command().reads_only and not hook.read_command().runs_git)
+    paths = [file.path for file in hook.call.edited]
+    is_stored = all((timeline.file(path) or NO_FILE).is_kept or not os.path.lexists(path) for path in paths)
+    return Reply(is_quiet=bool(paths) and is_stored)
 
 
 def draw_changes(hook: Hook) -> Reply | None:
@@ -14203,7 +14217,9 @@ def guard_large_files(hook: Hook) -> Reply | None:
 def guard_limits(hook: Hook) -> Reply | None:
     """Leave it to the person whether the agent may change its own limits."""
     call = hook.call
-    if not hook.settings.is_enforced("budget") or not (call.edited or call.kind == "shell"):
+    if not hook.settings.is_enforced("budget"):
+        return None
+    if not call.edited and (call.kind != "shell" or hook.read_command().reads_only):
         return None
     targets = [file.path for file in call.edited] or hook.read_command().targets
     own = Budget(hook.repo, hook.settings, hook.event.session).own_files(targets)
@@ -14215,7 +14231,7 @@ def guard_limits(hook: Hook) -> Reply | None:
         if any("budget" in words and "approve" in words[words.index("budget") :] for words in shell.runs):
             return Reply(decision="ask", reason="agentdoc: only the user can approve a larger diff budget.")
         touched = list(filter(shell.writes, own))
-        written = "" if shell.reads_only else call.command
+        written = call.command
     if ".gitattributes" in written and "linguist-generated" in written:  # That would exempt files.
         touched.append(".gitattributes")
     if not touched:
@@ -14282,8 +14298,9 @@ def forget_bands(hook: Hook) -> None:
 def watch_context(hook: Hook) -> Reply | None:
     """Speak once for each band that the context passes and, if asked to, hold edits until the plan is written."""
     settings = hook.settings
-    is_before_call = hook.event.kind == "before"
-    if is_before_call and not (settings.is_enforced("context") and hook.call.edited):
+    may_deny = hook.event.kind == "before" and settings.is_enforced("context") and hook.call.edited
+    passed_over = "after" if hook.context.is_worker else "before"  # The bridge does not wait for a call's end.
+    if hook.event.kind == passed_over and not may_deny:
         return None
     state = hook.agent_state(FillState).context
     plan = settings["context.plan"]
@@ -14304,7 +14321,7 @@ def watch_context(hook: Hook) -> Reply | None:
         state.band = band
         state.plan = signature(plan_path)
     unwritten = band == len(BANDS) and state.plan == signature(plan_path) and inside(plan_path, hook.project)
-    if is_before_call and unwritten and all(file.path != plan_path for file in hook.call.edited):
+    if may_deny and unwritten and all(file.path != plan_path for file in hook.call.edited):
         return reply._replace(context="", decision="deny", reason=f"{note} Other edits are denied until you have.")
     return reply
 
@@ -16517,7 +16534,12 @@ def write_claude_reply(event: Event, reply: Reply) -> Json:
         output["hookSpecificOutput"] = {"hookEventName": event.name, **specific}
     if reply.message:
         output["systemMessage"] = reply.message
-    for_bridge = {"awaitsRun": reply.awaits_run, "cards": reply.cards, "compaction": reply.compaction}
+    for_bridge = {
+        "awaitsRun": reply.awaits_run,
+        "isQuiet": reply.is_quiet,
+        "cards": reply.cards,
+        "compaction": reply.compaction,
+    }
     return {**output, **{key: value for key, value in for_bridge.items() if value}}
 
 
@@ -16919,6 +16941,7 @@ const EVENT_MS = 10000;
 const COMMAND_MS = 600000;
 const HUNG_MS = 7000; // The client gives a hook 10 seconds.
 const TICK_MS = 500;
+const QUICK_STEP_MS = 1000; // After a longer one a wait is not felt, and news may have come meanwhile.
 const COMMAND_FAILED = { text: "agentdoc: its Python or its file is missing; run `install` again.", status: 3 };
 
 const client = { isInteractive: false, isBusy: false, hearsEvents: false, hearsApprovals: false, startedAt: 0 };
@@ -17021,8 +17044,12 @@ const agents = new Map(); // For each agent, the fields that its latest event sh
 const callers = new Map(); // For each call of a subagent's, that agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
 const unfinished = new Set(); // The main agent's calls since its last step.
+const quietCalls = new Map(); // For each call whose success will be no news for the model, when it began.
+const succeeded = new Map(); // The same, for those that have succeeded.
+const lateReplies = new Map(); // For each agent, the replies that were not waited for and that it has yet to hear.
 let served = null; // The session for which the launcher stands down.
 let hidesEntries = false;
+let mayFormat = true; // Somebody else's hook follows a call, and may change its files.
 
 async function standDown($, session) {
   if (served !== session) await $.env.set("AGENTDOC_SERVED", session);
@@ -17058,6 +17085,7 @@ async function hideEntries($, e, next) {
     const groups = hooks[name].map((group) => ({ ...group, hooks: group.hooks.filter(isOthers) }));
     hooks[name] = groups.filter((group) => group.hooks.length);
   }
+  mayFormat = Boolean(hooks.PostToolUse?.length);
   return { value: { ...read.value, hooks } };
 }
 
@@ -17065,11 +17093,32 @@ async function hideEntries($, e, next) {
 async function forward($, e, next, payload) {
   client.hearsEvents = true;
   const standsIn = () => hidesEntries || worker.hasAnswered;
-  const reply = (await askWorker(payload)) ?? (standsIn() ? await askOnce($, payload) : null);
+  const asked = askWorker(payload);
+  const late = lateReplies.get(payload.agent_id) ?? [];
+  await Promise.all(late); // If the worker has died, those events come first.
+  const reply = (await asked) ?? (standsIn() ? await askOnce($, payload) : null);
   await standDown($, reply ? payload.session_id : undefined);
   if (!reply) return next(e);
   show($, payload, reply);
-  return withReply(await next(e), reply.hookSpecificOutput ?? {});
+  const isHeard = ["PostToolBatch", "UserPromptSubmit", "PreToolUse"].includes(payload.hook_event_name);
+  const earlier = await Promise.all(isHeard ? late.splice(0) : []);
+  return [...earlier, reply].reduce(withReply, await next(e));
+}
+
+// The model hears nothing until a step's end, and even then nothing if all of the step's calls were quiet.
+function needsNoWait({ hook_event_name, session_id, tool_calls }) {
+  if (mayFormat || !worker.isUp || served !== session_id) return false;
+  const isQuiet = ({ tool_use_id }) => Date.now() - succeeded.get(tool_use_id) < QUICK_STEP_MS;
+  return hook_event_name === "PostToolUse" || (hook_event_name === "PostToolBatch" && tool_calls.every(isQuiet));
+}
+
+// Let the client go on while the worker takes an event. What that has for the model goes with a later reply.
+function post($, e, next) {
+  const reply = ask($, e);
+  reply.then((answer) => show($, e, answer)).catch(() => {});
+  if (!lateReplies.has(e.agent_id)) keepLatest(lateReplies, e.agent_id, []);
+  lateReplies.get(e.agent_id).push(reply);
+  return next(e);
 }
 
 async function onEnd($, e, next) {
@@ -17077,7 +17126,8 @@ async function onEnd($, e, next) {
   return next(e);
 }
 
-function withReply(theirs, { additionalContext, permissionDecision, permissionDecisionReason }) {
+function withReply(theirs, reply) {
+  const { additionalContext, permissionDecision, permissionDecisionReason } = reply.hookSpecificOutput ?? {};
   const result = { ...theirs };
   if (additionalContext) result.additionalContext = [...(result.additionalContext ?? []), additionalContext];
   if (!permissionDecision || result.deny !== undefined) return result;
@@ -17086,9 +17136,10 @@ function withReply(theirs, { additionalContext, permissionDecision, permissionDe
   return { ...result, [permissionDecision]: permissionDecisionReason };
 }
 
-function show($, payload, { systemMessage, awaitsRun, cards, compaction }) {
+function show($, payload, { systemMessage, awaitsRun, isQuiet, cards, compaction }) {
   for (const line of systemMessage?.split("\n") ?? []) $.ui.log(line.replace(/^agentdoc: /, ""));
   if (awaitsRun) keepLatest(awaited, payload.tool_use_id, payload);
+  if (isQuiet) keepLatest(quietCalls, payload.tool_use_id, Date.now());
   if (compaction) view.compaction = compaction;
   if (cards) {
     keepLatest(view.cards, payload.tool_use_id, cards);
@@ -17099,12 +17150,13 @@ function show($, payload, { systemMessage, awaitsRun, cards, compaction }) {
 
 function onEvent($, e, next) {
   noteAgent(e);
+  if (e.hook_event_name === "PostToolUse") keepLatest(succeeded, e.tool_use_id, quietCalls.get(e.tool_use_id));
   if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
   }
-  return forward($, e, next, e);
+  return needsNoWait(e) ? post($, e, next) : forward($, e, next, e);
 }
 
 async function onBeforeTool($, e, next) {
@@ -18240,6 +18292,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("patch", hint_ahead),
         ("record", begin_edit),
         ("record", begin_command),
+        ("record", foresee_quiet),
         ("budget", guard_limits),
         ("budget", check_edit),
         ("budget", offer_paragraph),

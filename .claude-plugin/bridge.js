@@ -8,6 +8,7 @@ const EVENT_MS = 10000;
 const COMMAND_MS = 600000;
 const HUNG_MS = 7000; // The client gives a hook 10 seconds.
 const TICK_MS = 500;
+const QUICK_STEP_MS = 1000; // After a longer one a wait is not felt, and news may have come meanwhile.
 const COMMAND_FAILED = { text: "agentdoc: its Python or its file is missing; run `install` again.", status: 3 };
 
 const client = { isInteractive: false, isBusy: false, hearsEvents: false, hearsApprovals: false, startedAt: 0 };
@@ -110,8 +111,12 @@ const agents = new Map(); // For each agent, the fields that its latest event sh
 const callers = new Map(); // For each call of a subagent's, that agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
 const unfinished = new Set(); // The main agent's calls since its last step.
+const quietCalls = new Map(); // For each call whose success will be no news for the model, when it began.
+const succeeded = new Map(); // The same, for those that have succeeded.
+const lateReplies = new Map(); // For each agent, the replies that were not waited for and that it has yet to hear.
 let served = null; // The session for which the launcher stands down.
 let hidesEntries = false;
+let mayFormat = true; // Somebody else's hook follows a call, and may change its files.
 
 async function standDown($, session) {
   if (served !== session) await $.env.set("AGENTDOC_SERVED", session);
@@ -147,6 +152,7 @@ async function hideEntries($, e, next) {
     const groups = hooks[name].map((group) => ({ ...group, hooks: group.hooks.filter(isOthers) }));
     hooks[name] = groups.filter((group) => group.hooks.length);
   }
+  mayFormat = Boolean(hooks.PostToolUse?.length);
   return { value: { ...read.value, hooks } };
 }
 
@@ -154,11 +160,32 @@ async function hideEntries($, e, next) {
 async function forward($, e, next, payload) {
   client.hearsEvents = true;
   const standsIn = () => hidesEntries || worker.hasAnswered;
-  const reply = (await askWorker(payload)) ?? (standsIn() ? await askOnce($, payload) : null);
+  const asked = askWorker(payload);
+  const late = lateReplies.get(payload.agent_id) ?? [];
+  await Promise.all(late); // If the worker has died, those events come first.
+  const reply = (await asked) ?? (standsIn() ? await askOnce($, payload) : null);
   await standDown($, reply ? payload.session_id : undefined);
   if (!reply) return next(e);
   show($, payload, reply);
-  return withReply(await next(e), reply.hookSpecificOutput ?? {});
+  const isHeard = ["PostToolBatch", "UserPromptSubmit", "PreToolUse"].includes(payload.hook_event_name);
+  const earlier = await Promise.all(isHeard ? late.splice(0) : []);
+  return [...earlier, reply].reduce(withReply, await next(e));
+}
+
+// The model hears nothing until a step's end, and even then nothing if all of the step's calls were quiet.
+function needsNoWait({ hook_event_name, session_id, tool_calls }) {
+  if (mayFormat || !worker.isUp || served !== session_id) return false;
+  const isQuiet = ({ tool_use_id }) => Date.now() - succeeded.get(tool_use_id) < QUICK_STEP_MS;
+  return hook_event_name === "PostToolUse" || (hook_event_name === "PostToolBatch" && tool_calls.every(isQuiet));
+}
+
+// Let the client go on while the worker takes an event. What that has for the model goes with a later reply.
+function post($, e, next) {
+  const reply = ask($, e);
+  reply.then((answer) => show($, e, answer)).catch(() => {});
+  if (!lateReplies.has(e.agent_id)) keepLatest(lateReplies, e.agent_id, []);
+  lateReplies.get(e.agent_id).push(reply);
+  return next(e);
 }
 
 async function onEnd($, e, next) {
@@ -166,7 +193,8 @@ async function onEnd($, e, next) {
   return next(e);
 }
 
-function withReply(theirs, { additionalContext, permissionDecision, permissionDecisionReason }) {
+function withReply(theirs, reply) {
+  const { additionalContext, permissionDecision, permissionDecisionReason } = reply.hookSpecificOutput ?? {};
   const result = { ...theirs };
   if (additionalContext) result.additionalContext = [...(result.additionalContext ?? []), additionalContext];
   if (!permissionDecision || result.deny !== undefined) return result;
@@ -175,9 +203,10 @@ function withReply(theirs, { additionalContext, permissionDecision, permissionDe
   return { ...result, [permissionDecision]: permissionDecisionReason };
 }
 
-function show($, payload, { systemMessage, awaitsRun, cards, compaction }) {
+function show($, payload, { systemMessage, awaitsRun, isQuiet, cards, compaction }) {
   for (const line of systemMessage?.split("\n") ?? []) $.ui.log(line.replace(/^agentdoc: /, ""));
   if (awaitsRun) keepLatest(awaited, payload.tool_use_id, payload);
+  if (isQuiet) keepLatest(quietCalls, payload.tool_use_id, Date.now());
   if (compaction) view.compaction = compaction;
   if (cards) {
     keepLatest(view.cards, payload.tool_use_id, cards);
@@ -188,12 +217,13 @@ function show($, payload, { systemMessage, awaitsRun, cards, compaction }) {
 
 function onEvent($, e, next) {
   noteAgent(e);
+  if (e.hook_event_name === "PostToolUse") keepLatest(succeeded, e.tool_use_id, quietCalls.get(e.tool_use_id));
   if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
   }
-  return forward($, e, next, e);
+  return needsNoWait(e) ? post($, e, next) : forward($, e, next, e);
 }
 
 async function onBeforeTool($, e, next) {
