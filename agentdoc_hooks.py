@@ -563,6 +563,12 @@ def resolve(path: str, cwd: str = "") -> str:
     return spelled(real)
 
 
+@lru_cache(32)
+def resolve_once(folder: str) -> str:
+    """Resolve a folder that stays put while a worker lives, such as HOME."""
+    return resolve(folder)
+
+
 def spelled(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(spelled(folder), spelling(path, list_folder)) if name else path
@@ -639,11 +645,6 @@ def is_markdown(path: str) -> bool:
 
 def is_plainly_in(path: str, folder: str) -> bool:
     return inside(path, folder) and not is_gits_own(relative(path, folder))
-
-
-def own_command(path: str = "") -> str:
-    """Return what to type to run this program."""
-    return "python3 " + shlex.quote(path or os.path.abspath(__file__))
 
 
 def real_interpreter() -> str:
@@ -730,12 +731,12 @@ class Context:
 
     @cached_property
     def real_home(self) -> str:
-        return resolve(self.home)
+        return resolve_once(self.home)
 
     @cached_property
     def temporary_folders(self) -> list[str]:
         own = self.env.get("TMPDIR") or self.env.get("TEMP") or "/tmp"
-        return [resolve(folder) for folder in ([own, "/tmp"] if sys.platform == "darwin" else [own])]
+        return [resolve_once(folder) for folder in ([own, "/tmp"] if sys.platform == "darwin" else [own])]
 
     @property
     def is_disabled(self) -> bool:
@@ -1327,7 +1328,7 @@ def log_fault(context: Context, where: str, error: BaseException) -> None:
 
 # == Programs and git ==================================================================================================
 
-MAX_UNTRACKED_FILES = 5000
+COMMAND_NAME = "agentdoc-hooks"
 # Only look: no index refresh, no file-system monitor, and a path is never a pattern.
 GIT_OPTIONS = ("--no-optional-locks", "--literal-pathspecs", "-c", "core.fsmonitor=false")
 GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX")
@@ -1379,6 +1380,13 @@ def find_program(context: Context, name: str) -> str:
     import shutil
 
     return shutil.which(name, path=context.env.get("PATH")) or ""
+
+
+def own_command(context: Context, module: str = "") -> str:
+    """Return what to type to run this program, or a copy of it. That is short if its launcher is on the PATH."""
+    module = module or os.path.abspath(__file__)
+    is_on_path = encode(ascii(module)) in first_bytes(find_program(context, COMMAND_NAME))
+    return COMMAND_NAME if is_on_path else "python3 " + shlex.quote(module)
 
 
 def in_shell(context: Context, command: str) -> list[str]:
@@ -1733,8 +1741,11 @@ class Settings:
         groups = {name.rpartition(".")[0] for name in SETTINGS}
         for name, given in dotted(tree):
             setting = SETTINGS.get(name)
-            if not setting or (setting.user_only and not trusted):
-                faults.append((name, name + YOURS_ONLY if setting else f"{name} must be a group" * (name in groups)))
+            if not setting:
+                faults.append((name, f"{name} must be a group" if name in groups else ""))
+                continue
+            if setting.user_only and not trusted:
+                faults.append((name, name + YOURS_ONLY))
                 continue
             is_list = isinstance(setting.default, list)
             for item in given if is_list and isinstance(given, list) else [given]:
@@ -1919,6 +1930,13 @@ def line_diff(old: Sequence[str], new: Sequence[str]) -> list[Span]:
                 spans.append(Span(i, x, j, y))
         i, j = x + 1, y + 1
     return spans
+
+
+def added_and_removed(old: str, new: str) -> tuple[int, int]:
+    if not old or not new:
+        return len(split_lines(new)), len(split_lines(old))
+    spans = line_diff(split_lines(old), split_lines(new))
+    return sum(span.new_end - span.new_start for span in spans), sum(span.end - span.start for span in spans)
 
 
 def common_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
@@ -2127,8 +2145,8 @@ def file_diff(hunks: Iterable[Sequence[Row]], name: str, created: bool, deleted:
     """Write one file's hunks under the headers that git would give them."""
 
     def header(prefix: str) -> str:
-        quoted = header_name(prefix + name.lstrip("/"))
-        return quoted + "\t" if " " in quoted and quoted[0] != '"' else quoted
+        text = header_name(prefix + name.lstrip("/"))
+        return text + "\t" if " " in text and text[0] != '"' else text
 
     return unified(hunks, "/dev/null" if created else header("a/"), "/dev/null" if deleted else header("b/"))
 
@@ -2233,10 +2251,11 @@ def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str
         if before == after:
             return Card(entry, "modified", (), notes)
     kinds = (before.kind, after.kind)
+    kind = "created" if before == ABSENT else "deleted" if after == ABSENT else "modified"
     if "secret" in kinds:
-        return Card(entry, "secret", (), [*notes, "looks like a secret: it changed, but its text is not shown"])
+        return Card(entry, "secret", (), [*notes, f"{kind}; it looks like a secret, so its text is not shown"])
     if "toolarge" in kinds:
-        return Card(entry, "too-large", (), [*notes, f"over {MAX_SNAPSHOT_BYTES // MB} MB: too large to show"])
+        return Card(entry, "too-large", (), [*notes, f"{kind}; over {MAX_SNAPSHOT_BYTES // MB} MB, too large to show"])
     if after == ABSENT and before.kind != "file":
         return Card(entry, "missing", (), [*notes, "the file is missing after the change"])
     if "error" in kinds:
@@ -2253,7 +2272,6 @@ def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str
         if old_cells is not None and new_cells is not None and old_cells != new_cells:
             old = old_cells
             new = new_cells
-    kind = "created" if before == ABSENT else "deleted" if after == ABSENT else "modified"
     hunks = diff_hunks(split_lines(old), split_lines(new))
     if SYMLINK in (before.mode, after.mode):
         notes = [*notes, "symbolic link"]
@@ -2444,11 +2462,11 @@ ANSI_STYLES = {
     "string": "36",
     "number": "34",
     "keyword": "35",
-    "+comment": "32;2",
+    "+comment": "32;3",
     "+string": "32;3",
     "+number": "32;1",
     "+keyword": "32;1",
-    "-comment": "31;2",
+    "-comment": "31;3",
     "-string": "31;3",
     "-number": "31;1",
     "-keyword": "31;1",
@@ -3748,7 +3766,7 @@ class Reply(Record):
     rewrite: object = None  # What the call's `rewrite` gave.
     notice: str = ""  # The text to put in a notice's place.
     awaits_run: bool = False  # The call's "run" event is needed.
-    is_quiet: bool = False  # If the call succeeds, the model need not wait for its end to be recorded.
+    quiet_below: float = 0  # The call's success is no news for the model, while its context is under this percentage.
     cards: Sequence[Json] = ()  # To draw under the call.
     compaction: str = ""  # The context is to be compacted now, with these instructions.
 
@@ -3769,7 +3787,7 @@ def merged(replies: Sequence[Reply]) -> Reply:
         rewrite=None if decision == "deny" else next((reply.rewrite for reply in replies if reply.rewrite), None),
         notice=next((reply.notice for reply in replies if reply.notice), ""),
         awaits_run=any(reply.awaits_run for reply in replies),
-        is_quiet=any(reply.is_quiet for reply in replies),
+        quiet_below=sum(reply.quiet_below for reply in replies),
         cards=[card for reply in replies for card in reply.cards],
         compaction="".join(reply.compaction for reply in replies),
     )
@@ -4368,6 +4386,13 @@ class StoredChange(Record):
     @property
     def is_of_git(self) -> bool:
         return "git" in (self.old.kind, self.new.kind)
+
+
+def renames_among(changes: Sequence[StoredChange]) -> dict[StoredChange, StoredChange]:
+    """Return the deletion of its old name for each change that brings a renamed file."""
+    deletions = {(change.call, change.pair): change for change in changes if change.pair and not change.new.is_file}
+    arrivals = [change for change in changes if change.new.is_file and (change.call, change.pair) in deletions]
+    return {change: deletions[change.call, change.pair] for change in arrivals}
 
 
 def is_destroyed(old: Version, new: Version) -> bool:
@@ -5336,7 +5361,7 @@ class Importer:
         return is_secret(path, data, settings, is_quiet or (is_ignored(repo, path) if repo else None))
 
     def import_sessions(self) -> None:
-        """Take over what format 1's sessions had yet to tell, their prompts, and the secrets that they knew of."""
+        """Take over what format 1's sessions had yet to tell, and the secrets that they knew of."""
         folder = self.context.state_path("sessions")
         for name in list_folder(folder):
             session = name.removesuffix(".json")
@@ -6044,7 +6069,7 @@ class Walk:
         self.until = until
         self.is_holding = is_holding
         self.watcher = watcher_of(self.context)
-        self.off_limits = {resolve(self.context.state_path()), resolve(self.context.cache_path())}
+        self.off_limits = {resolve_once(self.context.state_path()), resolve_once(self.context.cache_path())}
         self.wanted = entries_towards([*scope.walked, *scope.named])
         self.heard = entries_towards(path for paths in scope.heard.values() for path in paths)
         self.starts = {root + "/" for root in scope.walked if root not in scope.heard}.union(*scope.heard.values())
@@ -6075,8 +6100,9 @@ class Walk:
         arrived = {sight.now.identity for sight in self.found.values() if sight.now.kind == "file"}
         deleted = []
         for path, (known, now, _, effect) in self.found.items():
-            is_gone = known and (now == NO_FILE or known.kind == "folder" != now.kind)
-            if known and is_gone and known.identity not in arrived and effect != "edits":
+            if not known or known.identity in arrived or effect == "edits":
+                continue
+            if now == NO_FILE or (known.kind == "folder" and now.kind != "folder"):
                 deleted.append(path)
         later = deleted[: -max(most, MIN_DELETIONS)]
         self.unread += {self.found.pop(path).place.path for path in later}
@@ -6467,8 +6493,10 @@ class Activity(State):
 
 def end_from_log(call: Call) -> float:
     """Return when a call that sent no event ended, if the host's log says. Esc leaves no other trace."""
-    path, mark = [*call.facts.end_mark, "", ""][:2]
-    for line in lines_backward(path, END_MARK_BYTES) if mark else ():
+    if len(call.facts.end_mark) != 2:
+        return 0
+    path, mark = call.facts.end_mark
+    for line in lines_backward(path, END_MARK_BYTES):
         if encode(mark) in line and (stamps := re.findall(rb'"timestamp": ?"([\dT:.-]+)Z"', line)):
             from datetime import datetime
 
@@ -6917,13 +6945,13 @@ def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChan
     sealed = [relative(one.path, call.root) for one in secrets if is_worth_telling(timeline, call, one, "sealed")]
     if sealed:
         what = f"a sealed copy of the old {some_of(sealed, MAX_LOSSES_SHOWN)} is kept, so that it can come back"
-        command = f"{own_command()} purge {shlex.join(sealed[:MAX_LOSSES_SHOWN])}"
+        command = f"{own_command(timeline.context)} purge {shlex.join(sealed[:MAX_LOSSES_SHOWN])}"
         leave_note(timeline, call.session, person=f"agentdoc: {what}. To drop it: {command}")
     size = sum(change.old.size for change in rescued)
     if size >= MUCH_KEPT_BYTES and call.kind != "undo":
         top = visible(relative(os.path.commonpath([change.path for change in rescued]), call.root))
         text = f"agentdoc: {in_bytes(size)} of {top} is kept so that it can come back, so that space is not free yet."
-        command = f"{own_command()} purge {shlex.quote(top)}"
+        command = f"{own_command(timeline.context)} purge {shlex.quote(top)}"
         leave_note(timeline, call.session, f"{text} To free it: {command}", f"{text} The user can free it.")
 
 
@@ -7611,7 +7639,7 @@ def warn_of_full_disk(hook: Hook) -> Reply | None:
 def report_withheld(hook: Hook) -> Reply | None:
     """Tell the person, once for each pattern, when a project's own settings keep a change from being undone."""
     paths = [change.path for change in hook.stored_changes if "secret" in (change.old.kind, change.new.kind)]
-    for pattern in hook.settings.projects_secrets if paths else ():
+    for pattern in hook.settings.projects_secrets:
         path = next((path for path in paths if secret_pattern_fits(pattern, path)), "")
         if path and hook.first_time(pattern):
             what = f"this project's record.secrets lists {pattern}, so changes to {hook.shown(path)} cannot be undone"
@@ -7630,7 +7658,8 @@ def new_edit(hook: Hook, projects: Iterable[str]) -> Call:
         if is_secret_path(file.name, hook.settings) and not is_secret_path(file.path, hook.settings):
             add_aliases(hook.timeline, hook.settings, [file.path])
         call.facts.targets[file.path] = "edits"
-        call.facts.pairs.update({file.path: file.renamed} if file.renamed else {})
+        if file.renamed:
+            call.facts.pairs[file.path] = file.renamed
         call.facts.expects.update({folder: "folder" for folder in parents(file.path) if not os.path.lexists(folder)})
         call.facts.expects[file.path] = expected_name(hook, file)
     return call
@@ -7661,7 +7690,8 @@ def begin_edit(hook: Hook) -> None:
         state = checkpoint.states.get(hook.call.edited[0].path, NO_FILE)
         data = encode(hook.call.edited[0].text)
         is_withheld = state.kind == "secret" or is_secret(hook.call.edited[0].path, data, hook.settings, True)
-        append_records(hook.context, [record_line(hook.event.record, call_detail(timeline, call), not is_withheld)])
+        line = record_line(hook.event.record, call_detail(timeline, call), not is_withheld)
+        hook.context.afterwards(partial(append_records, hook.context, [line]))
 
 
 def end_edit(hook: Hook) -> None:
@@ -7873,8 +7903,9 @@ def settle_calls(hook: Hook) -> None:
     if event.kind in ("prompt", "stop"):
         commands = timeline.unsettled(WAITING, LOOKED, "kind = 'command' AND session = ?", event.session)
         projects = projects_of(hook, {root for call in commands for root in call.facts.roots})
-        for root in projects if event.kind == "prompt" else ():
-            check_copies(timeline, root)
+        if event.kind == "prompt":
+            for root in projects:
+                check_copies(timeline, root)
         take_checkpoint(hook, Scope(projects, list(projects), is_full=True, copies_all=event.kind == "prompt"))
     elif over or (event.kind == "start" and holding_calls(hook.context)):
         roots = {root for call in over if call.phase == ENDED and call.kind == "command" for root in call.facts.roots}
@@ -7899,23 +7930,11 @@ def is_pruning_overdue(timeline: Timeline) -> bool:
     return abs(time.time() - timeline.load("", Stock).pruned) > HOUR
 
 
-# == Record: for the bridge ============================================================================================
+# == Record: a diff under a command ====================================================================================
 
 SETTINGS["client.diffs"] = Setting(True, "switch")
 MAX_FILES_DRAWN = 3
 MAX_ROWS_DRAWN = 18  # For all of them together.
-
-
-def foresee_quiet(hook: Hook) -> Reply | None:
-    """Tell the bridge of a call whose end can be no news for the model: it only reads, or edits files that are stored."""
-    timeline = hook.timeline
-    if not hook.context.is_worker or timeline.load(hook.event.session, Notes).model:
-        return None
-    if hook.call.kind == "shell":
-        return Reply(is_quiet=hook.read_command().reads_only and not hook.read_command().runs_git)
-    paths = [file.path for file in hook.call.edited]
-    is_stored = all((timeline.file(path) or NO_FILE).is_kept or not os.path.lexists(path) for path in paths)
-    return Reply(is_quiet=bool(paths) and is_stored)
 
 
 def draw_changes(hook: Hook) -> Reply | None:
@@ -7924,16 +7943,21 @@ def draw_changes(hook: Hook) -> Reply | None:
     if not is_wanted or hook.call.is_drawn:
         return None
     changes = [change for change in hook.stored_changes if change.shown and not change.is_ignored]
+    renames = {arrival: gone for arrival, gone in renames_among(changes).items() if not arrival.old.is_file}
+    changes = [change for change in changes if change not in renames.values()]
     cards = []
     for change in changes[:MAX_FILES_DRAWN]:
+        entry = Entry(change.key, change.path, hook.project)
         sides = (hook.timeline.texts.content(version) for version in (change.old, change.new))
         before, after = (without_secret(side, hook.settings, change.path) for side in sides)
-        card = make_card(Entry(change.key, change.path, hook.project), before, after)
+        card = make_card(entry, before, after)
+        if change in renames:
+            card = Card(entry, f"renamed from {hook.shown(renames[change].path)}")
         view = card_view(card, MAX_ROWS_DRAWN // min(len(changes), MAX_FILES_DRAWN), is_brief=True)
         cards.append({**view, "size": view["size"] + ("  uncertain" if change.doubt else "")})
     if changes[len(cards) :]:
         shown = "SELECT count(*) FROM change WHERE call = ? AND shown != '' AND NOT is_ignored"
-        others = hook.timeline.value(shown, changes[0].call) - len(cards)
+        others = hook.timeline.value(shown, changes[0].call) - len(cards) - len(renames)
         cards[-1]["notes"].append(f"… and {counted(others, 'more file')}; /changes shows them all")
     return Reply(cards=cards)
 
@@ -8354,10 +8378,7 @@ def lines_added_and_removed(history: History, path: str, old: Version, new: Vers
     if before is None or after is None or path.lower().endswith(".ipynb"):
         card = make_card(Entry("", path, ""), sides[0], sides[1])
         return card.total("+"), card.total("-")
-    if not before or not after:
-        return len(split_lines(after)), len(split_lines(before))
-    spans = line_diff(split_lines(before), split_lines(after))
-    return sum(span.new_end - span.new_start for span in spans), sum(span.end - span.start for span in spans)
+    return added_and_removed(before, after)
 
 
 def turns_in_view(history: History, session: str = "", order: str = "id") -> Iterator[Turn]:
@@ -8383,25 +8404,28 @@ def last_active_session(history: History, given: str) -> str | None:
     return elsewhere
 
 
-def turns_of_session(history: History, session: str) -> list[Turn]:
+def turns_of_session(history: History, session: str | None) -> list[Turn]:
     """Return all of a session's turns, newest first. A fork has its parent's."""
+    if session is None:
+        return []
     inherited = ",".join(map(str, history.timeline.load(session, Session).inherited))
     return history.timeline.turns(f"NOT continues AND (session = ? OR id IN ({inherited})) ORDER BY id DESC", session)
 
 
+def changing_turns(history: History, session: str | None) -> Iterator[Turn]:
+    return (turn for turn in turns_of_session(history, session) if turn.last and figures_of(history, turn).counts)
+
+
 def open_turns(history: History, session: str | None) -> Iterator[Turn]:
     """Yield the turns that `--back` counts, newest first."""
-    for turn in turns_of_session(history, session) if session is not None else ():
-        if turn.last and (figures := figures_of(history, turn)).counts and not figures.is_undone:
-            yield turn
+    return (turn for turn in changing_turns(history, session) if not figures_of(history, turn).is_undone)
 
 
 def find_turn(history: History, given: str, session: str = "") -> Turn:
     """Find a turn by its id or the start of it."""
     turns = history.timeline.turns("instr(name, ?) = 1 AND NOT continues ORDER BY id DESC", given)
     if session:
-        own = last_active_session(history, session)
-        numbers = {turn.id for turn in turns_of_session(history, own)} if own is not None else set()
+        numbers = {turn.id for turn in turns_of_session(history, last_active_session(history, session))}
         turns = [turn for turn in turns if turn.id in numbers]
     elif any(turn.root != history.root for turn in turns):
         numbers = {turn.id for turn in turns_in_view(history)}
@@ -8557,7 +8581,8 @@ def as_patch(history: History, entries: Sequence[Entry], until_now: bool) -> Res
             left_out.append(f"{name}: {reasons.get(kind, 'its text is not stored')}")
         elif before != after:
             parts.append(git_patch(name, before, after, algorithm))
-            left_out += [] if parts[-1] else [f"{name}: a patch cannot hold this change of mode"]
+            if not parts[-1]:
+                left_out.append(f"{name}: a patch cannot hold this change of mode")
     return Result(raw="".join(parts), asides=[f"Left out {text}." for text in left_out])
 
 
@@ -8708,7 +8733,9 @@ def deleted_files(history: History, folder: str) -> list[Entry]:
     """Return the deletions of the files that are still gone and can be brought back, oldest first."""
     gone = Condition("new_kind = 'absent' AND old_kind IN ('file', 'secret') AND NOT is_by_product")
     sql, values = gone.also(at_or_under(folder or history.root))
-    changes = [*history.timeline.changes(sql, *values), *([] if folder else history.changes(gone, history.in_view()))]
+    changes = history.timeline.changes(sql, *values)
+    if not folder:
+        changes += history.changes(gone, history.in_view())
     lasts = sorted({change.path: change for change in sorted(changes)}.values())
     kept = (one for one in lasts if history.timeline.texts.has(one.old.name) and not is_gits_own(one.path))
     return [history.entry(change) for change in kept if not os.path.lexists(change.path)]
@@ -8738,7 +8765,7 @@ TIME_UNITS = {"seconds": 1, "minutes": 60, "hours": HOUR, "days": DAY, "weeks": 
 
 
 def parse_moment(text: str) -> float:
-    """Read a time as people give one: `2h`, `3 days ago`, `yesterday`, `14:30` or an ISO date. It is local time."""
+    """Read a local time as people give one: `2h`, `3 days ago`, `yesterday`, an ISO date, or the last `14:30`."""
     from datetime import datetime, timedelta
 
     text = text.strip().lower()
@@ -8750,7 +8777,9 @@ def parse_moment(text: str) -> float:
     text = text.replace("today", str(today)).replace("yesterday", str(today - timedelta(1)))
     try:
         whole = f"{today} {text.zfill(5)}" if ":" in text[:3] else text
-        return datetime.fromisoformat(whole.upper().replace("Z", "+00:00")).timestamp()
+        moment = datetime.fromisoformat(whole.upper().replace("Z", "+00:00"))
+        is_yesterday = whole != text and moment.timestamp() > time.time()
+        return (moment - timedelta(1) if is_yesterday else moment).timestamp()
     except (ValueError, OverflowError):
         fix = "give one such as 2h, yesterday or 2026-01-31"
         raise Refusal(f"cannot read the time {text!r}", fix, "usage") from None
@@ -9177,6 +9206,7 @@ def has_persons(changes: Iterable[StoredChange]) -> bool:
 # == Going back: the plan ==============================================================================================
 
 SIDECARS = ("-wal", "-shm", "-journal")
+UNCERTAIN_DATABASE = "a change to the database is uncertain"
 UNFINISHED = "it was cut off before it had finished"  # The note on an undo's call, until it is done.
 
 
@@ -9284,7 +9314,7 @@ class Plan:
         if now.kind != "file":
             return now
         known = self.timeline.file(path) or NO_FILE
-        is_settled = known.stamp == now.stamp != 0 or now.size > MAX_SNAPSHOT_BYTES
+        is_settled = (now.stamp and now.stamp == known.stamp) or now.size > MAX_SNAPSHOT_BYTES
         if known.identity == now.identity and is_settled:
             return now._replace(kind=known.kind, name=known.name)
         content = read_file(path, follow=False)
@@ -9438,12 +9468,11 @@ class Plan:
             since = [change for path in members for change in selected.get(path, ()) if change.time >= began]
             first = min(change.id for change in earliest + since)
             targets = {path: self.as_present(path, self.history.version_at(path, first)) for path in members}
-            if any(change.path == base and change not in self.groups.get(base, ()) for change in since):
+            is_uncertain = any(change.path == base and change not in self.groups.get(base, ()) for change in since)
+            reason = UNCERTAIN_DATABASE if is_uncertain else self.reason_to_leave_database(targets, first)
+            if reason:
                 for path in self.targets.keys() & members:
-                    self.leave(path, "a change to the database is uncertain", "uncertain")
-            elif reason := self.reason_to_leave_database(targets, first):
-                for path in self.targets.keys() & members:
-                    self.leave(path, reason)
+                    self.leave(path, reason, "uncertain" if is_uncertain else "changed")
             elif has_sidecar or any(map(os.path.lexists, members[1:])):
                 self.targets.update(targets)
 
@@ -9649,7 +9678,8 @@ class Restoring(Transaction):
         temporary = self.staged[change.path] = temporary_beside(self.shelter(change.path))
         stored = source or plan.timeline.texts.path(version.name)
         if version.name.startswith(UNREAD) and attempt(os.link, stored, temporary):
-            self.linked += [] if source else [stored]
+            if not source:
+                self.linked.append(stored)
         else:
             copy_file(stored, temporary)
         os.chmod(temporary, stat.S_IMODE(version.mode) or 0o644)
@@ -9770,13 +9800,15 @@ class Reversal:
         """Leave a note for the model of each session whose work was taken back, unless it ran this command itself."""
         plan = self.plan
         written = {*plan.files, *(git_path(git.repo, name) for git in plan.git for name in git.targets)}
-        sessions: dict[str, list[StoredChange]] = {}
-        for change in plan.changes:
-            if change.path in written and change.call:
-                sessions.setdefault(self.history.call(change.call).session, []).append(change)
-        running = self.timeline.unsettled(RUNNING, RUNNING)
-        for session in sessions.keys() - {call.session for call in running if call.facts.takes_back}:
-            leave_note(self.timeline, session, model=visible(self.note_for_model(sessions[session])))
+        changes = [change for change in plan.changes if change.path in written and change.call]
+        taken_back = {change.path for change in changes if self.history.call(change.call).kind != "undo"}
+        notes: dict[tuple[str, bool], list[StoredChange]] = {}  # Work that returns has a note of its own.
+        for change in changes:
+            notes.setdefault((self.history.call(change.call).session, change.path in taken_back), []).append(change)
+        aware = {call.session for call in self.timeline.unsettled(RUNNING, RUNNING) if call.facts.takes_back}
+        for (session, _), own in notes.items():
+            if session not in aware:
+                leave_note(self.timeline, session, model=visible(self.note_for_model(own)))
 
     def note_for_model(self, changes: Sequence[StoredChange]) -> str:
         """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
@@ -9940,6 +9972,18 @@ def occasion_of(change: StoredChange) -> object:
     return (change.turn, 0) if change.turn else (0, change.call or change.time)
 
 
+def with_old_names(chosen: Sequence[StoredChange], others: Sequence[StoredChange]) -> list[StoredChange]:
+    """Add what happened to renamed files under their old names, where those are free. Else they would have none."""
+    renames = renames_among(others)
+    at_path = by_path(others)
+    found = list(chosen)
+    for change in found:  # It grows as we go, since a file may have been renamed twice.
+        deletion = renames.pop(change, None)
+        if deletion and not os.path.lexists(deletion.path):
+            found += [one for one in at_path[deletion.path] if one.id <= deletion.id]
+    return sorted(set(found))
+
+
 def last_changes_to(history: History, path: str) -> list[StoredChange]:
     """Return a path's deletion if it is gone, whoever made that, or else what the last turn to change it did there."""
     sql, values = at_or_under(path)
@@ -9952,7 +9996,7 @@ def last_changes_to(history: History, path: str) -> list[StoredChange]:
     for turn in sorted({change.turn for change in changes} - {0}, reverse=True):
         found = [change for change in changes if change.turn == turn]
         if worth_a_turn(found) or any(change.path == path for change in found if not cancel_out(found)):
-            return found
+            return with_old_names(found, standing(history.timeline.changes("turn = ?", turn)))
     return []
 
 
@@ -9961,16 +10005,18 @@ def changes_since(history: History, moment: float, paths: Sequence[str]) -> list
     timeline = history.timeline
     places = [at_or_under(path).also(Condition("time > ?", [moment])) for path in paths or [history.root]]
     found = [change for sql, values in places for change in timeline.changes(sql, *values)]
-    found += [] if paths else history.changes(Condition("time > ?", [moment]), history.in_view())
+    if not paths:
+        found += history.changes(Condition("time > ?", [moment]), history.in_view())
     firsts = {path: min(group).id for path, group in by_path(found).items()}
     return sorted(one for path, first in firsts.items() for one in timeline.changes_to(path) if one.id >= first)
 
 
 def at_paths(changes: Sequence[StoredChange], paths: Sequence[str]) -> list[StoredChange]:
-    """Return those of some changes that are at or under some paths, with their databases' side files and folders."""
+    """Return those of some changes that are at or under some paths, with their side files, old names and folders."""
     sidecars = {path + ending for path in paths for ending in SIDECARS}
     files = [change for change in changes if not change.is_of_git]
     chosen = [one for one in files if one.path in sidecars or any(inside(one.path, path) for path in paths)]
+    chosen = with_old_names(chosen, files)
     above = {folder for change in chosen for folder in parents(change.path)}
     return sorted({*chosen, *(change for change in files if change.is_of_folder and change.path in above)})
 
@@ -10206,8 +10252,10 @@ def changes_of_prompts(going: GoingBack, options: Namespace) -> list[StoredChang
             path = call.facts.card_path or call.root
             if path == call.root or not os.path.lexists(path):
                 going.unseen.append(Left(path, call.note, "no-text"))
-        back = sum(turn.id in numbers for turn in open_turns(history, turns[-1].session))
-        going.way_on = f"To go back to before an earlier prompt: restore --back {back + 1}"
+        for back, turn in enumerate(open_turns(history, turns[-1].session), 1):
+            if turn.id not in numbers:
+                going.way_on = f"To go back to before an earlier prompt: restore --back {back}"
+                break
     return standing(changes)
 
 
@@ -10406,8 +10454,10 @@ class Review:
             return None
         agents = [change for change in changes if change.turn]
         entry = self.entry(path, agents[-1].turn if agents else 0)
-        doubts = list(dict.fromkeys(f"uncertain: {change.doubt}" for change in agents if change.doubt))
-        card = make_card(entry, history.content(path, base.version, base.data), history.content(path, present), doubts)
+        notes = list(dict.fromkeys(f"uncertain: {change.doubt}" for change in agents if change.doubt))
+        if agents and base.version == MISSING and (old_name := self.old_name(agents[0])):
+            notes.append(f"renamed from {relative(old_name, history.root)}")
+        card = make_card(entry, history.content(path, base.version, base.data), history.content(path, present), notes)
         return Pending(path, base, changes, card)
 
     def entry(self, path: str, turn_id: int) -> Entry:
@@ -10491,7 +10541,10 @@ class Review:
         self.timeline.save(pending.path, mark)
 
     def reversal(self, pending: Pending, number: int | None = None) -> list[StoredChange]:
-        """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders."""
+        """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders.
+
+        A renamed file comes back under its old name.
+        """
         path = pending.path
         present = self.text(path, self.history.version_at(path))
         wanted = pending.base
@@ -10500,7 +10553,18 @@ class Review:
         first = next((change for change in pending.changes if change.turn), self.timeline.changes_to(path)[-1])
         companions = with_companions(self.history, [first])
         folders = [change for change in companions if change.is_of_folder and inside(path, change.path)]
-        return [*folders, first._replace(old=self.store(wanted), new=present.version, doubt="", turn=0)]
+        changes = [*folders, first._replace(old=self.store(wanted), new=present.version, doubt="", turn=0)]
+        source = self.pending(self.old_name(first)) if wanted.version == MISSING else None
+        return changes + self.reversal(source) if source and not os.path.lexists(source.path) else changes
+
+    def old_name(self, arrival: StoredChange) -> str:
+        """Return the path that a new file was first renamed from, of those that are still to be reviewed, or ""."""
+        halves = self.timeline.changes("call = ? AND pair = ? AND pair != ''", arrival.call, arrival.pair)
+        deletion = renames_among(halves).get(arrival)
+        if not deletion:
+            return ""
+        first = next(iter(self.changes_since(deletion.path, self.timeline.load(deletion.path, Mark).number)), deletion)
+        return (first.id < deletion.id and self.old_name(first)) or deletion.path
 
 
 def pieces_of(card: Card) -> list[Card]:
@@ -10550,7 +10614,9 @@ def step_through(
         "q": Choice("Stop", Result),
     }
     hint = "n: later, d: drop, a: whole file, q: quit"
-    question = Question(f"({skipped + 1}/{len(pieces)}) Keep it?", choices, hint=hint)
+    question = Question(
+        f"{visible(pending.card.entry.name)} ({skipped + 1}/{len(pieces)}) Keep it?", choices, hint=hint
+    )
     piece = pieces[skipped]
     prompt = [prompt_heading(piece.entry)] if piece.entry.prompt else []
     return Result([[], *prompt, *card_lines(piece, Layout(root=review.history.root))], question=question)
@@ -13462,6 +13528,7 @@ def rationale_in(description: str) -> str:
 # == Budget: measuring =================================================================================================
 
 MEASURE_SECONDS = 2.0
+MAX_UNTRACKED_FILES = 5000
 CI_TARGETS = """
     GITHUB_BASE_REF CI_MERGE_REQUEST_TARGET_BRANCH_NAME BITBUCKET_PR_DESTINATION_BRANCH
     SYSTEM_PULLREQUEST_TARGETBRANCH BUILDKITE_PULL_REQUEST_BASE_BRANCH CHANGE_TARGET
@@ -13535,7 +13602,7 @@ class Scratch:
         env = {"GIT_OBJECT_DIRECTORY": self.folder, "GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{objects}"'}
         settings = ("splitIndex=false", f"hooksPath={os.devnull}", "safecrlf=false", "ignoreStat=false")
         options = [word for setting in settings for word in ("-c", "core." + setting)]
-        if self.unfiltered:
+        if self.repo.context.is_hook:
             options += [*self.unfiltered, "-c", f"core.bigFileThreshold={MAX_PATCH_BYTES}"]
         return self.repo.git(*options, *arguments, stdin=stdin, env={**env, "GIT_INDEX_FILE": self.index})
 
@@ -13543,6 +13610,13 @@ class Scratch:
         """Return the files whose lines only a filter could tell. A hook counts each as a file without lines."""
         values = attribute(self.git, "filter", names) if self.unfiltered else {}
         return {name for name, value in values.items() if f"filter.{value}.clean=" in self.unfiltered}
+
+    def too_large(self, names: Iterable[str]) -> set[str]:
+        """Return the files that a hook has no time to let git read. They count in the same way."""
+        if not self.repo.context.is_hook:
+            return set()
+        statuses = {name: status_of(below(self.repo.root, name)) for name in names}
+        return {name for name, status in statuses.items() if status and status.st_size > MAX_PATCH_BYTES}
 
 
 def line_counts(numstat: bytes) -> dict[str, int]:
@@ -13573,12 +13647,14 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
             if content != ABSENT
         }
         scratch.copy_index()
+        touched = scratch.git("diff-files", "-z", "--name-only", "--ignore-submodules")  # It goes by times and sizes.
         base = find_base(repo, wanted)
+        large = scratch.too_large(nul_separated(touched.output())) - planned.keys()
         if ignores_stat.answer() == "true":  # Then every entry is "assumed unchanged", until it is found not to be.
             scratch.git("update-index", "-q", "--really-refresh").finish()
         untracked = [name for name in nul_separated(listing.output()) if name[-1] != "/" and name not in planned]
         untracked = [name for name in untracked if not is_mount_point(below(repo.root, name), repo.root)]
-        unread = scratch.filtered(untracked) | set(untracked[MAX_UNTRACKED_FILES:])
+        unread = scratch.filtered(untracked) | scratch.too_large(untracked) | set(untracked[MAX_UNTRACKED_FILES:])
         # An entry with no times makes git read the file; one "assumed unchanged", the blob. A made-up blob would be
         # fetched in a partial clone.
         unknown = scratch.git("hash-object", "-w", "--stdin", stdin=os.urandom(16)).answer() if untracked else ""
@@ -13589,17 +13665,15 @@ def count_work_tree(repo: Repo, wanted: str, proposals: Sequence[Change]) -> tup
             mode = "100755" if planned[name].mode & 0o100 else "100644"
             entry = f"{mode},{blob.output().decode().strip()},{name}"
             update += ["--cacheinfo", entry, "--assume-unchanged", f"./{name}"]
+        for name in large:
+            update += ["--assume-unchanged", f"./{name}"]
         if entries or update:
             update += ["-z", "--index-info"]
             scratch.git("update-index", "--add", "--replace", *update, stdin=encode("".join(entries))).output()
         numstat = scratch.git("-c", "diff.autoRefreshIndex=true", *NUMSTAT.split(), base.commit, "--").output()
         counts = line_counts(numstat)
-        counts.update(dict.fromkeys(unread | scratch.filtered(counts), 0))
+        counts.update(dict.fromkeys(unread | large | scratch.filtered(counts), 0))
     return base, counts, [part.split("\0")[1] for part in decode(numstat).split("\t\0")[1:]]
-
-
-def lines_in(spans: Iterable[Span]) -> int:
-    return sum(end - start + new_end - new_start for start, end, new_start, new_end in spans)
 
 
 def lines_changed(before: Content, after: Content) -> int | None:
@@ -13607,8 +13681,7 @@ def lines_changed(before: Content, after: Content) -> int | None:
     if before.exact and before.same_text(after):
         return None
     old, new = (as_text(side.data) if side.exact else None for side in (before, after))
-    spans = line_diff(split_lines(old), split_lines(new)) if old is not None and new is not None else []
-    return lines_in(spans)
+    return sum(added_and_removed(old, new)) if old is not None and new is not None else 0
 
 
 def generated_files(git: Callable[..., Job], names: Iterable[str], *options: str) -> set[str]:
@@ -13977,9 +14050,10 @@ def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
     stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
     files, loc = (figure + figure // 4 + 1 for figure in tally.size)  # With room to finish, not just for this edit.
     request = f"--files {files} --loc {loc} --why 'the reason'"
-    verdict = f"ask the user to run `{own_command()} budget approve {request}`"
+    command = own_command(budget.context)
+    verdict = f"ask the user to run `{command} budget approve {request}`"
     if budget.settings["budget.reviewer"] or budget.settings["budget.architect"]:
-        verdict = f"get a verdict with `{own_command()} budget review {request}`, or the user's with `approve`"
+        verdict = f"get a verdict with `{command} budget review {request}`, or the user's with `approve`"
     earlier = budget.size_before_session()
     inherited = INHERITED.format(earlier) if earlier and any(earlier) else ""
     lines = [
@@ -14083,6 +14157,8 @@ def measuring(hook: Hook) -> Iterator[None]:
             yield
     except OutOfTime:
         hook.state(Estimate).paused_until = time.time() + PAUSE_AFTER_SLOW_COUNT
+        if hook.settings.is_enforced("budget"):
+            hook.settings.warnings.append("git is too slow to count this change, so the diff budget is not enforced")
         raise
 
 
@@ -14290,6 +14366,12 @@ def context_fill(hook: Hook, state: Fill) -> float:
     return float(100 * usage.tokens / size)
 
 
+def next_band(hook: Hook) -> float:
+    """Return the percentage at which this agent will next be told of its context."""
+    told = hook.agent_state(FillState).context.band if hook.settings.is_on("context") else len(BANDS)
+    return float(min((hook.settings[name] for name in BANDS[told:]), default=100))
+
+
 def forget_bands(hook: Hook) -> None:
     if hook.event.source in ("compact", "clear"):
         hook.agent_state(FillState).context.band = 0
@@ -14298,9 +14380,8 @@ def forget_bands(hook: Hook) -> None:
 def watch_context(hook: Hook) -> Reply | None:
     """Speak once for each band that the context passes and, if asked to, hold edits until the plan is written."""
     settings = hook.settings
-    may_deny = hook.event.kind == "before" and settings.is_enforced("context") and hook.call.edited
-    passed_over = "after" if hook.context.is_worker else "before"  # The bridge does not wait for a call's end.
-    if hook.event.kind == passed_over and not may_deny:
+    is_before_call = hook.event.kind == "before"
+    if is_before_call and not (settings.is_enforced("context") and hook.call.edited):
         return None
     state = hook.agent_state(FillState).context
     plan = settings["context.plan"]
@@ -14321,7 +14402,7 @@ def watch_context(hook: Hook) -> Reply | None:
         state.band = band
         state.plan = signature(plan_path)
     unwritten = band == len(BANDS) and state.plan == signature(plan_path) and inside(plan_path, hook.project)
-    if may_deny and unwritten and all(file.path != plan_path for file in hook.call.edited):
+    if is_before_call and unwritten and all(file.path != plan_path for file in hook.call.edited):
         return reply._replace(context="", decision="deny", reason=f"{note} Other edits are denied until you have.")
     return reply
 
@@ -14504,7 +14585,7 @@ def write_brief(budget: Budget, base: Base, block: Sequence[str]) -> list[str]:
     keys = ("diff_budget", "task", "scope") if is_anothers else ("diff_budget",)
     text = with_budget_block(decode_saved(old.data), block, keys)
     write_changes([Change(path, old, Content("file", saved_like(old.data, text), old.mode))])
-    asides = [f"Wrote {name}; commit it, so that it reaches CI."]
+    asides = [f"{'Wrote' if block else 'Took the approval out of'} {name}; commit it, so that it reaches CI."]
     if budget.ignores(path):
         asides.append("Git ignores that file: add it with `git add -f`.")
     if budget.repo and budget.brief_path == below(budget.project, DEFAULT_BRIEF):
@@ -16029,7 +16110,7 @@ def warn_of_lost_text(hook: Hook, change: Change) -> str:
         facts = followed.follow(change.path)
         facts.unseen = [*facts.unseen, *map(short_hash, lost)][-MAX_REMEMBERED:]
     what = f"{counted(len(lost), 'line')} that you had just typed in {hook.shown(change.path)}"
-    return f"agentdoc: the agent overwrote {what}. To bring that back: {own_command()} undo {name}"
+    return f"agentdoc: the agent overwrote {what}. To bring that back: {own_command(hook.context)} undo {name}"
 
 
 def typed_lines(text: str) -> list[str]:
@@ -16038,9 +16119,10 @@ def typed_lines(text: str) -> list[str]:
 
 def follow_undo(context: Context, changes: Sequence[Change]) -> None:
     """Make an undo in the snapshots too. Otherwise the request whose answer it removes would look new again."""
-    changes = [change for change in changes if is_markdown(change.path)]
+    if not changes:
+        return
     folder = context.state_path("documents")
-    for name in list_folder(folder) if changes else ():
+    for name in list_folder(folder):
         if not (name.startswith("project-") and name.endswith(".json")):
             continue
         with editing_followed(os.path.join(folder, name)) as followed:
@@ -16464,7 +16546,8 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
     name = field(payload, "hook_event_name", "") or event_named(word)
     if name not in EVENT_KINDS or "conversation_id" in payload:  # Cursor runs Claude Code's hooks too.
         return None
-    if context.env.get(SERVED) == payload.get("session_id", "") != "" and not context.is_worker:
+    served = context.env.get(SERVED)
+    if served and served == payload.get("session_id") and not context.is_worker:
         return None
     kind = EVENT_KINDS[name]
     project = resolve(context.env.get("CLAUDE_PROJECT_DIR", ""), context.start)
@@ -16536,7 +16619,7 @@ def write_claude_reply(event: Event, reply: Reply) -> Json:
         output["systemMessage"] = reply.message
     for_bridge = {
         "awaitsRun": reply.awaits_run,
-        "isQuiet": reply.is_quiet,
+        "quietBelow": reply.quiet_below,
         "cards": reply.cards,
         "compaction": reply.compaction,
     }
@@ -17044,8 +17127,7 @@ const agents = new Map(); // For each agent, the fields that its latest event sh
 const callers = new Map(); // For each call of a subagent's, that agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
 const unfinished = new Set(); // The main agent's calls since its last step.
-const quietCalls = new Map(); // For each call whose success will be no news for the model, when it began.
-const succeeded = new Map(); // The same, for those that have succeeded.
+const quietCalls = new Map(); // The calls whose success will be no news for the model.
 const lateReplies = new Map(); // For each agent, the replies that were not waited for and that it has yet to hear.
 let served = null; // The session for which the launcher stands down.
 let hidesEntries = false;
@@ -17106,10 +17188,13 @@ async function forward($, e, next, payload) {
 }
 
 // The model hears nothing until a step's end, and even then nothing if all of the step's calls were quiet.
-function needsNoWait({ hook_event_name, session_id, tool_calls }) {
+async function needsNoWait($, { hook_event_name, session_id, tool_calls = [] }) {
   if (mayFormat || !worker.isUp || served !== session_id) return false;
-  const isQuiet = ({ tool_use_id }) => Date.now() - succeeded.get(tool_use_id) < QUICK_STEP_MS;
-  return hook_event_name === "PostToolUse" || (hook_event_name === "PostToolBatch" && tool_calls.every(isQuiet));
+  if (hook_event_name !== "PostToolBatch") return hook_event_name === "PostToolUse";
+  const calls = tool_calls.map(({ tool_use_id }) => quietCalls.get(tool_use_id));
+  if (!calls.every((call) => call?.isDone && Date.now() - call.since < QUICK_STEP_MS)) return false;
+  const { tokens, window } = (await $.session.usage().catch(() => undefined))?.context ?? {};
+  return calls.every(({ quietBelow }) => (100 * tokens) / window + 1 < quietBelow); // Its count may differ a little.
 }
 
 // Let the client go on while the worker takes an event. What that has for the model goes with a later reply.
@@ -17136,10 +17221,10 @@ function withReply(theirs, reply) {
   return { ...result, [permissionDecision]: permissionDecisionReason };
 }
 
-function show($, payload, { systemMessage, awaitsRun, isQuiet, cards, compaction }) {
+function show($, payload, { systemMessage, awaitsRun, quietBelow, cards, compaction }) {
   for (const line of systemMessage?.split("\n") ?? []) $.ui.log(line.replace(/^agentdoc: /, ""));
   if (awaitsRun) keepLatest(awaited, payload.tool_use_id, payload);
-  if (isQuiet) keepLatest(quietCalls, payload.tool_use_id, Date.now());
+  if (quietBelow) keepLatest(quietCalls, payload.tool_use_id, { quietBelow, since: Date.now() });
   if (compaction) view.compaction = compaction;
   if (cards) {
     keepLatest(view.cards, payload.tool_use_id, cards);
@@ -17148,15 +17233,15 @@ function show($, payload, { systemMessage, awaitsRun, isQuiet, cards, compaction
   view.isStale ||= Boolean(systemMessage || (view.band && payload.hook_event_name === "PostToolBatch"));
 }
 
-function onEvent($, e, next) {
+async function onEvent($, e, next) {
   noteAgent(e);
-  if (e.hook_event_name === "PostToolUse") keepLatest(succeeded, e.tool_use_id, quietCalls.get(e.tool_use_id));
+  if (e.hook_event_name === "PostToolUse" && quietCalls.has(e.tool_use_id)) quietCalls.get(e.tool_use_id).isDone = true;
   if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
   }
-  return needsNoWait(e) ? post($, e, next) : forward($, e, next, e);
+  return (await needsNoWait($, e)) ? post($, e, next) : forward($, e, next, e);
 }
 
 async function onBeforeTool($, e, next) {
@@ -17284,20 +17369,25 @@ async function runCommand($, command, args) {
     const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
     if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
+    $.ui.invalidate("ui.render");
     if (view.preview) await $.ui.open({ id: "agentdoc-preview", title: "Preview" });
     const options = { options: Object.keys(question.choices), header: "agentdoc" };
     const typed = await $.ui.ask(question.text, options).catch(() => undefined);
     if (view.preview) await $.ui.close({ id: "agentdoc-preview" });
+    view.preview = "";
     if (typed === undefined) return { text: "Nothing was changed.", status: 1 };
     fields = { command, ...(question.choices[typed] ?? { ...question.other, typed }) };
   }
 }
 
+function openPane($) {
+  return $.ui.open({ id: "agentdoc-changes", title: "Changes", focus: true, closeOnEscape: true });
+}
+
 async function onCommand($, e) {
   const args = e.args.trim();
   if (e.command === "changes" && client.isInteractive && !args && (await loadPane($, { back: -1 }))) {
-    const pane = await $.ui.open({ id: "agentdoc-changes", title: "Changes", focus: true, closeOnEscape: true });
-    if (pane?.isPlaced !== false) return {};
+    if ((await openPane($))?.isPlaced !== false) return {};
   }
   const line = `agentdoc_hooks.py ${e.command === "agentdoc" ? "" : e.command} ${args}`;
   await consultArchitect($, line, await $.session.cwd());
@@ -17356,10 +17446,15 @@ async function drawBand($, e, next) {
 }
 
 function drawPreview($, e) {
-  return h($.ui.resolve(e).Code, { source: view.preview ?? "", language: "diff" });
+  const { Box, Text } = $.ui.resolve(e);
+  const styles = { "+": { color: "success" }, "-": { color: "error" }, "@": { dimColor: true }, "●": { bold: true } };
+  const runs = view.preview?.match(/^(.).*(?:\n\1.*)*\n*/gm) ?? []; // Each has lines that start alike.
+  const texts = runs.map((run) => h(Text, styles[run[0]] ?? {}, run.replace(/\n$/, "")));
+  return h(Box, { flexDirection: "column" }, ...texts);
 }
 
 function drawPane($, e) {
+  if (view.preview) return drawPreview($, e); // Its own pane would only be a tab behind this one.
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
   const { title = "", back = -1, shown, cards = [] } = view.pane;
@@ -17369,7 +17464,11 @@ function drawPane($, e) {
     view.selected = (view.selected + step + cards.length) %% cards.length || 0;
     $.ui.invalidate("ui.render");
   };
-  const run = (name) => async () => card && loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
+  const run = (name) => async () => {
+    if (!card) return;
+    await loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
+    await openPane($); // A question has taken the keyboard.
+  };
   const keep = (path) => card && loadPane($, { back, shown, keep: path, hunk: card.hunk });
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
   const reviewKeys = [
@@ -17396,12 +17495,14 @@ function drawPane($, e) {
   });
   const hunks = cards.filter((one) => one.path === card?.path).length;
   const files = h(Box, { flexDirection: "column", marginY: 1 }, ...names);
+  // In a narrow terminal the pane has few rows. They go first to the lines that the keys act on.
+  const isNarrow = e.props.placement === "inline";
+  const inReview = card && { ...card, diff: isNarrow ? card.tight : card.diff, size: `hunk ${card.hunk} of ${hunks}` };
   const hunk = [
     card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
-    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
+    card ? drawCard(parts, isReview ? inReview : card) : null,
   ];
-  // In a narrow terminal the pane has few rows. They go first to the hunk that the keys act on.
-  const body = e.props.placement === "inline" ? [...hunk, files] : [files, ...hunk];
+  const body = isNarrow ? [...hunk, files] : [files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },
@@ -17539,7 +17640,6 @@ def bridge_files(script: str) -> dict[str, bytes]:
 # == The launcher ======================================================================================================
 
 MODULE_NAME = "agentdoc_hooks.py"
-COMMAND_NAME = "agentdoc-hooks"
 PROJECT_SCRIPT = f'"${{CLAUDE_PROJECT_DIR:-.}}/.claude/hooks/{SCRIPT_NAME}"'
 SCRIPT_ENDING = " 2>/dev/null; exit 0"  # PowerShell can parse it too, so an entry blocks nobody there.
 VENDORED_HEADER = b"".join(
@@ -18031,7 +18131,7 @@ def other_agents(site: Site) -> Iterator[str]:
         is_here = os.path.isdir(setup.user_folder(context)) or find_program(context, setup.name)
         if is_here and read_file(other.module).data != read_file(site.module).data:
             verb = "upgrade its copy" if os.path.exists(other.module) else "cover it too"
-            yield f"{setup.title} is here as well. To {verb}: {own_command(site.module)} {other.install_words}"
+            yield f"{setup.title} is here as well. To {verb}: {own_command(context, site.module)} {other.install_words}"
 
 
 def command_install(options: Namespace, context: Context) -> Result:
@@ -18041,13 +18141,13 @@ def command_install(options: Namespace, context: Context) -> Result:
     if options.dry_run:
         return Result(as_lines(*report))
     if fault := try_sample_edit(context, site.setup, site.command(), site.project):
-        problem = Problem(f"installed, but {fault}", f"run {own_command(site.module)} doctor")
+        problem = Problem(f"installed, but {fault}", f"run {own_command(context, site.module)} doctor")
         return Result(as_lines(*report), problem=problem)
     report.append(f"A sample edit went through the registered command. New {site.setup.title} sessions will use it.")
     if any(change.path == resolve(site.settings) for change in changes):
         report += filter(None, [site.setup.trust[bool(site.project)]])
     report += other_agents(site) if site.is_claudes else ()
-    command = COMMAND_NAME if site.shortcut else own_command(site.module)
+    command = own_command(context, site.module)
     if site.is_claudes:
         report.append("\nIn Claude Code, /changes shows what the agent did, and /rollback takes it back.")
     report.append(f"\nIn a terminal, from your project:\n\n  {command} restore\n  {command} log")
@@ -18084,7 +18184,7 @@ def command_uninstall(options: Namespace, context: Context) -> Result:
         for path, _, after, _ in changes:  # Take away the folders that this has emptied.
             while after == ABSENT and inside(path := os.path.dirname(path), resolve(site.folder)):
                 attempt(os.rmdir, path)
-    kept = "Recorded changes are kept; `purge` deletes them."
+    kept = f"Recorded changes are kept, in {context.state_path()} and {context.cache_path()}." if context.home else ""
     return Result(as_lines(*report, kept if changes else f"Nothing is installed in {site.folder}."))
 
 
@@ -18262,6 +18362,20 @@ def examine_host(context: Context, project: str, setup: Setup) -> list[Finding]:
 
 
 # ## 16. Dispatch ######################################################################################################
+
+# == Quiet calls =======================================================================================================
+
+
+def foresee_quiet(hook: Hook) -> Reply | None:
+    """Tell the bridge of a call whose end can be no news for the model, so that the client need not wait for that."""
+    timeline = hook.timeline
+    if not hook.context.is_worker or hook.event.agent_id or timeline.load(hook.event.session, Notes).model:
+        return None
+    paths = [file.path for file in hook.call.edited]
+    is_stored = all((timeline.file(path) or NO_FILE).is_kept or not os.path.lexists(path) for path in paths)
+    only_reads = hook.call.kind == "shell" and hook.read_command().reads_only and not hook.read_command().runs_git
+    return Reply(quiet_below=next_band(hook)) if only_reads or (paths and is_stored) else None
+
 
 # == The handler table =================================================================================================
 
@@ -19181,7 +19295,7 @@ def command_doctor(options: Namespace, context: Context) -> Result:
     setups = [SETUPS[options.host]] if options.host else SETUPS.values()
     findings = [finding for setup in setups for finding in examine_host(context, project, setup)]
     if not findings:
-        install = f"{own_command()} install" + (f" --host {options.host}" if options.host else "")
+        install = f"{own_command(context)} install" + (f" --host {options.host}" if options.host else "")
         findings.append(Finding("hooks", False, f"not registered; run {install}"))
     if context.is_disabled:
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
@@ -19309,7 +19423,7 @@ def run_command(name: str, arguments: Sequence[str], context: Context, console: 
         failure = Problem(f"{error.filename2 or error.filename or name}: {error.strerror or error}", code="io")
     except Exception as error:
         log_fault(context, name, error)
-        fix = f"please report it, with the output of `{own_command()} doctor`"
+        fix = f"please report it, with the output of `{own_command(context)} doctor`"
         failure = Problem(f"internal error: {error!r}", fix)
     if "--json" in arguments:
         print(json.dumps({"success": False, "error": str(failure), "code": failure.code}))
@@ -19391,13 +19505,7 @@ class Dialog:
 
 def own_session(history: History, session: str) -> str | None:
     """Return this session or, if it has changed no files, the one that last did."""
-    has_changes = any(turn.last and figures_of(history, turn).counts for turn in turns_of_session(history, session))
-    return session if has_changes else last_active_session(history, "")
-
-
-def changing_turns(history: History, session: str | None) -> list[Turn]:
-    turns = turns_of_session(history, session) if session is not None else []
-    return [turn for turn in turns if turn.last and figures_of(history, turn).counts]
+    return session if any(changing_turns(history, session)) else last_active_session(history, "")
 
 
 def turn_arguments(turn: Turn, session: str) -> str:
@@ -19430,7 +19538,7 @@ def run_slash_command(request: BridgeRequest, context: Context) -> Json:
     name, *arguments = command_words(request) or ["help"]
     if name == "watch":
         argv = [real_interpreter(), os.path.abspath(__file__), name, *arguments]
-        advice = f"To keep it open beside the agent, run this in a second terminal: {own_command()} watch"
+        advice = f"To keep it open beside the agent, run this in a second terminal: {own_command(context)} watch"
         return {"text": advice, "status": 0, "argv": argv if request.is_interactive else None}
     has_chosen = any(word.startswith(("--to", "--ses", "--at")) for word in arguments)
     if request.command in ("changes", "rollback") and not has_chosen:
@@ -19487,9 +19595,9 @@ def pane_of_review(history: History, request: BridgeRequest) -> Json:
             entry = piece.entry
             drop = shlex.join(["review", "drop", f"--hunk={number}", pending.path])
             place = {"path": pending.path, "hunk": number, "size": whole["size"], "prompt": visible(entry.prompt)}
-            cards.append(
-                {**card_view(piece, MAX_CARD_LINES), **place, **pane_commands(entry.session, entry.turn, drop)}
-            )
+            tight = piece._replace(hunks=[list(dropwhile(lambda row: row.tag == " ", hunk)) for hunk in piece.hunks])
+            view = {**card_view(piece, MAX_CARD_LINES), "tight": card_view(tight, MAX_CARD_LINES)["diff"]}
+            cards.append({**view, **place, **pane_commands(entry.session, entry.turn, drop)})
     title = review_total([pending.card for pending in files]) if files else "Nothing is new since you last looked."
     return {"title": title, "back": -1, "cards": cards[:MAX_PANE_CARDS], "shown": shown, "message": message}
 
@@ -19504,7 +19612,7 @@ def pane_of_changes(request: BridgeRequest, context: Context) -> Json:
     """Return the review, or one turn's cards, counting back from the latest."""
     history = History(context).catch_up()
     session = own_session(history, request.session_id)
-    turns = changing_turns(history, session)
+    turns = list(changing_turns(history, session))
     if request.back < 0 or not turns or session is None:
         return pane_of_review(history, request) if turns or session else {}
     back = min(max(request.back, 0), len(turns) - 1)

@@ -111,8 +111,7 @@ const agents = new Map(); // For each agent, the fields that its latest event sh
 const callers = new Map(); // For each call of a subagent's, that agent.
 const awaited = new Map(); // For each call that waits for approval, its payload.
 const unfinished = new Set(); // The main agent's calls since its last step.
-const quietCalls = new Map(); // For each call whose success will be no news for the model, when it began.
-const succeeded = new Map(); // The same, for those that have succeeded.
+const quietCalls = new Map(); // The calls whose success will be no news for the model.
 const lateReplies = new Map(); // For each agent, the replies that were not waited for and that it has yet to hear.
 let served = null; // The session for which the launcher stands down.
 let hidesEntries = false;
@@ -173,10 +172,13 @@ async function forward($, e, next, payload) {
 }
 
 // The model hears nothing until a step's end, and even then nothing if all of the step's calls were quiet.
-function needsNoWait({ hook_event_name, session_id, tool_calls }) {
+async function needsNoWait($, { hook_event_name, session_id, tool_calls = [] }) {
   if (mayFormat || !worker.isUp || served !== session_id) return false;
-  const isQuiet = ({ tool_use_id }) => Date.now() - succeeded.get(tool_use_id) < QUICK_STEP_MS;
-  return hook_event_name === "PostToolUse" || (hook_event_name === "PostToolBatch" && tool_calls.every(isQuiet));
+  if (hook_event_name !== "PostToolBatch") return hook_event_name === "PostToolUse";
+  const calls = tool_calls.map(({ tool_use_id }) => quietCalls.get(tool_use_id));
+  if (!calls.every((call) => call?.isDone && Date.now() - call.since < QUICK_STEP_MS)) return false;
+  const { tokens, window } = (await $.session.usage().catch(() => undefined))?.context ?? {};
+  return calls.every(({ quietBelow }) => (100 * tokens) / window + 1 < quietBelow); // Its count may differ a little.
 }
 
 // Let the client go on while the worker takes an event. What that has for the model goes with a later reply.
@@ -203,10 +205,10 @@ function withReply(theirs, reply) {
   return { ...result, [permissionDecision]: permissionDecisionReason };
 }
 
-function show($, payload, { systemMessage, awaitsRun, isQuiet, cards, compaction }) {
+function show($, payload, { systemMessage, awaitsRun, quietBelow, cards, compaction }) {
   for (const line of systemMessage?.split("\n") ?? []) $.ui.log(line.replace(/^agentdoc: /, ""));
   if (awaitsRun) keepLatest(awaited, payload.tool_use_id, payload);
-  if (isQuiet) keepLatest(quietCalls, payload.tool_use_id, Date.now());
+  if (quietBelow) keepLatest(quietCalls, payload.tool_use_id, { quietBelow, since: Date.now() });
   if (compaction) view.compaction = compaction;
   if (cards) {
     keepLatest(view.cards, payload.tool_use_id, cards);
@@ -215,15 +217,15 @@ function show($, payload, { systemMessage, awaitsRun, isQuiet, cards, compaction
   view.isStale ||= Boolean(systemMessage || (view.band && payload.hook_event_name === "PostToolBatch"));
 }
 
-function onEvent($, e, next) {
+async function onEvent($, e, next) {
   noteAgent(e);
-  if (e.hook_event_name === "PostToolUse") keepLatest(succeeded, e.tool_use_id, quietCalls.get(e.tool_use_id));
+  if (e.hook_event_name === "PostToolUse" && quietCalls.has(e.tool_use_id)) quietCalls.get(e.tool_use_id).isDone = true;
   if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
   }
-  return needsNoWait(e) ? post($, e, next) : forward($, e, next, e);
+  return (await needsNoWait($, e)) ? post($, e, next) : forward($, e, next, e);
 }
 
 async function onBeforeTool($, e, next) {
@@ -351,20 +353,25 @@ async function runCommand($, command, args) {
     const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
     if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
+    $.ui.invalidate("ui.render");
     if (view.preview) await $.ui.open({ id: "agentdoc-preview", title: "Preview" });
     const options = { options: Object.keys(question.choices), header: "agentdoc" };
     const typed = await $.ui.ask(question.text, options).catch(() => undefined);
     if (view.preview) await $.ui.close({ id: "agentdoc-preview" });
+    view.preview = "";
     if (typed === undefined) return { text: "Nothing was changed.", status: 1 };
     fields = { command, ...(question.choices[typed] ?? { ...question.other, typed }) };
   }
 }
 
+function openPane($) {
+  return $.ui.open({ id: "agentdoc-changes", title: "Changes", focus: true, closeOnEscape: true });
+}
+
 async function onCommand($, e) {
   const args = e.args.trim();
   if (e.command === "changes" && client.isInteractive && !args && (await loadPane($, { back: -1 }))) {
-    const pane = await $.ui.open({ id: "agentdoc-changes", title: "Changes", focus: true, closeOnEscape: true });
-    if (pane?.isPlaced !== false) return {};
+    if ((await openPane($))?.isPlaced !== false) return {};
   }
   const line = `agentdoc_hooks.py ${e.command === "agentdoc" ? "" : e.command} ${args}`;
   await consultArchitect($, line, await $.session.cwd());
@@ -423,10 +430,15 @@ async function drawBand($, e, next) {
 }
 
 function drawPreview($, e) {
-  return h($.ui.resolve(e).Code, { source: view.preview ?? "", language: "diff" });
+  const { Box, Text } = $.ui.resolve(e);
+  const styles = { "+": { color: "success" }, "-": { color: "error" }, "@": { dimColor: true }, "●": { bold: true } };
+  const runs = view.preview?.match(/^(.).*(?:\n\1.*)*\n*/gm) ?? []; // Each has lines that start alike.
+  const texts = runs.map((run) => h(Text, styles[run[0]] ?? {}, run.replace(/\n$/, "")));
+  return h(Box, { flexDirection: "column" }, ...texts);
 }
 
 function drawPane($, e) {
+  if (view.preview) return drawPreview($, e); // Its own pane would only be a tab behind this one.
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
   const { title = "", back = -1, shown, cards = [] } = view.pane;
@@ -436,7 +448,11 @@ function drawPane($, e) {
     view.selected = (view.selected + step + cards.length) % cards.length || 0;
     $.ui.invalidate("ui.render");
   };
-  const run = (name) => async () => card && loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
+  const run = (name) => async () => {
+    if (!card) return;
+    await loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
+    await openPane($); // A question has taken the keyboard.
+  };
   const keep = (path) => card && loadPane($, { back, shown, keep: path, hunk: card.hunk });
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
   const reviewKeys = [
@@ -463,12 +479,14 @@ function drawPane($, e) {
   });
   const hunks = cards.filter((one) => one.path === card?.path).length;
   const files = h(Box, { flexDirection: "column", marginY: 1 }, ...names);
+  // In a narrow terminal the pane has few rows. They go first to the lines that the keys act on.
+  const isNarrow = e.props.placement === "inline";
+  const inReview = card && { ...card, diff: isNarrow ? card.tight : card.diff, size: `hunk ${card.hunk} of ${hunks}` };
   const hunk = [
     card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
-    card ? drawCard(parts, isReview ? { ...card, size: `hunk ${card.hunk} of ${hunks}` } : card) : null,
+    card ? drawCard(parts, isReview ? inReview : card) : null,
   ];
-  // In a narrow terminal the pane has few rows. They go first to the hunk that the keys act on.
-  const body = e.props.placement === "inline" ? [...hunk, files] : [files, ...hunk];
+  const body = isNarrow ? [...hunk, files] : [files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },

@@ -88,6 +88,22 @@ def test_no_hook_runs_a_filter_or_leaves_anything_in_git(box, yellow, key):
     assert sorted((box.project / ".git").rglob("*")) == before
 
 
+def test_no_hook_has_git_read_a_very_large_file(box, yellow):
+    box.commit({"tracked.csv": "one\n"})
+    box.fill({"tracked.csv": "two\n" * 9000, "untracked.csv": "row\n" * 9000})
+    box.prelude += "\nhooks.MAX_PATCH_BYTES = 30_000"
+    assert "10 files and 907 lines" in propose(box, "new", lines=900)["permissionDecisionReason"]
+    assert json.loads(box.run("budget", "--json", status=1).out)["loc"] == 18_007
+
+
+def test_the_person_is_told_once_when_an_enforced_budget_cannot_be_counted(rough_box):
+    box = rough_box
+    box.commit()
+    box.configure(budget={"mode": "enforce"})
+    box.prelude = "hooks.MEASURE_SECONDS = 0.05; hooks.count_work_tree = lambda *_: hooks.time.sleep(60)"
+    assert ["not enforced" in propose(box).get("systemMessage", "") for _ in range(2)] == [True, False]
+
+
 @pytest.mark.parametrize("mode, waits", [("warn", 1), ("enforce", 3)])
 def test_advice_that_is_slow_to_count_costs_one_wait(rough_box, mode, waits):
     box = rough_box

@@ -492,3 +492,10 @@ def test_a_loss_that_is_found_after_its_hook_has_ended_is_told_at_the_next_step(
     assert "cannot be brought back: .env" in call.end().result["systemMessage"]
     assert "cannot be brought back: .env" in call.batch()["additionalContext"]
     assert box.send("Stop") == {}
+
+
+def test_no_earlier_prompt_is_suggested_where_there_is_none(box):
+    box.prompt()
+    box.tool_write("a", "one\n")
+    box.write("a", "mine\n")
+    assert "--back" not in box.run("restore", "--yes", status=1).out

@@ -167,3 +167,28 @@ def test_blame_and_review_against_an_oracle_that_tags_each_line(tmp_path, byteco
             assert set(review(box).get("a", ())) == expected
         box.run("review", "drop", "a", "--yes", status=0 if expected else 1)
         assert (box.read("a"), box.errors()) == (author.text("kept"), "")
+
+
+@pytest.mark.parametrize("command", ["review drop", "restore", "restore --back 1"])
+@pytest.mark.parametrize("scripts", [["mv a c"], ["mv a b", "mv b c"], ["echo more >> a", "mv a c", "echo 1 >> c"]])
+def test_a_renamed_file_goes_back_to_its_old_name_when_the_new_one_is_given(box, command, scripts):
+    box.prelude = UNHURRIED
+    box.commit({"a": NUMBERS})
+    before = box.picture()
+    box.prompt()
+    for script in scripts:
+        box.tool_bash(script)
+    assert "renamed from a" in box.run("review").out
+    box.run(*command.split(), "c", "--yes")
+    assert box.picture() == before
+
+
+@pytest.mark.parametrize("command", ["review drop", "restore"])
+def test_a_new_file_under_the_old_name_stays_when_the_renamed_one_goes(box, command):
+    box.prelude = UNHURRIED
+    box.commit({"a": NUMBERS})
+    box.prompt()
+    box.tool_bash("mv a a.bak")
+    box.tool_write("a", "new\n")
+    box.run(*command.split(), "a.bak", "--yes")
+    assert (list(box.tree()), box.read("a")) == (["a"], "new\n")

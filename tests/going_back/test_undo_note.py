@@ -146,3 +146,14 @@ def test_the_real_client_passes_it_on_in_mid_turn_unless_the_agent_ran_it(box, c
     model = client.play(write(box.project / "a", "x\n"), person_undoes, write(box.project / "b", "x\n"), own_undo)
     assert ["took back" in model.after(number) for number in range(5)] == [False, False, True, False, False]
     assert box.tree() == {}
+
+
+def test_going_back_in_time_tells_what_returns_apart_from_what_goes(box, worked):
+    box.run("undo", "old.py", "--yes")
+    box.sql("UPDATE change SET time = time - 7200 WHERE undoes = ''")
+    box.prompt("Later")
+    box.tool_write("later.py", "x\n")
+    box.restore("--at", "1h")
+    returned, gone = told(box.prompt()).splitlines()
+    assert "there again" in returned and "old.py" in returned and "later.py" not in returned
+    assert '"Later"' in gone and "old.py" not in gone

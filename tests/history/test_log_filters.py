@@ -213,6 +213,7 @@ def test_since_takes_days_and_dates_in_local_time(box):
     backdate(box, {name: midnight.timestamp() + hour * HOUR for name, hour in hours.items()})
     cases = {"yesterday": "bcd", "today": "cd", str(midnight.date()): "cd", "9:30": "d", "yesterday 12:00": "cd"}
     cases[box.log()[-1]["time"]] = "d"
+    cases["23:30"] = "cd"  # It has yet to come today.
     for moment, expected in cases.items():
         assert names(box.log("--since", moment, env={"TZ": f"LOC{-east}"})) == list(expected), moment
 

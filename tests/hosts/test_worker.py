@@ -94,3 +94,45 @@ def test_the_person_is_told_when_the_disk_is_full(rough_box):
     rough_box.prompt()
     stdin = json.dumps(rough_box.payload("UserPromptSubmit", prompt_id="next"))
     assert "the disk is full" in rough_box.run("hook", stdin=stdin, prelude=FAULT.format(at=1, kill=False)).out
+
+
+@pytest.mark.parametrize(
+    "tool, arguments, is_quiet",
+    [
+        ("Bash", {"command": "cat a"}, True),
+        ("Bash", {"command": "git commit -m work"}, False),
+        ("Bash", {"command": "make"}, False),
+        ("Write", {"file_path": "a", "content": ""}, True),
+        ("Write", {"file_path": "new", "content": ""}, True),
+        ("Write", {"file_path": ".env", "content": ""}, False),
+        ("mcp__files__write", {"path": "a"}, False),
+    ],
+)
+def test_only_a_call_that_can_lose_nothing_is_quiet(box, tool, arguments, is_quiet):
+    box.commit({"a": "one\n", ".env": "KEY=1\n"})
+    box.prompt()
+    with worker(box) as ask:
+        assert ask(box.payload("PreToolUse", tool, tool_input=arguments)).get("quietBelow") == (
+            40 if is_quiet else None
+        )
+
+
+def test_no_call_is_quiet_while_the_model_has_news_waiting(box):
+    box.prompt()
+    box.tool_write("a", "one\n")
+    box.undo()
+    with worker(box) as ask:
+        assert ask(box.payload("PreToolUse", "Bash", tool_input={"command": "ls"})) == {}
+
+
+def test_a_rename_is_drawn_as_one_line_and_a_deletion_as_one_even_without_its_text(box):
+    box.commit({"old": "text\n" * 50, ".env": "KEY=1\n", "big": b"x" * (6 << 20)})
+    before, run, after = command_events(box)
+    with worker(box) as ask:
+        ask(before)
+        ask(run)
+        box.shell("mv old new; rm .env big")
+        cards = {card["name"]: card for card in ask(after)["cards"]}
+    assert (cards["new"]["size"], cards["new"]["diff"]) == ("renamed from old", "")
+    assert [cards[name]["notes"][0].split(";")[0] for name in (".env", "big")] == ["deleted"] * 2
+    assert "more file" not in str(cards)

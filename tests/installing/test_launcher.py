@@ -35,6 +35,12 @@ def test_the_command_is_put_on_the_path_and_taken_off_again(box, shortcut):
     assert not shortcut.exists()
 
 
+def test_a_message_names_the_short_command(box, shortcut):
+    box.run("install")
+    reply = box.spawn([shortcut], json.dumps({"agentdoc_request": "command", "args": "watch"})).out
+    assert json.loads(reply)["text"].endswith(": agentdoc-hooks watch")
+
+
 def test_anothers_command_of_that_name_stays(box, shortcut):
     box.write(shortcut, "theirs")
     box.run("install")

@@ -74,6 +74,22 @@ def test_the_pane_keeps_one_hunk_and_drops_another(box, client):
     assert "kept" in box.read("a")
 
 
+def test_the_pane_shows_what_a_drop_would_do_and_has_the_keys_again_afterwards(box, client):
+    box.commit({"a": "one\n", "b": "two\n"})
+    with session(client, bash("echo 1 > a; echo 2 > b"), "all finished", allowed="Bash", size=(50, 160)) as screen:
+        screen.expect("all finished")
+        screen.submit("/changes")
+        screen.wait_to_show("2 files to review")
+        time.sleep(1)
+        screen.type("d")
+        screen.wait_to_show("as shown")
+        screen.wait_to_show("+one")
+        screen.answer("1", until=lambda: box.read("a") == "one\n")
+        screen.wait_to_show("1 file to review")
+        screen.answer("k", until=lambda: any("Nothing is new" in row for row in screen.rows()))
+    assert box.read("b") == "2\n"
+
+
 def test_in_a_narrow_terminal_the_pane_shows_the_hunk_that_the_keys_act_on(box, client):
     box.commit({"a": "one\n"})
     steps = [bash("for name in a b c d e f g h; do echo new > $name; done"), "all finished"]
@@ -105,3 +121,12 @@ def test_both_can_be_switched_off(box, client):
         screen.type("/budget")
         screen.answer("\r", until=lambda: "YELLOW" in screen.text())
         assert "wombat" not in screen.text() and "Diffbudgetyellow" not in "".join(screen.text().split())
+
+
+def test_in_the_smallest_terminal_the_pane_starts_with_the_changed_lines(box, client):
+    box.commit({"a": "".join(f"{number}\n" for number in range(30))})
+    with session(client, bash("sed -i s/^9$/nine/ a"), "all finished", allowed="Bash", size=(24, 80)) as screen:
+        screen.expect("all finished")
+        screen.submit("/changes")
+        screen.wait_to_show("hunk 1 of 1")
+        screen.wait_for(lambda: any("│" in row and "-9" in row for row in screen.rows()))

@@ -153,3 +153,37 @@ def test_the_worker_outlives_clear_and_dies_with_a_killed_client(box, client):
         screen.wait_for(lambda: not workers(box))
     assert summary(box) == [("b", ["+b"], False), ("c", ["+c"], False)]
     assert len({card["session"] for card in box.log("--all")}) == 2
+
+
+# A handler that holds up the second call's event until a file is there, or else for five seconds.
+HOLD_UP = """
+def hold_up(hook, calls=[]):
+    calls.append(hook)
+    end = time.time() + 5
+    while len(calls) == 2 and not os.path.exists({go!r}) and time.time() < end:
+        time.sleep(0.02)
+    return Reply("went on" if time.time() < end else "was waited for") if len(calls) == 2 else None
+HANDLERS[{event!r}].append(("record", hold_up))
+"""
+
+
+@pytest.mark.parametrize("event, tool", [("after", "Write"), ("step", "Bash")])
+def test_the_model_does_not_wait_for_a_quiet_step_and_hears_of_it_with_the_next(box, client, event, tool):
+    box.commit({"a": "one\n"})
+    module, bridge = box.claude / "hooks/agentdoc_hooks.py", box.claude / "skills/agentdoc/hooks/bridge.js"
+    module.write_text(module.read_text() + HOLD_UP.format(go=str(box.root / "go"), event=event))
+    bridge.write_text(bridge.read_text().replace("QUICK_STEP_MS = 1000", "QUICK_STEP_MS = 60000"))
+
+    def go():
+        box.write(box.root / "go", "")
+        return bash("true")
+
+    model = client.play(bash("true"), write(box.project / "b", "x\n") if tool == "Write" else bash("cat a"), go)
+    assert "went on" in model.after(3) and model.everything().count("went on") == 1
+    assert len(box.log()) == (tool == "Write")
+
+
+def test_what_a_writing_command_did_is_told_in_its_own_step(box, client):
+    box.commit({"big": "line\n" * 300})
+    model = client.play(bash("true"), bash("echo short > big"))
+    assert model.after(2).count("removes most of big") == 1
