@@ -9291,6 +9291,19 @@ class Plan:
         """The paths of the steps that write or remove a file."""
         return [path for path, target in self.steps.items() if target.is_file or self.now(path).is_file]
 
+    @cached_property
+    def renames(self) -> dict[str, str]:
+        """The old name of each file that only gets that back."""
+        returning = [path for path in self.files if self.now(path) == MISSING and self.targets[path].size]
+        pairs = {self.sources.get(self.targets[path].name, ""): path for path in returning}
+        return {new: old for new, old in pairs.items() if self.targets.get(new) == MISSING and not is_gits_own(new)}
+
+    @cached_property
+    def rewritten(self) -> list[str]:
+        """The other files, apart from git's own."""
+        renamed = {*self.renames, *self.renames.values()}
+        return [path for path in self.files if path not in renamed and not is_gits_own(path)]
+
     @property
     def writes(self) -> bool:
         return bool(self.steps) or any(plan.targets for plan in self.git)
@@ -10073,7 +10086,7 @@ class GoingBack:
 
     def diffs(self, plan: Plan) -> Iterator[Line]:
         """Yield what will change in each file: its diff or, with many files, one line."""
-        files = [path for path in plan.files if not is_gits_own(path)]
+        files = plan.rewritten
         for path in files[:MAX_CARDS_PER_CALL]:
             card = self.card(plan, path)
             layout = Layout(tags=card.entry.root != self.history.root, root=self.history.root)
@@ -10090,13 +10103,16 @@ class GoingBack:
         turns = [history.turn(number) for number in sorted({change.turn for change in plan.changes} - {0})]
         turns = [turn for turn in turns if turn.prompt]
         lines = [[(f"{turn_size(history, turn)}  ", "dim"), (visible(turn.label), "prompt")] for turn in turns]
-        files = [path for path in plan.files if not is_gits_own(path)]
+        files = plan.rewritten
         fates = {
             "go back": [path for path in files if plan.targets[path].is_file and plan.now(path).is_file],
             "come back": [path for path in files if not plan.now(path).is_file],
             "are removed": [path for path in files if not plan.targets[path].is_file],
         }
         texts = [f"Files that {fate}: {self.names(paths)}." for fate, paths in fates.items() if paths]
+        if plan.renames:
+            pairs = [f"{self.name(new)} → {self.name(old)}" for new, old in plan.renames.items()]
+            texts.append(f"Files that get their old names: {some_of(pairs, MAX_FILES_IN_BRIEF)}.")
         texts.append(git_summary(plan))
         if unsure:
             texts.append(f"Uncertain, and perhaps your own: {self.names(change.path for change in unsure)}.")

@@ -499,3 +499,11 @@ def test_no_earlier_prompt_is_suggested_where_there_is_none(box):
     box.tool_write("a", "one\n")
     box.write("a", "mine\n")
     assert "--back" not in box.run("restore", "--yes", status=1).out
+
+
+def test_the_preview_gives_a_rename_one_line(box):
+    box.commit({"old": "text\n" * 50, "b": "one\n"})
+    box.prompt()
+    box.tool_bash("mv old new; echo two > b")
+    preview = box.run("restore", "--dry-run").out
+    assert "new → old" in preview and "-two" in preview and "text" not in preview and "removed" not in preview
