@@ -4,7 +4,8 @@ import os
 import client as real_client
 import odd_disk
 import pytest
-from sandbox import LONG, Sandbox
+from sandbox import LONG, NO_SAMPLE_EDIT
+from steady import SteadySandbox
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +28,7 @@ def no_real_home(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def box(tmp_path, bytecode):
     """A sandbox. A fault that the product swallowed fails the test."""
-    sandbox = Sandbox(tmp_path / "box", bytecode)
+    sandbox = SteadySandbox(tmp_path / "box", bytecode)
     yield sandbox
     assert sandbox.errors() == ""
 
@@ -35,7 +36,7 @@ def box(tmp_path, bytecode):
 @pytest.fixture
 def rough_box(tmp_path, bytecode):
     """A sandbox in which faults are expected."""
-    return Sandbox(tmp_path / "box", bytecode)
+    return SteadySandbox(tmp_path / "box", bytecode)
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def client_binary():
 @pytest.fixture
 def client(box, client_binary):
     """The real client, in a sandbox where the hooks are installed."""
-    box.run("install")
+    box.run("install", prelude=NO_SAMPLE_EDIT)
     return real_client.Client(box, client_binary)
 
 

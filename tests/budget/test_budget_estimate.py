@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from sandbox import LONG, UNHURRIED
+from sandbox import LONG
 
 LIMITS = {".ravenclaude/diff-budget.yaml": "defaults: {files: 4, loc: 40}\nyellow: {files: 6, loc: 60}\n"}
 
@@ -16,7 +16,6 @@ def lines(name, count):
 @pytest.fixture
 def counts(box):
     """Start a branch, and return how to tell the number of times that git has counted."""
-    box.prelude = UNHURRIED
     box.commit({**LIMITS, ".gitignore": "*.log\n", **{name: lines(name, 80) for name in ("a", "b", "src/c")}})
     box.git("checkout", "-qb", "work")
     box.prompt()

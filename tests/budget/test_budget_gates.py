@@ -127,7 +127,7 @@ def test_writing_the_budget_keeps_the_rest_of_any_brief(box):
     ],
 )
 def test_review_says_no_unless_the_reviewer_clearly_says_yes(box, reviewer, verdict):
-    box.configure(budget={"reviewer": reviewer, "review_seconds": 1})
+    box.configure(budget={"reviewer": reviewer, "review_seconds": 1 if "sleep" in str(reviewer) else 60})
     done = box.run("budget", "review", "--json", *RAISE, status=int(verdict != "approved"))
     assert json.loads(done.out)["verdict"] == verdict
     assert (box.project / ".claude/brief.md").exists() == (verdict == "approved")

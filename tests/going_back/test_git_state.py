@@ -1,7 +1,6 @@
 """HEAD, branches, tags, the index and the stash go back with the files, never at the cost of the person's commits."""
 
 import pytest
-from sandbox import UNHURRIED
 
 HISTORY = """
 git init -q -b main; echo a > a; echo b > b; git add .; git commit -qm first; git tag v1; git tag -a v1.1 -m annotated
@@ -41,7 +40,6 @@ COMMANDS = [
 
 @pytest.fixture(autouse=True)
 def repository(box):
-    box.prelude = UNHURRIED
     box.shell(HISTORY)
 
 

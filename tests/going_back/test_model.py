@@ -12,8 +12,9 @@ import time
 from shlex import quote
 
 import pytest
-from model import Change, Expectation, ForkingSandbox, differences, kind_of, lines_in, parts_of, read_tree
-from sandbox import LONG, UNHURRIED
+from model import Change, Expectation, differences, kind_of, lines_in, parts_of, read_tree
+from sandbox import LONG
+from steady import SteadySandbox
 from worker import served_by_worker
 
 SEEDS = range(*map(int, os.environ.get("AGENTDOC_MODEL_SEEDS", "0:24" if LONG else "0:6").split(":")))
@@ -420,28 +421,27 @@ def restore_once(day, session):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_day_can_be_taken_back(tmp_path, bytecode, seed):
-    with ForkingSandbox(tmp_path / "box", bytecode) as box:
-        day = Day(box, seed)
-        day.work(MOVES // 2)
-        undo_and_redo_the_last_turn(day)
-        if day.random.random() < 0.5:
-            restore_once(day, "first")
-        day.work(MOVES // 2)
-        restore_to_each_prompt(day)
-        for session in day.sessions:
-            tries = (restore_once(day, session) for _ in range(len(day.turns) + 1))
-            assert not all(tries), "restore never runs out of turns"
-        assert box.errors() == ""
+def test_a_random_day_can_be_taken_back(box, seed):
+    box.start_seconds = 0  # A day makes its own pauses.
+    day = Day(box, seed)
+    day.work(MOVES // 2)
+    undo_and_redo_the_last_turn(day)
+    if day.random.random() < 0.5:
+        restore_once(day, "first")
+    day.work(MOVES // 2)
+    restore_to_each_prompt(day)
+    for session in day.sessions:
+        tries = (restore_once(day, session) for _ in range(len(day.turns) + 1))
+        assert not all(tries), "restore never runs out of turns"
 
 
 def timeline_of_a_day(root, bytecode, seed, prelude):
-    with ForkingSandbox(root, bytecode) as box:
-        with served_by_worker(box, UNHURRIED + prelude):
-            Day(box, seed).work(2 * MOVES)
-        assert box.errors() == ""
-        facts = "path, call.name, doubt, shown, is_ignored, is_by_product, old_name, old_mode, new_name, new_mode"
-        rows = box.sql(f"SELECT {facts} FROM change LEFT JOIN call ON call = call.id ORDER BY change.id")
+    box = SteadySandbox(root, bytecode)
+    with served_by_worker(box, prelude):
+        Day(box, seed).work(2 * MOVES)
+    assert box.errors() == ""
+    facts = "path, call.name, doubt, shown, is_ignored, is_by_product, old_name, old_mode, new_name, new_mode"
+    rows = box.sql(f"SELECT {facts} FROM change LEFT JOIN call ON call = call.id ORDER BY change.id")
     return [(os.path.relpath(path, box.project), *rest) for path, *rest in rows if ".git" not in path]
 
 

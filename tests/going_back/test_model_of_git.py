@@ -11,7 +11,6 @@ import sqlite3
 import time
 
 import pytest
-from model import ForkingSandbox
 from sandbox import LONG
 
 AGENTS_COMMANDS = [
@@ -109,20 +108,18 @@ class Day:
 
 @pytest.mark.parametrize("disk", ["plain", "ignores-case"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("AGENTDOC_GIT_DAYS", 12 if LONG else 2))))
-def test_no_restore_loses_the_persons_work(tmp_path, bytecode, mount, seed, disk):
+def test_no_restore_loses_the_persons_work(mount, box, seed, disk):
     if disk != "plain" and seed % 4:
         pytest.skip("the odd disk is slow, so it gets every fourth seed")
-    sandbox = ForkingSandbox(tmp_path / "box", bytecode)
     if disk != "plain":
-        mount(sandbox.project, disk)
-    with sandbox as box:
-        day = Day(box, seed)
-        for _ in range(4):
+        mount(box.project, disk)
+    box.start_seconds = 0  # A day makes its own pauses.
+    day = Day(box, seed)
+    for _ in range(4):
+        day.person()
+        day.prompt(AGENTS_COMMANDS)
+        if day.random.random() < 0.5:
             day.person()
-            day.prompt(AGENTS_COMMANDS)
-            if day.random.random() < 0.5:
-                day.person()
-            if day.random.random() < 0.5:
-                day.prompt(WRECKS)
-            day.restore()
-        assert box.errors() == ""
+        if day.random.random() < 0.5:
+            day.prompt(WRECKS)
+        day.restore()

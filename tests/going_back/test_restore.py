@@ -6,15 +6,9 @@ import re
 import time
 
 import pytest
-from sandbox import UNHURRIED
 from terminal import Terminal
 
 LINES = "".join(f"line {number}\n" for number in range(20))
-
-
-@pytest.fixture(autouse=True)
-def unhurried(box):
-    box.prelude = UNHURRIED
 
 
 @pytest.fixture

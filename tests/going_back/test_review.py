@@ -6,8 +6,7 @@ import random
 import time
 
 import pytest
-from model import ForkingSandbox
-from sandbox import LONG, UNHURRIED, changed_lines
+from sandbox import LONG, changed_lines
 from terminal import Terminal
 
 NUMBERS = "".join(f"line {number}\n" for number in range(30))
@@ -20,7 +19,6 @@ def review(box):
 
 @pytest.fixture
 def worked(box):
-    box.prelude = UNHURRIED
     box.commit({"a": NUMBERS, "gone": "old\n"})
     box.prompt()
     box.tool_edit("a", "line 3\n", "three\n")
@@ -43,7 +41,6 @@ def test_a_line_that_the_person_has_changed_is_theirs(box, worked):
 
 
 def test_each_hunk_stands_under_the_prompt_that_made_it(box):
-    box.prelude = UNHURRIED
     box.commit({"a": NUMBERS})
     for prompt, old, new in [("cut", "line 3\n", ""), ("spell", "line 14", "fourteen"), ("add", "25\n", "25\nmore\n")]:
         box.prompt(prompt)
@@ -154,25 +151,24 @@ class Author:
 
 
 @pytest.mark.parametrize("seed", range(20 if LONG else 4))
-def test_blame_and_review_against_an_oracle_that_tags_each_line(tmp_path, bytecode, seed):
-    with ForkingSandbox(tmp_path / "box", bytecode) as box:
-        author = Author(box, seed)
-        author.agent()
-        for _ in range(12):
-            author.random.choice([author.agent, author.agent, author.person, author.person, author.keep])()
-            rows = map(json.loads, box.run("blame", "a", "--json").out.splitlines())
-            assert [(row["text"], row["prompt"]) for row in rows] == author.lines("now")
-            now, kept = (set(author.text(side).splitlines()) for side in ("now", "kept"))
-            expected = {"+" + line for line in now - kept} | {"-" + line for line in kept - now}
-            assert set(review(box).get("a", ())) == expected
-        box.run("review", "drop", "a", "--yes", status=0 if expected else 1)
-        assert (box.read("a"), box.errors()) == (author.text("kept"), "")
+def test_blame_and_review_against_an_oracle_that_tags_each_line(box, seed):
+    box.start_seconds = 0  # The author makes its own pauses.
+    author = Author(box, seed)
+    author.agent()
+    for _ in range(12):
+        author.random.choice([author.agent, author.agent, author.person, author.person, author.keep])()
+        rows = map(json.loads, box.run("blame", "a", "--json").out.splitlines())
+        assert [(row["text"], row["prompt"]) for row in rows] == author.lines("now")
+        now, kept = (set(author.text(side).splitlines()) for side in ("now", "kept"))
+        expected = {"+" + line for line in now - kept} | {"-" + line for line in kept - now}
+        assert set(review(box).get("a", ())) == expected
+    box.run("review", "drop", "a", "--yes", status=0 if expected else 1)
+    assert (box.read("a"), box.errors()) == (author.text("kept"), "")
 
 
 @pytest.mark.parametrize("command", ["review drop", "restore", "restore --back 1"])
 @pytest.mark.parametrize("scripts", [["mv a c"], ["mv a b", "mv b c"], ["echo more >> a", "mv a c", "echo 1 >> c"]])
 def test_a_renamed_file_goes_back_to_its_old_name_when_the_new_one_is_given(box, command, scripts):
-    box.prelude = UNHURRIED
     box.commit({"a": NUMBERS})
     before = box.picture()
     box.prompt()
@@ -185,7 +181,6 @@ def test_a_renamed_file_goes_back_to_its_old_name_when_the_new_one_is_given(box,
 
 @pytest.mark.parametrize("command", ["review drop", "restore"])
 def test_a_new_file_under_the_old_name_stays_when_the_renamed_one_goes(box, command):
-    box.prelude = UNHURRIED
     box.commit({"a": NUMBERS})
     box.prompt()
     box.tool_bash("mv a a.bak")

@@ -8,7 +8,7 @@ import time
 from datetime import datetime
 
 import pytest
-from sandbox import ALL_LATE, PYTHON, UNHURRIED
+from sandbox import ALL_LATE, PYTHON
 
 SERVER = """
 import sqlite3, sys
@@ -23,7 +23,6 @@ for line in sys.stdin:
 
 @pytest.fixture(autouse=True)
 def project(box):
-    box.prelude = UNHURRIED
     box.commit({"a": "a\n", "b": "b\n", ".gitignore": "*.db*\n*.csv*\n"})
 
 

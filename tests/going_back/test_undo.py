@@ -104,6 +104,7 @@ def test_a_turn_goes_back_together_or_not_at_all(box):
 
 
 def test_an_uncertain_change_needs_its_id(box):
+    box.real_limits = ["OWN_WRITE_SECONDS"]
     call = box.begin("Bash", {"command": "make"})
     os.utime(box.write("a", "one\n"), (0, time.time() + 3))
     call.end()

@@ -5,7 +5,7 @@ import shutil
 import time
 
 import pytest
-from sandbox import UNHURRIED, UNPRIVILEGED
+from sandbox import UNPRIVILEGED
 
 FILES = {
     ".gitignore": "*.local\nbuild/\n",
@@ -26,11 +26,6 @@ UNCOMMITTED = """
     echo built > build/out/app.js
     chmod 750 empty
 """
-
-
-@pytest.fixture(autouse=True)
-def unhurried(box):
-    box.prelude = UNHURRIED
 
 
 @pytest.fixture

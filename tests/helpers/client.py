@@ -183,6 +183,7 @@ class Client:
 
     def interrupt(self, *steps, once):
         """Run a turn until a condition holds, then press Ctrl-C."""
+        self.box.prepare_for_client()
         self.model = Model(steps)
         argv, env = [self.binary, "-p", "work", "--allowedTools", ALLOWED], {**self.box.env, **self.env()}
         quiet = dict.fromkeys(("stdin", "stdout"), subprocess.DEVNULL)
@@ -195,6 +196,7 @@ class Client:
 
     def play(self, *steps, prompt="work", flags=(), tokens=1000, env=None, expect_hook_errors=False, allowed=ALLOWED):
         """Run one turn to its end, and return the model."""
+        self.box.prepare_for_client()
         self.model = model = Model(steps, tokens)
         watching = ["--output-format", "stream-json", "--verbose", "--include-hook-events"]
         try:

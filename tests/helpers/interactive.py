@@ -34,6 +34,7 @@ class Screen(Terminal):
 @contextlib.contextmanager
 def session(client, *steps, allowed="Read", tokens=1000, size=(50, 120)):
     box, client.model = client.box, Model(steps, tokens)
+    box.prepare_for_client()
     settled = {
         "hasCompletedOnboarding": True,
         "customApiKeyResponses": {"approved": [client.env()["ANTHROPIC_API_KEY"]]},

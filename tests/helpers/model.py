@@ -1,82 +1,10 @@
-"""An oracle for going back, which uses neither the product nor git, and a sandbox quick enough to ask it often."""
+"""An oracle for going back, which uses neither the product nor git."""
 
-import contextlib
-import json
 import os
 import re
 import stat
-import subprocess
 from pathlib import PurePosixPath
 from typing import NamedTuple
-
-from sandbox import Sandbox
-
-# Reads one request a line, and runs each in a fork. So no state outlives a run, and a run may be killed.
-SERVER = """
-import argparse, datetime, difflib, hashlib, select, shutil, signal, subprocess, traceback
-def serve(arguments, stdin, prelude, folder):
-    pipes = [os.pipe() for _ in range(3)]
-    child = os.fork()
-    if not child:
-        try:
-            for number, pipe in enumerate(pipes):
-                os.dup2(pipe[number > 0], number)
-                os.close(pipe[0])
-                os.close(pipe[1])
-            sys.stdin, sys.stdout, sys.stderr = open(0), open(1, "w"), open(2, "w")
-            os.chdir(folder)
-            exec(prelude, globals())
-            status = hooks.main(arguments)
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(status)
-        except BaseException:
-            traceback.print_exc()
-            os._exit(70)
-    for number, pipe in enumerate(pipes):
-        os.close(pipe[number > 0])
-    with open(pipes[0][1], "w") as file:
-        file.write(stdin)
-    with open(pipes[1][0]) as out, open(pipes[2][0]) as err:
-        return out.read(), err.read(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-for line in sys.stdin:
-    print(json.dumps(serve(*json.loads(line))), flush=True)
-sys.exit()
-"""
-
-
-class Done(NamedTuple):
-    out: str
-    err: str
-    returncode: int
-
-
-class ForkingSandbox(Sandbox):
-    """A sandbox that starts Python once. Use it as a context manager."""
-
-    def __enter__(self):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.server = subprocess.Popen(self.argv(prelude=SERVER), env=self.env, cwd=self.root, text=True, **pipes)
-        return self
-
-    def __exit__(self, *_):
-        self.server.kill()
-        with contextlib.suppress(BrokenPipeError):
-            self.server.stdin.close()
-        self.server.stdout.close()
-        self.server.wait()
-
-    def run(self, *arguments, status=0, prelude="", stdin="", env=None):
-        assert env is None
-        request = [list(map(str, arguments)), stdin, prelude, str(self.project)]
-        print(json.dumps(request), file=self.server.stdin, flush=True)
-        done = Done(*json.loads(self.server.stdout.readline()))
-        assert status is None or done.returncode == status, done.out + done.err
-        assert "Traceback" not in done.err and "internal error" not in done.err, done.err
-        return done
-
-
-# Trees
 
 
 class Node(NamedTuple):

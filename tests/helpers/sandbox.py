@@ -14,11 +14,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MODULE = ROOT / "agentdoc_hooks.py"
+HELPERS = ROOT / "tests/helpers"
 PYTHON = os.path.realpath(sys.executable)
 # Whether to make the long runs: the tests marked `long`, and the full counts of those that scale.
 LONG = os.environ.get("AGENTDOC_LONG_TESTS") == "1"
 # One payload of each kind, as Claude Code 2.1.358 sent it. test_client_record.py checks that it still does.
-PAYLOADS = json.loads((ROOT / "tests/helpers/payloads.json").read_text(encoding="utf-8"))
+PAYLOADS = json.loads((HELPERS / "payloads.json").read_text(encoding="utf-8"))
 IDENTITY = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 # Imports the module, so that its bytecode is cached between tests, and runs a test's prelude before `main`.
 RUNNER = """
@@ -31,7 +32,7 @@ sys.exit(hooks.main())
 """
 # The start of a prelude that delivers events by itself.
 IN_PROCESS = f"""
-sys.path.append({str(ROOT / "tests/helpers")!r})
+sys.path.append({str(HELPERS)!r})
 sys.dont_write_bytecode = True
 from in_process import deliver
 """
@@ -41,10 +42,9 @@ if os.geteuid() == 0:
     import ctypes
     assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
 """
-# A prelude under which no outcome depends on how busy the machine is.
-UNHURRIED = """
-hooks.OWN_WRITE_SECONDS = hooks.CHECKPOINT_SECONDS = hooks.GIT_SECONDS = 60
-hooks.HANDLER_SECONDS = hooks.EVENT_SECONDS = 100
+# A prelude for an install that is not what is tested. The sample edit compiles the module, which takes a second.
+NO_SAMPLE_EDIT = """
+hooks.try_sample_edit = lambda *_: ""
 """
 # A prelude under which a write counts as late at once.
 ALL_LATE = """
@@ -63,6 +63,11 @@ time.time = lambda now=time.time: now() + {days} * 86400
 def released_source(commit):
     """Return the module as a release had it, or nothing where the history is missing."""
     return subprocess.run(["git", "-C", ROOT, "show", f"{commit}:agentdoc_hooks.py"], capture_output=True).stdout
+
+
+def with_text(done):
+    done.out, done.err = (data.decode("utf-8", "replace") for data in (done.stdout, done.stderr))
+    return done
 
 
 class Sandbox:
@@ -152,13 +157,16 @@ class Sandbox:
 
     # Programs
 
+    def env_with(self, changes):
+        return {name: value for name, value in {**self.env, **(changes or {})}.items() if value is not None}
+
+    def usual_folder(self):
+        return self.project if self.project.is_dir() else self.root
+
     def spawn(self, argv, stdin=b"", env=None, cwd=None, **options):
-        env = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
         stdin = stdin if isinstance(stdin, bytes) else stdin.encode()
-        cwd = cwd or (self.project if self.project.is_dir() else self.root)
-        done = subprocess.run(argv, input=stdin, env=env, cwd=cwd, capture_output=True, timeout=self.timeout, **options)
-        done.out, done.err = (data.decode("utf-8", "replace") for data in (done.stdout, done.stderr))
-        return done
+        options.update(env=self.env_with(env), cwd=cwd or self.usual_folder(), timeout=self.timeout)
+        return with_text(subprocess.run(argv, input=stdin, capture_output=True, **options))
 
     def shell(self, command, **options):
         """Run a command that no hook hears of."""
@@ -166,15 +174,26 @@ class Sandbox:
         assert done.returncode == 0, done.err
         return done.out
 
+    def whole_prelude(self, prelude):
+        return f"{self.prelude}\n{prelude}"
+
+    def runner(self, prelude):
+        return [PYTHON, "-I", "-S", "-c", RUNNER, str(ROOT), str(self.bytecode), prelude]
+
     def argv(self, *arguments, prelude=""):
-        prelude = f"{self.prelude}\n{prelude}"
-        return [PYTHON, "-I", "-S", "-c", RUNNER, str(ROOT), str(self.bytecode), prelude, *map(str, arguments)]
+        return [*self.runner(self.whole_prelude(prelude)), *map(str, arguments)]
+
+    def start(self, arguments, prelude, **options):
+        return self.spawn(self.argv(*arguments, prelude=prelude), **options)
 
     def run(self, *arguments, status=0, prelude="", **options):
-        done = self.spawn(self.argv(*arguments, prelude=prelude), **options)
+        done = self.start(arguments, prelude, **options)
         assert status is None or done.returncode == status, done.out + done.err
         assert "Traceback" not in done.err and "internal error" not in done.err, done.err
         return done
+
+    def prepare_for_client(self):
+        """A real client is about to start. A plain sandbox leaves the installed copies to themselves."""
 
     def git(self, *arguments, **options):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]

@@ -6,7 +6,8 @@ import time
 from datetime import datetime, timedelta, timezone
 
 import pytest
-from sandbox import Sandbox, changed_lines
+from sandbox import changed_lines
+from steady import SteadySandbox
 from terminal import Terminal
 
 HOUR = 3600
@@ -38,7 +39,7 @@ def backdate(box, times):
 @pytest.fixture(scope="module")
 def day(tmp_path_factory, bytecode):
     """Three prompts in two sessions. The tests only read it."""
-    box = Sandbox(tmp_path_factory.mktemp("day"), bytecode)
+    box = SteadySandbox(tmp_path_factory.mktemp("day"), bytecode)
     box.commit({"src/cart.py": "import os\nRATE = 19\n", "README": "Shop\n"})
     box.send("SessionStart", source="startup")
     box.prompt("Lower the tax")

@@ -5,14 +5,13 @@ import time
 from datetime import datetime
 
 import pytest
-from sandbox import UNHURRIED, changed_lines
+from sandbox import changed_lines
 
 CODE = "def total(items):\n    amount = 0\n\n    return amount\n"
 
 
 @pytest.fixture(autouse=True)
 def worked(box):
-    box.prelude = UNHURRIED
     box.commit({"a.py": CODE})
     box.prompt("first")
     box.tool_edit("a.py", "amount = 0", "amount = sum(items,start=0)")

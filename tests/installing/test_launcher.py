@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from sandbox import MODULE, PYTHON, ROOT, released_source
+from sandbox import MODULE, NO_SAMPLE_EDIT, PYTHON, ROOT, released_source
 from test_install import works
 
 HOSTS = ["claude", "codex", "gemini", "copilot"]
@@ -103,8 +103,9 @@ def test_copilots_file_has_its_version_and_goes_whole(box):
 @pytest.mark.skipif(not shutil.which("pwsh"), reason="pwsh is not installed")
 def test_no_entry_fails_in_powershell(box):
     for host in HOSTS:
-        box.run("install", "--host", host)
-        box.run("install", "--host", host, "--project")
+        box.run("install", "--host", host, prelude=NO_SAMPLE_EDIT)
+        box.run("install", "--host", host, "--project", prelude=NO_SAMPLE_EDIT)
+    box.prepare_for_client()
     box.write("shipped/example.json", (ROOT / "settings.example.json").read_bytes())
     box.write("shipped/plugin.json", (ROOT / ".claude-plugin/hooks.json").read_bytes())
     commands = commands_under(box.home) | commands_under(box.project)

@@ -159,6 +159,7 @@ def test_an_interrupted_command_is_recorded_at_the_next_prompt(box):
 
 
 def test_a_late_write_is_uncertain_unless_the_command_surely_makes_it(box):
+    box.real_limits = ["OWN_WRITE_SECONDS"]
     box.commit({"a": "one\n", "b": "one\n"})
     call = box.begin("Bash", {"command": "sed -i s/one/1/ a && pytest b"})
     saved_later(box.project / "a", "1\n")

@@ -5,11 +5,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sandbox import UNHURRIED, UNPRIVILEGED, changed_lines
+from sandbox import UNPRIVILEGED, changed_lines
 
 
 def test_parallel_subagents_each_get_their_own_cards(box):
-    box.prelude = UNHURRIED
     box.commit()
     box.prompt()
 

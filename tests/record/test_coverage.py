@@ -6,9 +6,11 @@ import subprocess
 import time
 
 import pytest
-from sandbox import LONG, UNHURRIED, UNPRIVILEGED, changed_lines, days_later
+from sandbox import LONG, UNPRIVILEGED, changed_lines, days_later
 
 NO_FINISHER = "hooks.start_finisher = lambda *_: None\n"
+# A clock that stands still while other processes have the cores.
+OWN_TIME_ONLY = "hooks.time.monotonic = hooks.time.process_time\n"
 NO_TIME = NO_FINISHER + "hooks.CHECKPOINT_SECONDS = hooks.COPY_SECONDS = hooks.HOLD_SECONDS = -1\n"
 
 
@@ -27,7 +29,8 @@ def add_folder(box, folder):
 
 @pytest.mark.parametrize("count", [3000, pytest.param(30_000, marks=pytest.mark.long)])
 def test_the_persons_edit_beside_a_huge_unpacking_is_what_comes_back(box, count):
-    box.prelude = NO_FINISHER + "hooks.CHECKPOINT_SECONDS = 0.1\n" * (count < 10_000)
+    box.real_limits = ["CHECKPOINT_SECONDS", "COPY_SECONDS", "HOLD_SECONDS", "CHECK_SECONDS"]
+    box.prelude = NO_FINISHER + OWN_TIME_ONLY + "hooks.CHECKPOINT_SECONDS = 0.1\n" * (count < 10_000)
     box.configure(budget={"mode": "off"})  # Git may not count so many files in time.
     box.commit({"a.py": "first\n"})
     box.prompt()
@@ -58,7 +61,6 @@ def test_what_was_not_seen_in_time_is_named_and_left(box):
 
 @pytest.mark.parametrize("script", ["mv src lib", "rm -r src"])
 def test_a_turn_whose_last_look_runs_out_of_time_is_not_lost(box, script):
-    box.prelude = UNHURRIED
     box.fill({f"src/{number}": f"item {number}\n" for number in range(1500 if LONG else 150)})
     before = box.picture()
     box.prompt()
@@ -67,7 +69,7 @@ def test_a_turn_whose_last_look_runs_out_of_time_is_not_lost(box, script):
     box.prelude += NO_TIME
     call.end()
     box.send("Stop")
-    box.prelude = UNHURRIED
+    box.prelude = ""
     box.restore()
     assert box.picture() == before
 
@@ -136,15 +138,17 @@ def test_ignored_files_stay_out_where_git_refuses_the_repository(box):
 
 
 def test_edits_after_the_client_was_killed_are_the_persons(box):
-    box.prelude = "hooks.OWN_WRITE_SECONDS = 0.8"
     box.fill({"a": "one\n", "b": "one\n"})
     with subprocess.Popen(["sleep", "60"]) as client:
         box.env["CLAUDE_PID"] = str(client.pid)
         box.prompt()
+        began = time.monotonic()
         box.begin("Bash", {"command": "make"})
         box.write("a", "the agent's\n")
         client.kill()
-    time.sleep(1)
+    enough = time.monotonic() - began + 0.1  # For the agent's write, however slow the machine was.
+    box.prelude = f"hooks.OWN_WRITE_SECONDS = {enough}"
+    time.sleep(enough + 0.2)
     box.write("b", "the person's\n")
     assert box.names(box.restore()["restored"]) == ["a"] and box.read("b") == "the person's\n"
 
@@ -176,7 +180,6 @@ def test_history_follows_a_renamed_project(box, in_git):
 
 
 def test_outside_git_the_budget_counts_every_file(box):
-    box.prelude = UNHURRIED
     box.prompt()
     box.tool_script("for n in $(seq 300); do echo line > $n.txt; done")
     tally = json.loads(box.run("budget", "--json", status=None).out)

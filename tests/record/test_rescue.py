@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from limits import MB
-from sandbox import UNHURRIED, UNPRIVILEGED
+from sandbox import UNPRIVILEGED
 
 SMALL_LIMITS = "hooks.MAX_COPY_BYTES = 7 * 2**20\nhooks.QUICK_COPY_FILES = hooks.BULKY_FILES = 20\n"
 NO_ROOM = "hooks.free_bytes = lambda _: 0\n"
@@ -18,7 +18,7 @@ TOKEN = "TOKEN=made-up-4711\n"
 
 @pytest.fixture(autouse=True)
 def project(box):
-    box.prelude = UNHURRIED + SMALL_LIMITS
+    box.prelude = SMALL_LIMITS
     box.commit(
         {"src/a.py": "a\n", ".env.example": "TOKEN=\n", ".gitignore": ".env\ndata/\n*.db\n*.mov\nnode_modules/\n"}
     )

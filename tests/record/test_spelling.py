@@ -3,13 +3,12 @@
 import unicodedata
 
 import pytest
-from sandbox import UNHURRIED, changed_lines
+from sandbox import changed_lines
 
 
 @pytest.fixture(autouse=True)
 def mac_like(box, mount):
     mount(box.project, "ignores-case")
-    box.prelude = UNHURRIED
 
 
 @pytest.mark.parametrize("how", ["tool_bash", "tool_script"])

@@ -5,7 +5,6 @@ import os
 import sys
 
 import pytest
-from sandbox import UNHURRIED
 from worker import served_by_worker
 
 # Notes each folder that a walk reads.
@@ -21,7 +20,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 
 @pytest.fixture
 def project(box):
-    box.prelude = UNHURRIED + COUNTING
+    box.prelude = COUNTING
     box.commit({"src/a": "a\n", "src/deep/b": "b\n", "other/c": "c\n", "dev.db": "rows\n", ".gitignore": "out/\n"})
 
 
@@ -105,7 +104,7 @@ def test_with_too_few_watches_it_gives_them_all_back_and_walks(box, project):
 def test_on_a_fuse_disk_it_walks(box, mount):
     mount(box.project, "plain")
     box.write("a", "one\n")
-    with served_by_worker(box, UNHURRIED):
+    with served_by_worker(box):
         box.prompt()
         box.tool_script("echo two > ../project-backing/a")
     assert changed(box) == ["a"]

@@ -5,7 +5,8 @@ import time
 
 import pytest
 from limits import MB
-from sandbox import Sandbox, days_later
+from sandbox import days_later
+from steady import SteadySandbox
 
 NOTHING_IS_YOUNG = "hooks.YOUNG_SECONDS = -1"
 BUILD = "mkdir -p out; for n in $(seq {count}); do head -c {size} /dev/urandom > out/$n.o; done"
@@ -17,7 +18,7 @@ def texts_size(box):
 
 def neighbour(box, name):
     """Another project of the same person's."""
-    other = Sandbox(box.root / name, box.bytecode)
+    other = SteadySandbox(box.root / name, box.bytecode)
     other.env, other.state, other.cache, other.session = box.env, box.state, box.cache, name
     other.prelude = box.prelude
     return other

@@ -7,7 +7,9 @@ import time
 
 import limits
 import pytest
+from launcher_cache import source_with
 from sandbox import IN_PROCESS, MODULE, PYTHON
+from steady import unhurried
 
 import agentdoc_hooks as hooks
 
@@ -115,7 +117,7 @@ def test_another_programs_lock_file_is_left_alone(box):
 
 
 def test_an_event_delivered_to_two_copies_takes_effect_once(box):
-    patient = MODULE.read_text(encoding="utf-8").replace("\nREPEAT_SECONDS = 2 ", "\nREPEAT_SECONDS = 60 ")
+    patient = source_with({**unhurried(), "REPEAT_SECONDS": 100, "TWIN_SECONDS": 100})
     copies = [box.write(box.root / folder / MODULE.name, patient) for folder in ("own", "vendored")]
     arguments = {"file_path": str(box.project / "a.txt"), "content": "a\n"}
     for payload in (

@@ -8,7 +8,7 @@ import time
 
 import pytest
 from client import Client, bash, edit, read, write
-from sandbox import PYTHON, UNHURRIED, changed_lines, released_source
+from sandbox import PYTHON, changed_lines, released_source
 
 import agentdoc_hooks as hooks
 
@@ -33,10 +33,11 @@ class Release:
 
     def __enter__(self):
         start = "import sys; sys.path.insert(0, sys.argv.pop(1)); import agentdoc_hooks as h; sys.exit(h.main())"
+        self.box.may_fork = False
         self.box.argv = lambda *words, prelude="": [PYTHON, "-I", "-S", "-c", start, self.folder, *map(str, words)]
 
     def __exit__(self, *_):
-        del self.box.argv
+        del self.box.argv, self.box.may_fork
 
 
 def a_day(box):
@@ -165,7 +166,6 @@ def test_what_a_copy_that_is_still_vendored_records_is_taken_in_and_it_sweeps_no
 @pytest.mark.parametrize("damage", ["all", "middle", "removed"])
 def test_a_damaged_database_is_set_aside_and_rebuilt_from_the_spool(rough_box, damage):
     box = rough_box
-    box.prelude = UNHURRIED
     before = a_day(box)
     cards = box.log()
     box.sql("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -20,6 +20,7 @@ import test_shell
 import test_yaml
 from in_process import call, deliver
 from sandbox import LONG, PAYLOADS
+from steady import unhurried
 
 import agentdoc_hooks as hooks
 
@@ -154,6 +155,7 @@ def payloads(rng):
 
 
 def fuzz(name, rounds):
+    vars(hooks).update(unhurried())
     stderr = os.dup(2)  # The original is redirected during each call.
     for seed in range(rounds):
         faulthandler.dump_traceback_later(20, exit=True, file=stderr)

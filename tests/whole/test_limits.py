@@ -4,7 +4,7 @@ import json
 
 import limits
 import pytest
-from sandbox import UNHURRIED, changed_lines
+from sandbox import changed_lines
 from test_yaml import read as read_yaml
 
 import agentdoc_hooks as hooks
@@ -15,7 +15,6 @@ both_sides = pytest.mark.parametrize("over", [0, 1])
 @pytest.mark.long
 @both_sides
 def test_the_size_of_a_document(box, over):
-    box.prelude = UNHURRIED
     text = "---\nagent_doc_format: inline\n---\n" + "An earlier line of the conversation.\n".rjust(500, "x") * 10_000
     box.write("chat.md", text)
     box.prompt("see chat.md")

@@ -75,6 +75,7 @@ os._exit(0)
 
 
 def test_the_modules_imported_on_the_hot_path(box):
+    box.may_fork = False
     box.commit({"a": "one\n", ".ravenclaude/diff-budget.yaml": "red:\n  files: 9\n"})
     box.run("doc", "new", "chat.md")
     floor = box.spawn([PYTHON, "-I", "-S", "-c", "import json, os, sys; print(*sys.modules)"]).out.split()
