@@ -56,9 +56,30 @@ def is_comment(line):
     return line.lstrip().startswith(("# ", "// ", "/* ", "* "))
 
 
+@functools.lru_cache(1024)
+def solid_text(lines):
+    return "\n".join(["", *filter(None, map(key, lines)), ""])
+
+
 def occurrences(lines, wanted):
-    solid, wanted = ("\n".join(["", *filter(None, map(key, side)), ""]) for side in (lines, wanted))
-    return len(re.findall(f"(?={re.escape(wanted)})", solid))
+    text, wanted = solid_text(tuple(lines)), solid_text(tuple(wanted))
+    count = start = 0
+    while start := text.find(wanted, start) + 1:
+        count += 1
+    return count
+
+
+@functools.lru_cache(1024)
+def wordy(lines):
+    return [line.strip() for line in filter(re.compile("[a-z]{4}").search, lines) if "\t" not in line.strip()]
+
+
+@functools.cache
+def plain_lines(path):
+    """Return a file's lines, or none if there is anything unusual about it."""
+    text = path.read_bytes().decode("utf-8", "replace")
+    is_plain = text.isascii() and text.endswith("\n") and not re.search("[\r\f]|={5}", text)
+    return text.split("\n")[:-1] if is_plain else []
 
 
 class Line:
@@ -72,14 +93,10 @@ class Edit:
     """A file, and hunks against it. The expected result follows from `file` and `truth`, whatever the patch says."""
 
     def __init__(self, rng, context=3):
-        text = rng.choice(rng.choice(source_files())).read_bytes().decode("utf-8", "replace")
-        need(text.isascii() and text.endswith("\n") and not re.search("[\r\f]|={5}", text))
-        self.rng, self.file = (
-            rng,
-            [[line] for line in text.split("\n")[:-1]],
-        )  # Each line's slot may gain or lose lines.
-        self.source = lines = self.lines()
+        self.rng = rng
+        self.source = lines = list(plain_lines(rng.choice(rng.choice(source_files()))))
         need(len(lines) > 60)
+        self.file = [[line] for line in lines]  # Each line's slot may gain or lose lines.
         self.hunks, self.offset, self.wrong_counts, self.finish = [], 0, False, []
         for start in sorted(rng.sample(range(4, len(lines) - 12, 16), rng.choice([1, 1, 2, 3]))):
             end = start + rng.choice([0, 1, 1, 1, 2, 4])
@@ -96,7 +113,7 @@ class Edit:
 
     def invent(self, beside, count):
         """New lines: others of the file's, each with a word changed, as deep as their neighbour or in a block."""
-        pool = [line.strip() for line in self.lines() if re.search("[a-z]{4}", line) and "\t" not in line.strip()]
+        pool = wordy(tuple(self.lines()))
         need(pool)
         step = "\t" if "\t" in indent(beside) else "    " if indent(beside) else ""
         made = [
