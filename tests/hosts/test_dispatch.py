@@ -60,6 +60,8 @@ def test_any_field_of_the_wrong_type_is_no_fault(box):
     cases = [case for payload in real for case in wrong_types(payload)]
     for number, case in enumerate(cases):
         case.update({"tool_use_id": f"id{number}"} if str(case.get("tool_use_id")).startswith("toolu") else {})
+    for place in reversed(range(0, len(cases), 20)):  # Or hundreds of calls stay open, and slow each event down.
+        cases.insert(place, box.payload("Stop", session_id=real[0]["session_id"]))
     path = box.write(box.root / "payloads", "".join(json.dumps(case) + "\n" for case in cases))
     done = box.run("hook", prelude=REPLAY, env={"PAYLOADS": str(path)})
     assert all(isinstance(json.loads(line), dict) for line in done.out.splitlines())
