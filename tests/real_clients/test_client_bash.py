@@ -110,7 +110,13 @@ def test_bash_changes_are_cards_and_the_turn_can_be_undone(box, client):
 
 def test_a_background_commands_late_write_is_an_uncertain_card(box, client):
     box.commit()
-    client.play(bash("sleep 0.5; echo late > a", run_in_background=True), bash("sleep 2"), bash("echo now > b"))
+    late = "sleep 0.5; until [ -e ../go ]; do sleep 0.05; done; echo late > a"
+
+    def once_its_call_has_ended():
+        box.write(box.root / "go", "")
+        return bash("sleep 2")
+
+    client.play(bash(late, run_in_background=True), once_its_call_has_ended, bash("echo now > b"))
     assert [(card["command"][:9], card["uncertain"]) for card in box.log()] == [
         ("sleep 0.5", True),
         ("echo now ", False),

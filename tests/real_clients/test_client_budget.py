@@ -4,6 +4,13 @@ import pytest
 from client import bash, edit, read, write
 
 
+def wait_for_the_transcript():
+    """A command that lasts until the client has written down the reply that made it, which it does a moment later."""
+    call = bash("")
+    call["input"]["command"] = f"until grep -rqs {call['id']} ../home/.claude/projects; do sleep 0.05; done"
+    return call
+
+
 def twelve_files(box, client):
     box.git("checkout", "-qb", "work")
     return client.play(*(write(box.project / f"f{number}", "x\n") for number in range(1, 13)))
@@ -55,7 +62,7 @@ def test_each_context_band_and_again_after_a_compaction(box, client, name, windo
     def at(percent):
         def step():
             client.model.tokens = window * percent // 100
-            return bash("sleep 0.3")  # The client writes its transcript a moment after each reply.
+            return wait_for_the_transcript()
 
         return step
 
@@ -75,6 +82,6 @@ def test_with_context_enforced_edits_wait_for_the_plan(box, client):
     box.configure(context={"mode": "enforce"})
     steps = [write(box.project / name, "x\n") for name in ("early", "PLAN.md", "late")]
     options = {"flags": ["--model", "claude-sonnet-4-5"], "env": {"DISABLE_AUTO_COMPACT": "1"}, "tokens": 164_000}
-    model = client.play(bash("sleep 0.3"), *steps, **options)
+    model = client.play(wait_for_the_transcript(), *steps, **options)
     assert "Write your plan" in model.after(1) and "denied until you have" in model.after(2)
     assert sorted(box.tree()) == ["PLAN.md", "late"]

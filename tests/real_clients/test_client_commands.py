@@ -1,7 +1,5 @@
 """The slash commands, and what the bridge draws, in the real client."""
 
-import time
-
 from client import bash, write
 from interactive import session
 
@@ -51,9 +49,7 @@ def test_the_pane_moves_between_changes_and_undoes_one(box, client):
         screen.expect("all finished")
         screen.submit("/changes")
         screen.expect("2 files to review")
-        time.sleep(1)
-        screen.type("n")
-        time.sleep(0.5)
+        screen.answer("n", until=lambda: any("b  hunk 1 of 1" in row for row in screen.rows()))
         screen.type("u")
         screen.expect("as shown")
         screen.answer("1", until=lambda: box.read("b") == "two\n")

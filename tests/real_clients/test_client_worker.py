@@ -146,7 +146,8 @@ def test_the_worker_outlives_clear_and_dies_with_a_killed_client(box, client):
         screen.expect("first done")
         before = workers(box)
         screen.submit("/clear")
-        time.sleep(2)
+        screen.wait_for(lambda: b'"clear"' in box.spool.read_bytes())
+        time.sleep(0.5)  # For the client to draw its prompt again.
         screen.submit("again")
         screen.expect("second done")
         assert workers(box) == before and len(before) == 1
