@@ -14,7 +14,7 @@ from _pytest.runner import runtestprotocol
 
 
 def pytest_addoption(parser):
-    parser.addoption("--workers", type=int, default=1, metavar="N", help="run N tests at a time; 0 is one per core")
+    parser.addoption("--workers", type=int, default=1, metavar="N", help="run N tests at a time; 0 suits the cores")
 
 
 def count_cores():
@@ -26,7 +26,7 @@ def count_cores():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
     option = session.config.option
-    count = min(option.workers or count_cores(), len(session.items))
+    count = min(option.workers or count_cores() + 1, len(session.items))  # Tests spend a part of their time waiting.
     needs_terminal = option.usepdb or option.trace or option.capture == "no"
     if count < 2 or needs_terminal or option.collectonly or session.testsfailed:
         return None  # pytest's own loop takes over.

@@ -36,7 +36,7 @@ def backdate(box, times):
         box.sql("UPDATE change SET time = ? WHERE path = ?", when, str(box.project / name))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # A worker keeps no other fixtures from one test to the next.
 def day(tmp_path_factory, bytecode):
     """Three prompts in two sessions. The tests only read it."""
     box = SteadySandbox(tmp_path_factory.mktemp("day"), bytecode)
