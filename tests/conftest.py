@@ -4,7 +4,7 @@ import os
 import client as real_client
 import odd_disk
 import pytest
-from sandbox import LONG, NO_SAMPLE_EDIT
+from sandbox import LONG
 from steady import SteadySandbox
 
 
@@ -64,7 +64,7 @@ def client_binary():
 @pytest.fixture
 def client(box, client_binary):
     """The real client, in a sandbox where the hooks are installed."""
-    box.run("install", prelude=NO_SAMPLE_EDIT)
+    box.install()
     return real_client.Client(box, client_binary)
 
 
@@ -91,3 +91,5 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.client)
         if item.get_closest_marker("long") and not LONG:
             item.add_marker(pytest.mark.skip(reason="a long run; set AGENTDOC_LONG_TESTS=1"))
+    # The longest go first, so that no worker is left with one of them while the others have finished.
+    items.sort(key=lambda item: not (item.get_closest_marker("long") or item.path.name == "test_fuzz.py"))

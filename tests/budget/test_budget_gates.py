@@ -154,7 +154,7 @@ def test_the_git_hook_is_added_beside_an_existing_one(box, folder, existing):
     box.git("config", "core.hooksPath", folder) if folder != ".git/hooks" else None
     box.write(f"{folder}/pre-commit", existing).chmod(0o755) if existing else None
     for _ in range(2):
-        box.run("install", "--project", "--pre-commit")
+        box.install("--project", "--pre-commit")
     box.write("keep", "y\n" * 900)
     assert not commits(box)
     box.write("keep", "y\n")

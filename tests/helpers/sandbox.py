@@ -42,10 +42,6 @@ if os.geteuid() == 0:
     import ctypes
     assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
 """
-# A prelude for an install that is not what is tested. The sample edit compiles the module, which takes a second.
-NO_SAMPLE_EDIT = """
-hooks.try_sample_edit = lambda *_: ""
-"""
 # A prelude under which a write counts as late at once.
 ALL_LATE = """
 hooks.OWN_WRITE_SECONDS = -1
@@ -220,6 +216,10 @@ class Sandbox:
 
     def undo(self, *arguments, **options):
         return json.loads(self.run("undo", "--yes", "--json", *arguments, **options).out)
+
+    def install(self, *arguments):
+        """Install where that is only the set-up. It skips the sample edit, which compiles the module anew."""
+        return self.run("install", *arguments, prelude="hooks.try_sample_edit = lambda *_: ''")
 
     def registered(self, folder=None):
         settings = json.loads(((folder or self.claude) / "settings.json").read_text(encoding="utf-8-sig"))

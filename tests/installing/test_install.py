@@ -99,14 +99,14 @@ def test_uninstall_gives_back_the_very_bytes(box, settings, seed):
     text = json.dumps(tree, indent=rng.choice([None, 4, "\t"]), ensure_ascii=rng.random() < 0.5)
     original = text.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig"]))
     settings.write_bytes(original)
-    box.run("install")
+    box.install()
     assert b"\r\n" in settings.read_bytes() or b"\r\n" not in original
     box.run("uninstall")
     assert settings.read_bytes() == original
 
 
 def test_uninstall_keeps_what_was_added_since(box, settings):
-    box.run("install")
+    box.install()
     tree = json.loads(settings.read_bytes())
     tree["hooks"]["PostToolUse"][0]["hooks"] += THEIRS["hooks"]
     settings.write_text(json.dumps({**tree, "model": "sonnet"}))
@@ -117,7 +117,7 @@ def test_uninstall_keeps_what_was_added_since(box, settings):
 
 
 def test_uninstall_leaves_no_file_of_ours_and_an_open_session_unharmed(box):
-    box.run("install")
+    box.install()
     command = box.registered()
     box.run("uninstall")
     assert [path.name for path in box.claude.rglob("*") if "backup" not in path.name] == []
@@ -126,14 +126,14 @@ def test_uninstall_leaves_no_file_of_ours_and_an_open_session_unharmed(box):
 
 @pytest.mark.parametrize("source", ["def broken(", "raise SystemExit(2)", ""])
 def test_the_launcher_exits_0_when_the_module_is_broken(box, source):
-    box.run("install")
+    box.install()
     (box.claude / "hooks/agentdoc_hooks.py").write_text(source)
     assert not works(box, box.registered())
     assert "FAIL user hooks" in box.run("doctor", status=1).out
 
 
 def test_the_launcher_survives_the_loss_of_its_interpreter(box):
-    box.run("install")
+    box.install()
     script = box.claude / "hooks/agentdoc_hooks.sh"
     assert PYTHON in script.read_text()
     script.write_text(script.read_text().replace(PYTHON, "/removed/python3"))
@@ -142,7 +142,7 @@ def test_the_launcher_survives_the_loss_of_its_interpreter(box):
 
 
 def test_the_launcher_caches_bytecode_and_recovers_from_a_damaged_cache(box):
-    box.run("install")
+    box.install()
     assert works(box, box.registered())
     (cached,) = box.root.rglob("agentdoc_hooks*.pyc")
     assert box.cache in cached.parents
@@ -152,7 +152,7 @@ def test_the_launcher_caches_bytecode_and_recovers_from_a_damaged_cache(box):
 
 
 def test_the_launcher_runs_none_of_the_projects_code(box):
-    box.run("install", "--project")
+    box.install("--project")
     for name in ("json.py", ".claude/hooks/json.py", ".claude/hooks/select.py"):
         box.write(name, "open('ran', 'w')")
     assert works(box, box.registered(box.project / ".claude"), PYTHONPATH=str(box.project))
@@ -182,7 +182,7 @@ def test_a_project_install_never_follows_a_symlink_out(box):
 
 def test_the_example_settings_are_the_installers_and_work(box):
     example = json.loads((ROOT / "settings.example.json").read_text())
-    box.run("install")
+    box.install()
     installed = json.loads(box.read(box.claude / "settings.json"))
     command = r'"command": ".*?exit 0"'  # The installer writes a launcher, and the example must do without.
     assert re.sub(command, "", json.dumps(example)) == re.sub(command, "", json.dumps(installed))
@@ -194,7 +194,7 @@ def test_the_example_settings_are_the_installers_and_work(box):
 
 def test_doctor(box):
     assert "not registered" in box.run("doctor", status=1).out
-    box.run("install")
+    box.install()
     box.send("SessionStart")
     report = json.loads(box.run("doctor", "--json").out)
     details = {check["name"]: check["detail"] for check in report["checks"]}
@@ -204,40 +204,40 @@ def test_doctor(box):
 
 
 def test_doctor_does_not_run_a_strangers_command(box):
-    box.run("install", "--project")
+    box.install("--project")
     box.write(".claude/hooks/agentdoc_hooks.py", f"open({str(box.project / 'ran')!r}, 'w')")
     assert "not tried" in box.run("doctor").out and not (box.project / "ran").exists()
 
 
 @pytest.mark.parametrize("name", ["settings.json", "settings.local.json"])
 def test_doctor_finds_the_clients_off_switch_in_a_project(box, name):
-    box.run("install")
+    box.install()
     box.write(f".claude/{name}", '{"disableAllHooks": true}')
     assert f"disableAllHooks is set in {box.project}/.claude/{name}" in box.run("doctor", status=1).out
 
 
 def test_doctor_finds_a_matcher_that_leaves_a_tool_out(box):
-    box.run("install")
+    box.install()
     box.write(
         box.claude / "settings.json",
         box.read(box.claude / "settings.json").replace("^(?!(?:", 'Edit|Write|PowerShell", "was": "', 1),
     )
     assert "leaves out Bash" in box.run("doctor", status=1).out
-    box.run("install")
+    box.install()
     box.run("doctor")
 
 
 @pytest.mark.parametrize("switch", ["disableAllHooks", "allowManagedHooksOnly"])
 @pytest.mark.parametrize("name", ["managed-settings.json", "managed-settings.d/10-hooks.json"])
 def test_doctor_finds_an_organisations_off_switch(box, switch, name):
-    box.run("install")
+    box.install()
     path = box.write(box.root / "managed" / name, json.dumps({switch: True}))
     prelude = f"hooks.MANAGED_FOLDERS[sys.platform] = {str(box.root / 'managed')!r}"
     assert f"{switch} is set in {path}" in box.run("doctor", prelude=prelude, status=1).out
 
 
 def test_the_launcher_keeps_the_pythons_own_bytecode_prefix(box):
-    box.run("install")
+    box.install()
     box.write(box.claude / "hooks/agentdoc_hooks.py", "import sys\ndef main(_): print(sys.pycache_prefix, flush=True)")
     argv = [PYTHON, "-X", f"pycache_prefix={box.root}/own", box.claude / "hooks/agentdoc_hooks.sh", "log"]
     assert box.spawn(argv).out == f"{box.root}/own\n"

@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from sandbox import MODULE, NO_SAMPLE_EDIT, PYTHON, ROOT, released_source
+from sandbox import MODULE, PYTHON, ROOT, released_source
 from test_install import works
 
 HOSTS = ["claude", "codex", "gemini", "copilot"]
@@ -54,19 +54,19 @@ def test_a_folder_that_is_not_on_the_path_gets_no_command(box):
 
 
 def test_without_its_module_a_command_says_so_and_an_event_passes(box, shortcut):
-    box.run("install")
+    box.install()
     (box.claude / "hooks" / MODULE.name).unlink()
     assert "is missing" in box.spawn([shortcut, "log"]).err and not works(box, box.registered())
 
 
 def test_without_any_python_an_event_passes(box):
-    box.run("install", "--project")
+    box.install("--project")
     done = box.spawn(["/bin/sh", ".claude/hooks/agentdoc_hooks.sh", "hook"], "{}", {"PATH": "/nowhere"})
     assert (done.returncode, done.out) == (0, "")
 
 
 def test_a_launcher_that_git_gave_crlf_endings(box):
-    box.run("install", "--project")
+    box.install("--project")
     script = box.project / ".claude/hooks/agentdoc_hooks.sh"
     script.write_bytes(script.read_bytes().replace(b"\n", b"\r\n"))
     assert works(box, box.registered(box.project / ".claude"))
@@ -103,8 +103,8 @@ def test_copilots_file_has_its_version_and_goes_whole(box):
 @pytest.mark.skipif(not shutil.which("pwsh"), reason="pwsh is not installed")
 def test_no_entry_fails_in_powershell(box):
     for host in HOSTS:
-        box.run("install", "--host", host, prelude=NO_SAMPLE_EDIT)
-        box.run("install", "--host", host, "--project", prelude=NO_SAMPLE_EDIT)
+        box.install("--host", host)
+        box.install("--host", host, "--project")
     box.prepare_for_client()
     box.write("shipped/example.json", (ROOT / "settings.example.json").read_bytes())
     box.write("shipped/plugin.json", (ROOT / ".claude-plugin/hooks.json").read_bytes())

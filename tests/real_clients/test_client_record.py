@@ -39,7 +39,7 @@ def test_each_kind_of_edit_arrives_in_log_and_the_model_hears_nothing(box, clien
 
 
 def test_a_vendored_copy_beside_the_users_doubles_nothing(box, client):
-    box.run("install", "--project")
+    box.install("--project")
     client.trust_project()
     model = client.play(write(box.project / "a.txt", "a\n"))
     assert sum(line.get("hook_name") == "SessionStart:startup" and "outcome" in line for line in model.output) == 2

@@ -70,7 +70,7 @@ def test_without_a_working_bridge_the_edit_fails_as_usual_with_a_hint(box, clien
 
 @pytest.mark.parametrize("beside_users", [False, True])
 def test_a_vendored_bridge(box, client, beside_users):
-    box.run("install", "--project")
+    box.install("--project")
     beside_users or box.run("uninstall")
     client.trust_project()
     assert near_miss(box, client).count("applied at line") == 1 and box.read("a.txt") == REPAIRED
