@@ -48,7 +48,7 @@ def test_the_pane_moves_between_changes_and_undoes_one(box, client):
     with session(client, bash("echo 1 > a"), bash("echo 2 > b"), "all finished", allowed="Bash") as screen:
         screen.expect("all finished")
         screen.submit("/changes")
-        screen.expect("2 files to review")
+        screen.wait_to_show("2 files to review")
         screen.answer("n", until=lambda: any("b  hunk 1 of 1" in row for row in screen.rows()))
         screen.type("u")
         screen.expect("as shown")
