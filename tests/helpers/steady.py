@@ -7,7 +7,7 @@ import forks
 import launcher_cache
 from sandbox import HELPERS, Sandbox, with_text
 
-# Limits under which no outcome depends on how busy the machine is. At all but the last, the product gives up.
+# Limits under which no outcome depends on how busy the machine is. At all but the last, the product breaks off.
 UNHURRIED_SECONDS = {
     "EVENT_SECONDS": 100,
     "HANDLER_SECONDS": 100,
@@ -17,6 +17,7 @@ UNHURRIED_SECONDS = {
     "COPY_SECONDS": 60,
     "GIT_SECONDS": 60,
     "HOLD_SECONDS": 60,
+    "IMPORT_BATCH_SECONDS": 60,
     "IMPORT_SECONDS": 60,
     "MEASURE_SECONDS": 60,
     "NAMING_SECONDS": 60,
