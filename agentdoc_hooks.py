@@ -1708,7 +1708,7 @@ class Settings:
             if content == ABSENT:
                 return
             text = decode_saved(content.data)
-            tree = load_json(path, text) if path.endswith(".json") else {"budget": Yaml(path, text).read()}
+            tree = parse_settings(path, text)
         except Problem as problem:
             self.errors.append(str(problem))
             self.add(self.valid(path, "", self.last_good(path), trusted), trusted)
@@ -1738,11 +1738,11 @@ class Settings:
         """Return a file's values by name. A faulty one is set aside by itself, with a warning."""
         values: Json = {}
         faults = []
-        groups = {name.rpartition(".")[0] for name in SETTINGS}
         for name, given in dotted(tree):
             setting = SETTINGS.get(name)
             if not setting:
-                faults.append((name, f"{name} must be a group" if name in groups else ""))
+                is_group = any(name == known.rpartition(".")[0] for known in SETTINGS)
+                faults.append((name, f"{name} must be a group" if is_group else ""))
                 continue
             if setting.user_only and not trusted:
                 faults.append((name, name + YOURS_ONLY))
@@ -1765,6 +1765,11 @@ class Settings:
             what = what or f"unknown setting {shorten(name, 100)}{suggestion(name, SETTINGS)}"
             self.warnings.append(f"{key_line(path, text, name)}: {what}")
         return values
+
+
+@lru_cache(8)  # A worker reads the same files at every event.
+def parse_settings(path: str, text: str) -> Json:
+    return load_json(path, text) if path.endswith(".json") else {"budget": Yaml(path, text).read()}
 
 
 def secret_pattern_fits(pattern: str, path: str) -> bool:
@@ -1859,7 +1864,7 @@ def load_settings(context: Context, project: str, read: Callable[[str], Content]
     if own:
         settings.add_file(own, read_settings_file, trusted=True)
     for path in (below(project, name) for name in PROJECT_SETTINGS if project):
-        is_own = path == own or (os.path.exists(own) and os.path.exists(path) and os.path.samefile(path, own))
+        is_own = path == own or (os.path.exists(path) and os.path.exists(own) and os.path.samefile(path, own))
         if not is_own:
             settings.add_file(path, read)
     return settings
@@ -4804,15 +4809,18 @@ class Hook:
         self.started = event.project or resolve(self.session.project) or event.cwd or self.context.start
         self.cwd = event.cwd or self.started
         self.repo = find_repo(self.context, self.cwd)
-        self.settings = settings_of(timeline, self.cwd if self.has_moved() else self.started)
+        self.settings = settings_of(timeline, self.cwd if self.has_moved else self.started)
         self.project = self.settings.project
         # What recording learned of this agent's call, for the handlers that run after it.
         self.stored_call: Call | None = None
         self.stored_changes: list[StoredChange] = []
         self.shell: Shell | None = None
 
+    @cached_property
     def has_moved(self) -> bool:
-        """Say whether the session has left its project for another, as `/cd` makes it."""
+        """Whether the session has left its project for another, as `/cd` makes it."""
+        if self.cwd == self.started:
+            return False
         started = work_tree_of(self.context, self.started) or self.started
         return not inside(self.cwd, started) and not inside(started, self.cwd)
 
@@ -5026,11 +5034,15 @@ def record_line(payload: Json, detail: Json, keep_text: bool = True) -> bytes:
 
 def append_records(context: Context, lines: Iterable[bytes]) -> None:
     """Add to the spool. The timeline has it all by now, so a failure is only logged."""
-    try:
-        if data := b"".join(lines):
+
+    def append() -> None:
+        try:
             append_line(context.state_path(SPOOL), data, MAX_SPOOL_BYTES, context.state_path("spool.lock"))
-    except OSError as error:
-        log_fault(context, "the spool", error)
+        except OSError as error:
+            log_fault(context, "the spool", error)
+
+    if data := b"".join(lines):
+        context.afterwards(append)
 
 
 def record_head(call: Call, event: str, name: str) -> Json:
@@ -5170,9 +5182,10 @@ class Importer:
         return found
 
     def import_batch(self, state: Imported) -> bool:
+        unread = self.unread(state)  # With a huge first line, this alone can take longer than a batch may.
         end = time.monotonic() + IMPORT_BATCH_SECONDS
         self.calls.clear()
-        for path, key in self.unread(state):
+        for path, key in unread:
             with open_regular(path) as file:
                 offset = file.seek(state.offsets.get(key, 0))
                 while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n") or len(line) == MAX_LINE_BYTES:
@@ -7333,7 +7346,7 @@ DOTFILES = """
 
 def home_root(hook: Hook) -> str:
     """Return the root of the project that the session was started in."""
-    project = find_project(hook.context, hook.started) if hook.has_moved() else hook.project
+    project = find_project(hook.context, hook.started) if hook.has_moved else hook.project
     folder = project if can_be_walked(hook.context, project) else hook.started
     return work_tree_of(hook.context, hook.started) or folder
 
@@ -7341,10 +7354,11 @@ def home_root(hook: Hook) -> str:
 def projects_of(hook: Hook, folders: Iterable[str] = ()) -> dict[str, Settings]:
     """Return the session's projects and the work trees that hold some folders, each with its own settings."""
     context = hook.context
-    here = (work_tree_of(context, hook.cwd) or hook.project) if hook.has_moved() else home_root(hook)
+    home = home_root(hook)
+    here = (work_tree_of(context, hook.cwd) or hook.project) if hook.has_moved else home
     added = [work_tree_of(context, folder) or folder for folder in hook.session.folders]
-    trees = [work_tree_of(context, folder) for folder in (hook.cwd, *folders)]
-    roots = list(dict.fromkeys(filter(None, [here, home_root(hook), *added, *trees])))[:MAX_PROJECTS_PER_CALL]
+    trees = [work_tree_of(context, folder) for folder in dict.fromkeys([hook.cwd, *folders])]
+    roots = list(dict.fromkeys(filter(None, [here, home, *added, *trees])))[:MAX_PROJECTS_PER_CALL]
 
     def shares_settings(root: str) -> bool:
         return root == here or (inside(root, here) and find_project(context, root) == root)
@@ -7690,8 +7704,7 @@ def begin_edit(hook: Hook) -> None:
         state = checkpoint.states.get(hook.call.edited[0].path, NO_FILE)
         data = encode(hook.call.edited[0].text)
         is_withheld = state.kind == "secret" or is_secret(hook.call.edited[0].path, data, hook.settings, True)
-        line = record_line(hook.event.record, call_detail(timeline, call), not is_withheld)
-        hook.context.afterwards(partial(append_records, hook.context, [line]))
+        append_records(hook.context, [record_line(hook.event.record, call_detail(timeline, call), not is_withheld)])
 
 
 def end_edit(hook: Hook) -> None:
@@ -14399,6 +14412,8 @@ def watch_context(hook: Hook) -> Reply | None:
     is_before_call = hook.event.kind == "before"
     if is_before_call and not (settings.is_enforced("context") and hook.call.edited):
         return None
+    if hook.event.kind == "after" and hook.context.is_worker:  # The bridge is sure to send the step's end too.
+        return None
     state = hook.agent_state(FillState).context
     plan = settings["context.plan"]
     plan_path = resolve(plan, hook.project)
@@ -17040,6 +17055,7 @@ const EVENT_MS = 10000;
 const COMMAND_MS = 600000;
 const HUNG_MS = 7000; // The client gives a hook 10 seconds.
 const TICK_MS = 500;
+const LULL_MS = 25; // By then the client has sent its next request, and has time to spare.
 const QUICK_STEP_MS = 1000; // After a longer one a wait is not felt, and news may have come meanwhile.
 const COMMAND_FAILED = { text: "agentdoc: its Python or its file is missing; run `install` again.", status: 3 };
 
@@ -17068,12 +17084,13 @@ async function askOnce($, message, timeoutMs = EVENT_MS) {
   }
 }
 
-// It gives null if there is no worker, or if that dies before it has answered.
-function askWorker(message) {
+// It gives null if there is no worker, or if that dies before it has answered. The order is kept, even if one can wait.
+function askWorker(message, canWait = false) {
   return new Promise((resolve) => {
     if (!worker.isUp) return resolve(null);
     worker.queue.push({ line: JSON.stringify(message) + "\n", resolve, since: Date.now() });
-    worker.nudge();
+    if (canWait) setTimeout(() => worker.nudge(), LULL_MS);
+    else worker.nudge();
   });
 }
 
@@ -17175,8 +17192,6 @@ async function callerOf($, id) {
 async function hideEntries($, e, next) {
   const read = await next(e);
   if (e.source || e.key || next.origin.plugin !== "engine" || !read.value?.hooks) return read;
-  hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
-  if (!hidesEntries) return read;
   const isOthers = (hook) => !ENTRY_MARKS.some((mark) => hook.command?.includes(mark));
   const hooks = { ...read.value.hooks };
   for (const name of ["PreToolUse", "PostToolUse", "PostToolBatch"].filter((name) => hooks[name])) {
@@ -17184,7 +17199,8 @@ async function hideEntries($, e, next) {
     hooks[name] = groups.filter((group) => group.hooks.length);
   }
   mayFormat = Boolean(hooks.PostToolUse?.length);
-  return { value: { ...read.value, hooks } };
+  hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
+  return hidesEntries ? { value: { ...read.value, hooks } } : read;
 }
 
 // Have the worker take an event or, if that has failed, the launcher. `next` runs everyone's settings hooks.
@@ -17192,33 +17208,40 @@ async function forward($, e, next, payload) {
   client.hearsEvents = true;
   const standsIn = () => hidesEntries || worker.hasAnswered;
   const asked = askWorker(payload);
+  const theirs = canOverlap(payload) ? next(e) : undefined;
   const late = lateReplies.get(payload.agent_id) ?? [];
   await Promise.all(late); // If the worker has died, those events come first.
   const reply = (await asked) ?? (standsIn() ? await askOnce($, payload) : null);
   await standDown($, reply ? payload.session_id : undefined);
-  if (!reply) return next(e);
+  if (!reply) return theirs ?? next(e);
   show($, payload, reply);
   const isHeard = ["PostToolBatch", "UserPromptSubmit", "PreToolUse"].includes(payload.hook_event_name);
   const earlier = await Promise.all(isHeard ? late.splice(0) : []);
-  return [...earlier, reply].reduce(withReply, await next(e));
+  return [...earlier, reply].reduce(withReply, await (theirs ?? next(e)));
+}
+
+// Once the launcher has stood down, the client may run other hooks while the worker is at work.
+function canOverlap({ session_id }) {
+  return !mayFormat && worker.isUp && served === session_id;
 }
 
 // The model hears nothing until a step's end, and even then nothing if all of the step's calls were quiet.
-async function needsNoWait($, { hook_event_name, session_id, tool_calls = [] }) {
-  if (mayFormat || !worker.isUp || served !== session_id) return false;
+async function needsNoWait({ hook_event_name, tool_calls = [] }) {
   if (hook_event_name !== "PostToolBatch") return hook_event_name === "PostToolUse";
   const calls = tool_calls.map(({ tool_use_id }) => quietCalls.get(tool_use_id));
-  if (!calls.every((call) => call?.isDone && Date.now() - call.since < QUICK_STEP_MS)) return false;
-  const { tokens, window } = (await $.session.usage().catch(() => undefined))?.context ?? {};
+  if (!calls.every((call) => call?.usageAtEnd && Date.now() - call.since < QUICK_STEP_MS)) return false;
+  const { tokens, window } = (await calls.at(-1)?.usageAtEnd)?.context ?? {};
   return calls.every(({ quietBelow }) => (100 * tokens) / window + 1 < quietBelow); // Its count may differ a little.
 }
 
 // Let the client go on while the worker takes an event. What that has for the model goes with a later reply.
 function post($, e, next) {
-  const reply = ask($, e);
+  const asked = askWorker(e, e.hook_event_name === "PostToolBatch" || quietCalls.has(e.tool_use_id));
+  const late = lateReplies.get(e.agent_id) ?? [];
+  const reply = Promise.all(late).then(async () => (await asked) ?? askOnce($, e));
   reply.then((answer) => show($, e, answer)).catch(() => {});
-  if (!lateReplies.has(e.agent_id)) keepLatest(lateReplies, e.agent_id, []);
-  lateReplies.get(e.agent_id).push(reply);
+  late.push(reply);
+  keepLatest(lateReplies, e.agent_id, late);
   return next(e);
 }
 
@@ -17251,13 +17274,14 @@ function show($, payload, { systemMessage, awaitsRun, quietBelow, cards, compact
 
 async function onEvent($, e, next) {
   noteAgent(e);
-  if (e.hook_event_name === "PostToolUse" && quietCalls.has(e.tool_use_id)) quietCalls.get(e.tool_use_id).isDone = true;
+  const quiet = e.hook_event_name === "PostToolUse" && quietCalls.get(e.tool_use_id);
+  if (quiet) quiet.usageAtEnd = $.session.usage().catch(() => undefined);
   if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
   }
-  return (await needsNoWait($, e)) ? post($, e, next) : forward($, e, next, e);
+  return canOverlap(e) && (await needsNoWait(e)) ? post($, e, next) : forward($, e, next, e);
 }
 
 async function onBeforeTool($, e, next) {
@@ -18534,6 +18558,14 @@ def with_call_id(event: Event, deliveries: Deliveries, timeline: Timeline) -> Ev
     return event._replace(call=call._replace(id=name))
 
 
+def note_activity(event: Event, timeline: Timeline) -> None:
+    with timeline.editing(event.session, Activity) as activity:
+        activity.name = event.name
+        activity.time = time.time()
+        if event.kind not in ("start", "prompt"):
+            activity.was_working = activity.time
+
+
 def run_handlers(event: Event, timeline: Timeline, states: OpenStates) -> tuple[Hook, list[Reply]]:
     """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
     context = timeline.context
@@ -18585,14 +18617,14 @@ def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> 
     event = event._replace(host=host.name)
     try:
         timeline = open_timeline(context)
-        with timeline.editing(event.session, Deliveries) as deliveries:
-            if is_twin(deliveries, payload, context):
-                return Reply()
-            event = with_call_id(event, deliveries, timeline)
-            with timeline.editing(event.session, Activity) as activity:
-                activity.name = event.name
-                activity.time = time.time()
-                activity.was_working = activity.was_working if event.kind in ("start", "prompt") else activity.time
+        if context.is_worker:  # Every other copy stands down for it, and its calls have ids.
+            context.afterwards(partial(note_activity, event, timeline))
+        else:
+            with timeline.editing(event.session, Deliveries) as deliveries:
+                if is_twin(deliveries, payload, context):
+                    return Reply()
+                event = with_call_id(event, deliveries, timeline)
+                note_activity(event, timeline)
     except (OSError, sqlite3.Error) as error:
         log_fault(context, event.name, error)
         timeline = open_timeline(context) if set_aside_if_damaged(context, error) else Timeline(context)
@@ -19823,7 +19855,7 @@ def serve_session(first: Context) -> None:
             context.is_worker = True
             context.can_draw = can_draw
             attempt(write_reply, answer(line, context, ""))
-            for chore in reversed(context.chores):  # The session's state matters most.
+            for chore in context.chores:
                 try:
                     with context.time_limit():
                         chore()

@@ -8,6 +8,7 @@ const EVENT_MS = 10000;
 const COMMAND_MS = 600000;
 const HUNG_MS = 7000; // The client gives a hook 10 seconds.
 const TICK_MS = 500;
+const LULL_MS = 25; // By then the client has sent its next request, and has time to spare.
 const QUICK_STEP_MS = 1000; // After a longer one a wait is not felt, and news may have come meanwhile.
 const COMMAND_FAILED = { text: "agentdoc: its Python or its file is missing; run `install` again.", status: 3 };
 
@@ -36,12 +37,13 @@ async function askOnce($, message, timeoutMs = EVENT_MS) {
   }
 }
 
-// It gives null if there is no worker, or if that dies before it has answered.
-function askWorker(message) {
+// It gives null if there is no worker, or if that dies before it has answered. The order is kept, even if one can wait.
+function askWorker(message, canWait = false) {
   return new Promise((resolve) => {
     if (!worker.isUp) return resolve(null);
     worker.queue.push({ line: JSON.stringify(message) + "\n", resolve, since: Date.now() });
-    worker.nudge();
+    if (canWait) setTimeout(() => worker.nudge(), LULL_MS);
+    else worker.nudge();
   });
 }
 
@@ -143,8 +145,6 @@ async function callerOf($, id) {
 async function hideEntries($, e, next) {
   const read = await next(e);
   if (e.source || e.key || next.origin.plugin !== "engine" || !read.value?.hooks) return read;
-  hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
-  if (!hidesEntries) return read;
   const isOthers = (hook) => !ENTRY_MARKS.some((mark) => hook.command?.includes(mark));
   const hooks = { ...read.value.hooks };
   for (const name of ["PreToolUse", "PostToolUse", "PostToolBatch"].filter((name) => hooks[name])) {
@@ -152,7 +152,8 @@ async function hideEntries($, e, next) {
     hooks[name] = groups.filter((group) => group.hooks.length);
   }
   mayFormat = Boolean(hooks.PostToolUse?.length);
-  return { value: { ...read.value, hooks } };
+  hidesEntries ||= (await askOnce($, { agentdoc_request: "config" })).wakes !== undefined; // Only if we can stand in.
+  return hidesEntries ? { value: { ...read.value, hooks } } : read;
 }
 
 // Have the worker take an event or, if that has failed, the launcher. `next` runs everyone's settings hooks.
@@ -160,33 +161,40 @@ async function forward($, e, next, payload) {
   client.hearsEvents = true;
   const standsIn = () => hidesEntries || worker.hasAnswered;
   const asked = askWorker(payload);
+  const theirs = canOverlap(payload) ? next(e) : undefined;
   const late = lateReplies.get(payload.agent_id) ?? [];
   await Promise.all(late); // If the worker has died, those events come first.
   const reply = (await asked) ?? (standsIn() ? await askOnce($, payload) : null);
   await standDown($, reply ? payload.session_id : undefined);
-  if (!reply) return next(e);
+  if (!reply) return theirs ?? next(e);
   show($, payload, reply);
   const isHeard = ["PostToolBatch", "UserPromptSubmit", "PreToolUse"].includes(payload.hook_event_name);
   const earlier = await Promise.all(isHeard ? late.splice(0) : []);
-  return [...earlier, reply].reduce(withReply, await next(e));
+  return [...earlier, reply].reduce(withReply, await (theirs ?? next(e)));
+}
+
+// Once the launcher has stood down, the client may run other hooks while the worker is at work.
+function canOverlap({ session_id }) {
+  return !mayFormat && worker.isUp && served === session_id;
 }
 
 // The model hears nothing until a step's end, and even then nothing if all of the step's calls were quiet.
-async function needsNoWait($, { hook_event_name, session_id, tool_calls = [] }) {
-  if (mayFormat || !worker.isUp || served !== session_id) return false;
+async function needsNoWait({ hook_event_name, tool_calls = [] }) {
   if (hook_event_name !== "PostToolBatch") return hook_event_name === "PostToolUse";
   const calls = tool_calls.map(({ tool_use_id }) => quietCalls.get(tool_use_id));
-  if (!calls.every((call) => call?.isDone && Date.now() - call.since < QUICK_STEP_MS)) return false;
-  const { tokens, window } = (await $.session.usage().catch(() => undefined))?.context ?? {};
+  if (!calls.every((call) => call?.usageAtEnd && Date.now() - call.since < QUICK_STEP_MS)) return false;
+  const { tokens, window } = (await calls.at(-1)?.usageAtEnd)?.context ?? {};
   return calls.every(({ quietBelow }) => (100 * tokens) / window + 1 < quietBelow); // Its count may differ a little.
 }
 
 // Let the client go on while the worker takes an event. What that has for the model goes with a later reply.
 function post($, e, next) {
-  const reply = ask($, e);
+  const asked = askWorker(e, e.hook_event_name === "PostToolBatch" || quietCalls.has(e.tool_use_id));
+  const late = lateReplies.get(e.agent_id) ?? [];
+  const reply = Promise.all(late).then(async () => (await asked) ?? askOnce($, e));
   reply.then((answer) => show($, e, answer)).catch(() => {});
-  if (!lateReplies.has(e.agent_id)) keepLatest(lateReplies, e.agent_id, []);
-  lateReplies.get(e.agent_id).push(reply);
+  late.push(reply);
+  keepLatest(lateReplies, e.agent_id, late);
   return next(e);
 }
 
@@ -219,13 +227,14 @@ function show($, payload, { systemMessage, awaitsRun, quietBelow, cards, compact
 
 async function onEvent($, e, next) {
   noteAgent(e);
-  if (e.hook_event_name === "PostToolUse" && quietCalls.has(e.tool_use_id)) quietCalls.get(e.tool_use_id).isDone = true;
+  const quiet = e.hook_event_name === "PostToolUse" && quietCalls.get(e.tool_use_id);
+  if (quiet) quiet.usageAtEnd = $.session.usage().catch(() => undefined);
   if (e.hook_event_name === "PostToolBatch" && !e.agent_id) unfinished.clear();
   if (e.hook_event_name === "SessionStart" || e.hook_event_name === "UserPromptSubmit") {
     worker.isWanted = true; // So a worker that has died is started again, once for each prompt.
     worker.nudge();
   }
-  return (await needsNoWait($, e)) ? post($, e, next) : forward($, e, next, e);
+  return canOverlap(e) && (await needsNoWait(e)) ? post($, e, next) : forward($, e, next, e);
 }
 
 async function onBeforeTool($, e, next) {

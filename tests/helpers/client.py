@@ -205,7 +205,8 @@ class Client:
         finally:
             model.shutdown()
             model.server_close()
-        assert done.returncode == 0 and not model.steps, done.out[-2000:] + done.err
+        is_cut_off = "--max-turns" in flags
+        assert is_cut_off or (done.returncode == 0 and not model.steps), done.out[-2000:] + done.err
         model.output = [json.loads(line) for line in done.out.split("\n") if line]
         failed = [line for line in model.output if line.get("outcome", "success") != "success"]
         assert expect_hook_errors or not failed, failed

@@ -189,3 +189,18 @@ def test_what_a_writing_command_did_is_told_in_its_own_step(box, client):
     box.commit({"big": "line\n" * 300})
     model = client.play(bash("true"), bash("echo short > big"))
     assert model.after(2).count("removes most of big") == 1
+
+
+def test_an_edit_is_recorded_if_the_worker_dies_while_nobody_waits_for_it(box, client):
+    box.commit({"a": "one\n"})
+    module = box.claude / "hooks/agentdoc_hooks.py"
+    dying = "lambda hook: os._exit(1) if hook.context.is_worker and hook.call.edited else None"
+    module.write_text(module.read_text() + f"\nHANDLERS['after'].insert(0, ('record', {dying}))\n")
+    client.play(*day(box))
+    assert summary(box) == DAY
+
+
+def test_the_last_edit_of_a_run_that_is_cut_off_is_recorded(box, client):
+    box.commit({"a": "one\n"})
+    client.play(*day(box), flags=["--max-turns", "2"])
+    assert summary(box) == DAY[:1]
