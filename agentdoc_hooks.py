@@ -5289,7 +5289,7 @@ class Importer:
         switch = text.partition(":")[0] if text.startswith("switched") else ""
         facts = CallFacts(card_kind=field(detail, "kind", ""), card_path=unpacked_path(detail))
         newest = self.timeline.last_number() if self.is_late else self.number("change") - 1
-        self.timeline.update_call(call, facts=facts)
+        self.timeline.update_call(call, facts=facts, ended=time_of(record))
         self.timeline.add_summary(call, switch if detail.get("parts") else text, newest)
 
     def add_change(self, record: Json, name: str) -> bool:

@@ -65,6 +65,13 @@ def test_a_change_of_format_1_is_shown_under_the_same_id_and_undone(box):
     assert box.tree() == {"a": (b"old\n", 0o100755)}
 
 
+def test_a_summary_of_format_1_keeps_its_own_time(box):
+    part = RECORD.replace('"format":1,', '"format":1,"group":"t",')
+    summary = RECORD.replace('"t-1","ts":1,', '"t","ts":5000,').replace('"format":1,', '"summary":"1 file","parts":1,')
+    box.write(box.spool, (part + summary).replace("ROOT", str(box.project)))
+    assert [card["time"] for card in box.log()] == ["1970-01-01T00:00:05Z"]
+
+
 def test_a_document_of_format_1_keeps_its_snapshot(box):
     path = str(box.write("chat.md", "seen\nnew\n"))
     followed = json.dumps({"format": 1, "documents": {path: {}}})
