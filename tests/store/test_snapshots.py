@@ -63,6 +63,14 @@ def test_a_secret_file_is_noted_but_its_text_is_stored_nowhere(box, name):
     assert b"hunter2" not in box.stored()
 
 
+def test_a_secrets_name_may_vary_at_its_start_its_end_and_within(box):
+    names = ["prod.tfvars", "id_ed25519_work", "secrets.yaml", "service-account-1.json", "a-firebase-adminsdk-b.json"]
+    for name in names:
+        box.tool_write(name, "hunter2\n")
+    assert [card["kind"] for card in box.log()] == ["secret"] * len(names)
+    assert b"hunter2" not in box.stored()
+
+
 def test_a_private_key_is_secret_under_any_name(box):
     box.tool_write("notes.txt", KEY)
     box.tool_edit("notes.txt", "hunter2", "hunter2x")
