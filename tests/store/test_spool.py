@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import time
+from collections import Counter
 
 import limits
 import pytest
@@ -136,7 +137,7 @@ WRITER = """
 template = json.loads(sys.stdin.read())
 for number in range(50):
     name = f"{os.getpid()}-{number}"
-    deliver({**template, "tool_use_id": name})
+    deliver({**template, "tool_use_id": name, "agent_id": name, "agent_type": name})
     os.write(1, name.encode() + b"\\n")
 os._exit(0)
 """
@@ -160,7 +161,8 @@ def test_32_writers_some_killed_leave_every_finished_event_once(rough_box):
             argv = box.argv(prelude=IN_PROCESS + WRITER)
             writers.append(subprocess.Popen(argv, stdin=stdin, stdout=subprocess.PIPE, env=box.env, cwd=box.project))
     finished = []
-    for writer in random.Random(1).sample(writers, 8):
+    killed = random.Random(1).sample(writers, 8)
+    for writer in killed:
         finished += writer.stdout.readline().split()
         writer.kill()
     for writer in writers:
@@ -169,8 +171,13 @@ def test_32_writers_some_killed_leave_every_finished_event_once(rough_box):
     older = box.spool.with_suffix(".jsonl.1")
     records = whole_records(older.read_bytes() + b"\n" + box.spool.read_bytes())
     recorded = [record["tool_use_id"].encode() for record in records]
-    assert len(finished) >= 24 * 50 and set(finished) <= set(recorded)
-    assert len(recorded) == len(set(recorded)) == len(box.log("--all"))
+    assert len(finished) >= 24 * 50
+    logged = [card["agent"].encode() for card in box.log("--all")]
+    assert len(recorded) == len(set(recorded)) and len(logged) == len(set(logged))
+    # The timeline is written first, so only the event in which a writer was killed can be missing from the spool.
+    counts = Counter(int(name.split(b"-")[0]) for name in finished)
+    interrupted = {f"{writer.pid}-{counts[writer.pid]}".encode() for writer in killed}
+    assert set(finished) <= set(recorded) <= set(logged) <= set(finished) | interrupted
 
 
 @pytest.mark.parametrize("seed", range(20))
