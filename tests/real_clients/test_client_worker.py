@@ -43,6 +43,7 @@ def day(box, *middle):
 
 
 DAY = [("a", ["-one", "+two"], False), ("b", ["+b"], False), ("a", ["-two", "+three"], False)]
+STARTS_OF_A_SESSION = 3  # For SessionStart, for the worker, and for the bridge's settings.
 
 
 def test_a_step_starts_no_python_and_no_git_and_the_worker_ends_with_the_client(box, client):
@@ -54,12 +55,19 @@ def test_a_step_starts_no_python_and_no_git_and_the_worker_ends_with_the_client(
     def look(step):
         return lambda: seen.append((starts(), trace.stat().st_size, len(workers(box)))) or step
 
+    def after_start_up():
+        """No step waits for the bridge's request for its settings, so on a busy machine that may come late."""
+        end = time.monotonic() + 30
+        while starts() < STARTS_OF_A_SESSION and time.monotonic() < end:
+            time.sleep(0.02)
+        return bash("echo b > b")
+
     path = box.project / "a"
-    warm = [read(path), edit(path, "one", "1"), bash("echo b > b")]
+    warm = [read(path), edit(path, "one", "1"), after_start_up]
     steps = [edit(path, "1", "2"), bash("sed -i s/b/c/ b"), bash("cat a"), edit(path, "2", "3")]
     client.play(*warm, *map(look, steps), look("done"), env={"GIT_TRACE": str(trace)})
     assert len(box.log()) == 5 and not workers(box)
-    assert {(count, running) for count, _, running in seen} == {(seen[0][0], 1)}
+    assert {(count, running) for count, _, running in seen} == {(STARTS_OF_A_SESSION, 1)}
     assert b"numstat" not in trace.read_bytes()[seen[0][1] : seen[-1][1]]
 
 
