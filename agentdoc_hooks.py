@@ -3898,7 +3898,6 @@ SECRET_NAMES = """
     kubeconfig *.kubeconfig secret.y*ml secrets.json secrets.toml secrets.y*ml client_secret*.json
     service?account*.json serviceaccount*.json *firebase-adminsdk*.json .vault?pass* .terraformrc .sentryclirc
 """
-SECRET_PIECES = [(name, max(name.replace("?", "*").split("*"), key=len)) for name in SECRET_NAMES.split()]
 SECRET_PATHS = (".kube/config", ".docker/config.json", ".config/gh/hosts.yml")
 SECRET_FOLDERS = ("secrets", ".secrets", "credentials", ".ssh", ".gnupg", ".aws")
 # In such a folder these are the code that handles secrets, or its manual.
@@ -3945,9 +3944,9 @@ SECRETS_IN_COMMANDS = {
 }
 
 
-def is_secret_name(name: str) -> bool:
-    """Compiling all the patterns would take a fifth of an event, so only those are tried that may fit."""
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern, piece in SECRET_PIECES if piece in name)
+@lru_cache(1)
+def secret_name_pattern() -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, SECRET_NAMES.split())))
 
 
 def plain_spelling(path: str) -> str:
@@ -3972,7 +3971,7 @@ def is_secret_path(path: str, settings: Settings) -> bool:
         return False
     *folders, name = plain_spelling(relative(path, settings.project)).split("/")
     is_in_vault = not name.endswith(CODE_ENDINGS) and any(folder in SECRET_FOLDERS for folder in folders[-3:])
-    is_usual = is_in_vault or is_secret_name(name) or plain_spelling(path).endswith(SECRET_PATHS)
+    is_usual = is_in_vault or secret_name_pattern().match(name) or plain_spelling(path).endswith(SECRET_PATHS)
     return bool(is_usual and not name.endswith(PUBLIC_ENDINGS)) or is_listed_in("record.secrets", path, settings)
 
 

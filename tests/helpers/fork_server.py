@@ -10,6 +10,8 @@ import os
 import socket
 import sys
 
+import agentdoc_hooks as hooks
+
 # What the product imports only when it needs it.
 LAZY_IMPORTS = "argparse datetime difflib locale shutil subprocess tempfile unicodedata zlib".split()
 
@@ -18,6 +20,8 @@ def serve():
     """Serve until the test process has gone. It returns only in a fork, with the prelude that is to run there."""
     for name in LAZY_IMPORTS:
         __import__(name)
+    hooks.secret_name_pattern()  # The slowest pattern to compile. `re` keeps it.
+    hooks.secret_name_pattern.cache_clear()
     requests = socket.socket(fileno=os.dup(0))
     gc.freeze()  # Or each fork would copy the pages that the collector visits.
     while descriptors := socket.recv_fds(requests, 1, 4)[1]:
