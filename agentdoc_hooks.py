@@ -13,13 +13,18 @@ Where to start reading: `dispatch` has a host read one payload into an `Event`, 
 table. `COMMANDS` leads to everything that a person can run. `apply_diff`, `wrote` and `make_report` head the three
 pure engines.
 
-A few words recur. A *host* is an agent's client, such as Claude Code. The *timeline* is the database of what each file
-held and who changed it, and the *spool* a feed of it for other programs. A *checkpoint* compares the disk with the
-timeline, and a *hold* keeps what a call may destroy until it has ended. A *turn* is all that is done for one prompt. A
-*card* is a change as it is shown. A *feed* names a repository or folder, whose work trees share one history. The
-*launcher* is the script that a host runs for an event. The *bridge* is our plugin for Claude Code, and the *worker* the
-one process that it keeps for a session. A line's *key* is its text without white space or look-alike characters, and a
-*solid* line is one that is not blank.
+A few words recur:
+
+- A *host* is an agent's client, such as Claude Code. The *launcher* is the script that it runs for an event.
+- The *bridge* is our plugin for Claude Code, and the *worker* the one process that serves a session.
+- The *timeline* is the database of what each file held and who changed it. The *spool* is a feed of it for others.
+- A *blob* is the bytes of one version of a file, stored under its *key*.
+- A *checkpoint* scans the disk, copies what has changed, and records who changed it.
+- Before `rm -rf ../photos` runs, each file in it is linked into the cache. That is a *hold*.
+- A *gap* is something that a call may have changed, and that no change records.
+- A *turn* is all that is done for one prompt. A *card* is a change as it is shown.
+- A *feed* names a repository or folder, whose work trees share one history.
+- A line's *key* is its text without white space or look-alike characters. A *solid* line is one that is not blank.
 
 A feature's settings, logic, state, handlers and commands are all in its chapter. `grep -n '^# [#=][#=] '` prints the
 chapters and their sections.
@@ -29,9 +34,9 @@ chapters and their sections.
     2. Diffs         1      the line diff, cards, their layout
     3. Shell         1-2    what a command may write
     4. Model         1-2    events, calls and replies; commands and their results
-    5. Store         1-4    secrets, texts, the timeline, sessions, the spool, keeping
-    6. Checkpoints   1-5    walking, copying and holding files; git's state; who made each change
-    7. Record        1-6    following calls and turns, the notice
+    5. Store         1-4    secrets, blobs, the timeline and all SQL, sessions, the spool, migrations, keeping
+    6. Checkpoints   1-5    scanning, copying and holding files; git's state; who made each change
+    7. Record        1-6    following calls and turns, the question, the notice
     8. History       1-6    turns, log, a file's past
     9. Going back    1-8    one engine for undo, restore and review
     10. Patch        1-5    the patch engine, failed edits, apply
@@ -63,12 +68,12 @@ import sys
 import time
 from bisect import bisect_left
 from collections import Counter, deque
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from enum import Enum
-from functools import cached_property, lru_cache, partial
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
+from enum import Enum, IntEnum
+from functools import cached_property, lru_cache, partial, reduce
 from io import StringIO
 from itertools import accumulate, chain, dropwhile, groupby, islice, takewhile, zip_longest
-from operator import itemgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 
 try:
     import sqlite3
@@ -138,7 +143,8 @@ if TYPE_CHECKING:
 
     Json = dict[str, Any]
     T = TypeVar("T")
-    StateType = TypeVar("StateType", bound="State")
+    RecordType = TypeVar("RecordType", bound=Record)
+    StoredType = TypeVar("StoredType", bound="Stored")
 else:
 
     class Record(tuple):
@@ -181,7 +187,7 @@ else:
 
 # == Errors and limits =================================================================================================
 
-FORMAT = 1  # The version in every record and JSON file that we write.
+FORMAT = 1  # The version in every JSON record that we write for other programs.
 MB = 2**20
 HOUR = 3600
 DAY = 24 * HOUR
@@ -219,32 +225,77 @@ class OutOfTime(Exception):
 class TimeLimit:
     """Raise `OutOfTime` inside the block after `seconds`, even from a blocked read. The sooner of nested limits holds.
 
-    It does nothing where there is no alarm signal: on Windows, and off the main thread.
+    Windows has no alarm signal. There, only `check` raises, so every long loop calls that.
     """
+
+    end = float("inf")  # When the soonest of the open limits runs out.
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.outer: tuple[Any, float] | None = None
+        self.outer_end = float("inf")
+        self.outer_handler: Any = None
 
     def __enter__(self) -> None:
-        try:
-            handler = signal.signal(signal.SIGALRM, self.expire)
-        except (AttributeError, ValueError):
-            return
-        left = signal.getitimer(signal.ITIMER_REAL)[0]
-        self.outer = handler, (time.monotonic() + left if left else 0)
-        signal.setitimer(signal.ITIMER_REAL, min(self.seconds, left or self.seconds))
+        self.outer_end = TimeLimit.end
+        TimeLimit.end = min(self.outer_end, time.monotonic() + self.seconds)
+        with suppress(AttributeError, ValueError):  # There is no alarm off the main thread either.
+            self.outer_handler = signal.signal(signal.SIGALRM, self.expire)
+            self.set_alarm()
 
     def __exit__(self, *_: object) -> None:
-        if self.outer:
-            handler, end = self.outer
+        TimeLimit.end = self.outer_end
+        if self.outer_handler is not None:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, handler)
-            if end:
-                signal.setitimer(signal.ITIMER_REAL, max(end - time.monotonic(), 0.05))
+            signal.signal(signal.SIGALRM, self.outer_handler)
+            self.set_alarm()
 
     def expire(self, *_: object) -> NoReturn:
-        raise OutOfTime(f"gave up after {self.seconds:g} s")
+        raise OutOfTime(f"gave up after {self.seconds:.2g} s")
+
+    @classmethod
+    def left(cls) -> float | None:
+        """Return the seconds that are left, with a moment to clear up in. None means that there is no limit."""
+        return None if cls.end == float("inf") else max(cls.end - time.monotonic(), 0.05)
+
+    @classmethod
+    def set_alarm(cls) -> None:
+        signal.setitimer(signal.ITIMER_REAL, cls.left() or 0)
+
+    @classmethod
+    def check(cls) -> None:
+        if time.monotonic() > cls.end:
+            raise OutOfTime("time ran out")
+
+
+class Cause(Enum):
+    """Why something could not be found out or done."""
+
+    TIME = "time"  # With more time, as the background process has, it may yet work.
+    LOCK = "lock"  # Another process is keeping the database to itself.
+    STORE = "store"  # The store is out of order or its disk is full, and will be until the person mends that.
+    OTHER = "other"
+
+
+class Unknown(Record):
+    """What stands in for an answer that could not be had. It never means "nothing changed"."""
+
+    cause: Cause
+    why: str  # For the person, such as "git did not answer in time".
+
+
+def unknown_from(error: Exception) -> Unknown:
+    """Say in the person's terms what an error means."""
+    if isinstance(error, OutOfTime):
+        return Unknown(Cause.TIME, "time ran out")
+    if isinstance(error, sqlite3.OperationalError) and "locked" in str(error):  # Python 3.9 gives no error code.
+        return Unknown(Cause.LOCK, "another program has locked the history's database")
+    if isinstance(error, sqlite3.Error):
+        return Unknown(Cause.STORE, f"the history's database cannot be used ({error})")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Unknown(Cause.STORE, "the disk is full")
+    if isinstance(error, (Problem, OSError)):
+        return Unknown(Cause.OTHER, str(error))
+    return Unknown(Cause.OTHER, f"this program has a fault ({type(error).__name__})")
 
 
 # == Text ==============================================================================================================
@@ -449,6 +500,10 @@ def objects_at(source: Json, key: str) -> list[Json]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
+def texts_at(source: Json, key: str) -> list[str]:
+    return list(source[key]) if is_texts(source.get(key)) else []
+
+
 def is_texts(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) and "\0" not in item for item in value)
 
@@ -497,11 +552,6 @@ class State:
         vars(self)["data"] = {} if data is None else data
         self.data.update(fields)
 
-    @classmethod
-    def read(cls, data: Json) -> State | None:
-        """Return the view for a stored object, or None if it is of no use. A class with several kinds chooses here."""
-        return cls(data)
-
     if not TYPE_CHECKING:  # The type checker is to know the declared fields only.
 
         def __getattr__(self, name):
@@ -527,10 +577,10 @@ class State:
 def in_shape(value: Any, shape: str) -> Any:
     """Return a JSON value as the type that `shape` spells, or None. A table loses only its faulty entries."""
     outer, _, inner = shape.removesuffix(" | None").removesuffix("]").partition("[")
-    if outer == "list":
+    if outer in ("list", "Sequence"):
         fits = isinstance(value, list) and all(in_shape(item, inner) is not None for item in value)
         return value if fits else None
-    if outer == "dict" and isinstance(value, dict):
+    if outer in ("dict", "Mapping") and isinstance(value, dict):
         for key in list(value):
             value[key] = in_shape(value[key], inner.removeprefix("str, "))
             if value[key] is None:
@@ -538,15 +588,33 @@ def in_shape(value: Any, shape: str) -> Any:
         return value
     if outer in ("int", "float"):
         return value if type(value).__name__ in ("int", outer) and abs(value) < 2**63 else None
-    if outer in ("str", "bool", "dict", "Json"):
+    if outer in ("str", "bool", "dict", "Mapping", "Json"):
         return value if type(value).__name__ == outer.replace("Json", "dict") else None
-    if isinstance(value, dict):
-        return globals()[outer].read(value)
-    return value if isinstance(value, State) else None
+    declared = globals()[outer]
+    if isinstance(value, declared):
+        return value
+    if issubclass(declared, Enum):
+        with suppress(ValueError):
+            return declared(value)
+        return None
+    return declared(value) if isinstance(value, dict) else None
+
+
+def record_from_json(record: type[RecordType], data: Json) -> RecordType:
+    """Read a record that we stored. A field that is missing or has the wrong shape gets its default."""
+    shapes = record.__annotations__
+    checked = {name: in_shape(data[name], shapes[name]) for name in data.keys() & shapes.keys()}
+    return record._make(
+        record._field_defaults[name] if checked.get(name) is None else checked[name] for name in record._fields
+    )
+
+
+def record_as_json(record: Record) -> Json:
+    return {name: value for name, value in record._asdict().items() if value != record._field_defaults[name]}
 
 
 def to_json(value: object) -> bytes:
-    return json.dumps(value, default=lambda state: state.data).encode()
+    return json.dumps(value, default=lambda part: part.value if isinstance(part, Enum) else part.data).encode()
 
 
 # == Paths =============================================================================================================
@@ -711,7 +779,8 @@ class Context:
         self.env = dict(env)
         self.start = folder  # "" if the folder no longer exists.
         self.deadline = time.monotonic() + EVENT_SECONDS
-        self.is_hook = False  # A hook never uses the network.
+        self.is_hook = False  # The agent is waiting.
+        self.is_finisher = False  # It finishes in the background what a hook had no time for.
         self.is_worker = False  # The reply goes to the bridge, which can do more with it than a client can,
         self.can_draw = False  # and has a terminal to draw on.
         self.announcements: list[Json] = []  # For the host, on lines of their own ahead of the reply.
@@ -737,6 +806,11 @@ class Context:
     def temporary_folders(self) -> list[str]:
         own = self.env.get("TMPDIR") or self.env.get("TEMP") or "/tmp"
         return [resolve_once(folder) for folder in ([own, "/tmp"] if sys.platform == "darwin" else [own])]
+
+    @property
+    def is_unattended(self) -> bool:
+        """Whether nobody has asked for this work, so that it must not use the network or run a project's filters."""
+        return self.is_hook or self.is_finisher
 
     @property
     def is_disabled(self) -> bool:
@@ -803,59 +877,114 @@ RAW = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # A FIFO must n
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | RAW
 
 
-class Content(Record):
-    """What a path held at one moment. A symlink's data is its target."""
+class Kind(Enum):
+    """What is at a path."""
 
-    # A "file" has data, and "folder" and "absent" have none. "toolarge", "secret" and "error" say why we lack it.
-    kind: str
+    ABSENT = "absent"
+    FOLDER = "folder"
+    FILE = "file"  # Or a symlink.
+    SECRET = "secret"  # A file whose bytes are never shown.
+    IGNORED = "ignored"  # A file that `record.ignored` keeps out of the store.
+    TOO_LARGE = "toolarge"  # A file that was too large to read.
+    UNKNOWN = "error"  # What it held could not be read, or was never seen.
+    UNLISTED = "unlisted"  # A folder whose entries were never seen.
+    WORK_TREE = "worktree"  # A folder that `git worktree add` made.
+    GIT = "git"  # A ref, the stash or the index.
+    MODE = "mode"  # In a planned change: a file that stays, and only gets other permissions.
+
+
+UNSEEN_FOLDERS = (Kind.UNLISTED, Kind.WORK_TREE)
+FILE_KINDS = (Kind.FILE, Kind.SECRET, Kind.IGNORED, Kind.TOO_LARGE, Kind.UNKNOWN)
+
+
+class Content(Record):
+    """What a path held at one moment. Only a `FILE` has data. A symlink's is its target."""
+
+    kind: Kind
     data: bytes = b""
     mode: int = 0
 
     @property
     def exact(self) -> bool:
         """Whether this is enough to put the path back as it was."""
-        return self.kind in ("file", "folder", "absent")
+        return self.kind in (Kind.FILE, Kind.FOLDER, Kind.ABSENT)
 
     def same_text(self, other: Content) -> bool:
         """Compare two contents without their modes."""
         return self.kind == other.kind and self.data == other.data
 
 
-ABSENT = Content("absent")
-UNREADABLE = Content("error")
+ABSENT = Content(Kind.ABSENT)
+UNREADABLE = Content(Kind.UNKNOWN)
+
+
+class Scheme(Enum):
+    """How a blob's key was made. The value is how the blob's name begins in the store."""
+
+    HASH = ""  # From its bytes.
+    SEALED = "s-"  # From a secret's bytes and a private key. The blob is scrambled.
+    INODE = "i-"  # From the inode, size and time of a file that was not read. The blob may be a hard link to it.
+    GIT = "g-"  # It is the id of git's own copy, which stands in until we have made one.
+    FOREIGN = "f-"  # It is the path of a snapshot in another program's store.
+
+
+SCHEMES = {scheme.value: scheme for scheme in Scheme}
+
+
+class BlobKey(Record):
+    """What names the bytes of a file, whether or not they are stored."""
+
+    scheme: Scheme
+    value: str
+
+    @property
+    def name(self) -> str:
+        """How it is spelled in the cache, the database and the spool."""
+        return self.scheme.value + self.value
+
+    @property
+    def is_from_bytes(self) -> bool:
+        """Whether we have read the file. Only then does another key mean other bytes."""
+        return self.scheme in (Scheme.HASH, Scheme.SEALED) and bool(self.value)
+
+
+def blob_named(name: str) -> BlobKey:
+    prefix = name[:2]
+    return BlobKey(SCHEMES[prefix], name[2:]) if prefix in SCHEMES else BlobKey(Scheme.HASH, name)
+
+
+def hash_key(data: bytes) -> BlobKey:
+    return BlobKey(Scheme.HASH, digest(data))
+
+
+NO_BLOB = BlobKey(Scheme.HASH, "")
 
 
 class Version(Record):
-    """What a path held, without the bytes.
+    """What a path held, without the bytes."""
 
-    | Kind | It is | `name` |
-    |---|---|---|
-    | file, secret | A file or a link. | That of its text, which may not be stored. |
-    | ignored | One that `record.ignored` keeps out of the store. | The same. |
-    | folder, absent | | |
-    | unlisted | A folder that was never read. | Why not. |
-    | git | A ref, the stash or the index. | Its value. |
-    | toolarge, error | Not known. | |
-    """
-
-    kind: str
-    name: str = ""
+    kind: Kind
+    blob: BlobKey = NO_BLOB
     mode: int = 0
     size: int = 0
+    value: str = ""  # For a part of git's state, such as a branch's commit.
 
     @property
     def is_file(self) -> bool:
-        return self.kind in ("file", "secret", "ignored", "toolarge", "error")
+        return self.kind in FILE_KINDS
 
     @property
     def is_known(self) -> bool:
         """Whether it can be told from any other version."""
-        return self.kind in ("absent", "folder") or (bool(self.name) and self.kind != "unlisted")
+        return self.kind in (Kind.ABSENT, Kind.FOLDER, Kind.GIT) or self.blob != NO_BLOB
+
+
+MISSING = Version(Kind.ABSENT)
 
 
 def fingerprint(content: Content) -> str:
     """Return a short text that only the same content shares, or "" if the content is not known."""
-    return digest(content.data) if content.kind == "file" else "absent" if content == ABSENT else ""
+    return digest(content.data) if content.kind == Kind.FILE else "absent" if content == ABSENT else ""
 
 
 def open_regular(path: str) -> BinaryIO:
@@ -869,7 +998,7 @@ def read_file(path: str, limit: int = MAX_SNAPSHOT_BYTES, follow: bool = True) -
     """Read a path without raising, hanging, or holding more than `limit` bytes."""
     try:
         if not follow and os.path.islink(path):
-            return Content("file", encode(os.readlink(path)), SYMLINK)
+            return Content(Kind.FILE, encode(os.readlink(path)), SYMLINK)
         with open_regular(path) as file:
             status = os.fstat(file.fileno())
             data = file.read(status.st_size + 1) if status.st_size <= limit else b""
@@ -880,8 +1009,8 @@ def read_file(path: str, limit: int = MAX_SNAPSHOT_BYTES, follow: bool = True) -
     except (OSError, ValueError):
         return UNREADABLE
     if max(status.st_size, len(data)) > limit:
-        return Content("toolarge", b"", status.st_mode)
-    return Content("file", data, status.st_mode)
+        return Content(Kind.TOO_LARGE, b"", status.st_mode)
+    return Content(Kind.FILE, data, status.st_mode)
 
 
 def first_bytes(path: str, count: int = 8192) -> bytes:
@@ -893,9 +1022,9 @@ def first_bytes(path: str, count: int = 8192) -> bytes:
 def require_file(path: str, limit: int) -> Content:
     """Read a file that may be absent, but must otherwise be readable and within the limit."""
     content = read_file(path, limit)
-    if content.kind == "toolarge":
+    if content.kind == Kind.TOO_LARGE:
         raise Problem(f"{path} is over the limit of {limit // MB} MB", code="too-large")
-    if content.kind == "error":
+    if content.kind == Kind.UNKNOWN:
         raise Problem(f"{path} is not a readable file", "check its type and permissions", "unreadable")
     return content
 
@@ -904,7 +1033,7 @@ def content_now(path: str) -> Content:
     """Return what is at a path itself, be it a file, a link or a folder."""
     status = status_of(path)
     if status and stat.S_ISDIR(status.st_mode):
-        return Content("folder", b"", status.st_mode)
+        return Content(Kind.FOLDER, b"", status.st_mode)
     return read_file(path, follow=False)
 
 
@@ -1001,8 +1130,8 @@ def last_written(path: str) -> float:
     return last_written(os.path.dirname(path)) if os.path.dirname(path) != path else 0
 
 
-def read_state(path: str) -> Json:
-    """Read one of our JSON files. One that is missing or damaged reads as empty."""
+def read_json(path: str) -> Json:
+    """Read a JSON file. One that is missing or damaged reads as empty."""
     return parse_object(read_file(path, MAX_PAYLOAD_BYTES).data) or {}
 
 
@@ -1063,17 +1192,13 @@ def write_private(path: str, data: bytes) -> None:
     os.replace(stage(path, data, None), path)
 
 
-def write_state(path: str, data: Json) -> None:
-    write_private(path, to_json({"format": FORMAT, **data}))
-
-
 class Change(Record):
     """One path going from one content to another, whether it was seen or is planned."""
 
     path: str
     before: Content
     after: Content
-    doubt: str = ""  # Why the agent may not be its only author. With a doubt, a change is *uncertain*.
+    is_uncertain: bool = False  # The agent may not be its only author.
 
 
 def write_changes(changes: Sequence[Change]) -> None:
@@ -1112,12 +1237,12 @@ class Transaction:
     def prepare(self) -> None:
         """Do all that needs room on the disk, and check that nothing has changed."""
         for change in self.changes:
-            if change.before.kind == "folder" and change.before.mode & 0o700 != 0o700:
+            if change.before.kind == Kind.FOLDER and change.before.mode & 0o700 != 0o700:
                 self.set_mode(change.path, change.before.mode | 0o700)
-            if change.after.kind == "file":
+            if change.after.kind == Kind.FILE:
                 self.staged[change.path] = self.stage_new(change)
         for change in self.changes:
-            if change.before.kind == "file":
+            if change.before.kind == Kind.FILE:
                 if not self.is_as_expected(change):
                     self.refuse(change.path)
                 spare = self.spares[change.path] = temporary_beside(self.shelter(change.path))
@@ -1164,18 +1289,20 @@ class Transaction:
         for change in waiting.values():
             self.put(change)
         for path, _, after, _ in reversed(self.changes):
-            if after.kind in ("folder", "mode") and after.mode:
+            if after.kind in (Kind.FOLDER, Kind.MODE) and after.mode:
                 self.set_mode(path, after.mode)
 
     def put(self, change: Change) -> None:
         path, before, after, _ = change
-        if after.kind == "folder":
+        if after.kind == Kind.FOLDER:
             self.make_folder(path)
-        elif after.kind == "file":
-            if before.kind != "file" and os.path.lexists(path):
+        elif after.kind == Kind.FILE:
+            if before.kind != Kind.FILE and os.path.lexists(path):
                 self.refuse(path)
             self.make_folder(os.path.dirname(path))
-            self.way_back.append((os.replace, self.spares[path], path) if before.kind == "file" else (os.unlink, path))
+            self.way_back.append(
+                (os.replace, self.spares[path], path) if before.kind == Kind.FILE else (os.unlink, path)
+            )
             os.replace(self.staged[path], path)
 
     def make_folder(self, path: str) -> None:
@@ -1185,7 +1312,7 @@ class Transaction:
             self.way_back.append((os.rmdir, path))
 
     def remove(self, path: str, before: Content) -> None:
-        if before.kind == "folder":
+        if before.kind == Kind.FOLDER:
             os.rmdir(path)
             self.way_back += [(os.chmod, path, stat.S_IMODE(before.mode)), (os.mkdir, path)]
         else:
@@ -1329,6 +1456,8 @@ def log_fault(context: Context, where: str, error: BaseException) -> None:
 # == Programs and git ==================================================================================================
 
 COMMAND_NAME = "agentdoc-hooks"
+MODULE_NAME = "agentdoc_hooks.py"
+SCRIPT_NAME = "agentdoc_hooks.sh"  # The launcher's.
 # Only look: no index refresh, no file-system monitor, and a path is never a pattern.
 GIT_OPTIONS = ("--no-optional-locks", "--literal-pathspecs", "-c", "core.fsmonitor=false")
 GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX")
@@ -1354,7 +1483,7 @@ class Job:
         """Wait, and return the exit status, the output and the error output."""
         if self.result is None:
             try:
-                out, err = self.process.communicate(self.stdin)
+                out, err = self.communicate()
             except BaseException:  # Do not wait for it to end: it may be stuck on a disk that has gone.
                 if os.name == "posix":
                     attempt(os.killpg, self.process.pid, signal.SIGKILL)
@@ -1363,6 +1492,14 @@ class Job:
             self.result = self.process.returncode, out, err
         return self.result
 
+    def communicate(self) -> tuple[bytes, bytes]:
+        from subprocess import TimeoutExpired
+
+        try:
+            return self.process.communicate(self.stdin, None if hasattr(signal, "SIGALRM") else TimeLimit.left())
+        except TimeoutExpired:
+            raise OutOfTime(f"{self.argv[0]} took too long") from None
+
     def output(self) -> bytes:
         """Return the output of a program that has to succeed."""
         status, out, err = self.finish()
@@ -1370,10 +1507,19 @@ class Job:
             raise Problem(f"{self.argv[0]} failed: {first_line(decode(err), 200) or f'exit status {status}'}")
         return out
 
+    def text(self) -> str:
+        return decode(self.output()).removesuffix("\n")
+
+    def says_yes(self) -> bool:
+        """For a program that answers by its exit status: 0 is yes, 1 is no, and any other a failure."""
+        status = self.finish()[0]
+        if status != 1:
+            self.output()
+        return status == 0
+
     def answer(self) -> str:
-        """Return the output as text, or "" if the program failed."""
-        status, out, _ = self.finish()
-        return "" if status else decode(out).removesuffix("\n")
+        """Return the output as text, or "" if the program failed. Use it only where failing is the answer."""
+        return "" if self.finish()[0] else self.text()
 
 
 def find_program(context: Context, name: str) -> str:
@@ -1414,7 +1560,7 @@ class Repo(Record):
 
     def git(self, *arguments: str, stdin: bytes = b"", env: dict[str, str] | None = None) -> Job:
         inherited = {name: value for name, value in self.context.env.items() if name not in GIT_LOCATORS}
-        inherited.update(GIT_OFFLINE if self.context.is_hook else {})
+        inherited.update(GIT_OFFLINE if self.context.is_unattended else {})
         return Job(["git", "-C", self.root, *GIT_OPTIONS, *arguments], {**inherited, **(env or {})}, stdin)
 
 
@@ -1435,11 +1581,12 @@ def find_repo(context: Context, start: str) -> Repo | None:
 
 
 def without_filters(repo: Repo) -> list[str]:
-    """Return the options that keep git from running the clean filters of a hook's repository, such as Git LFS's."""
-    if not repo.context.is_hook:
+    """Return the options that keep git from running a repository's clean filters, such as Git LFS's, unattended."""
+    if not repo.context.is_unattended:
         return []
-    keys = repo.git("config", "-z", "--name-only", "--get-regexp", r"^filter\..*\.(clean|process)$").finish()[1]
-    drivers = {key.rpartition(".")[0] for key in nul_separated(keys)}
+    listing = repo.git("config", "-z", "--name-only", "--get-regexp", r"^filter\..*\.(clean|process)$")
+    keys = nul_separated(listing.output()) if listing.says_yes() else []
+    drivers = {key.rpartition(".")[0] for key in keys}
     settings = [f"{driver}.{key}" for driver in drivers for key in ("clean=", "process=", "required=false")]
     return [word for setting in settings for word in ("-c", setting)]
 
@@ -1449,14 +1596,15 @@ def nul_separated(output: bytes) -> list[str]:
 
 
 def empty_tree(repo: Repo) -> str:
-    return repo.git("hash-object", "-t", "tree", "--stdin").answer()
+    return repo.git("hash-object", "-t", "tree", "--stdin").text()
 
 
 def head_name(repo: Repo) -> str:
     """Return the ref that HEAD points to or, if it is detached, the commit."""
     name = decode(read_file(os.path.join(repo.folder, "HEAD"), 4096).data).removeprefix("ref:").strip()
     if name == "refs/heads/.invalid":  # A reftable repository keeps HEAD elsewhere.
-        return repo.git("symbolic-ref", "-q", "HEAD").answer() or repo.git("rev-parse", "HEAD").answer()
+        branch = repo.git("symbolic-ref", "-q", "HEAD")
+        return branch.text() if branch.says_yes() else repo.git("rev-parse", "HEAD").text()
     return name
 
 
@@ -1689,6 +1837,8 @@ class Settings:
         self.values: Json = {}
         self.aliases: set[str] = set()  # Paths that have been found to be other names for a secret file.
         self.projects_secrets: list[str] = []  # The patterns in `record.secrets` that are not the user's.
+        self.protections: dict[str, Json] = {}  # By file: its values that keep text out of the store.
+        self.unparsed: list[str] = []  # The files that could not be parsed.
         self.errors: list[str] = []  # Files that were set aside whole. While there is one, nothing is enforced.
         self.warnings: list[str] = []  # Single values that were.
 
@@ -1702,7 +1852,7 @@ class Settings:
         return self[part + ".mode"] == "enforce" and not self.errors
 
     def add_file(self, path: str, read: Callable[[str], Content], trusted: bool = False) -> None:
-        """Take in one file. If it cannot be parsed, the protections that it last gave stay in force."""
+        """Take in one file, unless it cannot be parsed."""
         try:
             content = read(path)
             if content == ABSENT:
@@ -1711,21 +1861,13 @@ class Settings:
             tree = parse_settings(path, text)
         except Problem as problem:
             self.errors.append(str(problem))
-            self.add(self.valid(path, "", self.last_good(path), trusted), trusted)
+            self.unparsed.append(path)
             return
         values = self.valid(path, text, tree, trusted)
         self.add(values, trusted)
         if not trusted and (path.endswith(".yaml") or any(name.startswith(BUDGET_LIMITS) for name in values)):
             self.values.setdefault("budget.mode", "enforce")  # A project that sets a limit means it.
-        protections = {name: values[name] for name in PROTECTIONS if name in values}
-        if read is read_settings_file and self.context.home and protections != self.last_good(path):
-            attempt(write_state, self.last_good_path(path), {"values": protections})
-
-    def last_good_path(self, path: str) -> str:
-        return self.context.state_path("settings", digest(path) + ".json")
-
-    def last_good(self, path: str) -> Json:
-        return object_at(read_state(self.last_good_path(path)), "values") if self.context.home else {}
+        self.protections[path] = {name: values[name] for name in PROTECTIONS if name in values}
 
     def add(self, values: Json, trusted: bool) -> None:
         for name, value in values.items():
@@ -1880,10 +2022,6 @@ def find_project(context: Context, start: str) -> str:
             return folder
         folder = os.path.dirname(folder)
     return repo.root if repo else start
-
-
-def settings_for(context: Context, folder: str) -> Settings:
-    return load_settings(context, find_project(context, folder))
 
 
 # ## 2. Diffs ##########################################################################################################
@@ -2205,8 +2343,8 @@ class Entry(Record):
     command: str = ""
     call: int = 0  # The numbers of its call
     number: int = 0  # and its change in the timeline.
-    old: Version = Version("absent")
-    new: Version = Version("absent")
+    old: Version = MISSING
+    new: Version = MISSING
     doubt: str = ""
     note: str = ""
     is_folded: bool = False  # A summary stands for it.
@@ -2250,26 +2388,26 @@ def notebook_source(text: str) -> str | None:
 
 def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str] = ()) -> Card:
     """Compare the two sides of a change."""
-    if "folder" in (before.kind, after.kind):
-        notes = [*notes, "it was a folder" if before.kind == "folder" else "it is now a folder"]
-        before, after = (ABSENT if side.kind == "folder" else side for side in (before, after))
+    if Kind.FOLDER in (before.kind, after.kind):
+        notes = [*notes, "it was a folder" if before.kind == Kind.FOLDER else "it is now a folder"]
+        before, after = (ABSENT if side.kind == Kind.FOLDER else side for side in (before, after))
         if before == after:
             return Card(entry, "modified", (), notes)
     kinds = (before.kind, after.kind)
     kind = "created" if before == ABSENT else "deleted" if after == ABSENT else "modified"
-    if "secret" in kinds:
+    if Kind.SECRET in kinds:
         return Card(entry, "secret", (), [*notes, f"{kind}; it looks like a secret, so its text is not shown"])
-    if "toolarge" in kinds:
+    if Kind.TOO_LARGE in kinds:
         return Card(entry, "too-large", (), [*notes, f"{kind}; over {MAX_SNAPSHOT_BYTES // MB} MB, too large to show"])
-    if after == ABSENT and before.kind != "file":
+    if after == ABSENT and before.kind != Kind.FILE:
         return Card(entry, "missing", (), [*notes, "the file is missing after the change"])
-    if "error" in kinds:
-        side = "before" if before.kind == "error" else "after"
+    if Kind.UNKNOWN in kinds:
+        side = "before" if before.kind == Kind.UNKNOWN else "after"
         return Card(entry, "error", (), [*notes, f"no diff: the text {side} the change is not stored"])
     old = as_text(before.data)
     new = as_text(after.data)
     if old is None or new is None:
-        sizes = [counted(len(side.data), "byte") if side.kind == "file" else "no file" for side in (before, after)]
+        sizes = [counted(len(side.data), "byte") if side.kind == Kind.FILE else "no file" for side in (before, after)]
         return Card(entry, "binary", (), [*notes, f"binary file: {sizes[0]} → {sizes[1]}"])
     if entry.path.lower().endswith(".ipynb"):
         old_cells = notebook_source(old)
@@ -2965,15 +3103,30 @@ CAREFUL_READERS: dict[str, str | None] = {
 }
 GIT_STATE_WRITERS = ("add", "commit", "push", "fetch")  # They change no file of the work tree, unless a hook does.
 HARMLESS_VARIABLES = ("LC_", "LANG", "TZ", "NO_COLOR")  # Any other in capitals may change what a program does.
-# What a call may do to a path, weakest first. A "replaces" is an undo's, and an "edits" a file tool's.
-EFFECTS = ("may", "moves", "deletes", "replaces", "changes", "edits", "overwrites")
-DELETING = ("moves", "deletes", "replaces")  # These never write into the old file.
-DESTROYING = ("deletes", "replaces", "overwrites")
 NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty")
 
 
-def strongest(*effects: str) -> str:
-    return max(effects, key=("", *EFFECTS).index)
+class Effect(Enum):
+    """What a call may do to a path, weakest first."""
+
+    NONE = ""
+    MAY = "may"  # It is given the path, and may do anything or nothing.
+    MOVES = "moves"
+    REPLACES = "replaces"  # It puts another file in its place, as `mv` does with its target.
+    DELETES = "deletes"
+    RESTORES = "restores"  # An undo of ours replaces it.
+    CHANGES = "changes"
+    EDITS = "edits"  # A file tool changes it.
+    OVERWRITES = "overwrites"
+
+
+EFFECTS = tuple(Effect)
+DELETING = (Effect.MOVES, Effect.REPLACES, Effect.DELETES, Effect.RESTORES)  # These never write into the old file.
+DESTROYING = (Effect.REPLACES, Effect.DELETES, Effect.RESTORES, Effect.OVERWRITES)
+
+
+def strongest(*effects: Effect) -> Effect:
+    return max(effects, key=EFFECTS.index)
 
 
 class Arguments:
@@ -2986,6 +3139,7 @@ class Arguments:
         """
         self.options: dict[str, list[Field]] = {}
         self.operands: list[Field] = []
+        self.has_separator = ["--"] in fields
         rest = iter(fields)
         takes_value = valued.split()
         for values in rest:
@@ -3025,7 +3179,7 @@ class Shell:
     """
 
     def __init__(self, command: str, cwd: str, home: str) -> None:
-        self.targets: dict[str, str] = {}  # Paths and patterns that it plausibly writes, each with its effect.
+        self.targets: dict[str, Effect] = {}  # Paths and patterns that it plausibly writes, each with its effect.
         self.named: dict[str, None] = {}  # Others that it hands to a program which might.
         self.file_names: dict[str, None] = {}  # The last parts of those, even where the folder cannot be told.
         self.folders: dict[str, None] = {}  # Where such programs run.
@@ -3034,6 +3188,7 @@ class Shell:
         self.cleans: list[tuple[str, list[str]]] = []  # The folder and the arguments of each `git clean`.
         self.refuses_links = False  # It runs a program that passes over a file with a second hard link.
         self.runs_git = False  # It runs a git command that may change a ref, the index or the stash.
+        self.discards: dict[str, None] = {}  # The folders in which it has git throw away work or refs.
         self.reads_only = True  # It provably changes no file.
         self.detaches = False  # It leaves something running, with `&`.
         self.moves_unseen = False  # It moves files whose names only running would tell.
@@ -3140,7 +3295,7 @@ class Shell:
         elif ">" in operator and fields and not (operator == ">&" and fields[0][0].strip("0123456789") in ("", "-")):
             if not (word.is_literal and fields[0][0] in NOT_FILES):
                 self.unknown(())
-                self.write(fields, effect="changes" if operator.endswith((">>", "<>")) else "overwrites")
+                self.write(fields, effect=Effect.CHANGES if operator.endswith((">>", "<>")) else Effect.OVERWRITES)
 
     def expand(self, word: Word, split: bool = True) -> list[Field]:
         """Return the arguments that a word becomes."""
@@ -3197,13 +3352,13 @@ class Shell:
                     found.append(os.path.normpath(os.path.join(cwd, native(value))))
         return found
 
-    def write(self, fields: Iterable[Field], below: bool = False, effect: str = "changes") -> None:
+    def write(self, fields: Iterable[Field], below: bool = False, effect: Effect = Effect.CHANGES) -> None:
         """Note arguments as files that are written or, with `below`, as files or whole folders."""
         fields = list(fields)
         self.file_names.update({value.rpartition("/")[2]: None for values in fields for value in values})
         for path in self.paths(fields):
             for target in [path, os.path.join(path, ANY_DEPTH)] if below else [path]:
-                self.targets[target] = strongest(self.targets.get(target, ""), effect)
+                self.targets[target] = strongest(self.targets.get(target, Effect.NONE), effect)
 
     def unknown(self, fields: Iterable[Field]) -> None:
         """Note a program that may write anything, and so may write what it is given."""
@@ -3313,7 +3468,7 @@ def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     if name == "eval":
         scripts = [" ".join(texts_of(values[:1] for values in fields))]
     elif operands and not arguments.has("-c"):
-        shell.write(Arguments(operands[1:]).operands, effect="may")
+        shell.write(Arguments(operands[1:]).operands, effect=Effect.MAY)
         return False
     else:
         scripts = texts_of(operands[:1] or shell.piped)
@@ -3388,7 +3543,7 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     if not scripts and operands and operands[0] != ["-"]:
         if operands[0][0].endswith("agentdoc_hooks.py"):
             return read_patcher(shell, "agentdoc-hooks", operands[1:])
-        shell.write(Arguments(operands[1:]).operands, effect="may")  # A script may write what it is given.
+        shell.write(Arguments(operands[1:]).operands, effect=Effect.MAY)  # A script may write what it is given.
         return False
     operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
     if name in ("perl", "ruby") and arguments.has("-i -n -p"):
@@ -3398,9 +3553,9 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     for script in scripts:
         shell.spend(len(script))
         if re.search(SCRIPT_WRITES, script):
-            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]], effect="may")
+            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]], effect=Effect.MAY)
             trees = re.findall(r"""(?:rmtree|rmSync|rm_rf)\( ?["']([^"'\n]{1,300})["'] ?[,)]""", script)
-            shell.write([[shell.with_home(name) for name in trees]], below=True, effect="deletes")
+            shell.write([[shell.with_home(name) for name in trees]], below=True, effect=Effect.DELETES)
     return False
 
 
@@ -3420,6 +3575,14 @@ GIT_READERS = """
     blame cat-file check-ignore describe diff diff-tree for-each-ref grep log ls-files ls-tree merge-base
     reflog remote rev-list rev-parse shortlog show show-ref status
 """
+DISCARDING_OPTIONS = {
+    "branch": "-d -D -M -f --delete --force",
+    "checkout": "-f -B --force",
+    "reset": "--hard",
+    "switch": "-f -C --force --discard-changes",
+    "tag": "-d -f --delete --force",
+    "update-ref": "-d",
+}
 GH_TOPICS = ("auth", "gist", "issue", "label", "pr", "release", "repo", "run", "workflow")
 GH_READERS = ("checks", "diff", "list", "status", "view", "watch")
 # Programs that run the rest of their line: their options that take a value, and how many operands come first.
@@ -3441,22 +3604,22 @@ class Writer(Record):
     valued: str = ""  # Its options that take a value.
     needs: str = ""  # It writes only with one of these options or subcommands,
     unless: str = ""  # and never with one of these.
-    effect: str = "changes"
+    effect: Effect = Effect.CHANGES
 
 
 COMPRESSORS = ("gzip", "gunzip", "pigz", "unpigz", "bzip2", "bunzip2", "xz", "unxz", "lzma", "lzip", "compress")
 WRITERS = {
     **dict.fromkeys(("tee", "sponge", "dos2unix", "unix2dos", "ed"), Writer()),
-    **dict.fromkeys(("unlink", "rmdir"), Writer(effect="deletes")),
+    **dict.fromkeys(("unlink", "rmdir"), Writer(effect=Effect.DELETES)),
     **dict.fromkeys(("ex", "vi", "vim", "nvim"), Writer("-c -u --cmd")),
-    **dict.fromkeys(COMPRESSORS, Writer(unless="-c -k -l -t --stdout --keep", effect="moves")),
+    **dict.fromkeys(COMPRESSORS, Writer(unless="-c -k -l -t --stdout --keep", effect=Effect.MOVES)),
     **dict.fromkeys(("black", "isort", "rustfmt"), Writer("-l --config", unless="-c --check --check-only --diff")),
     **dict.fromkeys(("prettier", "gofmt", "goimports", "shfmt", "biome"), Writer("--config", "-w --write")),
     **dict.fromkeys(("clang-format", "autopep8", "yapf", "autoflake", "yq"), Writer("", "-i --in-place --inplace")),
     "eslint": Writer("-c --config", "--fix"),
     "ruff": Writer("--config", "format --fix", "--check --diff"),
-    "shred": Writer("-n -s", effect="overwrites"),
-    "truncate": Writer("-s -r --size --reference", effect="overwrites"),
+    "shred": Writer("-n -s", effect=Effect.OVERWRITES),
+    "truncate": Writer("-s -r --size --reference", effect=Effect.OVERWRITES),
 }
 
 
@@ -3487,24 +3650,24 @@ def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     if sources and not arguments.has("--dry-run -n" if name == "rsync" else "--dry-run"):
         whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
         if name == "mv" or arguments.has("--remove-source-files"):
-            shell.write(sources, below=True, effect="moves")
+            shell.write(sources, below=True, effect=Effect.MOVES)
             shell.moves_unseen |= any(UNKNOWN in value for values in sources for value in values)
-        effect = "changes" if whole else "overwrites"
-        effect = "deletes" if name in ("mv", "ln") and not arguments.has("-n") else effect
+        effect = Effect.CHANGES if whole else Effect.OVERWRITES
+        effect = Effect.REPLACES if name in ("mv", "ln") and not arguments.has("-n") else effect
         if not folders and len(sources) == 1:  # The destination may be a file or a folder, so take it as both.
             shell.write(destinations, effect=effect)
         is_mirror = name == "rsync" and any(option.startswith("--del") for option in arguments.options)
         names = [os.path.basename(value if is_mirror else value.rstrip("/")) for values in sources for value in values]
         shell.spend(len(names) * len(destinations[0]))
         inside_it = [f"{folder}/{name}" for folder in destinations[0] for name in names]
-        shell.write([inside_it], below=whole, effect="deletes" if is_mirror else effect)
+        shell.write([inside_it], below=whole, effect=Effect.DELETES if is_mirror else effect)
         shell.copies.append((shell.paths(sources), shell.paths(destinations)))
     return False
 
 
 def read_remove(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     arguments = Arguments(fields)
-    shell.write(arguments.operands, below=name != "rm" or arguments.has("-r -R --recursive"), effect="deletes")
+    shell.write(arguments.operands, below=name != "rm" or arguments.has("-r -R --recursive"), effect=Effect.DELETES)
     return False
 
 
@@ -3517,7 +3680,7 @@ def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     if name == "dd":
         targets += [[value[3:] for value in values] for values in fields if values[0].startswith("of=")]
     if name != "rg":  # Its option names a program, which may write anything.
-        shell.write(([shell.with_home(value) for value in values] for values in targets), effect="overwrites")
+        shell.write(([shell.with_home(value) for value in values] for values in targets), effect=Effect.OVERWRITES)
     return not targets and name in ("sort", "uniq", "tree", "rg") and all_known(fields)
 
 
@@ -3531,7 +3694,7 @@ def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     roots = [value for values in fields[:tests] for value in values] or ["."]
     found = [f"{root}/{ANY_DEPTH}/{name}" for root in roots[:20] for name in names[:10]] or [UNKNOWN]
     if "-delete" in words:
-        shell.write([found], effect="deletes")
+        shell.write([found], effect=Effect.DELETES)
     actions = [at for at, word in enumerate(words) if word in ("-exec", "-execdir", "-ok")]
     for at in actions[:10]:
         end = next((end for end in range(at, len(words)) if words[end] in (";", "+")), len(words))
@@ -3539,6 +3702,20 @@ def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     shell.printed = [found]
     may_write = any(word.startswith(("-delete", "-fp", "-fls", "-okdir", UNKNOWN)) for word in words)
     return len(actions) <= 10 and not may_write
+
+
+def discards_work(verb: str, arguments: Arguments) -> bool:
+    """Say whether a git command throws away uncommitted work, a branch, a tag or a stash."""
+    operands = texts_of(arguments.operands)
+    if verb == "stash":
+        return operands[:1] in (["drop"], ["clear"])
+    if verb == "restore":
+        return arguments.has("-W --worktree") or not arguments.has("-S --staged")
+    if verb == "clean":
+        return not arguments.has("-n --dry-run")
+    if verb == "checkout" and (arguments.has_separator or "." in operands or len(operands) > 1):
+        return not arguments.has("-b")
+    return arguments.has(DISCARDING_OPTIONS.get(verb, ""))
 
 
 def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
@@ -3560,18 +3737,20 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
         return read_patcher(shell, "git", rest)
     index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
     stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
+    if discards_work(verb, arguments):
+        shell.discards.update(dict.fromkeys(shell.paths([["."]])))
     if verb == "clean" and not arguments.has("-n --dry-run -i") and all_known(rest):
         options = [text.replace("q", "") if re.fullmatch(r"-[dfqxX]+", text) else text for text in texts_of(rest)]
         options = [text for text in options if text not in ("-", "--quiet")]
         shell.cleans += [(folder, options) for folder in shell.paths([["."]])]
     if verb == "worktree" and arguments.operands[:1] == [["remove"]]:
-        shell.write(arguments.operands[1:], below=True, effect="deletes")
+        shell.write(arguments.operands[1:], below=True, effect=Effect.DELETES)
     elif verb == "mv":
         read_copy(shell, "mv", rest)
     elif (verb in ("checkout", "restore", "rm", "reset", "clean") or stashes) and not index_only:
         # `git checkout .` names no file, and is as blind as `git stash`.
         named = [values for values in arguments.operands if values != ["."]]
-        shell.write(named, below=True, effect="deletes" if verb == "rm" else "moves")
+        shell.write(named, below=True, effect=Effect.DELETES if verb == "rm" else Effect.MOVES)
     return False
 
 
@@ -3609,12 +3788,14 @@ def read_program(shell: Shell, name: str, path: str, rest: Sequence[Field]) -> N
     else:
         shell.unknown(rest)
         shell.refuses_links |= name in COMPRESSORS
-        valued, needs, unless, effect = WRITERS.get(name, Writer(effect="may"))
+        valued, needs, unless, effect = WRITERS.get(name, Writer(effect=Effect.MAY))
         arguments = Arguments(rest, valued)
         asked = not needs or arguments.has(needs) or arguments.operands[:1] in ([[word]] for word in needs.split())
         is_script = "/" in path and path.endswith((".sh", ".py", ".pl", ".js", ".rb"))
         if (name in WRITERS or is_script) and asked and not arguments.has(unless):
-            shell.write(arguments.operands, effect="overwrites" if name == "tee" and not arguments.options else effect)
+            shell.write(
+                arguments.operands, effect=Effect.OVERWRITES if name == "tee" and not arguments.options else effect
+            )
 
 
 CMDLETS = {
@@ -3668,7 +3849,7 @@ class FileUse(Record):
     predict: Callable[[bytes], bytes | None] = lambda _: None  # What it would leave in a file, if that can be told.
     diff: str = ""  # If the call is a patch, the part of it that changes this file.
     removes: bool = False
-    renamed: str = ""  # For either half of a rename, a text that only the other half shares.
+    moved_from: str = ""  # If the call renames another file to this one, the path of that.
     original: str | None = None  # Afterwards: what the host says that the file held,
     created: bool = False  # or that there was none.
 
@@ -3944,6 +4125,15 @@ SECRETS_IN_COMMANDS = {
 }
 
 
+class Ignoring(Enum):
+    """Whether git ignores a path."""
+
+    YES = "yes"
+    NO = "no"
+    NO_GIT = "no git"  # It is in no repository.
+    UNKNOWN = "unknown"  # Git did not answer. It is asked again, and until then the file may be ignored.
+
+
 @lru_cache(1)
 def secret_name_pattern() -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, SECRET_NAMES.split())))
@@ -3979,26 +4169,27 @@ def holds_private_key(data: bytes) -> bool:
     return b"PRIVATE KEY" in data and bool(re.search(PRIVATE_KEY, data))
 
 
-def holds_token(data: bytes, is_ignored: bool | None) -> bool:
+def holds_token(data: bytes, ignoring: Ignoring) -> bool:
     """Say whether a text holds a well-known token or, if git ignores its file, anything labelled as a credential."""
-    if is_ignored is False or b"\0" in data[:8192]:
+    if ignoring is Ignoring.NO or b"\0" in data[:8192]:
         return False
-    if is_ignored and len(data) <= MAX_CREDENTIALS_FILE_BYTES and re.search(CREDENTIAL, data.lower()):
+    is_small = len(data) <= MAX_CREDENTIALS_FILE_BYTES
+    if ignoring is not Ignoring.NO_GIT and is_small and re.search(CREDENTIAL, data.lower()):
         return True
     return any(re.search(token, data) for token in TOKENS.split())
 
 
-def is_secret(path: str, data: bytes, settings: Settings, is_ignored: bool | None = False) -> bool:
-    """Judge a file by its name and its text. `is_ignored` is None where git has no say."""
+def is_secret(path: str, data: bytes, settings: Settings, ignoring: Ignoring = Ignoring.NO) -> bool:
+    """Judge a file by its name and its text."""
     if is_secret_path(path, settings) or holds_private_key(data):
         return True
-    return holds_token(data, is_ignored) and not is_listed_in("record.not_secrets", path, settings)
+    return holds_token(data, ignoring) and not is_listed_in("record.not_secrets", path, settings)
 
 
-def without_secret(content: Content, settings: Settings, path: str, is_ignored: bool | None = False) -> Content:
+def without_secret(content: Content, settings: Settings, path: str, ignoring: Ignoring = Ignoring.NO) -> Content:
     """Withhold the text of a secret file. Everything that is shown passes through here."""
-    if content.kind not in ("absent", "folder") and is_secret(path, content.data, settings, is_ignored):
-        return Content("secret", b"", content.mode)
+    if content.kind not in (Kind.ABSENT, Kind.FOLDER) and is_secret(path, content.data, settings, ignoring):
+        return Content(Kind.SECRET, b"", content.mode)
     return content
 
 
@@ -4021,154 +4212,166 @@ def label_for_secret_writer(command: str) -> str:
     return label_for(first_word(command).partition("=")[0]) + " " + REDACTED
 
 
-# == Texts =============================================================================================================
+# == Blobs =============================================================================================================
 
-# The cache's entries that are no session's. Their dots keep release 0.2.0, which may still be vendored, away from them.
-TEXTS = ".texts"
+# A blob is the bytes of one version of a file. The cache's other folders are sessions', and never begin with a dot.
+BLOBS = ".texts"
 HOLDS = ".holds"
 BYTECODE = ".bytecode"
 INTERPRETER = ".python"
 MAX_COPY_BYTES = 100 * MB
-SEALED = "s-"  # How the name of a secret's text begins,
-UNREAD = "i-"  # and that of a text which is known only by its file's inode, size and time.
 SCRAMBLE = bytes(byte ^ 0xA5 for byte in range(256))  # It is its own inverse. It defeats a search, not an attacker.
 CLONE = 0x40049409  # Linux's FICLONE.
 
 
+def chunks_of(file: BinaryIO) -> Iterator[bytes]:
+    while block := file.read(MB):
+        TimeLimit.check()
+        yield block
+
+
 def copy_file(source: str, target: str) -> None:
     """Copy a file of any size, as a clone where the disk can."""
-    import shutil
-
     with open_regular(source) as old, open(os.open(target, CREATE, 0o600), "wb") as new:
         if sys.platform == "linux":
             import fcntl
 
             if attempt(fcntl.ioctl, new.fileno(), CLONE, old.fileno()):
                 return
-        shutil.copyfileobj(old, new, MB)
+        new.writelines(chunks_of(old))
 
 
-def digest_file(path: str) -> str:
-    """Return the `digest` of a file of any size."""
+def hash_key_of_file(path: str) -> BlobKey:
+    """Return the `hash_key` of a file of any size."""
     summer = hashlib.blake2b(digest_size=16)
     with open_regular(path) as file:
-        while block := file.read(MB):
+        for block in chunks_of(file):
             summer.update(block)
-    return summer.hexdigest()
+    return BlobKey(Scheme.HASH, summer.hexdigest())
 
 
-class Texts:
-    """A folder of stored texts, each once, under a name by which it can be checked.
+def inode_key(inode: int, size: int, mtime: int) -> BlobKey:
+    return BlobKey(Scheme.INODE, f"{inode}-{size}-{mtime}")
 
-    | Name | The text is |
-    |---|---|
-    | Its hash | A copy. |
-    | `s-` and a keyed hash | A secret, scrambled. |
-    | `i-INODE-SIZE-MTIME` | A hard link to the file, or a copy too large to hash. |
-    """
+
+class Blobs:
+    """A folder of blobs, each stored once under a key by which it can be checked."""
 
     def __init__(self, context: Context, call: int = 0) -> None:
         """With a call's number, it is the folder of what is held around that call."""
         self.context = context
-        self.folder = context.cache_path(HOLDS, str(call)) if call else context.cache_path(TEXTS)
+        self.call = call
         self.added = 0  # Bytes, towards the next pruning.
 
-    def path(self, name: str) -> str:
-        """Return where a text is. In another program's store, its name is its whole path."""
-        return os.path.join(self.folder, name)
-
-    def has(self, name: str) -> bool:
-        return bool(name) and os.path.isfile(self.path(name))
+    @cached_property
+    def folder(self) -> str:
+        return self.context.cache_path(HOLDS, str(self.call)) if self.call else self.context.cache_path(BLOBS)
 
     @cached_property
-    def key(self) -> bytes:
-        """What a secret is hashed with, so that its name is no help in guessing it."""
+    def private_key(self) -> bytes:
+        """What a secret is hashed with, so that its key is no help in guessing it."""
         path = self.context.state_path("key")
         if not os.path.exists(path):
             attempt(write_private, path, os.urandom(32))
         return read_file(path).data[:32]
 
-    def name_for(self, data: bytes, is_sealed: bool) -> str:
-        return SEALED + hashlib.blake2b(data, digest_size=16, key=self.key).hexdigest() if is_sealed else digest(data)
+    def path(self, key: BlobKey) -> str:
+        return key.value if key.scheme is Scheme.FOREIGN else os.path.join(self.folder, key.name)
 
-    def keep(self, name: str, data: bytes) -> None:
-        """Store a text. A copy that is there already is compared with it, since it may be damaged."""
-        stored = data.translate(SCRAMBLE) if name.startswith(SEALED) else data
-        path = self.path(name)
-        if read_file(path, len(data))[:2] == ("file", stored):
+    def has(self, key: BlobKey) -> bool:
+        return key != NO_BLOB and os.path.isfile(self.path(key))
+
+    def sealed_key(self, data: bytes) -> BlobKey:
+        return BlobKey(Scheme.SEALED, hashlib.blake2b(data, digest_size=16, key=self.private_key).hexdigest())
+
+    def key_for(self, data: bytes, is_secret: bool) -> BlobKey:
+        return self.sealed_key(data) if is_secret else hash_key(data)
+
+    def keep(self, key: BlobKey, data: bytes) -> None:
+        """Store some bytes. A copy that is there already is compared with them, since it may be damaged."""
+        stored = data.translate(SCRAMBLE) if key.scheme is Scheme.SEALED else data
+        path = self.path(key)
+        if read_file(path, len(data)).same_text(Content(Kind.FILE, stored)):
             os.utime(path)  # Pruning spares what is young.
         else:
             write_private(path, stored)
             self.added += on_disk(len(data))
 
-    def copy(self, source: str, name: str = "") -> str:
-        """Store a large file, and return its name. Only without a name is it hashed."""
+    def copy(self, source: str, key: BlobKey | None = None) -> BlobKey:
+        """Store a large file, and return its key. Only without one is it hashed."""
         make_private(self.folder)
-        temporary = temporary_beside(self.path("copy"))
+        temporary = temporary_beside(os.path.join(self.folder, "copy"))
         try:
             status = os.stat(source)
             copy_file(source, temporary)
-            if name:
+            if key:
                 os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
-            name = name or digest_file(temporary)
-            os.replace(temporary, self.path(name))
+            key = key or hash_key_of_file(temporary)
+            os.replace(temporary, self.path(key))
         finally:
             attempt(os.unlink, temporary)
         self.added += status.st_size
-        return name
+        return key
 
-    def link(self, source: str, name: str) -> bool:
+    def link(self, source: str, key: BlobKey) -> bool:
         """Keep a file from being deleted, at any size. That fails on another disk, and where there are no links."""
-        path = self.path(name)
+        path = self.path(key)
         if attempt(os.link, source, path):
             return True
-        make_private(self.folder)
+        attempt(make_private, self.folder)
         return os.path.exists(path) or attempt(os.link, source, path)
 
-    def take_from(self, other: Texts, version: Version) -> None:
-        """Move a text here from a hold."""
-        if not os.path.isdir(self.folder):
-            make_private(self.folder)
-        os.replace(other.path(version.name), self.path(version.name))
+    def take_from(self, hold: Blobs, version: Version) -> None:
+        make_private(self.folder)
+        os.replace(hold.path(version.blob), self.path(version.blob))
         self.added += on_disk(version.size)
 
-    def load(self, name: str) -> bytes | None:
-        """Return a small text, or None if it is gone or fails its check."""
-        content = read_file(self.path(name)) if name else ABSENT
-        if content.kind != "file":
+    def load(self, key: BlobKey) -> bytes | None:
+        """Return a small blob, or None if it is gone or fails its check."""
+        content = read_file(self.path(key)) if key != NO_BLOB else ABSENT
+        if content.kind is not Kind.FILE:
             return None
-        if name.startswith(UNREAD) or os.path.isabs(name):
-            return content.data if self.is_whole(name) else None
-        is_sealed = name.startswith(SEALED)
+        if not key.is_from_bytes:
+            return content.data if self.is_usable(key) else None
+        is_sealed = key.scheme is Scheme.SEALED
         data = content.data.translate(SCRAMBLE) if is_sealed else content.data
-        return data if self.name_for(data, is_sealed) == name else None
+        return data if self.key_for(data, is_sealed) == key else None
 
-    def is_whole(self, name: str) -> bool:
-        """Check a text of any size. A link fails if its file has been written in place."""
-        status = status_of(self.path(name)) if name else None
-        if not status or os.path.isabs(name):
+    def is_whole(self, key: BlobKey) -> bool:
+        """Check a blob of any size. A link fails if its file has been written in place."""
+        status = status_of(self.path(key)) if key != NO_BLOB else None
+        if not status or key.scheme is Scheme.FOREIGN:
             return bool(status)
-        if name.startswith(UNREAD):
-            return name.endswith(f"-{status.st_size}-{status.st_mtime_ns}")
+        if key.scheme is Scheme.INODE:
+            return key.value.endswith(f"-{status.st_size}-{status.st_mtime_ns}")
         if status.st_size <= MAX_SNAPSHOT_BYTES:
-            return self.load(name) is not None
+            return self.load(key) is not None
         try:
-            return digest_file(self.path(name)) == name
+            return hash_key_of_file(self.path(key)) == key
         except OSError:
             return False
 
+    def was_written_on(self, key: BlobKey) -> bool:
+        """Say whether a link is all that is left of its file, which a program went on writing, as a server does."""
+        status = status_of(self.path(key)) if key.scheme is Scheme.INODE else None
+        if not status or status.st_nlink > 1 or not status.st_size:
+            return False
+        return key.value.startswith(f"{status.st_ino}-") and not self.is_whole(key)
+
+    def is_usable(self, key: BlobKey) -> bool:
+        return self.is_whole(key) or self.was_written_on(key)
+
     def content(self, version: Version) -> Content:
-        """Return a version for showing. A secret's text is never in it."""
-        kind, name, mode, size = version
-        if kind in ("absent", "folder", "secret", "toolarge"):
-            return Content(kind, b"", mode)
-        if size > MAX_SNAPSHOT_BYTES:
-            return Content("toolarge", b"", mode)
-        data = self.load(name) if kind == "file" else None
-        return UNREADABLE if data is None else Content("file", data, mode)
+        """Return a version for showing. A secret's bytes are never in it."""
+        if version.kind in (Kind.ABSENT, Kind.FOLDER, Kind.SECRET, Kind.TOO_LARGE):
+            return Content(version.kind, b"", version.mode)
+        if version.size > MAX_SNAPSHOT_BYTES:
+            return Content(Kind.TOO_LARGE, b"", version.mode)
+        data = self.load(version.blob) if version.kind is Kind.FILE else None
+        return UNREADABLE if data is None else Content(Kind.FILE, data, version.mode)
 
     def change(self, change: StoredChange) -> Change:
-        return Change(change.path, self.content(change.old), self.content(change.new), change.doubt)
+        return Change(change.path, self.content(change.old), self.content(change.new), change.is_uncertain)
 
 
 def on_disk(size: int) -> int:
@@ -4177,61 +4380,23 @@ def on_disk(size: int) -> int:
 
 
 def why_not_stored(version: Version) -> str:
-    """Say why there is no text to go back to."""
-    if version.kind == "unlisted":
-        return "a work tree is git's to add and remove" if version.name == "worktree" else "nothing in it was copied"
-    if version.kind == "secret":
+    """Say why there is no blob to go back to."""
+    if version.kind is Kind.WORK_TREE:
+        return "a work tree is git's to add and remove"
+    if version.kind is Kind.UNLISTED:
+        return "not all that was in it had been copied"
+    if version.kind is Kind.SECRET:
         return "it is a secret, and no copy was kept"
-    if version.kind == "ignored":
+    if version.kind is Kind.IGNORED:
         return "record.ignored is off"
-    if version.kind == "toolarge" or version.size > MAX_COPY_BYTES:
+    if version.kind is Kind.TOO_LARGE or version.size > MAX_COPY_BYTES:
         return "it is too large to copy"
-    if version.kind == "error" or version.name.startswith(UNREAD):
+    if version.kind is Kind.UNKNOWN or version.blob.scheme is Scheme.INODE:
         return "it could not be copied in time, or there was no room"
     return "its copy has been pruned or is damaged"
 
 
-# == The timeline: rows ================================================================================================
-
-# Paths are absolute, so that a file has one row even where projects nest. Those of a moved project are rewritten.
-SCHEMA = """
-CREATE TABLE project (root TEXT PRIMARY KEY, feed TEXT, used REAL, rules TEXT, git_stamp TEXT, is_too_large INT);
-CREATE TABLE file (
-    folder TEXT, entry TEXT, kind TEXT, name TEXT, mode INT, size INT, inode INT, mtime INT, stamp INT,
-    is_kept INT, is_ignored INT, is_by_product INT, PRIMARY KEY (folder, entry)
-) WITHOUT ROWID;
-CREATE INDEX uncopied_file ON file (folder) WHERE kind = 'file' AND NOT is_kept;
-CREATE INDEX secret_file ON file (folder) WHERE kind = 'secret';
-CREATE TABLE turn (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, session TEXT, name TEXT, prompt TEXT, time REAL, root TEXT,
-    continues INT DEFAULT 0, last REAL DEFAULT 0, figures TEXT DEFAULT '', UNIQUE (session, name)
-);
-CREATE TABLE call (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT, session TEXT, name TEXT, kind TEXT, tool TEXT, host TEXT,
-    agent TEXT, agent_id TEXT, command TEXT, turn INT, root TEXT, feeds TEXT, began REAL, ended REAL, phase INT,
-    card REAL, note TEXT, facts TEXT
-);
-CREATE INDEX call_by_key ON call (key);
-CREATE INDEX call_by_name ON call (name);
-CREATE INDEX call_by_turn ON call (turn);
-CREATE INDEX call_by_card ON call (card) WHERE card > 0;
-CREATE INDEX unsettled_call ON call (phase) WHERE phase < 4;
-CREATE TABLE change (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT, path TEXT, time REAL, call INT, turn INT, rivals TEXT, doubt TEXT,
-    shown TEXT, is_ignored INT, is_by_product INT, pair TEXT, note TEXT, undoes TEXT, is_undone INT,
-    old_kind TEXT, old_name TEXT, old_mode INT, old_size INT, new_kind TEXT, new_name TEXT, new_mode INT, new_size INT
-);
-CREATE INDEX change_by_key ON change (key);
-CREATE INDEX change_by_path ON change (path);
-CREATE INDEX change_by_call ON change (call);
-CREATE INDEX change_by_turn ON change (turn);
-CREATE INDEX contested_change ON change (rivals) WHERE rivals != '';
-CREATE TABLE state (scope TEXT, key TEXT, value TEXT, time REAL, PRIMARY KEY (scope, key))
-"""
-ID_DIGITS = 8
-LATEST = 2**62  # A number beyond that of any change.
-# A call's phases. It waits for approval, runs and ends. Then a checkpoint looks after it, and at last a full one.
-WAITING, RUNNING, ENDED, LOOKED, SETTLED = range(5)
+# == The timeline: projects and files ==================================================================================
 
 
 class Project(Record):
@@ -4240,37 +4405,65 @@ class Project(Record):
     root: str
     feed: str = ""
     used: float = 0
-    rules: str = ""  # The settings under which its files were copied.
-    git_stamp: str = ""  # It changes with any of git's refs, and with its index.
-    is_too_large: bool = False  # A hook cannot walk it in time, so that is left to the background.
+    rules: str = ""  # The settings under which its files were copied; "" until it has been scanned.
+    git_stamp: str = ""  # That of git's state when it was last read.
+    is_too_large: bool = False  # A hook cannot scan it in time, so that is left to the background.
+    has_slow_git: bool = False  # The same for reading git's state.
+
+
+class Zone(Enum):
+    """How a scan treats a folder and all that is in it."""
+
+    PLAIN = "plain"  # Its files are copied at every checkpoint.
+    BULKY = "bulky"  # It is ignored and large, so it is scanned only at a turn's start and end.
+    OUTSIDE = "outside"  # It is in no project.
+    VCS = "vcs"  # `.git` and its like.
+    WORK_TREE = "worktree"  # Another work tree, which has checkpoints of its own.
+    REGENERABLE = "regenerable"  # Dependencies or a cache. Not even a hold enters it.
+    UNDECIDED = "undecided"  # It looks regenerable, but git could not say whether it tracks something in it.
+
+
+COPIED_ZONES = (Zone.PLAIN, Zone.BULKY)
+CLOSED_ZONES = (Zone.VCS, Zone.WORK_TREE, Zone.REGENERABLE, Zone.UNDECIDED)  # Only a hold may enter these.
 
 
 class FileState(Record):
-    """What a path holds now. The first four fields are its `Version`."""
+    """What a path holds now."""
 
-    kind: str
-    name: str = ""  # For a folder: "bulky", or why walks do not enter it.
+    kind: Kind
+    blob: BlobKey = NO_BLOB
     mode: int = 0
     size: int = 0
     inode: int = 0
     mtime: int = 0
-    stamp: int = 0  # It changes with any write. 0 asks for another look.
-    is_kept: bool = False  # A file's text is stored; each of a folder's entries has a row.
-    is_ignored: bool | None = None  # None where git has no say.
-    is_by_product: bool = False
+    stamp: int | None = None  # It changes with any write. None asks for another look.
+    is_stored: bool = False  # A file's blob is in the store.
+    is_listed: bool = False  # Each of a folder's entries has a row.
+    zone: Zone = Zone.PLAIN  # A folder's own. One that is plain is treated as the folder above it is.
+    ignoring: Ignoring = Ignoring.NO_GIT
+    is_by_product: bool = False  # Git ignores it, and a command made it.
+    value: str = ""  # For a part of git's state.
 
     @property
-    def identity(self) -> str:
+    def identity(self) -> BlobKey:
         """What a rename or a new link keeps, and a write does not."""
-        return f"{UNREAD}{self.inode}-{self.size}-{self.mtime}"
+        return inode_key(self.inode, self.size, self.mtime)
 
     @property
     def version(self) -> Version:
-        return Version("folder", "", self.mode, 0) if self.kind == "folder" else Version(*self[:4])
+        return Version(self.kind, self.blob, self.mode, self.size, self.value)
+
+    @property
+    def is_ignored(self) -> bool:
+        return self.ignoring is Ignoring.YES
 
 
-NO_FILE = FileState("absent")
-MISSING = Version("absent")
+NO_FILE = FileState(Kind.ABSENT)
+
+
+# == The timeline: turns and calls =====================================================================================
+
+ID_DIGITS = 8
 
 
 class Turn(Record):
@@ -4283,7 +4476,7 @@ class Turn(Record):
     time: float = 0
     root: str = ""
     continues: int = 0  # For a prompt that the host sent by itself, the person's turn that it carries on.
-    last: float = 0  # The number of its latest change; 0 if it has none.
+    last: int | None = None  # The number of its latest change, if it has a change or a gap.
     figures: str = ""  # A cache of what `turns` shows, emptied whenever its changes change.
 
     @property
@@ -4291,43 +4484,103 @@ class Turn(Record):
         return f"❯ {self.prompt or '(no prompt was recorded)'}"
 
 
-class CallFacts(State):
-    """What it takes to tell a call's changes from others'. A folder that is named whole has a final slash."""
+class CallKind(Enum):
+    EDIT = "edit"  # A file tool's.
+    COMMAND = "command"  # Any other that may write.
+    READER = "reader"  # A command that is known only to read.
+    UNDO = "undo"  # Our own `undo`, `restore` or `review drop`.
+    START = "start"  # The start of a session has a row too, which puts it in order among the calls,
+    COMPACT = "compact"  # and so has a compaction.
 
-    cwd: str
-    roots: list[str]  # The projects that it may change.
-    targets: dict[str, str]  # The paths that it surely writes, each with one of the `EFFECTS`.
-    mentions: list[str]  # The paths that it is given. A word is kept only if it names a file: it may be a password.
-    guarded: list[str]  # The paths that are held around it, although it does not name them.
-    expects: dict[str, str]  # For an edit or an undo: the names of what it may leave at each path, or "" for any.
-    unseen: list[str]  # The folders that no checkpoint read just before it.
-    runs_git: bool
-    only_git: bool  # It changes no file, so only git's state is looked at around it.
-    refuses_links: bool
-    moves_unseen: bool
-    is_expansion: bool
-    takes_back: bool  # It runs our own `undo` or `restore`.
-    task: str | None  # Once it goes on in the background: the host's id for it, or "" if it detached itself.
-    process: int  # The client's, or for an undo our own.
-    end_mark: list[str]
-    ending: str  # How we know that it ended: "reported", "logged", "died", or "" if it was only given up.
-    edits: list[list[str]]  # An edit's own strings, for a card whose texts are not stored.
-    original: str | None  # The same, from another program's record of the file.
-    pairs: dict[str, str]  # For both halves of an edit's rename, a text that only they share.
-    reverses: dict[str, list[int]]  # For an undo, the changes that it takes back at each path.
-    part: str  # What an undo takes back, if that is only a part of a change.
-    card_kind: str  # For the note on an imported call,
-    card_path: str  # and the path that the note is about.
+
+class Phase(IntEnum):
+    """How far a call has come."""
+
+    WAITING = 0  # For the person's approval. What changes meanwhile is not its doing.
+    RUNNING = 1
+    ENDED = 2  # What it did has yet to be recorded.
+    LOOKED = 3  # A checkpoint has recorded that, apart from bulky folders.
+    SETTLED = 4  # A full checkpoint has.
+
+
+class Ending(Enum):
+    """How we know that a call has ended."""
+
+    NONE = ""  # It has not, or was only given up.
+    REPORTED = "reported"
+    LOGGED = "logged"  # The host's log says so, as after Esc.
+    DIED = "died"  # Its client has gone.
+
+
+class Reach(Record):
+    """What a call may change. A folder that is named with all that is in it has a final slash."""
+
+    cwd: str = ""
+    roots: Sequence[str] = ()  # Of the projects that it runs in.
+    targets: Mapping[str, Effect] = {}  # The paths that it surely writes.
+    mentions: Sequence[str] = ()  # Those that it is given. A word that names no file is not kept: it may be a password.
+    guarded: Sequence[str] = ()  # Those that are held around it, although it does not name them.
+    has_checkpoint: bool = False  # One was taken just before it. Until then, nothing counts as seen.
+    unseen: Sequence[str] = ()  # The folders that this checkpoint did not read,
+    unseen_git: Sequence[str] = ()  # and the feeds of the repositories whose state it did not.
+    unheld: Sequence[str] = ()  # What it destroys that could not even be listed.
+    runs_git: bool = False
+    only_git: bool = False  # It changes no file, so only git's state is looked at around it.
+    refuses_links: bool = False
+    moves_unseen: bool = False
+    takes_back: bool = False  # It runs our own `undo` or `restore`.
+
+
+class Life(Record):
+    """How to tell that a call has ended, if no event says so."""
+
+    process: int = 0  # The client's, or for an undo our own.
+    end_mark: Sequence[str] = ()  # As in `ToolCall`.
+    is_expansion: bool = False  # The same.
+    in_background: bool = False
+    task: str = ""  # The host's id for it in the background. One that `&` left running has none.
+
+
+class Intent(Record):
+    """What an edit or an undo means to do."""
+
+    outcomes: Mapping[str, Sequence[str]] = {}  # By path: each `outcome_of` it may leave. Other targets may get any.
+    moves: Mapping[str, str] = {}  # By new name: the old name of each file that it renames.
+    reverses: Mapping[str, Sequence[int]] = {}  # By path: the changes that it takes back.
+    part: str = ""  # For the cards, if it takes back only a part of a change.
+
+
+def outcome_of(version: Version) -> str:
+    """Return what only versions with the same bytes share. All empty files are alike."""
+    return version.blob.name if version.size else version.kind.value
+
+
+class Excerpt(Record):
+    """What an edit's own payload shows of its file, for a card whose blobs are not stored."""
+
+    edits: Sequence[Sequence[str]] = ()  # Each old string with its new one.
+    original: str | None = None
+
+
+class Gap(Record):
+    """Something that a call may have changed, and that no change records. Going back names it, and exits 1."""
+
+    path: str = ""
+    text: str = ""
+    card_kind: str = "error"
+
+
+NO_GAP = Gap()
 
 
 class Call(Record):
-    """A tool call, an undo or a restore. The start of a session has a row too, which puts it in order among them."""
+    """A tool call, an undo or a restore."""
 
     id: int = 0
-    key: str = ""  # The ID of its summary.
+    short_id: str = ""  # The ID of its summary.
     session: str = ""
     name: str = ""  # The host's id for it.
-    kind: str = ""  # "edit", "command", "reader", "undo", "start" or "compact".
+    kind: CallKind = CallKind.COMMAND
     tool: str = ""
     host: str = ""
     agent: str = ""
@@ -4335,27 +4588,39 @@ class Call(Record):
     command: str = ""
     turn: int = 0
     root: str = ""
-    feeds: str = ""  # Those whose `log` shows it, as `feed_list` writes them.
     began: float = 0
     ended: float = 0
-    phase: int = SETTLED
-    card: float = 0  # If it has a summary, where that stands among the numbers of the changes.
-    note: str = ""
-    facts: CallFacts = CallFacts()
+    phase: Phase = Phase.SETTLED
+    ending: Ending = Ending.NONE
+    summary_after: int | None = None  # If it has a card of its own, the number of the change which that follows.
+    switch: str = ""  # For that card, such as "switched from main to fix".
+    is_unfinished: bool = False  # An undo that has not come to its last step.
+    reach: Reach = Reach()
+    life: Life = Life()
+    intent: Intent = Intent()
+    excerpt: Excerpt = Excerpt()
+    gap: Gap = NO_GAP
 
     @property
     def is_exact(self) -> bool:
-        """Whether it changes nothing but the paths that it expects to."""
-        return self.kind in ("edit", "undo")
+        """Whether it changes nothing but the paths that it means to."""
+        return self.kind in (CallKind.EDIT, CallKind.UNDO)
 
     def writes(self, path: str) -> bool:
-        return is_among(path, self.facts.targets)
+        return is_among(path, self.reach.targets)
 
     def names(self, path: str) -> bool:
-        return self.writes(path) or is_among(path, self.facts.mentions)
+        return self.writes(path) or is_among(path, self.reach.mentions)
 
     def reaches(self, path: str) -> bool:
-        return any(inside(path, root) for root in self.facts.roots) or self.names(path) or path in self.facts.guarded
+        return any(inside(path, root) for root in self.reach.roots) or self.names(path) or path in self.reach.guarded
+
+    def effect_on(self, path: str) -> Effect:
+        names = [path, *(folder + "/" for folder in (path, *parents(path)))]
+        return strongest(*(self.reach.targets.get(name, Effect.NONE) for name in names))
+
+
+NO_CALL = Call()
 
 
 def is_among(path: str, names: Container[str]) -> bool:
@@ -4363,66 +4628,105 @@ def is_among(path: str, names: Container[str]) -> bool:
     return bool(names) and (path in names or any(folder + "/" in names for folder in (path, *parents(path))))
 
 
+def short_id_for(session: str, name: str) -> str:
+    """Return the ID under which a change or a summary is shown."""
+    return digest(f"{session} {name}")[:ID_DIGITS]
+
+
+# == The timeline: changes =============================================================================================
+
+LATEST = 2**62  # A number beyond that of any change.
+
+
+class Doubt(Enum):
+    """Why a change may not be its call's. With a doubt, it is *uncertain*."""
+
+    NONE = ""
+    LATE = "late"
+    LATE_AFTER_EDIT = "late after edit"
+    AFTER_END = "after end"
+    RIVALS = "rivals"
+    BESIDE_BACKGROUND = "beside background"
+    ONLY_BACKGROUND = "only background"
+    IN_READER = "in reader"
+    UNREPORTED = "unreported"
+    UNSEEN_START = "unseen start"
+    FROM_ELSEWHERE = "from elsewhere"
+    SERVED_BINARY = "served binary"
+    CLIENTS_FILE = "client's file"
+    OTHER = "other"
+
+
+DOUBT_WORDING = {
+    Doubt.NONE: "",
+    Doubt.LATE: "it was written well after the command began, so someone else may have saved it",
+    Doubt.LATE_AFTER_EDIT: "written well after the edit",
+    Doubt.AFTER_END: "it may have changed after the command had ended",
+    Doubt.RIVALS: "several commands ran at the same time",
+    Doubt.BESIDE_BACKGROUND: "a background command was running",
+    Doubt.ONLY_BACKGROUND: "only a background command was running",
+    Doubt.IN_READER: "it changed during a command that seemed only to read",
+    Doubt.UNREPORTED: "the call did not report back, so someone else may have made this change",
+    Doubt.UNSEEN_START: "there is no checkpoint from just before the call, so your own last save may be in it",
+    Doubt.FROM_ELSEWHERE: "it may have come from a place that was not watched, so this may be its only copy",
+    Doubt.SERVED_BINARY: "it is an ignored binary file, which a server may be writing",
+    Doubt.CLIENTS_FILE: "the client itself writes this file",
+    Doubt.OTHER: "someone else may have made this change",
+}
+
+
+class Shown(Enum):
+    """Where a change appears in `log`."""
+
+    NOWHERE = ""
+    CARD = "card"
+    SUMMARY = "summary"  # Its call's card stands for it.
+
+
 class StoredChange(Record):
     """A path going from one version to another."""
 
     id: int = 0
-    key: str = ""  # The ID under which it is shown.
+    short_id: str = ""  # The ID under which it is shown.
     path: str = ""
     time: float = 0
     call: int = 0  # 0 if it is the person's.
     turn: int = 0  # 0 if it is no turn's.
-    rivals: str = ""  # The other turns that it counts for, each between spaces.
-    doubt: str = ""
-    shown: str = ""  # It has a "card", or is in its call's "summary", or neither.
+    doubt: Doubt = Doubt.NONE
+    shown: Shown = Shown.NOWHERE
     is_ignored: bool = False  # Git ignores the file, and its call did not name it.
     is_by_product: bool = False
-    pair: str = ""  # For either half of a rename, a text that only the other half shares.
-    note: str = ""
-    undoes: str = ""  # The numbers of the changes that it reverses.
+    moved_from: str = ""  # If it brings a renamed file, the old name. The same call has a change that deletes that.
+    note: str = ""  # For its card only.
     is_undone: bool = False
     old: Version = MISSING
     new: Version = MISSING
 
     @property
+    def is_uncertain(self) -> bool:
+        return self.doubt is not Doubt.NONE
+
+    @property
+    def is_shown(self) -> bool:
+        return self.shown is not Shown.NOWHERE
+
+    @property
     def is_of_folder(self) -> bool:
-        return {self.old.kind, self.new.kind} in ({"folder"}, {"folder", "absent"})
+        kinds = (self.old.kind, self.new.kind)
+        return Kind.FOLDER in kinds and all(kind in (Kind.FOLDER, Kind.ABSENT) for kind in kinds)
 
     @property
     def is_of_git(self) -> bool:
-        return "git" in (self.old.kind, self.new.kind)
+        return Kind.GIT in (self.old.kind, self.new.kind)
+
+    @property
+    def is_of_secret(self) -> bool:
+        return Kind.SECRET in (self.old.kind, self.new.kind)
 
 
-def renames_among(changes: Sequence[StoredChange]) -> dict[StoredChange, StoredChange]:
-    """Return the deletion of its old name for each change that brings a renamed file."""
-    deletions = {(change.call, change.pair): change for change in changes if change.pair and not change.new.is_file}
-    arrivals = [change for change in changes if change.new.is_file and (change.call, change.pair) in deletions]
-    return {change: deletions[change.call, change.pair] for change in arrivals}
-
-
-def is_destroyed(old: Version, new: Version) -> bool:
-    """Say whether a change deletes something, or most of what was in it."""
-    return old.kind != "absent" and (new.kind in ("absent", "folder") or 2 * new.size < old.size)
-
-
-def change_id(session: str, name: str) -> str:
-    """Return the ID under which a change or a summary is shown."""
-    return digest(f"{session} {name}")[:ID_DIGITS]
-
-
-def feed_list(feeds: Iterable[str]) -> str:
-    return "".join(f"\n{feed}/\n" for feed in sorted(set(feeds)))
-
-
-def in_folder(folder: str) -> tuple[str, str, str]:
-    """Return the values for `IN_FOLDER`."""
-    return folder, *span_under(folder)
-
-
-def span_under(folder: str) -> tuple[str, str]:
-    """Return the two texts between which all paths under a folder sort."""
-    stem = folder.rstrip(os.sep)
-    return stem + os.sep, stem + chr(ord(os.sep) + 1)
+def in_order(changes: Iterable[StoredChange]) -> list[StoredChange]:
+    """Return some changes oldest first, each once."""
+    return sorted({change.id: change for change in changes}.values(), key=attrgetter("id"))
 
 
 def by_path(changes: Iterable[StoredChange]) -> dict[str, list[StoredChange]]:
@@ -4432,70 +4736,199 @@ def by_path(changes: Iterable[StoredChange]) -> dict[str, list[StoredChange]]:
     return groups
 
 
-# == The timeline: the database ========================================================================================
+def is_destroyed(old: Version, new: Version) -> bool:
+    """Say whether a change deletes something, or most of what was in it."""
+    return old.kind is not Kind.ABSENT and (new.kind in (Kind.ABSENT, Kind.FOLDER) or 2 * new.size < old.size)
+
+
+# == Renames ===========================================================================================================
+
+MAX_RENAME_CANDIDATES = 20  # With more new or deleted files than this, only unchanged ones are paired.
+
+
+def with_renames(blobs: Blobs, changes: Sequence[StoredChange]) -> list[StoredChange]:
+    """Of changes that were made together, give each that brings a renamed file its `moved_from`."""
+    paired = {change.moved_from for change in changes}
+    gone = [one for one in changes if one.old.is_file and one.old.size and not one.new.is_file]
+    gone = [one for one in gone if one.path not in paired]
+    arrivals = [one for one in changes if one.new.is_file and not one.moved_from]
+    moves = unchanged_moves(gone, arrivals)
+    taken = set(moves.values())
+    gone = [one for one in gone if one.path not in taken and not one.is_ignored]
+    arrivals = [one for one in arrivals if one.path not in moves and not one.old.is_file and not one.is_ignored]
+    if gone and arrivals and max(len(gone), len(arrivals)) <= MAX_RENAME_CANDIDATES:
+        moves.update(edited_moves(blobs, gone, arrivals))
+    return [change._replace(moved_from=moves[change.path]) if change.path in moves else change for change in changes]
+
+
+def unchanged_moves(gone: Iterable[StoredChange], arrivals: Iterable[StoredChange]) -> dict[str, str]:
+    old_names: dict[BlobKey, list[str]] = {}
+    for change in gone:
+        old_names.setdefault(change.old.blob, []).append(change.path)
+    old_names.pop(NO_BLOB, None)
+    return {change.path: old_names[change.new.blob].pop() for change in arrivals if old_names.get(change.new.blob)}
+
+
+def edited_moves(blobs: Blobs, gone: Iterable[StoredChange], arrivals: Iterable[StoredChange]) -> dict[str, str]:
+    """Pair each new file with a deleted one that had most of its lines."""
+    old_lines = {change.path: set(blobs.content(change.old).data.splitlines()) for change in gone}
+    moves = {}
+    for change in arrivals:
+        lines = set(blobs.content(change.new).data.splitlines())
+        shared = {path: len(lines & others) for path, others in old_lines.items()}
+        best = max(shared, key=shared.__getitem__, default="")
+        if best and 2 * shared[best] > len(lines):
+            moves[change.path] = best
+            del old_lines[best]
+    return moves
+
+
+def renames_among(changes: Sequence[StoredChange]) -> dict[StoredChange, StoredChange]:
+    """Return the deletion of its old name for each change that brings a renamed file."""
+    renames = {}
+    for _, together in groupby(sorted(changes, key=attrgetter("call", "id")), attrgetter("call")):
+        own = list(together)
+        deletions = {change.path: change for change in own if not change.new.is_file}
+        renames.update({change: deletions[change.moved_from] for change in own if change.moved_from in deletions})
+    return renames
+
+
+# == The database ======================================================================================================
 
 DATABASE = "timeline.db"
-DATABASE_FORMAT = 2
+DATABASE_FORMAT = 3
 FIRST_OWN_ROW = 2**32  # The numbers below are for the spool's older changes, which may be imported after newer ones.
 BUSY_SECONDS = 3.0  # How long a hook waits for another writer.
 COMMAND_SECONDS = 120.0  # What a command allows for that, and for a checkpoint.
-IN_FOLDER = "(folder = ? OR folder > ? AND folder < ?)"
+# A column is named after its record's field. A version has a column for each of its own, and any other record is JSON.
+# Paths are absolute, so that a file has one row even where projects nest.
+SCHEMA = """
+CREATE TABLE project (
+    root TEXT PRIMARY KEY, feed TEXT, used REAL, rules TEXT, git_stamp TEXT, is_too_large INT, has_slow_git INT
+);
+CREATE TABLE file (
+    folder TEXT, entry TEXT, kind TEXT, blob TEXT, mode INT, size INT, inode INT, mtime INT, stamp INT, is_stored INT,
+    is_listed INT, zone TEXT, ignoring TEXT, is_by_product INT, value TEXT, PRIMARY KEY (folder, entry)
+) WITHOUT ROWID;
+CREATE INDEX uncopied_file ON file (folder) WHERE kind = 'file' AND NOT is_stored;
+CREATE INDEX secret_file ON file (folder) WHERE kind = 'secret';
+CREATE TABLE turn (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, session TEXT, name TEXT, prompt TEXT, time REAL, root TEXT, continues INT,
+    last INT, figures TEXT, UNIQUE (session, name)
+);
+CREATE TABLE call (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, short_id TEXT, session TEXT, name TEXT, kind TEXT, tool TEXT, host TEXT,
+    agent TEXT, agent_id TEXT, command TEXT, turn INT, root TEXT, began REAL, ended REAL, phase INT, ending TEXT,
+    summary_after INT, switch TEXT, is_unfinished INT, reach TEXT, life TEXT, intent TEXT, excerpt TEXT, gap TEXT
+);
+CREATE INDEX call_by_short_id ON call (short_id);
+CREATE INDEX call_by_name ON call (name);
+CREATE INDEX call_by_turn ON call (turn);
+CREATE INDEX call_with_summary ON call (summary_after) WHERE summary_after IS NOT NULL;
+CREATE INDEX unsettled_call ON call (phase) WHERE phase < 4;
+CREATE INDEX unfinished_call ON call (is_unfinished) WHERE is_unfinished;
+CREATE TABLE call_feed (call INT, feed TEXT, PRIMARY KEY (call, feed)) WITHOUT ROWID;
+CREATE TABLE change (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, short_id TEXT, path TEXT, time REAL, call INT, turn INT, doubt TEXT,
+    shown TEXT, is_ignored INT, is_by_product INT, moved_from TEXT, note TEXT, is_undone INT,
+    old_kind TEXT, old_blob TEXT, old_mode INT, old_size INT, old_value TEXT,
+    new_kind TEXT, new_blob TEXT, new_mode INT, new_size INT, new_value TEXT
+);
+CREATE INDEX change_by_short_id ON change (short_id);
+CREATE INDEX change_by_path ON change (path);
+CREATE INDEX change_by_call ON change (call);
+CREATE INDEX change_by_turn ON change (turn);
+CREATE TABLE rival (turn INT, change INT, PRIMARY KEY (turn, change)) WITHOUT ROWID;
+CREATE INDEX rival_by_change ON rival (change);
+CREATE TABLE reversal (change INT, undone INT, PRIMARY KEY (change, undone)) WITHOUT ROWID;
+CREATE TABLE state (
+    key TEXT, scope TEXT, owner TEXT, value TEXT, time REAL, lifetime TEXT, blob TEXT, PRIMARY KEY (key, scope, owner)
+)
+"""
 
 
-class Timeline:
-    """The database of what each file held and who changed it."""
+class RowFormat(Record):
+    """How a value of some type lies in a row."""
 
-    def __init__(self, context: Context, path: str = "") -> None:
-        """Without a path it is empty, and lasts only as long as the process."""
+    columns: Sequence[str]
+    read: Callable[[Iterator[Any]], Any]  # It takes its columns' values from those of the row.
+    write: Callable[[Any], Sequence[object]]
+
+
+@lru_cache(None)
+def field_format(name: str, shape: str) -> RowFormat:
+    declared = globals().get(shape)
+    if shape == "bool":
+        return RowFormat([name], lambda row: bool(next(row)), lambda value: [value])
+    if not declared:
+        return RowFormat([name], next, lambda value: [value])
+    if issubclass(declared, Enum):
+        members = {member.value: member for member in declared}
+        return RowFormat([name], lambda row: members[next(row)], lambda member: [member.value])
+    if declared is BlobKey:
+        return RowFormat([name], lambda row: blob_named(next(row)), lambda key: [key.name])
+    if declared is Version:
+        return row_format(Version, name + "_")
+    return json_format(name, declared)
+
+
+def json_format(name: str, record: type[Record]) -> RowFormat:
+    """A record that has only its defaults is NULL."""
+    empty = record_from_json(record, {})
+
+    def read(row: Iterator[Any]) -> Record:
+        text = next(row)
+        return record_from_json(record, parse_object(encode(text)) or {}) if text else empty
+
+    return RowFormat([name], read, lambda value: [None if value == empty else decode(to_json(record_as_json(value)))])
+
+
+@lru_cache(None)
+def row_format(record: type[Record], prefix: str = "") -> RowFormat:
+    fields = [field_format(prefix + name, shape) for name, shape in record.__annotations__.items()]
+    readers = [one.read for one in fields]
+    writers = [one.write for one in fields]
+    return RowFormat(
+        columns=[column for one in fields for column in one.columns],
+        read=lambda row: record._make([read(row) for read in readers]),
+        write=lambda values: [cell for write, value in zip(writers, values) for cell in write(value)],
+    )
+
+
+@lru_cache(None)
+def column_list(record: type[Record]) -> str:
+    return ", ".join(row_format(record).columns)
+
+
+def marks_for(values: Collection[object]) -> str:
+    return ",".join("?" * len(values))
+
+
+def number_list(numbers: Iterable[int]) -> str:
+    """Spell numbers for an `IN`, since there may be more of them than SQLite takes marks."""
+    return ",".join(map(str, numbers))
+
+
+class Database:
+    """A connection, and the ways in which all tables are read and written."""
+
+    def __init__(self, context: Context, connection: sqlite3.Connection, inode: int = 0) -> None:
         self.context = context
-        self.path = path
-        self.texts = Texts(context)
-        self.is_writable = not path or is_writable(os.path.dirname(path))
-        if not path:
-            self.database = sqlite3.connect(":memory:", isolation_level=None)
-        elif self.is_writable:
-            make_private(os.path.dirname(path))
-            with suppress(FileExistsError):  # SQLite would make it readable by all.
-                os.close(os.open(path, CREATE, 0o600))
-            self.database = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
-        else:  # As in an agent's sandbox. Without its log, a database can be read there only as one that never changes.
-            from pathlib import Path
-
-            mode = "mode=ro" if os.path.exists(path + "-wal") else "immutable=1"
-            self.database = sqlite3.connect(f"{Path(path).as_uri()}?{mode}", uri=True)
-        self.database.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
-        self.inode = os.stat(path).st_ino if path else 0
-        self.run("PRAGMA synchronous = NORMAL")
-        if self.value("PRAGMA user_version") != DATABASE_FORMAT:
-            self.create()
-
-    def create(self) -> None:
-        for _ in range(100):  # SQLite does not wait for this one's lock by itself.
-            with suppress(sqlite3.OperationalError):
-                self.run("PRAGMA journal_mode = WAL")
-                break
-            time.sleep(0.005)
-        with self.writing():
-            found = self.value("PRAGMA user_version")
-            if found > DATABASE_FORMAT:
-                raise Problem(f"{self.path} was written by a later release", "run that release's `install` again")
-            if not found:
-                for statement in SCHEMA.split(";"):
-                    self.run(statement)
-                for table in ("turn", "call", "change"):
-                    self.run("INSERT INTO sqlite_sequence VALUES (?, ?)", table, FIRST_OWN_ROW)
-                self.run(f"PRAGMA user_version = {DATABASE_FORMAT}")
-                earlier = [self.context.state_path(name) for name in (SPOOL, *FORMAT_1_STATE)]
-                is_first = bool(self.path) and not any(map(os.path.exists, earlier))
-                self.save("", Imported(created=time.time(), is_complete=is_first))
+        self.connection = connection
+        self.inode = inode  # That of its file; 0 if it is in memory.
+        self.locked_out: Context | None = None  # The event that has waited in vain for another writer.
 
     def run(self, sql: str, *values: object) -> sqlite3.Cursor:
         try:
-            return self.database.execute(sql, values)
+            return self.connection.execute(sql, values)
         except UnicodeEncodeError:  # A name that is not UTF-8. SQLite stores any bytes as text, if told to.
             marks = ["CAST(? AS TEXT)" if isinstance(value, str) else "?" for value in values]
             as_bytes = [encode(value) if isinstance(value, str) else value for value in values]
-            return self.database.execute(sql.replace("?", "{}").format(*marks), as_bytes)
+            return self.connection.execute(sql.replace("?", "{}").format(*marks), as_bytes)
+
+    def run_all(self, statements: str) -> None:
+        for statement in statements.split(";"):  # `executescript` would commit first.
+            self.run(statement)
 
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self.run(sql, *values).fetchall()
@@ -4506,182 +4939,963 @@ class Timeline:
     def value(self, sql: str, *values: object) -> Any:
         return next(iter(self.column(sql, *values)), None)
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Make the block one transaction, or a part of the one that is open."""
-        if self.database.in_transaction:
-            yield
-            return
-        left = min(max(self.context.deadline - time.monotonic(), LEAST_SECONDS / 4), BUSY_SECONDS)
-        seconds = left if self.context.is_hook else COMMAND_SECONDS  # No alarm can interrupt this wait.
-        self.run(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
-        try:
-            self.run("BEGIN IMMEDIATE")
-            yield
-            self.run("COMMIT")
-        finally:
-            self.database.rollback()
+    def select(self, record: type[RecordType], source: str, *values: object) -> list[RecordType]:
+        """Return records from the SQL that follows `FROM`."""
+        read = row_format(record).read
+        return [read(iter(row)) for row in self.rows(f"SELECT {column_list(record)} FROM {source}", *values)]
+
+    def insert(self, table: str, record: Record) -> int:
+        """Add or replace a row, and return its number. An `id` of 0 stands for the next."""
+        values = list(row_format(type(record)).write(record))
+        if record._fields[0] == "id":
+            values[0] = values[0] or None
+        sql = f"REPLACE INTO {table} ({column_list(type(record))}) VALUES ({marks_for(values)})"
+        return self.write(sql, *values).lastrowid or 0
 
     def write(self, sql: str, *values: object) -> sqlite3.Cursor:
+        if self.connection.in_transaction:
+            return self.run(sql, *values)
         with self.writing():
             return self.run(sql, *values)
 
-    def insert(self, table: str, *values: object) -> int:
-        """Add or replace a row, and return its number. Inside a transaction only."""
-        return self.run(f"REPLACE INTO {table} VALUES ({','.join('?' * len(values))})", *values).lastrowid or 0
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Make the block one transaction, or a part of the one that is open."""
+        if self.connection.in_transaction:
+            yield
+            return
+        try:
+            self.begin()
+            yield
+            self.run("COMMIT")
+        finally:
+            self.connection.rollback()
 
-    def project(self, root: str) -> Project | None:
-        return next(iter(self.projects("root = ?", root)), None)
+    def begin(self) -> None:
+        """Wait for other writers. No alarm can interrupt that, so an event does it in full only once."""
+        seconds = COMMAND_SECONDS
+        if self.context.is_hook:
+            left = 0 if self.locked_out is self.context else self.context.deadline - time.monotonic()
+            seconds = min(max(left, LEAST_SECONDS / 4), BUSY_SECONDS)
+        self.run(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+        try:
+            self.run("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            self.locked_out = self.context
+            raise
 
-    def projects(self, where: str = "1", *values: object) -> list[Project]:
-        return [Project(*row) for row in self.rows(f"SELECT * FROM project WHERE {where}", *values)]
+    @property
+    def format(self) -> int:
+        return int(self.value("PRAGMA user_version"))
 
-    def file(self, path: str) -> FileState | None:
-        rows = self.rows("SELECT * FROM file WHERE folder = ? AND entry = ?", *os.path.split(path))
-        return file_state(rows[0]) if rows else None
+    @property
+    def others_commits(self) -> int:
+        """A number that changes whenever another process commits."""
+        return int(self.value("PRAGMA data_version"))
 
-    def files(self, where: str, *values: object) -> dict[str, FileState]:
-        return {os.path.join(*row[:2]): file_state(row) for row in self.rows(f"SELECT * FROM file {where}", *values)}
+    def check(self) -> None:
+        if self.value("PRAGMA quick_check(1)") != "ok":
+            raise sqlite3.DatabaseError("the database fails its check")
 
-    def copied_files(self) -> list[tuple[str, str]]:
-        """Return the path and the text's name of each file that is stored as it is now."""
-        rows = self.rows("SELECT folder, entry, name FROM file WHERE is_kept AND kind = 'file'")
-        return [(os.path.join(folder, entry), name) for folder, entry, name in rows]
 
-    def set_unkept(self, path: str) -> None:
+# == The database: conditions ==========================================================================================
+
+
+class Where(Record):
+    """A condition on rows, with the values for its marks. Two are joined with `&` or `|`."""
+
+    sql: str = "1"
+    values: Sequence[object] = ()
+    is_narrow: bool = False  # It picks few changes, by an index, so SQLite is not to go through all in their order.
+
+    def __and__(self, other: Where) -> Where:
+        return Where(
+            f"({self.sql}) AND ({other.sql})", [*self.values, *other.values], self.is_narrow or other.is_narrow
+        )
+
+    def __or__(self, other: Where) -> Where:
+        return Where(
+            f"({self.sql}) OR ({other.sql})", [*self.values, *other.values], self.is_narrow and other.is_narrow
+        )
+
+
+def span_under(folder: str) -> tuple[str, str]:
+    """Return the two texts between which all paths under a folder sort."""
+    stem = folder.rstrip(os.sep)
+    return stem + os.sep, stem + chr(ord(os.sep) + 1)
+
+
+def at_or_under(path: str, column: str = "path") -> Where:
+    return Where(f"({column} = ? OR {column} > ? AND {column} < ?)", [path, *span_under(path)], is_narrow=True)
+
+
+# For changes and calls alike.
+ALL = Where()
+
+
+def in_turns(turns: Iterable[int]) -> Where:
+    return Where(f"turn IN ({number_list(turns)})", is_narrow=True)
+
+
+def numbered(numbers: Iterable[int]) -> Where:
+    return Where(f"id IN ({number_list(numbers)})", is_narrow=True)
+
+
+def with_short_id(short_id: str) -> Where:
+    return Where("short_id = ?", [short_id], is_narrow=True)
+
+
+# For changes. A `+` keeps SQLite from using that column's index.
+BY_A_CALL = Where("+call")
+IN_A_TURN = Where("+turn")
+IN_NO_TURN = Where("turn = 0")
+STANDING = Where("NOT is_undone")
+UNCERTAIN = Where("doubt != ''")
+SHOWN = Where("shown != ''")
+WITH_A_CARD = Where("shown = 'card'")
+IN_A_SUMMARY = Where("shown = 'summary'")
+NOT_IGNORED = Where("NOT is_ignored")
+NOT_OF_A_FOLDER = Where("'folder' NOT IN (old_kind, new_kind)")
+DELETING_A_FILE = Where("new_kind = 'absent' AND old_kind IN ('file', 'secret') AND NOT is_by_product")
+
+
+def at_path(path: str) -> Where:
+    return Where("path = ?", [path], is_narrow=True)
+
+
+def by_call(call: int) -> Where:
+    return Where("call = ?", [call], is_narrow=True)
+
+
+def by_calls(calls: Where) -> Where:
+    return Where(f"EXISTS (SELECT 1 FROM call WHERE call.id = change.call AND ({calls.sql}))", calls.values)
+
+
+def by_turns_of(session: str) -> Where:
+    calls = "SELECT call.id FROM turn JOIN call ON call.turn = turn.id WHERE turn.session = ?"
+    return Where(f"call IN ({calls})", [session], is_narrow=True)
+
+
+def counting_for(turns: Collection[int]) -> Where:
+    """Pick some turns' own changes, and the uncertain ones that they may have made."""
+    contested = f"id IN (SELECT change FROM rival WHERE turn IN ({number_list(turns)}))"
+    return in_turns(turns) | Where(contested, is_narrow=True)
+
+
+def made_after(moment: float) -> Where:
+    return Where("time > ?", [moment])
+
+
+def from_turn_on(turn: int) -> Where:
+    return Where("turn >= ?", [turn], is_narrow=True)
+
+
+def made_in_turn(turn: int) -> Where:
+    """As `in_turns`, beside a condition that picks fewer changes."""
+    return Where("+turn = ?", [turn])
+
+
+def numbered_above(number: int) -> Where:
+    return Where("+id > ?", [number])
+
+
+# For calls.
+NO_UNDO = Where("kind != 'undo'")
+WITH_A_GAP = Where("summary_after IS NOT NULL AND gap IS NOT NULL")
+
+
+def in_feeds(feeds: Collection[str]) -> Where:
+    listed = f"SELECT 1 FROM call_feed WHERE call_feed.call = call.id AND feed IN ({marks_for(feeds)})"
+    return Where(f"EXISTS ({listed})", list(feeds))
+
+
+def in_sessions(sessions: Collection[str]) -> Where:
+    return Where(f"session IN ({marks_for(sessions)})", list(sessions))
+
+
+def in_session_like(given: str) -> Where:
+    """Pick the calls or turns of the session whose id starts or ends with some text, if there is any text."""
+    return Where("instr(session, ?) = 1 OR substr(session, -length(?)) = ?", [given] * 3) if given else ALL
+
+
+def by_agent(name: str) -> Where:
+    return Where("lower(?) IN (lower(agent_id), CASE agent WHEN '' THEN 'main' ELSE lower(agent) END)", [name])
+
+
+def ended_after(moment: float) -> Where:
+    return Where("ended > ?", [moment])
+
+
+def of_kind(kind: CallKind) -> Where:
+    return Where("kind = ?", [kind.value])
+
+
+# == The database: projects and files ==================================================================================
+
+
+class Table:
+    """The queries of one table."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+
+class Projects(Table):
+    def get(self, root: str) -> Project | None:
+        return next(iter(self.database.select(Project, "project WHERE root = ?", root)), None)
+
+    def all(self) -> list[Project]:
+        """Return them all, the last used first."""
+        return self.database.select(Project, "project ORDER BY used DESC")
+
+    def save(self, project: Project) -> None:
+        self.database.insert("project", project)
+
+    def set_pace(self, root: str, is_too_large: bool, has_slow_git: bool) -> None:
+        sql = "UPDATE project SET is_too_large = ?, has_slow_git = ? WHERE root = ?"
+        self.database.write(sql, is_too_large, has_slow_git, root)
+
+    def move(self, old: str, new: str) -> None:
+        """Rewrite every path in a project that has moved."""
+        columns = {
+            "project": ("root", "feed"),
+            "file": ("folder",),
+            "turn": ("root",),
+            "call": ("root",),
+            "call_feed": ("feed",),
+            "change": ("path", "moved_from"),
+            "state": ("scope",),
+        }
+        with self.database.writing():
+            for table, names in columns.items():
+                for name in names:
+                    moved = at_or_under(old, name)
+                    update = f"UPDATE OR REPLACE {table} SET {name} = ? || substr({name}, length(?) + 1)"
+                    self.database.run(f"{update} WHERE {moved.sql}", new, old, *moved.values)
+            own_row = "UPDATE OR REPLACE file SET folder = ?, entry = ? WHERE folder = ? AND entry = ?"
+            self.database.run(own_row, *os.path.split(new), *os.path.split(old))
+
+
+class Files(Table):
+    """What each path holds now."""
+
+    def select(self, which: Where, rest: str = "", index: str = "") -> dict[str, FileState]:
+        source = f"file INDEXED BY {index}" if index else "file"
+        sql = f"SELECT folder, entry, {column_list(FileState)} FROM {source} WHERE {which.sql} {rest}"
+        read = row_format(FileState).read
+        return {os.path.join(*row[:2]): read(iter(row[2:])) for row in self.database.run(sql, *which.values)}
+
+    def get(self, path: str) -> FileState | None:
+        found = self.database.select(FileState, "file WHERE folder = ? AND entry = ?", *os.path.split(path))
+        return found[0] if found else None
+
+    def in_folder(self, folder: str) -> dict[str, FileState]:
+        return self.select(Where("folder = ?", [folder]))
+
+    def under(self, folder: str) -> dict[str, FileState]:
+        return self.select(at_or_under(folder, "folder"))
+
+    def stamps(self, folder: str, needs_blob: bool, needs_ignoring: bool) -> dict[str, int | None]:
+        """Return the stamp of each entry of a folder. One that lacks what is needed has none, and so is visited."""
+        is_enough = "(is_stored OR NOT ?) AND (ignoring != 'unknown' OR NOT ?)"
+        sql = f"SELECT entry, CASE WHEN {is_enough} THEN stamp END FROM file WHERE folder = ?"
+        return dict(self.database.rows(sql, needs_blob, needs_ignoring, folder))
+
+    def not_stored(self, root: str) -> dict[str, FileState]:
+        return self.select(at_or_under(root, "folder") & Where("NOT is_stored AND NOT is_listed AND kind != 'git'"))
+
+    def backlog(self, root: str, most: int) -> dict[str, FileState]:
+        """Return the files that could be copied and have not been, smallest first."""
+        waiting = Where(f"kind = 'file' AND NOT is_stored AND size <= {MAX_COPY_BYTES}") & at_or_under(root, "folder")
+        return self.select(waiting, f"ORDER BY size LIMIT {most}", index="uncopied_file")
+
+    def small_secrets(self, root: str, most: int) -> list[str]:
+        secrets = Where(f"kind = 'secret' AND size <= {MAX_SNAPSHOT_BYTES}") & at_or_under(root, "folder")
+        return list(self.select(secrets, f"ORDER BY is_by_product, size LIMIT {most}", index="secret_file"))
+
+    def secrets(self) -> dict[str, FileState]:
+        return self.select(Where("kind = 'secret'"), index="secret_file")
+
+    def oldest(self, root: str, most: int) -> dict[str, FileState]:
+        return self.select(at_or_under(root, "folder") & Where("kind = 'file'"), f"ORDER BY mtime LIMIT {most}")
+
+    def stored(self, root: str = "", first_folder: str = "") -> Iterator[tuple[str, str, BlobKey, int, bool]]:
+        """Yield each stored file's folder, name, blob, size and whether it is a by-product, folder by folder."""
+        which = (at_or_under(root, "folder") if root else ALL) & Where("is_stored AND folder >= ?", [first_folder])
+        sql = f"SELECT folder, entry, blob, size, is_by_product FROM file WHERE {which.sql} ORDER BY folder"
+        for folder, entry, name, size, is_by_product in self.database.run(sql, *which.values):
+            yield folder, entry, blob_named(name), size, is_by_product
+
+    def stored_bytes(self, root: str) -> int:
+        which = at_or_under(root, "folder")
+        sql = f"SELECT total((size + 4095) / 4096 * 4096) FROM file WHERE {which.sql} AND is_stored"
+        return int(self.database.value(sql, *which.values))
+
+    def any_written_since(self, root: str, moment: float) -> bool:
+        which = at_or_under(root, "folder") & Where("mtime >= ? AND NOT is_by_product", [int(moment * 1e9)])
+        return bool(self.select(which, "LIMIT 1"))
+
+    def save(self, path: str, state: FileState) -> None:
+        values = [*os.path.split(path), *row_format(FileState).write(state)]
+        sql = f"REPLACE INTO file (folder, entry, {column_list(FileState)}) VALUES ({marks_for(values)})"
+        self.database.write(sql, *values)
+
+    def update(self, path: str, assignments: str, *values: object) -> None:
+        sql = f"UPDATE file SET {assignments} WHERE folder = ? AND entry = ?"
+        self.database.write(sql, *values, *os.path.split(path))
+
+    def set_zone(self, folder: str, zone: Zone) -> None:
+        self.update(folder, "zone = ?", zone.value)
+
+    def set_unstored(self, path: str) -> None:
         """Have a file copied again, or a folder listed again."""
-        self.run("UPDATE file SET is_kept = 0 WHERE folder = ? AND entry = ?", *os.path.split(path))
+        self.update(path, "is_stored = 0, is_listed = 0")
 
-    def turns(self, where: str, *values: object) -> list[Turn]:
-        return [Turn(*row) for row in self.rows(f"SELECT * FROM turn WHERE {where}", *values)]
+    def look_again(self, root: str) -> None:
+        """Have each file of a project read again, and git asked about it."""
+        which = at_or_under(root, "folder")
+        sql = f"UPDATE file SET stamp = NULL, ignoring = 'unknown' WHERE {which.sql} AND kind != 'git'"
+        self.database.write(sql, *which.values)
 
-    def turn_named(self, session: str, name: str) -> Turn | None:
-        return next(iter(self.turns("session = ? AND name = ?", session, name)), None)
+    def forget(self, path: str) -> None:
+        self.database.write("DELETE FROM file WHERE folder = ? AND entry = ?", *os.path.split(path))
 
-    def add_turn(self, turn: Turn) -> int:
+    def forget_under(self, folder: str) -> None:
+        which = at_or_under(folder, "folder")
+        self.database.write(f"DELETE FROM file WHERE {which.sql} AND kind != 'git'", *which.values)
+
+    def forget_outside(self, roots: set[str]) -> None:
+        above = {folder for root in roots for folder in parents(root)}
+        for folder in self.database.column("SELECT DISTINCT folder FROM file"):
+            if folder not in above and roots.isdisjoint([folder, *parents(folder)]):
+                self.database.write("DELETE FROM file WHERE folder = ?", folder)
+                self.set_unstored(folder)
+
+
+# == The database: turns and calls =====================================================================================
+
+
+class Turns(Table):
+    def select(self, which: Where, order: str = "id DESC") -> list[Turn]:
+        return self.database.select(Turn, f"turn WHERE {which.sql} ORDER BY {order}", *which.values)
+
+    def get(self, number: int) -> Turn:
+        return next(iter(self.select(Where("id = ?", [number]))), Turn())
+
+    def named(self, session: str, name: str) -> Turn | None:
+        return next(iter(self.select(Where("session = ? AND name = ?", [session, name]))), None)
+
+    def starting_with(self, start: str) -> list[Turn]:
+        return self.select(Where("instr(name, ?) = 1 AND NOT continues", [start]))
+
+    def of_session(self, session: str, inherited: Iterable[int] = ()) -> list[Turn]:
+        """Return the person's prompts in a session, newest first."""
+        return self.select((in_sessions([session]) | numbered(inherited)) & Where("NOT continues"))
+
+    def with_changes(self, calls: Where, session: str = "", by_activity: bool = False) -> list[Turn]:
+        """Return those that have a change and one of some calls, the newest or the last active first."""
+        has_call = Where(f"EXISTS (SELECT 1 FROM call WHERE call.turn = turn.id AND ({calls.sql}))", calls.values)
+        which = Where("last IS NOT NULL") & in_session_like(session) & has_call
+        return self.select(which, "last DESC, id DESC" if by_activity else "id DESC")
+
+    def last_active(self, which: Where) -> list[Turn]:
+        return self.select(which, "last DESC, id DESC")
+
+    def last_active_under(self, folder: str) -> list[Turn]:
+        return self.last_active(Where("last IS NOT NULL") & at_or_under(folder, "root"))
+
+    def first_time(self, session: str) -> float:
+        return self.database.value("SELECT min(time) FROM turn WHERE session = ?", session) or 0
+
+    def add(self, turn: Turn) -> int:
         """Return the number of a turn, which is added unless its session has one of that name."""
-        with self.writing():
-            known = self.turn_named(turn.session, turn.name)
-            return known.id if known else self.insert("turn", turn.id or None, *turn[1:])
+        with self.database.writing():
+            known = self.named(turn.session, turn.name)
+            return known.id if known else self.database.insert("turn", turn)
 
-    def calls(self, where: str, *values: object) -> list[Call]:
-        rows = self.rows(f"SELECT * FROM call WHERE {where}", *values)
-        return [Call._make([*row[:-1], CallFacts(parse_object(encode(row[-1])))]) for row in rows]
+    def touch(self, number: int, last: int) -> None:
+        """Note that a turn's changes have changed."""
+        sql = "UPDATE turn SET last = max(coalesce(last, 0), ?), figures = '' WHERE id = ?"
+        self.database.write(sql, last, number)
 
-    def unsettled(self, first: int, last: int, where: str = "1", *values: object) -> list[Call]:
+    def cache_figures(self, turn: Turn, figures: str) -> None:
+        self.database.write("UPDATE turn SET figures = ? WHERE id = ? AND last = ?", figures, turn.id, turn.last)
+
+    def drop_figures(self) -> None:
+        self.database.write("UPDATE turn SET figures = ''")
+
+
+class Calls(Table):
+    def select(self, which: Where, order: str = "id") -> list[Call]:
+        return self.database.select(Call, f"call WHERE {which.sql} ORDER BY {order}", *which.values)
+
+    def get(self, number: int) -> Call:
+        return next(iter(self.select(Where("id = ?", [number]))), NO_CALL)
+
+    def exists(self, which: Where) -> bool:
+        return bool(self.database.value(f"SELECT 1 FROM call WHERE {which.sql} LIMIT 1", *which.values))
+
+    def named(self, session: str, name: str) -> Call | None:
+        return next(iter(self.select(Where("name = ? AND session = ?", [name, session]), "id DESC")), None)
+
+    def unsettled(self, first: Phase, last: Phase, which: Where = ALL) -> list[Call]:
         """Return the calls in some phases, oldest first. The first condition lets SQLite use its index of them."""
-        phases = f"phase < {SETTLED} AND phase BETWEEN {first} AND {last}"
-        return self.calls(f"{phases} AND {where} ORDER BY began", *values)
+        phases = Where(f"phase < {Phase.SETTLED.value} AND phase BETWEEN {first.value} AND {last.value}")
+        return self.select(phases & which, "began")
 
-    def call_named(self, session: str, name: str) -> Call | None:
-        return next(iter(self.calls("name = ? AND session = ?", name, session)), None)
+    def any_open(self) -> bool:
+        """Say whether a call may have changed something that has yet to be recorded."""
+        return any(call.kind is not CallKind.READER for call in self.unsettled(Phase.WAITING, Phase.ENDED))
 
-    def add_call(self, call: Call) -> Call:
-        call = call._replace(key=change_id(call.session, call.name))
-        with self.writing():
-            return call._replace(id=self.insert("call", call.id or None, *call[1:-1], decode(to_json(call.facts))))
+    def is_open(self, number: int) -> bool:
+        return self.exists(Where(f"id = ? AND phase <= {Phase.ENDED.value}", [number]))
 
-    def update_call(self, call: Call, **fields: Any) -> Call:
-        values = [decode(to_json(value)) if name == "facts" else value for name, value in fields.items()]
-        self.write(f"UPDATE call SET {', '.join(name + ' = ?' for name in fields)} WHERE id = ?", *values, call.id)
+    def any_ran_at(self, moment: float) -> bool:
+        return self.exists(Where("kind != 'reader' AND began <= ? AND ended >= ?", [moment + TICK_SECONDS, moment]))
+
+    def beside(self, call: Call, most: int) -> list[Call]:
+        """Return the commands and undos that have run at the same time as a call, looking back only so many."""
+        recent = Where("id > ? AND phase > 0 AND kind IN ('command', 'reader')", [call.id - most])
+        found = self.select(recent & (Where("NOT ended") | ended_after(call.began)))
+        found += self.unsettled(Phase.RUNNING, Phase.RUNNING, Where("kind != 'edit'"))
+        return [other for other in found if other.id != call.id]
+
+    def with_summary(self, which: Where, after: int = -1) -> list[Call]:
+        """Return the calls that have a card of their own, which stands after some change, in the order of those."""
+        return self.select(Where("summary_after IS NOT NULL AND summary_after >= ?", [after]) & which, "summary_after")
+
+    def unfinished_undo(self) -> Call | None:
+        return next(iter(self.database.select(Call, "call WHERE is_unfinished")), None)
+
+    def turns_of(self, names: Iterable[str]) -> set[int]:
+        return {turn for name in names for turn in self.database.column("SELECT turn FROM call WHERE name = ?", name)}
+
+    def sessions_since_last_start(self, which: Where) -> list[str]:
+        starts = f"SELECT id FROM call WHERE kind = 'start' AND ({which.sql}) ORDER BY id DESC LIMIT 1"
+        start = self.database.value(starts, *which.values)
+        sql = f"SELECT DISTINCT session FROM call WHERE id >= ? AND ({which.sql})"
+        return self.database.column(sql, start, *which.values)
+
+    def feeds_of(self, call: Call) -> list[str]:
+        """Return the feeds whose `log` shows a call."""
+        return self.database.column("SELECT feed FROM call_feed WHERE call = ?", call.id)
+
+    def add(self, call: Call, feeds: Iterable[str]) -> Call:
+        call = call._replace(short_id=short_id_for(call.session, call.name))
+        with self.database.writing():
+            number = self.database.insert("call", call)
+            for feed in feeds:
+                self.database.run("REPLACE INTO call_feed VALUES (?, ?)", number, feed)
+        return call._replace(id=number)
+
+    def update(self, call: Call, **fields: Any) -> Call:
+        """Write only some fields, since another process may be writing others."""
+        shapes = Call.__annotations__
+        values = [cell for name, value in fields.items() for cell in field_format(name, shapes[name]).write(value)]
+        assignments = ", ".join(name + " = ?" for name in fields)
+        self.database.write(f"UPDATE call SET {assignments} WHERE id = ?", *values, call.id)
         return call._replace(**fields)
 
-    def changes(self, where: str, *values: object) -> list[StoredChange]:
-        rows = self.rows(f"SELECT * FROM change WHERE {where}", *values)
-        return [StoredChange._make([*row[:-8], Version(*row[-8:-4]), Version(*row[-4:])]) for row in rows]
+    def advance(self, call: Call, phase: Phase) -> None:
+        """Move a call on that has ended, unless it has been opened again to go on in the background."""
+        sql = f"UPDATE call SET phase = ? WHERE id = ? AND phase >= {Phase.ENDED.value}"
+        self.database.write(sql, phase.value, call.id)
+
+
+# == The database: changes =============================================================================================
+
+
+class Changes(Table):
+    def select(self, which: Where, most: int = -1, newest_first: bool = False) -> list[StoredChange]:
+        order = ("+id" if which.is_narrow else "id") + (" DESC" if newest_first else "")
+        return self.database.select(
+            StoredChange, f"change WHERE {which.sql} ORDER BY {order} LIMIT ?", *which.values, most
+        )
+
+    def first(self, which: Where) -> StoredChange | None:
+        return next(iter(self.select(which, 1)), None)
+
+    def last(self, which: Where) -> StoredChange | None:
+        return next(iter(self.select(which, 1, newest_first=True)), None)
+
+    def to(self, path: str) -> list[StoredChange]:
+        return self.select(at_path(path))
+
+    def after(self, number: int, which: Where = ALL, most: int = -1) -> list[StoredChange]:
+        return self.select(which & (numbered_above(number) if which.is_narrow else Where("id > ?", [number])), most)
+
+    def backwards(self, which: Where, newest: int = LATEST) -> Iterator[StoredChange]:
+        """Yield some changes, newest first. They are read a page at a time, so no transaction stays open."""
+        up_to = "+id <= ?" if which.is_narrow else "id <= ?"
+        size = 256
+        while page := self.select(which & Where(up_to, [newest]), size, newest_first=True):
+            yield from page
+            if len(page) < size:
+                return
+            newest = page[-1].id - 1
+            size *= 4
+
+    def count(self, which: Where) -> int:
+        return int(self.database.value(f"SELECT count(*) FROM change WHERE {which.sql}", *which.values))
 
     def last_number(self) -> int:
-        return self.value("SELECT max(id) FROM change") or 0
+        return self.database.value("SELECT max(id) FROM change") or 0
 
-    def add_summary(self, call: Call, note: str, after: int) -> Call:
-        """Give a call a card of its own, which stands after the change with some number."""
-        self.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", after + 0.5, call.turn)
-        return self.update_call(call, note=note, card=after + 0.5)
+    def last_numbers(self, which: Where) -> dict[str, int]:
+        """Return the number of each path's last change."""
+        sql = f"SELECT path, max(id) FROM change WHERE {which.sql} GROUP BY +path"
+        return dict(self.database.rows(sql, *which.values))
 
-    def changes_to(self, path: str) -> list[StoredChange]:
-        return self.changes("path = ? ORDER BY +id", path)
+    def outline(self, path: str, number: int) -> list[tuple[int, int, bool]]:
+        """Return the number and turn of each later change to a path, and whether it is uncertain."""
+        return self.database.rows("SELECT id, turn, doubt != '' FROM change WHERE path = ? AND id > ?", path, number)
 
-    def changes_numbered(self, numbers: Iterable[int]) -> list[StoredChange]:
-        return self.changes(f"id IN ({','.join(map(str, numbers))}) ORDER BY id")
+    def first_of_latest_turns(self) -> set[int]:
+        """Return the numbers of the changes whose old side going back to before each project's last prompt needs."""
+        turns = "SELECT max(id) FROM turn WHERE last IS NOT NULL GROUP BY root"
+        return set(self.database.column(f"SELECT min(id) FROM change WHERE turn IN ({turns}) GROUP BY turn, path"))
 
-    def add_change(self, change: StoredChange) -> StoredChange:
-        number = self.insert("change", change.id or None, *change[1:-2], *change.old, *change.new)
-        return StoredChange._make([number, *change[1:]])
+    def totals(self) -> dict[str, int]:
+        shown = "FROM change JOIN call ON call.id = change.call WHERE shown != '' AND NOT is_ignored"
+        sql = f"SELECT total(kind != 'undo'), total(tool IN ('Bash', 'PowerShell')), total(kind = 'undo') {shown}"
+        return dict(zip(("changes", "bash_changes", "undone"), map(int, self.database.rows(sql)[0])))
 
-    def touch_turns(self, changes: Iterable[StoredChange]) -> None:
-        """Note that the turns of some changes have changed."""
-        lasts = {turn: change.id for change in changes for turn in (change.turn, *map(int, change.rivals.split()))}
-        for turn, last in lasts.items():
-            self.run("UPDATE turn SET last = max(last, ?), figures = '' WHERE id = ?", last, turn)
+    def short_ids(self, numbers: Iterable[int]) -> list[str]:
+        sql = "SELECT short_id FROM change WHERE id = ?"
+        return [short_id for number in numbers for short_id in self.database.column(sql, number)]
 
-    def set_undone(self, numbers: Sequence[int], is_undone: bool = True) -> None:
+    def undone_by(self, numbers: Iterable[int]) -> list[int]:
+        return self.database.column(f"SELECT undone FROM reversal WHERE change IN ({number_list(numbers)})")
+
+    def add(self, change: StoredChange, rivals: Iterable[int] = (), undoes: Iterable[int] = ()) -> StoredChange:
+        """`rivals` are the other turns that it counts for, and `undoes` the changes that it reverses."""
+        number = self.database.insert("change", change)
+        for turn in rivals:
+            self.database.write("REPLACE INTO rival VALUES (?, ?)", turn, number)
+        for undone in undoes:
+            self.database.write("REPLACE INTO reversal VALUES (?, ?)", number, undone)
+        return change._replace(id=number)
+
+    def touch_turns(self, numbers: Collection[int]) -> None:
+        """Note that the turns which some changes count for have changed."""
+        listed = number_list(numbers)
+        own = f"SELECT turn, max(id) FROM change WHERE id IN ({listed}) GROUP BY +turn"
+        rivals = f"SELECT turn, max(change) FROM rival WHERE change IN ({listed}) GROUP BY +turn"
+        for turn, last in self.database.rows(f"{own} UNION ALL {rivals}"):
+            Turns(self.database).touch(turn, last)
+
+    def set_undone(self, numbers: Collection[int], is_undone: bool = True) -> None:
         """Mark changes as taken back, or as standing again. The opposite goes for those that they took back."""
         if numbers:
-            where = f"id IN ({','.join(map(str, numbers))})"
-            changes = self.changes(where)
-            self.run(f"UPDATE change SET is_undone = ? WHERE {where}", is_undone)
-            self.touch_turns(changes)
-            self.set_undone([int(number) for change in changes for number in change.undoes.split()], not is_undone)
+            self.database.write(f"UPDATE change SET is_undone = ? WHERE id IN ({number_list(numbers)})", is_undone)
+            self.touch_turns(numbers)
+            self.set_undone(self.undone_by(numbers), not is_undone)
 
-    def load(self, scope: str, view: type[StateType], owner: str = "") -> StateType:
-        """Return some state. Its scope is a session, a path or ""; its key is its class, and any owner."""
-        key = f"{view.__name__} {owner}".strip()
-        stored = self.value("SELECT value FROM state WHERE scope = ? AND key = ?", scope, key)
-        return view(parse_object(encode(stored or "")))
+    def set_moved_from(self, change: StoredChange) -> None:
+        self.database.write("UPDATE change SET moved_from = ? WHERE id = ?", change.moved_from, change.id)
 
-    def save(self, scope: str, state: State, owner: str = "") -> None:
-        with self.writing():
-            self.insert("state", scope, f"{type(state).__name__} {owner}".strip(), decode(to_json(state)), time.time())
+    def rename_new_side(self, path: str, unread: BlobKey, read: FileState) -> None:
+        """Give the changes that left a file unread the key that it has turned out to have."""
+        sql = "UPDATE change SET new_kind = ?, new_blob = ? WHERE path = ? AND new_blob = ?"
+        self.database.write(sql, read.kind.value, read.blob.name, path, unread.name)
+
+    def calls_that_may_rename(self) -> list[int]:
+        both = "max(new_kind = 'absent' AND old_size > 0) AND max(new_size > 0)"
+        return self.database.column(f"SELECT call FROM change GROUP BY call HAVING {both}")
+
+
+# == The database: small state =========================================================================================
+
+
+class Lifetime(Enum):
+    """How long a piece of state is kept after it was last saved."""
+
+    SHORT = "short"  # Two days.
+    HISTORY = "history"  # As long as changes are.
+    PATH = "path"  # As long as the path that is its scope exists, or has recorded changes.
+    FOREVER = "forever"
+
+
+SHORT_LIFE_DAYS = 2
+EVERYWHERE = ""  # The scope of what belongs to no session and no path.
+
+
+class Stored(State):
+    """State that is kept in the database. A subclass declares its key, which must never change, and its lifetime."""
+
+    key = ""
+    lifetime = Lifetime.HISTORY
+
+    @property
+    def needed_blob(self) -> BlobKey:
+        """A blob that pruning is to keep for it."""
+        return NO_BLOB
+
+
+class Told(Stored):
+    """That something has been said. The owner is a hash of what."""
+
+    key = "Told"
+
+
+class States(Table):
+    """All small state. A piece has a scope, which is a session, a path or `EVERYWHERE`, and may have an owner."""
+
+    def load(self, scope: str, view: type[StoredType], owner: str = "") -> StoredType:
+        sql = "SELECT value FROM state WHERE key = ? AND scope = ? AND owner = ?"
+        return view(parse_object(encode(self.database.value(sql, view.key, scope, owner) or "")))
+
+    def load_all(self, view: type[StoredType]) -> dict[str, StoredType]:
+        """Return all of one kind by scope, the last saved last."""
+        rows = self.database.rows("SELECT scope, value FROM state WHERE key = ? ORDER BY time", view.key)
+        return {scope: view(parse_object(encode(value))) for scope, value in rows}
+
+    def scopes(self, view: type[Stored]) -> set[str]:
+        return set(self.database.column("SELECT scope FROM state WHERE key = ?", view.key))
+
+    def needed_blobs(self) -> list[BlobKey]:
+        return list(map(blob_named, self.database.column("SELECT blob FROM state WHERE blob != ''")))
+
+    def save(self, scope: str, state: Stored, owner: str = "") -> None:
+        value = decode(to_json(state))
+        row = state.key, scope, owner, value, time.time(), state.lifetime.value, state.needed_blob.name
+        self.database.write("REPLACE INTO state VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
 
     @contextmanager
-    def editing(self, scope: str, view: type[StateType]) -> Iterator[StateType]:
+    def editing(self, scope: str, view: type[StoredType]) -> Iterator[StoredType]:
         """Change some state that other processes may be changing too."""
-        with self.writing():
+        with self.database.writing():
             state = self.load(scope, view)
             yield state
             self.save(scope, state)
 
-    def first_time(self, scope: str, key: str) -> bool:
-        """Return True only the first time that a key is given in a scope."""
-        added = self.write("INSERT OR IGNORE INTO state VALUES (?, ?, '', ?)", scope, key, time.time())
-        return added.rowcount > 0
+    def first_time(self, scope: str, text: str) -> bool:
+        """Return True only the first time that a text is given in a scope."""
+        row = Told.key, scope, short_hash(text), time.time(), Told.lifetime.value
+        return self.database.write("INSERT OR IGNORE INTO state VALUES (?, ?, ?, '', ?, ?, '')", *row).rowcount > 0
+
+    def expire(self, oldest: float) -> None:
+        """Forget what has outlived its lifetime. `oldest` is the time of the oldest changes that are kept."""
+        for lifetime, limit in ((Lifetime.SHORT, time.time() - SHORT_LIFE_DAYS * DAY), (Lifetime.HISTORY, oldest)):
+            self.database.write("DELETE FROM state WHERE lifetime = ? AND time < ?", lifetime.value, limit)
+        unchanged = "lifetime = 'path' AND time < ? AND scope NOT IN (SELECT path FROM change)"
+        for path in self.database.column(f"SELECT scope FROM state WHERE {unchanged}", oldest):
+            if os.path.isdir(os.path.dirname(path)) and not os.path.lexists(path):  # Else its project may have moved.
+                self.database.write("DELETE FROM state WHERE lifetime = 'path' AND scope = ?", path)
 
 
-def file_state(row: Sequence[Any]) -> FileState:
-    is_ignored = row[-2]
-    return FileState(*row[2:-2], None if is_ignored is None else bool(is_ignored), row[-1])  # type: ignore[call-arg]
+# == Opening the timeline ==============================================================================================
 
 
-def open_timeline(context: Context) -> Timeline:
-    """Return the stored timeline. A worker keeps it open from one event to the next."""
-    path = context.state_path(DATABASE)
-    status = status_of(path)
-    timeline: Timeline | None = context.kept.get(DATABASE)
-    if timeline and status and status.st_ino == timeline.inode:
-        timeline.context = context
-        return timeline
-    if not status and not is_writable(context.state_path()):
-        return Timeline(context)
-    try:
-        timeline = Timeline(context, path)
-    except sqlite3.DatabaseError as error:
-        if not set_aside_if_damaged(context, error):
-            raise
-        timeline = Timeline(context, path)
-    context.kept[DATABASE] = timeline
+class Timeline:
+    """The record of what each file held and who changed it."""
+
+    def __init__(self, database: Database, outage: Unknown | None = None) -> None:
+        self.database = database
+        self.outage = outage  # Why nothing can be recorded in it, if so.
+        self.blobs = Blobs(database.context)
+        self.projects = Projects(database)
+        self.files = Files(database)
+        self.turns = Turns(database)
+        self.calls = Calls(database)
+        self.changes = Changes(database)
+        self.state = States(database)
+        self.writing = database.writing
+
+    @property
+    def context(self) -> Context:
+        return self.database.context
+
+    @property
+    def is_writable(self) -> bool:
+        return not self.outage
+
+
+def connect(context: Context, address: str, inode: int = 0) -> Database:
+    connection = sqlite3.connect(address, timeout=BUSY_SECONDS, isolation_level=None, uri=address.startswith("file:"))
+    connection.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
+    return Database(context, connection, inode)
+
+
+def connect_to_file(context: Context, path: str) -> Database:
+    with suppress(FileExistsError):  # SQLite would make it readable by all.
+        os.close(os.open(path, CREATE, 0o600))
+    return connect(context, path, os.stat(path).st_ino)
+
+
+def blank_timeline(context: Context, outage: Unknown | None = None) -> Timeline:
+    """Return an empty timeline that lasts only as long as the process."""
+    timeline = Timeline(connect(context, ":memory:"), outage)
+    create_tables(timeline.database)
     return timeline
 
 
+def create_tables(database: Database) -> None:
+    database.run_all(SCHEMA)
+    for table in ("turn", "call", "change"):
+        database.run("INSERT INTO sqlite_sequence VALUES (?, ?)", table, FIRST_OWN_ROW)
+    database.run(f"PRAGMA user_version = {DATABASE_FORMAT}")
+
+
+def open_timeline(context: Context) -> Timeline:
+    """Return the stored timeline, repaired if it is damaged. A worker keeps it open from one event to the next."""
+    path = context.state_path(DATABASE)
+    status = status_of(path)
+    kept: Timeline | None = context.kept.get(DATABASE)
+    if kept and status and status.st_size and status.st_ino == kept.database.inode:
+        kept.database.context = context
+        return kept
+    close_timeline(context)
+    if not is_writable(context.state_path()):
+        return read_only_timeline(context, path)
+    try:
+        return writable_timeline(context, path)
+    except sqlite3.DatabaseError as error:
+        if not set_aside_if_damaged(context, error):
+            raise
+    return writable_timeline(context, path)
+
+
+def timeline_or_blank(context: Context) -> Timeline:
+    """Return the stored timeline or else a blank one, for work that can do some good without."""
+    try:
+        return open_timeline(context)
+    except (Problem, OSError, sqlite3.Error) as error:
+        log_fault(context, "opening the timeline", error)
+        why = unknown_from(error)
+        return blank_timeline(context, why if why.cause is Cause.LOCK else why._replace(cause=Cause.STORE))
+
+
+def close_timeline(context: Context) -> None:
+    if kept := context.kept.pop(DATABASE, None):
+        kept.database.connection.close()
+
+
+def writable_timeline(context: Context, path: str) -> Timeline:
+    make_private(os.path.dirname(path))
+    timeline = Timeline(connect_to_file(context, path))
+    context.kept[DATABASE] = timeline
+    try:
+        timeline.database.run("PRAGMA synchronous = NORMAL")
+        if timeline.database.format != DATABASE_FORMAT:
+            with Lock(context.state_path("timeline.lock"), BUSY_SECONDS if context.is_hook else COMMAND_SECONDS):
+                set_up(timeline)
+    except BaseException:
+        del context.kept[DATABASE]
+        timeline.database.connection.close()
+        raise
+    return timeline
+
+
+def read_only_timeline(context: Context, path: str) -> Timeline:
+    """Open the timeline where the store cannot be written, as in an agent's sandbox."""
+    from pathlib import Path
+
+    outage = Unknown(Cause.STORE, f"{context.state_path()} cannot be written")
+    if not os.path.exists(path):
+        return blank_timeline(context, outage)
+    mode = "mode=ro" if os.path.exists(path + "-wal") else "immutable=1"  # Without its log, only the latter opens.
+    database = connect(context, f"{Path(path).as_uri()}?{mode}")
+    if database.format != DATABASE_FORMAT:
+        database = copy_in_memory(database)
+        bring_up_to_date(Timeline(database))
+    return Timeline(database, outage)
+
+
+def copy_in_memory(database: Database) -> Database:
+    copy = connect(database.context, ":memory:")
+    copy_database(database, copy)
+    database.connection.close()
+    return copy
+
+
+def copy_database(source: Database, target: Database) -> None:
+    source.connection.backup(target.connection, progress=lambda *_: TimeLimit.check())
+
+
+def set_up(timeline: Timeline) -> None:
+    """Fill an empty database from the backup, if there is one, and give it today's format."""
+    database = timeline.database
+    if not database.format:
+        restore_backup(database)
+    database.run("PRAGMA journal_mode = WAL")
+    bring_up_to_date(timeline)
+    remove_format_2_files(timeline.context)
+
+
+def bring_up_to_date(timeline: Timeline) -> None:
+    with timeline.writing():
+        found = timeline.database.format
+        if found > DATABASE_FORMAT:
+            what = f"{timeline.context.state_path(DATABASE)} was written by a later release"
+            raise Problem(what, "run that release's `install` again")
+        if found == 2:
+            migrate_format_2(timeline)
+        elif not found:
+            create_tables(timeline.database)
+            note_new_database(timeline)
+        if found != DATABASE_FORMAT:
+            import_state_files(timeline)
+
+
+def note_new_database(timeline: Timeline) -> None:
+    """Note whether there is a spool to import. If blobs show that there was a database before, say that it is lost."""
+    context = timeline.context
+    has_spool = any(os.path.exists(context.state_path(name)) for name in (SPOOL, *FORMAT_1_STATE))
+    timeline.state.save(EVERYWHERE, Imported(created=time.time(), is_complete=not has_spool))
+    if os.path.isdir(timeline.blobs.folder):
+        what = "the history's database was damaged or missing, and there was no backup"
+        leave_note(timeline, EVERYWHERE, person=f"agentdoc: {what}. Not all earlier changes can be taken back.")
+
+
+# == The backup ========================================================================================================
+
+BACKUP = DATABASE + ".backup"
+MAX_QUICK_BACKUP_BYTES = 8 * MB  # A larger database is backed up in the background,
+BACKUP_SECONDS_PER_MB = 10  # and the larger it is, the less often.
+
+
+def database_bytes(context: Context) -> int:
+    statuses = (status_of(context.state_path(DATABASE + ending)) for ending in ("", "-wal"))
+    return max((status.st_size for status in statuses if status), default=0)
+
+
+def is_backup_quick(context: Context) -> bool:
+    return database_bytes(context) <= MAX_QUICK_BACKUP_BYTES
+
+
+def is_backup_due(context: Context) -> bool:
+    path = context.state_path(BACKUP)
+    pause = database_bytes(context) / MB * BACKUP_SECONDS_PER_MB
+    return is_backup_quick(context) or not os.path.exists(path) or abs(age(path)) > pause
+
+
+def back_up(timeline: Timeline) -> None:
+    """Replace the backup with a copy of the database that passes its check. Without room, the old one stays."""
+    path = timeline.context.state_path(BACKUP)
+    temporary = temporary_beside(path)
+    try:
+        with suppress(OSError, sqlite3.OperationalError):
+            copy = connect_to_file(timeline.context, temporary)
+            with closing(copy.connection):
+                copy.run("PRAGMA synchronous = OFF")
+                copy_database(timeline.database, copy)
+                copy.run("PRAGMA journal_mode = DELETE")
+                copy.check()
+            os.replace(temporary, path)
+    finally:
+        for ending in ("", "-journal", "-wal", "-shm"):
+            attempt(os.unlink, temporary + ending)
+
+
+def is_damage(error: BaseException) -> bool:
+    return type(error) is sqlite3.DatabaseError  # A busy or full database raises a subclass.
+
+
 def set_aside_if_damaged(context: Context, error: BaseException) -> bool:
-    """Move the database away if an error shows that it is damaged. The next one is rebuilt from the spool."""
-    if type(error) is not sqlite3.DatabaseError:  # A busy or full database raises a subclass.
+    """Move the database away if an error shows that it is damaged. The next one is filled from the backup."""
+    if not is_damage(error):
         return False
     path = context.state_path(DATABASE)
-    if kept := context.kept.pop(DATABASE, None):
-        kept.database.close()
+    close_timeline(context)
     for ending in ("-shm", "-wal"):
         attempt(os.unlink, path + ending)
     return attempt(os.replace, path, path + ".damaged") and attempt(os.utime, path + ".damaged")
+
+
+def restore_backup(database: Database) -> None:
+    """Fill an empty database from the backup, in one step with the word on what that lacks."""
+    context = database.context
+    path = context.state_path(BACKUP)
+    if not os.path.isfile(path):
+        return
+    try:
+        copy = copy_in_memory(connect(context, path))
+        copy.check()
+    except sqlite3.DatabaseError:
+        return
+    if copy.format == DATABASE_FORMAT:
+        note_repair(Timeline(copy), os.stat(path).st_mtime)
+    copy_database(copy, database)
+
+
+def note_repair(timeline: Timeline, saved: float) -> None:
+    """Tell the person that a backup has taken the database's place. Leave a gap in each turn that may have gone on."""
+    context = timeline.context
+    what = f"the history's database was damaged or missing, so its backup of {clock_time(saved)} has taken its place"
+    leave_note(timeline, EVERYWHERE, person=f"agentdoc: {what}.")
+    if last_written(context.state_path(SPOOL)) < saved:
+        return
+    may_lack_turns = os.path.getsize(context.state_path(BACKUP)) > MAX_QUICK_BACKUP_BYTES
+    for session, activity in timeline.state.load_all(Activity).items():
+        turn = timeline.turns.get(timeline.state.load(session, Session).turn)
+        if turn.id and saved - activity.time < DAY and (activity.is_in_turn or may_lack_turns):
+            add_unrecorded_call(timeline, turn, saved, "the history's database was damaged")
+
+
+# == Calls that went unrecorded ========================================================================================
+
+MISSED = "missed-"  # How the name of a marker begins. Its project's hash follows.
+
+
+class Missed(State):
+    """A marker that says that a call could not be recorded. On a full disk it is empty, and its time is all it has."""
+
+    session: str
+    turn: str
+    call: str
+    why: str
+
+
+def marker_prefix(root: str) -> str:
+    return f"{MISSED}{short_hash(root)}-"
+
+
+def leave_marker(context: Context, root: str, missed: Missed) -> None:
+    """Note outside the database that it lacks a call. The first marker of a turn stands for all that follow."""
+    path = context.state_path(marker_prefix(root) + short_hash(f"{missed.session} {missed.turn}"))
+    with suppress(OSError), open(os.open(path, CREATE, 0o600), "wb", buffering=0) as file:
+        file.write(to_json(missed))
+
+
+def take_in_markers(timeline: Timeline, roots: Iterable[str]) -> None:
+    """Give each call that a marker tells of its row, now that the database works again."""
+    context = timeline.context
+    names = [name for name in list_folder(context.state_path()) if name.startswith(MISSED)]
+    for root, name in ((root, name) for root in roots for name in names if name.startswith(marker_prefix(root))):
+        path = context.state_path(name)
+        missed = Missed(read_json(path))
+        since = time.time() - age(path)
+        with timeline.writing():
+            known = timeline.calls.named(missed.session, missed.call) if missed.call else None
+            if not known:  # Else its row says what was not seen.
+                number = timeline.turns.add(Turn(0, missed.session, missed.turn or name[-12:], "", since, root))
+                turn = timeline.turns.get(number)._replace(root=root)
+                add_unrecorded_call(timeline, turn, since, missed.why or "the disk was full", missed.call)
+        attempt(os.unlink, path)
+
+
+def add_unrecorded_call(timeline: Timeline, turn: Turn, since: float, why: str, name: str = "") -> None:
+    """Add a call that stands for all that an agent may have done in a turn's project since some moment."""
+    call = Call(
+        session=turn.session,
+        name=name or f"unrecorded-{since}",
+        tool="unrecorded",
+        turn=turn.continues or turn.id,
+        root=turn.root,
+        began=since - TICK_SECONDS,
+        ended=time.time(),
+        phase=Phase.ENDED,
+        reach=Reach(turn.root, [turn.root]),
+    )
+    call = timeline.calls.add(call, [feed_of(timeline.context, turn.root)])
+    add_gap(timeline, call, Gap(turn.root, f"what the agent did after {clock_time(since)} was not all recorded: {why}"))
+
+
+def add_gap(timeline: Timeline, call: Call, gap: Gap) -> None:
+    place = call.summary_after or timeline.changes.last_number() or FIRST_OWN_ROW
+    timeline.calls.update(call, gap=gap, summary_after=place)
+    timeline.turns.touch(call.turn, place)
 
 
 # == Projects ==========================================================================================================
@@ -4689,7 +5903,7 @@ def set_aside_if_damaged(context: Context, error: BaseException) -> bool:
 MOVE_SAMPLES = 20  # How many files are compared to recognise a project under another name.
 
 
-def can_be_walked(context: Context, root: str) -> bool:
+def can_be_scanned(context: Context, root: str) -> bool:
     """Say whether a folder may be a project. The home folder, those above it and the temporary one are not."""
     is_too_wide = root == os.path.dirname(root) or inside(context.real_home, root)
     return not is_too_wide and root not in context.temporary_folders
@@ -4698,7 +5912,7 @@ def can_be_walked(context: Context, root: str) -> bool:
 def work_tree_of(context: Context, folder: str) -> str:
     """Return the top of the work tree around a folder, or "". A repository of dotfiles in HOME is none."""
     repo = find_repo(context, folder)
-    return repo.root if repo and can_be_walked(context, repo.root) else ""
+    return repo.root if repo and can_be_scanned(context, repo.root) else ""
 
 
 def feed_of(context: Context, folder: str) -> str:
@@ -4709,85 +5923,127 @@ def feed_of(context: Context, folder: str) -> str:
 
 def project_at(timeline: Timeline, root: str) -> Project | None:
     """Return what is known of a project. If it has been moved here, its history follows it first."""
-    known = timeline.project(root)
+    known = timeline.projects.get(root)
     if known or not timeline.is_writable:
         return known
-    for project in timeline.projects("1 ORDER BY used DESC"):
+    for project in timeline.projects.all():
         if not os.path.lexists(project.root) and has_moved(timeline, project.root, root):
-            move_project(timeline, project.root, root)
-            return timeline.project(root)
+            timeline.projects.move(project.root, root)
+            return timeline.projects.get(root)
     return None
 
 
 def has_moved(timeline: Timeline, old: str, new: str) -> bool:
     """Say whether a folder holds the very files of one that is gone. Even a move to another disk keeps their times."""
-    where = f"WHERE {IN_FOLDER} AND kind = 'file' ORDER BY mtime LIMIT {MOVE_SAMPLES}"
-    files = timeline.files(where, *in_folder(old))
+    files = timeline.files.oldest(old, MOVE_SAMPLES)
     found = [(status_of(new + path[len(old) :]), state) for path, state in files.items()]
     same = [status for status, state in found if status and status.st_mtime_ns == state.mtime]
     return bool(same) and 2 * len(same) >= len(found)
 
 
-def move_project(timeline: Timeline, old: str, new: str) -> None:
-    columns = {
-        "project": "root feed",
-        "file": "folder",
-        "turn": "root",
-        "call": "root",
-        "change": "path",
-        "state": "scope",
-    }
-    with timeline.writing():
-        for table, names in columns.items():
-            for name in names.split():
-                sql = f"UPDATE OR REPLACE {table} SET {name} = ? || substr({name}, length(?) + 1)"
-                timeline.run(f"{sql} WHERE {name} = ? OR {name} > ? AND {name} < ?", new, old, *in_folder(old))
-        moved = "UPDATE OR REPLACE file SET folder = ?, entry = ? WHERE folder = ? AND entry = ?"
-        timeline.run(moved, *os.path.split(new), *os.path.split(old))
-        timeline.run("UPDATE call SET feeds = replace(feeds, ?, ?)", f"\n{old}/", f"\n{new}/")
+# == Stored settings ===================================================================================================
 
 
-# == Sessions ==========================================================================================================
+class SecretAlias(Stored):
+    """That the path which is its scope is another name for a secret file."""
 
-MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
-ALIASES = "aliases"  # The scope of the paths that are other names for a secret file.
-
-
-class Session(State):
-    """What is known about one conversation."""
-
-    project: str  # Where it was started.
-    folders: list[str]  # Those that have been added to it.
-    turn: int  # The one that the agent is working on.
-    inherited: list[int]  # For a fork, its parent's turns.
+    key = "SecretAlias"
+    lifetime = Lifetime.PATH
 
 
-class Notes(State):
-    """What a session has yet to be told."""
+class LastGoodSettings(Stored):
+    """The protections that a settings file gave when it could last be parsed. The owner is its path's hash."""
 
-    person: list[str]
-    model: list[str]
-
-
-def leave_note(timeline: Timeline, session: str, person: str = "", model: str = "") -> None:
-    """Leave a line for the person, or for the model, to be passed on at the session's next event."""
-    with timeline.editing(session, Notes) as notes:
-        notes.person = [*notes.person, person][-MAX_REMEMBERED:] if person else notes.person
-        notes.model = [*notes.model, model][-MAX_REMEMBERED:] if model else notes.model
+    key = "LastGoodSettings"
+    lifetime = Lifetime.FOREVER
+    values: Json
 
 
 def settings_of(timeline: Timeline, folder: str) -> Settings:
-    """Return the settings that govern a folder, with the other names that secret files are known to have."""
-    settings = settings_for(timeline.context, folder)
-    settings.aliases = set(timeline.column("SELECT key FROM state WHERE scope = ?", ALIASES))
+    """Return the settings that govern a folder, with what the store remembers for them."""
+    context = timeline.context
+    settings = load_settings(context, find_project(context, folder))
+    settings.aliases = timeline.state.scopes(SecretAlias)
+    for path in settings.unparsed:
+        is_trusted = path == context.user_settings
+        last_good = timeline.state.load(EVERYWHERE, LastGoodSettings, digest(path)).values
+        settings.add(settings.valid(path, "", last_good, is_trusted), is_trusted)
+    for path, values in settings.protections.items():
+        if values != timeline.state.load(EVERYWHERE, LastGoodSettings, digest(path)).values:
+            with suppress(sqlite3.OperationalError):  # The next event tries again.
+                timeline.state.save(EVERYWHERE, LastGoodSettings(values=values), digest(path))
     return settings
+
+
+def settings_for(context: Context, folder: str) -> Settings:
+    return settings_of(timeline_or_blank(context), folder)
 
 
 def add_aliases(timeline: Timeline, settings: Settings, paths: Iterable[str]) -> None:
     """Treat some paths as secret from now on."""
     for path in set(paths) - settings.aliases:
         settings.aliases.add(path)
-        timeline.first_time(ALIASES, path)
+        timeline.state.save(path, SecretAlias())
+
+
+# == Sessions ==========================================================================================================
+
+MAX_REMEMBERED = 200  # Entries in each of a session's tables, so that a long session costs no more than a short one.
+MAX_PASSED_BYTES = 32 * MB  # How much of a call's changes the other handlers get to see.
+MAX_FAULTS_SHOWN = 8
+OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
+
+
+def seconds_between(start: float, end: float) -> float:
+    """Return the time that has passed, for the rules on who made a change. Tests put their own clock here."""
+    return end - start
+
+
+def is_late(written: float, start: float) -> bool:
+    return seconds_between(start, written) > OWN_WRITE_SECONDS
+
+
+class Session(Stored):
+    """What is known about one conversation."""
+
+    key = "Session"
+    project: str  # Where it was started.
+    folders: list[str]  # Those that have been added to it.
+    turn: int  # The one that the agent is working on.
+    inherited: list[int]  # For a fork, its parent's turns.
+
+
+class Activity(Stored):
+    """A session's latest event."""
+
+    key = "Activity"
+    name: str
+    time: float
+    was_working: float  # The time of the latest that is no start or prompt, which may come long after a crash.
+    is_in_turn: bool
+
+
+class Notes(Stored):
+    """What a session has yet to be told. Those for `EVERYWHERE` go to the first session that has an event."""
+
+    key = "Notes"
+    person: list[str]
+    model: list[str]
+
+
+def leave_note(timeline: Timeline, session: str, person: str = "", model: str = "") -> None:
+    """Leave a line for the person, or for the model, to be passed on at the session's next event."""
+    with timeline.state.editing(session, Notes) as notes:
+        notes.person = [*notes.person, person][-MAX_REMEMBERED:] if person else notes.person
+        notes.model = [*notes.model, model][-MAX_REMEMBERED:] if model else notes.model
+
+
+class Loss(Record):
+    """Something that a command destroys, and that could not be brought back."""
+
+    path: str
+    size: int | None
+    why: str
 
 
 if TYPE_CHECKING:
@@ -4803,18 +6059,30 @@ class Hook:
         self.timeline = timeline
         self.context = timeline.context
         self.states = states
-        self.session = self.state(Session)
-        if event.project:  # Not every event says, so the session keeps it.
-            self.session.project = event.project
-        self.started = event.project or resolve(self.session.project) or event.cwd or self.context.start
-        self.cwd = event.cwd or self.started
-        self.repo = find_repo(self.context, self.cwd)
-        self.settings = settings_of(timeline, self.cwd if self.has_moved else self.started)
-        self.project = self.settings.project
+        self.shell: Shell | None = None
         # What recording learned of this agent's call, for the handlers that run after it.
         self.stored_call: Call | None = None
         self.stored_changes: list[StoredChange] = []
-        self.shell: Shell | None = None
+        self.losses: Sequence[Loss] | None = None  # What its command would destroy for good; None until that is known.
+        self.trouble: Unknown | None = timeline.outage  # Why this event was not recorded, if so.
+
+    @property
+    def session(self) -> Session:
+        return self.state(Session)
+
+    @cached_property
+    def started(self) -> str:
+        """The folder that the session was started in. Not every event says, so the session keeps it."""
+        self.session.project = self.event.project or self.session.project
+        return self.event.project or resolve(self.session.project) or self.event.cwd or self.context.start
+
+    @cached_property
+    def cwd(self) -> str:
+        return self.event.cwd or self.started
+
+    @cached_property
+    def repo(self) -> Repo | None:
+        return find_repo(self.context, self.cwd)
 
     @cached_property
     def has_moved(self) -> bool:
@@ -4824,16 +6092,29 @@ class Hook:
         started = work_tree_of(self.context, self.started) or self.started
         return not inside(self.cwd, started) and not inside(started, self.cwd)
 
-    def state(self, view: type[StateType], owner: str = "") -> StateType:
+    @cached_property
+    def settings(self) -> Settings:
+        return settings_of(self.timeline, self.cwd if self.has_moved else self.started)
+
+    @property
+    def project(self) -> str:
+        return self.settings.project
+
+    @cached_property
+    def root(self) -> str:
+        """The top of the work tree or project that the agent is in."""
+        return self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd
+
+    def state(self, view: type[StoredType], owner: str = "") -> StoredType:
         """Return some state of the session's, which is saved after the event if it has changed."""
         key = view, owner
         if key not in self.states:
-            state = self.timeline.load(self.event.session, view, owner)
+            state = self.timeline.state.load(self.event.session, view, owner)
             self.states[key] = state, to_json(state)
-        found: StateType = self.states[key][0]
+        found: StoredType = self.states[key][0]
         return found
 
-    def agent_state(self, view: type[StateType]) -> StateType:
+    def agent_state(self, view: type[StoredType]) -> StoredType:
         return self.state(view, self.event.agent_id)
 
     def save(self) -> None:
@@ -4841,27 +6122,36 @@ class Hook:
         if changed:
             with self.timeline.writing():
                 for (_, owner), state in changed.items():
-                    self.timeline.save(self.event.session, state, owner)
+                    self.timeline.state.save(self.event.session, state, owner)
 
-    def first_time(self, key: str) -> bool:
-        """Return True only the first time in a session that a key is given."""
-        return self.timeline.first_time(self.event.session, "told " + short_hash(key))
+    def first_time(self, text: str) -> bool:
+        """Return True only the first time in a session that a text is given."""
+        return self.timeline.state.first_time(self.event.session, text)
 
-    def open_calls(self) -> list[Call]:
-        return self.timeline.unsettled(WAITING, RUNNING, "session = ?", self.event.session)
+    def tell_once(self, text: str) -> None:
+        if self.first_time(text):
+            leave_note(self.timeline, self.event.session, person=f"agentdoc: {text}")
+
+    def own_calls(self, first: Phase, last: Phase) -> list[Call]:
+        """Return the session's calls that are in some phases."""
+        return self.timeline.calls.unsettled(first, last, in_sessions([self.event.session]))
+
+    def known_call(self) -> Call | None:
+        """Return the row of this event's call, if it has one."""
+        return self.timeline.calls.named(self.event.session, self.call.id)
 
     @cached_property
     def changes(self) -> list[Change]:
-        """What this call changed, with the texts. A late write is in doubt here, even to a file that the call names."""
+        """What this call changed, with the bytes. A late write is uncertain here, even to a file that it names."""
         changes = []
         room = MAX_PASSED_BYTES
-        late = self.stored_call.began + OWN_WRITE_SECONDS if self.stored_call else 0
+        began = self.stored_call.began if self.stored_call else 0
         for change in self.stored_changes[:MAX_NAMED_FILES]:
             room -= min(change.old.size + change.new.size, 2 * MAX_SNAPSHOT_BYTES)
             if room > 0 and not change.is_of_folder and not change.is_of_git:
-                whole = self.timeline.texts.change(change)
-                is_late = self.call.kind != "edit" and last_written(change.path) > late
-                changes.append(whole._replace(doubt=whole.doubt or "late") if is_late else whole)
+                came_late = self.call.kind != "edit" and is_late(last_written(change.path), began)
+                whole = self.timeline.blobs.change(change)
+                changes.append(whole._replace(is_uncertain=whole.is_uncertain or came_late))
         return changes
 
     def shown(self, path: str) -> str:
@@ -4892,29 +6182,22 @@ class Hook:
             return label_for_secret_writer(self.call.command)
         return label_for(self.call.command, limit)
 
-    @cached_property
-    def root(self) -> str:
-        """The top of the work tree or project that the agent is in."""
-        return self.repo.root if self.repo else self.project if inside(self.cwd, self.project) else self.cwd
-
     def turn(self) -> int:
         """Return the number of the turn that this event belongs to."""
         event = self.event
         if not event.turn and self.session.turn:
             return self.session.turn
-        if known := self.timeline.turn_named(event.session, event.turn):
+        if known := self.timeline.turns.named(event.session, event.turn):
             return known.continues or known.id
-        prompt = self.timeline.value("SELECT prompt FROM turn WHERE id = ?", self.session.turn) or ""
-        return self.add_turn(event.turn, prompt)
+        return self.add_turn(event.turn, self.timeline.turns.get(self.session.turn).prompt)
 
     def add_turn(self, name: str, prompt: str, continues: int = 0) -> int:
-        return self.timeline.add_turn(Turn(0, self.event.session, name, prompt, time.time(), self.root, continues))
+        return self.timeline.turns.add(Turn(0, self.event.session, name, prompt, time.time(), self.root, continues))
 
-    def new_call(self, kind: str, roots: Iterable[str] = (), **fields: Any) -> Call:
-        """Return this event's call as the timeline will have it. `roots` are the other projects that it reaches."""
+    def new_call(self, kind: CallKind) -> Call:
+        """Return this event's call as the timeline will have it."""
         event = self.event
-        feeds = [feed_of(self.context, folder) for folder in {self.root, self.started, *roots}]
-        call = Call(
+        return Call(
             session=event.session,
             name=self.call.id,
             kind=kind,
@@ -4922,33 +6205,36 @@ class Hook:
             host=event.host,
             agent=event.agent_type or ("subagent" if event.agent_id else ""),
             agent_id=event.agent_id,
-            turn=self.turn() if kind != "start" else 0,
+            turn=0 if kind in (CallKind.START, CallKind.COMPACT) else self.turn(),
             root=self.root,
-            feeds=feed_list(feeds),
             began=time.time(),
-            phase=RUNNING,
-            facts=CallFacts(cwd=self.cwd, process=event.process),
+            phase=Phase.RUNNING,
+            reach=Reach(self.cwd),
+            life=Life(event.process, self.call.end_mark, self.call.is_expansion),
         )
-        return call._replace(**fields)
 
-
-MAX_PASSED_BYTES = 32 * MB  # How much of a call's changes the other handlers get to see.
-OWN_WRITE_SECONDS = 2.0  # A file written later than this after a call began may have been saved by the person.
-MAX_FAULTS_SHOWN = 8
+    def add_call(self, call: Call, roots: Iterable[str] = ()) -> Call:
+        """Add a call's row. `roots` are the other projects whose `log` is to show it."""
+        feeds = {feed_of(self.context, folder) for folder in {self.root, self.started, *roots}}
+        return self.timeline.calls.add(call, feeds)
 
 
 def pass_on_notes(hook: Hook) -> Reply | None:
     """Tell the person and the model, once, what has been left for them."""
     event = hook.event
     hears = event.kind in ("prompt", "step") and not event.agent_id
-    waiting = hook.timeline.load(event.session, Notes)
-    if not waiting.person and not (waiting.model and hears):
-        return None
-    with hook.timeline.editing(event.session, Notes) as notes:
-        reply = Reply("\n".join(notes.model) if hears else "", "\n".join(notes.person))
-        notes.person = []
-        notes.model = [] if hears else notes.model
-    return reply
+    for_person: list[str] = []
+    for_model: list[str] = []
+    for scope in (EVERYWHERE, event.session):
+        waiting = hook.timeline.state.load(scope, Notes)
+        if waiting.person or (waiting.model and hears):
+            with hook.timeline.state.editing(scope, Notes) as notes:
+                for_person += notes.person
+                notes.person = []
+                if hears:
+                    for_model += notes.model
+                    notes.model = []
+    return Reply("\n".join(for_model), "\n".join(for_person)) if for_person or for_model else None
 
 
 def note_interpreter(hook: Hook) -> None:
@@ -5047,7 +6333,7 @@ def append_records(context: Context, lines: Iterable[bytes]) -> None:
 
 def record_head(call: Call, event: str, name: str) -> Json:
     """Return the fields of a record that say whose it is."""
-    values = (event, call.session, call.facts.cwd, call.tool, name, call.agent_id, call.agent)
+    values = (event, call.session, call.reach.cwd, call.tool, name, call.agent_id, call.agent)
     return {key: value for key, value in zip(TEXT_FIELDS.split(), values) if value}
 
 
@@ -5057,62 +6343,62 @@ def start_record(call: Call, source: str) -> Json:
 
 def call_detail(timeline: Timeline, call: Call) -> Json:
     """Return what every record of ours adds: where it belongs, even once its work tree is gone, and why."""
-    feeds = [feed.removesuffix("/") for feed in call.feeds.split("\n") if feed]
-    detail = {"root": call.root, "feeds": feeds, "host": call.host, "command": call.command}
-    for turn in timeline.turns("id = ?", call.turn):
-        detail.update(turn=turn.name, prompt=turn.prompt, asked=turn.time)  # type: ignore[call-overload]
-    return detail
+    turn = timeline.turns.get(call.turn)
+    where = {"root": call.root, "feeds": timeline.calls.feeds_of(call), "host": call.host}
+    return {**where, "command": call.command, "turn": turn.name, "prompt": turn.prompt, "asked": turn.time}
 
 
 def marker_for(version: Version) -> str:
     """Return the spool's word for what one side of a change is."""
-    if version.kind == "file" and version.size > MAX_SNAPSHOT_BYTES:
-        return "toolarge"
-    return version.kind
+    if version.kind is Kind.FILE and version.size > MAX_SNAPSHOT_BYTES:
+        return Kind.TOO_LARGE.value
+    return Kind.UNLISTED.value if version.kind is Kind.WORK_TREE else version.kind.value
 
 
 def change_record(call: Call, detail: Json, change: StoredChange, name: str, payload: Json | None) -> bytes:
     """Return a change's record. That of a file tool's change is the tool's own payload."""
     is_text = as_text(encode(change.path)) is not None
     facts = {**detail, "path": change.path} if is_text else {**detail, "path_hex": encode(change.path).hex()}
-    facts.update(uncertain=change.doubt, notes=change.note.splitlines(), renamed=change.pair)
-    if change.is_ignored or not change.shown:
+    facts.update(uncertain=DOUBT_WORDING[change.doubt], notes=change.note.splitlines())
+    if change.is_ignored or not change.is_shown:
         facts["quiet"] = "ignored" if change.is_ignored else "folder" if change.is_of_folder else "other"
-    if change.shown == "summary":
+    if change.shown is Shown.SUMMARY:
         facts["group"] = call.name
     if call.turn and not change.turn:
         facts.update(sessions=[call.session], turn="", prompt="")
     for side, version in (("before", change.old), ("after", change.new)):
-        facts.update({side: marker_for(version), side + "_hash": version.name})
+        facts.update({side: marker_for(version), side + "_hash": version.value or version.blob.name})
         facts.update({side + "_mode": version.mode, side + "_size": version.size})
     head = record_head(call, "QuietChange" if "quiet" in facts else "FileChange", name)
-    return record_line(payload or head, facts, keep_text="secret" not in (change.old.kind, change.new.kind))
+    return record_line(payload or head, facts, keep_text=not change.is_of_secret)
 
 
 def snapshot_path(cache: str, session: str, name: str) -> str:
     return os.path.join(cache, safe_name(session), safe_name(name))
 
 
-def save_snapshot(texts: Texts, path: str, version: Version) -> None:
+def save_snapshot(blobs: Blobs, path: str, version: Version) -> None:
     """Put one side of a file tool's change where diffier looks for it."""
     marker = marker_for(version)
-    if marker == "file" and texts.has(version.name):
+    if marker == "file" and blobs.has(version.blob):
         make_private(os.path.dirname(path))
         attempt(os.unlink, path)
-        if not attempt(os.link, texts.path(version.name), path):
-            copy_file(texts.path(version.name), path)
+        if not attempt(os.link, blobs.path(version.blob), path):
+            copy_file(blobs.path(version.blob), path)
     elif marker == "absent" or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
         write_private(f"{path}.{marker if marker in MARKERS else 'error'}", b"")
 
 
-class Stats(State):
+class Stats(Stored):
+    key = "Stats"
+    lifetime = Lifetime.FOREVER
     edits_repaired: int
     notices_shortened: int
     characters_saved: int
 
 
 def add_to_stats(timeline: Timeline, name: str, saved: int) -> None:
-    with timeline.editing("", Stats) as stats:
+    with timeline.state.editing(EVERYWHERE, Stats) as stats:
         stats.edits_repaired += name == "EditRepaired"
         stats.notices_shortened += name == "NoticeShortened"
         stats.characters_saved += saved
@@ -5120,32 +6406,40 @@ def add_to_stats(timeline: Timeline, name: str, saved: int) -> None:
 
 def count_for_stats(hook: Hook, name: str, adjusted: str = "", saved: int = 0) -> None:
     add_to_stats(hook.timeline, name, saved)
-    head = record_head(hook.new_call("start"), name, hook.call.id)
+    head = record_head(hook.new_call(CallKind.START), name, hook.call.id)
     append_records(hook.context, [record_line(head, {"adjusted": adjusted, "saved": saved})])
 
 
-# == The spool: importing ==============================================================================================
+# == The spool: reading ================================================================================================
 
 MAX_LINE_BYTES = 64 * MB  # diffier's records have no cap; a longer line than this is skipped.
 IMPORT_BATCH_SECONDS = 0.2  # Each batch is one transaction, which hooks wait for.
-FORMAT_1_STATE = ("trees", "intents", "estimates", "sessions", "usage.json")
+USER_MODIFIED = "you changed this edit before accepting it"
+KINDS_BY_WORD = {kind.value: kind for kind in Kind}
+DOUBTS_BY_WORDING = {
+    **{wording: doubt for doubt, wording in DOUBT_WORDING.items()},
+    "it may have changed after the command was stopped": Doubt.AFTER_END,
+    "another session recorded the same change": Doubt.RIVALS,
+}
 
 
-class Imported(State):
+class Imported(Stored):
+    key = "Imported"
+    lifetime = Lifetime.FOREVER
     offsets: dict[str, int]  # How far each of the spool's files has been read, by the hash of its first line.
-    created: float  # When the database was. Our own records since then are in it.
+    created: float  # When the database was. The records since then were written from it.
     is_complete: bool  # All that was there before the database is in it.
 
 
 class Importer:
-    """Brings a spool's records into a timeline: those of format 1, of another program, or of a damaged database."""
+    """Brings a spool's records into a timeline: format 1's into the stored one, or any other's into a blank one."""
 
-    def __init__(self, timeline: Timeline, spool: str = "", snapshots: str = "") -> None:
+    def __init__(self, timeline: Timeline, spool: str, snapshots: str) -> None:
         self.timeline = timeline
         self.context = timeline.context
-        self.spool = spool or self.context.state_path(SPOOL)
-        self.snapshots = snapshots or self.context.cache_path()
-        self.is_late = False  # The records are newer than the database.
+        self.spool = spool
+        self.snapshots = snapshots
+        self.is_migrating = bool(timeline.database.inode)
         self.calls: dict[tuple[str, str], Call] = {}
         self.announced: dict[str, str] = {}  # By call: the file that its PreToolUse named.
         self.settings_at = lru_cache(None)(partial(settings_of, timeline))
@@ -5154,25 +6448,16 @@ class Importer:
     def run(self, seconds: float = DAY) -> bool:
         """Import what is new, a batch at a time, and say whether that was all."""
         end = time.monotonic() + seconds
-        state = self.timeline.load("", Imported)
-        while not state.is_complete or self.unread(state):
-            if time.monotonic() > end:
-                return False
-            with self.timeline.editing("", Imported) as state:
-                self.is_late = state.is_complete
+        while time.monotonic() <= end:
+            with self.timeline.state.editing(EVERYWHERE, Imported) as state:
                 is_done = self.import_batch(state)
-                if is_done and not self.is_late and self.timeline.path:
-                    self.import_sessions()
-                state.is_complete |= is_done
             if is_done:
-                if not self.is_late and self.timeline.path:
-                    self.remove_format_1()
-                break
-            time.sleep(0.02)  # Let a waiting hook in.
-        return True
+                return True
+            time.sleep(LONGEST_PAUSE_SECONDS)  # Let a waiting hook in.
+        return False
 
     def unread(self, state: Imported) -> list[tuple[str, str]]:
-        """Return the spool's files that have grown, older first, each with the hash of its first line."""
+        """Return the spool's files that have more to read, older first, each with the hash of its first line."""
         found = []
         for path in (self.spool + ".1", self.spool):
             with suppress(OSError), open_regular(path) as file:
@@ -5189,32 +6474,31 @@ class Importer:
             with open_regular(path) as file:
                 offset = file.seek(state.offsets.get(key, 0))
                 while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n") or len(line) == MAX_LINE_BYTES:
-                    record = self.unless_known(line, state)
-                    quotes_secret = record and self.add(record, offset)
-                    if record and quotes_secret and self.timeline.path:
-                        attempt(blank_out, path, offset, line, record)
+                    self.import_line(path, offset, line, state)
                     offset += len(line)
                     remember(state.offsets, key, offset, 4)
                     if time.monotonic() > end:
                         return False
         return True
 
-    def unless_known(self, line: bytes, state: Imported) -> Json | None:
-        """Parse a line, unless it was written from this very timeline."""
-        is_ours = self.timeline.path and OWN_RECORD in line
-        record = None if is_ours and self.is_late else parse_object(line)
-        return None if is_ours and record and time_of(record) > state.created - 0.001 else record
-
-    def number(self, table: str) -> int:
-        """Return the number for a new row, or 0 for the next of all."""
-        last = f"SELECT coalesce(max(id), 0) FROM {table} WHERE id < {FIRST_OWN_ROW}"
-        return 0 if self.is_late else int(self.timeline.value(last)) + 1
+    def import_line(self, path: str, offset: int, line: bytes, state: Imported) -> None:
+        record = parse_object(line)
+        if not record:
+            return
+        is_from_this_database = self.is_migrating and OWN_RECORD in line and time_of(record) > state.created - 0.001
+        quotes_secret = not is_from_this_database and self.add(record, offset)
+        if quotes_secret and self.is_migrating:
+            attempt(blank_out, path, offset, line, record)
 
     def find_root(self, cwd: str) -> tuple[str, str]:
         """Return the work tree and the feed of a record's folder."""
         folder = resolve(cwd)
         repo = find_repo(self.context, folder)
         return (repo.root, repo.common) if repo else (folder, folder)
+
+    def next_number(self, table: str) -> int:
+        last = f"SELECT coalesce(max(id), 0) FROM {table} WHERE id < {FIRST_OWN_ROW}"
+        return int(self.timeline.database.value(last)) + 1
 
     def add(self, record: Json, offset: int) -> bool:
         """Import one record, and say whether it turns out to quote a secret."""
@@ -5241,167 +6525,152 @@ class Importer:
     def call_for(self, record: Json, name: str) -> Call:
         """Return the row of a record's call, which the first record makes."""
         session = field(record, "session_id", "")
-        call = self.calls.get((session, name)) or self.timeline.call_named(session, name)
-        if not call:
-            call = self.timeline.add_call(self.new_call(record, session, name))
-        self.calls[session, name] = call
-        return call
+        call = self.calls.get((session, name)) or self.timeline.calls.named(session, name)
+        self.calls[session, name] = call or self.add_call(record, session, name)
+        return self.calls[session, name]
 
-    def new_call(self, record: Json, session: str, name: str) -> Call:
+    def add_call(self, record: Json, session: str, name: str) -> Call:
         detail = object_at(record, "agentdoc")
-        tool = field(record, "tool_name", "")
         agent_id = field(record, "agent_id", "")
         root, feed = self.locate(record["cwd"])
         root = field(detail, "root", root)
-        kind = "undo" if tool in ("undo", "restore") else "edit" if tool in FILE_TOOLS else "command"
-        kind = "start" if record["hook_event_name"] == "SessionStart" else kind
+        kind = kind_of_recorded_call(record)
         turn = 0
-        if kind in ("edit", "command") and not detail.get("sessions"):
+        if kind in (CallKind.EDIT, CallKind.COMMAND) and not detail.get("sessions"):
             start = field(detail, "turn", ""), field(detail, "prompt", ""), field(detail, "asked", time_of(record))
-            turn = self.timeline.add_turn(Turn(self.number("turn"), session, *start, root))
-        if not self.timeline.project(root):
-            self.timeline.insert("project", *Project(root, feed, time_of(record)))
-        return Call(
-            id=self.number("call"),
+            turn = self.timeline.turns.add(Turn(self.next_number("turn"), session, *start, root))
+        if not self.timeline.projects.get(root):
+            self.timeline.projects.save(Project(root, feed, time_of(record)))
+        call = Call(
+            id=self.next_number("call"),
             session=session,
             name=name,
             kind=kind,
-            tool=tool,
+            tool=field(record, "tool_name", ""),
             host=field(detail, "host", FIRST_HOST),
             agent=field(record, "agent_type", "") or ("subagent" if agent_id else ""),
             agent_id=agent_id,
             command=field(detail, "command", ""),
             turn=turn,
             root=root,
-            feeds=feed_list([feed, *(detail["feeds"] if is_texts(detail.get("feeds")) else ())]),
             began=time_of(record),
             ended=time_of(record),
-            facts=CallFacts(),
         )
+        return self.timeline.calls.add(call, [feed, *texts_at(detail, "feeds")])
 
     def add_summary(self, record: Json, name: str) -> None:
-        """A summary of changes is worked out from them, so only a switch of branch or a loss leaves a note."""
+        """A summary of changes is worked out from them, so only a switch of branch or a gap is kept of its text."""
         detail = object_at(record, "agentdoc")
         call = self.call_for(record, name)
-        if detail.get("quiet") or call.facts.cwd:
+        if detail.get("quiet") or call.id >= FIRST_OWN_ROW:
             return
         text = field(detail, "summary", "")
-        switch = text.partition(":")[0] if text.startswith("switched") else ""
-        facts = CallFacts(card_kind=field(detail, "kind", ""), card_path=unpacked_path(detail))
-        newest = self.timeline.last_number() if self.is_late else self.number("change") - 1
-        self.timeline.update_call(call, facts=facts, ended=time_of(record))
-        self.timeline.add_summary(call, switch if detail.get("parts") else text, newest)
+        place = self.next_number("change") - 1
+        if detail.get("parts"):
+            self.timeline.calls.update(call, switch=text.partition(":")[0] if text.startswith("switched") else "")
+        else:
+            gap = Gap(unpacked_path(detail) or call.root, text, field(detail, "kind", "") or NO_GAP.card_kind)
+            self.timeline.calls.update(call, gap=gap)
+        self.timeline.calls.update(call, summary_after=place, ended=time_of(record))
+        self.timeline.turns.touch(call.turn, place)
 
     def add_change(self, record: Json, name: str) -> bool:
-        timeline = self.timeline
+        changes = self.timeline.changes
         detail = object_at(record, "agentdoc")
-        arguments = object_at(record, "tool_input")
-        response = object_at(record, "tool_response")
         is_tools_own = record["hook_event_name"] == "PostToolUse"
         stem = name if is_tools_own else re.sub(r"(?:-folder)?-\d+$|-later$", "", name)
         call = self.call_for(record, field(detail, "group", stem))
-        key = change_id(call.session, name)
-        if call.facts.cwd or timeline.value("SELECT 1 FROM change WHERE key = ? AND +call = ?", key, call.id):
+        twins = changes.select(with_short_id(short_id_for(call.session, name)))
+        if call.id >= FIRST_OWN_ROW or any(twin.call == call.id for twin in twins):
             return False  # The timeline has recorded this call itself, or the record is there twice.
-        given = unpacked_path(detail) or named_file(arguments) or self.announced.get(name)
+        change = self.read_change(record, call, name)
+        edits = [[edit.old, edit.new] for edit in replacements(object_at(record, "tool_input"))]
+        original = object_at(record, "tool_response").get("originalFile")
+        excerpt = Excerpt(edits or (), original if isinstance(original, str) else None)
+        is_secret = change.is_of_secret or bool(edits and self.is_secret(record, change.path, to_json(edits)))
+        if is_tools_own and not is_secret and excerpt != call.excerpt:
+            self.timeline.calls.update(call, excerpt=excerpt)
+        undone_ids = filter(None, [field(detail, "undoes", ""), *texts_at(detail, "also_undoes")])
+        undone = [other for short_id in undone_ids for other in changes.select(with_short_id(short_id))]
+        undoes = [other.id for other in undone if other.path == change.path]
+        changes.add(change, undoes=undoes)
+        self.timeline.turns.touch(change.turn, change.id)
+        changes.set_undone(undoes)
+        return is_secret
+
+    def read_change(self, record: Json, call: Call, name: str) -> StoredChange:
+        detail = object_at(record, "agentdoc")
+        response = object_at(record, "tool_response")
+        given = unpacked_path(detail) or named_file(object_at(record, "tool_input")) or self.announced.get(name)
         path = os.path.normpath(os.path.join(record["cwd"], given or field(response, "filePath", "")))
         snapshot = snapshot_path(self.snapshots, call.session, name)
         old = self.version(record, path, "before", snapshot)
-        new = self.version(record, path, "after", snapshot + ".after")
-        edits = [[edit.old, edit.new] for edit in replacements(arguments)]
-        is_secret = "secret" in (old.kind, new.kind) or bool(edits and self.is_secret(record, path, to_json(edits)))
-        if is_tools_own and not is_secret and (edits or isinstance(response.get("originalFile"), str)):
-            timeline.update_call(call, facts=CallFacts(edits=edits, original=response.get("originalFile")))
-        notes = detail["notes"] if is_texts(detail.get("notes")) else []
-        undone = [field(detail, "undoes", ""), *(detail["also_undoes"] if is_texts(detail.get("also_undoes")) else ())]
-        same = "SELECT id FROM change WHERE key = ? AND +path = ?"
-        undoes = [number for other in filter(None, undone) for number in timeline.column(same, other, path)]
+        notes = texts_at(detail, "notes") + ([USER_MODIFIED] if response.get("userModified") is True else [])
         quiet = field(detail, "quiet", "")
         is_folded = "group" in detail and quiet != "undo"
-        change = StoredChange(
-            id=self.number("change"),
-            key=key,
+        return StoredChange(
+            id=self.next_number("change"),
+            short_id=short_id_for(call.session, name),
             path=path,
             time=time_of(record),
             call=call.id,
             turn=0 if detail.get("sessions") else call.turn,
-            doubt=field(detail, "uncertain", ""),
-            shown="summary" if is_folded else "" if quiet else "card",
+            doubt=DOUBTS_BY_WORDING.get(field(detail, "uncertain", ""), Doubt.OTHER),
+            shown=Shown.SUMMARY if is_folded else Shown.NOWHERE if quiet else Shown.CARD,
             is_ignored=quiet == "ignored",
-            is_by_product=quiet == "ignored" and old.kind == "absent",
-            pair=field(detail, "renamed", ""),
-            note="\n".join([*notes, USER_MODIFIED] if response.get("userModified") is True else notes),
-            undoes=" ".join(map(str, undoes)),
+            is_by_product=quiet == "ignored" and old.kind is Kind.ABSENT,
+            note="\n".join(dict.fromkeys(notes)),
             old=old,
-            new=new,
+            new=self.version(record, path, "after", snapshot + ".after"),
         )
-        timeline.touch_turns([timeline.add_change(change)])
-        timeline.set_undone(undoes)
-        return is_secret
 
     def version(self, record: Json, path: str, side: str, snapshot: str) -> Version:
-        """Return one side of a change, and take its text into the store."""
+        """Return one side of a change, and take its snapshot into the store."""
         detail = object_at(record, "agentdoc")
-        texts = self.timeline.texts
-        kind = field(detail, side, "")
+        kind = KINDS_BY_WORD.get(field(detail, side, ""))
         name = field(detail, side + "_hash", "")
         mode = field(detail, side + "_mode", 0)
-        if kind == "git" or not re.fullmatch(r"[\w-]*", name):
-            return Version(kind, name if kind == "git" else "")
-        if detail.get("timeline") and self.timeline.path:
-            return Version("file" if kind == "toolarge" else kind, name, mode, field(detail, side + "_size", 0))
-        content = read_file(snapshot) if kind in ("", "file") else ABSENT
-        if content.kind != "file" or name not in ("", digest(content.data)):
-            markers = (marker for marker in MARKERS if os.path.exists(f"{snapshot}.{marker}"))
-            return Version(kind or next(markers, "error"), name, mode)
-        if not self.timeline.path:
-            return Version("file", snapshot, mode, len(content.data))
-        is_sealed = self.is_secret(record, path, content.data)
-        name = texts.name_for(content.data, is_sealed)
-        if is_sealed:
-            texts.keep(name, content.data)
-        elif not texts.link(snapshot, name):
-            texts.keep(name, content.data)
-        return Version("secret" if is_sealed else "file", name, mode, len(content.data))
+        if kind is Kind.GIT:
+            return Version(kind, value=name)
+        if kind is Kind.UNLISTED or not re.fullmatch(r"[\w-]*", name):
+            return Version(kind or Kind.UNKNOWN)
+        if kind and detail.get("timeline") and self.is_migrating:  # Its database was lost, but not its blobs.
+            size = field(detail, side + "_size", 0)
+            return Version(Kind.FILE if kind is Kind.TOO_LARGE else kind, blob_named(name), mode, size)
+        content = read_file(snapshot) if kind in (None, Kind.FILE) else ABSENT
+        if content.kind is not Kind.FILE or name not in ("", digest(content.data)):
+            markers = (Kind(marker) for marker in MARKERS if os.path.exists(f"{snapshot}.{marker}"))
+            return Version(kind or next(markers, Kind.UNKNOWN), blob_named(name), mode)
+        if not self.is_migrating:
+            return Version(Kind.FILE, BlobKey(Scheme.FOREIGN, snapshot), mode, len(content.data))
+        return self.take_snapshot(snapshot, content._replace(mode=mode), self.is_secret(record, path, content.data))
+
+    def take_snapshot(self, snapshot: str, content: Content, is_secret: bool) -> Version:
+        blobs = self.timeline.blobs
+        key = blobs.key_for(content.data, is_secret)
+        if is_secret or not blobs.link(snapshot, key):
+            blobs.keep(key, content.data)
+        return Version(Kind.SECRET if is_secret else Kind.FILE, key, content.mode, len(content.data))
 
     def is_secret(self, record: Json, path: str, data: bytes) -> bool:
-        """Judge a text by today's rules. Git is asked only if its answer matters."""
+        """Judge some bytes by today's rules. Git is asked only if its answer matters."""
         settings = self.settings_at(self.locate(record["cwd"])[0])
-        if not is_secret(path, data, settings, is_ignored=True):
+        if not is_secret(path, data, settings, Ignoring.YES):
             return False
+        if object_at(record, "agentdoc").get("quiet") == "ignored":
+            return True
         repo = find_repo(self.context, os.path.dirname(path))
-        is_quiet = object_at(record, "agentdoc").get("quiet") == "ignored"
-        return is_secret(path, data, settings, is_quiet or (is_ignored(repo, path) if repo else None))
-
-    def import_sessions(self) -> None:
-        """Take over what format 1's sessions had yet to tell, and the secrets that they knew of."""
-        folder = self.context.state_path("sessions")
-        for name in list_folder(folder):
-            session = name.removesuffix(".json")
-            state = read_state(os.path.join(folder, name))
-            for text in object_at(state, "news").values():
-                leave_note(self.timeline, session, model=str(text))
-            for path in object_at(state, "aliases"):
-                self.timeline.first_time(ALIASES, path)
-
-    def remove_format_1(self) -> None:
-        """Delete what only earlier releases use, and the snapshots of texts that are sealed now."""
-        for name in FORMAT_1_STATE:
-            remove_tree(self.context.state_path(name))
-        remove_tree(self.context.cache_path(".blobs"))
-        for folder in snapshot_folders(self.context):
-            for path in (os.path.join(folder, name) for name in list_folder(folder)):
-                data = read_file(path).data
-                is_stored = self.timeline.texts.has(digest(data))
-                if folder.endswith(".scan") or (not is_stored and self.is_worth_hiding(data)):
-                    attempt(os.unlink, path)
-
-    def is_worth_hiding(self, data: bytes) -> bool:
-        texts = self.timeline.texts
-        return texts.has(texts.name_for(data, is_sealed=True)) or holds_token(data, is_ignored=True)
+        if not repo:
+            return is_secret(path, data, settings, Ignoring.NO_GIT)
+        return is_ignored(repo, path) or is_secret(path, data, settings, Ignoring.NO)
 
 
-USER_MODIFIED = "you changed this edit before accepting it"
+def kind_of_recorded_call(record: Json) -> CallKind:
+    if record["hook_event_name"] == "SessionStart":
+        return CallKind.START
+    if record.get("tool_name") in ("undo", "restore"):
+        return CallKind.UNDO
+    return CallKind.EDIT if record.get("tool_name") in FILE_TOOLS else CallKind.COMMAND
 
 
 def time_of(record: Json) -> float:
@@ -5426,32 +6695,329 @@ def blank_out(path: str, offset: int, line: bytes, record: Json) -> None:
                 file.write(data.ljust(len(line) - 1))
 
 
-# == Keeping ===========================================================================================================
+# == Migrating format 1 ================================================================================================
+
+FORMAT_1_STATE = ("trees", "intents", "estimates", "sessions", "usage.json")
+
+
+def migrate_format_1(timeline: Timeline, seconds: float = DAY) -> bool:
+    """Import a store that had no database, once. Say whether that is done."""
+    context = timeline.context
+    if timeline.state.load(EVERYWHERE, Imported).is_complete:
+        return True
+    if not Importer(timeline, context.state_path(SPOOL), context.cache_path()).run(seconds):
+        return False
+    with timeline.state.editing(EVERYWHERE, Imported) as state:
+        if not state.is_complete:
+            import_sessions(timeline)
+            link_renames(timeline)
+        state.is_complete = True
+    remove_format_1_files(timeline)
+    return True
+
+
+def import_sessions(timeline: Timeline) -> None:
+    """Take over what format 1's sessions had yet to tell, and the secrets that they knew of."""
+    folder = timeline.context.state_path("sessions")
+    for name in list_folder(folder):
+        state = read_json(os.path.join(folder, name))
+        for text in object_at(state, "news").values():
+            leave_note(timeline, name.removesuffix(".json"), model=str(text))
+        for path in object_at(state, "aliases"):
+            timeline.state.save(path, SecretAlias())
+
+
+def link_renames(timeline: Timeline) -> None:
+    """Find the renames among the changes of an earlier format. The person's go together if they came close in time."""
+    for call in timeline.changes.calls_that_may_rename():
+        changes = timeline.changes.select(by_call(call))
+        for _, together in groupby(changes, lambda change: change.call or change.time // 60):
+            for change in with_renames(timeline.blobs, list(together)):
+                if change.moved_from:
+                    timeline.changes.set_moved_from(change)
+
+
+def remove_format_1_files(timeline: Timeline) -> None:
+    """Delete what only that format uses, and the snapshots of what is sealed now."""
+    context = timeline.context
+    blobs = timeline.blobs
+    for name in FORMAT_1_STATE:
+        remove_tree(context.state_path(name))
+    remove_tree(context.cache_path(".blobs"))
+    for folder in snapshot_folders(context):
+        for path in (os.path.join(folder, name) for name in list_folder(folder)):
+            data = read_file(path).data
+            is_worth_hiding = blobs.has(blobs.sealed_key(data)) or holds_token(data, Ignoring.YES)
+            if folder.endswith(".scan") or (is_worth_hiding and not blobs.has(hash_key(data))):
+                attempt(os.unlink, path)
+
+
+# == Migrating format 2 ================================================================================================
+
+FORMAT_2_TABLES = ("project", "file", "turn", "call", "change", "state")
+FORMAT_2_SIDE = """
+    CASE WHEN {0}_kind = 'unlisted' AND {0}_name = 'worktree' THEN 'worktree' ELSE {0}_kind END,
+    CASE WHEN {0}_kind IN ('git', 'unlisted') THEN '' ELSE {0}_name END, {0}_mode, {0}_size,
+    CASE {0}_kind WHEN 'git' THEN {0}_name ELSE '' END
+"""
+FORMAT_2_ROWS = f"""
+INSERT INTO project SELECT *, 0 FROM old_project;
+INSERT INTO file SELECT
+    folder, entry, kind, CASE WHEN kind IN ('git', 'folder') THEN '' ELSE name END, mode, size, inode, mtime,
+    nullif(nullif(stamp, 0), -1), is_kept AND kind != 'folder', is_kept AND kind = 'folder',
+    CASE WHEN kind = 'folder' AND name != '' THEN name ELSE 'plain' END,
+    CASE WHEN stamp = -1 THEN 'unknown' WHEN is_ignored THEN 'yes' WHEN NOT is_ignored THEN 'no' ELSE 'no git' END,
+    is_by_product, CASE kind WHEN 'git' THEN name ELSE '' END
+FROM old_file;
+INSERT INTO turn SELECT
+    id, session, name, prompt, time, root, continues, CASE WHEN last > 0 THEN CAST(last AS INT) END, ''
+FROM old_turn;
+INSERT INTO change SELECT
+    id, key, path, time, call, turn, doubt_code(doubt), shown, is_ignored, is_by_product, '', note, is_undone,
+    {FORMAT_2_SIDE.format("old")}, {FORMAT_2_SIDE.format("new")}
+FROM old_change;
+INSERT INTO state SELECT 'SecretAlias', key, '', '', time, 'path', '' FROM old_state WHERE scope = 'aliases'
+"""
+FORMAT_2_LIFETIMES = {"Mark": Lifetime.PATH, **dict.fromkeys(("Imported", "Stats", "Stock"), Lifetime.FOREVER)}
+
+
+def migrate_format_2(timeline: Timeline) -> None:
+    """Copy each table into its new form. Every row keeps its number."""
+    database = timeline.database
+    for index in database.column("SELECT name FROM sqlite_master WHERE type = 'index' AND sql IS NOT NULL"):
+        database.run(f"DROP INDEX {index}")
+    for table in FORMAT_2_TABLES:
+        database.run(f"ALTER TABLE {table} RENAME TO old_{table}")
+    create_tables(database)
+    database.connection.create_function("doubt_code", 1, lambda text: DOUBTS_BY_WORDING.get(text, Doubt.OTHER).value)
+    database.run_all(FORMAT_2_ROWS)
+    migrate_calls(timeline)
+    migrate_links(timeline)
+    migrate_state(database)
+    link_renames(timeline)
+    for table in FORMAT_2_TABLES:
+        database.run(f"DROP TABLE old_{table}")
+
+
+def migrate_calls(timeline: Timeline) -> None:
+    database = timeline.database
+    summarised = set(database.column("SELECT DISTINCT call FROM old_change WHERE shown = 'summary'"))
+    cursor = database.run("SELECT * FROM old_call")
+    columns = [column[0] for column in cursor.description]
+    for values in cursor.fetchall():
+        TimeLimit.check()
+        row = dict(zip(columns, values))
+        feeds = [feed.removesuffix("/") for feed in row["feeds"].split("\n") if feed]
+        timeline.calls.add(call_of_format_2(row, row["id"] in summarised), feeds)
+
+
+def call_of_format_2(row: Json, has_parts: bool) -> Call:
+    facts = parse_object(encode(row["facts"])) or {}
+    note = row["note"]
+    is_undo = row["kind"] == "undo"
+    has_gap = bool(row["card"]) and not has_parts and not is_undo
+    gap = Gap(field(facts, "card_path", "") or row["root"], note, field(facts, "card_kind", "") or NO_GAP.card_kind)
+    expected = in_shape(facts.get("expects"), "dict[str, str]") or {}
+    outcomes = {path: names.split() for path, names in expected.items() if names}
+    runs_git = facts.get("runs_git") is True or "git" in expected
+    return record_from_json(Call, row)._replace(
+        ending=in_shape(facts.get("ending"), "Ending") or Ending.NONE,
+        summary_after=int(row["card"]) if row["card"] else None,
+        switch=note if has_parts and not is_undo else "",
+        is_unfinished=is_undo and bool(note),
+        reach=record_from_json(Reach, {**facts, "runs_git": runs_git, "has_checkpoint": row["kind"] != "reader"}),
+        life=record_from_json(Life, {**facts, "in_background": "task" in facts}),
+        intent=record_from_json(Intent, {**facts, "outcomes": outcomes}),
+        excerpt=record_from_json(Excerpt, facts),
+        gap=gap if has_gap else NO_GAP,
+    )
+
+
+def migrate_links(timeline: Timeline) -> None:
+    """Give the lists that format 2 joined into strings their tables, and its pairs their column."""
+    database = timeline.database
+    lists = "SELECT id, rivals, undoes FROM old_change WHERE rivals != '' OR undoes != ''"
+    for number, rivals, undoes in database.rows(lists):
+        for turn in rivals.split():
+            database.run("REPLACE INTO rival VALUES (?, ?)", int(turn), number)
+        for undone in undoes.split():
+            database.run("REPLACE INTO reversal VALUES (?, ?)", number, int(undone))
+    halves = database.rows(
+        "SELECT id, call, pair, path, new_kind IN ('absent', 'folder') FROM old_change WHERE pair != ''"
+    )
+    old_names = {(call, pair): path for _, call, pair, path, is_gone in halves if is_gone}
+    for number, call, pair, _, is_gone in halves:
+        if not is_gone:
+            timeline.changes.set_moved_from(StoredChange(number, moved_from=old_names.get((call, pair), "")))
+
+
+def migrate_state(database: Database) -> None:
+    """Format 2's key was a class's name and any owner. A row without a value only said that something had been told."""
+    for scope, name, value, saved in database.rows("SELECT * FROM old_state WHERE value != '' OR key LIKE 'told %'"):
+        key, _, owner = name.partition(" ")
+        lifetime = FORMAT_2_LIFETIMES.get(key, Lifetime.HISTORY)
+        blob = field(parse_object(encode(value)) or {}, "base", "") if key == "Mark" else ""
+        row = key if value else Told.key, scope, owner, value, saved, lifetime.value, blob
+        database.run("REPLACE INTO state VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+
+
+# Formats 1 and 2 kept these in files, each named after its owner: the folder, the key and the lifetime.
+STATE_FILES = [
+    ("settings", "LastGoodSettings", Lifetime.FOREVER),
+    ("keys", "KeyUse", Lifetime.SHORT),
+    ("branches", "BranchState", Lifetime.HISTORY),
+]
+
+
+def import_state_files(timeline: Timeline) -> None:
+    context = timeline.context
+
+    def take_in(path: str, key: str, scope: str, owner: str, lifetime: Lifetime) -> None:
+        saved = time.time() - age(path)
+        row = (
+            key,
+            scope,
+            owner,
+            decode(to_json({**read_json(path), "saved": saved, "project": scope})),
+            saved,
+            lifetime.value,
+            "",
+        )
+        timeline.database.run("REPLACE INTO state VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+
+    for folder, key, lifetime in STATE_FILES:
+        for path in json_files(context, folder):
+            take_in(path, key, EVERYWHERE, os.path.basename(path).removesuffix(".json"), lifetime)
+    if os.path.exists(path := context.state_path("client.json")):
+        take_in(path, "ClientFacts", EVERYWHERE, "", Lifetime.HISTORY)
+    for path in json_files(context, "documents"):
+        take_in(path, "Followed", project_of_document_list(timeline, path), "", Lifetime.FOREVER)
+
+
+def json_files(context: Context, folder: str) -> list[str]:
+    names = list_folder(context.state_path(folder))
+    return [context.state_path(folder, name) for name in names if name.endswith(".json")]
+
+
+def project_of_document_list(timeline: Timeline, path: str) -> str:
+    """Find the project whose hash a list of documents is named after."""
+    folders = [folder for document in object_at(read_json(path), "documents") for folder in parents(document)]
+    folders += [project.root for project in timeline.projects.all()]
+    return next((folder for folder in folders if digest(folder) in path), folders[0] if folders else EVERYWHERE)
+
+
+def remove_format_2_files(context: Context) -> None:
+    for path in [*json_files(context, "documents"), context.state_path("client.json")]:
+        attempt(os.unlink, path)
+    for folder, _, _ in STATE_FILES:
+        remove_tree(context.state_path(folder))
+
+
+# == Keeping: rows and files ===========================================================================================
 
 KEPT_TURNS = 50  # Of each project, however old they are.
 SNAPSHOT_DAYS = 2
-BRANCH_STATE_DAYS = 30
-YOUNG_SECONDS = 300  # A younger text may belong to a checkpoint that is under way.
-PRUNED_SHARE = 0.9  # Pruning goes this far below the cap, so that it is not due again at once.
-MAX_RESERVE_BYTES = 1024 * MB
-# The order in which texts go when the store is over its cap.
-BY_PRODUCT, REPLACED, ORDINARY, ONLY_COPY, HELD_OVER = range(5)
+DAMAGED_DAYS = 30
+MAX_ROWS_PRUNED_IN_A_HOOK = 5000
 
 
-class Stock(State):
-    """How much is stored."""
-
+class StoreSize(Stored):
+    key = "Stock"
+    lifetime = Lifetime.FOREVER
     size: int
     due_at: int  # The size at which to prune again, if the last pruning could not get below the cap.
     pruned: float
 
 
-class Claim(Record):
-    """Why a text is kept. Of several claims to one text, the greatest holds."""
+def snapshot_folders(context: Context) -> list[str]:
+    folders = [context.cache_path(name) for name in list_folder(context.cache_path()) if not name.startswith(".")]
+    return list(filter(is_real_folder, folders))
 
-    rank: int
+
+def is_pruning_due(timeline: Timeline, settings: Settings) -> bool:
+    stored = timeline.state.load(EVERYWHERE, StoreSize)
+    return stored.size > max(settings["record.max_megabytes"] * MB, stored.due_at)
+
+
+def is_pruning_overdue(timeline: Timeline) -> bool:
+    return abs(time.time() - timeline.state.load(EVERYWHERE, StoreSize).pruned) > HOUR
+
+
+def is_pruning_quick(timeline: Timeline) -> bool:
+    rows = "SELECT 1 FROM change UNION ALL SELECT 1 FROM file"
+    return not timeline.database.value(f"{rows} LIMIT 1 OFFSET {MAX_ROWS_PRUNED_IN_A_HOOK}")
+
+
+def prune(timeline: Timeline, settings: Settings) -> None:
+    """Forget what is too old, and then delete the blobs that nothing needs or that do not fit."""
+    if timeline.state.load(EVERYWHERE, Imported).is_complete:
+        forget_old_rows(timeline, time.time() - settings["record.keep_days"] * DAY)
+        remove_old_files(timeline.context, settings)
+        evict_blobs(timeline, settings["record.max_megabytes"] * MB)
+
+
+def forget_old_rows(timeline: Timeline, oldest: float) -> None:
+    database = timeline.database
+    newest_first = database.rows("SELECT root, id FROM turn WHERE last IS NOT NULL ORDER BY root, id DESC")
+    by_project = (islice(turns, KEPT_TURNS) for _, turns in groupby(newest_first, itemgetter(0)))
+    kept = number_list(number for turns in by_project for _, number in turns)
+    is_idle = f"phase = {Phase.SETTLED.value} AND NOT EXISTS (SELECT 1 FROM change WHERE change.call = call.id)"
+    statements = [
+        f"DELETE FROM change WHERE time < ? AND turn NOT IN ({kept})",
+        f"DELETE FROM turn WHERE time < ? AND id NOT IN ({kept}) AND id NOT IN (SELECT turn FROM change)",
+        f"DELETE FROM call WHERE began < ? AND {is_idle} AND NOT (gap IS NOT NULL AND turn IN ({kept}))",
+        "UPDATE project SET git_stamp = '' WHERE used < ?",
+        "DELETE FROM project WHERE used < ? AND root NOT IN (SELECT root FROM turn)",
+    ]
+    with timeline.writing():
+        for statement in statements:
+            database.run(statement, oldest)
+        is_needless = f"kind != 'start' AND summary_after IS NULL AND {is_idle}"
+        database.run(f"DELETE FROM call WHERE began < ? AND {is_needless}", time.time() - DAY)
+        for table, owner in (("call_feed", "call"), ("rival", "change"), ("reversal", "change")):
+            database.run(f"DELETE FROM {table} WHERE {owner} NOT IN (SELECT id FROM {owner})")
+        timeline.state.expire(oldest)
+        if not timeline.calls.any_open():
+            timeline.files.forget_outside({one.root for one in timeline.projects.all() if one.used >= oldest})
+
+
+def remove_old_files(context: Context, settings: Settings) -> None:
+    """Delete the files that have outlived their use, and the temporary ones that killed processes left."""
+    for name in list_folder(context.state_path()):
+        seconds = age(context.state_path(name))
+        is_temporary = name.startswith(TEMPORARY) and seconds > HOUR
+        is_stale = (name.endswith(".damaged") or name.startswith(MISSED)) and seconds > DAMAGED_DAYS * DAY
+        if is_temporary or is_stale:
+            remove_tree(context.state_path(name))
+    for folder in snapshot_folders(context):
+        if age(folder) > settings.values.get("record.keep_days", SNAPSHOT_DAYS) * DAY:
+            remove_tree(folder)
+
+
+# == Keeping: blobs ====================================================================================================
+
+YOUNG_SECONDS = 300  # A younger blob may belong to a checkpoint that is under way.
+PRUNED_SHARE = 0.9  # Pruning goes this far below the cap, so that it is not due again at once.
+MAX_RESERVE_BYTES = 1024 * MB
+
+
+class Need(IntEnum):
+    """How much a blob would be missed. The least needed go first."""
+
+    BY_PRODUCT = 0
+    REPLACED = 1  # A large file's earlier version, or one of the person's saves in between.
+    ORDINARY = 2
+    ONLY_COPY = 3  # Of something that an agent has destroyed.
+    JUST_RESCUED = 4  # A large only copy on its first day. It counts for the disk, but not for the cap.
+
+
+class Claim(Record):
+    """Why a blob is kept. Of several claims to one blob, the greatest holds."""
+
+    need: Need
     time: float
     path: str = ""
+    call: int = 0
 
 
 def free_bytes(folder: str) -> int:
@@ -5467,152 +7033,116 @@ def free_bytes(folder: str) -> int:
     return free - min(total // 20, MAX_RESERVE_BYTES) if total else sys.maxsize
 
 
-def snapshot_folders(context: Context) -> list[str]:
-    folders = [context.cache_path(name) for name in list_folder(context.cache_path()) if not name.startswith(".")]
-    return list(filter(is_real_folder, folders))
+def claims_to_blobs(timeline: Timeline) -> dict[BlobKey, Claim]:
+    """Return why each blob that a row names is kept."""
+    claims: dict[BlobKey, Claim] = {}
 
+    def claim(key: BlobKey, new: Claim) -> None:
+        claims[key] = max(claims.get(key, new), new)
 
-def is_pruning_due(timeline: Timeline, settings: Settings) -> bool:
-    stock = timeline.load("", Stock)
-    return stock.size > max(settings["record.max_megabytes"] * MB, stock.due_at)
-
-
-def prune(timeline: Timeline, settings: Settings) -> None:
-    """Forget what is too old, and then delete the texts that nothing needs or that do not fit."""
-    if timeline.load("", Imported).is_complete:
-        forget_old_rows(timeline, time.time() - settings["record.keep_days"] * DAY)
-        remove_old_files(timeline.context, settings)
-        evict_texts(timeline, settings["record.max_megabytes"] * MB)
-
-
-def forget_old_rows(timeline: Timeline, oldest: float) -> None:
-    ranked = "SELECT id, row_number() OVER (PARTITION BY root ORDER BY id DESC) AS place FROM turn WHERE last > 0"
-    kept = f"SELECT id FROM ({ranked}) WHERE place <= {KEPT_TURNS}"
-    is_idle = f"phase = {SETTLED} AND NOT EXISTS (SELECT 1 FROM change WHERE change.call = call.id)"
-    statements = [
-        f"DELETE FROM change WHERE time < ? AND turn NOT IN ({kept})",
-        f"DELETE FROM turn WHERE time < ? AND id NOT IN ({kept}) AND id NOT IN (SELECT turn FROM change)",
-        f"DELETE FROM call WHERE began < ? AND {is_idle}",
-        "DELETE FROM state WHERE time < ? AND scope != '' AND scope NOT IN (SELECT path FROM change)",
-        "UPDATE project SET git_stamp = '' WHERE used < ?",
-        "DELETE FROM project WHERE used < ? AND root NOT IN (SELECT root FROM turn)",
-    ]
-    with timeline.writing():
-        for statement in statements:
-            timeline.run(statement, oldest)
-        is_needless = f"kind != 'start' AND NOT card AND {is_idle}"
-        timeline.run(f"DELETE FROM call WHERE began < ? AND {is_needless}", time.time() - DAY)
-        if not has_open_calls(timeline):
-            forget_files_outside(timeline, {project.root for project in timeline.projects("used >= ?", oldest)})
-
-
-def forget_files_outside(timeline: Timeline, roots: set[str]) -> None:
-    above = {folder for root in roots for folder in parents(root)}
-    for folder in timeline.column("SELECT DISTINCT folder FROM file"):
-        if folder not in above and roots.isdisjoint([folder, *parents(folder)]):
-            timeline.run("DELETE FROM file WHERE folder = ?", folder)
-            timeline.set_unkept(folder)
-
-
-def has_open_calls(timeline: Timeline) -> bool:
-    return bool(timeline.unsettled(WAITING, ENDED, "kind != 'reader'"))
-
-
-def remove_old_files(context: Context, settings: Settings) -> None:
-    """Delete the files that have outlived their use, and the temporary ones that killed processes left."""
-    rules = [("", ".tmp", HOUR), ("", ".damaged", 30 * DAY), ("keys", "", 2 * DAY)]
-    for folder, ending, limit in [*rules, ("branches", "", BRANCH_STATE_DAYS * DAY)]:
-        for name in list_folder(context.state_path(folder)):
-            if name.endswith(ending) and age(context.state_path(folder, name)) > limit:
-                remove_tree(context.state_path(folder, name))
-    for folder in snapshot_folders(context):
-        if age(folder) > settings.values.get("record.keep_days", SNAPSHOT_DAYS) * DAY:
-            remove_tree(folder)
-
-
-def claims_to_texts(timeline: Timeline) -> dict[str, Claim]:
-    """Return why each text that a row names is kept."""
-    claims: dict[str, Claim] = {}
-
-    def claim(name: str, new: Claim) -> None:
-        claims[name] = max(claims.get(name, new), new)
-
-    used = {project.root: project.used for project in timeline.projects()}
+    used = {project.root: project.used for project in timeline.projects.all()}
     last_used = lru_cache(None)(lambda folder: max(used.get(above, 0) for above in (folder, *parents(folder))))
-    for folder, name, is_by_product in timeline.rows("SELECT folder, name, is_by_product FROM file WHERE is_kept"):
-        claim(name, Claim(BY_PRODUCT if is_by_product else ORDINARY, last_used(folder)))
-    for mark in timeline.column("SELECT value FROM state WHERE key = 'Mark'"):
-        claim(field(parse_object(encode(mark)) or {}, "base", ""), Claim(ORDINARY, time.time()))
-    latest_turns = "SELECT max(id) FROM turn WHERE last > 0 GROUP BY root"
-    latest = set(timeline.column(f"SELECT min(id) FROM change WHERE turn IN ({latest_turns}) GROUP BY turn, path"))
-    for change in timeline.changes("1"):
-        is_passing = not change.call or change.new.size > MAX_SNAPSHOT_BYTES
-        claim(change.new.name, Claim(BY_PRODUCT if change.is_by_product else REPLACED if is_passing else ORDINARY, 0))
-        claim(change.old.name, Claim(rank_of_old_text(change, change.id in latest), change.time, change.path))
+    for folder, _, key, _, is_by_product in timeline.files.stored():
+        claim(key, Claim(Need.BY_PRODUCT if is_by_product else Need.ORDINARY, last_used(folder)))
+    for key in timeline.state.needed_blobs():
+        claim(key, Claim(Need.ORDINARY, time.time()))
+    latest = timeline.changes.first_of_latest_turns()
+    for change in timeline.changes.select(ALL):
+        claim(change.new.blob, Claim(need_of_new_side(change), 0))
+        need = need_of_old_side(change, change.id in latest, abs(time.time() - change.time))
+        claim(change.old.blob, Claim(need, change.time, change.path, change.call))
     return claims
 
 
-def rank_of_old_text(change: StoredChange, is_latest: bool) -> int:
-    """`is_latest` says that going back to before its project's last prompt needs this text."""
+def need_of_new_side(change: StoredChange) -> Need:
+    if change.is_by_product:
+        return Need.BY_PRODUCT
+    return Need.ORDINARY if change.call and change.new.size <= MAX_SNAPSHOT_BYTES else Need.REPLACED
+
+
+def need_of_old_side(change: StoredChange, is_latest: bool, seconds: float) -> Need:
+    """`is_latest` says that going back to before its project's last prompt needs it, and `seconds` gives its age."""
     is_large = change.old.size > MAX_SNAPSHOT_BYTES
     is_gone = is_destroyed(change.old, change.new)
     if change.is_by_product:
-        return BY_PRODUCT
+        return Need.BY_PRODUCT
     if not change.call:
-        return ORDINARY if is_gone else REPLACED
-    if is_large and not is_gone and (change.doubt or not is_latest):
-        return REPLACED
+        return Need.ORDINARY if is_gone else Need.REPLACED
+    if is_large and not is_gone and (change.is_uncertain or not is_latest):
+        return Need.REPLACED
     if change.is_undone or not (is_gone or is_latest):
-        return ORDINARY
-    is_held = is_large or change.old.name.startswith(UNREAD)
-    return HELD_OVER if is_held and abs(time.time() - change.time) < DAY else ONLY_COPY
+        return Need.ORDINARY
+    was_held = is_large or change.old.blob.scheme is Scheme.INODE
+    return Need.JUST_RESCUED if was_held and seconds < DAY else Need.ONLY_COPY
 
 
-def evict_texts(timeline: Timeline, cap: int) -> None:
-    """Delete texts, least needed first, until the rest fit. Large ones just rescued count only for the disk."""
-    texts = timeline.texts
-    claims = claims_to_texts(timeline)
+def what_does_not_fit(claims: Mapping[BlobKey, Claim], sizes: Mapping[BlobKey, int], room: int) -> set[BlobKey]:
+    """Fill some room with the most needed blobs first, and return the rest.
+
+    What one call destroyed counts as a whole. If that cannot fit by itself, it gets only the room that is left over.
+    """
+    per_call: Counter[int] = Counter()
+    for key, size in sizes.items():
+        if claims[key].need >= Need.ONLY_COPY:
+            per_call[claims[key].call] += size
+
+    def precedence(key: BlobKey) -> tuple[bool, Claim]:
+        claim = claims[key]
+        return claim.need < Need.ONLY_COPY or per_call[claim.call] <= room, claim
+
+    evicted = set()
+    for key in sorted(sizes, key=precedence, reverse=True):
+        if sizes[key] <= room:
+            room -= sizes[key]
+        else:
+            evicted.add(key)
+    return evicted
+
+
+def blobs_to_evict(claims: Mapping[BlobKey, Claim], sizes: Mapping[BlobKey, int], cap: int, free: int) -> set[BlobKey]:
+    """Choose what must go for the store to be within its cap, and for its disk not to be full."""
+    capped = {key: size for key, size in sizes.items() if claims[key].need is not Need.JUST_RESCUED}
+    evicted = what_does_not_fit(claims, capped, int(cap * PRUNED_SHARE)) if sum(capped.values()) > cap else set()
+    if free < 0:  # Others may have filled the disk, so we give up at most half.
+        total = sum(sizes.values())
+        rest = {key: size for key, size in sizes.items() if key not in evicted}
+        evicted |= what_does_not_fit(claims, rest, max(total + free, total // 2))
+    return evicted
+
+
+def evict_blobs(timeline: Timeline, cap: int) -> None:
+    blobs = timeline.blobs
+    claims = claims_to_blobs(timeline)
     sizes = {}
-    for name in list_folder(texts.folder):
-        status = status_of(texts.path(name))
-        if status and name not in claims and abs(time.time() - status.st_ctime) > YOUNG_SECONDS:
-            attempt(os.unlink, texts.path(name))
-        elif status:
-            sizes[name] = on_disk(status.st_size)
-    counted_size = sum(size for name, size in sizes.items() if name not in claims or claims[name].rank != HELD_OVER)
-    over_cap = counted_size - int(cap * PRUNED_SHARE) if counted_size > cap else 0
-    over_disk = min(-free_bytes(texts.folder), sum(sizes.values()) // 2)
-    evicted = {}
-    for name in sorted(sizes.keys() & claims.keys(), key=lambda name: claims[name]):
-        if over_disk > 0 or (over_cap > 0 and claims[name].rank != HELD_OVER):
-            evicted[name] = claims[name]
-            over_cap -= sizes[name]
-            over_disk -= sizes.pop(name)
-    drop_texts(timeline, evicted)
-    only_copies = [claim for claim in evicted.values() if claim.rank >= ONLY_COPY]
-    if only_copies:
-        names = some_of(sorted({claim.path for claim in only_copies}), 3)
-        text = f"agentdoc: the store is full, so these can no longer be brought back: {names}."
-        latest = timeline.value("SELECT session FROM call ORDER BY id DESC LIMIT 1")
-        leave_note(timeline, latest or "", person=f"{text} Raise record.max_megabytes to keep more.")
-    size = sum(sizes.values())
-    timeline.save("", Stock(size=size, due_at=size + cap // 20 if size > cap else 0, pruned=time.time()))
+    for key in map(blob_named, list_folder(blobs.folder)):
+        status = status_of(blobs.path(key))
+        if status and key in claims:
+            sizes[key] = on_disk(status.st_size)
+        elif status and abs(time.time() - status.st_ctime) > YOUNG_SECONDS:
+            attempt(os.unlink, blobs.path(key))
+    evicted = blobs_to_evict(claims, sizes, cap, free_bytes(blobs.folder))
+    if lost := sorted({claims[key].path for key in evicted if claims[key].need >= Need.ONLY_COPY}):
+        text = f"agentdoc: the store is full, so these can no longer be brought back: {some_of(lost, 3)}."
+        leave_note(timeline, EVERYWHERE, person=f"{text} Raise record.max_megabytes to keep more.")
+    drop_blobs(timeline, evicted)
+    size = sum(size for key, size in sizes.items() if key not in evicted)
+    due_at = size + cap // 20 if size > cap else 0
+    timeline.state.save(EVERYWHERE, StoreSize(size=size, due_at=due_at, pruned=time.time()))
 
 
-def drop_texts(timeline: Timeline, names: Collection[str]) -> None:
-    """Delete some texts, with the snapshots that are links to them."""
-    if not names:
+def drop_blobs(timeline: Timeline, keys: Collection[BlobKey]) -> None:
+    """Delete some blobs, with the snapshots that are links to them."""
+    if not keys:
         return
     with timeline.writing():
-        for path, name in timeline.copied_files():
-            if name in names:
-                timeline.set_unkept(path)
-        timeline.run("UPDATE turn SET figures = ''")
-    paths = [timeline.texts.path(name) for name in names]
+        for folder, name, key, _, _ in list(timeline.files.stored()):
+            if key in keys:
+                timeline.files.set_unstored(os.path.join(folder, name))
+        timeline.turns.drop_figures()
+    paths = [timeline.blobs.path(key) for key in keys]
     inodes = {status.st_ino for status in map(status_of, paths) if status}
     for folder in snapshot_folders(timeline.context):
-        statuses = statuses_in(folder)
-        paths += [os.path.join(folder, name) for name, status in statuses if status.st_ino in inodes]
+        paths += [os.path.join(folder, name) for name, status in statuses_in(folder) if status.st_ino in inodes]
     for path in paths:
         attempt(os.unlink, path)
 
@@ -5626,21 +7156,18 @@ Notices shortened  {notices_shortened:,}
 Characters saved   {characters_saved:,}"""
 
 
-def imported_timeline(context: Context) -> Timeline:
-    """Return the timeline for a command, which can wait for all of the spool to be in it."""
+def migrated_timeline(context: Context) -> Timeline:
+    """Return the timeline for a command, which can wait for all of an earlier format to be in it."""
     timeline = open_timeline(context)
     if timeline.is_writable:
-        Importer(timeline).run()
+        migrate_format_1(timeline)
     return timeline
 
 
 def command_stats(_: Namespace, context: Context) -> Result:
-    timeline = imported_timeline(context)
-    shown = "FROM change JOIN call ON call.id = change.call WHERE shown != '' AND NOT is_ignored"
-    counts = f"SELECT total(kind != 'undo'), total(tool IN ('Bash', 'PowerShell')), total(kind = 'undo') {shown}"
-    totals = dict(zip(("changes", "bash_changes", "undone"), map(int, timeline.rows(counts)[0])))
-    stats = timeline.load("", Stats)
-    totals.update({name: getattr(stats, name) for name in Stats.shapes})
+    timeline = migrated_timeline(context)
+    stats = timeline.state.load(EVERYWHERE, Stats)
+    totals = {**timeline.changes.totals(), **{name: getattr(stats, name) for name in Stats.shapes}}
     return Result(as_lines(STATS.format_map(totals)), [totals])
 
 
@@ -5660,30 +7187,29 @@ def purge_all(folders: Sequence[str], size: int) -> Result:
     return Result(as_lines(f"Deleted {in_bytes(size)} from {folders[0]} and {folders[1]}."))
 
 
-def earlier_texts(timeline: Timeline, paths: Sequence[str]) -> dict[str, int]:
-    """Return the sizes of the stored texts that some paths have held, less those that another file holds now."""
-    where = "path = ? OR path > ? AND path < ?"
-    changes = [change for path in paths for change in timeline.changes(where, *in_folder(path))]
-    sizes = {version.name: version.size for change in changes for version in (change.old, change.new)}
-    for file, name in timeline.copied_files():
-        if any(inside(file, path) for path in paths):
-            sizes.setdefault(name, 0)
+def blobs_of_paths(timeline: Timeline, paths: Sequence[str]) -> dict[BlobKey, int]:
+    """Return the sizes of the stored blobs that some paths have held, less those that another file holds now."""
+    changes = [change for path in paths for change in timeline.changes.select(at_or_under(path))]
+    sizes = {version.blob: version.size for change in changes for version in (change.old, change.new)}
+    for folder, name, key, _, _ in timeline.files.stored():
+        if any(inside(os.path.join(folder, name), path) for path in paths):
+            sizes.setdefault(key, 0)
         else:
-            sizes.pop(name, None)
-    return {name: size for name, size in sizes.items() if timeline.texts.has(name)}
+            sizes.pop(key, None)
+    return {key: size for key, size in sizes.items() if timeline.blobs.has(key)}
 
 
 def command_purge(options: Namespace, context: Context) -> Result:
     if options.names:
         context.require_store("purge")
-        timeline = imported_timeline(context)
-        texts = earlier_texts(timeline, [form for name in options.names for form in context.both_ways(name)])
-        if not texts:
+        timeline = migrated_timeline(context)
+        sizes = blobs_of_paths(timeline, [form for name in options.names for form in context.both_ways(name)])
+        if not sizes:
             raise Refusal(f"nothing is kept of {', '.join(options.names)}", "check the path", "not-found")
-        what = f"{counted(len(texts), 'stored text')} of {', '.join(options.names)} ({in_bytes(sum(texts.values()))})"
+        what = f"{counted(len(sizes), 'stored text')} of {', '.join(options.names)} ({in_bytes(sum(sizes.values()))})"
 
         def purge() -> Result:
-            drop_texts(timeline, texts)
+            drop_blobs(timeline, sizes)
             return Result(as_lines(f"Deleted {what}."))
     else:
         folders = [context.cache_path(), context.state_path()]
@@ -5707,11 +7233,73 @@ PURGE_COMMAND = Command(command_purge, "Delete all stored data, or that of some 
 
 # ## 6. Checkpoints ####################################################################################################
 
-# == Checkpoints: what git ignores =====================================================================================
+# A checkpoint takes four steps, each of which returns a value to the next:
+#
+#   scan_disk      finds the paths that differ from their rows, and reads no file;
+#   copy_files     reads those files, and stores or holds their bytes;
+#   with_git       adds HEAD, the index, the stash, branches and tags;
+#   record_changes says who made each change, and writes the rows.
+#
+# What a step could not find out is an `Unknown` in its result. `take_checkpoint` turns those into a question for the
+# person, a doubt on a change, or a gap in a call.
+
+# == Checkpoints: asking git ===========================================================================================
 
 GIT_SECONDS = 1.5
 MAX_PATHSPECS = 50  # With more names than this, listing the whole index is quicker.
 PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore")  # A folder with only these in git is still an ignored one.
+SLOW_GIT = Unknown(Cause.TIME, "git did not answer in time")
+
+
+class GitQuestions:
+    """The one way in which a checkpoint asks git. A repository that was too slow once is not asked again."""
+
+    def __init__(self, context: Context, slow_roots: Iterable[str] = ()) -> None:
+        self.seconds = GIT_SECONDS if context.is_hook else COMMAND_SECONDS
+        self.slow_roots = set(slow_roots)
+        self.longest = 0.0  # The most seconds that an answer has taken.
+
+    def ask(self, repo: Repo, question: Callable[[], T]) -> T | Unknown:
+        if repo.root in self.slow_roots:
+            return SLOW_GIT
+        began = time.monotonic()
+        try:
+            with TimeLimit(self.seconds):
+                return question()
+        except OutOfTime:
+            self.slow_roots.add(repo.root)
+            return SLOW_GIT
+        except Problem as problem:
+            return unknown_from(problem)
+        finally:
+            self.longest = max(self.longest, time.monotonic() - began)
+
+
+def git_or_stand_in(repo: Repo, *arguments: str, stdin: bytes = b"") -> list[str]:
+    """Run a git command that lists paths. Where git refuses the repository, an empty one stands in for it.
+
+    That has its index and its list of excluded files, but none of its settings.
+    """
+    job = repo.git(*arguments, stdin=stdin)
+    if job.finish()[0] > 1:
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as empty:
+            excluded = read_file(below(repo.common, "info/exclude")).data
+            files = {"HEAD": b"ref: refs/heads/x", "refs/x": b"", "objects/x": b"", "info/exclude": excluded}
+            for name, data in files.items():
+                write_private(below(empty, name), data)
+            env = {"GIT_DIR": empty, "GIT_WORK_TREE": repo.root, "GIT_INDEX_FILE": below(repo.folder, "index")}
+            job = repo.git(*arguments, stdin=stdin, env=env)
+            job.finish()
+    return nul_separated(job.output()) if job.says_yes() else []
+
+
+class GitsView(Record):
+    """What git says of some new paths."""
+
+    ignored: Container[str]
+    regenerable: Container[str]  # Those that look so, and in which it tracks nothing.
 
 
 class IgnoreRules:
@@ -5721,13 +7309,16 @@ class IgnoreRules:
         self.repo = repo
         self.all_tracked: set[str] | None = None
 
+    def view_of(self, paths: Mapping[str, FileState], maybe_regenerable: set[str]) -> GitsView:
+        return GitsView(self.ignored(paths), maybe_regenerable - self.tracked(maybe_regenerable))
+
     def tracked(self, paths: Collection[str]) -> set[str]:
         """Return those of some paths that are in git's index, or that hold something which is."""
         if not paths or self.all_tracked is not None:
             return (self.all_tracked or set()).intersection(paths)
         names = [relative(path, self.repo.root) for path in paths] if len(paths) <= MAX_PATHSPECS else []
         found = set()
-        for name in nul_separated(self.repo.git("ls-files", "-z", "--", *names).finish()[1]):
+        for name in git_or_stand_in(self.repo, "ls-files", "-z", "--", *names):
             path = below(self.repo.root, name)
             found.add(path)
             while not name.endswith(PLACEHOLDERS) and (path := os.path.dirname(path)) not in found:
@@ -5741,28 +7332,13 @@ class IgnoreRules:
         probes = {}
         for path in untracked:
             name = "./" + relative(path, self.repo.root)
-            probes[name + "/x" if paths[path].kind == "folder" else name] = path
-        matches = {probes[name] for name in self.check(probes)} if probes else set()
-        return matches - self.tracked(matches)
-
-    def check(self, names: Iterable[str]) -> list[str]:
-        """Where git refuses the repository, an empty one stands in for it. So none of its settings is read."""
+            probes[name + "/x" if paths[path].kind is Kind.FOLDER else name] = path
+        if not probes:
+            return set()
         arguments = ("--no-literal-pathspecs", "check-ignore", "--no-index", "-z", "--stdin")
-        asked = encode("".join(name + "\0" for name in names))
-        status, output, _ = self.repo.git(*arguments, stdin=asked).finish()
-        if status > 1:
-            import tempfile
-
-            with tempfile.TemporaryDirectory() as empty:
-                excluded = read_file(below(self.repo.common, "info/exclude")).data
-                files = {"HEAD": b"ref: refs/heads/x", "refs/x": b"", "objects/x": b"", "info/exclude": excluded}
-                for name, data in files.items():
-                    write_private(below(empty, name), data)
-                env = {"GIT_DIR": empty, "GIT_WORK_TREE": self.repo.root}
-                status, output, _ = self.repo.git(*arguments, stdin=asked, env=env).finish()
-        if status > 1:
-            raise Problem(f"git cannot say what it ignores in {self.repo.root}")
-        return nul_separated(output)
+        asked = encode("".join(name + "\0" for name in probes))
+        matches = {probes[name] for name in git_or_stand_in(self.repo, *arguments, stdin=asked)}
+        return matches - self.tracked(matches)
 
 
 # == Checkpoints: git's state ==========================================================================================
@@ -5795,25 +7371,41 @@ def real_path_of(path: str) -> str:
     return below(git_folder(path), git_name(path)) if is_of_git else path
 
 
-def git_stamp(repo: Repo) -> str:
-    """Return a text that changes with any part of git's state, without starting git."""
+def git_state_files(repo: Repo) -> list[str]:
+    """Return the files and folders of which one is written whenever git's state changes."""
     own = [below(repo.folder, name) for name in ("HEAD", "index", "reftable")]
     shared = [below(repo.common, name) for name in ("packed-refs", "logs/refs/stash", STASH, "reftable")]
     folders = [below(repo.common, name) for name in ("refs/heads", "refs/tags")]
     for folder in folders:  # It grows as we go.
         folders += subfolders(folder)
-    return digest(repr([signature(path) for path in (*own, *shared, *folders)]))
+    return [*own, *shared, *folders]
+
+
+def git_stamp(repo: Repo) -> str:
+    """Return a text that changes with any part of git's state, without starting git."""
+    return digest(repr([signature(path) for path in git_state_files(repo)]))
+
+
+def is_git_written_since(repo: Repo, moment: float) -> bool:
+    paths = [below(repo.common, "refs"), *filter(os.path.lexists, git_state_files(repo))]
+    return any(is_written_since(path, moment) for path in paths)
+
+
+def is_written_since(path: str, moment: float) -> bool:
+    return not is_before(last_written(path), moment)
 
 
 def read_reflog(repo: Repo, ref: str) -> str:
-    return repo.git("log", "--walk-reflogs", "--no-show-signature", "--format=%H %gs", ref, "--").answer()
+    return repo.git(
+        "log", "--walk-reflogs", "--no-show-signature", "--ignore-missing", "--format=%H %gs", ref, "--"
+    ).text()
 
 
 def read_git_state(repo: Repo) -> dict[str, str]:
     """Return the value of each part. The index's is HEAD's commit, and then a line for each entry that differs."""
     head = head_name(repo)
     listing = repo.git("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads", "refs/tags", STASH)
-    values = dict(line.rsplit(" ", 1) for line in lines_of(decode(listing.output())))
+    values = dict(line.rsplit(" ", 1) for line in lines_of(listing.text()))
     commit = values.get(head, "") if is_ref(head) else head
     options = ("--cached", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
     staged = repo.git("-c", "core.quotePath=true", "diff-index", *options, commit or empty_tree(repo), "--")
@@ -5822,27 +7414,55 @@ def read_git_state(repo: Repo) -> dict[str, str]:
     return {**values, "HEAD": head, "index": f"{commit}\n{decode(staged.output())}"}
 
 
-def clean_blobs(repo: Repo) -> Iterator[tuple[str, str]]:
-    """Yield the path and blob of each file that git has looked at, finds unchanged, and does not convert."""
+class GitReading(Record):
+    """The parts of one repository's state that differ from their rows."""
+
+    stamp: str
+    differences: Mapping[str, Difference] = {}
+
+
+def read_repository(timeline: Timeline, git: GitQuestions, repo: Repo, survey: Survey) -> GitReading | Unknown:
+    """Git is started only if something may differ."""
+    stamp = git_stamp(repo)
+    if stamp == survey.projects[repo.root].git_stamp:
+        return GitReading(stamp)
+    values = git.ask(repo, partial(read_git_state, repo))
+    if isinstance(values, Unknown):
+        return values
+    states = {git_path(repo, name): FileState(Kind.GIT, value=value) for name, value in values.items()}
+    rows = {**timeline.files.under(below(repo.common + "@", "refs")), **timeline.files.under(repo.folder + "@")}
+    differences = {}
+    for path in sorted({*rows, *states}):
+        now = states.get(path, NO_FILE)
+        if now != rows.get(path):
+            was_listed = bool(rows) and (path in rows or is_ref(git_name(path)))  # Else the work tree is new.
+            folder = Folder(repo.common, survey.scope.settings, Zone.VCS, repo, was_listed=was_listed)
+            differences[path] = difference_in(folder, rows.get(path), now)
+    return GitReading(stamp, differences)
+
+
+def clean_blobs(repo: Repo) -> dict[str, BlobKey]:
+    """Return git's blob for each file that git has looked at, finds unchanged, and does not convert."""
     differing = repo.git(*without_filters(repo), "diff-files", "-z", "--name-only", "--ignore-submodules")
     changed = set(nul_separated(differing.output()))
     unconverted = ":(attr:!filter !ident !working-tree-encoding)"  # Git's blob of such a file differs at most in CRs.
     listed = repo.git("--no-literal-pathspecs", "ls-files", "-z", "--stage", "-v", "--", unconverted).output()
-    for row in re.finditer(rb"(?<![^\0])H 100\d+ (\w+) 0\t([^\0]*)", listed):
-        if decode(row[2]) not in changed:
-            yield below(repo.root, decode(row[2])), decode(row[1])
+    rows = re.findall(r"(?<![^\0])H 100\d+ (\w+) 0\t([^\0]*)", decode(listed))
+    return {below(repo.root, name): BlobKey(Scheme.GIT, blob) for blob, name in rows if name not in changed}
 
 
-def read_blobs(repo: Repo, blobs: Sequence[str]) -> Iterator[bytes | None]:
-    """Yield the bytes of each blob in turn, or None for one that is gone. A partial clone fetches nothing."""
+def read_blobs(repo: Repo, blobs: Sequence[str]) -> list[bytes | None]:
+    """Return the bytes of each of git's blobs, or None for one that is gone. A partial clone fetches nothing."""
     asked = "".join(blob + "\n" for blob in blobs).encode()
-    output = repo.git("cat-file", "--batch", stdin=asked, env=GIT_OFFLINE).finish()[1]
+    output = repo.git("cat-file", "--batch", stdin=asked, env=GIT_OFFLINE).output()
+    found: list[bytes | None] = []
     at = 0
     while at < len(output):
         start = output.index(b"\n", at) + 1
         length = output[at:start].split()[-1]
-        yield output[start : start + int(length)] if length.isdigit() else None
+        found.append(output[start : start + int(length)] if length.isdigit() else None)
         at = start + int(length) + 1 if length.isdigit() else start
+    return found
 
 
 # == Checkpoints: hearing of changes ===================================================================================
@@ -5855,14 +7475,14 @@ WATCH_IS_GONE = 0x8000
 IS_FOLDER = 0x40000000
 LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay")
 WATCHES_SHARE = 0.25  # Of those that the user is allowed. The rest are for their editor.
-MAX_HEARD = 2000  # With more paths than this, a walk is as quick.
+MAX_HEARD = 2000  # With more paths than this, a scan is as quick.
 DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")
 
 
 class Watcher:
-    """Tells a worker which paths may have changed since a project was walked, so that a checkpoint visits only those.
+    """Tells a worker which paths may have changed since a project was scanned, so that a checkpoint visits only those.
 
-    The walk stays the truth. Whenever something may have been missed, the watcher says that it does not know.
+    The scan stays the truth. Whenever something may have been missed, the watcher says that it does not know.
     """
 
     def __init__(self) -> None:
@@ -5873,7 +7493,8 @@ class Watcher:
         self.most = int(first_bytes("/proc/sys/fs/inotify/max_user_watches") or 0) * WATCHES_SHARE
         self.folders: dict[int, str] = {}  # By watch.
         self.news: dict[str, set[str]] = {}  # By root: the paths that were heard of. A folder has a final slash.
-        self.walked: dict[str, object] = {}  # By root: what its last walk went by, if nothing has been missed since.
+        self.scanned: dict[str, object] = {}  # By root: what its last scan went by, if nothing has been missed since.
+        self.local: dict[str, tuple[object, bool]] = {}  # By root: whether it is on a local disk, with that basis.
         self.silent: set[str] = set()  # Files that can change without an event: through a mapping, or another link.
 
     def watch(self, folder: str) -> None:
@@ -5892,6 +7513,12 @@ class Watcher:
             if inside(path, root):
                 paths.add(path)
 
+    def note(self, path: str, status: os.stat_result | None) -> None:
+        if status and can_change_silently(path, status):
+            self.silent.add(path)
+        else:
+            self.silent.discard(path)
+
     def read_events(self) -> None:
         import struct
 
@@ -5903,7 +7530,7 @@ class Watcher:
                     end += 16 + length
                     name = decode(data[end - length : end].rstrip(b"\0"))
                     if kind & QUEUE_OVERFLOW or name == ".gitignore":
-                        self.walked.clear()
+                        self.scanned.clear()
                     elif kind & WATCH_IS_GONE:
                         self.folders.pop(number, "")
                     elif number in self.folders:
@@ -5911,17 +7538,20 @@ class Watcher:
                         self.hear(path + "/" if kind & IS_FOLDER and name else path)
 
     def take_news(self, root: str, basis: object) -> set[str] | None:
-        """Return what to visit in a project, or None if it must be walked. Until `resume`, it must be again."""
+        """Return what to visit in a project, or None if it must be scanned. Until `resume`, it must be again."""
         if self.handle < 0:
             return None
         self.read_events()
         paths = self.news.get(root, set()) | {path for path in self.silent if inside(path, root)}
         self.news[root] = set()
-        is_known = self.walked.pop(root, None) == basis and len(paths) <= MAX_HEARD
+        is_known = self.scanned.pop(root, None) == basis and len(paths) <= MAX_HEARD
         return paths if is_known else None
 
     def resume(self, root: str, basis: object) -> None:
-        self.walked[root] = basis
+        if root not in self.local or self.local[root][0] != basis:
+            self.local[root] = basis, is_on_local_disk(root)
+        if self.local[root][1]:
+            self.scanned[root] = basis
 
 
 def is_on_local_disk(root: str) -> bool:
@@ -5940,11 +7570,8 @@ def watcher_of(context: Context) -> Watcher | None:
     return context.kept.get("watcher")
 
 
-# == Checkpoints: the walk =============================================================================================
+# == Checkpoints: what a status tells ==================================================================================
 
-MAX_TREE_FILES = 200_000
-MAX_FOUND_IN_A_HOOK = 40_000  # Recording more differences than this would keep the agent waiting.
-MIN_DELETIONS = 10_000  # So many are recorded at once, however little time there is.
 BULKY_FILES = 1000
 BULKY_BYTES = 50 * MB
 REGENERABLE_FOLDERS = """
@@ -5952,7 +7579,6 @@ REGENERABLE_FOLDERS = """
     .nox .nuxt .parcel-cache .pytest_cache .ruff_cache .svelte-kit .tox .turbo .dart_tool .pnpm-store .npm Caches
 """.split()
 REGENERABLE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
-CLOSED = ("vcs", "regenerable", "worktree")  # Why walks do not enter a folder. A work tree has its own checkpoints.
 NOT_LOCAL = 0x40000000 | 0x441000  # The flags of a cloud placeholder, on macOS and on Windows.
 INODE_BITS = 2**63 - 1 if os.name == "posix" else 0  # On Windows a folder's listing gives no inodes, so none are used.
 
@@ -5966,18 +7592,29 @@ def state_from(status: os.stat_result | None) -> FileState:
     if not status or getattr(status, "st_reparse_tag", 0) == getattr(stat, "IO_REPARSE_TAG_MOUNT_POINT", -1):
         return NO_FILE
     if stat.S_ISDIR(status.st_mode):
-        return FileState("folder", mode=status.st_mode)
+        return FileState(Kind.FOLDER, mode=status.st_mode)
     if not stat.S_ISREG(status.st_mode) and not stat.S_ISLNK(status.st_mode):
         return NO_FILE
-    # Just after a write, another might leave the same stamp.
-    stamp = stamp_of(status) if is_before(status.st_ctime if INODE_BITS else status.st_mtime, time.time()) else 0
+    is_at_rest = is_before(status.st_ctime if INODE_BITS else status.st_mtime, time.time())
+    stamp = stamp_of(status) if is_at_rest else None  # Just after a write, another might leave the same stamp.
     mode = SYMLINK if stat.S_ISLNK(status.st_mode) else status.st_mode
-    size, inode, mtime = status.st_size, status.st_ino & INODE_BITS, min(status.st_mtime_ns, 2**63 - 1)
-    return FileState("file", f"{UNREAD}{inode}-{size}-{mtime}", mode, size, inode, mtime, stamp, False, None, False)
+    inode = status.st_ino & INODE_BITS
+    mtime = min(status.st_mtime_ns, 2**63 - 1)
+    return FileState(Kind.FILE, inode_key(inode, status.st_size, mtime), mode, status.st_size, inode, mtime, stamp)
+
+
+def state_now(path: str) -> FileState:
+    return state_from(status_of(path))
 
 
 def is_as_recorded(timeline: Timeline, path: str) -> bool:
-    return (timeline.file(path) or NO_FILE).identity == state_from(status_of(path)).identity
+    return (timeline.files.get(path) or NO_FILE).identity == state_now(path).identity
+
+
+def is_copied(timeline: Timeline, path: str) -> bool:
+    """Say whether the store has a file just as it is now."""
+    known = timeline.files.get(path) or NO_FILE
+    return known.is_stored and known.identity == state_now(path).identity and timeline.blobs.has(known.blob)
 
 
 def is_placeholder(status: os.stat_result) -> bool:
@@ -5993,8 +7630,9 @@ def is_bulky(folder: str) -> bool:
     count = size = 0
     folders = [folder]
     while folders:
+        parent = folders.pop()
         with suppress(OSError):
-            for name, status in statuses_in(parent := folders.pop()):
+            for name, status in statuses_in(parent):
                 if not stat.S_ISDIR(status.st_mode):
                     count += 1
                     size += status.st_size
@@ -6010,51 +7648,105 @@ def looks_regenerable(folder: str) -> bool:
     return is_marked or os.path.basename(folder) in REGENERABLE_FOLDERS
 
 
+# == Checkpoints: what a scan covers ===================================================================================
+
+
 class Scope(Record):
     """What a checkpoint looks at."""
 
     projects: Mapping[str, Settings]  # By root. The first one's settings also govern what is in none of them.
-    walked: Collection[str] = ()  # The roots of those that are walked.
-    named: Mapping[str, str] = {}  # Paths, and folders with a final slash, each with what a call may do to it.
-    is_full: bool = False  # Bulky folders are walked too,
+    scanned: Collection[str] = ()  # The roots of those that are scanned whole.
+    named: Mapping[str, Effect] = {}  # Paths, and folders with a final slash, each with what a call may do to it.
+    is_full: bool = False  # Bulky folders are scanned too,
     copies_all: bool = False  # and they are copied, as large files are.
-    seconds: float = 0  # For the walk and the copying, if it is not what a hook allows.
-    heard: Mapping[str, Collection[str]] = {}  # For some of the walked roots, the only paths that need a visit.
+    seconds: float = 0  # For the scan and the copying, if it is not what a hook allows.
+    heard: Mapping[str, Collection[str]] = {}  # For some of the scanned roots, the only paths that need a visit.
+    is_holding: bool = False  # A call is about to start, and what it names is to be held.
 
     @property
     def settings(self) -> Settings:
         return next(iter(self.projects.values()))
 
 
-class Place(Record):
-    """A folder that a walk has come to."""
+class Folder(Record):
+    """A folder that a scan has come to."""
 
     path: str
     settings: Settings
+    zone: Zone = Zone.OUTSIDE
+    repo: Repo | None = None
     is_there: bool = True
     was_listed: bool = False  # An entry that has no row was not there.
     is_read: bool = False  # All of its entries are looked at, and not only the named ones.
-    is_watched: bool = False  # It is in a project, so its files are copied.
-    is_bulky: bool = False
-    closed: str = ""  # Why walks do not enter it, or a folder above it.
-    effect: str = ""  # What a call may do to all that is in it.
+    effect: Effect = Effect.NONE  # What a call may do to all that is in it.
     ignored_top: str = ""  # The outermost ignored folder that it is in.
-    asks_again: bool = False  # The rules for what git ignores have changed.
-    repo: Repo | None = None
+    has_new_rules: bool = False  # A `.gitignore` in it or above it has changed.
 
 
-class Sight(Record):
+class Difference(Record):
     """A path that may differ from its row."""
 
-    known: FileState | None
+    row: FileState | None
+    old: FileState | None  # What was there, or None if nobody knows.
     now: FileState
-    place: Place  # Its folder.
-    effect: str = ""
+    folder: Folder
+    effect: Effect
 
     @property
-    def old(self) -> FileState | None:
-        """What was there, or None if nobody knows."""
-        return self.known or (NO_FILE if self.place.was_listed else None)
+    def is_named(self) -> bool:
+        return self.effect is not Effect.NONE
+
+
+def difference_in(folder: Folder, row: FileState | None, now: FileState, effect: Effect = Effect.NONE) -> Difference:
+    return Difference(row, row or (NO_FILE if folder.was_listed else None), now, folder, effect)
+
+
+class Scan(Record):
+    """What a scan has found."""
+
+    differences: Mapping[str, Difference]
+    folders: Mapping[str, Folder]  # Those that it read whole.
+    unread: Mapping[str, Unknown]  # What it should have read, and could not.
+    unlisted: Container[str]  # The folders that have gone without ever having been read.
+    grown: Mapping[str, Zone]  # The known folders that have just become bulky or regenerable.
+    is_cut: bool  # There are more files than any scan takes on.
+    has_put_off: bool = False  # More has been deleted than one checkpoint records.
+    has_backlog: bool = False  # More files wait to be copied than one checkpoint takes up.
+
+    @property
+    def late(self) -> list[str]:
+        """The folders that there was no time for."""
+        return [path for path, unknown in self.unread.items() if unknown.cause is Cause.TIME]
+
+
+class Deadlines(Record):
+    """When a checkpoint stops, by the monotonic clock. What a call names gets more time than the rest."""
+
+    usual: float
+    listing_named: float
+    holding: float
+
+
+def zone_within(parent: Zone, own: Zone, is_there: bool) -> Zone:
+    """Return how a folder is treated, given how its parent is and what its own row says."""
+    if parent is Zone.REGENERABLE or own is Zone.PLAIN:
+        return parent
+    if own is Zone.BULKY:
+        return own if parent is Zone.PLAIN else parent
+    if own is Zone.WORK_TREE and not is_there:  # Its own checkpoints will never see what has gone with it.
+        return parent
+    return own
+
+
+def is_to_be_read(folder: Folder, is_in_scan: bool, is_due: bool) -> bool:
+    """Say whether to look at all of a folder's entries. A bulky one `is_due` only now and then."""
+    if folder.effect is not Effect.NONE:
+        return True
+    if folder.zone not in COPIED_ZONES:
+        return False
+    if folder.was_listed and not folder.is_there:  # Each of its entries has a deletion to be recorded.
+        return True
+    return is_in_scan and is_due
 
 
 def entries_towards(paths: Iterable[str]) -> dict[str, set[str]]:
@@ -6072,444 +7764,622 @@ def entries_towards(paths: Iterable[str]) -> dict[str, set[str]]:
     return entries
 
 
-class Walk:
-    """One pass over a scope, from the top of the disk down. It finds what may have changed, and reads no file."""
+# == Checkpoints: scanning =============================================================================================
 
-    def __init__(self, timeline: Timeline, scope: Scope, until: float, is_holding: bool) -> None:
-        self.timeline = timeline
+MAX_TREE_FILES = 200_000
+MAX_FOUND_IN_A_HOOK = 40_000  # Recording or holding more files than this would keep the agent waiting.
+MIN_DELETIONS = 10_000  # So many are recorded at once, however little time there is.
+NO_TIME = Unknown(Cause.TIME, "there was no time to copy it all")
+TOO_MANY = Unknown(Cause.TIME, "there are more files than can be held while the agent waits")
+IN_THE_CLOUD = Unknown(Cause.OTHER, "it is only in the cloud, whose own bin may be the only way back")
+
+
+def scan_disk(timeline: Timeline, git: GitQuestions, scope: Scope, deadlines: Deadlines) -> Scan:
+    """Go through a scope from the top of the disk down, known folders first and new ones last."""
+    scanner = Scanner(timeline, git, scope, deadlines)
+    waiting = scanner.waiting
+    waiting.extend(Folder(top, scope.settings) for top in scanner.wanted if top == os.path.dirname(top))
+    while waiting:
+        scanner.read(waiting.popleft())
+        if not waiting:
+            scanner.sort_out()
+    is_cut = scanner.count > MAX_TREE_FILES
+    return Scan(scanner.differences, scanner.folders, scanner.unread, scanner.unlisted, scanner.grown, is_cut)
+
+
+class Scanner:
+    """The working state of `scan_disk`."""
+
+    def __init__(self, timeline: Timeline, git: GitQuestions, scope: Scope, deadlines: Deadlines) -> None:
+        self.files = timeline.files
         self.context = timeline.context
+        self.git = git
         self.scope = scope
-        self.until = until
-        self.is_holding = is_holding
-        self.watcher = watcher_of(self.context)
-        self.off_limits = {resolve_once(self.context.state_path()), resolve_once(self.context.cache_path())}
-        self.wanted = entries_towards([*scope.walked, *scope.named])
+        self.deadlines = deadlines
+        self.wanted = entries_towards([*scope.scanned, *scope.named])
         self.heard = entries_towards(path for paths in scope.heard.values() for path in paths)
-        self.starts = {root + "/" for root in scope.walked if root not in scope.heard}.union(*scope.heard.values())
-        self.places: deque[Place] = deque()
-        self.unsorted: dict[str, Sight] = {}  # What git has yet to be asked about.
+        self.starts = {root + "/" for root in scope.scanned if root not in scope.heard}.union(*scope.heard.values())
         self.rules = lru_cache(None)(IgnoreRules)
-        self.count = 0
-        # The outcome.
-        self.found: dict[str, Sight] = {}
-        self.read_places: dict[str, Place] = {}
-        self.unread: list[str] = []  # The folders that there was no time for.
-        self.unlisted: set[str] = set()  # The folders that have gone without ever having been read.
-        self.grown: dict[str, str] = {}  # The known folders that have just become bulky or regenerable.
+        self.waiting: deque[Folder] = deque()
+        self.unsorted: dict[str, Difference] = {}  # What git has yet to be asked about.
+        self.count = 0  # Of all entries,
+        self.newly_named = 0  # and of those without a row in the folders that a call names.
+        self.differences: dict[str, Difference] = {}
+        self.folders: dict[str, Folder] = {}
+        self.unread: dict[str, Unknown] = {}
+        self.unlisted: set[str] = set()
+        self.grown: dict[str, Zone] = {}
 
-    def run(self) -> None:
-        """Read the folders that are known first, and new ones last."""
-        self.places.extend(Place(top, self.scope.settings) for top in self.wanted if top == os.path.dirname(top))
-        while self.places:
-            self.read(self.places.popleft())
-            if not self.places:
-                self.sort_out()
+    @cached_property
+    def watcher(self) -> Watcher | None:
+        return watcher_of(self.context)
 
-    def put_off_deletions(self, most: int) -> bool:
-        """Leave all but so many deletions to the next walk, and say whether there were more. A move is none.
+    @cached_property
+    def own_store(self) -> set[str]:
+        return {resolve_once(self.context.state_path()), resolve_once(self.context.cache_path())}
 
-        A folder is found before its entries, and its row must outlast theirs. So the last ones are recorded first.
-        """
-        arrived = {sight.now.identity for sight in self.found.values() if sight.now.kind == "file"}
-        deleted = []
-        for path, (known, now, _, effect) in self.found.items():
-            if not known or known.identity in arrived or effect == "edits":
-                continue
-            if now == NO_FILE or (known.kind == "folder" and now.kind != "folder"):
-                deleted.append(path)
-        later = deleted[: -max(most, MIN_DELETIONS)]
-        self.unread += {self.found.pop(path).place.path for path in later}
-        return bool(later)
+    def reason_to_stop(self, folder: Folder) -> Unknown | None:
+        is_hook = self.context.is_hook
+        if folder.effect is not Effect.NONE:
+            if is_hook and self.newly_named > MAX_FOUND_IN_A_HOOK:
+                return TOO_MANY
+            return NO_TIME if time.monotonic() > self.deadlines.listing_named else None
+        found = len(self.differences) + len(self.unsorted) - self.newly_named
+        if self.count > MAX_TREE_FILES or (is_hook and found > MAX_FOUND_IN_A_HOOK):
+            return TOO_MANY
+        return NO_TIME if time.monotonic() > self.deadlines.usual else None
 
-    def is_spent(self, place: Place) -> bool:
-        is_full = self.context.is_hook and len(self.found) + len(self.unsorted) > MAX_FOUND_IN_A_HOOK
-        is_too_much = not place.effect and (is_full or self.count > MAX_TREE_FILES)
-        return is_too_much or time.monotonic() > self.until + (HOLD_SECONDS if place.effect else 0)
-
-    def read(self, place: Place) -> None:
-        wanted = set(self.wanted.get(place.path, ()))
-        if place.is_read:
-            with suppress(OSError):  # Then what was known of it still stands.
-                if self.read_whole(place, wanted):
-                    return
-                self.unread.append(place.path)
-        if place.is_watched and not place.is_bulky:
-            wanted.update(self.heard.get(place.path, ()))
+    def read(self, folder: Folder) -> None:
+        """Visit all that differs in a folder or, if it is not to be read or cannot be, the entries that are wanted."""
+        wanted = set(self.wanted.get(folder.path, ()))
+        if folder.is_read:
+            unknown = self.read_whole(folder, wanted)
+            if not unknown:
+                return
+            self.unread[folder.path] = unknown
+        if folder.zone is Zone.PLAIN:
+            wanted.update(self.heard.get(folder.path, ()))
         listing = lru_cache(None)(list_folder)
         for name in wanted:
-            path = os.path.join(place.path, name)
-            status = status_of(path) if place.is_there and spelling(path, listing) == name else None
-            if status or not place.is_there or os.access(place.path, os.X_OK):
-                self.visit(place, path, status, self.timeline.file(path))
+            path = os.path.join(folder.path, name)
+            status = status_of(path) if folder.is_there and spelling(path, listing) == name else None
+            if status or not folder.is_there or os.access(folder.path, os.X_OK):
+                self.visit(folder, path, status, self.files.get(path))
 
-    def statuses(self, place: Place) -> list[tuple[str, os.stat_result]]:
-        """Read a folder. This is nearly all that a walk costs."""
-        watcher = self.watcher if place.is_watched and not place.is_bulky else None
+    def read_whole(self, folder: Folder, wanted: set[str]) -> Unknown | None:
+        """Return why that could not be done, if so. What has gone is noted whatever the time."""
+        if folder.is_there and (reason := self.reason_to_stop(folder)):
+            return reason
+        try:
+            statuses = self.statuses(folder) if folder.is_there else {}
+        except OSError as error:
+            return Unknown(Cause.OTHER, f"it cannot be read ({error.strerror})")
+        is_named = folder.effect is not Effect.NONE
+        stamps = self.files.stamps(folder.path, self.scope.is_holding and is_named, self.scope.copies_all)
+        differing = [name for name, status in statuses.items() if stamps.get(name) != stamp_of(status)]
+        if folder.was_listed and self.has_new_rules(folder, statuses.get(".gitignore"), ".gitignore" in stamps):
+            folder = folder._replace(has_new_rules=True)
+        names = dict.fromkeys([*(statuses if folder.has_new_rules else differing), *wanted, *stamps.keys() - statuses])
+        get_row = self.files.in_folder(folder.path).get if 4 * len(names) > len(stamps) else self.files.get
+        for name in names:
+            is_new = name in statuses and name not in stamps
+            if name in statuses and (is_new or is_named) and (reason := self.reason_to_stop(folder)):
+                return reason
+            self.newly_named += is_new and is_named
+            path = os.path.join(folder.path, name)
+            self.visit(folder, path, statuses.get(name), get_row(path))
+            wanted.discard(name)
+        self.mark_listed(folder)
+        return None
+
+    def mark_listed(self, folder: Folder) -> None:
+        self.folders[folder.path] = folder
+        own = self.differences.get(folder.path)
+        if own and own.now.kind is Kind.FOLDER:
+            self.differences[folder.path] = own._replace(now=own.now._replace(is_listed=True))
+
+    def statuses(self, folder: Folder) -> dict[str, os.stat_result]:
+        """Read a folder. This is nearly all that a scan costs."""
+        watcher = self.watcher if folder.zone is Zone.PLAIN else None
         if watcher:
-            watcher.watch(place.path)
-        statuses = list(statuses_in(place.path))
+            watcher.watch(folder.path)
+        statuses = dict(statuses_in(folder.path))
         self.count += len(statuses)
         if watcher:
-            names = [name for name, status in statuses if can_change_silently(name, status)]
-            watcher.silent.update(os.path.join(place.path, name) for name in names)
+            names = [name for name, status in statuses.items() if can_change_silently(name, status)]
+            watcher.silent.update(os.path.join(folder.path, name) for name in names)
         return statuses
 
-    def read_whole(self, place: Place, wanted: set[str]) -> bool:
-        """Visit what differs in a folder, and say whether there was time. What has gone is noted whatever the time."""
-        if place.is_there and self.is_spent(place):
-            return False
-        needs_copy = self.is_holding and bool(place.effect)
-        sql = "SELECT entry, stamp * (is_kept OR NOT ?) FROM file WHERE folder = ?"
-        stamps = dict(self.timeline.rows(sql, needs_copy, place.path))
-        statuses = dict(self.statuses(place)) if place.is_there else {}
-        differing = [name for name, status in statuses.items() if stamps.get(name) != stamp_of(status)]
-        if place.was_listed and self.has_new_rules(place, statuses.get(".gitignore"), ".gitignore" in stamps):
-            place = place._replace(asks_again=True)
-        names = dict.fromkeys([*(statuses if place.asks_again else differing), *wanted, *stamps.keys() - statuses])
-        rows = self.timeline.files("WHERE folder = ?", place.path) if 4 * len(names) > len(stamps) else None
-        for name in names:
-            if name in statuses and name not in stamps and self.is_spent(place):
-                return False
-            path = os.path.join(place.path, name)
-            self.visit(place, path, statuses.get(name), self.timeline.file(path) if rows is None else rows.get(path))
-            wanted.discard(name)
-        self.read_places[place.path] = place
-        own = self.found.get(place.path)
-        if own and own.now.kind == "folder":
-            self.found[place.path] = own._replace(now=own.now._replace(is_kept=True))
-        return True
+    def has_new_rules(self, folder: Folder, rules: os.stat_result | None, had_rules: bool) -> bool:
+        row = self.files.get(os.path.join(folder.path, ".gitignore")) if had_rules else None
+        return (row or NO_FILE).identity != state_from(rules).identity
 
-    def has_new_rules(self, place: Place, rules: os.stat_result | None, had_rules: bool) -> bool:
-        known = self.timeline.file(os.path.join(place.path, ".gitignore")) if had_rules else None
-        return (known or NO_FILE).identity != state_from(rules).identity
-
-    def visit(self, place: Place, path: str, status: os.stat_result | None, known: FileState | None) -> None:
-        """Note one path. If it is new, git is asked about it first."""
-        name = os.path.basename(path)
-        if name.startswith(TEMPORARY) or path in self.off_limits or (status and is_placeholder(status)):
-            return
+    def effect_on(self, path: str, folder: Folder) -> Effect:
         named = self.scope.named
-        is_new_and_empty = status and not known and not status.st_size
-        if is_new_and_empty and is_mount_point(path, place.settings.project) and named.get(path) != "edits":
+        if path not in named and path + "/" not in named:
+            return folder.effect
+        return strongest(folder.effect, named.get(path, Effect.NONE), named.get(path + "/", Effect.NONE))
+
+    def is_passed_over(self, folder: Folder, path: str, effect: Effect, is_new_and_empty: bool) -> bool:
+        if os.path.basename(path).startswith(TEMPORARY) or path in self.own_store:
+            return True
+        if is_new_and_empty and effect is not Effect.EDITS and is_mount_point(path, folder.settings.project):
+            return True
+        is_expendable = effect in (Effect.MAY, Effect.MOVES, Effect.REPLACES, Effect.DELETES)
+        return folder.zone is Zone.REGENERABLE and is_expendable and path not in self.wanted
+
+    def visit(self, folder: Folder, path: str, status: os.stat_result | None, row: FileState | None) -> None:
+        """Note one path. If it is new, git is asked about it first."""
+        effect = self.effect_on(path, folder)
+        if self.is_passed_over(folder, path, effect, bool(status and not row and not status.st_size)):
             return
-        if self.watcher and status and place.is_watched and not place.is_bulky and can_change_silently(name, status):
-            self.watcher.silent.add(path)
-        elif self.watcher:
-            self.watcher.silent.discard(path)
+        if status and is_placeholder(status):
+            self.unread[path] = IN_THE_CLOUD
+            return
+        if self.watcher:
+            self.watcher.note(path, status if folder.zone is Zone.PLAIN else None)
         now = state_from(status)
-        effect = strongest(place.effect, named.get(path, ""), named.get(path + "/", "")) if named else ""
-        if place.closed == "regenerable" and effect in ("may", "moves", "deletes") and path not in self.wanted:
-            return
-        is_familiar = known and known.kind != "absent" and (known.kind == "folder") == (now.kind == "folder")
-        if now == NO_FILE:
-            self.note(path, Sight(known, now, place, effect))
-        elif known and is_familiar and known.stamp != -1 and not place.asks_again:
-            now = now._replace(is_ignored=known.is_ignored, is_by_product=known.is_by_product)
-            self.note(path, Sight(known, known._replace(mode=now.mode) if now.kind == "folder" else now, place, effect))
+        if now.kind is Kind.ABSENT:
+            self.note(path, difference_in(folder, row, now, effect))
+        elif not row or is_unfamiliar(row, now) or folder.has_new_rules:
+            self.unsorted[path] = difference_in(folder, row, now, effect)
+        elif now.kind is Kind.FOLDER:
+            self.note(path, difference_in(folder, row, row._replace(mode=now.mode), effect))
         else:
-            self.unsorted[path] = Sight(known, now, place, effect)
+            now = now._replace(ignoring=row.ignoring, is_by_product=row.is_by_product)
+            self.note(path, difference_in(folder, row, now, effect))
 
     def sort_out(self) -> None:
         """Find out which of the new paths git ignores, and how each new folder is to be treated."""
-        sights = self.unsorted
+        differences = self.unsorted
         self.unsorted = {}
-        tops = {sight.place.ignored_top for sight in sights.values() if not sight.place.is_bulky}
-        for top in tops - self.found.keys() - self.grown.keys() - {""}:
-            if looks_regenerable(top):
-                self.grown[top] = "regenerable"
-            elif is_bulky(top):
-                self.grown[top] = "bulky"
+        self.note_growth({one.folder.ignored_top for one in differences.values() if one.folder.zone is not Zone.BULKY})
         groups: dict[Repo | None, dict[str, FileState]] = {}
-        for path, sight in sights.items():
-            if self.grown.get(sight.place.ignored_top) != "regenerable" or sight.effect:
-                groups.setdefault(sight.place.repo, {})[path] = sight.now
+        for path, difference in differences.items():
+            if difference.is_named or self.grown.get(difference.folder.ignored_top) is not Zone.REGENERABLE:
+                groups.setdefault(difference.folder.repo, {})[path] = difference.now
         for repo, states in groups.items():
-            regenerable = {path for path, now in states.items() if now.kind == "folder" and looks_regenerable(path)}
-            ignored = None
-            if repo:
-                with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
-                    regenerable -= self.rules(repo).tracked(regenerable)
-                    ignored = self.rules(repo).ignored(states)
+            caches = {path for path, now in states.items() if now.kind is Kind.FOLDER and looks_regenerable(path)}
+            view = self.git.ask(repo, partial(self.rules(repo).view_of, states, caches)) if repo else None
             for path in states:
-                self.note_new(path, sights[path], None if ignored is None else path in ignored, path in regenerable)
+                self.note_new(path, differences[path], ignoring_of(path, view), cache_zone(path, caches, view))
 
-    def note_new(self, path: str, sight: Sight, is_ignored: bool | None, is_regenerable: bool) -> None:
-        known = sight.known or NO_FILE
-        if is_ignored is None and sight.place.repo and not sight.place.settings["record.ignored"]:
-            is_ignored = True  # Since git does not answer, any file may be one that must not be copied.
-        now = sight.now._replace(is_ignored=is_ignored, is_by_product=known.is_by_product and bool(is_ignored))
-        if now.kind == "folder":
-            treatment = "regenerable" if is_regenerable else self.treatment(path, now, sight.place)
-            is_listed = known.is_kept if known.kind == "folder" else bool(sight.old) and treatment not in CLOSED
-            now = now._replace(name=treatment, is_kept=is_listed)
-        self.note(path, sight._replace(now=now))
+    def note_growth(self, ignored_tops: set[str]) -> None:
+        for top in ignored_tops - self.differences.keys() - self.grown.keys() - {""}:
+            if looks_regenerable(top):
+                self.grown[top] = Zone.REGENERABLE
+            elif is_bulky(top):
+                self.grown[top] = Zone.BULKY
 
-    def treatment(self, folder: str, state: FileState, parent: Place) -> str:
-        if os.path.basename(folder) in VCS_FOLDERS:
-            return "vcs"
-        repo = find_repo(self.context, folder) if os.path.isfile(os.path.join(folder, ".git")) else None
+    def note_new(self, path: str, difference: Difference, ignoring: Ignoring, zone: Zone | None) -> None:
+        row = difference.row or NO_FILE
+        now = difference.now._replace(ignoring=ignoring, is_by_product=row.is_by_product and ignoring is Ignoring.YES)
+        if now.kind is Kind.FOLDER:
+            zone = zone or self.own_zone(path, now, difference.folder)
+            is_listed = row.is_listed if row.kind is Kind.FOLDER else bool(difference.old) and zone not in CLOSED_ZONES
+            now = now._replace(zone=zone, is_listed=is_listed)
+        self.note(path, Difference(difference.row, difference.old, now, difference.folder, difference.effect))
+
+    def own_zone(self, path: str, state: FileState, parent: Folder) -> Zone:
+        if os.path.basename(path) in VCS_FOLDERS:
+            return Zone.VCS
+        repo = find_repo(self.context, path) if os.path.isfile(os.path.join(path, ".git")) else None
         if repo and repo.folder != repo.common:
-            return "worktree"
-        return "bulky" if state.is_ignored and not parent.ignored_top and is_bulky(folder) else ""
+            return Zone.WORK_TREE
+        return Zone.BULKY if state.is_ignored and not parent.ignored_top and is_bulky(path) else Zone.PLAIN
 
-    def note(self, path: str, sight: Sight) -> None:
-        """Keep a sight if it differs from its row, and go on into it if it is or was a folder."""
-        known, now, _, _ = sight
-        is_folder = now.kind == "folder"
-        inner = None
-        if is_folder or (known and known.kind == "folder") or path in self.wanted:
-            inner = self.place_in(path, sight)
-            self.places.append(inner)
-        is_named = sight.effect in ("edits", "replaces") or (sight.effect and now.kind == "file")
-        is_unlisted = bool(inner and inner.is_read and is_folder and not now.is_kept)
-        if now != (sight.old if now == NO_FILE else known) or is_unlisted or is_named:
-            self.found[path] = sight
-        has_gone = known and known.kind == "folder" and not is_folder and sight.place.closed != "vcs"
-        if inner and known and has_gone and not (inner.is_read and known.is_kept):
-            self.unlisted.add(path)
+    def note(self, path: str, difference: Difference) -> None:
+        """Keep a difference if it is one, and go on into the path if that is or was a folder."""
+        row, old, now, parent, effect = difference
+        is_folder = now.kind is Kind.FOLDER
+        was_folder = row is not None and row.kind is Kind.FOLDER
+        is_to_be_listed = False
+        if is_folder or was_folder or path in self.wanted:
+            inner = self.folder_at(path, difference)
+            self.waiting.append(inner)
+            is_to_be_listed = is_folder and inner.is_read and not now.is_listed
+            if (
+                was_folder
+                and not is_folder
+                and parent.zone is not Zone.VCS
+                and not (inner.is_read and inner.was_listed)
+            ):
+                self.unlisted.add(path)
+        is_named = effect in (Effect.EDITS, Effect.RESTORES) or (effect is not Effect.NONE and now.kind is Kind.FILE)
+        if is_named or is_to_be_listed or now != (old if now.kind is Kind.ABSENT else row):
+            self.differences[path] = difference
 
-    def place_in(self, path: str, sight: Sight) -> Place:
+    def folder_at(self, path: str, difference: Difference) -> Folder:
         """Work out how a folder is to be read, from its row and from the folder above."""
-        scope = self.scope
-        parent = sight.place
-        old = sight.old
-        is_there = sight.now.kind == "folder"
-        state = sight.now if is_there else old or NO_FILE
-        treatment = state.name if state.kind == "folder" else ""
-        was_listed = bool(old and (old.kind != "folder" or old.is_kept))
-        is_new = not old or old.kind != "folder" or not old.is_kept
-        is_root = path in scope.projects and can_be_walked(self.context, path)
-        is_shut = treatment in CLOSED and (is_there or treatment != "worktree")
-        closed = "" if is_root else treatment if is_shut and parent.closed != "regenerable" else parent.closed
-        is_watched = is_root or (parent.is_watched and not closed)
-        is_bulky = not is_root and (parent.is_bulky or treatment == "bulky" or parent.ignored_top in self.grown)
-        effect = "" if closed == "regenerable" else strongest(parent.effect, scope.named.get(path + "/", ""))
-        is_walked = is_watched and (parent.is_read or path + "/" in self.starts)
-        is_due = treatment != "bulky" or is_root or scope.is_full or is_new
-        repo = parent.repo
-        if is_there and (is_root or os.access(os.path.join(path, ".git"), os.F_OK)):
-            repo = find_repo(self.context, path)
-            repo = repo if repo and can_be_walked(self.context, repo.root) else None
-        return Place(
+        _, old, now, parent, _ = difference
+        is_there = now.kind is Kind.FOLDER
+        state = now if is_there else old or NO_FILE
+        is_root = path in self.scope.projects and can_be_scanned(self.context, path)
+        has_grown = parent.ignored_top in self.grown and state.zone is Zone.PLAIN
+        zone = Zone.PLAIN if is_root else zone_within(parent.zone, Zone.BULKY if has_grown else state.zone, is_there)
+        effect = strongest(parent.effect, self.scope.named.get(path + "/", Effect.NONE))
+        folder = Folder(
             path=path,
-            settings=scope.projects.get(path, parent.settings),
+            settings=self.scope.projects.get(path, parent.settings),
+            zone=zone,
+            repo=None if zone is Zone.VCS else self.repo_at(path, is_root, parent) if is_there else parent.repo,
             is_there=is_there,
-            was_listed=was_listed,
-            is_read=bool(effect) or (is_walked and is_due) or (is_watched and was_listed and not is_there),
-            is_watched=is_watched,
-            is_bulky=is_bulky,
-            closed=closed,
-            effect=effect,
+            was_listed=old is not None and (old.kind is not Kind.FOLDER or old.is_listed),
+            effect=Effect.NONE if zone is Zone.REGENERABLE else effect,
             ignored_top="" if is_root else parent.ignored_top or (path if state.is_ignored else ""),
-            asks_again=parent.asks_again,
-            repo=None if closed == "vcs" else repo,
+            has_new_rules=parent.has_new_rules,
         )
+        is_due = is_root or self.scope.is_full or state.zone is not Zone.BULKY or not (old and old.is_listed)
+        return folder._replace(is_read=is_to_be_read(folder, parent.is_read or path + "/" in self.starts, is_due))
+
+    def repo_at(self, path: str, is_root: bool, parent: Folder) -> Repo | None:
+        if not is_root and not os.access(os.path.join(path, ".git"), os.F_OK):
+            return parent.repo
+        repo = find_repo(self.context, path)
+        return repo if repo and can_be_scanned(self.context, repo.root) else None
 
 
-# == Checkpoints: copying ==============================================================================================
+def is_unfamiliar(row: FileState, now: FileState) -> bool:
+    """Say whether git must be asked about a path although it has a row."""
+    has_new_form = row.kind is Kind.ABSENT or (row.kind is Kind.FOLDER) != (now.kind is Kind.FOLDER)
+    return has_new_form or row.ignoring is Ignoring.UNKNOWN
 
-HOLD_SECONDS = 1.5  # How much longer than others a call may wait, if it destroys something.
-COPY_SECONDS = 0.5  # What copying still gets when the walk has used up the time.
+
+def ignoring_of(path: str, view: GitsView | Unknown | None) -> Ignoring:
+    if view is None:
+        return Ignoring.NO_GIT
+    if isinstance(view, Unknown):
+        return Ignoring.UNKNOWN
+    return Ignoring.YES if path in view.ignored else Ignoring.NO
+
+
+def cache_zone(path: str, caches: Container[str], view: GitsView | Unknown | None) -> Zone | None:
+    """Return the zone of a folder that looks regenerable, unless git tracks something in it."""
+    if path not in caches:
+        return None
+    if isinstance(view, Unknown):
+        return Zone.UNDECIDED
+    return Zone.REGENERABLE if view is None or path in view.regenerable else None
+
+
+def with_deletions_put_off(scan: Scan, most: int) -> Scan:
+    """Leave all but so many deletions to the next scan. A move is none.
+
+    A folder is found before its entries, and its row must outlast theirs. So the last ones are recorded first.
+    """
+    most = max(most, MIN_DELETIONS)
+    if len(scan.differences) <= most:
+        return scan
+    arrived = {one.now.identity for one in scan.differences.values() if one.now.kind is Kind.FILE}
+    deleted = []
+    for path, (row, _, now, _, effect) in scan.differences.items():
+        if row and row.identity not in arrived and effect is not Effect.EDITS:
+            if now.kind is Kind.ABSENT or (row.kind is Kind.FOLDER and now.kind is not Kind.FOLDER):
+                deleted.append(path)
+    later = set(deleted[:-most])
+    return scan._replace(
+        differences={path: one for path, one in scan.differences.items() if path not in later},
+        unread={**scan.unread, **{scan.differences[path].folder.path: NO_TIME for path in later}},
+        has_put_off=bool(later),
+    )
+
+
+def with_backlog(timeline: Timeline, scan: Scan, roots: Iterable[str]) -> Scan:
+    """Add the unchanged files that have not been copied yet."""
+    differences = dict(scan.differences)
+    has_backlog = False
+    for root in roots:
+        waiting = timeline.files.backlog(root, MAX_FOUND_IN_A_HOOK)
+        has_backlog |= len(waiting) == MAX_FOUND_IN_A_HOOK
+        for path, row in waiting.items():
+            folder = scan.folders.get(os.path.dirname(path))
+            if folder and folder.zone in COPIED_ZONES and row.stamp is not None:
+                differences.setdefault(path, difference_in(folder, row, row._replace(blob=row.identity)))
+    return scan._replace(differences=differences, has_backlog=has_backlog)
+
+
+# == Checkpoints: what to copy and hold ================================================================================
+
 QUICK_COPY_FILES = 500  # So many are copied sooner than git could be asked for help, or than links would be worth it.
-IN_GIT = "g-"  # How a file's name begins while git's blob stands in for its copy.
-PRESENT_SHARE = 0.5  # How much of the cap the copies of one project's unchanged files may take.
 
 
-class Copier:
-    """Reads the files that a walk has found, and stores those that are to be copied or held."""
+def is_opted_out(difference: Difference) -> bool:
+    """Say whether `record.ignored` keeps a file out of the store. If git has not answered, it may be ignored."""
+    may_be_ignored = difference.now.ignoring in (Ignoring.YES, Ignoring.UNKNOWN)
+    is_written_by_name = difference.effect in (Effect.EDITS, Effect.RESTORES)
+    return may_be_ignored and not is_written_by_name and not difference.folder.settings["record.ignored"]
 
-    def __init__(self, timeline: Timeline, scope: Scope, holder: Call | None, until: float) -> None:
-        self.timeline = timeline
-        self.scope = scope
-        self.texts = Texts(timeline.context)
-        self.holder = holder
-        self.refuses_links = bool(holder and holder.facts.refuses_links)
-        self.hold = Texts(timeline.context, holder.id) if holder else self.texts
-        self.until = until
-        self.elsewhere: dict[str, FileState] = {}  # The files that are known under another path, by identity.
-        self.held = 0
-        self.is_behind = False
-        self.is_short_of_room = False
 
-    def examine(self, path: str, sight: Sight) -> FileState:
-        """Return a file's state with the name of its text, which is stored if it should and can be."""
-        _, now, place, effect = sight
-        if now.is_ignored and not place.settings["record.ignored"] and effect not in ("edits", "replaces"):
-            return now._replace(kind="ignored")
-        state = self.recognised(sight)
-        if state.kind != "secret" and is_secret_path(path, place.settings):
-            state = now._replace(kind="secret")
-        is_held = bool(self.holder and (effect or state.kind == "secret")) and not is_never_stored(path, place.settings)
-        self.held += is_held
-        if state.is_kept and (not is_held or self.is_sound(state.name)):
-            return state
-        state = state._replace(is_kept=False)
-        if is_held and self.is_best_linked(state, effect) and self.hold.link(path, now.identity):
-            return state._replace(name=now.identity)
-        if not is_held and not self.is_wanted(state, sight):
-            return state
-        if time.monotonic() > self.until + (HOLD_SECONDS if effect else 0):
-            self.is_behind = True
-            return state
-        try:
-            if now.size <= MAX_SNAPSHOT_BYTES:
-                return self.read(path, state, sight, is_held)
-            return self.copy(path, state, sight, is_held)
-        except OSError:
-            return state
+def is_to_be_held(path: str, state: FileState, difference: Difference) -> bool:
+    """Say whether a call that is about to start must not find a file without a copy."""
+    if is_never_stored(path, difference.folder.settings):
+        return False
+    return difference.is_named or state.kind is Kind.SECRET
 
-    def recognised(self, sight: Sight) -> FileState:
-        """Give a file the name that its text is known by, if it is unchanged or has only been moved."""
-        known, now, _, effect = sight
-        earlier = known if known and known.identity == now.identity else self.elsewhere.get(now.identity)
-        if not earlier or earlier.kind not in ("file", "secret"):
-            return now
-        if earlier is known and now.size <= MAX_SNAPSHOT_BYTES and not earlier.name.startswith((UNREAD, IN_GIT)):
-            if not now.stamp or effect == "edits" or (earlier.stamp, earlier.is_ignored) != (now.stamp, now.is_ignored):
-                return now  # A write may have been hidden, as by `touch -r`, or the rules for secrets may differ.
-        return now._replace(kind=earlier.kind, name=earlier.name, is_kept=earlier.is_kept)
 
-    def is_sound(self, name: str) -> bool:
-        is_checked = self.held <= QUICK_COPY_FILES or (self.holder and self.holder.is_exact)
-        return self.texts.is_whole(name) if is_checked else self.texts.has(name)
-
-    def is_best_linked(self, state: FileState, effect: str) -> bool:
-        """A link is instant, but serves only against deletion, and cannot be sealed."""
-        if effect in ("", "may") or self.refuses_links:
-            return False
-        if state.size <= MAX_SNAPSHOT_BYTES:
-            is_plain = state.kind == "file" and state.mode != SYMLINK
-            return is_plain and effect in DELETING and self.held > QUICK_COPY_FILES
-        return effect in DELETING or (state.size > MAX_COPY_BYTES and effect != "overwrites")
-
-    def is_wanted(self, state: FileState, sight: Sight) -> bool:
-        """Say whether to read a file that is not held. What is large or in bulk waits for the start of a turn."""
-        place = sight.place
-        if state.size > MAX_SNAPSHOT_BYTES or (place.is_bulky and not sight.effect):
-            return self.scope.copies_all and place.is_watched and state.kind == "file" and state.size <= MAX_COPY_BYTES
-        if state.kind == "secret" or not place.is_watched:
-            return state.name == state.identity and state.name != (sight.known or NO_FILE).name
+def is_best_linked(state: FileState, effect: Effect, is_one_of_many: bool) -> bool:
+    """A link is instant, but serves only against deletion, and cannot be sealed."""
+    if effect in (Effect.NONE, Effect.MAY):
+        return False
+    if state.size <= MAX_SNAPSHOT_BYTES:
+        return is_one_of_many and effect in DELETING and state.kind is Kind.FILE and state.mode != SYMLINK
+    if effect in DELETING:
         return True
-
-    def read(self, path: str, state: FileState, sight: Sight, is_held: bool) -> FileState:
-        settings = sight.place.settings
-        content = read_file(path, follow=False)
-        if content.kind != "file":
-            return state
-        data = content.data
-        is_sealed = state.kind == "secret" or is_secret(path, data, settings, state.is_ignored)
-        if not is_sealed and self.is_from_secret(path, data, sight):
-            add_aliases(self.timeline, settings, [path])
-            is_sealed = True
-        state = state._replace(kind="secret" if is_sealed else "file", name=self.texts.name_for(data, is_sealed))
-        is_new_text = sight.old is not None and sight.old.name != state.name and not is_held
-        if not is_sealed and (sight.place.is_watched or is_new_text) and self.has_room(sight):
-            self.texts.keep(state.name, data)
-            return state._replace(is_kept=True)
-        if self.holder and (is_held or is_sealed) and not is_never_stored(path, settings):
-            self.hold.keep(state.name, data)
-        return state
-
-    def copy(self, path: str, state: FileState, sight: Sight, is_held: bool) -> FileState:
-        """Store a large file. One that is too large to hash is copied only for a call that surely destroys it."""
-        is_hashed = state.size <= MAX_COPY_BYTES
-        is_doomed = sight.effect in DESTROYING or (sight.effect == "moves" and self.refuses_links)
-        if is_hashed and state.kind == "file" and sight.place.is_watched and self.has_room(sight):
-            state = state._replace(name=self.texts.copy(path), is_kept=True)
-        elif is_held and (is_hashed or is_doomed) and state.size < free_bytes(self.hold.folder):
-            with suppress(OutOfTime), TimeLimit(max(self.until + HOLD_SECONDS - time.monotonic(), LEAST_SECONDS)):
-                state = state._replace(name=self.hold.copy(path, "" if is_hashed else state.identity))
-        is_torn = state_from(status_of(path)).identity != state.identity
-        return sight.now._replace(kind=state.kind) if is_torn else state
-
-    @cached_property
-    def secrets(self) -> dict[int, set[str]]:
-        """The names of the known secrets' texts, by size."""
-        found: dict[int, set[str]] = {}
-        for size, name in self.timeline.rows("SELECT size, name FROM file WHERE kind = 'secret'"):
-            found.setdefault(size, set()).add(name)
-        return found
-
-    def is_from_secret(self, path: str, data: bytes, sight: Sight) -> bool:
-        """Say whether a file has just become a copy of a secret one."""
-        if not data or len(data) not in self.secrets or path.endswith(PUBLIC_ENDINGS) or not sight.old:
-            return False
-        if sight.effect == "edits":
-            return False
-        return sight.old.name != digest(data) and self.texts.name_for(data, True) in self.secrets[len(data)]
-
-    @cached_property
-    def free(self) -> int:
-        return free_bytes(self.texts.folder)
-
-    @cached_property
-    def share(self) -> float:
-        """How much more may be copied of files that are no work in progress."""
-        share: float = self.scope.settings["record.max_megabytes"] * MB * PRESENT_SHARE
-        sql = f"SELECT total((size + 4095) / 4096 * 4096) FROM file WHERE {IN_FOLDER} AND is_kept AND kind = 'file'"
-        return share - sum(self.timeline.value(sql, *in_folder(root)) for root in self.scope.projects)
-
-    def has_room(self, sight: Sight) -> bool:
-        """Work in progress is copied even beyond the cap, and pruning then makes room. Nothing may fill the disk."""
-        now = sight.now
-        needed = self.texts.added + on_disk(now.size)
-        is_work = now.size <= MAX_SNAPSHOT_BYTES and (sight.effect or (sight.old and not now.is_ignored))
-        fits = needed <= self.free and (bool(is_work) or needed <= self.share)
-        self.is_short_of_room |= not fits
-        return fits
+    return state.size > MAX_COPY_BYTES and effect is not Effect.OVERWRITES  # A copy would take too long.
 
 
-def in_order_of_need(sights: Mapping[str, Sight]) -> list[str]:
-    """Put named and changed files first, then new ones that have few like them, and bulk last."""
+def is_worth_reading(state: FileState, difference: Difference, copies_all: bool) -> bool:
+    """Say whether to read a file that is not held."""
+    zone = difference.folder.zone
+    if state.size > MAX_SNAPSHOT_BYTES or (zone is Zone.BULKY and not difference.is_named):
+        # What is large or in bulk waits for the start of a turn.
+        return copies_all and zone in COPIED_ZONES and state.kind is Kind.FILE and state.size <= MAX_COPY_BYTES
+    if state.kind is Kind.SECRET or zone not in COPIED_ZONES:
+        # No copy of it is kept, so it is read only to tell whether it has changed.
+        return state.blob.scheme is Scheme.INODE and state.blob != (difference.row or NO_FILE).blob
+    return True
+
+
+def recognised(difference: Difference, elsewhere: Mapping[BlobKey, FileState]) -> FileState:
+    """Give a file the blob that it is known to have, if it is unchanged or has only been moved."""
+    row, _, now, _, effect = difference
+    earlier = row if row and row.identity == now.blob else elsewhere.get(now.blob)
+    if not earlier or earlier.kind not in (Kind.FILE, Kind.SECRET):
+        return now
+    if earlier is row and now.size <= MAX_SNAPSHOT_BYTES and earlier.blob.is_from_bytes:
+        may_hide_write = now.stamp is None or now.stamp != earlier.stamp  # As `touch -r` does.
+        if may_hide_write or effect is Effect.EDITS or now.ignoring is not earlier.ignoring:
+            return now
+    return now._replace(kind=earlier.kind, blob=earlier.blob, is_stored=earlier.is_stored)
+
+
+def in_order_of_need(differences: Mapping[str, Difference], in_git: Container[str]) -> list[str]:
+    """Return the files among some paths: named and changed ones first, then new ones with few like them, then bulk."""
 
     @lru_cache(None)
     def origin(folder: str) -> str:
         """Return the outermost new folder around a folder, or else itself."""
         parent = os.path.dirname(folder)
-        return origin(parent) if folder in sights and parent in sights else folder
+        return origin(parent) if folder in differences and parent in differences else folder
 
-    origins = {path: origin(os.path.dirname(path)) for path, sight in sights.items() if sight.now.kind == "file"}
+    origins = {path: origin(one.folder.path) for path, one in differences.items() if one.now.kind is Kind.FILE}
     sizes = Counter(origins.values())
 
     def need(path: str) -> tuple[object, ...]:
-        known, now, place, effect = sights[path]
-        is_bulk = place.is_bulky or now.size > MAX_SNAPSHOT_BYTES
-        return not effect, is_bulk, not known, sizes[origins[path]], -now.mtime
+        row, _, now, folder, effect = differences[path]
+        is_named = effect is not Effect.NONE
+        is_bulk = folder.zone is Zone.BULKY or now.size > MAX_SNAPSHOT_BYTES
+        return not is_named, not is_named and path in in_git, is_bulk, not row, sizes[origins[path]], -now.mtime
 
     return sorted(origins, key=need)
 
 
-# == Checkpoints: who made a change ====================================================================================
+# == Checkpoints: copying ==============================================================================================
 
-FILE_CLOCK_LAG = 0.01  # How far a file's time is behind the clock, at most, on a local disk.
+HOLD_SECONDS = 1.5  # How much longer than others a call may wait, if it destroys something.
+COPY_SECONDS = 0.5  # What copying still gets when the scan has used up the time.
+PRESENT_SHARE = 0.5  # How much of the cap the copies of one project's unchanged files may take.
+NO_ROOM = Unknown(Cause.OTHER, "there is no room for a copy")
+FORBIDDEN = Unknown(Cause.OTHER, "record.secrets forbids a copy")
+BEING_WRITTEN = Unknown(Cause.OTHER, "it changed while it was being copied")
+
+
+class Copies(Record):
+    """What has become of the files that a scan found."""
+
+    differences: Mapping[str, Difference]  # As they were found, but each file has its blob's key.
+    lacking: Mapping[str, Unknown]  # The files that should have been stored or held, and why they are not.
+    added: int  # The bytes by which the store has grown.
+
+    def lacks(self, reason: Unknown) -> bool:
+        return reason in self.lacking.values()
+
+
+def copy_files(
+    copier: Copier, scan: Scan, in_git: Mapping[str, BlobKey], written: Mapping[BlobKey, FileState]
+) -> Copies:
+    """Read the files that a scan has found, and store those that are to be copied or held.
+
+    Git's blobs stand in for those that there is no time for. `written` are files whose bytes are known, by identity.
+    """
+    elsewhere = dict(written)
+    for path, (row, _, now, folder, _) in scan.differences.items():
+        if row and row.kind in (Kind.FILE, Kind.SECRET) and row.identity != now.identity:
+            elsewhere[row.identity] = row
+        if now.mode == SYMLINK and is_secret_path(path, folder.settings):
+            add_aliases(copier.timeline, folder.settings, [resolve(path)])
+    differences = dict(scan.differences)
+    for path in in_order_of_need(differences, in_git):
+        difference = differences[path]
+        state = copier.examine(path, difference, recognised(difference, elsewhere))
+        is_unread = state.kind is Kind.FILE and state.blob.scheme is Scheme.INODE
+        if is_unread and path in in_git and not difference.is_named:
+            state = state._replace(blob=in_git[path])
+        differences[path] = Difference(difference.row, difference.old, state, difference.folder, difference.effect)
+    return Copies(differences, copier.lacking, copier.blobs.added)
+
+
+class Copier:
+    """Stores one file after another, for as long as there is time and room."""
+
+    def __init__(self, timeline: Timeline, scope: Scope, holder: Call | None, deadlines: Deadlines) -> None:
+        self.timeline = timeline
+        self.scope = scope
+        self.holder = holder
+        self.deadlines = deadlines
+        self.blobs = Blobs(timeline.context)
+        self.hold = Blobs(timeline.context, holder.id if holder else 0)
+        self.refuses_links = bool(holder and holder.reach.refuses_links)
+        self.held = 0
+        self.lacking: dict[str, Unknown] = {}
+
+    def examine(self, path: str, difference: Difference, state: FileState) -> FileState:
+        """Return a file's state with the key of its blob, which is stored if it should and can be."""
+        if is_opted_out(difference):
+            return difference.now._replace(kind=Kind.IGNORED)
+        if state.kind is not Kind.SECRET and is_secret_path(path, difference.folder.settings):
+            state = difference.now._replace(kind=Kind.SECRET)
+        is_held = bool(self.holder) and is_to_be_held(path, state, difference)
+        self.held += is_held
+        if state.is_stored:
+            if not is_held or self.is_sound(state.blob):
+                return state
+            state = state._replace(is_stored=False)
+        if self.holder and difference.is_named and not is_held:
+            self.lacking[path] = FORBIDDEN
+        if not is_held and not is_worth_reading(state, difference, self.scope.copies_all):
+            return state
+        try:
+            return self.keep(path, difference, state, is_held)
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            self.lacking[path] = NO_ROOM if is_full else Unknown(Cause.OTHER, f"it cannot be copied ({error.strerror})")
+            return state
+
+    def is_sound(self, key: BlobKey) -> bool:
+        is_checked = self.held <= QUICK_COPY_FILES or (self.holder and self.holder.is_exact)
+        return self.blobs.is_whole(key) if is_checked else self.blobs.has(key)
+
+    def keep(self, path: str, difference: Difference, state: FileState, is_held: bool) -> FileState:
+        deadline = self.deadlines.holding if difference.is_named else self.deadlines.usual
+        if time.monotonic() > deadline:
+            self.lacking[path] = NO_TIME
+            return state
+        may_link = is_held and not self.refuses_links
+        if may_link and is_best_linked(state, difference.effect, self.held > QUICK_COPY_FILES):
+            if self.hold.link(path, difference.now.blob):
+                return state._replace(blob=difference.now.blob)
+        if state.size <= MAX_SNAPSHOT_BYTES:
+            return self.keep_small(path, difference, state, is_held)
+        try:
+            with TimeLimit(max(self.deadlines.holding - time.monotonic(), LEAST_SECONDS)):
+                copied = self.keep_large(path, difference, state, is_held)
+        except OutOfTime:
+            self.lacking[path] = NO_TIME
+            return state
+        if state_now(path).identity == state.identity:
+            return copied
+        self.lacking[path] = BEING_WRITTEN
+        return difference.now._replace(kind=state.kind)
+
+    def keep_small(self, path: str, difference: Difference, state: FileState, is_held: bool) -> FileState:
+        content = read_file(path, follow=False)
+        if content.kind is not Kind.FILE:
+            self.lacking[path] = Unknown(Cause.OTHER, "it cannot be read")
+            return state
+        data = content.data
+        is_sealed = state.kind is Kind.SECRET or self.finds_secret(path, data, difference)
+        state = state._replace(kind=Kind.SECRET if is_sealed else Kind.FILE, blob=self.blobs.key_for(data, is_sealed))
+        is_news = difference.old is not None and difference.old.blob != state.blob and not is_held
+        if not is_sealed and (difference.folder.zone in COPIED_ZONES or is_news):
+            if self.has_room(difference):
+                self.blobs.keep(state.blob, data)
+                return state._replace(is_stored=True)
+            if not is_held:
+                self.lacking[path] = NO_ROOM
+        if self.holder and (is_held or is_sealed) and not is_never_stored(path, difference.folder.settings):
+            self.hold.keep(state.blob, data)
+        return state
+
+    def keep_large(self, path: str, difference: Difference, state: FileState, is_held: bool) -> FileState:
+        """One that is too large to hash is copied only for a call that surely destroys it."""
+        is_hashed = state.size <= MAX_COPY_BYTES
+        is_doomed = difference.effect in DESTROYING or (difference.effect is Effect.MOVES and self.refuses_links)
+        if is_hashed and state.kind is Kind.FILE and difference.folder.zone in COPIED_ZONES:
+            if self.has_room(difference):
+                return state._replace(blob=self.blobs.copy(path), is_stored=True)
+        if not is_hashed and not is_doomed:
+            return state
+        if is_held and state.size < free_bytes(self.hold.folder):
+            return state._replace(blob=self.hold.copy(path, None if is_hashed else state.identity))
+        self.lacking[path] = NO_ROOM
+        return state
+
+    def finds_secret(self, path: str, data: bytes, difference: Difference) -> bool:
+        """Judge a file by its bytes. One that has just become a copy of a secret stays secret."""
+        settings = difference.folder.settings
+        if is_secret(path, data, settings, difference.now.ignoring):
+            return True
+        if not data or len(data) not in self.secrets or path.endswith(PUBLIC_ENDINGS):
+            return False
+        if not difference.old or difference.old.blob == hash_key(data) or difference.effect is Effect.EDITS:
+            return False
+        is_copy = self.blobs.sealed_key(data) in self.secrets[len(data)]
+        add_aliases(self.timeline, settings, [path] if is_copy else [])
+        return is_copy
+
+    @cached_property
+    def secrets(self) -> dict[int, set[BlobKey]]:
+        """The keys of the known secrets, by size."""
+        found: dict[int, set[BlobKey]] = {}
+        for state in self.timeline.files.secrets().values():
+            found.setdefault(state.size, set()).add(state.blob)
+        return found
+
+    @cached_property
+    def free(self) -> int:
+        return free_bytes(self.blobs.folder)
+
+    @cached_property
+    def share(self) -> float:
+        """How much more may be copied of files that are no work in progress."""
+        share: float = self.scope.settings["record.max_megabytes"] * MB * PRESENT_SHARE
+        return share - sum(map(self.timeline.files.stored_bytes, self.scope.projects))
+
+    def has_room(self, difference: Difference) -> bool:
+        """Work in progress is copied even beyond the cap, and pruning then makes room. Nothing may fill the disk."""
+        now = difference.now
+        needed = self.blobs.added + on_disk(now.size)
+        if needed > self.free:
+            return False
+        is_work = difference.is_named or (difference.old is not None and not now.is_ignored)
+        return (is_work and now.size <= MAX_SNAPSHOT_BYTES) or needed <= self.share
+
+
+def stand_ins_from_git(git: GitQuestions, repos: Iterable[Repo], scan: Scan) -> dict[str, BlobKey]:
+    """For a first look at many files, return git's blobs that can stand in until those are copied."""
+    first_seen = sum(not one.row and not one.is_named for one in scan.differences.values())
+    found: dict[str, BlobKey] = {}
+    for repo in repos if first_seen > QUICK_COPY_FILES else ():
+        blobs = git.ask(repo, partial(clean_blobs, repo))
+        if not isinstance(blobs, Unknown):  # Else the files are known not to be stored, as any others that wait are.
+            found.update(blobs)
+    return found
+
+
+def old_sides_from_git(
+    blobs: Blobs, git: GitQuestions, repo: Repo, differences: Mapping[str, Difference]
+) -> dict[str, FileState | Unknown]:
+    """Store git's blobs for the files that changed before they were copied, and return what those held."""
+    olds = {
+        path: row
+        for path, (row, _, now, _, _) in differences.items()
+        if row and row.blob.scheme is Scheme.GIT and inside(path, repo.root) and not is_same(row, now)
+    }
+    found = git.ask(repo, partial(read_blobs, repo, [old.blob.value for old in olds.values()])) if olds else []
+    if isinstance(found, Unknown):
+        return dict.fromkeys(olds, found)
+    sides: dict[str, FileState | Unknown] = {}
+    for (path, old), data in zip(olds.items(), found):
+        if data is not None and len(data) == old.size:  # Another size shows that git has converted it.
+            is_sealed = is_secret(path, data, differences[path].folder.settings)
+            key = blobs.key_for(data, is_sealed)
+            if attempt(blobs.keep, key, data):
+                sides[path] = old._replace(kind=Kind.SECRET if is_sealed else Kind.FILE, blob=key)
+    return sides
+
+
+# == Checkpoints: the end of a call ====================================================================================
+
 DYING_SECONDS = 0.25  # How long an interrupted command may go on writing.
 END_MARK_BYTES = 512 * 1024  # How much of the end of the host's log is searched.
-CLIENTS_OWN = below(os.sep, ".claude/settings.local.json")  # "Don't ask again" writes it in the middle of a call.
-
-
-class Blame(Record):
-    call: Call
-    doubt: str = ""
-    rivals: Sequence[Call] = ()  # The other calls that may have made the change.
-    has_turn: bool = True
-
-
-THE_PERSON = Blame(Call())
-
-
-class Activity(State):
-    """A session's latest event."""
-
-    name: str
-    time: float
-    was_working: float  # The time of the latest that is no start or prompt, which may come long after a crash.
 
 
 def end_from_log(call: Call) -> float:
     """Return when a call that sent no event ended, if the host's log says. Esc leaves no other trace."""
-    if len(call.facts.end_mark) != 2:
+    if len(call.life.end_mark) != 2:
         return 0
-    path, mark = call.facts.end_mark
+    path, mark = call.life.end_mark
     for line in lines_backward(path, END_MARK_BYTES):
         if encode(mark) in line and (stamps := re.findall(rb'"timestamp": ?"([\dT:.-]+)Z"', line)):
             from datetime import datetime
@@ -6521,433 +8391,643 @@ def end_from_log(call: Call) -> float:
 
 def has_died(call: Call) -> bool:
     """Say whether a call's client has gone or, where its process is not known, has been silent for too long."""
-    if call.facts.process:
-        return not is_running(call.facts.process)
-    return time.time() - call.began > (HOUR if call.facts.task is None else DAY)
+    if call.life.process:
+        return not is_running(call.life.process)
+    return time.time() - call.began > (DAY if call.life.in_background else HOUR)
 
 
-def close_call(timeline: Timeline, call: Call, ending: str = "") -> Call:
+def close_call(timeline: Timeline, call: Call, ending: Ending = Ending.NONE) -> Call:
     """Note that a call is over. If it did not report back, find out when that was."""
     ended = time.time()
-    if ending != "reported" and call.facts.task is None and (logged := end_from_log(call)):
-        ended, ending = logged, "logged"
-    elif ending == "died" and not call.is_exact:
-        ended = max(call.began + OWN_WRITE_SECONDS, timeline.load(call.session, Activity).was_working)
-    call.facts.ending = ending
-    return timeline.update_call(call, ended=ended, phase=ENDED if call.phase != WAITING else SETTLED, facts=call.facts)
+    if ending is not Ending.REPORTED and not call.life.in_background and (logged := end_from_log(call)):
+        ended = logged
+        ending = Ending.LOGGED
+    elif ending is Ending.DIED and not call.is_exact:
+        ended = max(call.began + OWN_WRITE_SECONDS, timeline.state.load(call.session, Activity).was_working)
+    never_ran = call.phase is Phase.WAITING and ending is not Ending.REPORTED
+    phase = Phase.SETTLED if never_ran else Phase.ENDED
+    return timeline.calls.update(call, ended=ended, ending=ending, phase=phase, reach=call.reach)
 
 
-def blame_exact(path: str, name: str, calls: Sequence[Call]) -> Blame | None:
-    """Find the edit or undo that has left a path with a text of some name."""
-    for call in sorted(calls, key=lambda call: call.facts.ending != "reported"):
-        expected = call.facts.expects.get(path, call.facts.expects.get("git") if name == "git" else None)
-        if expected is None or call.phase > ENDED:
+def with_true_end(call: Call, now: float) -> Call:
+    """A call that has just ended lasts until this look. Only the host's log shows that one was interrupted."""
+    if call.phase is Phase.RUNNING and call.kind is not CallKind.EDIT and not call.life.in_background:
+        return call._replace(ended=end_from_log(call))
+    has_just_ended = call.ending in (Ending.NONE, Ending.REPORTED) and abs(now - call.ended) < DYING_SECONDS
+    return call._replace(ended=now + HOUR) if has_just_ended and call.kind is CallKind.COMMAND else call
+
+
+# == Checkpoints: who made a change ====================================================================================
+
+# Nothing tells a hook which process wrote a file, so these functions infer it. They look only at their arguments.
+FILE_CLOCK_LAG = 0.01  # How far a file's time is behind the clock, at most, on a local disk.
+CLIENTS_OWN = below(os.sep, ".claude/settings.local.json")  # "Don't ask again" writes it in the middle of a call.
+
+
+class Evidence(Record):
+    """What the disk tells of one change."""
+
+    path: str
+    outcome: str  # The `outcome_of` its new side.
+    written: float  # When the path was last written or, if it is gone, its folder.
+    noticed: float
+    is_gone: bool = False
+    has_others_time: bool = False  # It is gone, and something else has set its folder's time.
+    is_lazy: bool = False  # It is looked at only at a turn's start and end, unless a call names it.
+    repository: str = ""  # For a part of git's state: the feed of its repository.
+
+
+class Suspects(Record):
+    """The calls that may have made a change."""
+
+    exact: Sequence[Call] = ()  # The edits and undos that are open.
+    commands: Sequence[Call] = ()  # The other open calls that reach its path.
+    earlier: Sequence[Call] = ()  # The commands that have had a look, but no full one.
+    edit: Call | None = None  # An edit of that path in this step, which a formatter hook may have followed.
+
+
+class Blame(Record):
+    call: Call
+    doubt: Doubt = Doubt.NONE
+    rivals: Sequence[Call] = ()  # The other calls that may have made the change.
+    has_turn: bool = True
+
+
+THE_PERSON = Blame(NO_CALL)
+
+
+def who_changed(evidence: Evidence, suspects: Suspects) -> Blame:
+    if who := blame_exact(evidence, suspects.exact):
+        return who
+    if who := blame_commands(
+        evidence, [*suspects.earlier, *suspects.commands] if evidence.is_lazy else suspects.commands
+    ):
+        return who
+    if suspects.edit:
+        is_in_doubt = is_late(evidence.written, suspects.edit.ended)
+        return Blame(suspects.edit, Doubt.LATE_AFTER_EDIT if is_in_doubt else Doubt.NONE)
+    unheard = [call for call in suspects.earlier if call.began < evidence.written < call.ended]
+    return blame_commands(evidence, unheard) or THE_PERSON
+
+
+def blame_exact(evidence: Evidence, calls: Sequence[Call]) -> Blame | None:
+    """Find the edit or undo that meant to leave a path as it is."""
+    for call in sorted(calls, key=lambda call: call.ending is not Ending.REPORTED):
+        outcomes = call.intent.outcomes.get(evidence.path)
+        is_its_path = call.reach.runs_git if evidence.repository else evidence.path in call.reach.targets
+        if not is_its_path and outcomes is None:
             continue
-        if call.facts.ending == "reported" or (call.kind == "undo" and (not expected or name in expected.split())):
+        if call.ending is Ending.REPORTED:
             return Blame(call)
-        if call.kind == "edit" and expected in ("", name):
-            return Blame(call, "the call did not report back, so someone else may have made this change")
+        if outcomes is None or evidence.outcome in outcomes:
+            return Blame(call, Doubt.UNREPORTED if call.kind is CallKind.EDIT else Doubt.NONE)
     return None
 
 
-def blame_command(path: str, written: float, calls: Sequence[Call], is_lazy: bool, is_git: bool) -> Blame | None:
-    """Say which command changed a path, and how surely. None means that nothing of an agent's was running.
+def blame_commands(evidence: Evidence, calls: Sequence[Call]) -> Blame | None:
+    """Say which command made a change, and how surely. None means that nothing of an agent's was running."""
+    begun = [call for call in calls if had_begun(call, evidence)]
+    running = [call for call in begun if not call.ended or min(evidence.written, evidence.noticed) <= call.ended]
+    background = [call for call in running if call.life.in_background]
+    foreground = [call for call in running if not call.life.in_background]
+    writers = [call for call in foreground if call.kind is CallKind.COMMAND]
+    if writers:
+        return blame_writers(evidence, writers, bool(background))
+    if background:
+        return Blame(background[-1], Doubt.ONLY_BACKGROUND, has_turn=False)
+    if foreground:
+        return Blame(foreground[-1], Doubt.IN_READER, foreground)
+    over = [call for call in begun if may_have_written_earlier(call, evidence)]
+    return Blame(over[-1], Doubt.AFTER_END, over) if over else None
 
-    `is_lazy` says that the path is looked at only at a turn's start and end, unless a call names it.
-    """
-    moment = min(written + FILE_CLOCK_LAG, time.time())
 
-    def is_writing(call: Call) -> bool:
-        return call.facts.runs_git if is_git else call.writes(path)
-
-    def was_seen_before(call: Call) -> bool:
-        is_seen = not is_lazy and not any(inside(path, folder) for folder in call.facts.unseen)
-        is_seen |= is_git and call.facts.only_git
-        return call.kind == "command" and (is_seen or call.writes(path) or path in call.facts.mentions)
-
-    # After a look, a change is later than the call's start whatever the clocks say.
-    begun = [call for call in calls if moment >= call.began or (call.phase <= ENDED and was_seen_before(call))]
-    running = [call for call in begun if not call.ended or min(written, time.time()) <= call.ended]
-    background = [call for call in running if call.facts.task is not None]
-    writers = [call for call in running if call.facts.task is None and call.kind == "command"]
-    if not writers:
-        readers = [call for call in running if call.facts.task is None]
-        if background:
-            return Blame(background[-1], "only a background command was running", has_turn=False)
-        if readers:
-            return Blame(readers[-1], "it changed during a command that seemed only to read", readers)
-        over = [call for call in begun if call.kind == "command" and call.facts.task is None]
-        over = [call for call in over if may_have_been_earlier(path, written, call)]
-        return Blame(over[-1], "it may have changed after the command had ended", over) if over else None
-    sure = list(filter(is_writing, writers))
-    suspects = sure or [call for call in writers if call.names(path)] or writers
+def blame_writers(evidence: Evidence, writers: Sequence[Call], has_background: bool) -> Blame:
+    """Choose among the commands that were running in the foreground."""
+    sure = [call for call in writers if surely_writes(call, evidence)]
+    suspects = sure or [call for call in writers if call.names(evidence.path)] or writers
     call = suspects[-1]
-    is_late = written > call.began + OWN_WRITE_SECONDS
-    doubt = ""
+    came_late = is_late(evidence.written, call.began)
     if len(sure or writers) > 1:
-        doubt = "several commands ran at the same time"
-    elif not is_lazy and not was_seen_before(call):
-        doubt = "there is no checkpoint from just before the call, so your own last save may be in it"
-    elif sure and (call.facts.ending or not call.ended or not is_late):
-        doubt = ""
-    elif is_late:
-        doubt = "it was written well after the command began, so someone else may have saved it"
-    elif background:
-        doubt = "a background command was running"
-    elif path.endswith(CLIENTS_OWN):
-        return Blame(call, "the client itself writes this file", has_turn=False)
-    return Blame(call, doubt, suspects)
+        return Blame(call, Doubt.RIVALS, suspects)
+    if not evidence.is_lazy and not was_seen_before(call, evidence):
+        return Blame(call, Doubt.UNSEEN_START)
+    has_known_end = call.ending is not Ending.NONE or not call.ended
+    if sure and (has_known_end or not came_late):
+        return Blame(call)
+    if came_late:
+        return Blame(call, Doubt.LATE)
+    if has_background:
+        return Blame(call, Doubt.BESIDE_BACKGROUND)
+    if evidence.path.endswith(CLIENTS_OWN):
+        return Blame(call, Doubt.CLIENTS_FILE, has_turn=False)
+    return Blame(call)
 
 
-def may_have_been_earlier(path: str, written: float, call: Call) -> bool:
-    """Say whether a call may have made a change whose time is later. That time is only the last write's."""
-    if os.path.lexists(path):
-        return call.facts.ending != "died" and call.writes(path)
-    if call.facts.ending != "died" or call.writes(path):
+def surely_writes(call: Call, evidence: Evidence) -> bool:
+    return call.reach.runs_git if evidence.repository else call.writes(evidence.path)
+
+
+def was_seen_before(call: Call, evidence: Evidence) -> bool:
+    """Say whether a checkpoint saw the path just before a call."""
+    reach = call.reach
+    if not reach.has_checkpoint:
+        return False
+    if evidence.repository:
+        return evidence.repository not in reach.unseen_git
+    if call.writes(evidence.path) or evidence.path in reach.mentions:
         return True
-    others = (os.path.join(os.path.dirname(path), name) for name in list_folder(os.path.dirname(path)))
-    return any(abs(last_written(other) - written) < TICK_SECONDS for other in others)  # They set the folder's time.
+    return not evidence.is_lazy and not any(inside(evidence.path, folder) for folder in reach.unseen)
 
 
-# == Checkpoints: recording ============================================================================================
+def had_begun(call: Call, evidence: Evidence) -> bool:
+    """After a look, a change is later than the call's start whatever the clocks say."""
+    if call.phase <= Phase.ENDED and was_seen_before(call, evidence):
+        return True
+    return min(evidence.written + FILE_CLOCK_LAG, evidence.noticed) >= call.began
 
-MAX_CARDS_PER_CALL = 100
+
+def may_have_written_earlier(call: Call, evidence: Evidence) -> bool:
+    """Say whether a command may have made a change whose time is after its end. That time is only the last write's."""
+    if call.kind is not CallKind.COMMAND or call.life.in_background:
+        return False
+    if call.ending is Ending.DIED:  # The person has had long to work since.
+        return evidence.is_gone and (call.writes(evidence.path) or evidence.has_others_time)
+    return evidence.is_gone or bool(evidence.repository) or call.writes(evidence.path)
+
+
+# == Checkpoints: describing a change ==================================================================================
+
 LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
-MAX_LOSSES_SHOWN = 3
-MUCH_KEPT_BYTES = 100 * MB
 FORMATTED = "changed just after the edit, perhaps by a formatter hook"
-UNSEEN = "this call may have changed files unseen: there is no checkpoint from before it"
+
+
+class CallReport(Record):
+    """What an edit or an undo that has just ended says of itself."""
+
+    call: Call = NO_CALL
+    earlier: Mapping[str, Content] = {}  # What its files really held when it wrote, where that may not be what we saw.
+    payload: Json | None = None  # Its record for the spool.
+    written: Mapping[BlobKey, FileState] = {}  # For an undo: the files that it made from blobs, by identity.
+
+
+NO_REPORT = CallReport()
 
 
 def is_same(old: FileState, new: FileState) -> bool:
-    if "folder" in (old.kind, new.kind) or "absent" in (old.kind, new.kind):
+    if old.kind not in FILE_KINDS or new.kind not in FILE_KINDS:
         return old.version == new.version
-    is_unread = old.name.startswith((UNREAD, IN_GIT)) or new.name.startswith((UNREAD, IN_GIT)) or old.kind != new.kind
-    return old.mode == new.mode and (old.name == new.name or (is_unread and old.identity == new.identity))
+    if old.mode != new.mode:
+        return False
+    are_comparable = old.blob.is_from_bytes and new.blob.is_from_bytes and old.kind is new.kind
+    return old.blob == new.blob or (not are_comparable and old.identity == new.identity)
 
 
 def is_binary_file(path: str) -> bool:
     return b"\0" in first_bytes(path)
 
 
-def with_renames(changes: Sequence[StoredChange]) -> list[StoredChange]:
-    """Give both halves of each rename a text that only they share."""
-    gone: dict[str, list[str]] = {}
-    for change in changes:
-        if change.old.size and change.old.kind != "folder" and change.new.kind in ("absent", "folder"):
-            gone.setdefault(change.old.name, []).append(change.path)
-    pairs = {}
-    for change in changes:
-        if gone.get(change.new.name):
-            pairs[change.path] = pairs[gone[change.new.name].pop()] = short_hash(change.path)
-    return [change._replace(pair=pairs[change.path]) if change.path in pairs else change for change in changes]
+def old_side(old: FileState | None, is_unlisted: bool) -> Version:
+    if not old:
+        return Version(Kind.UNKNOWN)
+    if not is_unlisted:
+        return old.version
+    if old.zone is Zone.REGENERABLE:
+        return MISSING
+    return Version(Kind.WORK_TREE if old.zone is Zone.WORK_TREE else Kind.UNLISTED)
+
+
+def new_side(difference: Difference) -> Version:
+    zone = difference.now.zone
+    if zone is Zone.WORK_TREE:
+        return Version(Kind.WORK_TREE)
+    return MISSING if zone in CLOSED_ZONES and not difference.is_named else difference.now.version
+
+
+def is_by_product(path: str, difference: Difference, who: Blame, was_moved: bool) -> bool:
+    """Say whether a change is to something that a command made and can make again, such as a build's output."""
+    was = difference.old or NO_FILE
+    if os.path.basename(path) in LITTER:
+        return True
+    if who.call.kind is not CallKind.COMMAND or not who.call.id or was_moved:
+        return False
+    if was.kind is not Kind.ABSENT and not was.is_by_product:
+        return False
+    if not who.has_turn and path.endswith(DATABASE_ENDINGS):  # A server's data.
+        return False
+    return difference.now.kind is Kind.ABSENT or (difference.now.is_ignored and not who.call.names(path))
+
+
+def how_shown(change: StoredChange, call: Call) -> Shown:
+    """Say whether a change gets a card, only a place in a summary, or neither."""
+    if change.is_of_folder or change.is_of_git or (change.old == change.new and call.kind is CallKind.UNDO):
+        return Shown.NOWHERE
+    is_unlisted = any(side.kind in UNSEEN_FOLDERS for side in (change.old, change.new))
+    if is_gits_own(change.path) and call.kind is not CallKind.EDIT and not is_unlisted:
+        return Shown.SUMMARY
+    if change.is_ignored:
+        return Shown.SUMMARY if change.new.kind is Kind.ABSENT and not change.is_by_product else Shown.NOWHERE
+    return Shown.CARD
 
 
 def branch_switch(changes: Sequence[StoredChange]) -> str:
     """Describe a change of HEAD to a branch that was there already."""
     parts = {git_name(change.path): change for change in changes if change.is_of_git}
     head = parts.get("HEAD")
-    if not head or (head.new.name in parts and parts[head.new.name].old.kind == "absent"):
+    if not head or (head.new.value in parts and parts[head.new.value].old.kind is Kind.ABSENT):
         return ""
-    old, new = (version.name.removeprefix("refs/heads/") for version in (head.old, head.new))
+    old, new = (version.value.removeprefix("refs/heads/") for version in (head.old, head.new))
     return f"switched from {old} to {new}"
 
 
-class CallReport(Record):
-    """What an edit that has just ended says of itself."""
+# == Checkpoints: recording ============================================================================================
 
-    call: Call = Call()
-    earlier: Mapping[str, Content] = {}  # What its files really held when it wrote, where that is not what we saw.
-    payload: Json | None = None  # Its record for the spool.
-    written: Mapping[str, FileState] = {}  # For an undo: the files that it made from stored texts, by identity.
+MAX_CARDS_PER_CALL = 100
 
 
-NO_REPORT = CallReport()
+class Recorded(Record):
+    left: Sequence[str]  # The paths whose differences are left to a later checkpoint.
+    lines: Sequence[bytes]  # For the spool.
+    added: int  # The bytes by which the store has grown.
+
+
+def record_changes(recorder: Recorder, is_alone: bool) -> Recorded:
+    """Turn differences into rows. Nothing else writes a change of the present.
+
+    `is_alone` says that no other process has written since the scan began.
+    """
+    left = []
+    for path, found in recorder.differences.items():
+        difference = found if is_alone else brought_up_to_date(recorder.timeline, path, found)
+        if not difference or not recorder.add(path, difference):
+            left.append(path)
+    arrived = {change.new.blob for changes in recorder.changes.values() for change in changes}
+    lines = []
+    for number in sorted(recorder.changes):  # The person's come first.
+        lines += recorder.finish(number, arrived)
+    return Recorded(left, lines, recorder.blobs.added)
+
+
+def brought_up_to_date(timeline: Timeline, path: str, difference: Difference) -> Difference | None:
+    """Allow for what another checkpoint has recorded since our scan. None means that it has seen something newer."""
+    latest = timeline.files.get(path)
+    if latest == difference.row:
+        return difference
+    is_current = real_path_of(path) == path and state_now(path).identity == difference.now.identity
+    return difference._replace(old=latest or NO_FILE) if is_current else None
 
 
 class Recorder:
-    """Turns what a checkpoint has found into rows. Nothing else writes a change of the present."""
+    """The working state of `record_changes`."""
 
-    def __init__(self, walk: Walk, calls: Sequence[Call], report: CallReport, formatted: Iterable[Call]) -> None:
-        """`formatted` are the edits that a formatter hook may have followed."""
-        self.timeline = walk.timeline
-        self.walk = walk
+    def __init__(self, timeline: Timeline, scope: Scope, scan: Scan, calls: Sequence[Call], occasion: Occasion) -> None:
+        """`calls` are those that are open, or have just ended."""
+        self.timeline = timeline
+        self.scope = scope
+        self.differences = scan.differences
+        self.unlisted = scan.unlisted
         self.exact = [call for call in calls if call.is_exact]
         self.commands = [call for call in calls if not call.is_exact]
-        self.report = report
-        self.formatted = {path: call for call in formatted for path in call.facts.targets}
-        self.texts = Texts(walk.context)
-        self.holds = [Texts(walk.context, number) for number in holding_calls(walk.context)]
+        self.report = occasion.report
+        self.edits = {path: call for call in occasion.formatted for path in call.reach.targets}
+        self.blobs = Blobs(timeline.context)
         self.time_of: Callable[[str], float] = lru_cache(None)(self.find_time)
-        self.rescued: set[str] = set()  # The paths whose old texts have come from a hold.
-        self.calls: dict[int, Call] = {}  # Those that have made changes,
-        self.changes: dict[int, list[StoredChange]] = {}  # and their changes.
-        self.lines: list[bytes] = []  # For the spool.
+        self.feeds_of = lru_cache(None)(lambda number: timeline.calls.feeds_of(Call(number)))
+        self.changes: dict[int, list[StoredChange]] = {}  # By call.
+        self.blames: dict[tuple[int, str], Blame] = {}  # By call and path.
 
-    def add(self, path: str, sight: Sight, old: FileState | None, now: FileState) -> bool:
+    def add(self, path: str, difference: Difference) -> bool:
         """Record one path's new state, and its change if it has one. Return False if that is left for later."""
-        if old and old.identity == now.identity == now.name and old.kind == now.kind == "file":
-            now = now._replace(name=old.name, is_kept=old.is_kept and self.texts.has(old.name))
-        if path in self.report.call.facts.targets or (old and not is_same(old, now)):
-            who = self.blame(path, sight, now)
+        old = difference.old
+        now = difference.now
+        if old and old.kind is now.kind is Kind.FILE and now.blob == old.identity:  # It is unchanged, and was not read.
+            now = now._replace(blob=old.blob, is_stored=old.is_stored and self.blobs.has(old.blob))
+        if path in self.report.call.reach.targets or (old and not is_same(old, now)):
+            difference = difference._replace(now=now)
+            who = who_changed(self.evidence(path, difference), self.suspects(path, difference))
             if self.is_left_to(who.call, path):
                 return False
-            now = self.add_change(path, old, now, who)
-        elif old and old.name.startswith(UNREAD) and now.name != old.name:
-            sql = "UPDATE change SET new_kind = ?, new_name = ? WHERE path = ? AND new_name = ?"
-            self.timeline.run(sql, now.kind, now.name, path, old.name)
-        if path in self.walk.unlisted and old and old.name in CLOSED:
-            self.timeline.run(f"DELETE FROM file WHERE {IN_FOLDER} AND kind != 'git'", *in_folder(path))
-        if now == NO_FILE and sight.place.was_listed:
-            self.timeline.run("DELETE FROM file WHERE folder = ? AND entry = ?", *os.path.split(path))
+            change = self.note_change(path, difference, who)
+            now = now._replace(is_by_product=change.is_by_product and now.kind is not Kind.ABSENT)
+        elif old and old.blob.scheme is Scheme.INODE and now.blob != old.blob:
+            self.timeline.changes.rename_new_side(path, old.blob, now)
+        if old and old.zone in CLOSED_ZONES and path in self.unlisted:
+            self.timeline.files.forget_under(path)
+        if now.kind is Kind.ABSENT and difference.folder.was_listed:
+            self.timeline.files.forget(path)
         else:
-            self.timeline.insert("file", *os.path.split(path), *now)
+            self.timeline.files.save(path, now)
         return True
+
+    def evidence(self, path: str, difference: Difference) -> Evidence:
+        repository = repository_of(difference)
+        is_gone = difference.now.kind is Kind.ABSENT
+        written = self.time_of(path)
+        has_dead_call = any(call.ending is Ending.DIED for call in self.commands)
+        return Evidence(
+            path=path,
+            outcome=outcome_of(difference.now.version),
+            written=written,
+            noticed=time.time(),
+            is_gone=is_gone,
+            has_others_time=is_gone and has_dead_call and is_time_of_a_neighbour(path, written),
+            is_lazy=difference.folder.zone is Zone.BULKY,
+            repository=repository,
+        )
+
+    def suspects(self, path: str, difference: Difference) -> Suspects:
+        repository = repository_of(difference)
+
+        def near(calls: Iterable[Call]) -> list[Call]:
+            return [
+                call for call in calls if (repository in self.feeds_of(call.id) if repository else call.reaches(path))
+            ]
+
+        return Suspects(self.exact, near(self.commands), near(self.earlier_commands), self.edits.get(path))
 
     @cached_property
     def earlier_commands(self) -> list[Call]:
-        """Those that have had a look, but no full one. It left out bulky folders, and what no watcher heard."""
-        return self.timeline.unsettled(LOOKED, LOOKED, "kind = 'command'")
-
-    def blame(self, path: str, sight: Sight, now: FileState) -> Blame:
-        is_git = "git" in (now.kind, (sight.known or now).kind)
-        if who := blame_exact(path, "git" if is_git else now.name if now.size else now.kind, self.exact):
-            return who
-        written = self.time_of(path)
-        is_lazy = sight.place.is_bulky
-        feed = feed_list([sight.place.repo.common]) if is_git and sight.place.repo else ""
-
-        def among(calls: Iterable[Call]) -> Blame | None:
-            near = [call for call in calls if (feed in call.feeds if is_git else call.reaches(path))]
-            return blame_command(path, written, near, is_lazy, is_git) if near else None
-
-        if who := among([*self.earlier_commands, *self.commands] if is_lazy else self.commands):
-            return who
-        if edit := self.formatted.get(path):
-            return Blame(edit, "written well after the edit" if written > edit.ended + OWN_WRITE_SECONDS else "")
-        return among(call for call in self.earlier_commands if call.began < written < call.ended) or THE_PERSON
+        return self.timeline.calls.unsettled(Phase.LOOKED, Phase.LOOKED, of_kind(CallKind.COMMAND))
 
     def find_time(self, path: str) -> float:
         """Return when a path changed. In a bulky folder, a file that came with a new folder is no older than that."""
         parent = os.path.dirname(path)
-        folder = self.walk.found.get(parent)
-        if folder and folder.now == NO_FILE:
+        above = self.differences.get(parent)
+        if above and above.now.kind is Kind.ABSENT:
             return self.time_of(parent)
-        if folder and folder.old == NO_FILE and folder.place.is_bulky:
+        if above and above.old == NO_FILE and above.folder.zone is Zone.BULKY:
             return max(last_written(path), self.time_of(parent))
         return last_written(real_path_of(path))
 
     def is_left_to(self, call: Call, path: str) -> bool:
         """A call that is writing a file may not have finished, and its own end needs to see the change."""
-        if call.phase != RUNNING or call.facts.task is not None or path in self.walk.scope.named:
+        if call.phase is not Phase.RUNNING or call.life.in_background or path in self.scope.named:
             return False
-        return call.is_exact or (call.writes(path) and not self.walk.scope.is_full)
+        return call.is_exact or (call.writes(path) and not self.scope.is_full)
 
-    def add_change(self, path: str, old: FileState | None, now: FileState, who: Blame) -> FileState:
-        """Note a change, and return the path's state with what the change says of it."""
+    def note_change(self, path: str, difference: Difference, who: Blame) -> StoredChange:
         call = who.call
-        was = old or NO_FILE
-        before = self.version_before(path, old, call)
-        after = self.version_after(path, now)
-        if call.kind == "edit" and call.writes(path) and not after.is_file and os.path.lexists(path):
-            before = after = Version("error")  # It has written to something that is no file.
-        is_litter = os.path.basename(path) in LITTER
-        is_ignored = bool((was if now == NO_FILE else now).is_ignored) and not call.names(path)
-        is_made = call.kind == "command" and (was == NO_FILE or was.is_by_product) and not self.was_moved(path, now)
-        is_served = not who.has_turn and path.endswith(DATABASE_ENDINGS)
-        turn = call.turn if who.has_turn else 0
+        old = self.true_old_side(path, difference, call)
+        new = new_side(difference)
+        if call.kind is CallKind.EDIT and call.writes(path) and not new.is_file and os.path.lexists(path):
+            old = new = Version(Kind.UNKNOWN)  # It has written to something that is no file.
+        state = (difference.old or NO_FILE) if difference.now.kind is Kind.ABSENT else difference.now
         change = StoredChange(
             path=path,
             time=min(max(self.time_of(path) + FILE_CLOCK_LAG, call.began), time.time()),
             call=call.id,
-            turn=turn,
-            rivals="".join(f" {rival} " for rival in {rival.turn for rival in who.rivals} - {turn}),
-            is_ignored=is_litter or is_ignored,
-            is_by_product=is_litter or (is_made and not is_served and (is_ignored or now == NO_FILE)),
-            note=FORMATTED if call.kind == "edit" and call.phase > ENDED else "",
-            old=before,
-            new=after,
+            turn=call.turn if who.has_turn else 0,
+            is_ignored=os.path.basename(path) in LITTER or (state.is_ignored and not call.names(path)),
+            is_by_product=is_by_product(path, difference, who, self.was_moved(path, difference.now)),
+            moved_from=call.intent.moves.get(path, ""),
+            old=old,
+            new=new,
         )
-        if doubt := self.doubt_about(change, now, who):
-            change = change._replace(doubt=doubt)
-        if before != after or call.writes(path):
-            self.calls[call.id] = call
+        change = change._replace(doubt=self.doubt_about(change, difference.now, who))
+        if old != new or call.writes(path):
             self.changes.setdefault(call.id, []).append(change)
-        return now._replace(is_by_product=change.is_by_product) if now != NO_FILE else now
+            self.blames[call.id, path] = who
+        return change
 
-    def doubt_about(self, change: StoredChange, now: FileState, who: Blame) -> str:
-        if who.call.facts.moves_unseen and self.has_arrived(now, who.call):
-            return "it may have come from a place that was not watched, so this may be its only copy"
-        is_rewritten = change.old.is_file and change.new.is_file and not is_destroyed(change.old, change.new)
-        is_unnamed = change.call and change.is_ignored and not change.is_by_product
-        if not who.doubt and is_unnamed and is_rewritten and is_binary_file(change.path):
-            return "it is an ignored binary file, which a server may be writing"
-        return who.doubt
-
-    def version_before(self, path: str, old: FileState | None, call: Call) -> Version:
-        version = old.version if old else Version("error")
-        if old and path in self.walk.unlisted:
-            return MISSING if old.name == "regenerable" else Version("unlisted", old.name)
+    def true_old_side(self, path: str, difference: Difference, call: Call) -> Version:
+        """Where an edit found its file otherwise than we saw it, the person has saved it in between."""
+        seen = old_side(difference.old, path in self.unlisted)
         content = self.report.earlier.get(path) if call.id == self.report.call.id else None
         if content is None:
-            return version
+            return seen
         if content == ABSENT:
             return MISSING
-        saved = Version("file", digest(content.data), version.mode, len(content.data))
-        attempt(self.texts.keep, saved.name, content.data)
-        if old:  # The person saved it while the dialog was open.
-            self.changes.setdefault(0, []).append(StoredChange(path=path, time=call.began, old=version, new=saved))
+        saved = Version(Kind.FILE, hash_key(content.data), seen.mode, len(content.data))
+        attempt(self.blobs.keep, saved.blob, content.data)
+        if difference.old and saved != seen:
+            self.changes.setdefault(0, []).append(StoredChange(path=path, time=call.began, old=seen, new=saved))
         return saved
 
-    def version_after(self, path: str, now: FileState) -> Version:
-        treatment = now.name if now.kind == "folder" else ""
-        if treatment == "worktree":
-            return Version("unlisted", treatment)
-        return MISSING if treatment in CLOSED and not self.walk.found[path].effect else now.version
+    def doubt_about(self, change: StoredChange, now: FileState, who: Blame) -> Doubt:
+        call = who.call
+        if call.reach.moves_unseen and self.has_arrived(now, call):
+            return Doubt.FROM_ELSEWHERE
+        if who.doubt is not Doubt.NONE:
+            return who.doubt
+        is_unconfirmed = not call.reach.has_checkpoint and change.path not in self.report.earlier
+        if call.kind is CallKind.EDIT and is_unconfirmed and change.old.is_file:
+            return Doubt.UNSEEN_START
+        is_rewritten = change.old.is_file and change.new.is_file and not is_destroyed(change.old, change.new)
+        is_unnamed = bool(change.call) and change.is_ignored and not change.is_by_product
+        return Doubt.SERVED_BINARY if is_unnamed and is_rewritten and is_binary_file(change.path) else Doubt.NONE
+
+    @cached_property
+    def last_seen(self) -> dict[BlobKey, tuple[str, FileState]]:
+        """The path and the row that each file had before, by its identity."""
+        return {one.row.identity: (path, one.row) for path, one in self.differences.items() if one.row}
 
     def was_moved(self, path: str, now: FileState) -> bool:
         """Say whether a file has come from another path, where it was no by-product."""
-        source = self.sources.get(now.identity, path) if now.version.is_file else path
-        return source != path and not (self.walk.found[source].known or NO_FILE).is_by_product
+        if now.kind not in FILE_KINDS or now.identity not in self.last_seen:
+            return False
+        source, row = self.last_seen[now.identity]
+        return source != path and not row.is_by_product
 
     def has_arrived(self, now: FileState, call: Call) -> bool:
         """Say whether a file is older than a call, and has come from no path that is known."""
-        return now.kind == "file" and is_before(now.mtime / 1e9, call.began) and now.identity not in self.sources
+        return now.kind is Kind.FILE and is_before(now.mtime / 1e9, call.began) and now.identity not in self.last_seen
 
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        """The path that each file was last seen at, by its identity."""
-        return {sight.known.identity: path for path, sight in self.walk.found.items() if sight.known}
+    def finish(self, number: int, arrived: Container[BlobKey]) -> list[bytes]:
+        """Write the changes of one call, or of the person, and return their records for the spool."""
+        changes = self.changes[number]
+        call = self.blames[number, changes[0].path].call if number else NO_CALL
+        rescue = rescue_from_holds(self.blobs, changes, arrived)
+        changes = with_renames(self.blobs, in_reading_order(changes, call))
+        if not number:
+            for change in changes:
+                self.timeline.changes.add(change._replace(short_id=short_id_for(repr(change.time), change.path)))
+            return []
+        rivals = {change.path: {rival.turn for rival in self.blames[number, change.path].rivals} for change in changes}
+        payload = self.report.payload if number == self.report.call.id else None
+        lines = write_changes_of_call(self.timeline, call, changes, rivals, payload)
+        tell_of_losses(self.timeline, call, rescue.lost)
+        tell_of_rescues(self.timeline, call, rescue.rescued)
+        return lines
 
-    def finish(self) -> None:
-        """Write the changes, the person's first. Deletions come last, so that a rename reads well.
 
-        A patch keeps its own order.
-        """
-        arrived = {change.new.name for changes in self.changes.values() for change in changes}
-        for number, changes in sorted(self.changes.items()):
-            call = self.calls.get(number, THE_PERSON.call)
-            order = {path: at for at, path in enumerate(call.facts.targets)} if call.kind == "edit" else {}
-            changes.sort(key=lambda change: (order.get(change.path, -1), change.new.kind == "absent", change.path))
-            lost = [change for change in changes if not self.rescue(change, arrived)]
-            if number:
-                self.add_for_call(call, with_renames(changes))
-                tell_of_losses(self.timeline, call, lost)
-                tell_of_rescues(self.timeline, call, [one for one in changes if one.path in self.rescued])
-            else:
-                for change in changes:
-                    self.timeline.add_change(change._replace(key=change_id(repr(change.time), change.path)))
+def repository_of(difference: Difference) -> str:
+    """For a part of git's state, return the feed of its repository."""
+    is_of_git = Kind.GIT in (difference.now.kind, (difference.row or NO_FILE).kind)
+    return difference.folder.path if is_of_git else ""
 
-    def rescue(self, change: StoredChange, arrived: Container[str]) -> bool:
-        """Move what a change has destroyed from its hold into the store, and say whether it can come back."""
-        kind, name, _, size = change.old
-        if kind in ("absent", "folder", "git") or (kind != "unlisted" and not size) or self.texts.has(name):
-            return True
-        if name in arrived and (kind != "file" or name.startswith(UNREAD) or name == change.new.name):
-            return True  # It has only been moved.
-        for hold in self.holds:
-            is_whole = hold.is_whole(name) if name.startswith(UNREAD) else hold.has(name)
-            if is_whole and attempt(self.texts.take_from, hold, change.old):
-                self.rescued.add(change.path)
-                return True
-        return name in arrived
 
-    def add_for_call(self, call: Call, changes: Sequence[StoredChange]) -> None:
-        timeline = self.timeline
-        if call.command and any(change.new.kind == "secret" for change in changes):
-            call = timeline.update_call(call, command=label_for_secret_writer(call.command))
-        switch = branch_switch(changes) if call.kind == "command" else ""
-        is_many = sum(how_shown(change, call) == "card" for change in changes) > MAX_CARDS_PER_CALL
-        is_folded = is_many or bool(switch) or call.tool == "restore"
-        detail = call_detail(timeline, call)
-        count = timeline.value("SELECT count(*) FROM change WHERE call = ?", call.id)
-        stored = []
-        for number, change in enumerate(changes, count + 1):
-            shown = how_shown(change, call)
-            name = record_name(call, change, number)
-            undoes = call.facts.reverses.get(change.path, [])
-            keys = [timeline.value("SELECT key FROM change WHERE id = ?", other) for other in undoes]
-            change = change._replace(
-                key=change_id(call.session, name),
-                shown="summary" if shown and is_folded else shown,
-                pair=call.facts.pairs.get(change.path, change.pair),
-                note=f"reverses {keys[0]}" if keys else change.note or self.note_for(change, call, shown),
-                undoes=" ".join(map(str, undoes)),
-            )
-            stored.append(timeline.add_change(change))
-            more = {"undoes": keys[0], "also_undoes": keys[1:]} if keys else {}
-            payload = self.report.payload if call.id == self.report.call.id and call.writes(change.path) else None
-            self.lines.append(change_record(call, {**detail, **more}, change, name, payload))
-        timeline.touch_turns(stored)
-        if parts := [change for change in stored if change.shown == "summary"]:
-            call = timeline.update_call(call, card=parts[-1].id + 0.5, note=switch or call.note)
-            summary = {**detail, "path": call.root, "summary": summary_of(timeline, call), "parts": len(parts)}
-            self.lines.append(record_line(record_head(call, "FileChange", call.name), summary))
+def is_time_of_a_neighbour(path: str, written: float) -> bool:
+    others = (os.path.join(os.path.dirname(path), name) for name in list_folder(os.path.dirname(path)))
+    return any(abs(last_written(other) - written) < TICK_SECONDS for other in others)
 
-    def note_for(self, change: StoredChange, call: Call, shown: str) -> str:
-        if shown != "card" or change.old.kind != "file":
-            return ""
-        if call.kind == "undo":
-            return call.facts.part
-        if object_at(self.report.payload or {}, "tool_response").get("userModified") is True:
-            return USER_MODIFIED
-        own = "FROM change JOIN call ON call.id = change.call WHERE path = ? AND +session = ? ORDER BY change.id DESC"
-        last = self.timeline.value(f"SELECT new_name {own} LIMIT 1", change.path, call.session)
-        return OUTSIDE_CHANGE if last and last != change.old.name and not last.startswith(UNREAD) else ""
+
+def in_reading_order(changes: Iterable[StoredChange], call: Call) -> list[StoredChange]:
+    """Deletions come last, so that a rename reads well. A patch keeps its own order."""
+    order = {path: at for at, path in enumerate(call.reach.targets)} if call.kind is CallKind.EDIT else {}
+    return sorted(changes, key=lambda change: (order.get(change.path, -1), change.new.kind is Kind.ABSENT, change.path))
+
+
+# == Checkpoints: a call's rows ========================================================================================
+
+
+def write_changes_of_call(
+    timeline: Timeline,
+    call: Call,
+    changes: Sequence[StoredChange],
+    rivals: Mapping[str, set[int]],
+    payload: Json | None,
+) -> list[bytes]:
+    """Give each of a call's changes its ID, its place in `log` and its row, and return their records for the spool."""
+    if call.command and any(change.new.kind is Kind.SECRET for change in changes):
+        call = timeline.calls.update(call, command=label_for_secret_writer(call.command))
+    switch = branch_switch(changes) if call.kind is CallKind.COMMAND else ""
+    places = [how_shown(change, call) for change in changes]
+    is_folded = bool(switch) or call.tool == "restore" or places.count(Shown.CARD) > MAX_CARDS_PER_CALL
+    detail = call_detail(timeline, call)
+    renamed = {name: short_hash(one.path) for one in changes if one.moved_from for name in (one.path, one.moved_from)}
+    stored = []
+    lines = []
+    for number, (change, shown) in enumerate(zip(changes, places), timeline.changes.count(by_call(call.id)) + 1):
+        name = record_name(call, change, number)
+        undoes = call.intent.reverses.get(change.path, ())
+        undone = timeline.changes.short_ids(undoes)
+        change = change._replace(
+            short_id=short_id_for(call.session, name),
+            shown=Shown.SUMMARY if is_folded and shown is Shown.CARD else shown,
+            note=f"reverses {undone[0]}" if undone else note_on(timeline, change._replace(shown=shown), call, payload),
+        )
+        stored.append(timeline.changes.add(change, rivals[change.path] - {change.turn}, undoes))
+        more = {"undoes": "".join(undone[:1]), "also_undoes": undone[1:], "renamed": renamed.get(change.path)}
+        lines.append(
+            change_record(call, {**detail, **more}, change, name, payload if call.writes(change.path) else None)
+        )
+    timeline.changes.touch_turns([change.id for change in stored])
+    if parts := [change for change in stored if change.shown is Shown.SUMMARY]:
+        call = timeline.calls.update(call, summary_after=parts[-1].id, switch=switch or call.switch)
+        summary = {**detail, "path": call.root, "summary": summary_of(timeline, call), "parts": len(parts)}
+        lines.append(record_line(record_head(call, "FileChange", call.name), summary))
+    return lines
+
+
+def has_been_formatted(call: Call) -> bool:
+    """Say whether a change that is found now is a formatter's, since the edit's own has been recorded."""
+    return call.kind is CallKind.EDIT and call.phase > Phase.ENDED
 
 
 def record_name(call: Call, change: StoredChange, number: int) -> str:
     """Return the id of a change's record in the spool. Its ID is made from that."""
-    if change.note == FORMATTED:
+    if has_been_formatted(call):
         return f"{call.name}-later"
-    return call.name if call.kind == "edit" and list(call.facts.targets) == [change.path] else f"{call.name}-{number}"
+    is_only_file = call.kind is CallKind.EDIT and list(call.reach.targets) == [change.path]
+    return call.name if is_only_file else f"{call.name}-{number}"
 
 
-def how_shown(change: StoredChange, call: Call) -> str:
-    """Say whether a change gets a card, only a place in a summary, or neither."""
-    if change.is_of_folder or change.is_of_git or (change.old == change.new and call.kind == "undo"):
+def note_on(timeline: Timeline, change: StoredChange, call: Call, payload: Json | None) -> str:
+    if has_been_formatted(call):
+        return FORMATTED
+    if change.shown is not Shown.CARD or change.old.kind is not Kind.FILE:
         return ""
-    if is_gits_own(change.path) and call.kind != "edit" and "unlisted" not in (change.old.kind, change.new.kind):
-        return "summary"
-    if change.is_ignored:
-        return "summary" if change.new.kind == "absent" and not change.is_by_product else ""
-    return "card"
+    if call.kind is CallKind.UNDO:
+        return call.intent.part
+    if object_at(payload or {}, "tool_response").get("userModified") is True:
+        return USER_MODIFIED
+    last = timeline.changes.last(at_path(change.path) & by_calls(in_sessions([call.session])))
+    return OUTSIDE_CHANGE if last and is_interrupted(last.new, change.old) else ""
+
+
+def is_interrupted(left: Version, found: Version) -> bool:
+    """Say whether something else has surely written a file between two changes."""
+    return left.blob.is_from_bytes and left.blob != found.blob
 
 
 def summary_of(timeline: Timeline, call: Call) -> str:
     """Return the text of the card that stands for many of a call's changes, or for what could not be seen."""
-    parts = "FROM change WHERE call = ? AND shown = 'summary'"
-    count, named = timeline.rows(f"SELECT count(*), total(NOT is_ignored) {parts}", call.id)[0]
+    parts = by_call(call.id) & IN_A_SUMMARY
+    count = timeline.changes.count(parts)
     if not count:
-        return call.note
-    if call.kind == "undo":
+        return call.gap.text
+    if call.kind is CallKind.UNDO:
         return f"{counted(count, 'file')} restored"
-    if call.note:
-        return f"{call.note}: {counted(count, 'file')} changed"
-    paths = timeline.column(f"SELECT path {parts} ORDER BY id LIMIT 3", call.id)
-    names = ", ".join(relative(path, call.root) for path in paths) + (", …" if count > len(paths) else "")
-    what = f"{counted(count, 'file')} changed" if named else f"{counted(count, 'ignored file')} deleted"
-    return f"{what}: {names}"
+    if call.switch:
+        return f"{call.switch}: {counted(count, 'file')} changed"
+    first = timeline.changes.select(parts, 3)
+    names = ", ".join(relative(change.path, call.root) for change in first) + (", …" if count > len(first) else "")
+    if timeline.changes.count(parts & NOT_IGNORED):
+        return f"{counted(count, 'file')} changed: {names}"
+    return f"{counted(count, 'ignored file')} deleted: {names}"
+
+
+# == Checkpoints: rescues and losses ===================================================================================
+
+MAX_LOSSES_SHOWN = 3
+MUCH_KEPT_BYTES = 100 * MB
+
+
+class Rescue(Record):
+    rescued: Sequence[StoredChange]  # The changes whose old side has come from a hold,
+    lost: Sequence[StoredChange]  # and those whose old side is nowhere.
+
+
+def holding_calls(context: Context) -> list[int]:
+    return [int(name) for name in list_folder(context.cache_path(HOLDS)) if name.isdecimal()]
+
+
+def needs_rescue(blobs: Blobs, change: StoredChange, arrived: Container[BlobKey]) -> bool:
+    """Say whether a change has destroyed something that the store lacks."""
+    old = change.old
+    if old.kind in UNSEEN_FOLDERS:
+        return True
+    if not old.is_file or not old.size or blobs.has(old.blob):
+        return False
+    is_plain_copy = old.kind is Kind.FILE and old.blob.is_from_bytes
+    has_only_moved = old.blob in arrived and (not is_plain_copy or old.blob == change.new.blob)
+    return not has_only_moved
+
+
+def rescue_from_holds(blobs: Blobs, changes: Iterable[StoredChange], arrived: Container[BlobKey]) -> Rescue:
+    """Move what some changes have destroyed from the holds into the store."""
+    holds = [Blobs(blobs.context, number) for number in holding_calls(blobs.context)]
+    rescued = []
+    lost = []
+    for change in changes:
+        key = change.old.blob
+        if not needs_rescue(blobs, change, arrived):
+            continue
+        sound = (hold for hold in holds if (hold.has(key) if key.is_from_bytes else hold.is_usable(key)))
+        if any(attempt(blobs.take_from, hold, change.old) for hold in sound):
+            rescued.append(change)
+        elif key not in arrived or key == NO_BLOB:
+            lost.append(change)
+    return Rescue(rescued, lost)
+
+
+def release_holds(timeline: Timeline, spared: int) -> None:
+    """Delete what was held for the calls that have been looked after."""
+    for number in holding_calls(timeline.context):
+        if number != spared and not timeline.calls.is_open(number):
+            remove_tree(Blobs(timeline.context, number).folder)
 
 
 def is_worth_telling(timeline: Timeline, call: Call, change: StoredChange, topic: str) -> bool:
     """A deletion always is. Of a file that is rewritten again and again, a session is told once."""
-    if call.kind == "undo":
+    if call.kind is CallKind.UNDO:
         return False
-    return change.new == MISSING or timeline.first_time(call.session, f"{topic} {short_hash(change.path)}")
+    return change.new == MISSING or timeline.state.first_time(call.session, f"{topic} {change.path}")
+
+
+def is_missed(timeline: Timeline, call: Call, change: StoredChange) -> bool:
+    """Say whether anybody would miss what a change has destroyed."""
+    if change.is_by_product or change.old.kind is Kind.WORK_TREE:
+        return False
+    if change.old.kind is Kind.IGNORED and not is_destroyed(change.old, change.new):
+        return False
+    of_turn = timeline.changes.select(at_path(change.path) & made_in_turn(call.turn))
+    return all(other.call == call.id for other in of_turn)  # Else going back needs what the first of them replaced.
 
 
 def tell_of_losses(timeline: Timeline, call: Call, lost: Iterable[StoredChange]) -> None:
-    """Leave word of what a call has destroyed for good. Where its turn has changed a file before, that text counts."""
-    earlier = "SELECT 1 FROM change WHERE path = ? AND +turn = ? AND +call != ?"
-    names = []
-    for change in lost:
-        is_opted_out = change.old.kind == "ignored" and not is_destroyed(change.old, change.new)
-        if change.is_by_product or change.old.name == "worktree" or is_opted_out:
-            continue
-        if not timeline.value(earlier, change.path, call.turn, call.id):
-            if is_worth_telling(timeline, call, change, "lost"):
-                names.append(f"{visible(relative(change.path, call.root))} ({why_not_stored(change.old)})")
+    """Leave word of what a call has destroyed for good."""
+    missed = [one for one in lost if is_missed(timeline, call, one) and is_worth_telling(timeline, call, one, "lost")]
+    names = [f"{visible(relative(change.path, call.root))} ({why_not_stored(change.old)})" for change in missed]
     if names:
         text = f"agentdoc: deleted or overwritten, and cannot be brought back: {some_of(names, MAX_LOSSES_SHOWN)}."
         leave_note(timeline, call.session, person=text, model=text)
@@ -6955,335 +9035,418 @@ def tell_of_losses(timeline: Timeline, call: Call, lost: Iterable[StoredChange])
 
 def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChange]) -> None:
     """Leave word of what is kept that the person may not want kept: a secret, or very much."""
-    secrets = [change for change in rescued if change.old.kind == "secret"]
+    secrets = [change for change in rescued if change.old.kind is Kind.SECRET]
     sealed = [relative(one.path, call.root) for one in secrets if is_worth_telling(timeline, call, one, "sealed")]
     if sealed:
         what = f"a sealed copy of the old {some_of(sealed, MAX_LOSSES_SHOWN)} is kept, so that it can come back"
         command = f"{own_command(timeline.context)} purge {shlex.join(sealed[:MAX_LOSSES_SHOWN])}"
         leave_note(timeline, call.session, person=f"agentdoc: {what}. To drop it: {command}")
     size = sum(change.old.size for change in rescued)
-    if size >= MUCH_KEPT_BYTES and call.kind != "undo":
+    if size >= MUCH_KEPT_BYTES and call.kind is not CallKind.UNDO:
         top = visible(relative(os.path.commonpath([change.path for change in rescued]), call.root))
         text = f"agentdoc: {in_bytes(size)} of {top} is kept so that it can come back, so that space is not free yet."
         command = f"{own_command(timeline.context)} purge {shlex.quote(top)}"
         leave_note(timeline, call.session, f"{text} To free it: {command}", f"{text} The user can free it.")
 
 
+def losses_ahead(call: Call, scan: Scan, copies: Copies) -> list[Loss]:
+    """Return what a call that is about to start surely destroys, and is neither stored nor held."""
+    losses = [
+        Loss(path, None, unknown.why) for path, unknown in scan.unread.items() if call.effect_on(path) in DESTROYING
+    ]
+    for path, unknown in copies.lacking.items():
+        _, _, now, _, effect = copies.differences[path]
+        if effect in DESTROYING and now.size and not now.is_by_product:
+            losses.append(Loss(path, now.size, unknown.why))
+    return losses
+
+
+# == Checkpoints: gaps =================================================================================================
+
+UNSEEN = "this call may have changed files unseen: there is no checkpoint from before it"
+UNHELD = "not all of it could be held before the command ran"
+UNSEEN_GIT = "this call may have changed git's branches or stash unseen: they could not be read before it"
+UNREAD_GIT = "this call changed git's state, which could not be read"
+GIT_PATIENCE_SECONDS = HOUR  # How long a call stays open for git to say what it did.
+
+
+def gap_left_by(timeline: Timeline, call: Call, survey: Survey, scan: Scan) -> Gap | None:
+    """Find out whether a command that has ended has touched something that no checkpoint saw before it."""
+    reach = call.reach
+    for path in reach.unheld:  # The person was asked, and may have said no.
+        is_touched = call.ending is Ending.REPORTED and is_written_since(path, call.began)
+        if path not in scan.unlisted and (is_touched or not os.path.lexists(path)):
+            return Gap(path, UNHELD)
+    for path in unseen_before(call, survey):
+        folders = [folder for folder in scan.folders if inside(folder, path)]
+        is_touched = any(is_written_since(one, call.began) for one in (path, *folders))
+        if is_touched or timeline.files.any_written_since(path, call.began - TICK_SECONDS):
+            return Gap(call.root if inside(path, call.root) else path, UNSEEN)
+    for repo in survey.repos_of(call):
+        is_unseen = not reach.has_checkpoint or repo.common in reach.unseen_git
+        if is_unseen and is_git_written_since(repo, call.began):
+            return Gap(repo.common, UNSEEN_GIT)
+    return None
+
+
+def unseen_before(call: Call, survey: Survey) -> list[str]:
+    """Return where a command may have destroyed what we never saw. Of too large a project, the person knows that."""
+    reach = call.reach
+    if reach.only_git:
+        return []
+    targets = [path.removesuffix("/") for path, effect in reach.targets.items() if effect in DESTROYING]
+    unseen = [*reach.unseen, *survey.first_seen] if reach.has_checkpoint else [*survey.scope.scanned, *targets]
+    too_large = [root for root, project in survey.projects.items() if project.is_too_large]
+    return [path for path in unseen if call.reaches(path) and path not in too_large]
+
+
+def note_gap(timeline: Timeline, call: Call, gap: Gap) -> None:
+    """Give a call its gap. The person hears of the first in each turn."""
+    add_gap(timeline, call, gap)
+    if timeline.state.first_time(call.session, f"gap {call.turn}"):
+        where = visible(relative(gap.path, call.root) if gap.path != call.root else "the project")
+        text = (
+            f"agentdoc: not all that `{visible(call.command or call.tool)}` did in {where} may come back: {gap.text}."
+        )
+        leave_note(timeline, call.session, person=text)
+
+
 # == Checkpoints: taking one ===========================================================================================
 
-CHECKPOINT_SECONDS = 2.0  # For the walk and the copying inside a hook.
-FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
+CHECKPOINT_SECONDS = 2.0  # For the scan and the copying inside a hook.
 DELETIONS_PER_SECOND = 5000  # How many a checkpoint records, for each second that it has.
-CHECK_SECONDS = 0.05  # How long copies are checked for damage at each prompt.
 
 
-def holding_calls(context: Context) -> list[int]:
-    return [int(name) for name in list_folder(context.cache_path(HOLDS)) if name.isdecimal()]
+class Occasion(Record):
+    """Why a checkpoint is taken, beyond looking."""
+
+    starting: Call | None = None  # What this call may destroy is to be held.
+    report: CallReport = NO_REPORT
+    formatted: Sequence[Call] = ()  # The edits that a formatter hook may have followed.
+    keeps_hold: int = 0  # A call that has reported back, but goes on in the background.
+    needs_git: bool = False  # Git is asked even if it is known to be slow.
 
 
-def named_by(calls: Iterable[Call]) -> dict[str, str]:
+NO_OCCASION = Occasion()
+
+
+class Survey(Record):
+    """What a checkpoint has to look at: what it was asked to, and all that the calls which have ended may have done."""
+
+    scope: Scope
+    ending: Sequence[Call]
+    roots: Collection[str]  # Of the projects that are due,
+    skipped: Collection[str]  # of those among them that are too large for a hook,
+    first_seen: Collection[str]  # and of those that have never been scanned.
+    projects: Mapping[str, Project]  # By root, as their rows are to be.
+    repos: Sequence[Repo]
+
+    def repos_of(self, call: Call) -> list[Repo]:
+        return [repo for repo in self.repos if repo.root in call.reach.roots]
+
+
+class Checkpoint(Record):
+    """What a checkpoint has found, and what it could not find out."""
+
+    survey: Survey
+    scan: Scan
+    copies: Copies
+    unknown_git: Mapping[str, Unknown]  # By root.
+    git_seconds: float  # The longest that git took to answer.
+
+    @property
+    def is_short_of_room(self) -> bool:
+        return self.copies.lacks(NO_ROOM)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether more time would find or copy more."""
+        if self.scan.late or self.copies.lacks(NO_TIME) or self.git_seconds >= GIT_SECONDS:
+            return True
+        return SLOW_GIT in self.unknown_git.values() or (self.scan.has_backlog and not self.is_short_of_room)
+
+
+def take_checkpoint(timeline: Timeline, wanted: Scope, occasion: Occasion = NO_OCCASION) -> Checkpoint:
+    """Look at some projects and paths, and record all that has changed in them. Only the last step takes a lock."""
+    context = timeline.context
+    began = time.time()
+    survey = survey_for(timeline, wanted, occasion, began)
+    scope = survey.scope
+    slow_roots = [root for root, project in survey.projects.items() if project.has_slow_git]
+    git = GitQuestions(context, slow_roots if context.is_hook and not (occasion.needs_git or wanted.seconds) else ())
+    commits_before = timeline.database.others_commits
+    deadlines = deadlines_for(context, scope)
+
+    scan = scan_disk(timeline, git, scope._replace(heard=heard_of(timeline, survey)), deadlines)
+    scan = with_deletions_put_off(scan, int((scope.seconds or CHECKPOINT_SECONDS) * DELETIONS_PER_SECOND))
+    if scope.copies_all:
+        scan = with_backlog(timeline, scan, scope.scanned)
+
+    stand_ins = stand_ins_from_git(git, survey.repos, scan)
+    copier = Copier(timeline, scope, occasion.starting, with_time_to_copy(deadlines))
+    copies = copy_files(copier, scan, stand_ins, occasion.report.written)
+
+    found = with_git(timeline, git, survey, copies.differences)
+    checkpoint = Checkpoint(survey, scan._replace(differences=found.differences), copies, found.unknown, git.longest)
+
+    calls = [with_true_end(call, began) for call in open_calls(timeline, occasion, began)] if found.differences else []
+    with timeline.writing():
+        recorder = Recorder(timeline, scope, checkpoint.scan, calls, occasion)
+        recorded = record_changes(recorder, timeline.database.others_commits == commits_before)
+        update_calls(timeline, checkpoint, occasion, began)
+        update_projects(timeline, checkpoint, found.stamps, copies.added + recorded.added)
+    listen_again(timeline, checkpoint, [*recorded.left, *(scan.differences.keys() - found.differences.keys())])
+    append_records(context, recorded.lines)
+    release_holds(timeline, occasion.keeps_hold)
+    return checkpoint
+
+
+def deadlines_for(context: Context, scope: Scope) -> Deadlines:
+    """In a hook, the scan and the copying leave enough of the event's time to write down what they have found."""
+    now = time.monotonic()
+    left = context.deadline - now
+    usual = now + (scope.seconds or min(CHECKPOINT_SECONDS, left / 3))
+    more = HOLD_SECONDS if scope.seconds else min(HOLD_SECONDS, left / 4)
+    return Deadlines(usual, usual + more / 2, usual + more)
+
+
+def with_time_to_copy(deadlines: Deadlines) -> Deadlines:
+    least = time.monotonic() + COPY_SECONDS
+    return deadlines._replace(usual=max(deadlines.usual, least), holding=max(deadlines.holding, least))
+
+
+def open_calls(timeline: Timeline, occasion: Occasion, now: float) -> list[Call]:
+    """The call that reports stays open in its row until now, so that other checkpoints leave its files alone."""
+    reporting = occasion.report.call
+    own = (reporting.id, (occasion.starting or NO_CALL).id)
+    calls = [call for call in timeline.calls.unsettled(Phase.RUNNING, Phase.ENDED) if call.id not in own]
+    if reporting.id:
+        calls.append(reporting._replace(phase=Phase.ENDED, ending=Ending.REPORTED, ended=now))
+    return calls
+
+
+def looks_after(scope: Scope, call: Call) -> bool:
+    """Say whether a checkpoint is to find what a call has done."""
+    if call.phase is not Phase.ENDED:
+        return False
+    if call.is_exact or call.reach.only_git:
+        return True
+    if call.kind is CallKind.READER:
+        return set(call.reach.roots) <= set(scope.scanned)
+    return scope.is_full or not set(call.reach.roots).isdisjoint(scope.scanned)
+
+
+def named_by(calls: Iterable[Call]) -> dict[str, Effect]:
     """Return the paths that some calls name or guard, each with the strongest effect that one may have on it."""
-    named: dict[str, str] = {}
+    named: dict[str, Effect] = {}
     for call in calls:
-        files = [path for path in (*call.facts.mentions, *call.facts.guarded) if not path.endswith("/")]
-        for path, effect in [*dict.fromkeys(files, "may").items(), *call.facts.targets.items()]:
+        files = [path for path in (*call.reach.mentions, *call.reach.guarded) if not path.endswith("/")]
+        for path, effect in [*dict.fromkeys(files, Effect.MAY).items(), *call.reach.targets.items()]:
             named[path] = strongest(named[path], effect) if path in named else effect
     return named
 
 
-def looks_after(scope: Scope, call: Call) -> bool:
-    """Say whether a checkpoint is to find what a call that has ended has done."""
-    if call.is_exact or call.facts.only_git or (scope.is_full and call.kind == "command"):
-        return True
-    roots = set(call.facts.roots)
-    return roots <= set(scope.walked) if call.kind == "reader" else not roots.isdisjoint(scope.walked)
+def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float) -> Survey:
+    """Close the calls whose client has died, and widen a scope by all that the ended calls reach."""
+    context = timeline.context
+    take_in_markers(timeline, wanted.projects)
+    for call in timeline.calls.unsettled(Phase.WAITING, Phase.RUNNING):
+        if has_died(call):
+            close_call(timeline, call, Ending.DIED)
+    ending = [call for call in open_calls(timeline, occasion, now) if looks_after(wanted, call)]
+    calls = [*ending, *filter(None, [occasion.starting])]
+    commands = [call for call in ending if not call.is_exact and not call.reach.only_git]
+    roots = set(wanted.scanned).union(*(call.reach.roots for call in commands))
+    git_roots = roots.union(*(call.reach.roots for call in calls if call.reach.only_git or call.kind is CallKind.UNDO))
+    settings = {**wanted.projects, **{root: settings_of(timeline, root) for root in git_roots - wanted.projects.keys()}}
+    rows = {root: project_at(timeline, root) or Project(root) for root in settings}
+    scannable = {root for root in roots if can_be_scanned(context, root)}
+    skipped = {root for root in scannable if rows[root].is_too_large and context.is_hook}
+    first_seen = {root for root in scannable if not rows[root].rules}
+    scope = wanted._replace(
+        projects=settings,
+        scanned=scannable - skipped,
+        named={**wanted.named, **named_by(calls)},
+        is_full=wanted.is_full or bool(first_seen),
+        copies_all=wanted.copies_all or bool(first_seen),
+        is_holding=bool(occasion.starting),
+    )
+    projects = {root: project_in_use(timeline, row, scope) for root, row in rows.items()}
+    repos = [repo for repo in {find_repo(context, root) for root in git_roots} if repo and repo.root in projects]
+    return Survey(scope, ending, roots, skipped, first_seen, projects, repos)
 
 
-class Checkpoint:
-    """One look at some projects and paths, which records all that has changed in them.
+def project_in_use(timeline: Timeline, project: Project, scope: Scope) -> Project:
+    """Return a project's row as it is to be. If the rules for copying have changed, each file is read again."""
+    root = project.root
+    if root not in scope.scanned:
+        return project._replace(used=time.time(), feed=project.feed or feed_of(timeline.context, root))
+    rules = repr([scope.projects[root]["record." + name] for name in ("ignored", "secrets", "not_secrets")])
+    if project.rules not in ("", rules):
+        timeline.files.look_again(root)
+    repo = find_repo(timeline.context, root)
+    return project._replace(used=time.time(), rules=rules, feed=repo.common if repo else project.feed or root)
 
-    It also looks after every call that has ended, and holds what a `starting` call may destroy. The walk and the
-    copying take no lock. What there is no time for is left to a process that finishes the job.
-    """
 
-    def __init__(
-        self, timeline: Timeline, scope: Scope, starting: Call | None = None, report: CallReport = NO_REPORT
-    ) -> None:
-        self.timeline = timeline
-        self.context = timeline.context
-        self.starting = starting
-        self.report = report
-        self.began = time.time()
-        for call in timeline.unsettled(WAITING, RUNNING):
-            if has_died(call):
-                close_call(timeline, call, "died")
-        self.ending = [call for call in self.open_calls() if call.phase == ENDED and looks_after(scope, call)]
-        commands = [call for call in self.ending if not call.is_exact and not call.facts.only_git]
-        self.roots = {*scope.walked, *(root for call in commands for root in call.facts.roots)}  # Those that are due.
-        gits = [call for call in (*self.ending, starting) if call and (call.facts.only_git or call.kind == "undo")]
-        self.git_roots = self.roots.union(*(call.facts.roots for call in gits))
-        settings = {root: settings_of(timeline, root) for root in self.git_roots - scope.projects.keys()}
-        settings = {**scope.projects, **settings}
-        self.projects = {root: project_at(timeline, root) or Project(root) for root in settings}
-        walkable = {root for root in self.roots if can_be_walked(self.context, root)}
-        self.first_seen = {root for root in walkable if not self.projects[root].rules}
-        self.skipped = {root for root in walkable if self.projects[root].is_too_large and self.context.is_hook}
-        self.scope = scope._replace(
-            projects=settings,
-            walked=walkable - self.skipped,
-            named={**scope.named, **named_by([*self.ending, *filter(None, [starting])])},
-            is_full=scope.is_full or bool(self.first_seen),
-            copies_all=scope.copies_all or bool(self.first_seen),
+class FoundInGit(Record):
+    differences: Mapping[str, Difference]
+    stamps: Mapping[str, str]  # By root, for each repository whose state has been read.
+    unknown: Mapping[str, Unknown]  # By root, for each that did not answer.
+
+
+def with_git(timeline: Timeline, git: GitQuestions, survey: Survey, of_files: Mapping[str, Difference]) -> FoundInGit:
+    """Add git's state, and the old sides that only git has. A file that lacks its old side is left for later."""
+    differences = dict(of_files)
+    stamps = {}
+    unknown = {}
+    for repo in survey.repos:
+        reading = read_repository(timeline, git, repo, survey)
+        if isinstance(reading, Unknown):
+            unknown[repo.root] = reading
+        else:
+            stamps[repo.root] = reading.stamp
+            differences.update(reading.differences)
+        for path, old in old_sides_from_git(timeline.blobs, git, repo, of_files).items():
+            if not isinstance(old, Unknown):
+                differences[path] = of_files[path]._replace(old=old)
+                continue
+            unknown[repo.root] = old
+            for waiting in (path, *parents(path)):  # The row of a folder that has gone must outlast its entries'.
+                if waiting == path or (waiting in differences and differences[waiting].now.kind is not Kind.FOLDER):
+                    differences.pop(waiting, None)
+    return FoundInGit(differences, stamps, unknown)
+
+
+def update_calls(timeline: Timeline, checkpoint: Checkpoint, occasion: Occasion, now: float) -> None:
+    """Note what has been looked at for the calls that have ended, and for the one that starts."""
+    survey = checkpoint.survey
+    if occasion.report.call.id:
+        timeline.calls.update(occasion.report.call, phase=Phase.ENDED, ending=Ending.REPORTED, ended=now)
+    is_whole = not survey.skipped and (not checkpoint.scan.late or checkpoint.scan.is_cut)
+    if survey.scope.is_full and is_whole:
+        for call in timeline.calls.unsettled(Phase.LOOKED, Phase.LOOKED):
+            if set(call.reach.roots) <= set(survey.roots):
+                timeline.calls.advance(call, Phase.SETTLED)
+    for call in survey.ending:
+        if call.is_exact or (is_whole and finish_command(timeline, call, checkpoint)):
+            is_settled = survey.scope.is_full or call.kind in (CallKind.READER, CallKind.UNDO)
+            timeline.calls.advance(call, Phase.SETTLED if is_settled else Phase.LOOKED)
+    if occasion.starting:
+        timeline.calls.update(
+            occasion.starting, began=time.time(), reach=reach_once_seen(occasion.starting, checkpoint)
         )
-        self.projects = {root: self.updated(project) for root, project in self.projects.items()}
-        self.seconds = scope.seconds or CHECKPOINT_SECONDS
-        until = time.monotonic() + self.seconds
-        self.walk = Walk(timeline, self.scope._replace(heard=self.heard()), until, is_holding=bool(starting))
-        self.copier = Copier(timeline, self.scope, starting, until)
-        self.has_put_off = False  # More has been deleted than one checkpoint records.
-        self.has_backlog = False  # More files wait to be copied than one checkpoint takes up.
-        self.states: dict[str, FileState] = {}  # What each path that the walk found holds now.
-
-    def open_calls(self) -> list[Call]:
-        """The call that reports stays open in its row until now, so that other checkpoints leave its files alone."""
-        calls = self.timeline.unsettled(RUNNING, ENDED, "id != ?", self.report.call.id)
-        if self.report.call.id:
-            self.report.call.facts.ending = "reported"
-            calls.append(self.report.call._replace(phase=ENDED, ended=self.began))
-        return calls
-
-    def updated(self, project: Project) -> Project:
-        """Return a project's row as it is to be. If the rules for copying have changed, each file is read again."""
-        root = project.root
-        if root not in self.scope.walked:
-            return project._replace(used=time.time(), feed=project.feed or feed_of(self.context, root))
-        rules = repr([self.scope.projects[root]["record." + name] for name in ("ignored", "secrets", "not_secrets")])
-        if project.rules not in ("", rules):
-            self.timeline.write(f"UPDATE file SET stamp = -1 WHERE {IN_FOLDER} AND kind != 'git'", *in_folder(root))
-        repo = find_repo(self.context, root)
-        return project._replace(used=time.time(), rules=rules, feed=repo.common if repo else project.feed or root)
-
-    def basis(self, root: str) -> object:
-        """Return what a walk of a project goes by, and no event would tell of."""
-        status = status_of(root)
-        return status and status.st_ino, self.projects[root].rules, self.timeline.inode
-
-    def heard(self) -> dict[str, set[str]]:
-        watcher = watcher_of(self.context)
-        news = {root: watcher.take_news(root, self.basis(root)) for root in self.scope.walked} if watcher else {}
-        return {root: paths for root, paths in news.items() if paths is not None and not self.scope.is_full}
-
-    def listen_again(self, unrecorded: Iterable[str]) -> None:
-        watcher = watcher_of(self.context)
-        if not watcher or self.walk.unread:
-            return
-        for path in unrecorded:
-            watcher.hear(path)
-        for root in self.scope.walked:
-            if root in self.walk.scope.heard or is_on_local_disk(root):
-                watcher.resume(root, self.basis(root))
-
-    def take(self, formatted: Iterable[Call] = (), keeps_hold: int = 0) -> Checkpoint:
-        self.walk.run()
-        self.has_put_off = self.walk.put_off_deletions(int(self.seconds * DELETIONS_PER_SECOND))
-        if self.scope.copies_all:
-            self.add_backlog()
-        self.read_files()
-        for repo in self.repos:
-            self.read_git(repo)
-        calls = list(map(self.with_true_end, self.open_calls())) if self.states else []
-        recorder = Recorder(self.walk, calls, self.report, formatted)
-        olds = {path: old for repo in self.repos for path, old in self.old_texts_from_git(repo)}
-        with self.timeline.writing():
-            unrecorded = [path for path in self.states if not self.record(recorder, path, olds.get(path))]
-            recorder.finish()
-            self.update_calls()
-            self.update_projects()
-            if added := self.copier.texts.added + recorder.texts.added:
-                with self.timeline.editing("", Stock) as stock:
-                    stock.size += added
-        self.listen_again(unrecorded)
-        append_records(self.context, recorder.lines)
-        release_holds(self.timeline, keeps_hold)
-        return self
-
-    def add_backlog(self) -> None:
-        """Take up the files that have not been copied yet, smallest first."""
-        uncopied = f"INDEXED BY uncopied_file WHERE kind = 'file' AND NOT is_kept AND {IN_FOLDER}"
-        where = f"{uncopied} AND size <= {MAX_COPY_BYTES} ORDER BY size LIMIT {MAX_FOUND_IN_A_HOOK}"
-        for root in self.scope.walked:
-            waiting = self.timeline.files(where, *in_folder(root))
-            self.has_backlog |= len(waiting) == MAX_FOUND_IN_A_HOOK
-            for path, known in waiting.items():
-                place = self.walk.read_places.get(os.path.dirname(path))
-                if place and place.is_watched and path not in self.walk.found and known.stamp:
-                    self.walk.found[path] = Sight(known, known._replace(name=known.identity), place)
-
-    def read_files(self) -> None:
-        found = self.walk.found
-        copier = self.copier
-        copier.until = max(copier.until, time.monotonic() + COPY_SECONDS)
-        copier.elsewhere.update(self.report.written)
-        for path, (known, now, place, _) in found.items():
-            self.states[path] = now
-            if known and known.kind in ("file", "secret") and known.identity != now.identity:
-                copier.elsewhere[known.identity] = known
-            if now.mode == SYMLINK and is_secret_path(path, place.settings):
-                add_aliases(self.timeline, place.settings, [resolve(path)])
-        blobs = self.blobs_in_git()
-        for path in sorted(in_order_of_need(found), key=lambda path: path in blobs and not found[path].effect):
-            state = self.states[path] = copier.examine(path, found[path])
-            if path in blobs and state.kind == "file" and state.name == state.identity and not found[path].effect:
-                self.states[path] = state._replace(name=IN_GIT + blobs[path])
-
-    def blobs_in_git(self) -> dict[str, str]:
-        """For a first look at many files, return git's blobs that can stand in until those are copied."""
-        blobs: dict[str, str] = {}
-        if sum(not sight.known for sight in self.walk.found.values()) > QUICK_COPY_FILES:
-            for repo in self.repos:
-                with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
-                    blobs.update(clean_blobs(repo))
-        return blobs
-
-    @cached_property
-    def repos(self) -> list[Repo]:
-        repos = {find_repo(self.context, root) for root in self.git_roots}
-        return [repo for repo in repos if repo and repo.root in self.projects]
-
-    def read_git(self, repo: Repo) -> None:
-        """Add the parts of git's state that differ from their rows. Git is started only if one may."""
-        stamp = git_stamp(repo)
-        if stamp == self.projects[repo.root].git_stamp:
-            return
-        try:
-            with TimeLimit(GIT_SECONDS):
-                states = {git_path(repo, name): FileState("git", value) for name, value in read_git_state(repo).items()}
-        except (Problem, OutOfTime):
-            return
-        known: dict[str, FileState] = {}
-        for folder in (below(repo.common + "@", "refs"), repo.folder + "@"):
-            known.update(self.timeline.files(f"WHERE {IN_FOLDER}", *in_folder(folder)))
-        for path in sorted({*known, *states}):
-            now = states.get(path, NO_FILE)
-            if now != known.get(path):
-                was_listed = bool(known) and (path in known or is_ref(git_name(path)))  # Else the work tree is new.
-                place = Place(repo.common, self.scope.settings, was_listed=was_listed, repo=repo)
-                self.walk.found[path] = Sight(known.get(path), now, place)
-                self.states[path] = now
-        self.projects[repo.root] = self.projects[repo.root]._replace(git_stamp=stamp)
-
-    def old_texts_from_git(self, repo: Repo) -> Iterator[tuple[str, FileState]]:
-        """Store git's blobs for the files that changed before they were copied. Another size shows a conversion."""
-        olds = {}
-        for path, (known, _, _, _) in self.walk.found.items():
-            if known and known.name.startswith(IN_GIT) and not is_same(known, self.states[path]):
-                olds[path] = known
-        if not olds:
-            return
-        for path, data in zip(olds, read_blobs(repo, [old.name.removeprefix(IN_GIT) for old in olds.values()])):
-            if data is not None and len(data) == olds[path].size:
-                is_sealed = is_secret(path, data, self.walk.found[path].place.settings)
-                name = self.copier.texts.name_for(data, is_sealed)
-                if attempt(self.copier.texts.keep, name, data):
-                    yield path, olds[path]._replace(kind="secret" if is_sealed else "file", name=name)
-
-    def with_true_end(self, call: Call) -> Call:
-        """A call that has just ended lasts until this look. Only the host's log shows that one was interrupted."""
-        if call.phase == RUNNING and call.kind != "edit" and call.facts.task is None:
-            return call._replace(ended=end_from_log(call))
-        is_fresh = call.facts.ending in ("", "reported") and abs(self.began - call.ended) < DYING_SECONDS
-        return call._replace(ended=time.time() + HOUR) if is_fresh and call.kind == "command" else call
-
-    def record(self, recorder: Recorder, path: str, old: FileState | None) -> bool:
-        """Record one path, unless another checkpoint has seen something newer there since our walk."""
-        sight = self.walk.found[path]
-        latest = self.timeline.file(path)
-        if latest == sight.known:
-            return recorder.add(path, sight, old or sight.old, self.states[path])
-        is_current = real_path_of(path) == path and state_from(status_of(path)).identity == sight.now.identity
-        return is_current and recorder.add(path, sight, latest or NO_FILE, self.states[path])
-
-    def update_calls(self) -> None:
-        """Note what has been looked at for the calls that have ended, and for the one that starts."""
-        timeline = self.timeline
-        unread = self.walk.unread
-        if self.report.call.id:
-            timeline.update_call(self.report.call, phase=ENDED, ended=self.began, facts=self.report.call.facts)
-        is_complete = not self.skipped and (not unread or self.walk.count > MAX_TREE_FILES)
-        calls = [call for call in self.ending if is_complete or call.is_exact]
-        if self.scope.is_full and is_complete:
-            calls += [call for call in timeline.unsettled(LOOKED, LOOKED) if self.roots >= set(call.facts.roots)]
-        for call in calls:
-            if call.kind == "command" and call.phase == ENDED and self.first_seen & set(call.facts.roots):
-                timeline.add_summary(call, UNSEEN, timeline.last_number() or FIRST_OWN_ROW)
-            phase = SETTLED if call.kind in ("reader", "undo") or self.scope.is_full else LOOKED
-            timeline.run("UPDATE call SET phase = ? WHERE id = ? AND phase >= ?", phase, call.id, ENDED)
-        if self.starting:
-            facts = self.starting.facts
-            if not facts.only_git:
-                facts.unseen = [*self.skipped, *(unread if len(unread) <= MAX_PATHSPECS else self.roots)]
-            self.starting = timeline.update_call(self.starting, began=time.time(), phase=RUNNING, facts=facts)
-
-    def update_projects(self) -> None:
-        for top, treatment in self.walk.grown.items():
-            self.timeline.run("UPDATE file SET name = ? WHERE folder = ? AND entry = ?", treatment, *os.path.split(top))
-        for root, project in self.projects.items():
-            is_cut = self.walk.count > MAX_TREE_FILES and any(inside(folder, root) for folder in self.walk.unread)
-            self.timeline.insert("project", *project._replace(is_too_large=project.is_too_large or is_cut))
-
-    @property
-    def is_behind(self) -> bool:
-        has_more = self.has_backlog and not self.copier.is_short_of_room
-        return bool(self.walk.unread) or self.copier.is_behind or has_more
-
-    def unheld(self) -> dict[str, int]:
-        """Return what the starting call surely destroys and could not be held, with the size of each."""
-        call = self.starting or Call()
-        unheld = {folder: 0 for folder in self.walk.unread if effect_on(folder, call) in DESTROYING}
-        for path, state in self.states.items():
-            is_at_stake = state.kind in ("file", "secret") and state.size and not state.is_by_product
-            if is_at_stake and self.walk.found[path].effect in DESTROYING:
-                if not state.is_kept and not self.copier.hold.has(state.name):
-                    unheld[path] = state.size
-        return unheld
 
 
-def effect_on(path: str, call: Call) -> str:
-    targets = call.facts.targets
-    return strongest(targets.get(path, ""), *(targets.get(folder + "/", "") for folder in (path, *parents(path))))
+def finish_command(timeline: Timeline, call: Call, checkpoint: Checkpoint) -> bool:
+    """Note any gap that a command has left, and say whether all is known that ever will be."""
+    if call.kind is CallKind.READER:
+        return True
+    gap = gap_left_by(timeline, call, checkpoint.survey, checkpoint.scan)
+    is_finished = True
+    for repo in checkpoint.survey.repos_of(call):
+        has_unrecorded_files = not checkpoint.copies.differences.keys() <= checkpoint.scan.differences.keys()
+        if repo.root in checkpoint.unknown_git and (has_unrecorded_files or is_git_written_since(repo, call.began)):
+            is_finished = time.time() - call.ended > GIT_PATIENCE_SECONDS
+            gap = Gap(repo.common, UNREAD_GIT) if is_finished else gap
+    if gap and call.gap == NO_GAP:
+        note_gap(timeline, timeline.calls.get(call.id), gap)
+    return is_finished
 
 
-def release_holds(timeline: Timeline, spared: int) -> None:
-    """Delete what was held for the calls that have been looked after."""
-    for number in holding_calls(timeline.context):
-        if number != spared and not timeline.value("SELECT 1 FROM call WHERE id = ? AND phase <= ?", number, ENDED):
-            remove_tree(Texts(timeline.context, number).folder)
+def reach_once_seen(call: Call, checkpoint: Checkpoint) -> Reach:
+    """Return the reach of a call that is about to start, with what its checkpoint could not see."""
+    survey = checkpoint.survey
+    late = checkpoint.scan.late
+    doomed = [path for path in checkpoint.scan.unread if call.effect_on(path) in DESTROYING]
+    unseen = [folder for folder in late if call.effect_on(folder) not in DESTROYING]
+    if call.reach.only_git or len(unseen) > MAX_PATHSPECS:
+        unseen = list(call.reach.roots)
+    return call.reach._replace(
+        has_checkpoint=True,
+        unseen=[*survey.skipped, *unseen],
+        unseen_git=[repo.common for repo in survey.repos if repo.root in checkpoint.unknown_git],
+        unheld=[*call.reach.unheld, *doomed[:MAX_PATHSPECS]],
+    )
 
 
-class Checked(State):
+def update_projects(timeline: Timeline, checkpoint: Checkpoint, git_stamps: Mapping[str, str], added: int) -> None:
+    scan = checkpoint.scan
+    for top, zone in scan.grown.items():
+        timeline.files.set_zone(top, zone)
+    for root, project in checkpoint.survey.projects.items():
+        is_cut = scan.is_cut and any(inside(folder, root) for folder in scan.late)
+        timeline.projects.save(
+            project._replace(
+                is_too_large=project.is_too_large or is_cut, git_stamp=git_stamps.get(root, project.git_stamp)
+            )
+        )
+    if added:
+        with timeline.state.editing(EVERYWHERE, StoreSize) as stored:
+            stored.size += added
+
+
+def scan_basis(timeline: Timeline, survey: Survey, root: str) -> object:
+    """Return what a scan of a project goes by, and no event would tell of."""
+    status = status_of(root)
+    return status and status.st_ino, survey.projects[root].rules, timeline.database.inode
+
+
+def heard_of(timeline: Timeline, survey: Survey) -> dict[str, set[str]]:
+    """Return, for each project that need not be scanned whole, the paths to visit."""
+    watcher = watcher_of(timeline.context)
+    if not watcher:
+        return {}
+    news = {root: watcher.take_news(root, scan_basis(timeline, survey, root)) for root in survey.scope.scanned}
+    has_blind_call = any(call.kind is CallKind.COMMAND and not call.reach.has_checkpoint for call in survey.ending)
+    if survey.scope.is_full or has_blind_call:
+        return {}
+    return {root: paths for root, paths in news.items() if paths is not None}
+
+
+def listen_again(timeline: Timeline, checkpoint: Checkpoint, unrecorded: Iterable[str]) -> None:
+    watcher = watcher_of(timeline.context)
+    if not watcher or checkpoint.scan.late:
+        return
+    for path in unrecorded:
+        watcher.hear(path)
+    for root in checkpoint.survey.scope.scanned:
+        watcher.resume(root, scan_basis(timeline, checkpoint.survey, root))
+
+
+# == Checkpoints: checking copies ======================================================================================
+
+CHECK_SECONDS = 0.05  # How long copies are checked for damage at each prompt.
+
+
+class Checked(Stored):
+    key = "Checked"
     folder: str  # Where the last check of a project's copies stopped.
 
 
 def check_copies(timeline: Timeline, root: str) -> None:
     """Check some of a project's copies, going on from the last time. What is damaged or gone will be copied again."""
-    start = timeline.load("", Checked, root).folder
+    start = timeline.state.load(EVERYWHERE, Checked, root).folder
     end = time.monotonic() + CHECK_SECONDS
-    sql = f"SELECT folder, entry, name, size FROM file WHERE {IN_FOLDER} AND folder >= ? AND is_kept AND kind = 'file'"
     damaged: list[str] = []
     stop = ""
-    for folder, entry, name, size in timeline.run(f"{sql} ORDER BY folder", *in_folder(root), start):
+    for folder, name, key, size, _ in timeline.files.stored(root, start):
         if folder > start and not damaged and time.monotonic() > end:
             stop = folder
             break
-        status = status_of(timeline.texts.path(name))
+        status = status_of(timeline.blobs.path(key))
         is_hashed = size <= MAX_SNAPSHOT_BYTES and time.monotonic() <= end
-        if not status or status.st_size != size or (is_hashed and not timeline.texts.is_whole(name)):
-            damaged.append(os.path.join(folder, entry))
+        if not status or status.st_size != size or (is_hashed and not timeline.blobs.is_whole(key)):
+            damaged.append(os.path.join(folder, name))
     if damaged or stop != start:
         with timeline.writing():
             for path in damaged:
-                timeline.set_unkept(path)
-            timeline.save("", Checked(folder=stop), root)
+                timeline.files.set_unstored(path)
+            timeline.state.save(EVERYWHERE, Checked(folder=stop), root)
+
+
+# == Checkpoints: finishing in the background ==========================================================================
+
+FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
 
 
 def finisher_lock(context: Context, roots: Iterable[str]) -> Lock:
@@ -7298,33 +9461,47 @@ def start_finisher(context: Context, roots: Collection[str]) -> None:
         start_detached([real_interpreter(), "-I", "-S", "-X", "utf8", *arguments], context.env)
 
 
+def keep_backup(timeline: Timeline) -> None:
+    """Back the database up, here if that is quick and else in the background."""
+    context = timeline.context
+    if is_backup_quick(context):
+        back_up(timeline)
+    elif is_backup_due(context):
+        start_finisher(context, ())
+
+
 def finish_checkpoint(timeline: Timeline, roots: Sequence[str]) -> None:
     """Take ever longer checkpoints until one is whole. Each commits its work, so that hooks gain from it early."""
+    context = timeline.context
     settings = {root: settings_of(timeline, root) for root in roots}
     scope = Scope(settings, roots, is_full=True, copies_all=True, seconds=CHECKPOINT_SECONDS)
-    checkpoint = Checkpoint(timeline, scope).take()
-    while checkpoint.is_behind and checkpoint.walk.count <= MAX_TREE_FILES:
-        if not checkpoint.has_put_off:
+    checkpoint = take_checkpoint(timeline, scope)
+    git_seconds = checkpoint.git_seconds
+    while checkpoint.is_behind and not checkpoint.scan.is_cut:
+        if not checkpoint.scan.has_put_off:
             scope = scope._replace(seconds=2 * scope.seconds)
-        checkpoint = Checkpoint(timeline, scope).take()
-    trial = Walk(timeline, Scope(settings, roots), time.monotonic() + CHECKPOINT_SECONDS, is_holding=False)
-    trial.run()
+        checkpoint = take_checkpoint(timeline, scope)
+    trial = Scope(settings, roots, seconds=CHECKPOINT_SECONDS)
+    is_too_large = bool(scan_disk(timeline, GitQuestions(context), trial, deadlines_for(context, trial)).late)
     for root in roots:
-        timeline.write("UPDATE project SET is_too_large = ? WHERE root = ?", bool(trial.unread), root)
+        timeline.projects.set_pace(root, is_too_large, git_seconds > GIT_SECONDS)
 
 
 def finish_work(context: Context, roots: Sequence[str]) -> None:
-    """Be the finisher: import, walk, copy and prune."""
+    """Be the finisher: migrate, scan, copy, prune and back up."""
+    context.is_finisher = True
     try:
         with finisher_lock(context, roots) as locked, TimeLimit(FINISHER_SECONDS):
             if not locked:
                 return
-            timeline = imported_timeline(context)
+            timeline = migrated_timeline(context)
             settings = settings_of(timeline, roots[0] if roots else context.home)
             if roots:
                 finish_checkpoint(timeline, roots)
-            if not roots or is_pruning_due(timeline, settings):
+            if is_pruning_due(timeline, settings) or (not roots and is_pruning_overdue(timeline)):
                 prune(timeline, settings)
+            if not roots and is_backup_due(context):
+                back_up(timeline)
     except Exception as error:
         log_fault(context, "finishing in the background", error)
         set_aside_if_damaged(context, error)
@@ -7348,7 +9525,7 @@ DOTFILES = """
 def home_root(hook: Hook) -> str:
     """Return the root of the project that the session was started in."""
     project = find_project(hook.context, hook.started) if hook.has_moved else hook.project
-    folder = project if can_be_walked(hook.context, project) else hook.started
+    folder = project if can_be_scanned(hook.context, project) else hook.started
     return work_tree_of(hook.context, hook.started) or folder
 
 
@@ -7367,76 +9544,121 @@ def projects_of(hook: Hook, folders: Iterable[str] = ()) -> dict[str, Settings]:
     return {root: hook.settings if shares_settings(root) else settings_of(hook.timeline, root) for root in roots}
 
 
-class Named:
-    """The paths that a call names, as they are on disk now."""
+class Named(Record):
+    """The paths that a call names, as they are on disk now. A folder that it names whole has a final slash."""
 
-    def __init__(self, hook: Hook, shell: Shell | None) -> None:
+    targets: Mapping[str, Effect]
+    mentions: Sequence[str]
+    unknown: Mapping[str, Unknown]  # The folders in which it destroys something that could not be listed.
+
+    @property
+    def doomed(self) -> list[str]:
+        """What it surely destroys."""
+        paths = (without_slash(path) for path, effect in self.targets.items() if effect in DESTROYING)
+        return list(filter(os.path.lexists, paths))
+
+
+def without_slash(name: str) -> str:
+    return name.removesuffix("/") or "/"
+
+
+def find_named(hook: Hook, shell: Shell | None, seconds: float, asks_git: bool = True) -> Named:
+    """Follow a call's patterns and links, for up to some seconds."""
+    finder = NameFinder(hook)
+    given = dict.fromkeys((file.path for file in hook.call.files if file.path), Effect.MAY)
+    if shell:
+        given = {**{path: Effect.MAY for path in shell.named if inside(path, hook.project)}, **shell.targets}
+    until = time.monotonic() + seconds
+    for pattern, effect in given.items():
+        finder.add_pattern(pattern, effect, until)
+    git = GitQuestions(hook.context)
+    for folder, arguments in shell.cleans[:MAX_PROJECTS_PER_CALL] if shell and asks_git else ():
+        finder.add_cleaned(git, folder, arguments)
+    return Named(finder.targets, finder.mentions, finder.unknown)
+
+
+class NameFinder:
+    """The working state of `find_named`."""
+
+    def __init__(self, hook: Hook) -> None:
         self.context = hook.context
-        self.targets: dict[str, str] = {}
+        self.cwd = hook.cwd
+        self.targets: dict[str, Effect] = {}
         self.mentions: list[str] = []
-        self.unlisted: list[str] = []  # The patterns of what it destroys that there was no time to follow.
-        self.folders = lru_cache(None)(resolve)
+        self.unknown: dict[str, Unknown] = {}
+        self.resolve = lru_cache(None)(resolve)
         self.listing = lru_cache(None)(list_folder)
-        given = dict.fromkeys((file.path for file in hook.call.files if file.path), "may")
-        if shell:
-            given = {**{path: "may" for path in shell.named if inside(path, hook.project)}, **shell.targets}
-        until = time.monotonic() + NAMING_SECONDS
-        for path, effect in given.items():
-            stem = path.removesuffix(os.sep + ANY_DEPTH)
-            is_whole = stem != path
-            most = MAX_TREE_FILES if effect != "may" else MAX_NAMED_FILES
-            found = paths_matching(stem or os.sep, most, until) if is_pattern(stem) else [stem or os.sep]
-            if found is None and effect in DESTROYING:
-                self.unlisted.append(stem.translate(LITERAL))
-            for one in found or ():
-                self.add(one, effect, is_whole, hook.cwd)
 
-    def add(self, given: str, effect: str, is_whole: bool, cwd: str) -> None:
+    def add_pattern(self, pattern: str, effect: Effect, until: float) -> None:
+        stem = pattern.removesuffix(os.sep + ANY_DEPTH) or os.sep
+        most = MAX_NAMED_FILES if effect is Effect.MAY else MAX_FOUND_IN_A_HOOK
+        found = paths_matching(stem, most, until) if is_pattern(stem) else [stem]
+        is_whole = found is not None
+        for path in found or ():
+            if len(found or ()) > MAX_NAMED_FILES and time.monotonic() > until:
+                is_whole = False
+                break
+            self.add(path, effect, stem != pattern)
+        if not is_whole and effect in DESTROYING:
+            folder = next(folder for folder in parents(stem) if not is_pattern(folder))
+            self.unknown[self.resolve(folder)] = TOO_MANY
+
+    def add_cleaned(self, git: GitQuestions, folder: str, arguments: Sequence[str]) -> None:
+        """Ask git what a `git clean` will take."""
+        repo = find_repo(self.context, resolve(folder))
+        if not repo:
+            return
+        words = ["--no-literal-pathspecs", "-C", folder, "clean", "-n", *arguments]
+        answer = git.ask(repo, lambda: repo.git(*words, env={"LC_ALL": "C"}).text())
+        if isinstance(answer, Unknown):
+            self.unknown[resolve(folder)] = answer
+            return
+        for name in re.findall("(?m)^Would remove (.+)", answer):
+            self.add(os.path.normpath(os.path.join(folder, file_name(name))), Effect.DELETES, is_whole=True)
+
+    def add(self, given: str, effect: Effect, is_whole: bool) -> None:
         """Note a path under its own name and, since a write may go through a link, under the link's target too."""
         folder, name = os.path.split(given)
-        own = os.path.join(self.folders(folder), name)
+        own = os.path.join(self.resolve(folder), name)
         own = os.path.join(os.path.dirname(own), spelling(own, self.listing))
         for path in [own, resolve(own)] if os.path.islink(own) else [own]:
             is_folder = is_real_folder(path)
-            is_device = os.path.dirname(path) in ("/dev", "/dev/fd") or path.startswith(("/proc/", "/sys/"))
-            if not path or is_device or (is_gits_own(path) and effect not in DELETING):
+            if not path or is_device(path) or (is_gits_own(path) and effect not in DELETING):
                 continue
-            if effect == "may" or (is_folder and not is_whole):
-                if os.path.lexists(path) and not inside(cwd, path) and len(self.mentions) < MAX_NAMED_FILES:
-                    self.mentions.append(path + "/" if is_folder else path)
+            if effect is Effect.MAY or (is_folder and not is_whole):
+                self.mention(path, is_folder)
             elif not (is_gits_own(path) and path.endswith(".lock")) and not (is_folder and self.is_scratch(path)):
-                key = path + "/" if is_whole and (is_folder or not os.path.lexists(path)) else path
-                self.targets[key] = strongest(self.targets.get(key, ""), effect)
-                repo = find_repo(self.context, path) if is_folder else None
-                if repo and repo.root == path and repo.folder != repo.common:
-                    self.targets[repo.folder + "/"] = effect  # What makes it a work tree goes with it.
+                self.add_target(path, effect, is_whole and (is_folder or not os.path.lexists(path)))
+
+    def mention(self, path: str, is_folder: bool) -> None:
+        if os.path.lexists(path) and not inside(self.cwd, path) and len(self.mentions) < MAX_NAMED_FILES:
+            self.mentions.append(path + "/" if is_folder else path)
+
+    def add_target(self, path: str, effect: Effect, is_whole: bool) -> None:
+        name = path + "/" if is_whole else path
+        self.targets[name] = strongest(self.targets.get(name, Effect.NONE), effect)
+        repo = find_repo(self.context, path) if is_whole else None
+        if repo and repo.root == path and repo.folder != repo.common:
+            self.targets[repo.folder + "/"] = effect  # What makes it a work tree goes with it.
 
     def is_scratch(self, folder: str) -> bool:
         """Say whether a folder is a large temporary one, which is not worth a wait."""
         return is_temporary(self.context, folder) and is_bulky(folder)
 
-    def add_cleaned(self, shell: Shell) -> None:
-        """Ask git what each `git clean` will take."""
-        for folder, arguments in shell.cleans[:MAX_PROJECTS_PER_CALL]:
-            if repo := find_repo(self.context, resolve(folder)):
-                words = ["--no-literal-pathspecs", "-C", folder, "clean", "-n", *arguments]
-                with suppress(Problem, OutOfTime), TimeLimit(GIT_SECONDS):
-                    for line in lines_of(repo.git(*words, env={"LC_ALL": "C"}).answer()):
-                        if line.startswith("Would remove "):
-                            path = os.path.normpath(os.path.join(folder, file_name(line.removeprefix("Would remove "))))
-                            self.add(path, "deletes", True, "")
+
+def is_device(path: str) -> bool:
+    return os.path.dirname(path) in ("/dev", "/dev/fd") or path.startswith(("/proc/", "/sys/"))
 
 
 def is_temporary(context: Context, path: str) -> bool:
-    is_kept_there = inside(path, context.real_home) or inside(context.real_home, path) or work_tree_of(context, path)
-    return any(inside(path, folder) for folder in context.temporary_folders) and not is_kept_there
+    if not any(inside(path, folder) for folder in context.temporary_folders):
+        return False
+    return not (inside(path, context.real_home) or inside(context.real_home, path) or work_tree_of(context, path))
 
 
 def guarded_paths(hook: Hook, roots: Iterable[str]) -> list[str]:
     """Return what is held around any call that may write: the projects' secrets, and a few of the person's files."""
-    small = f"INDEXED BY secret_file WHERE kind = 'secret' AND {IN_FOLDER} AND size <= {MAX_SNAPSHOT_BYTES}"
-    where = f"{small} ORDER BY is_by_product, size LIMIT {MAX_GUARDED_SECRETS}"
-    secrets = [path for root in roots for path in hook.timeline.files(where, *in_folder(root))]
+    secrets = [path for root in roots for path in hook.timeline.files.small_secrets(root, MAX_GUARDED_SECRETS)]
     dotfiles = [below(hook.context.real_home, name) for name in DOTFILES.split()] if hook.context.home else []
     dotfiles = [path for path in dotfiles if os.path.lexists(path)]
     return list(dict.fromkeys([*secrets, *dotfiles, *(resolve(path) for path in dotfiles if os.path.islink(path))]))
@@ -7460,86 +9682,267 @@ def note_secret_copies(hook: Hook, shell: Shell) -> None:
                 add_aliases(hook.timeline, hook.settings, map(resolve, names))
 
 
+# == Record: the question ==============================================================================================
+
+# A command whose text destroys something passes only once that is shown to be copied, held, regenerable or temporary.
+# So the question does not depend on recording: it is asked afterwards, whatever has become of that.
+HOOK_SETTINGS = ("../settings.json", "../hooks.json", "agentdoc.json")  # Of each host, from the folder of its hooks.
+STORE_AT_STAKE = "it deletes from the store that changes are brought back from"
+
+
+def ask_before_loss(hook: Hook) -> Reply | None:
+    if hook.event.kind != "before" or hook.call.kind != "shell" or not hook.settings["record.ask"]:
+        return None
+    losses = hook.losses
+    if losses is None:
+        losses = losses_by_text(hook, hook.trouble or Unknown(Cause.OTHER, "the call could not be recorded"))
+    losses = [loss for loss in losses if inside(loss.path, hook.root) or not is_temporary(hook.context, loss.path)]
+    reason = question_about(losses, hook.project) if losses else ""
+    return Reply(decision="ask" if reason else "", reason=reason, awaits_run=hook.event.is_early and bool(hook.trouble))
+
+
+def question_about(losses: Sequence[Loss], project: str) -> str:
+    """
+    >>> question_about([Loss("/p/a", 2048, "there is no room")], "/p")
+    'agentdoc: this command destroys a (2.0 KB), which could not be brought back: there is no room.'
+    """
+    folders = {loss.path for loss in losses if loss.size is None}
+    outermost = [loss for loss in losses if folders.isdisjoint(parents(loss.path))]
+    largest_first = sorted(outermost, key=lambda loss: (loss.size is not None, -(loss.size or 0)))
+    names = [
+        visible(relative(loss.path, project)) if loss.path != project else "work in the project"
+        for loss in largest_first
+    ]
+    size = "" if folders else f" ({in_bytes(sum(loss.size or 0 for loss in losses))})"
+    reasons = "; ".join(list(dict.fromkeys(loss.why for loss in largest_first))[:MAX_LOSSES_SHOWN])
+    what = some_of(list(dict.fromkeys(names)), MAX_LOSSES_SHOWN)
+    return f"agentdoc: this command destroys {what}{size}, which could not be brought back: {reasons}."
+
+
+def own_commands_in(shell: Shell) -> set[str]:
+    """Return the words with which a command runs this program."""
+    return {word for run in shell.runs if "agentdoc" in " ".join(run[:3]) for word in run}
+
+
+class Vitals(Record):
+    """What no hold can make safe."""
+
+    home: str
+    store: Sequence[str]
+    programs: Sequence[str]  # Our installed files, without which no later event arrives,
+    settings: Sequence[str]  # and the files that register them.
+
+
+def vitals_of(hook: Hook) -> Vitals:
+    context = hook.context
+    folders = {os.path.dirname(resolve_once(__file__)), below(hook.project, ".claude/hooks")}
+    folders.add(resolve_once(below(context.claude_folder, "hooks")))
+    programs = [os.path.join(folder, name) for folder in folders for name in (MODULE_NAME, SCRIPT_NAME)]
+    programs = list(filter(os.path.lexists, programs))
+    settings = {os.path.normpath(below(os.path.dirname(path), name)) for path in programs for name in HOOK_SETTINGS}
+    store = []
+    with suppress(Problem):  # Without a home there is none.
+        store = [resolve_once(context.state_path()), resolve_once(context.cache_path(BLOBS))]
+    return Vitals(context.real_home, store, programs, list(filter(os.path.lexists, settings)))
+
+
+def why_vital(path: str, effect: Effect, vitals: Vitals) -> str:
+    """Say why the person is to be asked about a target at once, with no look into it."""
+    if path == os.path.dirname(path):
+        return "it is the root of a disk"
+    if inside(vitals.home, path):
+        return "it holds all of your home folder"
+    if any(inside(folder, path) or inside(path, folder) for folder in vitals.store):
+        return STORE_AT_STAKE
+    needed = [*vitals.programs, *(vitals.settings if effect in (Effect.DELETES, Effect.MOVES) else ())]
+    if any(inside(file, path) for file in needed):
+        return "agentdoc's own hooks go with it, so nothing more would be recorded"
+    return ""
+
+
+def vital_losses(hook: Hook, named: Named) -> list[Loss]:
+    losses = []
+    if "purge" in own_commands_in(hook.read_command()):
+        losses.append(Loss(hook.context.cache_path(), None, STORE_AT_STAKE))
+    targets = {
+        without_slash(name): effect for name, effect in named.targets.items() if effect in (*DESTROYING, Effect.MOVES)
+    }
+    vitals = vitals_of(hook) if targets else None
+    for path, effect in targets.items():
+        if vitals and (why := why_vital(path, effect, vitals)) and os.path.lexists(path):
+            losses.append(Loss(path, None, why))
+    return losses
+
+
+def losses_by_checkpoint(hook: Hook, call: Call, named: Named, checkpoint: Checkpoint) -> list[Loss]:
+    """Return what a command would destroy for good, now that all that could be held is."""
+    losses = [Loss(path, None, unknown.why) for path, unknown in named.unknown.items()]
+    losses += losses_ahead(call, checkpoint.scan, checkpoint.copies)
+    for root in discarding_roots(hook):
+        unread = [checkpoint.scan.unread[path] for path in checkpoint.scan.late if inside(path, root)]
+        unknown = checkpoint.unknown_git.get(root) or next(iter(unread), None)
+        if unknown or root in checkpoint.survey.skipped:
+            losses.append(Loss(root, None, (unknown or TOO_MANY).why))
+    return losses
+
+
+def discarding_roots(hook: Hook) -> set[str]:
+    """Return the work trees in which this call has git throw something away."""
+    return {work_tree_of(hook.context, resolve(folder)) for folder in hook.read_command().discards} - {""}
+
+
+def losses_by_text(hook: Hook, trouble: Unknown) -> list[Loss]:
+    """Return what a command may destroy for good, when no checkpoint could be taken for it."""
+    shell = hook.read_command()
+    named = find_named(hook, shell, LEAST_SECONDS, asks_git=False)
+    doomed = [path for path in named.doomed if not is_expendable(path)]
+    if trouble.cause is Cause.STORE:  # That lasts, and the person is told. So ask only about the worst.
+        emptied = [os.path.dirname(path) for path in shell.targets if os.path.basename(path) == "\1"]
+        doomed = [path for path in doomed if os.path.dirname(path) in emptied or is_folder_or_secret(hook, path)]
+    else:
+        doomed = [path for path in doomed if not is_copied(hook.timeline, path)]
+    unsure = [*doomed, *named.unknown, *discarding_roots(hook)]
+    return [*vital_losses(hook, named), *(Loss(path, None, trouble.why) for path in unsure)]
+
+
+def is_expendable(path: str) -> bool:
+    """Say whether something is empty or looks regenerable."""
+    if is_real_folder(path):
+        with suppress(OSError), os.scandir(path) as entries:
+            if not any(entries) or looks_regenerable(path):
+                return True
+    elif not state_now(path).size:
+        return True
+    return os.path.basename(os.path.dirname(path)) in ("node_modules", "__pycache__")
+
+
+def is_folder_or_secret(hook: Hook, path: str) -> bool:
+    return is_real_folder(path) or is_secret(path, read_file(path).data, hook.settings, Ignoring.NO_GIT)
+
+
+# == Record: when recording fails ======================================================================================
+
+
+def probe_disk(hook: Hook) -> None:
+    """Fail if the disk is full. The database may still have room in its own files, where a copy has none."""
+    os.unlink(stage(hook.context.state_path("probe"), b"probe", None))
+
+
+def may_write(hook: Hook) -> bool:
+    if hook.call.kind == "shell":
+        return not hook.read_command().reads_only or hook.read_command().runs_git
+    return hook.call.kind in ("edit", "other")
+
+
+def tell_of_trouble(hook: Hook) -> Reply | None:
+    """Note a call that could not be recorded. Tell the person at each prompt, or else once in the turn."""
+    event = hook.event
+    trouble = hook.trouble
+    if not trouble:
+        return None
+    is_missed = event.kind in ("before", "run") and hook.losses is None and may_write(hook)
+    is_first = False
+    with suppress(Problem):  # Without a home there is nowhere to note anything.
+        if is_missed:
+            missed = Missed(session=event.session, turn=event.turn, call=hook.call.id, why=trouble.why)
+            leave_marker(hook.context, home_root(hook), missed)
+        is_lasting = trouble.cause is Cause.STORE and event.kind in ("after", "step", "stop")
+        if trouble.cause is Cause.TIME or not (is_missed or is_lasting or event.kind == "prompt"):
+            return None  # If time ran out, the call's row says what was not seen.
+        told = hook.context.state_path(f"{TEMPORARY}told-{short_hash(f'{event.session} {event.turn}')}")
+        is_first = attempt(lambda: os.close(os.open(told, CREATE, 0o600)))
+    if not is_first and event.kind != "prompt":
+        return None
+    advice = f"For more, run `{own_command(hook.context)} doctor`."
+    return Reply(message=f"agentdoc: changes are not being recorded, and may not come back: {trouble.why}. {advice}")
+
+
 # == Record: commands ==================================================================================================
 
 
-def take_checkpoint(
-    hook: Hook, scope: Scope, starting: Call | None = None, report: CallReport = NO_REPORT, **details: Any
-) -> Checkpoint:
+def checkpoint_in_hook(hook: Hook, scope: Scope, occasion: Occasion = NO_OCCASION) -> Checkpoint:
     """Take a checkpoint, have what it had no time for finished, and tell the person once of what is not covered."""
     context = hook.context
     try:
-        checkpoint = Checkpoint(hook.timeline, scope, starting, report).take(**details)
+        checkpoint = take_checkpoint(hook.timeline, scope, occasion)
     except OutOfTime:
-        start_finisher(context, scope.walked)
+        start_finisher(context, scope.scanned)
         raise
-    if checkpoint.roots and (checkpoint.is_behind or (checkpoint.skipped and scope.is_full)):
-        start_finisher(context, checkpoint.roots)
-    for root in sorted(checkpoint.roots):
-        limit = ""
-        if not can_be_walked(context, root):
-            limit = f"only files that the agent names can be taken back in {root}. Start it in a project's folder."
-        elif root in checkpoint.skipped or checkpoint.walk.count > MAX_TREE_FILES:
-            limit = f"{root} has over {MAX_TREE_FILES:,} files or is slow to read, so only named files are safe."
-        elif checkpoint.copier.is_short_of_room:
-            limit = f"there is no room to copy all of {root}. Free some space, or raise record.max_megabytes."
-        if limit and hook.first_time(limit):
-            leave_note(hook.timeline, hook.event.session, person=f"agentdoc: {limit}")
+    survey = checkpoint.survey
+    roots = survey.roots or checkpoint.unknown_git.keys()
+    if roots and (checkpoint.is_behind or (survey.skipped and scope.is_full)):
+        start_finisher(context, roots)
+    for root in sorted(roots):
+        if limit := limit_of_cover(context, root, checkpoint):
+            hook.tell_once(limit)
     return checkpoint
 
 
+def limit_of_cover(context: Context, root: str, checkpoint: Checkpoint) -> str:
+    if not can_be_scanned(context, root):
+        return f"only files that the agent names can be taken back in {root}. Start it in a project's folder."
+    if root in checkpoint.survey.skipped or checkpoint.scan.is_cut:
+        return f"{root} has over {MAX_TREE_FILES:,} files or is slow to read, so only named files are safe."
+    if checkpoint.is_short_of_room:
+        return f"there is no room to copy all of {root}. Free some space, or raise record.max_megabytes."
+    unknown = checkpoint.unknown_git.get(root)
+    if unknown and (unknown != SLOW_GIT or checkpoint.survey.projects[root].has_slow_git):
+        return f"branches, commits and stashes in {root} may not come back: {unknown.why}."
+    return ""
+
+
 def begin_command(hook: Hook) -> Reply | None:
-    """Open a call that may write anything. One that is known only to read costs no checkpoint."""
-    timeline = hook.timeline
+    """Open a call that may write anything, and hold what it may destroy. One that only reads costs no checkpoint."""
+    event = hook.event
     if hook.call.kind not in ("shell", "other") or not hook.call.id:
         return None
-    known = timeline.call_named(hook.event.session, hook.call.id)
-    if known and hook.event.kind != "run":
+    known = hook.known_call()
+    if known and (known.phase > Phase.RUNNING or known.life.in_background):
+        hook.losses = ()
         return None
     shell = hook.read_command() if hook.call.kind == "shell" else None
     projects = projects_of(hook, map(resolve, list(shell.folders if shell else ())[:MAX_VALUES]))
-    label = hook.label() if shell else label_for(hook.call.command)
-    is_reader = shell and shell.reads_only and not shell.runs_git
-    call = hook.new_call("reader" if is_reader else "command", projects, command=label)
-    facts = call.facts
-    facts.roots = facts.unseen = list(projects)
-    facts.end_mark = list(hook.call.end_mark)
-    facts.is_expansion = hook.call.is_expansion
-    if call.kind == "reader":
-        timeline.add_call(call)
+    if not may_write(hook):
+        if not known:
+            hook.add_call(new_command(hook, CallKind.READER, Reach(hook.cwd, list(projects))), projects)
+        hook.losses = ()
         return None
-    named = Named(hook, shell)
-    if shell:
-        named.add_cleaned(shell)
-        facts.runs_git = shell.runs_git
-        facts.only_git = shell.reads_only and not any(runs_git_hooks(hook.context, root) for root in projects)
-        facts.refuses_links = shell.refuses_links
-        facts.moves_unseen = shell.moves_unseen
-        facts.takes_back = bool(own_commands_in(shell) & {"undo", "restore", "drop"})
-    facts.targets = named.targets
-    facts.mentions = named.mentions
-    if hook.event.is_early and not may_need_asking(hook, named, projects):
-        timeline.add_call(call._replace(phase=WAITING))  # What the person saves while a dialog is open is theirs.
-        return Reply(awaits_run=True)
-    note_secret_links(hook, [*named.targets, *named.mentions][:MAX_NAMED_FILES])
-    if shell:
-        note_secret_copies(hook, shell)
-    facts.guarded = [] if facts.only_git else guarded_paths(hook, projects)
-    if known and known.phase == WAITING:
-        call = timeline.update_call(known, command=label, facts=facts)
+    named = find_named(hook, shell, NAMING_SECONDS)
+    vital = vital_losses(hook, named) if shell and event.kind == "before" else []
+    call = new_command(hook, CallKind.COMMAND, reach_of(hook, named, list(projects), [loss.path for loss in vital]))
+    if event.is_early:  # What the person saves while a dialog is open is theirs.
+        call = call._replace(phase=Phase.WAITING)
+    if known:
+        call = hook.timeline.calls.update(
+            known, command=call.command, reach=call.reach, phase=call.phase, began=call.began
+        )
     else:
-        call = timeline.add_call(call._replace(phase=WAITING))
-    formatted = [edit for edit in recent_edits(hook) if any(map(call.names, edit.facts.targets))]
-    try:
-        checkpoint = take_checkpoint(hook, scope_around(call, projects), call, formatted=formatted)
-    finally:  # Whatever became of the checkpoint, the call will run.
-        timeline.write("UPDATE call SET phase = ? WHERE id = ?", WAITING if hook.event.is_early else RUNNING, call.id)
-    reason = reason_to_ask(hook, named, checkpoint) if shell and hook.event.kind == "before" else ""
-    return Reply(decision="ask" if reason else "", reason=reason, awaits_run=hook.event.is_early)
+        call = hook.add_call(call, projects)
+    if not event.is_early or may_need_asking(hook, named):
+        vital += hold_for(hook, call, named, projects)
+    hook.losses = vital
+    return Reply(awaits_run=event.is_early)
 
 
-def scope_around(call: Call, projects: Mapping[str, Settings]) -> Scope:
-    return Scope(projects, () if call.facts.only_git else call.facts.roots)
+def new_command(hook: Hook, kind: CallKind, reach: Reach) -> Call:
+    label = hook.label() if hook.call.kind == "shell" else label_for(hook.call.command)
+    return hook.new_call(kind)._replace(command=label, reach=reach)
+
+
+def reach_of(hook: Hook, named: Named, roots: Sequence[str], vital: Collection[str] = ()) -> Reach:
+    """`vital` are the targets that the person is asked about in place of a hold."""
+    targets = {name: effect for name, effect in named.targets.items() if without_slash(name) not in vital}
+    reach = Reach(hook.cwd, roots, targets, named.mentions, unheld=[*vital, *named.unknown])
+    if hook.call.kind == "shell":
+        shell = hook.read_command()
+        reach = reach._replace(
+            runs_git=shell.runs_git,
+            only_git=shell.reads_only and not any(runs_git_hooks(hook.context, root) for root in roots),
+            refuses_links=shell.refuses_links,
+            moves_unseen=shell.moves_unseen,
+            takes_back=bool(own_commands_in(shell) & {"undo", "restore", "drop"}),
+        )
+    return reach if reach.only_git else reach._replace(guarded=guarded_paths(hook, roots))
 
 
 def runs_git_hooks(context: Context, root: str) -> bool:
@@ -7551,109 +9954,105 @@ def runs_git_hooks(context: Context, root: str) -> bool:
     return has_scripts or b"hookspath" in read_file(below(repo.common, "config")).data.lower()
 
 
-def own_commands_in(shell: Shell) -> set[str]:
-    """Return the words with which a command runs this program."""
-    return {word for run in shell.runs if "agentdoc" in " ".join(run[:3]) for word in run}
-
-
-def may_need_asking(hook: Hook, named: Named, projects: Iterable[str]) -> bool:
+def may_need_asking(hook: Hook, named: Named) -> bool:
     """Say whether a command may destroy something that is not copied. Then it is held before its dialog too."""
-    paths = [path for path, effect in named.targets.items() if effect in DESTROYING]
-    paths = [path for path in paths if os.path.lexists(path)]
-    is_uncopied = any(path.endswith("/") or not (hook.timeline.file(path) or NO_FILE).is_kept for path in paths)
-    return is_uncopied or bool(named.unlisted) or (bool(hook.shell) and "purge" in own_commands_in(hook.read_command()))
+    if named.unknown or (hook.shell and hook.shell.discards):
+        return True
+    return not all(is_copied(hook.timeline, path) for path in named.doomed)
 
 
-def reason_to_ask(hook: Hook, named: Named, checkpoint: Checkpoint) -> str:
-    """Say what a command will destroy that cannot be brought back, if anything."""
-    context = hook.context
-    if not hook.settings["record.ask"]:
-        return ""
-    doomed = [path.removesuffix("/") or "/" for path, effect in named.targets.items() if effect in DESTROYING]
-    store = [resolve(context.state_path()), resolve(context.cache_path(TEXTS))]
-    hits_store = any(inside(folder, path) or inside(path, folder) for path in doomed for folder in store)
-    if hits_store or "purge" in own_commands_in(hook.read_command()):
-        size = in_bytes(sum(map(stored_bytes, (context.state_path(), context.cache_path()))))
-        return f"agentdoc: this command deletes from the store that changes are brought back from ({size})."
-    unheld = {**dict.fromkeys(named.unlisted, 0), **checkpoint.unheld()}
-    in_project = [path for path in unheld if any(inside(path, root) for root in checkpoint.scope.walked)]
-    unheld = {path: size for path, size in unheld.items() if not is_temporary(context, path) or path in in_project}
-    if not unheld:
-        return ""
-    names = some_of([hook.shown(path) for path in sorted(unheld, key=lambda path: -unheld[path])], MAX_LOSSES_SHOWN)
-    size = ("" if all(unheld.values()) else "over ") + in_bytes(sum(unheld.values()))
-    sights = checkpoint.walk.found
-    why = "there is no room or time for a copy"
-    if all(path in sights and is_never_stored(path, sights[path].place.settings) for path in unheld):
-        why = "record.secrets forbids a copy"
-    return f"agentdoc: this command destroys {names} ({size}), which could not be brought back: {why}."
+def hold_for(hook: Hook, call: Call, named: Named, projects: Mapping[str, Settings]) -> list[Loss]:
+    """Take the checkpoint before a command, and return what that would still destroy for good."""
+    note_secret_links(hook, [*named.targets, *named.mentions][:MAX_NAMED_FILES])
+    if hook.shell:
+        note_secret_copies(hook, hook.shell)
+    formatted = [edit for edit in recent_edits(hook) if any(map(call.names, edit.reach.targets))]
+    occasion = Occasion(call, formatted=formatted, needs_git=bool(hook.shell and hook.shell.discards))
+    checkpoint = checkpoint_in_hook(hook, scope_around(call, projects), occasion)
+    return losses_by_checkpoint(hook, call, named, checkpoint) if hook.call.kind == "shell" else []
+
+
+def scope_around(call: Call, projects: Mapping[str, Settings]) -> Scope:
+    return Scope(projects, () if call.reach.only_git else call.reach.roots)
 
 
 def end_command(hook: Hook) -> None:
     """Record what a call changed, whether it succeeded or failed."""
     timeline = hook.timeline
-    call = timeline.call_named(hook.event.session, hook.call.id) if hook.call.kind in ("shell", "other") else None
-    if not call or call.is_exact or call.facts.ending == "reported" or call.facts.task is not None:
+    if hook.call.kind not in ("shell", "other") or not hook.call.id:
         return
-    shell = hook.read_command(call.facts.cwd) if hook.call.kind == "shell" else None  # It may have left that folder.
-    goes_on = bool(hook.call.task or (shell and shell.detaches and call.kind == "command"))
-    if call.kind == "command":
-        named = Named(hook, shell)
-        for path, effect in named.targets.items():
-            if path.removesuffix("/") not in call.facts.targets:
-                call.facts.targets.setdefault(path, effect)
-        call.facts.mentions = list({*call.facts.mentions, *named.mentions})
-    call = close_call(timeline, call._replace(phase=RUNNING), "reported")
+    call = hook.known_call() or add_unannounced_call(hook)
+    if not call or call.is_exact or call.ending is Ending.REPORTED or call.life.in_background:
+        return
+    shell = hook.read_command(call.reach.cwd) if hook.call.kind == "shell" else None  # It may have left that folder.
+    is_writer = call.kind is CallKind.COMMAND
+    goes_on = bool(hook.call.task or (shell and shell.detaches and is_writer))
+    if is_writer:
+        call = call._replace(reach=with_new_names(call.reach, find_named(hook, shell, NAMING_SECONDS, asks_git=False)))
+    call = close_call(timeline, call, Ending.REPORTED)
     try:
-        if call.kind == "command":
-            projects = projects_of(hook, call.facts.roots)
-            take_checkpoint(hook, scope_around(call, projects), keeps_hold=call.id if goes_on else 0)
+        if is_writer:
+            scope = scope_around(call, projects_of(hook, call.reach.roots))
+            checkpoint_in_hook(hook, scope, Occasion(keeps_hold=call.id if goes_on else 0))
             pass_on_changes(hook, call)
     finally:
         if goes_on:  # What `&` left running has no id, and is allowed the rest of the turn.
-            call.facts.task = hook.call.task
-            timeline.update_call(call, phase=RUNNING, ended=0, facts=call.facts)
+            life = call.life._replace(in_background=True, task=hook.call.task)
+            timeline.calls.update(call, phase=Phase.RUNNING, ended=0, life=life)
+
+
+def with_new_names(reach: Reach, named: Named) -> Reach:
+    """Add what a command's words stand for now that it has run, such as a file that it has made."""
+    known = {*map(without_slash, reach.targets), *reach.unheld}
+    new = {name: effect for name, effect in named.targets.items() if without_slash(name) not in known}
+    return reach._replace(targets={**reach.targets, **new}, mentions=list({*reach.mentions, *named.mentions}))
 
 
 def pass_on_changes(hook: Hook, call: Call) -> None:
     """Leave what this call changed for the handlers that run later."""
     hook.stored_call = call
-    hook.stored_changes = hook.timeline.changes(f"call = ? AND +turn ORDER BY id LIMIT {MAX_NAMED_FILES + 1}", call.id)
+    hook.stored_changes = hook.timeline.changes.select(by_call(call.id) & IN_A_TURN, MAX_NAMED_FILES + 1)
 
 
-class Steps(State):
+class Steps(Stored):
+    key = "Steps"
     stepped: float  # When this agent's last step or prompt was.
+
+
+def add_call_since_last_step(hook: Hook, name: str, tool: str, command: str = "") -> Call:
+    """Add a call whose start we did not hear of. It began after the last step, and may have written anything."""
+    projects = projects_of(hook)
+    since = hook.agent_state(Steps).stepped or time.time() - HOUR
+    call = hook.new_call(CallKind.COMMAND)
+    reach = Reach(hook.cwd, list(projects), guarded=guarded_paths(hook, projects))
+    return hook.add_call(call._replace(name=name, tool=tool, command=command, began=since, reach=reach), projects)
+
+
+def add_unannounced_call(hook: Hook) -> Call | None:
+    """Add this event's call, whose hook was killed or failed before it started."""
+    if not may_write(hook):
+        return None
+    label = hook.label() if hook.shell else ""
+    call = add_call_since_last_step(hook, hook.call.id, hook.call.tool, label)
+    if hook.shell and any(effect in DESTROYING for effect in hook.shell.targets.values()):
+        note_gap(hook.timeline, call, Gap(call.root, UNSEEN))  # The folder that its paths start from is not known.
+    return hook.known_call()
 
 
 def record_unseen_calls(hook: Hook) -> None:
     """Record the calls that only their step shows, because the registered entries leave their tools out."""
     state = hook.agent_state(Steps)
-    since = state.stepped
-    state.stepped = time.time()
     calls = [call for call in hook.event.calls if call.kind == "other" and call.id and call.error is None]
-    unseen = next((call for call in calls if not hook.timeline.call_named(hook.event.session, call.id)), None)
-    if unseen and since:
-        projects = projects_of(hook)
-        call = hook.new_call("command", projects, name=unseen.id, tool=unseen.tool, began=since)
-        call.facts.roots = call.facts.unseen = list(projects)
-        close_call(hook.timeline, hook.timeline.add_call(call), "reported")
-        take_checkpoint(hook, Scope(projects, list(projects)))
-
-
-def warn_of_full_disk(hook: Hook) -> Reply | None:
-    """Tell the person, at each prompt, if there is no room to record anything."""
-    try:
-        os.unlink(stage(hook.context.state_path("probe"), b"probe", None))
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            what = "the disk is full, so this prompt's changes may not be recorded"
-            return Reply(message=f"agentdoc: {what}. Free some space for {hook.context.state_path()}.")
-    return None
+    unseen = next((call for call in calls if not hook.timeline.calls.named(hook.event.session, call.id)), None)
+    if unseen and state.stepped:
+        call = close_call(hook.timeline, add_call_since_last_step(hook, unseen.id, unseen.tool), Ending.REPORTED)
+        checkpoint_in_hook(hook, Scope(projects_of(hook), call.reach.roots))
+    state.stepped = time.time()
 
 
 def report_withheld(hook: Hook) -> Reply | None:
     """Tell the person, once for each pattern, when a project's own settings keep a change from being undone."""
-    paths = [change.path for change in hook.stored_changes if "secret" in (change.old.kind, change.new.kind)]
+    paths = [change.path for change in hook.stored_changes if change.is_of_secret]
     for pattern in hook.settings.projects_secrets:
         path = next((path for path in paths if secret_pattern_fits(pattern, path)), "")
         if path and hook.first_time(pattern):
@@ -7664,128 +10063,146 @@ def report_withheld(hook: Hook) -> Reply | None:
 
 # == Record: edits =====================================================================================================
 
-MAX_EDIT_CHARS = 20_000  # Of an edit's own strings, which are kept for a card whose texts are not.
+MAX_EDIT_CHARS = 20_000  # Of an edit's own strings, which are kept for a card whose blobs are not.
 
 
-def new_edit(hook: Hook, projects: Iterable[str]) -> Call:
-    call = hook.new_call("edit", projects)
-    for file in hook.call.edited:
+def add_edit(hook: Hook, projects: Iterable[str]) -> Call:
+    files = hook.call.edited
+    outcomes: dict[str, Sequence[str]] = {}
+    for file in files:
         if is_secret_path(file.name, hook.settings) and not is_secret_path(file.path, hook.settings):
             add_aliases(hook.timeline, hook.settings, [file.path])
-        call.facts.targets[file.path] = "edits"
-        if file.renamed:
-            call.facts.pairs[file.path] = file.renamed
-        call.facts.expects.update({folder: "folder" for folder in parents(file.path) if not os.path.lexists(folder)})
-        call.facts.expects[file.path] = expected_name(hook, file)
-    return call
+        outcomes.update({folder: [Kind.FOLDER.value] for folder in parents(file.path) if not os.path.lexists(folder)})
+        if (expected := expected_outcomes(hook, file)) is not None:
+            outcomes[file.path] = expected
+    reach = Reach(hook.cwd, targets={file.path: Effect.EDITS for file in files})
+    intent = Intent(outcomes, moves={file.path: file.moved_from for file in files if file.moved_from})
+    return hook.add_call(hook.new_call(CallKind.EDIT)._replace(reach=reach, intent=intent), projects)
 
 
-def expected_name(hook: Hook, file: FileUse) -> str:
-    """Return the name of what an edit would leave in a file, or "" if that cannot be told."""
+def expected_outcomes(hook: Hook, file: FileUse) -> list[str] | None:
+    """Return what an edit would leave in a file, or None if that cannot be told."""
+    if file.removes:
+        return [outcome_of(MISSING)]
     before = read_file(file.path)
     expected = file.predict(before.data) if before.exact else None
-    if file.removes or not before.exact or is_secret(file.path, expected or before.data, hook.settings, True):
-        return "absent" if file.removes else ""
+    if not before.exact or is_secret(file.path, expected or before.data, hook.settings, Ignoring.YES):
+        return None
     if expected is None:  # If it will fail, it must not hide what else changes the file.
-        return "nothing" if file.diff or file.edits else ""
-    return digest(expected) if expected else "file"
+        return [] if file.diff or file.edits else None
+    return [outcome_of(Version(Kind.FILE, hash_key(expected), size=len(expected)))]
 
 
 def begin_edit(hook: Hook) -> None:
     """Take a checkpoint of the files that an edit is about to change."""
-    timeline = hook.timeline
-    if not hook.call.edited or not hook.call.id or timeline.call_named(hook.event.session, hook.call.id):
+    if not hook.call.edited or not hook.call.id:
         return
-    note_secret_links(hook, (os.path.join(hook.project, name) for name in list_folder(hook.project) if name[0] == "."))
-    projects = projects_of(hook, [os.path.dirname(file.path) for file in hook.call.edited])
-    call = timeline.add_call(new_edit(hook, projects)._replace(phase=WAITING))
-    formatted = [edit for edit in recent_edits(hook) if any(map(call.writes, edit.facts.targets))]
-    checkpoint = take_checkpoint(hook, Scope(projects), call, formatted=formatted)
-    if hook.event.record:
-        state = checkpoint.states.get(hook.call.edited[0].path, NO_FILE)
-        data = encode(hook.call.edited[0].text)
-        is_withheld = state.kind == "secret" or is_secret(hook.call.edited[0].path, data, hook.settings, True)
-        append_records(hook.context, [record_line(hook.event.record, call_detail(timeline, call), not is_withheld)])
+    if not hook.known_call():
+        hidden = [name for name in list_folder(hook.project) if name.startswith(".")]
+        note_secret_links(hook, (os.path.join(hook.project, name) for name in hidden))
+        projects = projects_of(hook, [os.path.dirname(file.path) for file in hook.call.edited])
+        call = add_edit(hook, projects)
+        formatted = [edit for edit in recent_edits(hook) if any(map(call.writes, edit.reach.targets))]
+        announce_edit(hook, call, checkpoint_in_hook(hook, Scope(projects), Occasion(call, formatted=formatted)))
+    hook.losses = ()
+
+
+def announce_edit(hook: Hook, call: Call, checkpoint: Checkpoint) -> None:
+    """Write an edit's first record to the spool."""
+    if not hook.event.record:
+        return
+    file = hook.call.edited[0]
+    found = checkpoint.scan.differences.get(file.path)
+    is_of_secret = bool(found and found.now.kind is Kind.SECRET)
+    is_withheld = is_of_secret or is_secret(file.path, encode(file.text), hook.settings, Ignoring.YES)
+    append_records(hook.context, [record_line(hook.event.record, call_detail(hook.timeline, call), not is_withheld)])
 
 
 def end_edit(hook: Hook) -> None:
     """Record what an edit did."""
     timeline = hook.timeline
-    known = timeline.call_named(hook.event.session, hook.call.id) if hook.call.kind == "edit" else None
-    if not (known or hook.call.edited) or (known and known.facts.ending == "reported"):
+    known = hook.known_call() if hook.call.kind == "edit" else None
+    if not (known or hook.call.edited) or (known and known.ending is Ending.REPORTED):
         return
     projects = projects_of(hook, [os.path.dirname(file.path) for file in hook.call.edited])
-    call = known or timeline.add_call(new_edit(hook, projects))
-    earlier = {file.path: text for file in hook.call.edited if (text := text_at_write(hook, file))}
-    take_checkpoint(hook, Scope(projects), report=CallReport(call, earlier, hook.event.record))
+    call = known or add_edit(hook, projects)
+    earlier = {file.path: text for file in hook.call.edited if (text := text_at_write(hook, call, file))}
+    checkpoint_in_hook(hook, Scope(projects), Occasion(report=CallReport(call, earlier, hook.event.record)))
     pass_on_changes(hook, call)
-    for change in hook.stored_changes:
-        file = next((file for file in hook.call.edited if file.path == change.path), None)
-        if file and "secret" not in (change.old.kind, change.new.kind):
-            short = [edit for edit in file.edits if len(edit.old + edit.new) < MAX_EDIT_CHARS]
-            call.facts.edits += [[edit.old, edit.new] for edit in short]
-            call.facts.original = file.original if change.old.kind == "error" else None
-        if file and hook.event.record:
-            snapshot = snapshot_path(hook.context.cache_path(), call.session, call.name)
-            attempt(save_snapshot, timeline.texts, snapshot, change.old)
-            attempt(save_snapshot, timeline.texts, snapshot + ".after", change.new)
-    if call.facts.edits or call.facts.original:
-        timeline.update_call(call, facts=call.facts)
+    files = {file.path: file for file in hook.call.edited}
+    own = [change for change in hook.stored_changes if change.path in files]
+    for change in own if hook.event.record else ():
+        snapshot = snapshot_path(hook.context.cache_path(), call.session, call.name)
+        attempt(save_snapshot, timeline.blobs, snapshot, change.old)
+        attempt(save_snapshot, timeline.blobs, snapshot + ".after", change.new)
+    plain_changes = [change for change in own if not change.is_of_secret]
+    edits = [
+        [old, new] for one in plain_changes for old, new, _ in files[one.path].edits if len(old + new) < MAX_EDIT_CHARS
+    ]
+    original = next((files[one.path].original for one in plain_changes if one.old.kind is Kind.UNKNOWN), None)
+    if edits or original:
+        timeline.calls.update(call, excerpt=Excerpt(edits, original))
 
 
-def text_at_write(hook: Hook, file: FileUse) -> Content | None:
-    """Return the true "before" if the file was saved between our look and the edit, as while a dialog is open."""
-    known = hook.timeline.file(file.path)
+def text_at_write(hook: Hook, call: Call, file: FileUse) -> Content | None:
+    """Return what the host says that a file held, if that may not be what we last saw, as after a dialog."""
+    known = hook.timeline.files.get(file.path)
     if not known:
         return ABSENT if file.created else None
-    before = hook.timeline.texts.content(known.version)
-    if not file.edits or file.original is None or before.kind != "file":
+    before = hook.timeline.blobs.content(known.version)
+    if file.original is None or before.kind is not Kind.FILE:
         return None
     if plain(file.original) == plain(decode(before.data)):
-        return None
+        return None if call.reach.has_checkpoint else before
     after = read_file(file.path).data
-    for text in (file.original, file.original.replace("\n", "\r\n")):
-        data = encode(bom_of(after) + text.removeprefix(BOM))
-        if file.predict(data) == after and not is_secret(file.path, data, hook.settings, known.is_ignored):
-            return Content("file", data)
+    texts = (file.original, file.original.replace("\n", "\r\n"))  # The host gives it with LF endings.
+    candidates = [encode(bom_of(after) + text.removeprefix(BOM)) for text in texts]
+    if not file.edits:
+        candidates = [saved_like(before.data, plain(file.original))]
+    for data in candidates:
+        fits = not file.edits or file.predict(data) == after
+        if fits and not is_secret(file.path, data, hook.settings, known.ignoring):
+            return Content(Kind.FILE, data)
     return None
 
 
 def recent_edits(hook: Hook) -> list[Call]:
     """Return this agent's edits in the present step. A formatter hook runs at the same time as ours, or later."""
-    own = "kind = 'edit' AND session = ? AND agent_id = ?"
-    edits = hook.timeline.unsettled(LOOKED, LOOKED, own, hook.event.session, hook.event.agent_id)
-    return [edit for edit in edits if edit.facts.ending == "reported" and edit.turn == hook.turn()]
+    own = of_kind(CallKind.EDIT) & in_sessions([hook.event.session])
+    edits = hook.timeline.calls.unsettled(Phase.LOOKED, Phase.LOOKED, own)
+    edits = [edit for edit in edits if edit.agent_id == hook.event.agent_id and edit.ending is Ending.REPORTED]
+    return [edit for edit in edits if edit.turn == hook.turn()]
 
 
 def record_formatting(hook: Hook) -> None:
     """Look once more at the files of this step's edits."""
     edits = recent_edits(hook)
-    paths = [path for edit in edits for path in edit.facts.targets]
+    paths = [path for edit in edits for path in edit.reach.targets]
     changed = [path for path in paths if not is_as_recorded(hook.timeline, path)]
     if changed:
         projects = projects_of(hook, map(os.path.dirname, changed))
-        take_checkpoint(hook, Scope(projects, named=dict.fromkeys(changed, "edits")), formatted=edits)
+        checkpoint_in_hook(hook, Scope(projects, named=dict.fromkeys(changed, Effect.EDITS)), Occasion(formatted=edits))
     for edit in edits:
-        hook.timeline.update_call(edit, phase=SETTLED)
+        hook.timeline.calls.advance(edit, Phase.SETTLED)
 
 
 # == Record: turns and sessions ========================================================================================
 
 REPEAT_SECONDS = 2  # A session that starts again this soon, for the same reason, is one event delivered twice.
 IMPORT_SECONDS = 0.5  # What a hook spends on an older release's records. The finisher does the rest.
-MAX_ROWS_PRUNED_IN_A_HOOK = 5000
 TRANSCRIPT_LAG_SECONDS = 0.8  # How long after a session's first prompt its transcript may yet be unwritten.
 
 
-class TurnState(State):
+class TurnState(Stored):
+    key = "TurnState"
     busy: bool  # Background tasks were running when the last turn stopped.
     queued: str | None  # The label of a prompt that was typed in mid-turn, until the model has had it.
     is_stopped: bool | None  # No call has begun since the last turn stopped.
     is_unnamed: bool | None  # The turn has an id of our own, and the host's has yet to be seen.
 
 
-class Transcript(State):
+class Transcript(Stored):
+    key = "Transcript"
     offset: int  # How far it has been read.
     has_folders: bool  # It has named the added folders, even if there are none.
     is_fork: bool  # It begins with another session's calls, which have yet to be read.
@@ -7796,15 +10213,15 @@ def start_session(hook: Hook) -> None:
     event = hook.event
     timeline = hook.timeline
     name = f"start {event.source}"
-    same = "name = ? AND session = ? AND abs(began - ?) < ?"
-    if timeline.calls(same, name, event.session, time.time(), REPEAT_SECONDS):
+    earlier = timeline.calls.named(event.session, name)
+    if earlier and abs(time.time() - earlier.began) < REPEAT_SECONDS:
         return
-    call = hook.new_call("start", name=name, phase=SETTLED)
     if event.source == "fork":  # Until its transcript says better, it is taken to come from the last session here.
-        latest = "SELECT session FROM turn WHERE root = ? AND last > 0 ORDER BY last DESC LIMIT 1"
-        hook.session.inherited = timeline.column(f"SELECT id FROM turn WHERE session = ({latest})", hook.root)
+        latest = next((turn for turn in timeline.turns.last_active_under(hook.root) if turn.root == hook.root), None)
+        hook.session.inherited = [turn.id for turn in timeline.turns.of_session(latest.session)] if latest else []
         hook.state(Transcript).is_fork = True
-    timeline.add_call(call._replace(kind="compact") if event.source == "compact" else call)
+    kind = CallKind.COMPACT if event.source == "compact" else CallKind.START
+    call = hook.add_call(hook.new_call(kind)._replace(name=name, phase=Phase.SETTLED))
     payload = event.record or start_record(call, event.source)
     append_records(hook.context, [record_line(payload, call_detail(timeline, call))])
 
@@ -7815,9 +10232,9 @@ def follow_transcript(hook: Hook) -> None:
         return
     state = hook.state(Transcript)
     news = hook.event.read_on(state.offset, state.is_fork)
-    if hook.event.kind == "before" and hook.event.process:
-        asked = hook.timeline.value("SELECT min(time) FROM turn WHERE session = ?", hook.event.session) or 0
-        while news.folders is None and not state.has_folders and 0 <= time.time() - asked < TRANSCRIPT_LAG_SECONDS:
+    if hook.event.kind == "before" and hook.event.process and not state.has_folders:
+        asked = hook.timeline.turns.first_time(hook.event.session)
+        while news.folders is None and 0 <= time.time() - asked < TRANSCRIPT_LAG_SECONDS:
             time.sleep(LONGEST_PAUSE_SECONDS)
             news = hook.event.read_on(state.offset, state.is_fork)
     state.offset = news.offset
@@ -7825,8 +10242,7 @@ def follow_transcript(hook: Hook) -> None:
         state.has_folders = True
         hook.session.folders = [resolve(folder) for folder in news.folders if os.path.isabs(folder)]
     if news.calls is not None:
-        turns = (hook.timeline.column("SELECT turn FROM call WHERE name = ?", name) for name in news.calls)
-        hook.session.inherited = sorted({turn for found in turns for turn in found})
+        hook.session.inherited = sorted(hook.timeline.calls.turns_of(news.calls))
         state.is_fork = False
 
 
@@ -7834,7 +10250,7 @@ def start_turn(hook: Hook) -> None:
     """Note the prompt that the coming changes are made for. One typed in mid-turn has the id of that turn."""
     event = hook.event
     hook.agent_state(Steps).stepped = time.time()
-    known = hook.timeline.turn_named(event.session, event.turn) if event.turn else None
+    known = hook.timeline.turns.named(event.session, event.turn) if event.turn else None
     if known and event.prompt and label_for(event.prompt) != known.prompt:
         hook.state(TurnState).queued = label_for(event.prompt)
     elif not known and event.prompt:
@@ -7850,7 +10266,7 @@ def start_queued_turn(hook: Hook) -> None:
         return
     state = hook.state(TurnState)
     if state.queued or state.is_unnamed:
-        is_new = bool(event.turn) and not hook.timeline.turn_named(event.session, event.turn)
+        is_new = bool(event.turn) and not hook.timeline.turns.named(event.session, event.turn)
         if state.queued and (state.is_stopped or is_new):
             open_turn(hook, event.turn if is_new else "", state.queued)
         elif is_new and state.is_unnamed:
@@ -7877,17 +10293,17 @@ def carry_turn_on(hook: Hook) -> None:
 def is_over(hook: Hook, call: Call) -> bool:
     """Say whether this event shows that an open call will never report back."""
     event = hook.event
-    if call.facts.task is not None and event.kind not in ("start", "end"):
-        return task_has_ended(event, call.facts.task)
+    if call.life.in_background and event.kind not in ("start", "end"):
+        return task_has_ended(event, call.life.task)
     if event.kind == "before":
-        return call.facts.is_expansion and not event.agent_id
+        return call.life.is_expansion and not event.agent_id
     if event.kind in ("failure", "over") or event.implied:
         return call.name in ([hook.call.id] if event.kind == "failure" else event.ended_calls)
     if event.kind == "step":
         return call.agent_id == event.agent_id
     if event.kind == "start" and event.source == "compact":
         return False
-    if event.kind == "prompt" and event.turn and (known := hook.timeline.turn_named(event.session, event.turn)):
+    if event.kind == "prompt" and event.turn and (known := hook.timeline.turns.named(event.session, event.turn)):
         if known.id == call.turn:
             return False  # Typed in the middle of the turn.
     if event.kind in ("prompt", "stop"):  # A subagent may be at work in the background.
@@ -7904,44 +10320,45 @@ def task_has_ended(event: Event, task: str) -> bool:
     return bool(task) and task in event.ended_tasks
 
 
+def close_calls_that_are_over(hook: Hook) -> list[Call]:
+    is_restart = hook.event.kind == "start" and hook.event.source != "clear"
+    calls = [call for call in hook.own_calls(Phase.WAITING, Phase.RUNNING) if call.kind is not CallKind.UNDO]
+    over = [call for call in calls if is_over(hook, call)]
+    return [
+        close_call(hook.timeline, call, Ending.DIED if is_restart or has_died(call) else Ending.NONE) for call in over
+    ]
+
+
 def settle_calls(hook: Hook) -> None:
     """Close the calls that will never report back, and take the checkpoint that ends them or that bounds a turn."""
     event = hook.event
-    timeline = hook.timeline
     if event.kind == "stop":
         hook.state(TurnState).busy = bool(event.tasks)
         hook.state(TurnState).is_stopped = True
-    is_restart = event.kind == "start" and event.source != "clear"
-    calls = [call for call in hook.open_calls() if call.kind != "undo" and is_over(hook, call)]
-    over = [close_call(timeline, call, "died" if is_restart or has_died(call) else "") for call in calls]
+    over = close_calls_that_are_over(hook)
     if event.kind in ("prompt", "stop"):
-        commands = timeline.unsettled(WAITING, LOOKED, "kind = 'command' AND session = ?", event.session)
-        projects = projects_of(hook, {root for call in commands for root in call.facts.roots})
-        if event.kind == "prompt":
-            for root in projects:
-                check_copies(timeline, root)
-        take_checkpoint(hook, Scope(projects, list(projects), is_full=True, copies_all=event.kind == "prompt"))
+        commands = [call for call in hook.own_calls(Phase.WAITING, Phase.LOOKED) if call.kind is CallKind.COMMAND]
+        projects = projects_of(hook, {root for call in commands for root in call.reach.roots})
+        for root in projects if event.kind == "prompt" else ():
+            check_copies(hook.timeline, root)
+        checkpoint_in_hook(hook, Scope(projects, list(projects), is_full=True, copies_all=event.kind == "prompt"))
     elif over or (event.kind == "start" and holding_calls(hook.context)):
-        roots = {root for call in over if call.phase == ENDED and call.kind == "command" for root in call.facts.roots}
-        take_checkpoint(hook, Scope(projects_of(hook, roots), roots, is_full=event.kind == "start"))
+        commands = [call for call in over if call.phase is Phase.ENDED and call.kind is CallKind.COMMAND]
+        roots = {root for call in commands for root in call.reach.roots}
+        checkpoint_in_hook(hook, Scope(projects_of(hook, roots), roots, is_full=event.kind == "start"))
 
 
 def keep_house(hook: Hook) -> None:
     """Import an older release's records and prune the store, here if that is quick and else in the background."""
     timeline = hook.timeline
     kind = hook.event.kind
-    if kind in ("start", "prompt") and not Importer(timeline).run(IMPORT_SECONDS):
+    if kind in ("start", "prompt") and not migrate_format_1(timeline, IMPORT_SECONDS):
         start_finisher(hook.context, ())
     elif is_pruning_due(timeline, hook.settings) or (kind == "start" and is_pruning_overdue(timeline)):
-        rows = "SELECT 1 FROM change UNION ALL SELECT 1 FROM file"
-        if timeline.value(f"{rows} LIMIT 1 OFFSET {MAX_ROWS_PRUNED_IN_A_HOOK}"):
-            start_finisher(hook.context, ())
-        else:
+        if is_pruning_quick(timeline):
             prune(timeline, hook.settings)
-
-
-def is_pruning_overdue(timeline: Timeline) -> bool:
-    return abs(time.time() - timeline.load("", Stock).pruned) > HOUR
+        else:
+            start_finisher(hook.context, ())
 
 
 # == Record: a diff under a command ====================================================================================
@@ -7956,22 +10373,21 @@ def draw_changes(hook: Hook) -> Reply | None:
     is_wanted = hook.context.can_draw and hook.call.kind == "shell" and hook.settings["client.diffs"]
     if not is_wanted or hook.call.is_drawn:
         return None
-    changes = [change for change in hook.stored_changes if change.shown and not change.is_ignored]
-    renames = {arrival: gone for arrival, gone in renames_among(changes).items() if not arrival.old.is_file}
+    changes = [change for change in hook.stored_changes if change.is_shown and not change.is_ignored]
+    renames = {new: old for new, old in renames_among(changes).items() if new.new == old.old and not new.old.is_file}
     changes = [change for change in changes if change not in renames.values()]
     cards = []
     for change in changes[:MAX_FILES_DRAWN]:
-        entry = Entry(change.key, change.path, hook.project)
-        sides = (hook.timeline.texts.content(version) for version in (change.old, change.new))
+        entry = Entry(change.short_id, change.path, hook.project)
+        sides = (hook.timeline.blobs.content(version) for version in (change.old, change.new))
         before, after = (without_secret(side, hook.settings, change.path) for side in sides)
         card = make_card(entry, before, after)
         if change in renames:
-            card = Card(entry, f"renamed from {hook.shown(renames[change].path)}")
+            card = Card(entry, f"renamed from {hook.shown(change.moved_from)}")
         view = card_view(card, MAX_ROWS_DRAWN // min(len(changes), MAX_FILES_DRAWN), is_brief=True)
-        cards.append({**view, "size": view["size"] + ("  uncertain" if change.doubt else "")})
+        cards.append({**view, "size": view["size"] + ("  uncertain" if change.is_uncertain else "")})
     if changes[len(cards) :]:
-        shown = "SELECT count(*) FROM change WHERE call = ? AND shown != '' AND NOT is_ignored"
-        others = hook.timeline.value(shown, changes[0].call) - len(cards) - len(renames)
+        others = hook.timeline.changes.count(by_call(changes[0].call) & SHOWN & NOT_IGNORED) - len(cards) - len(renames)
         cards[-1]["notes"].append(f"… and {counted(others, 'more file')}; /changes shows them all")
     return Reply(cards=cards)
 
@@ -7991,32 +10407,32 @@ class KnownFile(State):
     steps: int | None  # and the model requests since.
 
 
-class NoticeState(State):
+class NoticeState(Stored):
+    key = "NoticeState"
     known: dict[str, KnownFile]
 
 
 def follow_own_changes(hook: Hook) -> None:
     known = hook.agent_state(NoticeState).known
-    for path, before, after, doubt in hook.changes:
+    for path, before, after, is_uncertain in hook.changes:
         earlier = known.pop(path, None)
-        if after.kind != "file":
+        if after.kind != Kind.FILE:
             continue
         if hook.call.kind == "edit":
             # A formatter or an editor may have been quicker than our copy; then the agent knows another text.
             expected = hook.predicted(path, before)
             if expected is not None and plain(decode(expected)) == plain(decode(after.data)):
                 remember(known, path, KnownFile(holds=fingerprint(after)), MAX_KNOWN_FILES)
-        elif earlier and earlier.holds == fingerprint(before) and was_alone(hook) and not doubt and hook.names(path):
-            known[path] = KnownFile(holds=fingerprint(after), command=hook.label(NOTICE_LABEL_CHARS), steps=0)
+        elif earlier and earlier.holds == fingerprint(before) and not is_uncertain:
+            if was_alone(hook) and hook.names(path):
+                known[path] = KnownFile(holds=fingerprint(after), command=hook.label(NOTICE_LABEL_CHARS), steps=0)
 
 
 def was_alone(hook: Hook) -> bool:
     """Say whether no other command of any agent's ran in the project beside this call."""
-    call = hook.stored_call or Call()
-    recent = "id > ? AND id != ? AND (NOT ended OR ended > ?) AND phase > 0 AND kind IN ('command', 'reader')"
-    calls = hook.timeline.calls(recent, call.id - MAX_REMEMBERED, call.id, call.began)
-    calls += hook.timeline.unsettled(RUNNING, RUNNING, "id != ? AND kind != 'edit'", call.id)
-    return all(set(other.facts.roots).isdisjoint(call.facts.roots) for other in calls)
+    call = hook.stored_call or NO_CALL
+    others = hook.timeline.calls.beside(call, MAX_REMEMBERED)
+    return all(set(other.reach.roots).isdisjoint(call.reach.roots) for other in others)
 
 
 def count_step(hook: Hook) -> None:
@@ -8051,154 +10467,160 @@ TURN_DIGITS = 8  # How much of a turn's id is shown. Any start of it that is uni
 CHANGES_WITHOUT_A_START = 200  # What counts as current in a spool that records no session's start.
 
 
+def open_history(context: Context, timeline: Timeline | None = None) -> History:
+    """Return the stored timeline, or another, as seen from the working directory."""
+    timeline = timeline or migrated_timeline(context)
+    removed = resolve(context.env.get("PWD", ""))  # The shell still knows a folder that is gone.
+    folder = context.start or removed or context.folder
+    return History(timeline, folder, root_meant_by(timeline, folder))
+
+
+def present_history(context: Context) -> History:
+    history = open_history(context)
+    history.catch_up()
+    return history
+
+
+def root_meant_by(timeline: Timeline, folder: str) -> str:
+    """Return the project around a folder, or else the last that was removed from it."""
+    folders = [one for one in (folder, *parents(folder)) if can_be_scanned(timeline.context, one)]
+    repo = find_repo(timeline.context, folder)
+    if repo and (repo.root in folders or not folders) and os.path.isdir(folder):
+        project_at(timeline, repo.root)
+        return repo.root
+    around = next((one for one in folders if project_at(timeline, one)), folder)
+    for turn in timeline.turns.last_active_under(around):
+        if turn.root in (around, folder) or (inside(turn.root, folder) and not os.path.lexists(turn.root)):
+            return turn.root
+    return around
+
+
 class History:
     """The timeline as seen from one folder."""
 
-    def __init__(self, context: Context, spool: str = "", snapshots: str = "") -> None:
-        """With a spool or its snapshots, it shows another program's store."""
-        self.context = context
-        self.is_foreign = bool(spool or snapshots)
-        self.timeline = Timeline(context) if self.is_foreign else open_timeline(context)
-        self.importer = Importer(self.timeline, spool, snapshots)
-        self.import_news()
-        removed = resolve(context.env.get("PWD", ""))  # The shell still knows a folder that is gone.
-        self.folder = context.start or removed or context.folder
-        self.root = self.find_root()
-        self.settings = settings_of(self.timeline, self.folder if inside(self.folder, self.root) else self.root)
-        known = self.timeline.project(self.root)
-        feeds = {feed_of(context, folder) for folder in (self.root, self.settings.project)}
-        self.feeds = feeds | {self.root, known.feed if known else self.root}
-        self.call = lru_cache(4096)(lambda number: next(iter(self.timeline.calls("id = ?", number)), Call()))
-        self.turn = lru_cache(4096)(lambda number: next(iter(self.timeline.turns("id = ?", number)), Turn()))
+    def __init__(self, timeline: Timeline, folder: str, root: str) -> None:
+        self.timeline = timeline
+        self.context = timeline.context
+        self.folder = folder
+        self.root = root
+        self.call = lru_cache(4096)(timeline.calls.get)
+        self.turn = lru_cache(4096)(timeline.turns.get)
 
-    def import_news(self) -> None:
-        if self.timeline.is_writable:
-            self.importer.run()
+    @cached_property
+    def settings(self) -> Settings:
+        return settings_of(self.timeline, self.folder if inside(self.folder, self.root) else self.root)
 
-    def find_root(self) -> str:
-        """Return the project that is meant: the one around the folder, or else the last that was removed from it."""
-        timeline = self.timeline
-        folders = [folder for folder in (self.folder, *parents(self.folder)) if can_be_walked(self.context, folder)]
-        repo = find_repo(self.context, self.folder)
-        if repo and (repo.root in folders or not folders) and os.path.isdir(self.folder):
-            project_at(timeline, repo.root)
-            return repo.root
-        around = next((folder for folder in folders if project_at(timeline, folder)), "")
-        sql = "SELECT root FROM turn WHERE last > 0 AND (root = ? OR root > ? AND root < ?) ORDER BY last DESC"
-        for root in timeline.column(sql, around or self.folder, *span_under(self.folder)):
-            if root in (around, self.folder) or not os.path.lexists(root):
-                return str(root)
-        return around or self.folder
+    @cached_property
+    def feeds(self) -> set[str]:
+        known = self.timeline.projects.get(self.root)
+        feeds = {feed_of(self.context, folder) for folder in (self.root, self.settings.project)}
+        return feeds | {self.root, known.feed if known else self.root}
 
     @cached_property
     def removed_work_trees(self) -> set[str]:
         """The roots of those that are gone, while their repository is not."""
-        projects = [project for project in self.timeline.projects() if not inside(project.feed, project.root)]
+        projects = [project for project in self.timeline.projects.all() if not inside(project.feed, project.root)]
         gone = [project for project in projects if not os.path.lexists(project.root)]
         return {project.root for project in gone if os.path.isdir(project.feed)}
 
-    def in_view(self) -> Condition:
-        """Return what picks the calls of this project, its subfolders and its repository's other work trees."""
-        return Condition(" OR ".join(["instr(feeds, ?)"] * len(self.feeds)), [feed_list([feed]) for feed in self.feeds])
+    @property
+    def in_view(self) -> Where:
+        """What picks the calls of this project, its subfolders and its repository's other work trees."""
+        return in_feeds(self.feeds)
 
-    def catch_up(self) -> History:
+    def catch_up(self) -> None:
         """Record what no event has yet: the person's changes, and those of a call that was interrupted."""
         timeline = self.timeline
-        known = timeline.project(self.root)
-        if known and known.rules and self.settings.is_on("record") and timeline.is_writable:
+        if not timeline.is_writable or not self.settings.is_on("record"):
+            return
+        take_in_markers(timeline, [self.root])
+        known = timeline.projects.get(self.root)
+        if known and known.rules:
             scope = Scope({self.root: self.settings}, [self.root], is_full=True, seconds=COMMAND_SECONDS)
-            Checkpoint(timeline, scope).take()
-        return self
+            take_checkpoint(timeline, scope)
 
-    def changes(self, which: Condition, calls: Condition) -> Iterator[StoredChange]:
-        """Yield some calls' changes, newest first. They are read a page at a time, so no transaction stays open."""
-        of_calls = Condition(f"EXISTS (SELECT 1 FROM call WHERE call.id = change.call AND ({calls.sql}))", calls.values)
-        sql, values = which.also(of_calls)
-        number = "+id" if "path" in which.sql or "call =" in which.sql else "id"  # A `+` rules out that index.
-        paged = f"{sql} AND {number} < ? ORDER BY {number} DESC LIMIT ?"
-        before = LATEST
-        size = 256
-        while page := self.timeline.changes(paged, *values, before, size):
-            yield from page
-            before = page[-1].id if len(page) == size else 0
-            size *= 4
-
-    def entries(self, which: Condition, calls: Condition, with_summaries: bool = True) -> Iterator[Entry]:
+    def entries(self, which: Where, calls: Where, newest: int = LATEST) -> Iterator[Entry]:
         """Yield the cards of some changes and the summaries of their calls, newest first."""
-        sql, values = calls
-        summaries = self.timeline.calls(f"card > 0 AND ({sql}) ORDER BY card DESC", *values) if with_summaries else []
-        summaries.reverse()
-        for change in self.changes(which, calls):
-            while summaries and summaries[-1].card > change.id:
+        summaries = self.timeline.calls.with_summary(calls)
+        for change in self.timeline.changes.backwards(which & by_calls(calls), newest):
+            while summaries and (summaries[-1].summary_after or 0) >= change.id:
                 yield self.summary(summaries.pop())
             yield self.entry(change)
         yield from map(self.summary, reversed(summaries))
 
-    def current_sessions(self) -> list[str]:
-        """Return the session that started last, and any that has been active since."""
-        sql, values = self.in_view()
-        starts = f"SELECT id FROM call WHERE kind = 'start' AND ({sql}) ORDER BY id DESC LIMIT 1"
-        start = self.timeline.value(starts, *values)
-        return self.timeline.column(f"SELECT DISTINCT session FROM call WHERE id >= ? AND ({sql})", start, *values)
-
-    def entry_for(self, call: Call, number: int) -> Entry:
-        """Return what a card says of its call, and of the turn with some number."""
-        turn = Turn(name=call.name) if call.kind == "undo" else self.turn(number)
-        who = call.session, call.host, call.tool or "you", call.agent, turn.name, turn.prompt, call.command, call.id
-        return Entry(call.key, call.root, call.root or self.root, call.ended or call.began, *who)
+    def entry_for(self, call: Call, turn_id: int) -> Entry:
+        """Return what a card says of its call and its turn."""
+        turn = Turn(name=call.name) if call.kind is CallKind.UNDO else self.turn(turn_id)
+        return Entry(
+            id=call.short_id,
+            path=call.root,
+            root=call.root or self.root,
+            time=call.ended or call.began,
+            session=call.session,
+            host=call.host,
+            tool=call.tool or "you",
+            agent=call.agent,
+            turn=turn.name,
+            prompt=turn.prompt,
+            command=call.command,
+            call=call.id,
+        )
 
     def entry(self, change: StoredChange) -> Entry:
         return self.entry_for(self.call(change.call), change.turn)._replace(
-            id=change.key,
+            id=change.short_id,
             path=change.path,
             time=change.time,
             number=change.id,
             old=change.old,
             new=change.new,
-            doubt=change.doubt,
+            doubt=DOUBT_WORDING[change.doubt],
             note=change.note,
-            is_folded=change.shown == "summary",
+            is_folded=change.shown is Shown.SUMMARY,
         )
 
     def summary(self, call: Call) -> Entry:
-        sql = "SELECT max(doubt), max(turn), count(*) FROM change WHERE call = ? AND shown = 'summary'"
-        doubt, turn, parts = self.timeline.rows(sql, call.id)[0]
+        parts = by_call(call.id) & IN_A_SUMMARY
+        part = self.timeline.changes.first(parts & IN_A_TURN) or self.timeline.changes.first(parts)
         text = summary_of(self.timeline, call)
-        if parts:
-            return self.entry_for(call, turn)._replace(summary=text, doubt=doubt)
-        entry = self.entry_for(call, call.turn)._replace(summary=text, summary_kind=call.facts.card_kind or "error")
-        return entry._replace(path=call.facts.card_path or call.root)
+        if not part:
+            entry = self.entry_for(call, call.turn)
+            return entry._replace(summary=text, summary_kind=call.gap.card_kind, path=call.gap.path or call.root)
+        doubt = (self.timeline.changes.first(parts & UNCERTAIN) or part).doubt
+        return self.entry_for(call, part.turn)._replace(summary=text, doubt=DOUBT_WORDING[doubt], note=call.gap.text)
 
-    def with_id(self, key: str) -> Entry | None:
+    def with_id(self, short_id: str) -> Entry | None:
         """Find a change or a summary by its ID."""
-        sql, values = self.in_view()
-        is_here = f"SELECT 1 FROM call WHERE id = ? AND ({sql})"
-        for change in self.timeline.changes("key = ? ORDER BY id DESC", key):
-            if not change.call or self.timeline.value(is_here, change.call, *values):
+        timeline = self.timeline
+        for change in timeline.changes.select(with_short_id(short_id), newest_first=True):
+            if not change.call or timeline.calls.exists(numbered([change.call]) & self.in_view):
                 return self.entry(change)
-        summaries = f"key = ? AND (card > 0 OR kind = 'undo') ORDER BY ({sql}) DESC, id DESC"
-        calls = self.timeline.calls(summaries, key, *values)
-        return self.summary(calls[0]) if calls else None
+        for which in (with_short_id(short_id) & self.in_view, with_short_id(short_id)):
+            for call in reversed(timeline.calls.select(which)):
+                if call.summary_after is not None or call.kind is CallKind.UNDO:
+                    return self.summary(call)
+        return None
 
-    def version_at(self, path: str, number: float = LATEST) -> Version:
+    def version_at(self, path: str, number: int = LATEST) -> Version:
         """Return what a path held just before the change with some number was recorded."""
-        later = self.timeline.changes("path = ? AND +id >= ? ORDER BY +id LIMIT 1", path, number)
-        if later:
-            return later[0].old
-        state = self.timeline.file(path)
-        earlier = self.timeline.changes("path = ? ORDER BY +id DESC LIMIT 1", path)
-        return state.version if state else earlier[0].new if earlier else MISSING
+        if later := self.timeline.changes.first(at_path(path) & numbered_above(number - 1)):
+            return later.old
+        if state := self.timeline.files.get(path):
+            return state.version
+        earlier = self.timeline.changes.last(at_path(path))
+        return earlier.new if earlier else MISSING
 
     def content(self, path: str, version: Version, data: bytes | None = None) -> Content:
         """Return a version as it may be shown. One that was stored unread has yet to be searched for tokens."""
-        content = self.timeline.texts.content(version) if data is None else Content("file", data, version.mode)
-        return without_secret(content, self.settings, path, None if version.name.startswith(UNREAD) else False)
+        content = self.timeline.blobs.content(version) if data is None else Content(Kind.FILE, data, version.mode)
+        ignoring = Ignoring.NO_GIT if version.blob.scheme is Scheme.INODE else Ignoring.NO
+        return without_secret(content, self.settings, path, ignoring)
 
     def sides(self, entry: Entry) -> tuple[Content, Content]:
         before = self.content(entry.path, entry.old)
         if entry.until_now:
-            is_ignored = (self.timeline.file(entry.path) or NO_FILE).is_ignored
-            return before, without_secret(content_now(entry.path), self.settings, entry.path, is_ignored)
+            ignoring = (self.timeline.files.get(entry.path) or NO_FILE).ignoring
+            return before, without_secret(content_now(entry.path), self.settings, entry.path, ignoring)
         return before, self.content(entry.path, entry.new)
 
     def net(self, entries: Iterable[Entry], until_now: bool = True) -> list[Entry]:
@@ -8215,11 +10637,12 @@ class History:
 
     def has_drifted(self, entry: Entry) -> bool:
         """Say whether the person has changed a file since the last change that any call made to it."""
-        if self.is_foreign or not os.path.isdir(entry.root):
+        is_another_programs = not self.timeline.database.inode and self.timeline.is_writable
+        if is_another_programs or not os.path.isdir(entry.root):
             return False
-        if self.timeline.value("SELECT 1 FROM change WHERE path = ? AND +id > ? AND +call", entry.path, entry.number):
+        if self.timeline.changes.after(entry.number, at_path(entry.path) & BY_A_CALL, 1):
             return False
-        after = self.timeline.texts.content(entry.new)
+        after = self.timeline.blobs.content(entry.new)
         return after.exact and after != content_now(entry.path)
 
     def comes_to_nothing(self, entry: Entry) -> bool:
@@ -8233,45 +10656,28 @@ class History:
             notes.append(f"uncertain: {entry.doubt}")
         if entry.summary:
             return Card(entry, entry.summary_kind or "modified", (), [entry.summary, *notes])
-        if entry.new.kind == "unlisted":
+        if entry.new.kind in UNSEEN_FOLDERS:
             return Card(entry, "error", (), [f"a git work tree was added or moved to {entry.path}", *notes])
-        if entry.old.kind == "unlisted":
+        if entry.old.kind in UNSEEN_FOLDERS:
             return Card(entry, "error", (), [f"it was deleted or moved, and {why_not_stored(entry.old)}", *notes])
-        facts = self.call(entry.call).facts
+        excerpt = self.call(entry.call).excerpt
         before, after = self.sides(entry)
-        if before.kind in ("error", "toolarge") and facts.original is not None:
-            before = without_secret(Content("file", encode(facts.original)), self.settings, entry.path)
+        if before.kind in (Kind.UNKNOWN, Kind.TOO_LARGE) and excerpt.original is not None:
+            before = without_secret(Content(Kind.FILE, encode(excerpt.original)), self.settings, entry.path)
         if after == UNREADABLE and before.exact:
-            after = without_secret(read_file(entry.path)._replace(mode=0), self.settings, entry.path, None)
+            after = without_secret(read_file(entry.path)._replace(mode=0), self.settings, entry.path, Ignoring.NO_GIT)
             notes.append("no snapshot after the change: compared with the file as it is now")
         card = make_card(entry, before, after, notes)
-        edits = [Replacement(edit[0], edit[-1]) for edit in facts.edits if edit]
+        edits = [Replacement(edit[0], edit[-1]) for edit in excerpt.edits if edit]
         if edits and (card.kind in ("error", "too-large") or (card.kind == "missing" and before != ABSENT)):
             return card_from_edits(entry, edits, notes, too_large=card.kind == "too-large")
         return card
 
 
-class Condition(Record):
-    """A part of a query's WHERE, with the values for its marks."""
-
-    sql: str = "1"
-    values: Sequence[object] = ()
-
-    def also(self, other: Condition) -> Condition:
-        return Condition(f"({self.sql}) AND ({other.sql})", [*self.values, *other.values])
-
-
-def at_or_under(path: str) -> Condition:
-    return Condition("path = ? OR path > ? AND path < ?", [*in_folder(path)])
-
-
-def of_session(given: str) -> Condition:
-    return Condition("instr(session, ?) = 1 OR substr(session, -length(?)) = ?", [given] * 3) if given else Condition()
-
-
 def joined(group: Sequence[Entry], until_now: bool) -> Entry:
     """Make one entry of a file's changes, given oldest first."""
-    notes = [OUTSIDE_CHANGE] if any(OUTSIDE_CHANGE in entry.note for entry in group[1:]) else []
+    has_others_work = any(is_interrupted(earlier.new, later.old) for earlier, later in zip(group, group[1:]))
+    notes = [OUTSIDE_CHANGE] if has_others_work else []
     if until_now:
         notes.append("something else has changed this file since: it is shown as it is now")
     doubt = next((entry.doubt for entry in group if entry.doubt), "")
@@ -8288,19 +10694,11 @@ class Figures(State):
 
     counts: bool  # It changed files, so `--back` counts it.
     is_undone: bool  # It has been taken back, as far as it ever can be.
-    needs: str  # The name of a text that going back would write. While that is kept, the turn is worth offering.
-    is_gone: bool
+    needs: str  # The name of a blob that going back would write. While that is kept, the turn is worth offering.
+    is_gone: bool  # All that it would write has been pruned.
     files: int
     added: int | None
     removed: int
-
-
-def changes_of_turns(timeline: Timeline, turns: Collection[int]) -> list[StoredChange]:
-    """Return the changes that count for some turns, oldest first."""
-    own = timeline.changes(f"turn IN ({','.join(map(str, turns))})")
-    contested = timeline.changes("rivals != '' AND rivals > ''")
-    others = [change for change in contested if any(int(turn) in turns for turn in change.rivals.split())]
-    return sorted({*own, *others})
 
 
 def unbroken_runs(changes: Iterable[StoredChange]) -> list[tuple[Version, Version]]:
@@ -8318,27 +10716,31 @@ def cancel_out(changes: Iterable[StoredChange]) -> bool:
 
 def has_no_effect(changes: Sequence[StoredChange]) -> bool:
     """Say whether a path's changes cancel out. Not so if the agent has only wiped out what may be the person's."""
-    may_be_lost = any(change.doubt and not change.is_of_folder for change in changes) and not changes[-1].doubt
-    return cancel_out(changes) and not may_be_lost
+    may_be_persons = any(change.is_uncertain and not change.is_of_folder for change in changes)
+    return cancel_out(changes) and not (may_be_persons and not changes[-1].is_uncertain)
+
+
+def stays_unless_named(group: Sequence[StoredChange]) -> bool:
+    """Say whether a path's changes are to litter, a new ignored file, or a by-product that is no text."""
+    first = group[0]
+    last = group[-1]
+    if os.path.basename(first.path) in LITTER:
+        return True
+    if not all(change.is_ignored and not change.is_of_folder for change in group):
+        return False
+    if is_destroyed(first.old, last.new) or (first.moved_from and not first.is_by_product):
+        return False
+    return first.old.kind in (Kind.ABSENT, Kind.IGNORED) or (last.is_by_product and is_binary_file(first.path))
 
 
 def restored_by_default(changes: Sequence[StoredChange]) -> list[StoredChange]:
-    """Leave out what stays unless it is named: new ignored files, litter, and changed by-products that are not text."""
-
-    def stays(group: Sequence[StoredChange]) -> bool:
-        old, new = group[0].old, group[-1].new
-        is_ignored = all(change.is_ignored and not change.is_of_folder for change in group)
-        if not is_ignored or is_destroyed(old, new) or (group[0].pair and not group[0].is_by_product):
-            return os.path.basename(group[0].path) in LITTER
-        return old.kind in ("absent", "ignored") or (group[-1].is_by_product and is_binary_file(group[0].path))
-
-    staying = {path for path, group in by_path(changes).items() if stays(group)}
+    staying = {path for path, group in by_path(changes).items() if stays_unless_named(group)}
     return [change for change in changes if change.path not in staying]
 
 
 def worth_a_turn(changes: Sequence[StoredChange]) -> list[list[StoredChange]]:
     """Return, path by path, the changes that make a prompt one that changed files. A rebuild makes none."""
-    is_rebuilt = any(change.is_by_product and change.old.kind == "absent" and change.new.size for change in changes)
+    is_rebuilt = any(change.is_by_product and change.old.kind is Kind.ABSENT and change.new.size for change in changes)
 
     def matters(group: Sequence[StoredChange]) -> bool:
         first = group[0]
@@ -8349,45 +10751,59 @@ def worth_a_turn(changes: Sequence[StoredChange]) -> list[list[StoredChange]]:
     return [group for group in by_path(restored_by_default(changes)).values() if matters(group)]
 
 
-def unseen_in(timeline: Timeline, turns: Collection[int]) -> list[Call]:
-    """Return the calls of some turns whose notes tell of changes that were never recorded."""
-    no_parts = "NOT EXISTS (SELECT 1 FROM change WHERE change.call = call.id AND shown = 'summary')"
-    return timeline.calls(f"card > 0 AND +turn IN ({','.join(map(str, turns))}) AND {no_parts}")
+def gaps_in(timeline: Timeline, calls: Where) -> list[Gap]:
+    """Return what some calls may have changed that no change records, for good or for now."""
+    gaps = [call.gap for call in timeline.calls.select(WITH_A_GAP & calls)]
+    waiting = timeline.calls.unsettled(Phase.ENDED, Phase.ENDED, of_kind(CallKind.COMMAND) & calls)
+    return gaps + [
+        Gap(call.root, "what a call did could not all be read yet; `doctor` may say why") for call in waiting
+    ]
 
 
 def figures_of(history: History, turn: Turn, with_lines: bool = False) -> Figures:
     """Return a turn's figures, from its row if they are there."""
     timeline = history.timeline
     figures = Figures(parse_object(encode(turn.figures)))
-    is_fresh = turn.figures and (not figures.needs or timeline.texts.has(figures.needs))
+    is_fresh = turn.figures and (not figures.needs or timeline.blobs.has(blob_named(figures.needs)))
     if is_fresh and (figures.added is not None or not with_lines):
         return figures
-    changes = changes_of_turns(timeline, [turn.id])
+    figures = work_out_figures(history, turn, with_lines)
+    if timeline.is_writable and not figures.is_gone:
+        with suppress(sqlite3.OperationalError):
+            timeline.turns.cache_figures(turn, decode(to_json(figures)))
+    return figures
+
+
+def work_out_figures(history: History, turn: Turn, with_lines: bool) -> Figures:
+    timeline = history.timeline
+    changes = timeline.changes.select(counting_for([turn.id]))
     groups = worth_a_turn(changes)
     files = [group for group in groups if not group[0].is_of_git and not all(one.is_of_folder for one in group)]
-    standing = [one for group in files for one in group if not one.is_undone and (one.shown or one.doubt)]
-    needed = [change.old.name for change in standing if change.old.kind == "file" and change.old.size]
-    figures = Figures(counts=bool(groups or unseen_in(timeline, [turn.id])), files=len(files))
-    figures.needs = next(filter(timeline.texts.has, needed), "")
-    is_reversible = bool(figures.needs) or any(change.old.kind in ("absent", "folder") for change in standing)
-    is_reversible |= any(change.old.kind == "secret" and timeline.texts.has(change.old.name) for change in standing)
-    is_reversible |= any(change.old.kind == "file" and (change.pair or not change.old.size) for change in standing)
-    figures.is_undone = any(change.is_undone for change in changes) and not is_reversible
-    figures.is_gone = not is_reversible and any(not name.startswith(UNREAD) for name in needed)
+    figures = Figures(counts=bool(groups or gaps_in(timeline, in_turns([turn.id]))), files=len(files))
+    left = [one for group in files for one in group if not one.is_undone and (one.is_shown or one.is_uncertain)]
+    needed = [change.old.blob for change in left if change.old.kind is Kind.FILE and change.old.size]
+    figures.needs = next(filter(timeline.blobs.has, needed), NO_BLOB).name
+    moved = {change.moved_from for change in left}
+    if not figures.needs and not any(one.path in moved or needs_no_copy(timeline, one.old) for one in left):
+        figures.is_undone = any(change.is_undone for change in changes)
+        figures.is_gone = any(key.scheme is not Scheme.INODE for key in needed)
     if with_lines:
         sizes = [lines_added_and_removed(history, group[0].path, group[0].old, group[-1].new) for group in files]
         figures.added = sum(added for added, _ in sizes)
         figures.removed = sum(removed for _, removed in sizes)
-    if timeline.is_writable and not figures.is_gone:
-        sql = "UPDATE turn SET figures = ? WHERE id = ? AND last = ?"
-        with suppress(sqlite3.OperationalError):
-            timeline.write(sql, decode(to_json(figures)), turn.id, turn.last)
     return figures
+
+
+def needs_no_copy(timeline: Timeline, version: Version) -> bool:
+    """Say whether a version can be put back without a plain copy of it."""
+    if version.kind is Kind.SECRET:
+        return timeline.blobs.has(version.blob)
+    return version.kind in (Kind.ABSENT, Kind.FOLDER) or (version.kind is Kind.FILE and not version.size)
 
 
 def lines_added_and_removed(history: History, path: str, old: Version, new: Version) -> tuple[int, int]:
     """Count what a change's card would. For plain text no card is built, since a turn may have thousands."""
-    sides = [history.timeline.texts.content(version) for version in (old, new)]
+    sides = [history.timeline.blobs.content(version) for version in (old, new)]
     before, after = (as_text(side.data) if side.exact else None for side in sides)
     if before is None or after is None or path.lower().endswith(".ipynb"):
         card = make_card(Entry("", path, ""), sides[0], sides[1])
@@ -8395,23 +10811,18 @@ def lines_added_and_removed(history: History, path: str, old: Version, new: Vers
     return added_and_removed(before, after)
 
 
-def turns_in_view(history: History, session: str = "", order: str = "id") -> Iterator[Turn]:
-    """Yield the turns that changed files here, newest first."""
-    view = history.in_view()
-    has_call = Condition(f"EXISTS (SELECT 1 FROM call WHERE call.turn = turn.id AND ({view.sql}))", view.values)
-    sql, values = Condition("last > 0").also(of_session(session)).also(has_call)
-    turns = history.timeline.turns(f"{sql} ORDER BY {order} DESC", *values)
+def turns_in_view(history: History, session: str = "", by_activity: bool = False) -> Iterator[Turn]:
+    """Yield the turns that changed files here, the newest or the last active first."""
+    turns = history.timeline.turns.with_changes(history.in_view, session, by_activity)
     return (turn for turn in turns if figures_of(history, turn).counts)
 
 
 def last_active_session(history: History, given: str) -> str | None:
     """Return the session that last changed a file in this work tree, or else in any of the repository's."""
     if given:
-        sql, values = of_session(given)
-        turns = history.timeline.turns(f"{sql} ORDER BY last DESC, id DESC LIMIT 1", *values)
-        return turns[0].session if turns else None
+        return next((turn.session for turn in history.timeline.turns.last_active(in_session_like(given))), None)
     elsewhere = None
-    for turn in turns_in_view(history, order="last DESC, id"):
+    for turn in turns_in_view(history, by_activity=True):
         if turn.root == history.root:
             return turn.session
         elsewhere = turn.session if elsewhere is None else elsewhere
@@ -8422,12 +10833,12 @@ def turns_of_session(history: History, session: str | None) -> list[Turn]:
     """Return all of a session's turns, newest first. A fork has its parent's."""
     if session is None:
         return []
-    inherited = ",".join(map(str, history.timeline.load(session, Session).inherited))
-    return history.timeline.turns(f"NOT continues AND (session = ? OR id IN ({inherited})) ORDER BY id DESC", session)
+    return history.timeline.turns.of_session(session, history.timeline.state.load(session, Session).inherited)
 
 
 def changing_turns(history: History, session: str | None) -> Iterator[Turn]:
-    return (turn for turn in turns_of_session(history, session) if turn.last and figures_of(history, turn).counts)
+    turns = turns_of_session(history, session)
+    return (turn for turn in turns if turn.last is not None and figures_of(history, turn).counts)
 
 
 def open_turns(history: History, session: str | None) -> Iterator[Turn]:
@@ -8437,7 +10848,7 @@ def open_turns(history: History, session: str | None) -> Iterator[Turn]:
 
 def find_turn(history: History, given: str, session: str = "") -> Turn:
     """Find a turn by its id or the start of it."""
-    turns = history.timeline.turns("instr(name, ?) = 1 AND NOT continues ORDER BY id DESC", given)
+    turns = history.timeline.turns.starting_with(given)
     if session:
         numbers = {turn.id for turn in turns_of_session(history, last_active_session(history, session))}
         turns = [turn for turn in turns if turn.id in numbers]
@@ -8485,8 +10896,8 @@ def turn_line(turn: Turn, facts: Json, tags: bool) -> Line:
 
 
 def command_turns(options: Namespace, context: Context) -> Result:
-    history = History(context)
-    if has_open_calls(history.timeline):
+    history = open_history(context)
+    if history.timeline.calls.any_open():
         history.catch_up()
     kept = (turn for turn in turns_in_view(history, options.session) if not figures_of(history, turn).is_gone)
     turns = list(islice(kept, None if options.all else MAX_TURNS_LISTED))
@@ -8575,23 +10986,23 @@ def git_patch(name: str, before: Content, after: Content, algorithm: str) -> str
 def as_patch(history: History, entries: Sequence[Entry], until_now: bool) -> Result:
     """Return the net of some changes as a patch, and name what it cannot hold."""
     repo = find_repo(history.context, history.root)
-    algorithm = (repo and repo.git("rev-parse", "--show-object-format").answer()) or "sha1"
+    algorithm = (repo and repo.git("rev-parse", "--show-object-format").text()) or "sha1"
     parts = []
     unfolded = {entry.call for entry in entries if entry.is_folded}
     left_out = [f"{entry.id}: {entry.summary}" for entry in entries if entry.summary and entry.call not in unfolded]
     # The work done in a work tree that has been removed applies to its repository. The removal is no part of it.
     removed = history.removed_work_trees - {history.root}
     for root in removed:
-        removals = {change.call for change in history.timeline.changes_to(root) if change.new == MISSING}
+        removals = {change.call for change in history.timeline.changes.to(root) if change.new == MISSING}
         entries = [entry for entry in entries if entry.call not in removals or is_plainly_in(entry.path, history.root)]
     for entry in history.net(entries, until_now):
-        before, after = (ABSENT if side.kind == "folder" else side for side in history.sides(entry))
+        before, after = (ABSENT if side.kind == Kind.FOLDER else side for side in history.sides(entry))
         name = relative(entry.path, next((root for root in removed if inside(entry.path, root)), history.root))
         if os.path.isabs(name) or is_gits_own(name):
             left_out.append(f"{name}: it is outside the work tree")
         elif not before.exact or not after.exact:
             kind = (after if before.exact else before).kind
-            reasons = {"secret": "it looks like a secret", "toolarge": "it is too large"}
+            reasons = {Kind.SECRET: "it looks like a secret", Kind.TOO_LARGE: "it is too large"}
             left_out.append(f"{name}: {reasons.get(kind, 'its text is not stored')}")
         elif before != after:
             parts.append(git_patch(name, before, after, algorithm))
@@ -8601,8 +11012,6 @@ def as_patch(history: History, entries: Sequence[Entry], until_now: bool) -> Res
 
 
 # == History: a file's past ============================================================================================
-
-MAX_RENAME_CANDIDATES = 20
 
 if TYPE_CHECKING:
     Authors = tuple[StoredChange, ...]  # The changes behind a line, oldest first.
@@ -8615,23 +11024,18 @@ def lines_in_version(history: History, path: str, version: Version) -> list[str]
     return None if text is None else split_lines(text)
 
 
-def earlier_name(history: History, arrival: StoredChange) -> StoredChange | None:
-    """If a new file is one that was renamed, perhaps with some edits, return the deletion of its old name."""
-    together = "call = ? AND new_kind = 'absent' AND old_kind = 'file' AND (call OR abs(time - ?) < 60)"
-    order = f"ORDER BY old_name != ?, abs(id - ?) LIMIT {MAX_RENAME_CANDIDATES}"
-    gone = history.timeline.changes(f"{together} {order}", arrival.call, arrival.time, arrival.new.name, arrival.id)
-    lines = set(lines_in_version(history, arrival.path, arrival.new) or ()) if gone else set()
-    for deletion in gone:
-        if 2 * len(lines.intersection(lines_in_version(history, deletion.path, deletion.old) or ())) > len(lines):
-            return deletion
-    return None
+def deletion_of_old_name(history: History, arrival: StoredChange) -> StoredChange | None:
+    """Return the other half of a rename. Of the person's changes to that name, it is the nearest."""
+    halves = history.timeline.changes.to(arrival.moved_from) if arrival.moved_from else []
+    deletions = [change for change in halves if change.call == arrival.call and not change.new.is_file]
+    return min(deletions, key=lambda change: abs(change.id - arrival.id), default=None)
 
 
-def past_of(history: History, path: str, before: float = LATEST) -> list[StoredChange]:
+def past_of(history: History, path: str, before: int = LATEST) -> list[StoredChange]:
     """Return the changes that have led to a file, under any of its names, oldest first."""
-    changes = history.timeline.changes("path = ? AND +id < ? ORDER BY +id", path, before)
+    changes = [change for change in history.timeline.changes.to(path) if change.id < before]
     for at, change in reversed(list(enumerate(changes))):
-        if not change.old.is_file and change.new.is_file and (source := earlier_name(history, change)):
+        if not change.old.is_file and (source := deletion_of_old_name(history, change)):
             earlier = past_of(history, source.path, min(source.id, change.id))
             return [*earlier, change._replace(old=source.old), *changes[at + 1 :]]
     return changes
@@ -8643,7 +11047,7 @@ def authors_of_new_lines(
     """Say who is behind some lines that have taken the place of others. `gone` has the removed lines, by key."""
     keys = [line_key(line) for line in new]
     is_back = all(key in gone for key in keys) and any(len(key) >= MIN_TELLING_KEY for key in keys)
-    earlier = sorted({one for _, authors in old for one in authors})
+    earlier = in_order(one for _, authors in old for one in authors)
     own: Authors = (*earlier, change) if change else ()
     if old and "".join(keys) == "".join(line_key(line) for line, _ in old):  # They have only been wrapped anew.
         own = old[0][1]
@@ -8660,23 +11064,23 @@ def authors_of_lines(history: History, path: str) -> list[tuple[str, Authors]]:
         return [(line, ()) for line in split_lines(decode(read_file(path).data))]
     lines: list[str] = []
     authors: list[Authors] = []
-    seen: dict[str, list[Authors]] = {}  # By the name of each version so far.
+    seen: dict[BlobKey, list[Authors]] = {}  # For each version so far.
     gone: dict[str, Authors] = {}
-    name = ""
+    blob = NO_BLOB
     for version, change in steps:
-        if version.name == name:
+        if version.blob == blob:
             continue
-        name = version.name
+        blob = version.blob
         new_lines = lines_in_version(history, path, version) or []
         spans = line_diff(lines, new_lines)
         gone.update({line_key(lines[at]): authors[at] for span in spans for at in range(span.start, span.end)})
-        if name not in seen:
-            seen[name] = list(authors)
+        if blob not in seen:
+            seen[blob] = list(authors)
             for start, end, new_start, new_end in reversed(spans):
                 old = list(zip(lines[start:end], authors[start:end]))
-                seen[name][start:end] = authors_of_new_lines(new_lines[new_start:new_end], old, gone, change)
+                seen[blob][start:end] = authors_of_new_lines(new_lines[new_start:new_end], old, gone, change)
         lines = new_lines
-        authors = seen[name]
+        authors = seen[blob]
     return list(zip(lines, authors))
 
 
@@ -8688,33 +11092,33 @@ def showable(history: History, path: str, version: Version) -> bytes:
         fix = "`log --deleted` lists what is gone"
         raise Refusal(f"{name} was no file then, or nothing is recorded of it", fix, "not-found")
     is_present = version == history.version_at(path) and is_as_recorded(timeline, path)
-    content = read_file(path if is_present else timeline.texts.path(version.name), MAX_COPY_BYTES, follow=False)
-    if "secret" in (version.kind, history.content(path, version, content.data).kind):
+    content = read_file(path if is_present else timeline.blobs.path(version.blob), MAX_COPY_BYTES, follow=False)
+    if Kind.SECRET in (version.kind, history.content(path, version, content.data).kind):
         raise Refusal(f"{name} looks like a secret, so it is never shown", "`restore` can put it back", "secret")
-    if content.kind != "file" or not (is_present or timeline.texts.is_whole(version.name)):
+    if content.kind != Kind.FILE or not (is_present or timeline.blobs.is_usable(version.blob)):
         raise Refusal(f"that text of {name} cannot be shown: {why_not_stored(version)}", code="no-text")
     return content.data
 
 
 def command_show(options: Namespace, context: Context) -> Result:
-    history = History(context).catch_up()
+    history = present_history(context)
     path = context.both_ways(options.file, history.folder)[-1]
-    changes = history.timeline.changes_to(path)
+    changes = history.timeline.changes.to(path)
     if options.at:
         later = [change for change in changes if change.time > parse_moment(options.at)]
     elif options.before and (entry := history.with_id(options.before)):
-        number = entry.number or history.timeline.value("SELECT min(id) FROM change WHERE call = ?", entry.call) or 0
+        number = entry.number or (history.timeline.changes.first(by_call(entry.call)) or StoredChange()).id
         later = [change for change in changes if change.id >= number]
     elif options.before:
         turn = find_turn(history, options.before)
         later = [change for change in changes if change.turn == turn.id or change.time > turn.time]
     else:
-        later = changes[-1:] if changes and changes[-1].new.kind == "absent" else []
+        later = changes[-1:] if changes and changes[-1].new.kind == Kind.ABSENT else []
     return Result(raw=decode(showable(history, path, later[0].old if later else history.version_at(path))))
 
 
 def command_blame(options: Namespace, context: Context) -> Result:
-    history = History(context).catch_up()
+    history = present_history(context)
     path = context.both_ways(options.file, history.folder)[-1]
     version = history.version_at(path)
     if version.size > MAX_SNAPSHOT_BYTES or as_text(showable(history, path, version)) is None:
@@ -8745,13 +11149,12 @@ def changes_to_line(history: History, path: str, number: int) -> list[Entry]:
 
 def deleted_files(history: History, folder: str) -> list[Entry]:
     """Return the deletions of the files that are still gone and can be brought back, oldest first."""
-    gone = Condition("new_kind = 'absent' AND old_kind IN ('file', 'secret') AND NOT is_by_product")
-    sql, values = gone.also(at_or_under(folder or history.root))
-    changes = history.timeline.changes(sql, *values)
+    timeline = history.timeline
+    changes = timeline.changes.select(DELETING_A_FILE & at_or_under(folder or history.root))
     if not folder:
-        changes += history.changes(gone, history.in_view())
-    lasts = sorted({change.path: change for change in sorted(changes)}.values())
-    kept = (one for one in lasts if history.timeline.texts.has(one.old.name) and not is_gits_own(one.path))
+        changes += timeline.changes.select(DELETING_A_FILE & by_calls(history.in_view))
+    lasts = in_order({change.path: change for change in in_order(changes)}.values())
+    kept = (one for one in lasts if timeline.blobs.has(one.old.blob) and not is_gits_own(one.path))
     return [history.entry(change) for change in kept if not os.path.lexists(change.path)]
 
 
@@ -8822,53 +11225,81 @@ def has_text(history: History, entry: Entry, text: str) -> bool:
     text = text.lower()
     if text in entry.prompt.lower() or text in entry.command.lower():
         return True
-    before, after = (history.timeline.texts.content(version) for version in (entry.old, entry.new))
+    before, after = (history.timeline.blobs.content(version) for version in (entry.old, entry.new))
     if text not in decode(before.data).lower() and text not in decode(after.data).lower():
         if before.exact and after.exact and not entry.path.endswith(".ipynb"):  # That spares most diffs.
             return False
     return any(row.tag != " " and text in row.text.lower() for hunk in history.card(entry).hunks for row in hunk)
 
 
-class Filter:
+def filter_for(options: Namespace, context: Context) -> Filter:
+    """Read the options of `log` or `watch`."""
+    importer = None
+    if options.spool or options.snapshots:
+        spool = context.resolve(options.spool) or context.state_path(SPOOL)
+        importer = Importer(blank_timeline(context), spool, context.resolve(options.snapshots) or context.cache_path())
+        importer.run()
+    history = open_history(context, importer.timeline if importer else None)
+    if any(call.kind is not CallKind.READER for call in history.timeline.calls.unsettled(Phase.ENDED, Phase.ENDED)):
+        history.catch_up()
+    path = resolve(options.path, history.folder)
+    could_be_id = re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", options.path) and not os.path.lexists(path)
+    one = history.with_id(options.path) if could_be_id else None
+    if could_be_id and not one:
+        raise Refusal(f"no change has the ID {options.path}", f"for a file, give ./{options.path}", "not-found")
+    newest = history.timeline.changes.last_number()
+    return Filter(
+        history=history,
+        options=options,
+        importer=importer,
+        one=one,
+        path="" if one else path,
+        since=parse_moment(options.since) if options.since else 0,
+        turn=find_turn(history, options.turn, options.session) if options.turn else None,
+        newest=newest,
+        summaries=[call.id for call in history.timeline.calls.with_summary(ALL, newest)],
+    )
+
+
+class Filter(Record):
     """The changes that the options of `log` or `watch` ask for."""
 
-    def __init__(self, options: Namespace, context: Context) -> None:
-        self.options = options
-        history = self.history = History(context, context.resolve(options.spool), context.resolve(options.snapshots))
-        if history.timeline.unsettled(ENDED, ENDED, "kind != 'reader'"):
-            history.catch_up()
-        path = resolve(options.path, history.folder)
-        could_be_id = re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", options.path) and not os.path.lexists(path)
-        self.one = history.with_id(options.path) if could_be_id else None
-        if could_be_id and not self.one:
-            raise Refusal(f"no change has the ID {options.path}", f"for a file, give ./{options.path}", "not-found")
-        self.path = "" if self.one else path
-        self.since = parse_moment(options.since) if options.since else 0
-        self.turn = find_turn(history, options.turn, options.session) if options.turn else None
-        self.is_everywhere = any((options.all, options.session, options.turn, options.since, options.grep, self.one))
-        self.wants_parts = bool(self.one or path or options.net or options.grep or getattr(options, "patch", False))
-        self.newest = history.timeline.last_number()
-        self.summaries = set(history.timeline.column("SELECT id FROM call WHERE card > ?", self.newest))
+    history: History
+    options: Namespace
+    importer: Importer | None  # For another program's spool.
+    one: Entry | None  # The card whose ID was given.
+    path: str
+    since: float
+    turn: Turn | None
+    newest: int  # The number of the last change when the command began,
+    summaries: Sequence[int]  # and the calls whose cards stood after that.
 
-    def conditions(self, with_parts: bool) -> tuple[Condition, Condition]:
-        """Return what picks the changes, and what picks their calls."""
+    @property
+    def is_everywhere(self) -> bool:
+        """Whether it goes beyond the current session."""
         options = self.options
-        which = Condition("shown = 'card' OR shown = 'summary' AND NOT is_ignored" if with_parts else "shown = 'card'")
-        calls = self.history.in_view().also(of_session(options.session) if not self.turn else Condition())
+        return any((options.all, options.session, options.turn, options.since, options.grep, self.one))
+
+    @property
+    def wants_parts(self) -> bool:
+        """Whether it shows the changes that a summary stands for."""
+        options = self.options
+        return bool(self.one or self.path or options.net or options.grep or getattr(options, "patch", False))
+
+    def conditions(self, with_parts: bool) -> tuple[Where, Where]:
+        """Return what picks the changes, and what picks their calls."""
         if self.one and self.one.summary:
-            return Condition("call = ? AND shown != ''", [self.one.call]), Condition("id = ?", [self.one.call])
+            return by_call(self.one.call) & SHOWN, numbered([self.one.call])
+        which = WITH_A_CARD | (IN_A_SUMMARY & NOT_IGNORED) if with_parts else WITH_A_CARD
+        calls = self.history.in_view
         if self.path:
-            is_file = Condition(f"({which.sql}) OR path = ? AND 'folder' NOT IN (old_kind, new_kind)", [self.path])
-            which = at_or_under(self.path).also(is_file)
+            which = at_or_under(self.path) & (which | (at_path(self.path) & NOT_OF_A_FOLDER))
         if self.turn:
-            which = which.also(Condition("turn = ?", [self.turn.id]))
-            calls = calls.also(Condition("turn = ?", [self.turn.id]))
-        if options.agent:
-            names = "lower(?) IN (lower(agent_id), CASE agent WHEN '' THEN 'main' ELSE lower(agent) END)"
-            calls = calls.also(Condition(names, [options.agent]))
+            which &= in_turns([self.turn.id])
         if self.since:
-            which = which.also(Condition("time >= ?", [self.since]))
-        return which, calls
+            which &= made_after(self.since)
+        calls &= in_turns([self.turn.id]) if self.turn else in_session_like(self.options.session)
+        return which, calls & by_agent(self.options.agent) if self.options.agent else calls
 
     def passes(self, entry: Entry) -> bool:
         if entry.summary and (entry.time < self.since or (self.path and not inside(entry.path, self.path))):
@@ -8877,33 +11308,38 @@ class Filter:
 
     def found(self, with_parts: bool) -> Iterator[Entry]:
         """Yield the cards that pass, newest first. Without `with_parts`, a summary stands for its files."""
+        history = self.history
         if self.one and not self.one.summary:
             return iter([self.one])
         which, calls = self.conditions(with_parts)
-        which = which.also(Condition("+id <= ?", [self.newest]))
-        sessions = [] if self.is_everywhere else self.history.current_sessions()
+        sessions = [] if self.is_everywhere else history.timeline.calls.sessions_since_last_start(history.in_view)
         if sessions:
-            calls = calls.also(Condition(f"session IN ({','.join('?' * len(sessions))})", sessions))
+            calls &= in_sessions(sessions)
         elif not self.is_everywhere:
-            latest = self.history.changes(Condition("shown = 'card'"), self.history.in_view())
+            latest = history.timeline.changes.backwards(WITH_A_CARD & by_calls(history.in_view))
             cut = next(islice(latest, CHANGES_WITHOUT_A_START, None), None)
-            which = which.also(Condition("+id > ?", [cut.id if cut else 0]))
-        return filter(self.passes, self.history.entries(which, calls))
+            which &= numbered_above(cut.id if cut else 0)
+        return filter(self.passes, history.entries(which, calls, self.newest))
 
-    def news(self, with_parts: bool) -> list[Entry]:
-        """Return the cards that pass and have come since the last look, oldest first."""
-        timeline = self.history.timeline
-        self.history.import_news()
-        since = self.newest
-        self.newest = timeline.last_number()
+    def news(self, with_parts: bool) -> Iterator[list[Entry]]:
+        """Each time that it is asked, yield the cards that pass and have come since the last time, oldest first."""
+        history = self.history
+        timeline = history.timeline
         which, calls = self.conditions(with_parts)
-        changes = self.history.changes(which.also(Condition("id > ? AND id <= ?", [since, self.newest])), calls)
-        fresh = [(float(change.id), self.history.entry(change)) for change in changes]
-        for call in timeline.calls(f"card > ? AND card < ? AND ({calls.sql})", since, self.newest + 1, *calls.values):
-            if call.id not in self.summaries:
-                self.summaries.add(call.id)
-                fresh.append((call.card, self.history.summary(call)))
-        return [] if self.one else [entry for _, entry in sorted(fresh) if self.passes(entry)]
+        newest = self.newest
+        seen = set(self.summaries)
+        while True:
+            if self.importer:
+                self.importer.run()
+            since = newest
+            newest = timeline.changes.last_number()
+            changes = [one for one in timeline.changes.after(since, which & by_calls(calls)) if one.id <= newest]
+            summaries = [call for call in timeline.calls.with_summary(calls, since) if call.id not in seen]
+            seen.update(call.id for call in summaries)
+            placed = [(change.id, history.entry(change)) for change in changes]
+            placed += [(call.summary_after or 0, history.summary(call)) for call in summaries]
+            entries = [entry for _, entry in sorted(placed, key=itemgetter(0))]
+            yield [] if self.one else list(filter(self.passes, entries))
 
     def select(self, most: int | None) -> tuple[list[Entry], list[str]]:
         """Return the changes, oldest first, with a word on any that were cut off."""
@@ -8961,7 +11397,7 @@ def command_log(options: Namespace, context: Context) -> Result:
         raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
     if options.patch and (options.json or options.stat):
         raise Refusal("--patch goes with neither --json nor --stat", code="usage")
-    wanted = Filter(options, context)
+    wanted = filter_for(options, context)
     history = wanted.history
     place = re.fullmatch(r"(.+):(\d{1,9})", wanted.path) if not os.path.lexists(wanted.path) else None
     if options.deleted or (place and os.path.isfile(place[1])):
@@ -9025,91 +11461,118 @@ def short_ref(value: str) -> str:
 
 
 def commit_of_index(version: Version) -> str:
-    return version.name.partition("\n")[0]
+    return version.value.partition("\n")[0]
 
 
-class GitPlan:
+class GitPlan(Record):
     """The reversal of some changes to one repository's HEAD, index, refs and stash. Each part goes by its name."""
 
-    def __init__(self, history: History, repo: Repo, groups: Mapping[str, Sequence[StoredChange]]) -> None:
+    repo: Repo
+    present: Mapping[str, str]
+    targets: Mapping[str, str]  # What each part is to become.
+    reasons: Mapping[str, str]  # Why a part stays.
+    index_lines: Sequence[str]  # For `git update-index --index-info`.
+    phrases: Sequence[str]  # One for each part that goes back.
+
+
+def make_git_plan(
+    history: History, repo: Repo, groups: Mapping[str, Sequence[StoredChange]], keeps_stashes: bool
+) -> GitPlan:
+    """New stashes are kept if some files do not go back. If git fails, it raises `Problem`."""
+    groups, shared = since_others_work(groups)
+    planner = GitPlanner(history, repo, groups, read_git_state(repo))
+    for name, group in groups.items():
+        planner.plan_part(name, group, keeps_stashes)
+    planner.keep_together()
+    index_lines = planner.index_lines() if "index" in planner.targets else []
+    targets = {name: target for name, target in planner.targets.items() if name != "index" or index_lines}
+    reasons = {**planner.reasons, **dict.fromkeys(shared, "it goes back no further than your own commits, which stay")}
+    phrases = [planner.describe(name, targets[name]) for name in sorted(targets, reverse=True)]
+    return GitPlan(repo, planner.present, targets, reasons, index_lines, phrases)
+
+
+def since_others_work(groups: Mapping[str, Sequence[StoredChange]]) -> tuple[dict[str, list[StoredChange]], list[str]]:
+    """Where someone else has moved a branch between two changes, drop all changes up to then. Name those branches."""
+    cuts = {}
+    for name, group in groups.items():
+        if is_ref(name) and name != STASH:
+            for before, after in zip(group, group[1:]):
+                if before.new != after.old:
+                    cuts[name] = after.call
+    first = max(cuts.values(), default=0)
+    later = {name: [change for change in group if change.call >= first] for name, group in groups.items()}
+    return {name: group for name, group in later.items() if group}, list(cuts)
+
+
+def pruned_among(repo: Repo, names: Collection[str]) -> set[str]:
+    """Return those of some objects that git no longer has."""
+    asked = "".join(name + "\n" for name in names).encode()
+    answers = repo.git("cat-file", "--batch-check", stdin=asked, env=GIT_OFFLINE).text() if names else ""
+    return {first_word(line) for line in lines_of(answers) if line.endswith(" missing")}
+
+
+def commits_of(repo: Repo, tip: str, known: Iterable[str], *options: str) -> set[str]:
+    """Return the commits of a tip that none of some refs' values leads to."""
+    hidden = "".join(f"^{first_word(line)}\n" for value in known for line in lines_of(value))
+    listing = repo.git("rev-list", "--ignore-missing", "--stdin", *options, stdin=encode(f"{tip}\n{hidden}"))
+    return set(lines_of(listing.text()))
+
+
+class GitPlanner:
+    """The working state of `make_git_plan`."""
+
+    def __init__(
+        self, history: History, repo: Repo, groups: Mapping[str, Sequence[StoredChange]], present: Mapping[str, str]
+    ) -> None:
         self.history = history
         self.repo = repo
-        self.groups = {git_name(path): group for path, group in groups.items()}
-        self.present = read_git_state(repo)
-        self.targets: dict[str, str] = {}  # What each part is to become.
-        self.reasons: dict[str, str] = {}  # Why a part stays.
-        self.index_lines: list[str] = []
+        self.groups = groups
+        self.present = present
+        self.targets: dict[str, str] = {}
+        self.reasons: dict[str, str] = {}
 
-    def work_out(self, keeps_stashes: bool) -> None:
-        """New stashes are kept if some files do not go back."""
-        operations = [verb for name, verb in IN_PROGRESS.items() if os.path.exists(below(self.repo.folder, name))]
-        shared = self.stop_at_others_work()
-        for name, group in self.groups.items():
-            target = group[0].old.name
-            if cancel_out(group) or self.present.get(name, "") == target:
-                continue
-            reason = ""
-            if operations:
-                reason = f"a {operations[0]} is in progress, which `git {operations[0]} --abort` ends"
-            elif name == STASH:
-                target = self.stash_target(group, keeps_stashes or has_persons(group))
-            elif name != "index":
-                reason = self.reason_to_stay(name, target, group[-1].new.name)
-            if reason:
-                self.reasons[name] = reason
-            elif target != self.present.get(name, ""):
-                self.targets[name] = target
-        self.keep_together()
-        if "index" in self.targets:
-            self.plan_index()
-        self.reasons.update(dict.fromkeys(shared, "it goes back no further than your own commits, which stay"))
-
-    def stop_at_others_work(self) -> list[str]:
-        """Where a branch was moved by someone else between two changes, drop all changes up to then. Return those."""
-        cuts = {}
-        for name, group in self.groups.items():
-            if is_ref(name) and name != STASH:
-                for before, after in zip(group, group[1:]):
-                    if before.new != after.old:
-                        cuts[name] = after.call
-        first = max(cuts.values(), default=0)
-        later = {name: [change for change in group if change.call >= first] for name, group in self.groups.items()}
-        self.groups = {name: group for name, group in later.items() if group}
-        return list(cuts)
+    def plan_part(self, name: str, group: Sequence[StoredChange], keeps_stashes: bool) -> None:
+        target = group[0].old.value
+        if cancel_out(group) or self.present.get(name, "") == target:
+            return
+        operations = [verb for file, verb in IN_PROGRESS.items() if os.path.exists(below(self.repo.folder, file))]
+        reason = ""
+        if operations:
+            reason = f"a {operations[0]} is in progress, which `git {operations[0]} --abort` ends"
+        elif name == STASH:
+            target = self.stash_target(group, keeps_stashes or has_persons(group))
+        elif name != "index":
+            reason = self.reason_to_stay(name, target, group[-1].new.value)
+        if reason:
+            self.reasons[name] = reason
+        elif target != self.present.get(name, ""):
+            self.targets[name] = target
 
     def reason_to_stay(self, name: str, old: str, new: str) -> str:
+        repo = self.repo
         if self.present.get(name, "") != new or len(unbroken_runs(self.groups[name])) > 1:
             return "it has moved since, and your own commits stay"
-        if old and not is_ref(old) and self.is_pruned(old):
+        if old and not is_ref(old) and pruned_among(repo, [old]):
             return "git has pruned what it pointed to"
-        work_trees = lines_of(self.repo.git("worktree", "list", "--porcelain").answer())
+        work_trees = lines_of(repo.git("worktree", "list", "--porcelain").text())
         if name != self.present["HEAD"] and f"branch {name}" in work_trees:
             return "another work tree has it checked out"
-        made = self.commits(new, self.older_commits) if new and not is_ref(new) else set()
+        made = commits_of(repo, new, self.older_commits) if new and not is_ref(new) else set()
         if not made:
             return ""
         if has_persons(self.groups[name]):
             return "it has commits of your own"
-        if made - self.commits(new, (), "--not", "--remotes"):
+        if made - commits_of(repo, new, (), "--not", "--remotes"):
             return "its commits have been pushed"
         staying = [value for other, value in self.present.items() if is_ref(other) and other not in self.groups]
-        return "you have built on its commits" if made - self.commits(new, staying) else ""
-
-    def is_pruned(self, commit: str) -> bool:
-        return self.repo.git("cat-file", "-e", commit).finish()[0] != 0
-
-    def commits(self, tip: str, known: Iterable[str], *options: str) -> set[str]:
-        """Return the commits of a tip that none of some refs' values leads to."""
-        hidden = "".join(f"^{first_word(line)}\n" for value in known for line in lines_of(value))
-        listing = self.repo.git("rev-list", "--ignore-missing", "--stdin", *options, stdin=encode(f"{tip}\n{hidden}"))
-        return set(lines_of(decode(listing.output())))
+        return "you have built on its commits" if made - commits_of(repo, new, staying) else ""
 
     @cached_property
     def older_commits(self) -> list[str]:
         """What the refs held before the first of the changes, and the commits that were only fetched."""
         first = min(group[0].id for group in self.groups.values())
         names = filter(is_ref, {*self.present, *self.groups})
-        values = [self.history.version_at(git_path(self.repo, name), first).name for name in names]
+        values = [self.history.version_at(git_path(self.repo, name), first).value for name in names]
         values.append(commit_of_index(self.history.version_at(git_path(self.repo, "index"), first)))
         entries = [line.partition(" ") for line in lines_of(read_reflog(self.repo, "HEAD"))]
         committed = {commit for commit, _, why in entries if not re.match(NOT_COMMITTING, why)}
@@ -9119,18 +11582,18 @@ class GitPlan:
         """Return the stash with the dropped entries in their old places, and without the added ones."""
         wanted = lines_of(self.present.get(STASH, ""))
         for before, after in reversed(unbroken_runs(group)):
-            old = lines_of(before.name)
-            new = lines_of(after.name)
+            old = lines_of(before.value)
+            new = lines_of(after.value)
             newer = [entry for entry in wanted if entry not in old and (keeps_added or entry not in new)]
             wanted = newer + [entry for entry in old if entry in wanted or entry not in new]
-        pruned = [entry for entry in wanted if self.is_pruned(first_word(entry))]
+        pruned = pruned_among(self.repo, [first_word(entry) for entry in wanted])
         if pruned:
             self.reasons[STASH] = f"git has pruned {len(pruned)} of its entries"
-        return "\n".join(entry for entry in wanted if entry not in pruned)
+        return "\n".join(entry for entry in wanted if first_word(entry) not in pruned)
 
     def keep_together(self) -> None:
         """HEAD, the index and the branches that HEAD was on go back as one, apart from a branch that only returns."""
-        heads = [version.name for change in self.groups.get("HEAD", ()) for version in (change.old, change.new)]
+        heads = [version.value for change in self.groups.get("HEAD", ()) for version in (change.old, change.new)]
         members = {"HEAD", "index", self.present["HEAD"], *heads}
         staying = members & self.reasons.keys()
         if not staying:
@@ -9140,108 +11603,423 @@ class GitPlan:
             if name != "index":
                 self.reasons[name] = self.reasons[max(staying)]
 
-    def plan_index(self) -> None:
+    def index_lines(self) -> list[str]:
         """Take back the entries that are still as they were left, if HEAD will be at the commit that they were for."""
         group = self.groups["index"]
         final = {**self.present, **self.targets}
         commit = final.get(final["HEAD"], "") if is_ref(final["HEAD"]) else final["HEAD"]
+        if commit != commit_of_index(group[0].old):
+            return []
         now = index_entries(self.repo, self.present["index"])
         wanted = dict(now)
-        if commit == commit_of_index(group[0].old):
-            for old, new in reversed(unbroken_runs(group)):
-                before = index_entries(self.repo, old.name)
-                after = index_entries(self.repo, new.name)
-                untouched = [name for name in {*before, *after} if wanted.get(name, "") == after.get(name, "")]
-                wanted.update({name: before.get(name, "") for name in untouched})
+        for old, new in reversed(unbroken_runs(group)):
+            before = index_entries(self.repo, old.value)
+            after = index_entries(self.repo, new.value)
+            untouched = [name for name in {*before, *after} if wanted.get(name, "") == after.get(name, "")]
+            wanted.update({name: before.get(name, "") for name in untouched})
         removals = [f"0 {entry.split()[1]}\t{name}\n" for name, entry in now.items() if not wanted[name]]
         additions = [f"{entry}\t{name}\n" for name, entry in wanted.items() if entry not in ("", now.get(name))]
-        self.index_lines = removals + additions
-        if not self.index_lines:
-            del self.targets["index"]
+        return removals + additions
 
-    def describe(self) -> Iterator[str]:
-        """Yield a phrase for each part that goes back."""
-        for name, target in sorted(self.targets.items(), reverse=True):
-            now = self.present.get(name, "")
-            label = f"{'tag' if name.startswith('refs/tags/') else 'branch'} {short_ref(name)}"
-            if name == "HEAD":
-                yield f"HEAD returns to {short_ref(target)}"
-            elif name == "index":
-                yield "the index is staged as it was"
-            elif name == STASH:
-                yield f"the stash goes from {len(lines_of(now))} to {counted(len(lines_of(target)), 'item')}"
-            elif not target:
-                yield f"{label} is deleted"
-            elif now and (dropped := len(self.commits(now, [target]))):
-                yield f"{label} goes back {counted(dropped, 'commit')} to {short_ref(target)}"
-            else:
-                yield f"{label} returns to {short_ref(target)}"
+    def describe(self, name: str, target: str) -> str:
+        now = self.present.get(name, "")
+        label = f"{'tag' if name.startswith('refs/tags/') else 'branch'} {short_ref(name)}"
+        if name == "HEAD":
+            return f"HEAD returns to {short_ref(target)}"
+        if name == "index":
+            return "the index is staged as it was"
+        if name == STASH:
+            return f"the stash goes from {len(lines_of(now))} to {counted(len(lines_of(target)), 'item')}"
+        if not target:
+            return f"{label} is deleted"
+        if now and (dropped := len(commits_of(self.repo, now, [target]))):
+            return f"{label} goes back {counted(dropped, 'commit')} to {short_ref(target)}"
+        return f"{label} returns to {short_ref(target)}"
 
-    def run(self, *arguments: str, stdin: str = "") -> None:
-        self.repo.git("-c", f"core.hooksPath={os.devnull}", *arguments, stdin=encode(stdin)).output()
 
-    def write(self) -> None:
-        """Write through git, each ref on condition that it still holds what was seen."""
-        if read_git_state(self.repo) != self.present:
-            raise Refusal("git's state changed in the meantime", "try again", "changed")
-        if self.index_lines:
-            self.run("update-index", "--add", "--replace", "--index-info", stdin="".join(self.index_lines))
-        why = ("-m", "agentdoc: going back")
-        refs = [name for name in self.targets if is_ref(name) and name != STASH]
-        for name in sorted(refs, key=self.targets.__getitem__):  # Deletions come first: `a/b` is in the way of `a`.
-            change = [name, self.targets[name]] if self.targets[name] else ["-d", name]
-            self.run("update-ref", *why, "--no-deref", *change, self.present.get(name, ""))
-        head = self.targets.get("HEAD", "")
-        if is_ref(head):
-            self.run("symbolic-ref", *why, "HEAD", head)
-        elif head:
-            self.run("update-ref", *why, "--no-deref", "HEAD", head)
-        if STASH in self.targets:
-            self.write_stash(lines_of(self.present.get(STASH, "")), lines_of(self.targets[STASH]))
+def write_to_git(repo: Repo, *arguments: str, stdin: str = "") -> None:
+    repo.git("-c", f"core.hooksPath={os.devnull}", *arguments, stdin=encode(stdin)).output()
 
-    def write_stash(self, present: list[str], wanted: list[str]) -> None:
-        """An entry can be added only on top. So those above it are added again, before their old places go."""
-        for at in reversed(range(len(present))):
-            if present[at] not in wanted:
-                self.run("stash", "drop", "-q", f"stash@{{{at}}}")
-        staying = [entry for entry in present if entry in wanted]
-        _, same = common_ends(["", *staying], wanted)
-        for entry in reversed(wanted[: len(wanted) - same]):
-            commit, _, message = entry.partition(" ")
-            self.run("stash", "store", "-q", "-m", message, commit)
-        for _ in range(len(staying) - same):
-            self.run("stash", "drop", "-q", f"stash@{{{len(wanted) - same}}}")
+
+def write_git_plan(plan: GitPlan) -> None:
+    """Write through git, each ref on condition that it still holds what was seen."""
+    repo, present, targets = plan.repo, plan.present, plan.targets
+    if not targets:
+        return
+    if read_git_state(repo) != present:
+        raise Refusal("git's state changed in the meantime", "try again", "changed")
+    if plan.index_lines:
+        write_to_git(repo, "update-index", "--add", "--replace", "--index-info", stdin="".join(plan.index_lines))
+    why = ("-m", "agentdoc: going back")
+    refs = [name for name in targets if is_ref(name) and name != STASH]
+    for name in sorted(refs, key=targets.__getitem__):  # Deletions come first: `a/b` is in the way of `a`.
+        change = [name, targets[name]] if targets[name] else ["-d", name]
+        write_to_git(repo, "update-ref", *why, "--no-deref", *change, present.get(name, ""))
+    head = targets.get("HEAD", "")
+    if is_ref(head):
+        write_to_git(repo, "symbolic-ref", *why, "HEAD", head)
+    elif head:
+        write_to_git(repo, "update-ref", *why, "--no-deref", "HEAD", head)
+    if STASH in targets:
+        write_stash(repo, lines_of(present.get(STASH, "")), lines_of(targets[STASH]))
+
+
+def write_stash(repo: Repo, present: list[str], wanted: list[str]) -> None:
+    """An entry can be added only on top. So those above it are added again, before their old places go."""
+    for at in reversed(range(len(present))):
+        if present[at] not in wanted:
+            write_to_git(repo, "stash", "drop", "-q", f"stash@{{{at}}}")
+    staying = [entry for entry in present if entry in wanted]
+    _, same = common_ends(["", *staying], wanted)
+    for entry in reversed(wanted[: len(wanted) - same]):
+        commit, _, message = entry.partition(" ")
+        write_to_git(repo, "stash", "store", "-q", "-m", message, commit)
+    for _ in range(len(staying) - same):
+        write_to_git(repo, "stash", "drop", "-q", f"stash@{{{len(wanted) - same}}}")
 
 
 def has_persons(changes: Iterable[StoredChange]) -> bool:
     return any(not change.call for change in changes)
 
 
-# == Going back: the plan ==============================================================================================
-
-SIDECARS = ("-wal", "-shm", "-journal")
-UNCERTAIN_DATABASE = "a change to the database is uncertain"
-UNFINISHED = "it was cut off before it had finished"  # The note on an undo's call, until it is done.
+# == Going back: the present ===========================================================================================
 
 
-class Left(Record):
-    """Something that is not put back."""
-
-    path: str
-    reason: str
-    code: str  # "changed", "no-text", "uncertain", "kept" or "git".
-
-
-def form_of(version: Version) -> str:
-    """Return "file", "link", "folder" or "absent"."""
-    if not version.is_file:
-        return version.kind
-    return "link" if version.mode == SYMLINK else "file"
+def form_of(version: Version) -> tuple[Kind, bool]:
+    """Return what tells a file, a link, a folder and nothing from each other."""
+    return (Kind.FILE, version.mode == SYMLINK) if version.is_file else (version.kind, False)
 
 
 def is_alike(one: Version, other: Version) -> bool:
     """Compare two versions without their permissions."""
-    return one.is_known and form_of(one) == form_of(other) and one.name == other.name
+    return one.is_known and form_of(one) == form_of(other) and one.blob == other.blob
+
+
+class Present:
+    """What is on disk now. Each path is looked at once, so that all parts of a plan agree."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.blobs = history.timeline.blobs
+        self.listing = lru_cache(None)(list_folder)
+        self.state: Callable[[str], FileState] = lru_cache(None)(self.look_at)
+
+    def version(self, path: str) -> Version:
+        return self.state(path).version
+
+    def look_at(self, path: str) -> FileState:
+        """Return what is at a path under just that spelling, with no link above it."""
+        folder, name = os.path.split(path)
+        if name and (self.state(folder).kind is not Kind.FOLDER or spelling(path, self.listing) != name):
+            return NO_FILE
+        now = state_now(path)
+        if now.kind is not Kind.FILE:
+            return now
+        row = self.history.timeline.files.get(path) or NO_FILE
+        is_at_rest = (now.stamp is not None and now.stamp == row.stamp) or now.size > MAX_SNAPSHOT_BYTES
+        if row.identity == now.identity and is_at_rest:
+            return now._replace(kind=row.kind, blob=row.blob)
+        content = read_file(path, follow=False)
+        if content.kind is not Kind.FILE:
+            return now
+        is_sealed = is_secret(path, content.data, self.history.settings, row.ignoring)
+        return now._replace(
+            kind=Kind.SECRET if is_sealed else Kind.FILE, blob=self.blobs.key_for(content.data, is_sealed)
+        )
+
+    def respelled(self, path: str, version: Version) -> Version:
+        """Give a version the present file's key, if it has the same bytes under another."""
+        now = self.version(path)
+        may_be_same = version.is_file and now.is_file and version.size == now.size and version.blob != now.blob
+        if may_be_same and self.has_bytes_of(path, version.blob):
+            return version._replace(kind=now.kind, blob=now.blob)
+        return version
+
+    def has_bytes_of(self, path: str, key: BlobKey) -> bool:
+        import filecmp
+
+        if key == self.state(path).identity:
+            return True
+        if key.scheme is self.state(path).blob.scheme is Scheme.HASH:
+            return False
+        data = read_file(path, follow=False).data
+        if data and key in (self.blobs.sealed_key(data), hash_key(data)):
+            return True
+        is_comparable = self.blobs.has(key) and os.access(path, os.R_OK)
+        return is_comparable and filecmp.cmp(self.blobs.path(key), path, shallow=False)
+
+
+# == Going back: the plan ==============================================================================================
+
+
+class Hindrance(Enum):
+    """Why something is not put back. The value is its `code` in JSON."""
+
+    CHANGED = "changed"  # Later work is in the way.
+    NO_BLOB = "no-text"
+    UNCERTAIN = "uncertain"
+    KEPT = "kept"  # It may be all that is left of something lost.
+    GIT = "git"
+
+
+class Skipped(Record):
+    """Something that is not put back."""
+
+    path: str
+    reason: str
+    hindrance: Hindrance
+
+
+def make_plan(
+    history: History, changes: Sequence[StoredChange], force: bool, unsure: Sequence[StoredChange], gaps: Iterable[Gap]
+) -> Plan:
+    """Work out the reversal of some changes, before any of it is written. The `unsure` ones among them stay."""
+    staying = {change.id for change in unsure}
+    going = [change for change in changes if change.id not in staying]
+    plan = Plan(history, going, force, history.timeline.calls.unfinished_undo())
+    for path, group in plan.groups.items():
+        plan_path(plan, path, group)
+    for change in unsure:
+        reason = f"a change is uncertain: {DOUBT_WORDING[change.doubt]}"
+        plan.left[change.path] = Skipped(change.path, reason, Hindrance.UNCERTAIN)
+    # Each step from here on may leave more paths, and has to know of all that the steps before it have left.
+    leave_what_is_not_stored(plan)
+    spare_what_was_made(plan)
+    keep_databases_whole(plan, by_path(changes))
+    keep_repositories_whole(plan)
+    fit_folders(plan)
+    pass_over_logs(plan)
+    for gap in gaps:
+        plan.left.setdefault(gap.path, Skipped(gap.path, gap.text, Hindrance.NO_BLOB))
+    plan_repositories(plan)  # If anything stays, so do new stashes.
+    return plan
+
+
+class Plan:
+    """What each path is to become, and what stays. Only `make_plan` and its steps change it."""
+
+    def __init__(self, history: History, changes: Sequence[StoredChange], force: bool, unfinished: Call | None) -> None:
+        self.history = history
+        self.timeline = history.timeline
+        self.present = Present(history)
+        self.now = self.present.version
+        self.changes = changes
+        self.groups = by_path(change for change in changes if not change.is_of_git)
+        self.force = force
+        self.unfinished = unfinished  # An earlier undo that was cut off.
+        self.targets: dict[str, Version] = {}  # For each path that goes back, even one that is back already.
+        self.merged: dict[BlobKey, bytes] = {}  # Blobs that exist nowhere else.
+        self.left: dict[str, Skipped] = {}
+        self.notes: list[str] = []
+        self.git: list[GitPlan] = []
+        self.replaced_repos: list[str] = []
+
+    @property
+    def steps(self) -> dict[str, Version]:
+        return {path: self.targets[path] for path in sorted(self.targets) if self.targets[path] != self.now(path)}
+
+    @property
+    def writes(self) -> bool:
+        return bool(self.steps) or any(plan.targets for plan in self.git)
+
+    @cached_property
+    def files(self) -> list[str]:
+        """The paths of the steps that write or remove a file."""
+        return [path for path, target in self.steps.items() if target.is_file or self.now(path).is_file]
+
+    @cached_property
+    def sources(self) -> dict[BlobKey, str]:
+        """The files that the plan takes away, by their keys. One of them may only have been moved."""
+        sources = {}
+        for path, target in self.targets.items():
+            now = self.present.state(path)
+            if now.version.is_file and now.blob != target.blob:
+                sources[now.blob] = sources[now.identity] = path
+        return sources
+
+    @cached_property
+    def renames(self) -> dict[str, str]:
+        """The old name of each file that only gets that back."""
+        returning = [path for path in self.files if self.now(path) == MISSING and self.targets[path].size]
+        pairs = {self.sources.get(self.targets[path].blob, ""): path for path in returning}
+        return {new: old for new, old in pairs.items() if self.targets.get(new) == MISSING and not is_gits_own(new)}
+
+    @cached_property
+    def rewritten(self) -> list[str]:
+        """The other files, apart from git's own."""
+        renamed = {*self.renames, *self.renames.values()}
+        return [path for path in self.files if path not in renamed and not is_gits_own(path)]
+
+    def leave(self, path: str, reason: str, hindrance: Hindrance = Hindrance.CHANGED) -> None:
+        self.targets.pop(path, None)
+        self.left.setdefault(path, Skipped(path, reason, hindrance))
+
+    def left_for(self, hindrance: Hindrance) -> set[str]:
+        return {path for path, skipped in self.left.items() if skipped.hindrance is hindrance}
+
+    def last_call(self, path: str) -> Call:
+        return self.history.call(self.groups[path][-1].call)
+
+    def final(self, path: str) -> Version:
+        return self.targets.get(path) or self.now(path)
+
+    def bytes_of(self, path: str, version: Version) -> bytes | None:
+        """Return the bytes of a small version, wherever they are."""
+        if version.blob in self.merged:
+            return self.merged[version.blob]
+        if version.blob == self.now(path).blob:
+            content = read_file(path, follow=False)
+            return content.data if content.kind is Kind.FILE else None
+        return b"" if version.blob == hash_key(b"") else self.timeline.blobs.load(version.blob)
+
+    def can_write(self, path: str, version: Version) -> bool:
+        key = version.blob
+        if not version.is_file or not version.is_known:
+            return version.is_known
+        is_empty = key.scheme is Scheme.INODE and not version.size
+        is_at_hand = key in self.merged or key in self.sources or key == self.now(path).blob
+        return is_empty or is_at_hand or self.timeline.blobs.is_usable(key)
+
+
+# == Going back: one path ==============================================================================================
+
+
+def plan_path(plan: Plan, path: str, changes: Sequence[StoredChange]) -> None:
+    respelled = partial(plan.present.respelled, path)
+    runs = [(respelled(old), respelled(new)) for old, new in unbroken_runs(changes)]
+    oldest = runs[0][0]
+    newest = runs[-1][1]
+    start = starting_point(plan, path)
+    target, is_all_back = without_runs(plan, path, start, runs)
+    if is_gits_own(path) and plan.last_call(path).kind is CallKind.EDIT:
+        plan.leave(path, "an edit of git's own files is not taken back", Hindrance.NO_BLOB)
+    elif oldest.kind in UNSEEN_FOLDERS:
+        if start == MISSING or oldest.kind is Kind.UNLISTED:
+            plan.leave(path, why_not_stored(oldest), Hindrance.NO_BLOB)
+    elif newest.kind in UNSEEN_FOLDERS:
+        if start != MISSING:
+            plan.leave(path, why_not_stored(Version(Kind.WORK_TREE)), Hindrance.NO_BLOB)
+    elif is_all_back:
+        plan.targets[path] = target
+    elif is_alike(start, oldest):
+        plan.targets[path] = start
+    elif plan.force or not oldest.is_known:
+        plan.targets[path] = oldest
+    elif start != MISSING:
+        plan.leave(path, "it has changed since, and going back would lose that work")
+    elif target == MISSING:
+        plan.leave(path, "it is gone")
+    else:  # The person's work is in what the later changes destroyed.
+        plan.leave(path, "it is back only as it was after your own last change to it")
+        plan.targets[path] = target
+
+
+def starting_point(plan: Plan, path: str) -> Version:
+    """Where a killed undo has written already, go on from what was there before. So the plan is the same again."""
+    start = plan.now(path)
+    if plan.unfinished:
+        for change in reversed(plan.timeline.changes.to(path)):
+            if change.call != plan.unfinished.id:
+                break
+            start = change.old
+    return start
+
+
+def without_runs(
+    plan: Plan, path: str, start: Version, runs: Sequence[tuple[Version, Version]]
+) -> tuple[Version, bool]:
+    """Take some changes out of a version, newest first, as far as that goes. Also say whether that was all."""
+    current = start
+    for old, new in reversed(runs):
+        earlier = without_change(plan, path, old, new, current)
+        if earlier is None:
+            return current, False
+        current = earlier
+    return current, True
+
+
+def without_change(plan: Plan, path: str, old: Version, new: Version, current: Version) -> Version | None:
+    """Take the change from `old` to `new` out of `current`, or return None if later work is in the way."""
+    has_own_mode = form_of(new) == form_of(old) and current.mode != new.mode  # The person has changed it.
+    mode = current.mode if form_of(current) == form_of(old) and (has_own_mode or not old.mode) else old.mode
+    if is_alike(current, new):
+        return old._replace(mode=mode)
+    if is_alike(current, old):
+        return current
+    sides = (new, old, current)
+    if any(side.kind is not Kind.FILE or side.mode == SYMLINK for side in sides):
+        return None
+    if is_alike(old, new):
+        return current._replace(mode=mode)
+    data = merged_bytes([plan.bytes_of(path, side) for side in sides])
+    if data is None:
+        return None
+    plan.merged[hash_key(data)] = data
+    return Version(Kind.FILE, hash_key(data), mode, len(data))
+
+
+def merged_bytes(sides: Sequence[bytes | None]) -> bytes | None:
+    """Make the change from the first text to the second in the third, if that can be done whole."""
+    if any(side is None or b"\0" in side for side in sides):
+        return None
+    base, changed, other = (split_lines(decode(side or b"")) for side in sides)
+    lines, is_whole = replay(base, changed, other, margin=1)
+    return encode("".join(lines)) if is_whole else None
+
+
+def leave_what_is_not_stored(plan: Plan) -> None:
+    """Leave the files whose old bytes are not stored, and those whose present ones must not be."""
+    for path, target in plan.steps.items():
+        now = plan.now(path)
+        if not plan.can_write(path, target):
+            plan.leave(path, f"its text is not stored: {why_not_stored(target)}", Hindrance.NO_BLOB)
+        elif now.is_file and now.blob != target.blob and is_never_stored(path, plan.history.settings):
+            plan.leave(path, "record.secrets lists it, so its present text cannot be stored first", Hindrance.NO_BLOB)
+        elif plan.timeline.blobs.was_written_on(target.blob):
+            name = relative(path, plan.history.root)
+            plan.notes.append(f"A program went on writing {name} after it was held, so it comes back as that left it.")
+
+
+def spare_what_was_made(plan: Plan) -> None:
+    """If a prompt destroyed something for good, keep the files that it made. One of them may be the archive."""
+    lost = [change for path in plan.left_for(Hindrance.NO_BLOB) for change in plan.groups.get(path, ())]
+    turns = {change.turn for change in lost if is_loss(change)}
+    if plan.force or not turns:
+        return
+    for path, target in plan.steps.items():
+        if target == MISSING and plan.now(path).is_file and plan.groups[path][0].turn in turns:
+            plan.leave(
+                path, "its prompt lost something for good, and this may be all that is left of it", Hindrance.KEPT
+            )
+
+
+def is_loss(change: StoredChange) -> bool:
+    return is_destroyed(change.old, change.new) and not change.is_by_product and change.old.kind is not Kind.WORK_TREE
+
+
+def is_incidental(change: StoredChange) -> bool:
+    """Say whether a change is to an ignored file that nobody would miss: a by-product, or a log that has grown."""
+    is_log = change.path.endswith(".log") or os.path.basename(os.path.dirname(change.path)) in ("log", "logs")
+    return change.is_ignored and (change.is_by_product or (is_log and not is_destroyed(change.old, change.new)))
+
+
+def pass_over_logs(plan: Plan) -> None:
+    """Only mention a log or a by-product that cannot go back. That is no failure."""
+    passed = [path for path in plan.left if path in plan.groups and all(map(is_incidental, plan.groups[path]))]
+    for path in passed:
+        del plan.left[path]
+    if passed:
+        names = some_of([relative(path, plan.history.root) for path in passed], MAX_FILES_IN_BRIEF)
+        plan.notes.append(f"These ignored files stay as they are: {names}.")
+
+
+# == Going back: databases =============================================================================================
+
+SIDECARS = ("-wal", "-shm", "-journal")
+
+
+def is_sqlite_file(path: str) -> bool:
+    return first_bytes(path).startswith(b"SQLite format 3\0")
 
 
 def is_in_use(database: str) -> bool:
@@ -9260,412 +12038,191 @@ def is_in_use(database: str) -> bool:
     return False
 
 
-class Plan:
-    """The reversal of some changes, merged into the present path by path. It is worked out before any is written."""
-
-    def __init__(
-        self, history: History, changes: Sequence[StoredChange], force: bool, unsure: Iterable[StoredChange] = ()
-    ) -> None:
-        """The `unsure` changes are among the changes, but stay."""
-        self.history = history
-        self.timeline = history.timeline
-        self.force = force
-        staying = {change.id: change for change in unsure}
-        self.changes = [change for change in changes if change.id not in staying]
-        self.groups = by_path(change for change in self.changes if not change.is_of_git)
-        self.listing = lru_cache(None)(list_folder)
-        self.present = lru_cache(None)(self.look_at)
-        undos = self.timeline.calls("name BETWEEN 'undo-' AND 'undo.' AND note = ?", UNFINISHED)
-        self.unfinished = undos[0] if undos else None
-        # The outcome.
-        self.targets: dict[str, Version] = {}  # For each path that goes back, even one that is back already.
-        self.merged: dict[str, bytes] = {}  # By name: texts that exist nowhere else.
-        self.left: dict[str, Left] = {}
-        self.notes: list[str] = []
-        self.git: list[GitPlan] = []
-        self.replaced_repos: list[str] = []
-        for path, group in self.groups.items():
-            self.plan_path(path, unbroken_runs(group))
-        for change in staying.values():
-            self.left[change.path] = Left(change.path, f"a change is uncertain: {change.doubt}", "uncertain")
-        self.check_texts()
-        self.spare_what_was_made()
-        self.keep_databases_whole(by_path(changes))
-        self.keep_repositories_whole()
-        self.fit_folders()
-        self.pass_over_logs()
-        self.plan_git()
-
-    @property
-    def steps(self) -> dict[str, Version]:
-        return {path: target for path, target in sorted(self.targets.items()) if target != self.now(path)}
-
-    @cached_property
-    def files(self) -> list[str]:
-        """The paths of the steps that write or remove a file."""
-        return [path for path, target in self.steps.items() if target.is_file or self.now(path).is_file]
-
-    @cached_property
-    def renames(self) -> dict[str, str]:
-        """The old name of each file that only gets that back."""
-        returning = [path for path in self.files if self.now(path) == MISSING and self.targets[path].size]
-        pairs = {self.sources.get(self.targets[path].name, ""): path for path in returning}
-        return {new: old for new, old in pairs.items() if self.targets.get(new) == MISSING and not is_gits_own(new)}
-
-    @cached_property
-    def rewritten(self) -> list[str]:
-        """The other files, apart from git's own."""
-        renamed = {*self.renames, *self.renames.values()}
-        return [path for path in self.files if path not in renamed and not is_gits_own(path)]
-
-    @property
-    def writes(self) -> bool:
-        return bool(self.steps) or any(plan.targets for plan in self.git)
-
-    def leave(self, path: str, reason: str, code: str = "changed") -> None:
-        self.targets.pop(path, None)
-        self.left.setdefault(path, Left(path, reason, code))
-
-    def last_call(self, path: str) -> Call:
-        return self.history.call(self.groups[path][-1].call)
-
-    def now(self, path: str) -> Version:
-        return self.present(path).version
-
-    def look_at(self, path: str) -> FileState:
-        """Return what is at a path under just that spelling, with no link above it."""
-        folder, name = os.path.split(path)
-        if name and (self.present(folder).kind != "folder" or spelling(path, self.listing) != name):
-            return NO_FILE
-        now = state_from(status_of(path))
-        if now.kind != "file":
-            return now
-        known = self.timeline.file(path) or NO_FILE
-        is_settled = (now.stamp and now.stamp == known.stamp) or now.size > MAX_SNAPSHOT_BYTES
-        if known.identity == now.identity and is_settled:
-            return now._replace(kind=known.kind, name=known.name)
-        content = read_file(path, follow=False)
-        if content.kind != "file":
-            return now
-        is_sealed = is_secret(path, content.data, self.history.settings, known.is_ignored)
-        name = self.timeline.texts.name_for(content.data, is_sealed)
-        return now._replace(kind="secret" if is_sealed else "file", name=name)
-
-    def as_present(self, path: str, version: Version) -> Version:
-        """Give a version the present file's name for its text, if that is the same text under another name."""
-        now = self.now(path)
-        may_be_same = version.is_file and now.is_file and version.size == now.size and version.name != now.name
-        if may_be_same and self.holds_text(path, version.name):
-            return version._replace(kind=now.kind, name=now.name)
-        return version
-
-    def holds_text(self, path: str, name: str) -> bool:
-        import filecmp
-
-        texts = self.timeline.texts
-        if name == self.present(path).identity:
-            return True
-        if not any(one.startswith((UNREAD, IN_GIT, SEALED)) for one in (name, self.now(path).name)):
-            return False  # Both are plain hashes, and they differ.
-        data = read_file(path, follow=False).data
-        if data and name in (texts.name_for(data, is_sealed=True), digest(data)):
-            return True
-        return texts.has(name) and os.access(path, os.R_OK) and filecmp.cmp(texts.path(name), path, shallow=False)
-
-    def text(self, path: str, version: Version) -> bytes | None:
-        """Return the text of a small version, wherever it is."""
-        if version.name in self.merged:
-            return self.merged[version.name]
-        if version.name == self.now(path).name:
-            content = read_file(path, follow=False)
-            return content.data if content.kind == "file" else None
-        return b"" if version.name == digest(b"") else self.timeline.texts.load(version.name)
-
-    def starting_point(self, path: str) -> Version:
-        """Where a killed undo has written already, go on from what was there before. So the plan is the same again."""
-        start = self.now(path)
-        if self.unfinished:
-            for change in reversed(self.timeline.changes_to(path)):
-                if change.call != self.unfinished.id:
-                    break
-                start = change.old
-        return start
-
-    def plan_path(self, path: str, runs: Sequence[tuple[Version, Version]]) -> None:
-        runs = [(self.as_present(path, old), self.as_present(path, new)) for old, new in runs]
-        start = target = self.starting_point(path)
-        oldest = runs[0][0]
-        newest = runs[-1][1]
-        fits = True
-        for old, new in reversed(runs):
-            earlier = self.reversed(path, old, new, target) if fits else None
-            fits = earlier is not None
-            target = earlier or target
-        if is_gits_own(path) and self.last_call(path).kind == "edit":
-            self.leave(path, "an edit of git's own files is not taken back", "no-text")
-        elif oldest.kind == "unlisted":
-            if start == MISSING:
-                self.leave(path, why_not_stored(oldest), "no-text")
-        elif newest.kind == "unlisted":
-            if start != MISSING:
-                self.leave(path, why_not_stored(newest), "no-text")
-        elif fits or is_alike(start, oldest):
-            self.targets[path] = target if fits else start
-        elif self.force or not oldest.is_known:
-            self.targets[path] = oldest
-        elif start != MISSING:
-            self.leave(path, "it has changed since, and going back would lose that work")
-        elif target == MISSING:
-            self.leave(path, "it is gone")
-        else:  # The person's work is in what the later changes destroyed.
-            self.leave(path, "it is back only as it was after your own last change to it")
-            self.targets[path] = target
-
-    def reversed(self, path: str, old: Version, new: Version, current: Version) -> Version | None:
-        """Take the change from `old` to `new` out of `current`, or return None if later work is in the way."""
-        has_own_mode = form_of(new) == form_of(old) and current.mode != new.mode  # The person has changed it.
-        mode = current.mode if form_of(current) == form_of(old) and (has_own_mode or not old.mode) else old.mode
-        if is_alike(current, new):
-            return old._replace(mode=mode)
-        if is_alike(current, old):
-            return current
-        sides = (new, old, current)
-        if any(side.kind != "file" or side.mode == SYMLINK for side in sides):
-            return None
-        if is_alike(old, new):
-            return current._replace(mode=mode)
-        texts = [self.text(path, side) for side in sides]
-        if any(text is None or b"\0" in text for text in texts):
-            return None
-        base, changed, other = (split_lines(decode(text or b"")) for text in texts)
-        lines, is_whole = replay(base, changed, other, margin=1)
-        if not is_whole:
-            return None
-        data = encode("".join(lines))
-        self.merged[digest(data)] = data
-        return Version("file", digest(data), mode, len(data))
-
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        """The files that the plan takes away, by the names of their texts. One of them may only have been moved."""
-        sources = {}
-        for path, target in self.targets.items():
-            now = self.present(path)
-            if now.version.is_file and now.name != target.name:
-                sources[now.name] = sources[now.identity] = path
-        return sources
-
-    def has_text(self, path: str, version: Version) -> bool:
-        name = version.name
-        if not version.is_file or not version.is_known:
-            return version.is_known
-        is_empty = name.startswith(UNREAD) and not version.size
-        is_at_hand = name in self.merged or name in self.sources or name == self.now(path).name
-        return is_empty or is_at_hand or self.timeline.texts.is_whole(name)
-
-    def check_texts(self) -> None:
-        """Leave the files whose old text is not stored, and those whose present one must not be."""
-        for path, target in self.steps.items():
-            now = self.now(path)
-            if not self.has_text(path, target):
-                self.leave(path, f"its text is not stored: {why_not_stored(target)}", "no-text")
-            elif now.is_file and now.name != target.name and is_never_stored(path, self.history.settings):
-                self.leave(path, "record.secrets lists it, so its present text cannot be stored first", "no-text")
-
-    def spare_what_was_made(self) -> None:
-        """If a prompt destroyed something for good, keep the files that it made. One of them may be the archive."""
-        lost = [self.groups.get(path, ()) for path, left in self.left.items() if left.code == "no-text"]
-        turns = {change.turn for group in lost for change in group if is_loss(change)}
-        if self.force or not turns:
-            return
-        for path, target in self.steps.items():
-            if target == MISSING and self.now(path).is_file and self.groups[path][0].turn in turns:
-                self.leave(path, "its prompt lost something for good, and this may be all that is left of it", "kept")
-
-    def keep_databases_whole(self, selected: Mapping[str, Sequence[StoredChange]]) -> None:
-        """A database and its side files go back to one moment, all of them or none, and never while in use."""
-        for base in sorted({re.sub("-(?:wal|shm|journal)$", "", path) for path in self.steps}):
-            members = [base, *(base + ending for ending in SIDECARS)]
-            has_sidecar = any(path in selected for path in members[1:])
-            if not (has_sidecar or base.endswith(DATABASE_ENDINGS) or is_sqlite_file(base)):
-                continue
-            # The moment is the start of a call. Between two changes of one call, the files do not fit together.
-            earliest = [self.groups[path][0] for path in members if path in self.groups]
-            began = min(self.history.call(change.call).began for change in earliest)
-            since = [change for path in members for change in selected.get(path, ()) if change.time >= began]
-            first = min(change.id for change in earliest + since)
-            targets = {path: self.as_present(path, self.history.version_at(path, first)) for path in members}
-            is_uncertain = any(change.path == base and change not in self.groups.get(base, ()) for change in since)
-            reason = UNCERTAIN_DATABASE if is_uncertain else self.reason_to_leave_database(targets, first)
-            if reason:
-                for path in self.targets.keys() & members:
-                    self.leave(path, reason, "uncertain" if is_uncertain else "changed")
-            elif has_sidecar or any(map(os.path.lexists, members[1:])):
-                self.targets.update(targets)
-
-    def reason_to_leave_database(self, targets: Mapping[str, Version], first: int) -> str:
-        base, log, *_ = targets
-
-        def others(path: str) -> list[StoredChange]:
-            chosen = {change.id for change in self.groups.get(path, ())}
-            later = [change for change in self.timeline.changes_to(path) if change.id >= first]
-            return [change for change in later if not (change.id in chosen or change.is_undone or change.undoes)]
-
-        if is_in_use(base):
-            return "a program has this database open; stop that first"
-        for path in targets:
-            if path in self.left and self.left[path].code != "uncertain":
-                return self.left[path].reason
-        has_new_log = self.now(log).size > 0 and any(not change.is_by_product for change in others(log)[-1:])
-        if not self.force and (has_new_log or not cancel_out(others(base))):
-            return "the database has changed since, and going back would lose that work"
-        if not all(self.has_text(path, target) for path, target in targets.items()):
-            return "the database or one of its side files is not stored"
-        return ""
-
-    def keep_repositories_whole(self) -> None:
-        """Put back a repository's own folder as a whole, in place of any that the agent has made there since."""
-        own = [path for path in self.groups if is_gits_own(path) and self.last_call(path).kind != "edit"]
-        calls = {os.path.dirname(path): self.last_call(path) for path in own}
-        heads = {folder: os.path.join(folder, "HEAD") for folder in calls}
-        tops = {
-            folder
-            for folder, head in heads.items()
-            if head in self.groups or (calls[folder].writes(head) and os.path.isfile(head))
-        }
-        for top in sorted(top for top in tops if tops.isdisjoint(parents(top))):
-            olds = {path: self.groups[path][0].old for path in own if inside(path, top)}
-            found = {os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names}
-            extras = {path for path in found - olds.keys() if not self.timeline.file(path)}
-            clashes = {path for path in found & self.left.keys() if self.left[path].code == "changed"}
-            for path in olds:
-                self.targets.pop(path, None)
-                self.left.pop(path, None)
-            if not self.force and not all(map(self.is_agents, extras | clashes)):
-                self.leave(top, "you have worked in the repository that is there now")
-            elif not all(self.has_text(path, old) for path, old in olds.items()):
-                self.leave(top, "not all of it is stored")
-            else:
-                self.targets.update({**olds, **dict.fromkeys(extras, MISSING)})
-                self.replaced_repos.append(top)
-
-    def is_agents(self, path: str) -> bool:
-        """Say whether one of git's files was last written during a call, or says nothing of who worked there."""
-        if os.path.basename(path) in ("index", "FETCH_HEAD"):
-            return True
-        written = os.lstat(path).st_mtime
-        sql = "SELECT 1 FROM call WHERE kind != 'reader' AND began <= ? AND ended >= ?"
-        return bool(self.timeline.value(sql, written + TICK_SECONDS, written))
-
-    def final(self, path: str) -> Version:
-        return self.targets.get(path) or self.now(path)
-
-    def fit_folders(self) -> None:
-        """Keep the folders that still hold something, and leave the files that would have no folder to be in."""
-        for path in self.steps:
-            folder = os.path.dirname(path)
-            if folder not in self.targets and self.now(folder).kind == "folder" and not os.access(folder, os.W_OK):
-                self.leave(path, "its folder cannot be written to")
-        for path, target in reversed(self.steps.items()):
-            if self.now(path).kind == "folder" and target.kind != "folder" and not self.ends_up_empty(path):
-                self.targets[path] = self.now(path)
-                if target != MISSING:
-                    self.leave(path, "the folder in its place holds other files")
-        obstacle = lru_cache(None)(self.obstacle_in)
-        for path, target in self.steps.items():
-            folder = os.path.dirname(path)
-            if target == MISSING:
-                continue
-            if target.is_file and self.is_name_taken(path):
-                self.leave(path, "something else has its name")
-            elif reason := obstacle(folder):
-                self.leave(path, reason)
-            elif self.final(folder) == MISSING:
-                self.targets.update({one: Version("folder") for one in parents(path) if self.final(one) == MISSING})
-
-    def ends_up_empty(self, folder: str) -> bool:
-        names = [name for name in self.listing(folder) if not name.startswith(TEMPORARY)]
-        return all(self.targets.get(os.path.join(folder, name)) == MISSING for name in names)
-
-    def is_name_taken(self, path: str) -> bool:
-        """Say whether a socket or the like is at a path, or a file that stays and is only spelled otherwise."""
-        folder = os.path.dirname(path)
-        if self.now(path) != MISSING or self.now(folder).kind != "folder" or not os.path.lexists(path):
-            return False
-        return self.targets.get(os.path.join(folder, spelling(path, self.listing))) != MISSING
-
-    def obstacle_in(self, folder: str) -> str:
-        """Say why nothing can be written in a folder, if so."""
-        for above in (folder, *parents(folder)):
-            if self.final(above).is_file:
-                return f"{relative(above, self.history.root)} is no longer a folder"
-            if above in self.history.removed_work_trees and os.path.join(above, ".git") not in self.targets:
-                return "it is gone with its work tree, whose work `log --patch` gives for the repository"
-        return ""
-
-    def pass_over_logs(self) -> None:
-        """Only mention a log or a by-product that cannot go back. That is no failure."""
-        passed = [path for path in self.left if path in self.groups and all(map(is_incidental, self.groups[path]))]
-        for path in passed:
-            del self.left[path]
-        if passed:
-            names = some_of([relative(path, self.history.root) for path in passed], MAX_FILES_IN_BRIEF)
-            self.notes.append(f"These ignored files stay as they are: {names}.")
-
-    def plan_git(self) -> None:
-        changes = [change for change in self.changes if change.is_of_git]
-        groups = by_path(change for change in changes if git_folder(change.path) not in self.replaced_repos)
-        if not groups:
-            return
-        roots = [self.history.root, *(project.root for project in self.timeline.projects())]
-        repos = [repo for root in dict.fromkeys(roots) if (repo := find_repo(self.history.context, root))]
-        # Shared refs go with the work tree whose index has changed.
-        for repo in sorted(repos, key=lambda repo: git_path(repo, "index") not in groups):
-            own = [path for path in groups if path == git_path(repo, git_name(path))]
-            if not own:
-                continue
-            plan = GitPlan(self.history, repo, {path: groups.pop(path) for path in own})
-            plan.work_out(keeps_stashes=bool(self.left))
-            self.git.append(plan)
-            for name, reason in plan.reasons.items():
-                self.leave(git_path(repo, name), reason, "git")
+def keep_databases_whole(plan: Plan, selected: Mapping[str, Sequence[StoredChange]]) -> None:
+    """A database and its side files go back to one moment, all of them or none, and never while in use."""
+    for base in sorted({re.sub("-(?:wal|shm|journal)$", "", path) for path in plan.steps}):
+        has_sidecar = any(base + ending in selected for ending in SIDECARS)
+        if has_sidecar or base.endswith(DATABASE_ENDINGS) or is_sqlite_file(base):
+            plan_database(plan, base, selected, has_sidecar)
 
 
-def is_sqlite_file(path: str) -> bool:
-    return first_bytes(path).startswith(b"SQLite format 3\0")
+def plan_database(plan: Plan, base: str, selected: Mapping[str, Sequence[StoredChange]], has_sidecar: bool) -> None:
+    """The moment is the start of a call. Between two changes of one call, the files do not fit together."""
+    members = [base, *(base + ending for ending in SIDECARS)]
+    earliest = [plan.groups[path][0] for path in members if path in plan.groups]
+    began = min(plan.history.call(change.call).began for change in earliest)
+    since = [change for path in members for change in selected.get(path, ()) if change.time >= began]
+    first = min(change.id for change in earliest + since)
+    targets = {path: plan.present.respelled(path, plan.history.version_at(path, first)) for path in members}
+    going = plan.targets.keys() & members
+    if any(change.path == base and change not in plan.groups.get(base, ()) for change in since):
+        for path in going:
+            plan.leave(path, "a change to the database is uncertain", Hindrance.UNCERTAIN)
+    elif reason := reason_to_leave_database(plan, targets, first):
+        for path in going:
+            plan.leave(path, reason)
+    elif has_sidecar or any(map(os.path.lexists, members[1:])):
+        plan.targets.update(targets)
 
 
-def is_loss(change: StoredChange) -> bool:
-    return is_destroyed(change.old, change.new) and not change.is_by_product and change.old.name != "worktree"
+def reason_to_leave_database(plan: Plan, targets: Mapping[str, Version], first: int) -> str:
+    base, log, *_ = targets
+
+    def others(path: str) -> list[StoredChange]:
+        chosen = {change.id for change in plan.groups.get(path, ())}
+        later = plan.timeline.changes.after(first - 1, at_path(path) & STANDING)
+        return [one for one in later if one.id not in chosen and not plan.timeline.changes.undone_by([one.id])]
+
+    if is_in_use(base):
+        return "a program has this database open; stop that first"
+    for path in targets:
+        if path in plan.left and plan.left[path].hindrance is not Hindrance.UNCERTAIN:
+            return plan.left[path].reason
+    has_new_log = plan.now(log).size > 0 and any(not change.is_by_product for change in others(log)[-1:])
+    if not plan.force and (has_new_log or not cancel_out(others(base))):
+        return "the database has changed since, and going back would lose that work"
+    if not all(plan.can_write(path, target) for path, target in targets.items()):
+        return "the database or one of its side files is not stored"
+    return ""
 
 
-def is_incidental(change: StoredChange) -> bool:
-    """Say whether a change is to an ignored file that nobody would miss: a by-product, or a log that has grown."""
-    is_log = change.path.endswith(".log") or os.path.basename(os.path.dirname(change.path)) in ("log", "logs")
-    return change.is_ignored and (change.is_by_product or (is_log and not is_destroyed(change.old, change.new)))
+# == Going back: repositories ==========================================================================================
+
+
+def keep_repositories_whole(plan: Plan) -> None:
+    """Put back a repository's own folder as a whole, in place of any that the agent has made there since."""
+    own = [path for path in plan.groups if is_gits_own(path) and plan.last_call(path).kind is not CallKind.EDIT]
+    tops = set()
+    for folder, call in {os.path.dirname(path): plan.last_call(path) for path in own}.items():
+        head = os.path.join(folder, "HEAD")
+        if head in plan.groups or (call.writes(head) and os.path.isfile(head)):
+            tops.add(folder)
+    for top in sorted(top for top in tops if tops.isdisjoint(parents(top))):
+        plan_git_folder(plan, top, {path: plan.groups[path][0].old for path in own if inside(path, top)})
+
+
+def plan_git_folder(plan: Plan, top: str, olds: Mapping[str, Version]) -> None:
+    found = {os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names}
+    extras = {path for path in found - olds.keys() if not plan.timeline.files.get(path)}
+    clashes = found & plan.left_for(Hindrance.CHANGED)
+    for path in olds:
+        plan.targets.pop(path, None)
+        plan.left.pop(path, None)
+    if not plan.force and not all(is_agents(plan.timeline, path) for path in extras | clashes):
+        plan.leave(top, "you have worked in the repository that is there now")
+    elif not all(plan.can_write(path, old) for path, old in olds.items()):
+        plan.leave(top, "not all of it is stored")
+    else:
+        plan.targets.update({**olds, **dict.fromkeys(extras, MISSING)})
+        plan.replaced_repos.append(top)
+
+
+def is_agents(timeline: Timeline, path: str) -> bool:
+    """Say whether one of git's files was last written during a call, or says nothing of who worked there."""
+    return os.path.basename(path) in ("index", "FETCH_HEAD") or timeline.calls.any_ran_at(os.lstat(path).st_mtime)
+
+
+def plan_repositories(plan: Plan) -> None:
+    changes = [change for change in plan.changes if change.is_of_git]
+    groups = by_path(change for change in changes if git_folder(change.path) not in plan.replaced_repos)
+    if not groups:
+        return
+    roots = [plan.history.root, *(project.root for project in plan.timeline.projects.all())]
+    repos = [repo for root in dict.fromkeys(roots) if (repo := find_repo(plan.history.context, root))]
+    # Shared refs go with the work tree whose index has changed.
+    for repo in sorted(repos, key=lambda repo: git_path(repo, "index") not in groups):
+        own = {git_name(path): groups.pop(path) for path in list(groups) if path == git_path(repo, git_name(path))}
+        if not own:
+            continue
+        try:
+            git = make_git_plan(plan.history, repo, own, keeps_stashes=bool(plan.left))
+        except Problem as problem:
+            plan.leave(repo.common, f"its state cannot be read: {problem}", Hindrance.GIT)
+            continue
+        plan.git.append(git)
+        for name, reason in git.reasons.items():
+            plan.leave(git_path(repo, name), reason, Hindrance.GIT)
 
 
 def check_branch(plan: Plan) -> None:
     """Refuse where the person has moved to a branch that does not hold the work."""
     history = plan.history
     switches = [change for change in plan.changes if change.is_of_git and git_name(change.path) == "HEAD"]
-    passed = {version.name for change in switches for version in (change.old, change.new)}
+    passed = {version.value for change in switches for version in (change.old, change.new)}
     for last in {change.turn: change for change in plan.changes if change.turn}.values():
         repo = find_repo(history.context, history.call(last.call).root)
         if not repo:
             continue
-        then = history.version_at(git_path(repo, "HEAD"), last.id + 1).name
+        then = history.version_at(git_path(repo, "HEAD"), last.id + 1).value
         now = head_name(repo)
-        if then in ("", now) or {then, now} <= passed:
-            continue
-        groups = [group for group in plan.groups.values() if group[-1].turn == last.turn and group[-1].shown]
-        paths = [group[0].path for group in groups if inside(group[0].path, repo.root) and not cancel_out(group)]
-        commit = commit_of_index(history.version_at(git_path(repo, "index"), last.id + 1))
-        lacks_commit = commit and repo.git("merge-base", "--is-ancestor", commit, "HEAD").finish()[0]
-        if paths and (lacks_commit or any(plan.targets.get(path) == plan.now(path) for path in paths)):
+        if then not in ("", now) and not {then, now} <= passed and lacks_work_of(plan, repo, last):
             what = f"that work was done on {short_ref(then)}, and {short_ref(now)} does not hold it"
             fix = f"nothing was changed. Switch to {short_ref(then)} first, or add --force"
             raise Refusal(what, fix, "other-branch")
+
+
+def lacks_work_of(plan: Plan, repo: Repo, last: StoredChange) -> bool:
+    """Say whether what is checked out lacks the work of a turn, given its last change."""
+    groups = [group for group in plan.groups.values() if group[-1].turn == last.turn and group[-1].is_shown]
+    paths = [group[0].path for group in groups if inside(group[0].path, repo.root) and not cancel_out(group)]
+    if not paths:
+        return False
+    commit = commit_of_index(plan.history.version_at(git_path(repo, "index"), last.id + 1))
+    if commit and repo.git("merge-base", "--is-ancestor", commit, "HEAD").finish()[0]:
+        return True
+    return any(plan.targets.get(path) == plan.now(path) for path in paths)
+
+
+# == Going back: folders ===============================================================================================
+
+
+def fit_folders(plan: Plan) -> None:
+    """Keep the folders that still hold something, and leave the files that would have no folder to be in."""
+    for path in plan.steps:
+        folder = os.path.dirname(path)
+        if folder not in plan.targets and plan.now(folder).kind is Kind.FOLDER and not os.access(folder, os.W_OK):
+            plan.leave(path, "its folder cannot be written to")
+    for path, target in reversed(plan.steps.items()):
+        if plan.now(path).kind is Kind.FOLDER and target.kind is not Kind.FOLDER and not ends_up_empty(plan, path):
+            plan.targets[path] = plan.now(path)
+            if target != MISSING:
+                plan.leave(path, "the folder in its place holds other files")
+    obstacle = lru_cache(None)(partial(obstacle_in, plan))
+    for path, target in plan.steps.items():
+        if target != MISSING:
+            make_way_for(plan, path, obstacle(os.path.dirname(path)))
+
+
+def make_way_for(plan: Plan, path: str, obstacle: str) -> None:
+    if plan.targets[path].is_file and is_name_taken(plan, path):
+        plan.leave(path, "something else has its name")
+    elif obstacle:
+        plan.leave(path, obstacle)
+    elif plan.final(os.path.dirname(path)) == MISSING:
+        plan.targets.update({one: Version(Kind.FOLDER) for one in parents(path) if plan.final(one) == MISSING})
+
+
+def ends_up_empty(plan: Plan, folder: str) -> bool:
+    names = [name for name in plan.present.listing(folder) if not name.startswith(TEMPORARY)]
+    return all(plan.targets.get(os.path.join(folder, name)) == MISSING for name in names)
+
+
+def is_name_taken(plan: Plan, path: str) -> bool:
+    """Say whether a socket or the like is at a path, or a file that stays and is only spelled otherwise."""
+    folder = os.path.dirname(path)
+    if plan.now(path) != MISSING or plan.now(folder).kind is not Kind.FOLDER or not os.path.lexists(path):
+        return False
+    return plan.targets.get(os.path.join(folder, spelling(path, plan.present.listing))) != MISSING
+
+
+def obstacle_in(plan: Plan, folder: str) -> str:
+    """Say why nothing can be written in a folder, if so."""
+    for above in (folder, *parents(folder)):
+        if plan.final(above).is_file:
+            return f"{relative(above, plan.history.root)} is no longer a folder"
+        if above in plan.history.removed_work_trees and os.path.join(above, ".git") not in plan.targets:
+            return "it is gone with its work tree, whose work `log --patch` gives for the repository"
+    return ""
 
 
 # == Going back: writing ===============================================================================================
@@ -9675,46 +12232,50 @@ MAX_PROMPTS_NAMED = 3
 FLUSHING_THREADS = 16
 
 
+def planned_change(path: str, now: Version, target: Version) -> Change:
+    """Return a step of a plan as a transaction takes it, without the bytes."""
+    if target.is_file and is_alike(now, target):
+        return Change(path, Content(Kind.MODE, b"", now.mode), Content(Kind.MODE, b"", target.mode))
+    before, after = (Content(form_of(side)[0], b"", side.mode) for side in (now, target))
+    return Change(path, before, after)
+
+
 class Restoring(Transaction):
-    """A transaction whose texts come from a plan, one at a time, so that their number and size do not matter."""
+    """A transaction whose bytes come from a plan, one file at a time, so that their number and size do not matter."""
 
     def __init__(self, plan: Plan) -> None:
+        super().__init__([planned_change(path, plan.now(path), target) for path, target in plan.steps.items()])
         self.plan = plan
-        self.linked: list[str] = []  # Large texts that have gone back into the person's hands.
-        self.written: dict[str, FileState] = {}
-        changes = []
-        for path, target in plan.steps.items():
-            sides = plan.now(path), target
-            only_mode = is_alike(*sides) and target.is_file
-            kinds = ["mode" if only_mode else "file" if side.is_file else side.kind for side in sides]
-            changes.append(Change(path, Content(kinds[0], b"", sides[0].mode), Content(kinds[1], b"", target.mode)))
-        super().__init__(changes)
+        self.blobs = plan.timeline.blobs
+        self.linked: list[str] = []  # Large blobs that have gone back into the person's hands.
+        self.written: dict[BlobKey, FileState] = {}  # The files that were made from plain copies, by identity.
 
     def stage_new(self, change: Change) -> str:
-        plan = self.plan
-        version = plan.targets[change.path]
-        source = plan.sources.get(version.name)
-        if version.size <= MAX_SNAPSHOT_BYTES:
-            data = plan.text(source, plan.now(source)) if source else plan.text(change.path, version)
-            if data is None and version.size:
-                self.refuse(change.path)
-            temporary = stage(self.shelter(change.path), data or b"", version.mode, flush=False)
-            if not source and version.name.isalnum() and plan.timeline.texts.has(version.name):  # It is a plain hash.
-                self.written[state_from(status_of(temporary)).identity] = FileState("file", version.name, is_kept=True)
-            return temporary
+        version = self.plan.targets[change.path]
+        source = self.plan.sources.get(version.blob)
+        if version.size <= MAX_SNAPSHOT_BYTES and not self.blobs.was_written_on(version.blob):
+            return self.stage_small(change.path, version, source)
         temporary = self.staged[change.path] = temporary_beside(self.shelter(change.path))
-        stored = source or plan.timeline.texts.path(version.name)
-        if version.name.startswith(UNREAD) and attempt(os.link, stored, temporary):
-            if not source:
-                self.linked.append(stored)
+        stored = source or self.blobs.path(version.blob)
+        if version.blob.scheme is Scheme.INODE and attempt(os.link, stored, temporary):
+            self.linked += [] if source else [stored]
         else:
             copy_file(stored, temporary)
         os.chmod(temporary, stat.S_IMODE(version.mode) or 0o644)
         return temporary
 
+    def stage_small(self, path: str, version: Version, source: str | None) -> str:
+        plan = self.plan
+        data = plan.bytes_of(source, plan.now(source)) if source else plan.bytes_of(path, version)
+        if data is None and version.size:
+            self.refuse(path)
+        temporary = stage(self.shelter(path), data or b"", version.mode, flush=False)
+        if not source and version.blob.scheme is Scheme.HASH and self.blobs.has(version.blob):
+            self.written[state_now(temporary).identity] = FileState(Kind.FILE, version.blob, is_stored=True)
+        return temporary
+
     def is_as_expected(self, change: Change) -> bool:
-        now = state_from(status_of(change.path))
-        return now.identity == self.plan.present(change.path).identity
+        return state_now(change.path).identity == self.plan.present.state(change.path).identity
 
     def prepare(self) -> None:
         from concurrent.futures import ThreadPoolExecutor
@@ -9733,143 +12294,149 @@ def flush_files(paths: Iterable[str]) -> None:
                     os.fsync(file.fileno())
 
 
-class Reversal:
-    """Carries out a plan as a call of our own. So the present is held first, and the whole can itself be undone."""
+def carry_out_plan(plan: Plan, tool: str, part: Part, follower: Follower) -> str:
+    """Carry out a plan as a call of our own, so that the present is held first, and return the ID that undoes it.
 
-    def __init__(self, plan: Plan, tool: str, part: str = "") -> None:
-        self.plan = plan
-        self.history = plan.history
-        self.timeline = plan.timeline
-        self.tool = tool
-        self.part = part  # For the cards of an undo that takes back only a part of a change.
-        roots = [self.history.root, *(git.repo.root for git in plan.git), *map(os.path.dirname, plan.replaced_repos)]
-        self.scope = Scope({root: settings_of(self.timeline, root) for root in roots}, seconds=COMMAND_SECONDS)
+    Until the last step nothing counts as taken back, so it can run again.
+    """
+    timeline = plan.timeline
+    context = timeline.context
+    roots = [plan.history.root, *(git.repo.root for git in plan.git), *map(os.path.dirname, plan.replaced_repos)]
+    scope = Scope({root: settings_of(timeline, root) for root in roots}, seconds=COMMAND_SECONDS)
+    with Lock(context.state_path("restore.lock"), COMMAND_SECONDS, FINISHER_SECONDS):
+        documents = list(changes_to_documents(plan))
+        call = open_undo(plan, tool, part.note, list(scope.projects))
+        hold_present(timeline, scope, call)
+        transaction = Restoring(plan)
 
-    def carry_out(self, follower: Follower) -> str:
-        """Return the ID that undoes it all. Until the last step nothing counts as taken back, so it can run again."""
-        timeline = self.timeline
-        context = self.history.context
-        with Lock(context.state_path("restore.lock"), COMMAND_SECONDS, FINISHER_SECONDS):
-            documents = list(self.changes_to_documents())
-            call = self.open_call()
-            if Checkpoint(timeline, self.scope, call).take().unheld():
-                close_call(timeline, call._replace(phase=RUNNING))
-                fix = f"check that {context.cache_path()} can be written and has room"
-                raise Problem("nothing was changed, because the present files could not be stored first", fix, "io")
-            transaction = Restoring(self.plan)
-            transaction.run(then=partial(self.write_git_and_record, CallReport(call, written=transaction.written)))
-            for path in transaction.linked:
-                attempt(os.unlink, path)
-            remove_leftovers(call)
-            attempt(follower, context, documents)
-        with timeline.writing():
-            timeline.set_undone([number for numbers in call.facts.reverses.values() for number in numbers])
-            repos = {top + "/": "replaces" for top in self.plan.replaced_repos}
-            timeline.update_call(call, note="", facts=CallFacts(cwd=call.facts.cwd, targets=repos))
-            self.tell_models()
-        cards = timeline.column("SELECT key FROM change WHERE call = ? AND shown = 'card' LIMIT 2", call.id)
-        return str(cards[0]) if len(cards) == 1 else call.key
+        def write_git_and_record() -> None:
+            for git in plan.git:
+                write_git_plan(git)
+            take_checkpoint(timeline, scope, Occasion(report=CallReport(call, written=transaction.written)))
 
-    def changes_to_documents(self) -> Iterator[Change]:
-        for path in filter(is_markdown, self.plan.files):
-            target = self.plan.targets[path]
-            text = self.plan.text(path, target) if target.kind == "file" else None
-            yield Change(path, read_file(path), ABSENT if text is None else Content("file", text))
+        transaction.run(then=write_git_and_record)
+        for path in transaction.linked:
+            attempt(os.unlink, path)
+        remove_leftovers(call)
+        attempt(follower, context, documents)
+    with timeline.writing():
+        timeline.changes.set_undone([number for numbers in call.intent.reverses.values() for number in numbers])
+        repos = {top + "/": Effect.RESTORES for top in plan.replaced_repos}
+        timeline.calls.update(call, is_unfinished=False, reach=Reach(call.reach.cwd, targets=repos), intent=Intent())
+        tell_models(plan, part)
+    keep_backup(timeline)
+    cards = timeline.changes.select(by_call(call.id) & WITH_A_CARD, 2)
+    return cards[0].short_id if len(cards) == 1 else call.short_id
 
-    def call_facts(self) -> CallFacts:
-        plan = self.plan
-        facts = CallFacts(cwd=self.history.root, roots=list(self.scope.projects), process=os.getpid(), part=self.part)
-        for path, target in plan.targets.items():
-            facts.targets[path] = "replaces"
-            facts.expects[path] = target.name if target.size else target.kind
-            if target.name.startswith(UNREAD) or target.size > MAX_SNAPSHOT_BYTES:
-                facts.expects[path] = ""
-            elif "folder" in (plan.now(path).kind, target.kind):  # A kill may come between the removal and the write.
-                facts.expects[path] += " absent"
-        if any(git.targets for git in plan.git) or plan.replaced_repos:
-            facts.expects["git"] = ""
-        for path, group in by_path(plan.changes).items():
-            if not self.part and path not in plan.left and (path in plan.targets or group[0].is_of_git):
-                facts.reverses[path] = [change.id for change in reversed(group)]
-        return facts
 
-    def open_call(self) -> Call:
-        """Add the call's row, or take over that of an undo of the same paths which was cut off."""
-        facts = self.call_facts()
-        if earlier := self.plan.unfinished:
-            remove_leftovers(earlier)
-            if earlier.facts.targets.keys() & facts.targets.keys():
-                return self.timeline.update_call(earlier, facts=facts, phase=WAITING, ended=0, tool=self.tool)
-            self.timeline.update_call(earlier, note="")
-        newest = self.history.call(max(self.plan.changes).call)
-        call = Call(
-            session=newest.session,
-            name="undo-" + os.urandom(6).hex(),
-            kind="undo",
-            tool=self.tool,
-            host=newest.host,
-            root=newest.root or self.history.root,
-            feeds=newest.feeds + feed_list(self.history.feeds),
-            began=time.time(),
-            phase=WAITING,
-            note=UNFINISHED,
-            facts=facts,
-        )
-        return self.timeline.add_call(call)
+def hold_present(timeline: Timeline, scope: Scope, call: Call) -> None:
+    checkpoint = take_checkpoint(timeline, scope, Occasion(call))
+    if losses := losses_ahead(call, checkpoint.scan, checkpoint.copies):
+        close_call(timeline, call)
+        what = f"nothing was changed, because the present files could not be stored first: {losses[0].why}"
+        raise Problem(what, f"check that {timeline.context.cache_path()} can be written and has room", "io")
 
-    def write_git_and_record(self, report: CallReport) -> None:
-        for git in self.plan.git:
-            if git.targets:
-                git.write()
-        Checkpoint(self.timeline, self.scope, report=report).take()
 
-    def tell_models(self) -> None:
-        """Leave a note for the model of each session whose work was taken back, unless it ran this command itself."""
-        plan = self.plan
-        written = {*plan.files, *(git_path(git.repo, name) for git in plan.git for name in git.targets)}
-        changes = [change for change in plan.changes if change.path in written and change.call]
-        taken_back = {change.path for change in changes if self.history.call(change.call).kind != "undo"}
-        notes: dict[tuple[str, bool], list[StoredChange]] = {}  # Work that returns has a note of its own.
-        for change in changes:
-            notes.setdefault((self.history.call(change.call).session, change.path in taken_back), []).append(change)
-        aware = {call.session for call in self.timeline.unsettled(RUNNING, RUNNING) if call.facts.takes_back}
-        for (session, _), own in notes.items():
-            if session not in aware:
-                leave_note(self.timeline, session, model=visible(self.note_for_model(own)))
+def changes_to_documents(plan: Plan) -> Iterator[Change]:
+    for path in filter(is_markdown, plan.files):
+        target = plan.targets[path]
+        data = plan.bytes_of(path, target) if target.kind is Kind.FILE else None
+        yield Change(path, read_file(path), ABSENT if data is None else Content(Kind.FILE, data))
 
-    def note_for_model(self, changes: Sequence[StoredChange]) -> str:
-        """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
-        history = self.history
-        paths = dict.fromkeys(relative(one.path, history.call(one.call).root) for one in changes if not one.is_of_git)
-        files = ", in " + some_of(list(map(quoted, paths)), MAX_FILES_NAMED) if paths else ""
-        git = f" {git_summary(self.plan)}".rstrip()
-        if all(history.call(change.call).kind == "undo" for change in changes):
-            what = "the user reversed an earlier undo, so the work that it took back is there again"
-            return f"agentdoc: {what}{files}.{git}"
-        what = "part of a change that you made" if "hunk" in self.part else "changes that you made"
-        if prompts := list(dict.fromkeys(filter(None, (history.turn(change.turn).prompt for change in changes)))):
-            named = [quoted(shorten(prompt, 80)) for prompt in prompts[:MAX_PROMPTS_NAMED]]
-            what += f" for the prompt{'s' if prompts[1:] else ''} {', '.join(named)}"
-        if len(prompts) > MAX_PROMPTS_NAMED:
-            what += f" and {len(prompts) - MAX_PROMPTS_NAMED} later ones"
-        advice = "Read those files again before you rely on them, and do not redo the work unless asked."
-        return f"agentdoc: the user took back {what}{files}.{git} {advice}"
+
+def intent_of(plan: Plan, part: str) -> Intent:
+    outcomes = {}
+    for path, target in plan.targets.items():
+        if target.blob.scheme is not Scheme.INODE and target.size <= MAX_SNAPSHOT_BYTES:
+            outcomes[path] = [outcome_of(target)]
+            if Kind.FOLDER in (plan.now(path).kind, target.kind):  # A kill may come between the removal and the write.
+                outcomes[path].append(outcome_of(MISSING))
+    reverses = {}
+    for path, group in by_path(() if part else plan.changes).items():
+        is_planned = any(path == git_path(git.repo, git_name(path)) for git in plan.git) or plan.replaced_repos
+        if path not in plan.left and (path in plan.targets or (group[0].is_of_git and is_planned)):
+            reverses[path] = [change.id for change in reversed(group)]
+    return Intent(outcomes, reverses=reverses, part=part)
+
+
+def open_undo(plan: Plan, tool: str, part: str, roots: Sequence[str]) -> Call:
+    """Add the call's row, or take over that of an undo of the same paths which was cut off."""
+    history = plan.history
+    calls = plan.timeline.calls
+    writes_git = any(git.targets for git in plan.git) or bool(plan.replaced_repos)
+    newest = history.call(max(plan.changes, key=attrgetter("id")).call)
+    call = Call(
+        session=newest.session,
+        name="undo-" + os.urandom(6).hex(),
+        kind=CallKind.UNDO,
+        tool=tool,
+        host=newest.host,
+        root=newest.root or history.root,
+        began=time.time(),
+        phase=Phase.RUNNING,
+        is_unfinished=True,
+        reach=Reach(history.root, roots, dict.fromkeys(plan.targets, Effect.RESTORES), runs_git=writes_git),
+        life=Life(os.getpid()),
+        intent=intent_of(plan, part),
+    )
+    if earlier := plan.unfinished:
+        remove_leftovers(earlier)
+        if earlier.reach.targets.keys() & plan.targets.keys():
+            fields = ("tool", "phase", "ended", "ending", "reach", "life", "intent")
+            return calls.update(earlier, **{name: getattr(call, name) for name in fields})
+        calls.update(earlier, is_unfinished=False)
+    return calls.add(call, {*calls.feeds_of(newest), *history.feeds})
 
 
 def remove_leftovers(call: Call) -> None:
     """Remove the temporary files that an undo has left."""
-    nearest = set(map(os.path.dirname, call.facts.targets))
+    nearest = set(map(os.path.dirname, call.reach.targets))
     for folder in nearest.union(*map(parents, nearest)):
         for name in list_folder(folder):
-            if name.startswith(f"{TEMPORARY}{call.facts.process}-"):
+            if name.startswith(f"{TEMPORARY}{call.life.process}-"):
                 attempt(os.unlink, os.path.join(folder, name))
+
+
+def tell_models(plan: Plan, part: Part) -> None:
+    """Leave a note for the model of each session whose work was taken back, unless it ran this command itself."""
+    call_of = plan.history.call
+    written = {*plan.files, *(git_path(git.repo, name) for git in plan.git for name in git.targets)}
+    changes = [change for change in plan.changes if change.path in written and change.call]
+    taken_back = {change.path for change in changes if call_of(change.call).kind is not CallKind.UNDO}
+    notes: dict[tuple[str, bool], list[StoredChange]] = {}  # Work that returns has a note of its own.
+    for change in changes:
+        notes.setdefault((call_of(change.call).session, change.path in taken_back), []).append(change)
+    running = plan.timeline.calls.unsettled(Phase.RUNNING, Phase.RUNNING)
+    aware = {call.session for call in running if call.reach.takes_back}
+    for (session, _), own in notes.items():
+        if session not in aware:
+            leave_note(plan.timeline, session, model=visible(note_for_model(plan, own, part)))
+
+
+def note_for_model(plan: Plan, changes: Sequence[StoredChange], part: Part) -> str:
+    """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
+    history = plan.history
+    paths = dict.fromkeys(relative(one.path, history.call(one.call).root) for one in changes if not one.is_of_git)
+    files = ", in " + some_of(list(map(quoted, paths)), MAX_FILES_NAMED) if paths else ""
+    git = f" {git_summary(plan)}".rstrip()
+    if all(history.call(change.call).kind is CallKind.UNDO for change in changes):
+        what = "the user reversed an earlier undo, so the work that it took back is there again"
+        return f"agentdoc: {what}{files}.{git}"
+    what = "part of a change that you made" if part.is_hunk else "changes that you made"
+    if prompts := list(dict.fromkeys(filter(None, (history.turn(change.turn).prompt for change in changes)))):
+        named = [quoted(shorten(prompt, 80)) for prompt in prompts[:MAX_PROMPTS_NAMED]]
+        what += f" for the prompt{'s' if prompts[1:] else ''} {', '.join(named)}"
+    if len(prompts) > MAX_PROMPTS_NAMED:
+        what += f" and {len(prompts) - MAX_PROMPTS_NAMED} later ones"
+    advice = "Read those files again before you rely on them, and do not redo the work unless asked."
+    return f"agentdoc: the user took back {what}{files}.{git} {advice}"
 
 
 def git_summary(plan: Plan) -> str:
     """Say in one sentence what going back does to git."""
-    phrases = [phrase for git in plan.git for phrase in git.describe()]
+    phrases = [phrase for git in plan.git for phrase in git.phrases]
     phrases += [f"{relative(top, plan.history.root)} is put back whole" for top in plan.replaced_repos]
-    if any(left.code == "git" for left in plan.left.values()):
+    if plan.left_for(Hindrance.GIT):
         phrases.append("history stays, so the files go back as an uncommitted change")
     return f"Git: {some_of(phrases, MAX_FILES_NAMED)}." if phrases else ""
 
@@ -9878,7 +12445,7 @@ def git_summary(plan: Plan) -> str:
 
 
 def standing(changes: Iterable[StoredChange]) -> list[StoredChange]:
-    return sorted({change.id: change for change in changes if not change.is_undone}.values())
+    return in_order(change for change in changes if not change.is_undone)
 
 
 def with_companions(history: History, chosen: Sequence[StoredChange]) -> list[StoredChange]:
@@ -9886,44 +12453,48 @@ def with_companions(history: History, chosen: Sequence[StoredChange]) -> list[St
     numbers = {change.id for change in chosen}
     found = list(chosen)
     for call in {change.call for change in chosen} - {0}:
-        others = history.timeline.changes("call = ?", call)
-        own = [change for change in others if change.id in numbers]
-        pairs = {change.pair for change in own} - {""}
-        is_whole = history.call(call).kind == "undo" and all(one.id in numbers for one in others if one.shown)
-        found += [change for change in others if is_whole or change.pair in pairs]
-        if folders := {change.path for change in own if "folder" in (change.old.kind, change.new.kind)}:
-            found += [change for change in others if not folders.isdisjoint(parents(change.path))]
+        found += companions_in_call(history, history.call(call), numbers)
     turns = {change.turn for change in found} - {0}
     calls = {change.call for change in found} - {0}
     for folder in {folder for change in found for folder in parents(change.path)}:
-        changes = history.timeline.changes_to(folder)
+        changes = history.timeline.changes.to(folder)
         found += [one for one in changes if one.call in calls or (one.is_of_folder and one.turn in turns)]
     return standing(found)
+
+
+def companions_in_call(history: History, call: Call, chosen: Container[int]) -> list[StoredChange]:
+    changes = history.timeline.changes.select(by_call(call.id))
+    if call.kind is CallKind.UNDO and all(change.id in chosen for change in changes if change.is_shown):
+        return changes
+    renames = [pair for pair in renames_among(changes).items() if any(half.id in chosen for half in pair)]
+    folders = {one.path for one in changes if one.id in chosen and Kind.FOLDER in (one.old.kind, one.new.kind)}
+    contents = [change for change in changes if folders and not folders.isdisjoint(parents(change.path))]
+    return [*chain.from_iterable(renames), *contents]
 
 
 def changes_behind(history: History, entry: Entry) -> list[StoredChange]:
     """Return the changes that a card stands for. The summary of a restore or a switch stands for git's too."""
     if not entry.summary and entry.number:
-        return history.timeline.changes("id = ?", entry.number)
+        return history.timeline.changes.select(numbered([entry.number]))
     call = history.call(entry.call)
-    changes = history.timeline.changes("call = ?", call.id)
+    changes = history.timeline.changes.select(by_call(call.id))
+    if call.kind is not CallKind.UNDO:
+        changes = [one for one in changes if one.shown is Shown.SUMMARY or (call.switch and one.is_of_git)]
     if not changes:
         raise Refusal(f"that cannot be undone: {entry.summary}", code="no-text")
-    return [one for one in changes if call.kind == "undo" or one.shown == "summary" or (call.note and one.is_of_git)]
+    return changes
 
 
 def last_change(history: History, name: str) -> list[StoredChange]:
     """Return the last change of a file, or with no name the last of all, that still stands and has an effect."""
-    calls = history.in_view().also(Condition("kind != 'undo'"))
-    which = Condition("NOT is_undone AND shown != '' AND turn > 0")
+    which = SHOWN & IN_A_TURN
     if name:
-        paths = history.context.both_ways(name)
-        as_file = "path IN (?, ?) AND 'folder' NOT IN (old_kind, new_kind)"
-        as_folder = "path > ? AND path < ? AND shown != ''"
-        which = Condition(f"NOT is_undone AND ({as_file} OR {as_folder})", [paths[0], paths[-1], *span_under(paths[0])])
-    for change in history.changes(which, calls):
+        own, *others = history.context.both_ways(name)
+        as_file = reduce(Where.__or__, map(at_path, [own, *others])) & NOT_OF_A_FOLDER
+        which = as_file | (at_or_under(own) & SHOWN)
+    for change in history.timeline.changes.backwards(which & STANDING & by_calls(history.in_view & NO_UNDO)):
         if not cancel_out([change]):
-            is_folded = change.shown == "summary" and not name
+            is_folded = change.shown is Shown.SUMMARY and not name
             return changes_behind(history, history.summary(history.call(change.call))) if is_folded else [change]
     raise not_standing(name)
 
@@ -9946,8 +12517,8 @@ def named_turn(history: History, name: str) -> Turn | None:
     """Return the turn with an id, unless that is a change's or a file's too. With no name it is the last."""
     if not name:
         return next(open_turns(history, last_active_session(history, "")), None)
-    is_other = history.with_id(name) or any(map(history.timeline.file, history.context.both_ways(name)))
-    return find_turn(history, name) if not is_other and history.timeline.turns("instr(name, ?) = 1", name) else None
+    is_other = history.with_id(name) or any(map(history.timeline.files.get, history.context.both_ways(name)))
+    return find_turn(history, name) if not is_other and history.timeline.turns.starting_with(name) else None
 
 
 def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> list[StoredChange]:
@@ -9960,9 +12531,9 @@ def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> list[St
             chosen += named_changes(history, name)
     if whole_turn:
         turns |= {change.turn for change in chosen} - {0}
-        undos = {change.call for change in chosen if history.call(change.call).kind == "undo"}
-        chosen += [change for call in undos for change in history.timeline.changes("call = ?", call)]
-        chosen += restored_by_default(standing(changes_of_turns(history.timeline, turns)))
+        undos = {change.call for change in chosen if history.call(change.call).kind is CallKind.UNDO}
+        chosen += [change for call in undos for change in history.timeline.changes.select(by_call(call))]
+        chosen += restored_by_default(history.timeline.changes.select(counting_for(turns) & STANDING))
         if not chosen:
             raise not_standing(" ".join(names))
     return with_companions(history, chosen)
@@ -9989,9 +12560,10 @@ def turns_to_restore(history: History, options: Namespace) -> list[Turn]:
 
 def strays_since(history: History, turn: Turn) -> list[StoredChange]:
     """Return the changes since a turn began that only a background command of its session may have made."""
-    first = history.timeline.value("SELECT min(id) FROM change WHERE turn >= ?", turn.id) or LATEST
-    which = Condition("turn = 0 AND NOT is_undone AND doubt != '' AND (time > ? OR +id > ?)", [turn.time, first])
-    return list(history.changes(which, Condition("session = ?", [turn.session])))
+    first = history.timeline.changes.first(from_turn_on(turn.id))
+    is_later = made_after(turn.time) | numbered_above(first.id if first else LATEST)
+    strays = IN_NO_TURN & STANDING & UNCERTAIN & by_calls(in_sessions([turn.session]))
+    return history.timeline.changes.select(strays & is_later)
 
 
 def occasion_of(change: StoredChange) -> object:
@@ -10008,34 +12580,31 @@ def with_old_names(chosen: Sequence[StoredChange], others: Sequence[StoredChange
         deletion = renames.pop(change, None)
         if deletion and not os.path.lexists(deletion.path):
             found += [one for one in at_path[deletion.path] if one.id <= deletion.id]
-    return sorted(set(found))
+    return in_order(found)
 
 
 def last_changes_to(history: History, path: str) -> list[StoredChange]:
     """Return a path's deletion if it is gone, whoever made that, or else what the last turn to change it did there."""
-    sql, values = at_or_under(path)
-    changes = [change for change in history.timeline.changes(f"{sql} ORDER BY +id", *values) if not change.is_of_git]
-    own = [change for change in changes if change.path == path and change.old.kind != "absent"]
-    if own and own[-1].new.kind == "absent" and not os.path.lexists(path):
+    changes = [change for change in history.timeline.changes.select(at_or_under(path)) if not change.is_of_git]
+    own = [change for change in changes if change.path == path and change.old.kind != Kind.ABSENT]
+    if own and own[-1].new.kind == Kind.ABSENT and not os.path.lexists(path):
         deletions = [group[-1] for group in by_path(changes).values() if group[-1].new == MISSING]
         return [deletion for deletion in deletions if occasion_of(deletion) == occasion_of(own[-1])]
     changes = standing(changes)
     for turn in sorted({change.turn for change in changes} - {0}, reverse=True):
         found = [change for change in changes if change.turn == turn]
         if worth_a_turn(found) or any(change.path == path for change in found if not cancel_out(found)):
-            return with_old_names(found, standing(history.timeline.changes("turn = ?", turn)))
+            return with_old_names(found, history.timeline.changes.select(in_turns([turn]) & STANDING))
     return []
 
 
 def changes_since(history: History, moment: float, paths: Sequence[str]) -> list[StoredChange]:
     """Return all changes since a moment, whoever made them: at some paths, or else in the project and by its calls."""
-    timeline = history.timeline
-    places = [at_or_under(path).also(Condition("time > ?", [moment])) for path in paths or [history.root]]
-    found = [change for sql, values in places for change in timeline.changes(sql, *values)]
-    if not paths:
-        found += history.changes(Condition("time > ?", [moment]), history.in_view())
-    firsts = {path: min(group).id for path, group in by_path(found).items()}
-    return sorted(one for path, first in firsts.items() for one in timeline.changes_to(path) if one.id >= first)
+    changes = history.timeline.changes
+    places = [at_or_under(path) for path in paths] or [at_or_under(history.root), by_calls(history.in_view)]
+    found = in_order(change for place in places for change in changes.select(place & made_after(moment)))
+    firsts = {path: group[0].id for path, group in by_path(found).items()}
+    return in_order(change for path, first in firsts.items() for change in changes.after(first - 1, at_path(path)))
 
 
 def at_paths(changes: Sequence[StoredChange], paths: Sequence[str]) -> list[StoredChange]:
@@ -10045,7 +12614,7 @@ def at_paths(changes: Sequence[StoredChange], paths: Sequence[str]) -> list[Stor
     chosen = [one for one in files if one.path in sidecars or any(inside(one.path, path) for path in paths)]
     chosen = with_old_names(chosen, files)
     above = {folder for change in chosen for folder in parents(change.path)}
-    return sorted({*chosen, *(change for change in files if change.is_of_folder and change.path in above)})
+    return in_order([*chosen, *(change for change in files if change.is_of_folder and change.path in above)])
 
 
 # == Commands: undo and restore ========================================================================================
@@ -10058,6 +12627,16 @@ if TYPE_CHECKING:
     Follower = Callable[[Context, Sequence[Change]], None]  # It lets the documents take note of what was written.
 
 
+class Part(Record):
+    """What is taken back, if that is no whole change."""
+
+    note: str = ""  # For the undo's cards.
+    is_hunk: bool = False
+
+
+WHOLE = Part()
+
+
 class GoingBack:
     """What all ways of going back share: the preview, the question, and the outcome."""
 
@@ -10067,21 +12646,20 @@ class GoingBack:
         self.history = history
         self.follower = follower
         self.notes: list[str] = []
-        self.unseen: list[Left] = []  # What was never recorded, and so cannot go back.
+        self.gaps: list[Gap] = []  # What was never recorded, and so cannot go back.
         self.way_on = ""  # What to do if not everything goes back.
-        self.part = ""  # What is taken back, if that is only a part of a change.
-        if not os.path.lexists(history.root):
-            self.notes.append(f"This is about {history.root}, which was removed.")
+        self.part = WHOLE
 
     def plan(self, changes: Sequence[StoredChange], unsure: Sequence[StoredChange] = ()) -> Plan:
-        plan = Plan(self.history, changes, self.options.force, unsure)
+        plan = make_plan(self.history, changes, self.options.force, unsure, self.gaps)
         if not plan.force:
             check_branch(plan)
-        plan.left.update({left.path: left for left in self.unseen})
         return plan
 
     def name(self, path: str) -> str:
-        return short_ref(git_name(path)) if is_ref(git_name(path)) else relative(real_path_of(path), self.history.root)
+        if is_ref(git_name(path)):
+            return short_ref(git_name(path))
+        return "work in the project" if path == self.history.root else relative(real_path_of(path), self.history.root)
 
     def names(self, paths: Iterable[str]) -> str:
         return some_of([self.name(path) for path in dict.fromkeys(paths)], MAX_FILES_IN_BRIEF)
@@ -10090,11 +12668,11 @@ class GoingBack:
         history = self.history
         sides = []
         for version in (plan.now(path), plan.targets[path]):
-            data = plan.text(path, version) if version.kind == "file" and version.size <= MAX_SNAPSHOT_BYTES else None
-            sides.append(history.content(path, version, data))
+            is_small = version.kind is Kind.FILE and version.size <= MAX_SNAPSHOT_BYTES
+            sides.append(history.content(path, version, plan.bytes_of(path, version) if is_small else None))
         changes = plan.groups.get(path, [])
         call = history.call((changes or plan.changes)[-1].call)
-        doubt = max((change.doubt for change in changes), default="")
+        doubt = next((DOUBT_WORDING[change.doubt] for change in changes if change.is_uncertain), "")
         entry = Entry("", path, call.root or history.root, session=call.session, doubt=doubt)
         return make_card(entry, sides[0], sides[1], [f"uncertain: {doubt}"] if doubt else [])
 
@@ -10134,11 +12712,12 @@ class GoingBack:
 
     def remarks(self, plan: Plan) -> list[str]:
         """Return what else the person should know, and what they can do about what is left."""
-        codes = {left.code for left in plan.left.values()}
-        notes = [*self.notes, *plan.notes]
-        if "uncertain" in codes:
+        root = self.history.root
+        notes = [] if plan.now(root) != MISSING else [f"This is about {root}, which was removed."]
+        notes += [*self.notes, *plan.notes]
+        if plan.left_for(Hindrance.UNCERTAIN):
             notes.append("Check the uncertain changes with `log`. To take them back too, add --include-uncertain.")
-        if codes & {"changed", "kept"} and not self.options.force:
+        if (plan.left_for(Hindrance.CHANGED) or plan.left_for(Hindrance.KEPT)) and not self.options.force:
             notes.append("--force goes back even where that loses later work. It can be undone too.")
         if not plan.writes and not plan.left:
             notes.append(
@@ -10147,14 +12726,14 @@ class GoingBack:
         return notes + ([self.way_on] if self.way_on and (plan.left or not plan.writes) else [])
 
     def left_lines(self, plan: Plan) -> list[Line]:
-        left = sorted(plan.left.values())
+        left = [plan.left[path] for path in sorted(plan.left)]
         texts = [f"Left {self.name(one.path)}: {one.reason}." for one in left[:MAX_CARDS_PER_CALL]]
         if left[MAX_CARDS_PER_CALL:]:
             texts.append(f"Left {counted(len(left) - MAX_CARDS_PER_CALL, 'more file')}; --json lists them all.")
         return [[(visible(text), "note")] for text in (*texts, *self.remarks(plan))]
 
     def outcome(self, plan: Plan, key: str | None, lines: Iterable[Line], git: str) -> Result:
-        left = [{"path": real_path_of(one.path), "reason": one.reason} for one in sorted(plan.left.values())]
+        left = [{"path": real_path_of(path), "reason": plan.left[path].reason} for path in sorted(plan.left)]
         facts = {"id": key, "restored": plan.files, "left": left, "notes": [*filter(None, [git]), *self.remarks(plan)]}
         return Result(lines, [facts], status=1 if left else 0)
 
@@ -10164,7 +12743,7 @@ class GoingBack:
         is_done_by_hand = self.tool == "undo" and plan.targets and not plan.left  # That must not bar the way for ever.
         if not (plan.writes or is_done_by_hand or (plan.unfinished and plan.targets)):
             return self.outcome(plan, None, [*lines, *as_lines("Nothing was changed.")], git)
-        key = Reversal(plan, self.tool, self.part).carry_out(self.follower)
+        key = carry_out_plan(plan, self.tool, self.part, self.follower)
         left = f", and left {len(plan.left):,}" if plan.left else ""
         done = f"Restored {counted(len(plan.files), 'file')}{left}. To reverse this: undo {key}"
         return self.outcome(plan, key, [*lines, *as_lines(done)], git)
@@ -10204,19 +12783,19 @@ class GoingBack:
 
     def all_or_none(self, plan: Plan, unsure: Sequence[StoredChange]) -> Refusal:
         """Say why an undo cannot be done whole, and name the flag that would go on."""
-        left = min(plan.left.values(), key=lambda left: (left.code != "uncertain", left.path))
+        left = min(plan.left.values(), key=lambda left: (left.hindrance is not Hindrance.UNCERTAIN, left.path))
         fixes = ["nothing was changed"]
-        if left.code == "uncertain":
-            ways_on = f"run `undo {unsure[0].key}` or add --include-uncertain"
+        if left.hindrance is Hindrance.UNCERTAIN:
+            ways_on = f"run `undo {unsure[0].short_id}` or add --include-uncertain"
             fixes.append(f"check it with `log`, and if it is the agent's, {ways_on}")
         elif plan.writes:
             fixes.append("--partial undoes the rest")
-        elif left.code in ("changed", "kept") and not self.options.force:
+        elif left.hindrance in (Hindrance.CHANGED, Hindrance.KEPT) and not self.options.force:
             fixes.append("--force puts back the old text all the same")
         if not self.options.names and not self.options.turn:
             fixes.append("other changes can be undone by ID")
         what = left.reason[2:] if left.reason.startswith("it ") else f" cannot be restored: {left.reason}"
-        return Refusal(self.name(left.path) + what, "; ".join(fixes), left.code)
+        return Refusal(self.name(left.path) + what, "; ".join(fixes), left.hindrance.value)
 
 
 def uncertain_among(changes: Sequence[StoredChange], agreed: Container[int]) -> list[StoredChange]:
@@ -10224,7 +12803,7 @@ def uncertain_among(changes: Sequence[StoredChange], agreed: Container[int]) -> 
     groups = [group for group in by_path(changes).values() if not has_no_effect(group)]
     groups = [group for group in groups if not all(map(is_incidental, group))]
     needed = {folder for group in groups for folder in parents(group[0].path)}
-    doubtful = [change for group in groups for change in group if change.doubt and change.id not in agreed]
+    doubtful = [change for group in groups for change in group if change.is_uncertain and change.id not in agreed]
     return [change for change in doubtful if not (change.is_of_folder and (change.path in needed or change.is_ignored))]
 
 
@@ -10242,8 +12821,8 @@ def without_hunk(history: History, changes: Sequence[StoredChange], number: int)
     """Return the one change to a file, and its new text with one hunk reversed. Hunks count from 1, as in `log`."""
     files = [change for change in changes if not change.is_of_folder]
     card = history.card(history.entry(files[0])) if len(files) == 1 else None
-    after = history.timeline.texts.content(files[0].new) if card else ABSENT
-    if not card or card.kind != "modified" or card.entry.path.lower().endswith(".ipynb") or after.kind != "file":
+    after = history.timeline.blobs.content(files[0].new) if card else ABSENT
+    if not card or card.kind != "modified" or card.entry.path.lower().endswith(".ipynb") or after.kind != Kind.FILE:
         raise Refusal("--hunk needs one change to a text file that was there before and after", code="usage")
     if not 1 <= number <= len(card.hunks):
         raise Refusal(f"{card.entry.id} has {counted(len(card.hunks), 'hunk')}", f"see `log {card.entry.id}`", "usage")
@@ -10251,15 +12830,17 @@ def without_hunk(history: History, changes: Sequence[StoredChange], number: int)
 
 
 def command_undo(options: Namespace, context: Context, follower: Follower) -> Result:
-    history = History(context).catch_up()
+    history = present_history(context)
     going = GoingBack("undo", options, history, follower)
     changes = to_undo(history, options.names, options.turn)
     if options.hunk is not None:
         change, data = without_hunk(history, changes, options.hunk)
         context.require_store("undo")
-        history.timeline.texts.keep(digest(data), data)
-        changes = [change._replace(old=change.new._replace(name=digest(data), size=len(data)))]
-        going.part = f"reverses hunk {options.hunk} of {change.key}"
+        history.timeline.blobs.keep(hash_key(data), data)
+        changes = [change._replace(old=change.new._replace(blob=hash_key(data), size=len(data)))]
+        going.part = Part(f"reverses hunk {options.hunk} of {change.short_id}", is_hunk=True)
+    if options.turn:
+        going.gaps = gaps_in(history.timeline, in_turns({change.turn for change in changes} - {0}))
     is_by_id = not options.turn and any(map(history.with_id, options.names))
     agreed = {change.id for change in changes if is_by_id}
     return going.run(changes, agreed, is_all_or_none=not options.partial)
@@ -10270,18 +12851,15 @@ def changes_of_prompts(going: GoingBack, options: Namespace) -> list[StoredChang
     history = going.history
     turns = turns_to_restore(history, options)
     numbers = {turn.id for turn in turns}
-    changes = changes_of_turns(history.timeline, numbers)
+    changes = history.timeline.changes.select(counting_for(numbers))
     strays = strays_since(history, turns[0])
     if options.include_uncertain:
         changes += strays
-    elif shown := {change.path for change in strays if change.shown}:
+    elif shown := {change.path for change in strays if change.is_shown}:
         what = f"{counted(len(shown), 'file')} changed while only a background command ran, perhaps by you"
         going.notes.append(f"{what}. Those changes stay, unless you add --include-uncertain.")
     if not options.names:
-        for call in unseen_in(history.timeline, numbers):
-            path = call.facts.card_path or call.root
-            if path == call.root or not os.path.lexists(path):
-                going.unseen.append(Left(path, call.note, "no-text"))
+        going.gaps = gaps_in(history.timeline, in_turns(numbers))
         for back, turn in enumerate(open_turns(history, turns[-1].session), 1):
             if turn.id not in numbers:
                 going.way_on = f"To go back to before an earlier prompt: restore --back {back}"
@@ -10290,18 +12868,19 @@ def changes_of_prompts(going: GoingBack, options: Namespace) -> list[StoredChang
 
 
 def command_restore(options: Namespace, context: Context, follower: Follower) -> Result:
-    history = History(context).catch_up()
+    history = present_history(context)
     going = GoingBack("restore", options, history, follower)
     paths = [path for name in options.names for path in context.both_ways(name, history.folder)]
     if options.at:
         changes = changes_since(history, parse_moment(options.at), paths)
+        going.gaps = [] if paths else gaps_in(history.timeline, history.in_view & ended_after(parse_moment(options.at)))
     elif paths and options.back is None and not options.to and not options.session:
         changes = [change for path in paths for change in last_changes_to(history, path)]
         changes += with_companions(history, changes)
     else:
         changes = changes_of_prompts(going, options)
     changes = at_paths(changes, paths) if paths else restored_by_default(changes)
-    if not changes and not going.unseen:
+    if not changes and not going.gaps:
         what = f"no change{' to those paths' if paths else ''} is left to take back"
         fix = " ".join(going.notes) or "`turns` lists the turns, and `log --deleted` what is gone"
         raise Refusal(what, fix, "not-found")
@@ -10343,11 +12922,17 @@ def add_restore_arguments(parser: ArgumentParser) -> None:
 # == Review ============================================================================================================
 
 
-class Mark(State):
+class Mark(Stored):
     """How far the person has looked at one file. Its scope is the file's path."""
 
+    key = "Mark"
+    lifetime = Lifetime.PATH
     number: int  # That of the last change that they have seen,
-    base: str  # and, if they have kept only some of it, the name of the text with just that.
+    base: str  # and, if they have kept only some of it, the name of the blob with just that.
+
+    @property
+    def needed_blob(self) -> BlobKey:
+        return blob_named(self.base)
 
 
 class Text(Record):
@@ -10361,9 +12946,11 @@ class Text(Record):
         return encode("".join(self.lines)) if self.lines is not None and self.version.is_file else None
 
     def named(self) -> Text:
-        """Give the version the name and size of the lines."""
+        """Give the version the key and size of the lines."""
         data = self.data
-        return self if data is None else Text(Version("file", digest(data), self.version.mode, len(data)), self.lines)
+        return (
+            self if data is None else Text(Version(Kind.FILE, hash_key(data), self.version.mode, len(data)), self.lines)
+        )
 
 
 class Pending(Record):
@@ -10431,17 +13018,17 @@ class Review:
     def __init__(self, history: History) -> None:
         self.history = history
         self.timeline = history.timeline
-        self.repo = find_repo(history.context, history.root)
+
+    @cached_property
+    def repo(self) -> Repo | None:
+        return find_repo(self.history.context, self.history.root)
 
     def files(self, paths: Sequence[str] = ()) -> Iterator[Pending]:
-        sql, values = self.history.in_view()
-        calls = f"SELECT id FROM call WHERE turn > 0 AND ({sql})"
-        own = f"+call IN ({calls}) AND +turn > 0 AND shown != '' AND NOT is_ignored"
-        lasts = self.timeline.rows(f"SELECT path, max(id) FROM change WHERE {own} GROUP BY +path", *values)
-        for path, last in sorted(lasts):
+        lasts = self.timeline.changes.last_numbers(IN_A_TURN & SHOWN & NOT_IGNORED & by_calls(self.history.in_view))
+        for path, last in sorted(lasts.items()):
             if is_gits_own(path) or (paths and not any(inside(path, given) for given in paths)):
                 continue
-            mark = self.timeline.load(path, Mark)
+            mark = self.timeline.state.load(path, Mark)
             if (last > mark.number or mark.base) and (pending := self.pending(path)):
                 yield pending
 
@@ -10452,12 +13039,14 @@ class Review:
         if not repo:
             return {}
         moves = {}
-        for change in self.timeline.changes_to(git_path(repo, "index")):
+        for change in self.timeline.changes.to(git_path(repo, "index")):
             old, new = commit_of_index(change.old), commit_of_index(change.new)
             if not change.call and new not in ("", old):
                 moves[change.id] = f"{new} {old}".strip() + "\n"
+        pruned = pruned_among(repo, " ".join(moves.values()).split())
+        moves = {number: pair for number, pair in moves.items() if pruned.isdisjoint(pair.split())}
         options = ("diff-tree", "--stdin", "--always", "--root", "-r", "-z", "--no-renames", "--no-abbrev")
-        output = repo.git(*options, stdin=encode("".join(moves.values()))).finish()[1] if moves else b""
+        output = repo.git(*options, stdin=encode("".join(moves.values()))).output() if moves else b""
         found: dict[str, dict[int, str]] = {}
         words = iter(nul_separated(output))
         numbers = iter(moves)
@@ -10474,7 +13063,7 @@ class Review:
 
     def pending(self, path: str) -> Pending | None:
         history = self.history
-        mark = self.timeline.load(path, Mark)
+        mark = self.timeline.state.load(path, Mark)
         changes = self.changes_since(path, mark.number)
         if not mark.base:
             changes = list(dropwhile(lambda change: not change.turn, changes))
@@ -10484,7 +13073,8 @@ class Review:
             return None
         agents = [change for change in changes if change.turn]
         entry = self.entry(path, agents[-1].turn if agents else 0)
-        notes = list(dict.fromkeys(f"uncertain: {change.doubt}" for change in agents if change.doubt))
+        doubts = dict.fromkeys(change.doubt for change in agents if change.is_uncertain)
+        notes = [f"uncertain: {DOUBT_WORDING[doubt]}" for doubt in doubts]
         if agents and base.version == MISSING and (old_name := self.old_name(agents[0])):
             notes.append(f"renamed from {relative(old_name, history.root)}")
         card = make_card(entry, history.content(path, base.version, base.data), history.content(path, present), notes)
@@ -10498,8 +13088,7 @@ class Review:
         """Return a file's hunks, each under the last standing prompt that added or removed one of its lines."""
         pieces = pieces_of(pending.card)
         unclaimed = dict(enumerate(map(telling_lines, pieces)))
-        standing = "path = ? AND +turn > 0 AND NOT is_undone ORDER BY +id DESC"
-        for change in self.timeline.changes(standing, pending.path):
+        for change in self.timeline.changes.backwards(at_path(pending.path) & IN_A_TURN & STANDING):
             if not unclaimed:
                 break
             texts = (lines_in_version(self.history, pending.path, side) or () for side in (change.old, change.new))
@@ -10512,37 +13101,39 @@ class Review:
 
     def changes_since(self, path: str, number: int) -> list[StoredChange]:
         """Of the changes that follow the person's last change or commit, only the ends and the doubts tell anything."""
-        rows = self.timeline.rows("SELECT id, turn, doubt != '' FROM change WHERE path = ? AND id > ?", path, number)
+        rows = self.timeline.changes.outline(path, number)
         persons = [*self.commits.get(path, ()), *(number for number, turn, _ in rows if not turn)]
         last = max(persons, default=0)
         later = sorted(number for number, _, _ in rows if number > last)
         telling = [number for number, _, is_in_doubt in rows if number <= last or is_in_doubt]
-        return self.timeline.changes_numbered([*telling, *later[:1], *later[-1:]])
+        return self.timeline.changes.select(numbered([*telling, *later[:1], *later[-1:]]))
 
     def without_agents(self, path: str, mark: Mark, changes: Sequence[StoredChange]) -> Text:
         """Work out what a file would be without the agents' work, by making all other changes since its mark."""
         text = lru_cache(4)(partial(self.text, path))
         now = changes[0].old if changes else self.history.version_at(path)
-        base = text(Version("file", mark.base, now.mode) if self.timeline.texts.has(mark.base) else now)
+        base = text(
+            Version(Kind.FILE, mark.needed_blob, now.mode) if self.timeline.blobs.has(mark.needed_blob) else now
+        )
         first = changes[0].id if changes else mark.number
         blobs = {number: blob for number, blob in self.commits.get(path, {}).items() if number > first}
         by_number = {change.id: change for change in changes}
-        seen: dict[str, Text] = {}  # The base that went with each version so far.
+        seen: dict[BlobKey, Text] = {}  # The base that went with each version so far.
         for number in sorted([*blobs, *by_number]):
             if number in blobs:
                 seen = {}
                 base = self.after_commit(base, text(now), blobs[number])
                 continue
-            seen[now.name] = base
+            seen[now.blob] = base
             before = now
             now = by_number[number].new
             if not by_number[number].turn:
-                is_back = now.is_file and now.name in seen  # As after a stash and its pop.
-                base = seen[now.name] if is_back else after_persons_change(base, text(before), text(now))
+                is_back = now.is_file and now.blob in seen  # As after a stash and its pop.
+                base = seen[now.blob] if is_back else after_persons_change(base, text(before), text(now))
         return base.named()
 
     def after_commit(self, base: Text, now: Text, blob: str) -> Text:
-        data = next(read_blobs(self.repo, [blob]), None) if self.repo and blob.strip("0") else None
+        data = read_blobs(self.repo, [blob])[0] if self.repo and blob.strip("0") else None
         if data is None or not now.version.is_file:
             return now if data is None and not now.version.is_file else base
         if base.lines is None or now.lines is None:
@@ -10561,14 +13152,16 @@ class Review:
     def store(self, text: Text) -> Version:
         text = text.named()
         if text.data is not None:
-            self.timeline.texts.keep(text.version.name, text.data)
+            self.timeline.blobs.keep(text.version.blob, text.data)
         return text.version
 
     def keep(self, pending: Pending, number: int | None = None) -> None:
-        mark = Mark(number=pending.changes[-1].id if pending.changes else self.timeline.load(pending.path, Mark).number)
+        mark = Mark(
+            number=pending.changes[-1].id if pending.changes else self.timeline.state.load(pending.path, Mark).number
+        )
         if hunk := self.hunk(pending, number):
-            mark.base = self.store(Text(pending.base.version, with_hunk(pending.base.lines or (), hunk))).name
-        self.timeline.save(pending.path, mark)
+            mark.base = self.store(Text(pending.base.version, with_hunk(pending.base.lines or (), hunk))).blob.name
+        self.timeline.state.save(pending.path, mark)
 
     def reversal(self, pending: Pending, number: int | None = None) -> list[StoredChange]:
         """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders.
@@ -10580,20 +13173,21 @@ class Review:
         wanted = pending.base
         if hunk := self.hunk(pending, number):
             wanted = Text(present.version, with_hunk(present.lines or (), hunk, reverse=True))
-        first = next((change for change in pending.changes if change.turn), self.timeline.changes_to(path)[-1])
+        first = next((change for change in pending.changes if change.turn), self.timeline.changes.to(path)[-1])
         companions = with_companions(self.history, [first])
         folders = [change for change in companions if change.is_of_folder and inside(path, change.path)]
-        changes = [*folders, first._replace(old=self.store(wanted), new=present.version, doubt="", turn=0)]
+        changes = [*folders, first._replace(old=self.store(wanted), new=present.version, doubt=Doubt.NONE, turn=0)]
         source = self.pending(self.old_name(first)) if wanted.version == MISSING else None
         return changes + self.reversal(source) if source and not os.path.lexists(source.path) else changes
 
     def old_name(self, arrival: StoredChange) -> str:
         """Return the path that a new file was first renamed from, of those that are still to be reviewed, or ""."""
-        halves = self.timeline.changes("call = ? AND pair = ? AND pair != ''", arrival.call, arrival.pair)
-        deletion = renames_among(halves).get(arrival)
+        deletion = deletion_of_old_name(self.history, arrival)
         if not deletion:
             return ""
-        first = next(iter(self.changes_since(deletion.path, self.timeline.load(deletion.path, Mark).number)), deletion)
+        first = next(
+            iter(self.changes_since(deletion.path, self.timeline.state.load(deletion.path, Mark).number)), deletion
+        )
         return (first.id < deletion.id and self.old_name(first)) or deletion.path
 
 
@@ -10631,6 +13225,7 @@ def step_through(
     def then(action: Callable[[], object], now_skipped: int = skipped) -> Callable[[], Result]:
         def run() -> Result:
             done = action()
+            keep_backup(review.timeline)
             result = step_through(review, paths, drop, now_skipped + (isinstance(done, Result) and done.status != 0))
             return result._replace(lines=[*(done.lines if isinstance(done, Result) else ()), *result.lines])
 
@@ -10653,7 +13248,7 @@ def step_through(
 
 
 def command_review(options: Namespace, context: Context, follower: Follower) -> Result:
-    history = History(context).catch_up()
+    history = present_history(context)
     review = Review(history)
     action = options.words[0] if options.words[:1] in (["keep"], ["drop"]) else ""
     names = options.words[1:] if action else options.words
@@ -10665,8 +13260,8 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
         raise Refusal(f"nothing is left to review in {', '.join(names)}", "`review` shows what is", "not-found")
 
     def drop(chosen: Sequence[Pending], number: int | None) -> Result:
-        going.part = "dropped in review" if number is None else f"hunk {number} was dropped in review"
-        changes = sorted({change for pending in chosen for change in review.reversal(pending, number)})
+        going.part = Part("dropped in review") if number is None else Part(f"hunk {number} was dropped in review", True)
+        changes = in_order(change for pending in chosen for change in review.reversal(pending, number))
         return going.offer(going.plan(changes)) if action else going.carry_out(going.plan(changes))
 
     if action == "drop":
@@ -10677,6 +13272,7 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
         with history.timeline.writing():
             for pending in files:
                 review.keep(pending, options.hunk)
+        keep_backup(history.timeline)
         kept = counted(len(files), "file") if options.hunk is None else f"hunk {options.hunk}"
         return Result(as_lines(f"Kept {kept}."), [{"kept": [pending.path for pending in files]}])
     cards = [pending.card for pending in files]
@@ -12967,11 +15563,13 @@ MAX_QUOTE_CHARS = 1500
 MAX_VERSIONS_SEARCHED = 20  # How many of a file's earlier versions are read.
 
 
-class Repairs(State):
+class Repairs(Stored):
+    key = "Repairs"
     repairs: dict[str, str]  # For each edit that is being tried again, what was adjusted.
 
 
-class HintState(State):
+class HintState(Stored):
+    key = "HintState"
     seen: dict[str, int]  # The files that the agent has read or written, the only ones that a hint may quote.
     once: dict[str, int]  # The hints that it has had.
 
@@ -13015,8 +15613,9 @@ def may_change_first(hook: Hook, path: str) -> bool:
     """Say whether an earlier call of the same step may yet change a file, so that its text now proves nothing."""
     if hook.call.fails_silently:  # Such a host runs edits in turn, and its open ones are those that have failed.
         return False
-    calls = [call for call in hook.open_calls() if time.time() - call.began < STEP_SECONDS and call.facts.task is None]
-    return any(call.kind == "command" or call.writes(path) for call in calls)
+    calls = [call for call in hook.own_calls(Phase.WAITING, Phase.RUNNING) if not call.life.in_background]
+    recent = [call for call in calls if time.time() - call.began < STEP_SECONDS]
+    return any(call.kind is CallKind.COMMAND or call.writes(path) for call in recent)
 
 
 def repair_ahead(hook: Hook) -> Reply | None:
@@ -13092,8 +15691,8 @@ def hints_for(hook: Hook, calls: Sequence[ToolCall]) -> Reply | None:
 
 
 def hint_for(hook: Hook, file: FileUse, text: str) -> str:
-    is_ignored = (hook.timeline.file(file.path) or NO_FILE).is_ignored
-    quoting = not any(is_secret(name, encode(text), hook.settings, is_ignored) for name in (file.path, file.name))
+    ignoring = (hook.timeline.files.get(file.path) or NO_FILE).ignoring
+    quoting = not any(is_secret(name, encode(text), hook.settings, ignoring) for name in (file.path, file.name))
     olds = [file.edits[0].old] if file.edits else ["\n".join(hunk.old) for hunk in hunks_in(file.diff)]
     missing = next((old for old in olds if plain(old) not in plain(text)), "")
     if stale := quoting and stale_hint(hook, file.path, text, missing):
@@ -13119,15 +15718,15 @@ def stale_hint(hook: Hook, path: str, text: str, old: str) -> str:
     if not old.strip() or old in plain(text):
         return ""
     timeline = hook.timeline
-    for change in timeline.changes("path = ? AND +call ORDER BY +id DESC LIMIT ?", path, MAX_VERSIONS_SEARCHED):
-        earlier = plain(decode(timeline.texts.content(change.old).data))
+    for change in timeline.changes.select(at_path(path) & BY_A_CALL, MAX_VERSIONS_SEARCHED, newest_first=True):
+        earlier = plain(decode(timeline.blobs.content(change.old).data))
         if old in earlier:
             first = earlier.count("\n", 0, earlier.find(old))
             lines = lines_of(plain(text))
             shown = lines_become(lines_of(earlier), lines, range(first, first + len(lines_of(old))))
             quote = "\n".join(f"{at + 1:6}\t{shorten(lines[at], 200)}" for at in shown)
-            tool = timeline.value("SELECT tool FROM call WHERE id = ?", change.call)
-            cause = "an undo" if tool in ("undo", "restore") else f"a change by {visible(tool)}"
+            call = timeline.calls.get(change.call)
+            cause = "an undo" if call.kind is CallKind.UNDO else f"a change by {visible(call.tool)}"
             what = f"that text is from an earlier version of the file, before {cause} at {clock_time(change.time)}"
             return f"{what}. Those lines now read:\n{shorten(quote, MAX_QUOTE_CHARS)}"
     return ""
@@ -13250,7 +15849,7 @@ class Workspace:
         if patch.action == "delete" or (patch.action == "rename" and new != old):
             self.put(old, source, ABSENT)
         if patch.action != "delete":
-            self.put(new, source if new == old else ABSENT, Content("file", encode(text), mode))
+            self.put(new, source if new == old else ABSENT, Content(Kind.FILE, encode(text), mode))
         self.hunks.setdefault(new, []).extend(hunks)
 
     def report(self, change: Change) -> Json:
@@ -13279,9 +15878,11 @@ if TYPE_CHECKING:
 APPLY_SECONDS = 60.0
 
 
-class KeyUse(State):
-    """What is kept of a request with `--key`."""
+class KeyUse(Stored):
+    """What is kept of a request with `--key`. The owner is the hash of its folder and its key."""
 
+    key = "KeyUse"
+    lifetime = Lifetime.SHORT
     request: str
     outcome: Json
     pending: dict[str, str]  # While the files are being written: the fingerprint that each is to get.
@@ -13332,11 +15933,12 @@ def apply_once(diff: str, options: Namespace, context: Context, gate: Gate) -> J
     context.require_store("apply --key")
     request = [options.file, options.strategy, options.threshold, options.start_line, options.end_line]
     asked = digest(json.dumps([diff, *request]))
-    path = context.state_path("keys", digest(f"{context.folder}\0{options.key}") + ".json")
-    with Lock(path + ".lock", options.timeout, lease=options.timeout + 60) as locked:
+    owner = digest(f"{context.folder}\0{options.key}")
+    state = open_timeline(context).state
+    with Lock(context.state_path(f"key-{owner}.lock"), options.timeout, lease=options.timeout + 60) as locked:
         if not locked:
-            raise Problem(f"cannot keep the key in {os.path.dirname(path)}", "check that it is writable", "io")
-        earlier = KeyUse(read_state(path))
+            raise Problem(f"cannot keep the key in {context.state_path()}", "check that it is writable", "io")
+        earlier = state.load(EVERYWHERE, KeyUse, owner)
         if earlier.request not in ("", asked):
             raise Refusal(f"the key {options.key} was used for a different request", "choose a new key", "key-reused")
         written = all(fingerprint(read_file(name, MAX_PATCH_BYTES)) == due for name, due in earlier.pending.items())
@@ -13345,9 +15947,10 @@ def apply_once(diff: str, options: Namespace, context: Context, gate: Gate) -> J
         outcome, changes = plan_patch(diff, options, context, gate)
         kept = {**outcome, "files": [{**file, "diff": None} for file in outcome["files"]]} if changes else outcome
         pending = {change.path: fingerprint(change.after) for change in changes}
-        write_state(path, KeyUse(request=asked, outcome=kept, pending=pending).data)
+        state.save(EVERYWHERE, KeyUse(request=asked, outcome=kept, pending=pending), owner)
         write_changes(changes)
-        attempt(write_state, path, KeyUse(request=asked, outcome=kept, pending={}).data)
+        with suppress(sqlite3.OperationalError):  # The files' fingerprints say the same.
+            state.save(EVERYWHERE, KeyUse(request=asked, outcome=kept, pending={}), owner)
         return kept
 
 
@@ -13767,7 +16370,11 @@ class Ruling(State):
     time: float
 
 
-class BranchState(State):
+class BranchState(Stored):
+    """The owner is the hash of the repository and the branch."""
+
+    key = "BranchState"
+    saved: float
     told: str  # The highest tier that the agent and the person have been told of.
     session: str  # Where only sessions are counted, the one that was told.
     verdict: str
@@ -13788,9 +16395,7 @@ def brief_name(branch: str) -> str:
 class Budget:
     """The budget of the change under way in one work tree or, outside git, in one session."""
 
-    def __init__(
-        self, repo: Repo | None, settings: Settings, session: str = "", timeline: Timeline | None = None
-    ) -> None:
+    def __init__(self, repo: Repo | None, settings: Settings, timeline: Timeline, session: str = "") -> None:
         self.repo = repo
         self.settings = settings
         self.context = settings.context
@@ -13812,15 +16417,22 @@ class Budget:
         if repo and not chosen and os.path.isdir(self.briefs):
             self.brief_path = os.path.join(self.briefs, brief_name(self.branch))
         self.counts_session = bool(repo and session and settings["budget.count"] == "session")
-        key = digest(f"{repo.common if repo else settings.project} {self.branch}")
-        self.state_path = self.context.state_path("branches", key + ".json")
-        self.state = BranchState(read_state(self.state_path) if age(self.state_path) < TOLD_DAYS * DAY else {})
-        if self.counts_session and self.state.session != session:
-            self.state.session = session
-            self.state.told = ""
+        self.owner = digest(f"{repo.common if repo else settings.project} {self.branch}")
+
+    @cached_property
+    def state(self) -> BranchState:
+        state = self.timeline.state.load(EVERYWHERE, BranchState, self.owner)
+        if time.time() - state.saved > TOLD_DAYS * DAY:
+            state = BranchState()
+        if self.counts_session and state.session != self.session:
+            state.session = self.session
+            state.told = ""
+        return state
 
     def save(self) -> None:
-        attempt(write_state, self.state_path, self.state.data)  # In a sandbox it fails, and the brief is what counts.
+        self.state.saved = time.time()
+        with suppress(sqlite3.OperationalError):  # In a sandbox it fails, and the brief is what counts.
+            self.timeline.state.save(EVERYWHERE, self.state, self.owner)
 
     def own_files(self, candidates: Iterable[str]) -> list[str]:
         """Return the files that set the limits, with those of the candidates that would."""
@@ -13860,23 +16472,19 @@ class Budget:
     @cached_property
     def firsts(self) -> dict[str, Version]:
         """What each file held before the session first changed it. A renamed file has what its old name held."""
-        calls = "call IN (SELECT call.id FROM turn JOIN call ON call.turn = turn.id WHERE turn.session = ?)"
-        where = f"{calls} AND shown != '' AND NOT is_ignored ORDER BY +id"
         firsts: dict[str, Version] = {}
-        arrivals = {}
-        for change in self.timeline.changes(where, self.session) if self.timeline else ():
-            if not inside(change.path, self.root) or is_gits_own(change.path):
-                continue
+        changes = self.timeline.changes.select(by_turns_of(self.session) & SHOWN & NOT_IGNORED)
+        changes = [one for one in changes if inside(one.path, self.root) and not is_gits_own(one.path)]
+        new_names = {deletion.id: arrival.path for arrival, deletion in renames_among(changes).items()}
+        for change in changes:
             firsts.setdefault(change.path, change.old)
-            if change.pair and change.new.is_file:
-                arrivals[change.call, change.pair] = change.path
-            elif new_name := arrivals.get((change.call, change.pair)):
+            if new_name := new_names.get(change.id):
                 firsts[new_name] = firsts.pop(change.path)
                 self.moved.add(new_name)
         return firsts
 
     def at_first(self, path: str) -> Content:
-        return Texts(self.context).content(self.firsts[path])
+        return self.timeline.blobs.content(self.firsts[path])
 
     def size_before_session(self) -> Size | None:
         """Return how large the branch would be without this session's changes, if that is quick to tell."""
@@ -13961,10 +16569,11 @@ class Budget:
 ESTIMATE_MARGIN = 2  # Git's diff is not always the shortest.
 
 
-class Estimate(State):
+class Estimate(Stored):
     """The last true count, raised by the most that the timeline's changes since then can have added."""
 
-    key: str
+    key = "Estimate"
+    basis: str
     number: int  # That of the last change which is allowed for.
     base: list[str]
     counts: dict[str, int]
@@ -13973,7 +16582,7 @@ class Estimate(State):
     paused_until: float
 
 
-def estimate_key(hook: Hook, budget: Budget) -> str:
+def estimate_basis(hook: Hook, budget: Budget) -> str:
     """Return a text that changes with all that decides the count, apart from the files, and at each prompt."""
     own = ["HEAD", "logs/HEAD", "MERGE_HEAD", "FETCH_HEAD", "index", "reftable/tables.list"]
     stamps = [signature(below(budget.repo.folder, name)) for name in own] if budget.repo else []
@@ -13992,12 +16601,12 @@ def allow_for(budget: Budget, counts: dict[str, int], change: Change, renamed: C
 
 def catch_up_estimate(budget: Budget, estimate: Estimate, timeline: Timeline) -> bool:
     """Allow for the changes since an estimate was made, if they are few and all an agent's."""
-    changes = timeline.changes("id > ? ORDER BY id LIMIT ?", estimate.number, MAX_FILES_REVERSED)
+    changes = timeline.changes.after(estimate.number, most=MAX_FILES_REVERSED)
     estimate.number = changes[-1].id if changes else estimate.number
     for change in changes:
         if change.is_ignored or change.is_of_folder or change.is_of_git or not budget.may_count(change.path):
             continue
-        if not change.call or not allow_for(budget, estimate.counts, timeline.texts.change(change), estimate.renamed):
+        if not change.call or not allow_for(budget, estimate.counts, timeline.blobs.change(change), estimate.renamed):
             return False
     return len(changes) < MAX_FILES_REVERSED
 
@@ -14007,7 +16616,7 @@ def is_harmless(hook: Hook, budget: Budget, proposals: Sequence[Change], matters
 
     It only ever rules out. Every figure that is shown or acted on is a true count.
     """
-    project = hook.timeline.project(budget.root)
+    project = hook.timeline.projects.get(budget.root)
     if not hook.settings.is_on("record") or not project or not project.rules:  # Then no checkpoint sees its changes.
         return False
     estimate = hook.state(Estimate)
@@ -14018,18 +16627,18 @@ def is_harmless(hook: Hook, budget: Budget, proposals: Sequence[Change], matters
             return False
         return not matters(budget.tally(Base(estimate.base[0], estimate.base[1]), counts, set(estimate.exempt)))
 
-    key = estimate_key(hook, budget)
-    is_current = estimate.key == key and len(estimate.base) == 2 and catch_up_estimate(budget, estimate, hook.timeline)
-    if is_current and rules_out():
+    basis = estimate_basis(hook, budget)
+    is_current = estimate.basis == basis and len(estimate.base) == 2
+    if is_current and catch_up_estimate(budget, estimate, hook.timeline) and rules_out():
         return True
-    estimate.key = ""
-    estimate.number = hook.timeline.last_number()
+    estimate.basis = ""
+    estimate.number = hook.timeline.changes.last_number()
     tally = budget.measure(exactly=False)
     estimate.base = [tally.base.name, tally.base.commit]
     estimate.counts = {**tally.counts, **dict.fromkeys(tally.exempt, 0)}
     estimate.exempt = tally.exempt
     estimate.renamed = budget.renamed
-    estimate.key = key
+    estimate.basis = basis
     return rules_out()
 
 
@@ -14118,7 +16727,8 @@ class Streak(State):
     once: dict[str, int]  # The calls that have been counted: a failure may reach us by two events.
 
 
-class FailureState(State):
+class FailureState(Stored):
+    key = "FailureState"
     streak: Streak
 
 
@@ -14176,7 +16786,7 @@ def budget_for(hook: Hook, path: str = "") -> Budget | None:
     is_paused = time.time() < hook.state(Estimate).paused_until and not settings.is_enforced("budget")
     if is_paused or not settings.is_on("budget"):
         return None
-    return Budget(repo, settings, hook.event.session, hook.timeline)
+    return Budget(repo, settings, hook.timeline, hook.event.session)
 
 
 @contextmanager
@@ -14222,10 +16832,10 @@ def proposed_changes(call: ToolCall) -> Iterator[Change]:
     for file in call.edited:
         current = read_file(file.path, MAX_PATCH_BYTES)
         data = file.predict(current.data) if current.exact else None
-        if file.removes and current.kind == "file":
+        if file.removes and current.kind == Kind.FILE:
             yield Change(file.path, current, ABSENT)
         elif data is not None:
-            yield Change(file.path, current, Content("file", data, current.mode))
+            yield Change(file.path, current, Content(Kind.FILE, data, current.mode))
 
 
 def check_edit(hook: Hook) -> Reply | None:
@@ -14263,7 +16873,7 @@ def check_command(hook: Hook) -> Reply | None:
     if hook.call.kind not in ("shell", "other"):
         return None
     is_unrecorded = hook.call.kind == "shell" and not hook.settings.is_on("record")
-    has_changes = any(change.shown for change in hook.stored_changes)
+    has_changes = any(change.is_shown for change in hook.stored_changes)
     budget = budget_for(hook) if has_changes or (is_unrecorded and not hook.read_command().reads_only) else None
     if not budget or budget.state.told == "red":
         return None
@@ -14307,7 +16917,12 @@ def guard_large_files(hook: Hook) -> Reply | None:
     for path, before, after, _ in changes:
         had = before.data.count(b"\n")
         left = after.data.count(b"\n")
-        if had < LARGE_FILE_LINES or 2 * left >= had or 2 * len(after.data) >= len(before.data) or after.kind != "file":
+        if (
+            had < LARGE_FILE_LINES
+            or 2 * left >= had
+            or 2 * len(after.data) >= len(before.data)
+            or after.kind != Kind.FILE
+        ):
             continue
         if as_text(before.data) is None or os.path.basename(path) in LOCK_FILES.split():
             continue
@@ -14328,7 +16943,7 @@ def guard_limits(hook: Hook) -> Reply | None:
     if not call.edited and (call.kind != "shell" or hook.read_command().reads_only):
         return None
     targets = [file.path for file in call.edited] or hook.read_command().targets
-    own = Budget(hook.repo, hook.settings, hook.event.session).own_files(targets)
+    own = Budget(hook.repo, hook.settings, hook.timeline, hook.event.session).own_files(targets)
     if call.edited:
         touched = [file.path for file in call.edited if file.path in own]
         written = " ".join(file.name + " " + file.text for file in call.edited)
@@ -14377,7 +16992,8 @@ class Fill(State):
     is_compacted: bool | None  # We have asked for a compaction, and have yet to see the context below that band.
 
 
-class FillState(State):
+class FillState(Stored):
+    key = "FillState"
     context: Fill
 
 
@@ -14616,7 +17232,7 @@ def write_brief(budget: Budget, base: Base, block: Sequence[str]) -> list[str]:
     is_anothers = merged != ABSENT and decode_saved(merged.data) == decode_saved(old.data)
     keys = ("diff_budget", "task", "scope") if is_anothers else ("diff_budget",)
     text = with_budget_block(decode_saved(old.data), block, keys)
-    write_changes([Change(path, old, Content("file", saved_like(old.data, text), old.mode))])
+    write_changes([Change(path, old, Content(Kind.FILE, saved_like(old.data, text), old.mode))])
     asides = [f"{'Wrote' if block else 'Took the approval out of'} {name}; commit it, so that it reaches CI."]
     if budget.ignores(path):
         asides.append("Git ignores that file: add it with `git add -f`.")
@@ -14666,11 +17282,11 @@ def budget_here(settings: Settings, as_hook: bool = False) -> Budget:
     context = settings.context
     repo = find_repo(context, context.folder)
     if repo and not (as_hook and settings["budget.count"] == "session"):
-        return Budget(repo, settings)
-    timeline = imported_timeline(context)
+        return Budget(repo, settings, timeline_or_blank(context))
+    timeline = migrated_timeline(context)
     root = repo.root if repo else settings.project
-    sql = "SELECT session FROM turn WHERE last > 0 AND (root = ? OR root > ? AND root < ?) ORDER BY last DESC"
-    return Budget(repo, settings, timeline.value(sql, *in_folder(root)) or "none", timeline)
+    sessions = (turn.session for turn in timeline.turns.last_active_under(root))
+    return Budget(repo, settings, timeline, next(sessions, "none"))
 
 
 def check_planned_changes(changes: Sequence[Change], settings: Settings) -> Objection | None:
@@ -14699,7 +17315,7 @@ def reader_at(repo: Repo, revision: str, env: dict[str, str] | None = None) -> C
 
     def read(path: str) -> Content:
         status, data, _ = repo.git("cat-file", "blob", f"{revision}:{relative(path, repo.root)}", env=env).finish()
-        return ABSENT if status else Content("file", data[:MAX_SETTINGS_BYTES])
+        return ABSENT if status else Content(Kind.FILE, data[:MAX_SETTINGS_BYTES])
 
     return read
 
@@ -14726,7 +17342,7 @@ def measure_for_merge(repo: Repo, options: Namespace) -> tuple[Budget, Tally]:
     settings = load_settings(repo.context, repo.root, reader_at(repo, base.tip))
     if settings["budget.base"] and not options.base:
         return measure_for_merge(repo, type(options)(**{**vars(options), "base": settings["budget.base"]}))
-    budget = with_options(Budget(repo, settings), options)
+    budget = with_options(Budget(repo, settings, blank_timeline(repo.context)), options)
     if not budget.brief_is_named:
         budget.read = reader_at(repo, "HEAD")
     counts = line_counts(repo.git(*NUMSTAT.split(), base.commit, "HEAD", "--").output())
@@ -15400,13 +18016,13 @@ class PromptBearingChange(Record):
     text: str
 
 
-Kind = PromptBearingChangeKind
+BlockKind = PromptBearingChangeKind
 
 
 class Block(Record):
     """Added lines that belong together."""
 
-    kind: Kind
+    kind: BlockKind
     lines: list[DiffLine]
     in_prompt_position: bool = False
     answered: bool = False
@@ -15479,9 +18095,9 @@ def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
         first = group[0]
         after = followers[group[-1].source]
         if first.bookkeeping:
-            yield Block(Kind.BOUNDARY_ARTIFACT, group)
+            yield Block(BlockKind.BOUNDARY_ARTIFACT, group)
         elif first.structure:
-            yield Block(Kind.RECOVERY_ARTIFACT if first.structure == "response" else Kind.CONTENT_EDIT, group)
+            yield Block(BlockKind.RECOVERY_ARTIFACT if first.structure == "response" else BlockKind.CONTENT_EDIT, group)
         else:
             before_answer = bool(after and after.structure == "response")
             at_end = not after or (not after.fenced and marker_in(after.text) == "/agent:exchange")
@@ -15489,7 +18105,9 @@ def blocks_of(lines: Sequence[DiffLine]) -> Iterator[Block]:
             asks = asks or any(text_line_looks_like_prompt_target(line.text) for line in group if not line.fenced)
             asks = asks and not all(line.source in reported for line in group)
             answered = asks and before_answer and bool(after and after.tag == "+" and not after.bookkeeping)
-            yield Block(Kind.PROMPT_TARGET if asks else Kind.CONTENT_EDIT, group, at_end or before_answer, answered)
+            yield Block(
+                BlockKind.PROMPT_TARGET if asks else BlockKind.CONTENT_EDIT, group, at_end or before_answer, answered
+            )
 
 
 def classify_prompt_bearing_changes(diff: str) -> list[PromptBearingChange]:
@@ -15499,7 +18117,7 @@ def classify_prompt_bearing_changes(diff: str) -> list[PromptBearingChange]:
 
 def extract_required_response_blocks(diff: str) -> list[str]:
     """Return the texts that need an answer."""
-    return [text for kind, text in classify_prompt_bearing_changes(diff) if kind is Kind.PROMPT_TARGET]
+    return [text for kind, text in classify_prompt_bearing_changes(diff) if kind is BlockKind.PROMPT_TARGET]
 
 
 def extract_inline_annotations(annotated_diff: str) -> list[str]:
@@ -15535,7 +18153,9 @@ def format_required_response_targets(diff: str) -> str | None:
 
 def prompt_prefix_normalization_targets(diff: str) -> list[str]:
     """Return the lines of prompts, answered ones too, that lack their ❯."""
-    lines = (line for block in blocks_of(read_diff(diff)) if block.kind is Kind.PROMPT_TARGET for line in block.lines)
+    lines = (
+        line for block in blocks_of(read_diff(diff)) if block.kind is BlockKind.PROMPT_TARGET for line in block.lines
+    )
     bare = (line.text for line in lines if line.trimmed[:1] not in ("", "❯") and not line.fenced)
     return [text for text in dict.fromkeys(bare) if not line_looks_like_markdown_list_item(text)]
 
@@ -15555,11 +18175,11 @@ def prompt_change_is_already_answered(change_text: str) -> bool:
 
 def prompt_change_is_answered_by_later_response(changes: Sequence[PromptBearingChange], idx: int) -> bool:
     """Say whether the prompt at an index is followed by an answer before any other prompt."""
-    if not 0 <= idx < len(changes) or changes[idx][0] != Kind.PROMPT_TARGET:
+    if not 0 <= idx < len(changes) or changes[idx][0] != BlockKind.PROMPT_TARGET:
         return False
     for kind, text in changes[idx + 1 :]:
-        answers = kind == Kind.RECOVERY_ARTIFACT and is_response_heading(trim(text).partition("\n")[0])
-        if answers or kind == Kind.PROMPT_TARGET:
+        answers = kind == BlockKind.RECOVERY_ARTIFACT and is_response_heading(trim(text).partition("\n")[0])
+        if answers or kind == BlockKind.PROMPT_TARGET:
             return answers
     return False
 
@@ -15669,7 +18289,7 @@ def detect_orchestration_request(diff: str) -> OrchestrationRequest | None:
     """Find the first added list of tasks that comes with a word on the order to do them in."""
     lines = read_diff(diff)
     runs = [run for run in runs_of(lines) if sum(line_looks_like_markdown_list_item(line.text) for line in run) > 1]
-    answers = (block for block in (blocks_of(lines) if runs else ()) if block.kind is Kind.RECOVERY_ARTIFACT)
+    answers = (block for block in (blocks_of(lines) if runs else ()) if block.kind is BlockKind.RECOVERY_ARTIFACT)
     in_answer = {line.source for block in answers for line in block.lines}
     for run in runs:
         texts = [line.trimmed for line in run if line.live and line.trimmed and line.source not in in_answer]
@@ -15717,7 +18337,7 @@ class Report(Record):
             asks = any(line.live and line_looks_like_fresh_prompt_after_response(line.text) for line in lines)
             is_content = all(line.number in later for line in lines) or (is_plain and not asks)
             if not block.answered:
-                changes.append(PromptBearingChange(Kind.CONTENT_EDIT if is_content else block.kind, block.text))
+                changes.append(PromptBearingChange(BlockKind.CONTENT_EDIT if is_content else block.kind, block.text))
         return changes
 
     def by_heading(self) -> str:
@@ -15855,13 +18475,18 @@ class Document:
     @staticmethod
     def stored(path: str) -> str | None:
         content = read_file(path, MAX_PAYLOAD_BYTES)
-        return decode(content.data) if content.kind == "file" else None
+        return decode(content.data) if content.kind == Kind.FILE else None
 
     def seen(self) -> str:
         return self.stored(self.snapshot) or ""
 
     def mark_seen(self, text: str) -> None:
         write_private(self.snapshot, encode(text))
+
+    def take_over(self, earlier: Document) -> None:
+        """Take the snapshots that were kept under this document's old path."""
+        attempt(os.replace, earlier.snapshot, self.snapshot)
+        attempt(os.replace, earlier.baseline, self.baseline)
 
     def take_in(self, before: str, after: str) -> None:
         """Make one of the agent's own edits in the snapshot and the baseline, and nothing else that is in the file."""
@@ -15897,9 +18522,12 @@ class DocumentFacts(State):
     settled: str | None  # The fingerprint of a text that must start no turn: it has had one, or it is not the person's.
 
 
-class Followed(State):
-    """The documents that are followed in one project."""
+class Followed(Stored):
+    """The documents that are followed in the project that is its scope."""
 
+    key = "Followed"
+    lifetime = Lifetime.FOREVER
+    project: str  # Where that was when this was saved.
     documents: dict[str, DocumentFacts]
 
     def paths(self) -> list[str]:
@@ -15912,25 +18540,30 @@ class Followed(State):
 
 
 @contextmanager
-def editing_followed(path: str) -> Iterator[Followed]:
+def editing_followed(timeline: Timeline, project: str) -> Iterator[Followed]:
     """Lock a project's list while the block runs, and save it at the end if it has changed."""
-    with Lock(path + ".lock"):  # Out of patience, go on regardless: a lost update beats a held-up tool call.
-        followed = Followed(read_state(path))
+    lock = timeline.context.state_path(f"documents-{short_hash(project)}.lock")
+    with Lock(lock):  # Out of patience, go on regardless: a lost update beats a held-up tool call.
+        followed = read_followed(timeline, project)
         stored = to_json(followed)
         try:
             yield followed
         finally:
             if to_json(followed) != stored:
-                write_state(path, followed.data)
+                followed.project = project
+                timeline.state.save(project, followed)
 
 
-def followed_path(context: Context, project: str) -> str:
-    return context.state_path("documents", f"project-{digest(project)}.json")
-
-
-def read_followed(context: Context, project: str) -> Followed:
-    """Read the list without its lock. In a project with no documents this costs one failed look."""
-    return Followed(read_state(followed_path(context, project)))
+def read_followed(timeline: Timeline, project: str) -> Followed:
+    """Read the list without its lock. If the project has moved, its documents and their snapshots follow."""
+    followed = timeline.state.load(project, Followed)
+    old = followed.project
+    if old not in ("", project):
+        for path in [path for path in followed.documents if inside(path, old)]:
+            moved = Document(timeline.context, project + path[len(old) :])
+            moved.take_over(Document(timeline.context, path))
+            followed.documents[moved.path] = followed.documents.pop(path)
+    return followed
 
 
 def wait_for_stable_content(
@@ -16006,7 +18639,7 @@ def listed_in_settings(hook: Hook) -> Iterator[str]:
 def auto_follow_documents(hook: Hook, paths: Iterable[str], how: str) -> None:
     """Follow documents that the person has not named. They may be a stranger's, so their text so far is no news."""
     paths = [path for path in paths if is_markdown(path) and inside(path, hook.project)]
-    known = read_followed(hook.context, hook.project).documents if paths else {}
+    known = read_followed(hook.timeline, hook.project).documents if paths else {}
     for path in paths:
         if path in known or not is_document(path, hook):
             continue
@@ -16017,7 +18650,7 @@ def auto_follow_documents(hook: Hook, paths: Iterable[str], how: str) -> None:
                 document.mark_seen(document.read())
         except Problem:
             continue
-        with editing_followed(followed_path(hook.context, hook.project)) as followed:
+        with editing_followed(hook.timeline, hook.project) as followed:
             facts = followed.follow(document.path)
             if is_new:
                 facts.found = how
@@ -16034,12 +18667,12 @@ def report_documents(hook: Hook) -> Reply | None:
     """Tell the agent what the person has changed. No snapshot moves yet, so an interrupted turn is reported again."""
     named = [path for path in named_in_prompt(hook) if is_document(path, hook)]
     auto_follow_documents(hook, (path for path in listed_in_settings(hook) if path not in named), "settings")
-    if not named and not read_followed(hook.context, hook.project).paths():
+    if not named and not read_followed(hook.timeline, hook.project).paths():
         return None
     turn = [hook.event.session, hook.event.turn]
     reports: list[tuple[Document, Report]] = []
     troubles = []
-    with editing_followed(followed_path(hook.context, hook.project)) as followed:
+    with editing_followed(hook.timeline, hook.project) as followed:
         for path in dict.fromkeys([*named, *followed.paths()]):
             document = Document(hook.context, path)
             facts = followed.follow(document.path)
@@ -16098,10 +18731,10 @@ def own_edits(hook: Hook) -> Iterator[tuple[str, bytes, bytes]]:
     """Yield each markdown file that this call surely changed, as it was before and as the call alone left it."""
     changes = hook.changes
     if hook.event.kind == "after" and not hook.settings.is_on("record"):
-        originals = {file.path: Content("file", encode(file.original or "")) for file in hook.call.edited}
+        originals = {file.path: Content(Kind.FILE, encode(file.original or "")) for file in hook.call.edited}
         changes = [Change(path, original, read_file(path)) for path, original in originals.items()]
-    for path, before, after, doubt in changes:
-        if doubt or not (is_markdown(path) and before.exact and after.kind == "file"):
+    for path, before, after, is_uncertain in changes:
+        if is_uncertain or not (is_markdown(path) and before.exact and after.kind == Kind.FILE):
             continue
         if hook.call.kind == "edit":  # The person may have saved between the edit and our copy of its result.
             yield path, before.data, hook.predicted(path, before) or after.data
@@ -16115,15 +18748,15 @@ def follow_agents_edits(hook: Hook) -> Reply | None:
     """Move the snapshots by what the agent wrote, and start to follow the documents that it reads or writes."""
     edits = list(own_edits(hook))
     written = [change for change in hook.changes if is_markdown(change.path)]
-    paths = read_followed(hook.context, hook.project).paths() if edits or written else []
+    paths = read_followed(hook.timeline, hook.project).paths() if edits or written else []
     warnings = [warn_of_lost_text(hook, change) for change in written if change.path in paths]
     for path, before, after in edits:
         if path in paths:
-            with editing_followed(followed_path(hook.context, hook.project)) as followed:
+            with editing_followed(hook.timeline, hook.project) as followed:
                 Document(hook.context, path).take_in(decode_saved(before), decode_saved(after))
                 followed.follow(path).found = None
     read = [file.path for call in (hook.call, *hook.event.calls) if call.kind == "read" for file in call.files]
-    created = [change.path for change in written if change.before == ABSENT and not change.doubt]
+    created = [change.path for change in written if change.before == ABSENT and not change.is_uncertain]
     auto_follow_documents(hook, [*(path for path, _, _ in edits), *created, *read], "agent")
     return Reply(message="\n".join(filter(None, warnings))) if any(warnings) else None
 
@@ -16135,10 +18768,10 @@ def warn_of_lost_text(hook: Hook, change: Change) -> str:
     before = dict.fromkeys(typed_lines(decode_saved(change.before.data)))
     after = decode_saved(change.after.data)
     lost = [line for line in before if line not in known and line not in after]  # With more around it, it is not lost.
-    name = next((stored.key for stored in hook.stored_changes if stored.path == change.path), "")
+    name = next((stored.short_id for stored in hook.stored_changes if stored.path == change.path), "")
     if not lost or not name or not change.after.exact:
         return ""
-    with editing_followed(followed_path(hook.context, hook.project)) as followed:
+    with editing_followed(hook.timeline, hook.project) as followed:
         facts = followed.follow(change.path)
         facts.unseen = [*facts.unseen, *map(short_hash, lost)][-MAX_REMEMBERED:]
     what = f"{counted(len(lost), 'line')} that you had just typed in {hook.shown(change.path)}"
@@ -16153,13 +18786,11 @@ def follow_undo(context: Context, changes: Sequence[Change]) -> None:
     """Make an undo in the snapshots too. Otherwise the request whose answer it removes would look new again."""
     if not changes:
         return
-    folder = context.state_path("documents")
-    for name in list_folder(folder):
-        if not (name.startswith("project-") and name.endswith(".json")):
-            continue
-        with editing_followed(os.path.join(folder, name)) as followed:
+    timeline = open_timeline(context)
+    for project in timeline.state.scopes(Followed):
+        with editing_followed(timeline, project) as followed:
             for path, before, after, _ in changes:
-                if path in followed.paths() and after.kind == "file":
+                if path in followed.paths() and after.kind == Kind.FILE:
                     followed.follow(path).settled = digest(decode_saved(after.data))
                     unseen = followed.follow(path).unseen
                     lines = lines_of(decode_saved(after.data))
@@ -16170,10 +18801,10 @@ def follow_undo(context: Context, changes: Sequence[Change]) -> None:
 
 def finish_documents(hook: Hook) -> Reply | None:
     """At the end of a turn, make each baseline the snapshot, and tell the person of text that is still waiting."""
-    if not read_followed(hook.context, hook.project).paths():
+    if not read_followed(hook.timeline, hook.project).paths():
         return None
     waiting = []
-    with editing_followed(followed_path(hook.context, hook.project)) as followed:
+    with editing_followed(hook.timeline, hook.project) as followed:
         for path in followed.paths():
             document = Document(hook.context, path)
             facts = followed.follow(document.path)
@@ -16213,20 +18844,20 @@ def saved_documents(settings: Settings, timeline: Timeline, since: float) -> lis
     """Return the documents that the person has saved since some time and finished. Each text is returned only once."""
     context = settings.context
     ready = []
-    for path, facts in read_followed(context, settings.project).documents.items():
+    for path, facts in read_followed(timeline, settings.project).documents.items():
         if facts.forgotten or last_written(path) < since or time.time() - last_written(path) < REST_SECONDS:
             continue
         content = read_file(path)
         text = decode_saved(content.data)
-        if content.kind != "file" or facts.settled == digest(text):
+        if content.kind != Kind.FILE or facts.settled == digest(text):
             continue
         seen = Document(context, path).seen()
         if age(path) < UNFINISHED_REST_SECONDS and is_half_typed(seen, text):
             continue
-        last = timeline.changes("path = ? AND +call ORDER BY +id DESC LIMIT 1", path)
-        is_agents = last and last[0].new.name == fingerprint(content)
+        last = timeline.changes.last(at_path(path) & BY_A_CALL)
+        is_agents = last and last.new.blob == hash_key(content.data)
         is_persons = not is_agents and make_report(seen, text) and not is_from_git(context, path)
-        with editing_followed(followed_path(context, settings.project)) as followed:
+        with editing_followed(timeline, settings.project) as followed:
             latest = followed.follow(path)  # Another session may have been quicker.
             if is_persons and latest.settled != digest(text):
                 ready.append(path)
@@ -16246,7 +18877,7 @@ NEW_DOCUMENTS = {
 def command_diff(options: Namespace, context: Context) -> Result:
     document = Document(context, options.file)
     # A look at a document that was just added must not keep its text from the agent.
-    followed = read_followed(context, find_project(context, context.folder)).paths()
+    followed = read_followed(timeline_or_blank(context), find_project(context, context.folder)).paths()
     awaited = document.path in followed and not os.path.exists(document.snapshot)
     report = make_report(*document.compare(options.wait, recover=not awaited))
     facts: Json = {"path": document.path, "changed": bool(report), "diff": None, "changes": []}
@@ -16280,13 +18911,15 @@ def start_document(document: Document, form: str) -> str:
     if os.path.lexists(document.path):
         raise Refusal(f"{document.path} exists already", "`doc add` follows it as it is", "exists")
     text = f"---\nagent_doc_session: {os.urandom(8).hex()}\nagent_doc_format: {form}\n---\n\n{NEW_DOCUMENTS[form]}"
-    write_changes([Change(document.path, ABSENT, Content("file", encode(text)))])
+    write_changes([Change(document.path, ABSENT, Content(Kind.FILE, encode(text)))])
     return text
 
 
 def command_doc(options: Namespace, context: Context) -> Result:
     project = find_project(context, context.folder)
-    paths = read_followed(context, project).paths()
+    timeline = open_timeline(context)
+    project_at(timeline, project)
+    paths = read_followed(timeline, project).paths()
     action = options.action
     if action == "list":
         rows = [f"{document_state(Document(context, path)):10} {relative(path, project)}" for path in paths]
@@ -16306,7 +18939,7 @@ def command_doc(options: Namespace, context: Context) -> Result:
         document.mark_seen(start_document(document, options.format or "inline"))
     elif action == "add":
         document.read()  # Which says what is wrong with it, if anything is.
-    with editing_followed(followed_path(context, project)) as followed:
+    with editing_followed(timeline, project) as followed:
         facts = followed.follow(document.path)
         if facts.found:  # It was followed without being named, so its text has not been reported yet.
             facts.found = None
@@ -16787,8 +19420,7 @@ class HostPatch:
         file = FileUse(patch.new, resolve(patch.new, self.cwd), text=part, predict=predict)
         if patch.action != "rename" or file.path == source:
             return [file._replace(diff=diff if patch.action == "update" else "")]
-        mark = short_hash(file.path)
-        return [file._replace(renamed=mark), FileUse(patch.old, source, removes=True, renamed=mark)]
+        return [file._replace(moved_from=source), FileUse(patch.old, source, removes=True)]
 
     def repaired(self, part: str, repairs: Mapping[str, tuple[str, str]]) -> str:
         """Write one file's part again, with as many unchanged lines as the host needs to get it right, or else ""."""
@@ -17040,7 +19672,6 @@ HOSTS = [  # The first that can read a payload answers it.
 
 # == The bridge: its scripts ===========================================================================================
 
-SCRIPT_NAME = "agentdoc_hooks.sh"  # The launcher's.
 # One of these is in our entries: in the launcher's, in that of settings.example.json, and in those of earlier releases.
 ENTRY_MARKS = (SCRIPT_NAME, "import agentdoc_hooks;", '"__name__":"agentdoc_hooks"')
 # The bridge is a plugin. It takes the session's events to a worker, forwards the moments that no settings hook sees,
@@ -17680,7 +20311,6 @@ def bridge_files(script: str) -> dict[str, bytes]:
 
 # == The launcher ======================================================================================================
 
-MODULE_NAME = "agentdoc_hooks.py"
 PROJECT_SCRIPT = f'"${{CLAUDE_PROJECT_DIR:-.}}/.claude/hooks/{SCRIPT_NAME}"'
 SCRIPT_ENDING = " 2>/dev/null; exit 0"  # PowerShell can parse it too, so an entry blocks nobody there.
 VENDORED_HEADER = b"".join(
@@ -17804,13 +20434,13 @@ class PreCommit:
             return []
         shebang, _, body = hook.data.partition(b"\n")
         if self.is_huskys and hook.exact and not shebang.startswith(b"#!"):  # Husky gives it to `sh`.
-            return [Change(self.path, hook, Content("file", self.line + hook.data, hook.mode))]
+            return [Change(self.path, hook, Content(Kind.FILE, self.line + hook.data, hook.mode))]
         is_run = hook.mode & 0o100 or self.is_huskys or os.name == "nt"
         if is_run and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
             return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
         if not hook.exact or self.moved != ABSENT:
             raise Refusal(f"cannot add to {self.path}", f"add `{self.check}` to it yourself")
-        ours = Change(self.path, hook, Content("file", self.SHEBANG + self.line + self.CHAIN, REGULAR | 0o755))
+        ours = Change(self.path, hook, Content(Kind.FILE, self.SHEBANG + self.line + self.CHAIN, REGULAR | 0o755))
         return [ours] if hook == ABSENT else [Change(self.aside, ABSENT, hook), ours]
 
     def removing(self) -> list[Change]:
@@ -17996,9 +20626,9 @@ def try_sample_edit(context: Context, setup: Setup, command: str, project: str) 
         if not os.path.exists(f"{scratch}/state/agentdoc/{DATABASE}"):
             return "the registered command did not run: its Python or its file is missing or broken"
         timeline = open_timeline(Context(env, scratch))
-        is_recorded = timeline.changes("call AND new_name = ?", digest("after\n"))
-        timeline.database.close()
-        is_due = settings_for(context, scratch).is_on("record")
+        is_recorded = any(change.new.blob == hash_key(b"after\n") for change in timeline.changes.select(BY_A_CALL))
+        close_timeline(timeline.context)
+        is_due = load_settings(context, scratch).is_on("record")
     return "the sample edit was not recorded" if is_due and not is_recorded else ""
 
 
@@ -18085,7 +20715,7 @@ class Site:
         """Plan to make `path` hold `data`, or to remove it. There is nothing to do if that is so already."""
         real = self.target(path)
         before = require_file(real, MAX_PAYLOAD_BYTES)
-        after = ABSENT if data is None else Content("file", data, before.mode or mode)
+        after = ABSENT if data is None else Content(Kind.FILE, data, before.mode or mode)
         return [Change(real, before, after)] if before != after else []
 
     def read_settings(self) -> tuple[bytes, Json]:
@@ -18109,7 +20739,7 @@ class Site:
 
     def back_up(self, data: bytes) -> list[str]:
         """Keep a copy of the settings, unless there is one already, and return what to tell the person."""
-        if any(read_file(path, len(data)).same_text(Content("file", data)) for path in self.backups()):
+        if any(read_file(path, len(data)).same_text(Content(Kind.FILE, data)) for path in self.backups()):
             return []
         path = f"{self.backup_stem}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(data)[:4]}"
         write_private(path, data)
@@ -18120,7 +20750,7 @@ def carry_out(site: Site, changes: Sequence[Change], dry_run: bool) -> list[str]
     """Make the changes, and return a line on each."""
     report = []
     for path, before, _, _ in changes:
-        if path == resolve(site.settings) and before.kind == "file" and not dry_run:
+        if path == resolve(site.settings) and before.kind == Kind.FILE and not dry_run:
             report += site.back_up(before.data)
     if not dry_run:
         write_changes(changes)
@@ -18273,7 +20903,7 @@ def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
     paths = [site.settings for site in sites]
     paths += [os.path.join(site.folder, "settings.local.json") for site in sites if site.project]
     for path in reversed(paths):
-        switch = read_state(path).get("disableAllHooks")
+        switch = read_json(path).get("disableAllHooks")
         if switch is True:
             yield Finding("hooks", False, f"disableAllHooks is set in {path}")
         if switch is not None:
@@ -18286,7 +20916,7 @@ def managed_settings(context: Context) -> dict[str, Json]:
     pieces = os.path.join(folder, "managed-settings.d")
     paths = [os.path.join(folder, "managed-settings.json"), os.path.join(context.claude_folder, "remote-settings.json")]
     paths += [os.path.join(pieces, name) for name in list_folder(pieces) if name.endswith(".json")]
-    return {path: tree for path in paths if (tree := read_state(path))}
+    return {path: tree for path in paths if (tree := read_json(path))}
 
 
 def examine_policy(context: Context) -> Iterator[Finding]:
@@ -18347,9 +20977,10 @@ def examine_bridge(sites: Sequence[Site]) -> Finding:
     return Finding("bridge", True, f"missing: {without}")
 
 
-class ClientFacts(State):
+class ClientFacts(Stored):
     """What the bridge found that it could do, in the last turn that it saw."""
 
+    key = "ClientFacts"
     hearsEvents: bool  # The bridge names these.
     hearsApprovals: bool
     hasWorker: bool
@@ -18357,7 +20988,7 @@ class ClientFacts(State):
 
 def examine_client(context: Context) -> Iterator[Finding]:
     """Say what an organisation's guard or an older client switches off. Neither is a fault."""
-    facts = ClientFacts(read_state(context.state_path("client.json")))
+    facts = timeline_or_blank(context).state.load(EVERYWHERE, ClientFacts)
     rest = "Recording, undo, budgets, documents and Edit repair work"
     needs_worker = "the worker, diffs under commands, context.compact, documents.wake"
     if not facts.hearsEvents if facts.data else managed_settings(context):
@@ -18374,7 +21005,7 @@ def examine_client(context: Context) -> Iterator[Finding]:
 def marketplace_copy(sites: Sequence[Site]) -> str:
     """Return the name under which the plugin is enabled from a marketplace, if it is."""
     paths = [os.path.join(site.folder, name) for site in sites for name in ("settings.json", "settings.local.json")]
-    enabled = {name: is_on for path in paths for name, is_on in object_at(read_state(path), "enabledPlugins").items()}
+    enabled = {name: is_on for path in paths for name, is_on in object_at(read_json(path), "enabledPlugins").items()}
     return next((name for name, is_on in enabled.items() if is_on and name.startswith("agentdoc@")), "")
 
 
@@ -18410,10 +21041,10 @@ def examine_host(context: Context, project: str, setup: Setup) -> list[Finding]:
 def foresee_quiet(hook: Hook) -> Reply | None:
     """Tell the bridge of a call whose end can be no news for the model, so that the client need not wait for that."""
     timeline = hook.timeline
-    if not hook.context.is_worker or hook.event.agent_id or timeline.load(hook.event.session, Notes).model:
+    if not hook.context.is_worker or hook.event.agent_id or timeline.state.load(hook.event.session, Notes).model:
         return None
     paths = [file.path for file in hook.call.edited]
-    is_stored = all((timeline.file(path) or NO_FILE).is_kept or not os.path.lexists(path) for path in paths)
+    is_stored = all((timeline.files.get(path) or NO_FILE).is_stored or not os.path.lexists(path) for path in paths)
     only_reads = hook.call.kind == "shell" and hook.read_command().reads_only and not hook.read_command().runs_git
     return Reply(quiet_below=next_band(hook)) if only_reads or (paths and is_stored) else None
 
@@ -18435,7 +21066,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", settle_calls),
         ("record", start_turn),
         ("record", begin_command),
-        ("record", warn_of_full_disk),
+        ("record", probe_disk),
         ("", pass_on_notes),
         ("documents", report_documents),
     ],
@@ -18515,14 +21146,17 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
 CANNOT_ASK = "This client cannot ask the user from a hook, so tell them, and leave the change to them."
 TWIN_SECONDS = 30.0
 MAX_DELIVERIES = 32
+LAST_WORD_SECONDS = 0.6  # For the question, however late it is by then.
 
 
-class Deliveries(State):
+class Deliveries(Stored):
+    key = "Deliveries"
     delivered: Json  # For the hash of each recent payload: which copy of the program had it, and when.
     unnamed: dict[str, str]  # The ids that we made up for open calls, oldest first, by the hash of what they ask for.
 
 
-class HeldBack(State):
+class HeldBack(Stored):
+    key = "HeldBack"
     contexts: dict[str, str]  # By call: what the model is to be told at its end.
 
 
@@ -18547,8 +21181,8 @@ def with_call_id(event: Event, deliveries: Deliveries, timeline: Timeline) -> Ev
     if call.id or event.kind not in ("before", "after", "failure"):
         return event
     key = digest(repr([event.agent_id, call.tool, call.command, [file.name for file in call.files]]))
-    over = "SELECT 1 FROM call WHERE name = ? AND phase > ?"
-    names = [name for name in unnamed.pop(key, "").split() if not timeline.value(over, name, RUNNING)]
+    calls = {name: timeline.calls.named(event.session, name) for name in unnamed.pop(key, "").split()}
+    names = [name for name, known in calls.items() if not known or known.phase <= Phase.RUNNING]
     name = "call-" + os.urandom(8).hex()
     if event.kind == "before":
         names.append(name)
@@ -18560,30 +21194,37 @@ def with_call_id(event: Event, deliveries: Deliveries, timeline: Timeline) -> Ev
 
 
 def note_activity(event: Event, timeline: Timeline) -> None:
-    with timeline.editing(event.session, Activity) as activity:
+    with timeline.state.editing(event.session, Activity) as activity:
         activity.name = event.name
         activity.time = time.time()
         if event.kind not in ("start", "prompt"):
             activity.was_working = activity.time
+        activity.is_in_turn = event.kind not in ("start", "stop", "end")
 
 
 def run_handlers(event: Event, timeline: Timeline, states: OpenStates) -> tuple[Hook, list[Reply]]:
     """Run each handler under a guard and a time limit of its own, so that one part's fault spares the others."""
     context = timeline.context
-    with context.time_limit():  # It reads the settings, which may be a stranger's.
-        hook = Hook(event, timeline, states)
+    hook = Hook(event, timeline, states)
+    with context.time_limit():  # The settings may be a stranger's.
+        handlers = [(part, handler) for part, handler in HANDLERS[event.kind] if not part or hook.settings.is_on(part)]
+        records = hook.settings.is_on("record")
     replies = []
-    for part, handler in [*HANDLERS[event.kind], ("", report_settings)]:
-        is_pointless = part == "record" and not hook.timeline.is_writable and handler is not warn_of_full_disk
-        if is_pointless or (part and not hook.settings.is_on(part)):
+    for part, handler in [*handlers, ("", report_settings)]:
+        if part == "record" and not timeline.is_writable:
             continue
         try:
             with context.time_limit(EVENT_SECONDS if part == "record" else HANDLER_SECONDS):
                 replies.append(handler(hook))
         except Exception as error:
+            if is_damage(error):
+                raise
             log_fault(context, f"{event.name} {handler.__name__}", error)
-            if set_aside_if_damaged(context, error):
-                hook.timeline = open_timeline(context)
+            if part == "record" and not hook.trouble:
+                hook.trouble = unknown_from(error)
+    if records:
+        with TimeLimit(LAST_WORD_SECONDS):
+            replies += [ask_before_loss(hook), tell_of_trouble(hook)]
     return hook, [reply for reply in replies if reply]
 
 
@@ -18606,31 +21247,67 @@ def run_event(host: Host, event: Event, timeline: Timeline) -> Reply:
     elif event.kind == "before" and reply.context and not host.hears_before_calls:
         remember(hook.state(HeldBack).contexts, call.id, reply.context, MAX_DELIVERIES)
         reply = reply._replace(context="")
-    try:
-        timeline.context.afterwards(hook.save)
-    except sqlite3.Error as error:  # The state could not be saved, but the handlers' replies still count.
-        log_fault(timeline.context, event.name, error)
+    if timeline.is_writable:
+        timeline.context.afterwards(partial(finish_event, hook))
     return reply
 
 
-def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
-    """Claim an event and run its handlers. Without a timeline that can be written, they may still do some good."""
-    event = event._replace(host=host.name)
+def finish_event(hook: Hook) -> None:
+    """Save the session's state and, at either end of a turn, the backup. If that fails, the reply still counts."""
     try:
-        timeline = open_timeline(context)
-        if context.is_worker:  # Every other copy stands down for it, and its calls have ids.
-            context.afterwards(partial(note_activity, event, timeline))
-        else:
-            with timeline.editing(event.session, Deliveries) as deliveries:
-                if is_twin(deliveries, payload, context):
-                    return Reply()
-                event = with_call_id(event, deliveries, timeline)
-                note_activity(event, timeline)
-    except (OSError, sqlite3.Error) as error:
+        hook.save()
+        if hook.event.kind in ("prompt", "stop") and hook.settings.is_on("record"):
+            keep_backup(hook.timeline)
+    except sqlite3.Error as error:
+        log_fault(hook.context, hook.event.name, error)
+        set_aside_if_damaged(hook.context, error)
+
+
+def claimed(event: Event, payload: bytes, timeline: Timeline) -> Event | None:
+    """Note an event, and return it with its call's id. None means that another copy has had it."""
+    context = timeline.context
+    if context.is_worker:  # Every other copy stands down for it, and its calls have ids.
+        context.afterwards(partial(note_activity, event, timeline))
+        return event
+    try:
+        with timeline.state.editing(event.session, Deliveries) as deliveries:
+            if is_twin(deliveries, payload, context):
+                return None
+            event = with_call_id(event, deliveries, timeline)
+            note_activity(event, timeline)
+    except sqlite3.OperationalError as error:  # It can still be read, and the handlers may find it free.
         log_fault(context, event.name, error)
-        timeline = open_timeline(context) if set_aside_if_damaged(context, error) else Timeline(context)
-        timeline.is_writable = bool(timeline.path)
-    reply = run_event(host, event, timeline)
+    return event
+
+
+def reply_to(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
+    """Run an event's handlers on the stored timeline, on a repaired one, or else on a blank one."""
+    outage = None
+    for _ in range(2):
+        try:
+            timeline = timeline_in_time(context)
+            own = claimed(event, payload, timeline) if timeline.is_writable else event
+            return run_event(host, own, timeline) if own else Reply()
+        except Exception as error:
+            log_fault(context, event.name, error)
+            outage = unknown_from(error)
+            if not set_aside_if_damaged(context, error):
+                break
+    return run_event(host, event, blank_timeline(context, outage))
+
+
+def timeline_in_time(context: Context) -> Timeline:
+    """Open the timeline for an event. A migration or a repair that takes too long is left to the background."""
+    try:
+        with context.time_limit():
+            return timeline_or_blank(context)
+    except OutOfTime:
+        start_finisher(context, ())
+        return blank_timeline(context, Unknown(Cause.LOCK, "the history's database is being upgraded or repaired"))
+
+
+def handle_event(host: Host, event: Event, payload: bytes, context: Context) -> Reply:
+    reply = reply_to(host, event._replace(host=host.name), payload, context)
     if reply.message and host.announce:
         context.announcements += map(host.announce, reply.message.split("\n"))
     return reply
@@ -19197,6 +21874,7 @@ def run_viewer(window: Any, curses: Any, wanted: Filter) -> None:
     names = {getattr(curses, f"KEY_{name}"): key for name, key in CURSES_KEYS.items()}
     window.timeout(int(POLL_SECONDS * 1000))
     curses.set_escdelay(ESCAPE_MILLISECONDS)
+    updates = wanted.news(with_parts=True)
     changed = True
     try:
         while True:
@@ -19212,7 +21890,7 @@ def run_viewer(window: Any, curses: Any, wanted: Filter) -> None:
                 if request.action == "quit":
                     return
                 serve_request(viewer, request, options)
-            if news := wanted.news(with_parts=True):
+            if news := next(updates):
                 viewer.add(news)
                 gauge.due = 0
             changed = key is not None or bool(news)
@@ -19244,14 +21922,15 @@ def stream_cards(wanted: Filter) -> NoReturn:
     printer = CardPrinter(history, wanted.options)
     entries, asides = wanted.select_for_cards()
     show(Result(asides=asides), history.context, wanted.options.json)
+    updates = wanted.news(wanted.wants_parts)
     while True:
         show(printer.result(entries), history.context, wanted.options.json)
         time.sleep(POLL_SECONDS)
-        entries = wanted.news(wanted.wants_parts)
+        entries = next(updates)
 
 
 def command_watch(options: Namespace, context: Context) -> Result:
-    wanted = Filter(options, context)
+    wanted = filter_for(options, context)
     curses = None if options.json or options.stat else full_screen()
     for number in (signal.SIGINT, signal.SIGTERM):  # Either must restore the terminal, however we were started.
         signal.signal(number, signal.default_int_handler)
@@ -19291,52 +21970,64 @@ def examine_store(context: Context) -> Iterator[Finding]:
 
 
 def examine_timeline(context: Context) -> Iterator[Finding]:
-    """Check the database, and rebuild it if it is damaged."""
+    """Check the database, and repair it if it is damaged."""
     path = context.state_path(DATABASE)
     if not os.path.exists(path) or not is_writable(context.state_path()):
         yield Finding("last event", True, "none yet" if not os.path.exists(path) else "not known")
         return
     try:
-        if open_timeline(context).value("PRAGMA quick_check(1)") != "ok":
-            raise sqlite3.DatabaseError("it fails its check")
-    except sqlite3.DatabaseError as error:
-        set_aside_if_damaged(context, error)
-    timeline = imported_timeline(context)
+        timeline = checked_timeline(context)
+    except (Problem, OSError, sqlite3.Error) as error:
+        yield Finding("timeline", False, f"nothing is recorded: {unknown_from(error).why}. See {path}")
+        return
     if os.path.exists(path + ".damaged"):
         when = clock_time(last_written(path + ".damaged"))
-        yield Finding("timeline", True, f"it was damaged at {when}, so it was set aside and rebuilt from the spool")
-    session = timeline.value("SELECT scope FROM state WHERE key = ? ORDER BY time DESC", Activity.__name__)
-    last = timeline.load(session or "", Activity)
+        yield Finding("timeline", True, f"it was damaged at {when}, so it was set aside and repaired")
+    *_, last = [Activity(), *timeline.state.load_all(Activity).values()]
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(last.time))
     yield Finding("last event", True, f"{moment} {last.name}" if last.time else "none yet")
     root = work_tree_of(context, context.folder) or find_project(context, context.folder)
-    for gap in gaps_in_cover(timeline, root):
-        yield Finding("not protected", True, gap)
+    for line in limits_of_cover(timeline, root):
+        yield Finding("not protected", True, line)
 
 
-def gaps_in_cover(timeline: Timeline, root: str) -> Iterator[str]:
+def checked_timeline(context: Context) -> Timeline:
+    try:
+        open_timeline(context).database.check()
+    except sqlite3.DatabaseError as error:
+        if not set_aside_if_damaged(context, error):
+            raise
+    return migrated_timeline(context)
+
+
+def limits_of_cover(timeline: Timeline, root: str) -> Iterator[str]:
     """Yield a line on each kind of thing in a project that could not be brought back after any command."""
     settings = settings_of(timeline, root)
-    project = timeline.project(root)
-    if not can_be_walked(timeline.context, root) or (project and project.is_too_large):
-        yield f"all of {root} that a command does not name, since it is too large to walk"
-    gaps: dict[str, list[str]] = {}
-    for path, state in timeline.files(f"WHERE {IN_FOLDER} AND NOT is_kept AND kind != 'git'", *in_folder(root)).items():
-        why = ""
-        if state.kind == "secret" and is_never_stored(path, settings):
-            why = "listed in record.secrets"
-        elif state.kind == "ignored":
-            why = "ignored, and record.ignored is off"
-        elif state.kind == "folder" and state.name == "regenerable":
-            why = "taken to be regenerable"
-        elif state.name == "vcs" or state.size > (MAX_COPY_BYTES if state.kind == "file" else MAX_SNAPSHOT_BYTES):
-            why = "held only for a command that names them"
-        elif state.kind == "file":
-            why = "not copied yet, or there is no room"
+    project = timeline.projects.get(root) or Project(root)
+    if not can_be_scanned(timeline.context, root) or project.is_too_large:
+        yield f"all of {root} that a command does not name, since it is too large to scan"
+    if project.has_slow_git:
+        yield "branches and stashes that are newer than the last read in the background, since git is slow here"
+    names: dict[str, list[str]] = {}
+    for path, state in timeline.files.not_stored(root).items():
+        why = why_unprotected(path, state, settings)
         if why and not is_gits_own(os.path.dirname(path)):
-            gaps.setdefault(why, []).append(relative(path, root))
-    for why, names in gaps.items():
-        yield f"{some_of(names, MAX_FILES_IN_BRIEF)}: {why}"
+            names.setdefault(why, []).append(relative(path, root))
+    for why, some in names.items():
+        yield f"{some_of(some, MAX_FILES_IN_BRIEF)}: {why}"
+
+
+def why_unprotected(path: str, state: FileState, settings: Settings) -> str:
+    if state.kind is Kind.SECRET and is_never_stored(path, settings):
+        return "listed in record.secrets"
+    if state.kind is Kind.IGNORED:
+        return "ignored, and record.ignored is off"
+    if state.zone is Zone.REGENERABLE:
+        return "taken to be regenerable"
+    limit = MAX_COPY_BYTES if state.kind is Kind.FILE else MAX_SNAPSHOT_BYTES
+    if state.zone in (Zone.VCS, Zone.UNDECIDED) or state.size > limit:
+        return "held only for a command that names them"
+    return "not copied yet, or there is no room" if state.kind is Kind.FILE else ""
 
 
 def command_doctor(options: Namespace, context: Context) -> Result:
@@ -19348,7 +22039,7 @@ def command_doctor(options: Namespace, context: Context) -> Result:
         findings.append(Finding("hooks", False, f"not registered; run {install}"))
     if context.is_disabled:
         findings.append(Finding("environment", False, "AGENTDOC_DISABLE is set, which turns everything off"))
-    settings = load_settings(context, project)
+    settings = settings_for(context, project)
     findings += [Finding("settings", False, fault) for fault in settings.errors + settings.warnings]
     modes = [name for name in SETTINGS if name.endswith(".mode")]
     findings += [Finding(name.removesuffix(".mode"), True, settings[name]) for name in modes]
@@ -19591,7 +22282,7 @@ def run_slash_command(request: BridgeRequest, context: Context) -> Json:
         return {"text": advice, "status": 0, "argv": argv if request.is_interactive else None}
     has_chosen = any(word.startswith(("--to", "--ses", "--at")) for word in arguments)
     if request.command in ("changes", "rollback") and not has_chosen:
-        history = History(context).catch_up()
+        history = present_history(context)
         session = own_session(history, request.session_id)
         turns = list(islice(open_turns(history, session), MAX_DIALOG_LINES))
         if name == "restore" and request.is_interactive and not arguments and turns[1:] and session is not None:
@@ -19636,6 +22327,7 @@ def pane_of_review(history: History, request: BridgeRequest) -> Json:
         for pending in files:
             if request.keep in ("all", pending.path):
                 review.keep(pending, None if request.keep == "all" else request.hunk)
+        keep_backup(history.timeline)
         return pane_of_review(history, BridgeRequest(session_id=request.session_id))
     cards = []
     for pending in files[:MAX_PANE_CARDS]:
@@ -19659,17 +22351,17 @@ def pane_commands(session: str, turn: str, undo: str) -> Json:
 
 def pane_of_changes(request: BridgeRequest, context: Context) -> Json:
     """Return the review, or one turn's cards, counting back from the latest."""
-    history = History(context).catch_up()
+    history = present_history(context)
     session = own_session(history, request.session_id)
     turns = list(changing_turns(history, session))
     if request.back < 0 or not turns or session is None:
         return pane_of_review(history, request) if turns or session else {}
     back = min(max(request.back, 0), len(turns) - 1)
     turn = turns[back]
-    picks = Condition("turn = ?", [turn.id])
-    entries = list(islice(history.entries(picks.also(Condition("shown = 'card'")), picks), MAX_PANE_CARDS + 1))
+    picks = in_turns([turn.id])
+    entries = list(islice(history.entries(picks & WITH_A_CARD, picks), MAX_PANE_CARDS + 1))
     cards = [card_view(history.card(entry), MAX_CARD_LINES) for entry in reversed(entries[:MAX_PANE_CARDS])]
-    undone = history.timeline.column("SELECT key FROM change WHERE turn = ? AND is_undone AND shown = 'card'", turn.id)
+    undone = {change.short_id for change in history.timeline.changes.select(picks & WITH_A_CARD) if change.is_undone}
     for card in cards:
         card["size"] += "  (undone)" if card["id"] in undone else ""
         card.update(pane_commands(session, turn.name, f"undo {card['id']}"))
@@ -19714,11 +22406,12 @@ def bridge_config(request: BridgeRequest, context: Context) -> Json:
     """Say what is switched on, and note for `doctor` what the bridge has found that it can do."""
     if context.is_disabled:
         return {}
-    path = context.state_path("client.json")
-    facts = {name: request.client.get(name) for name in ClientFacts.shapes}
-    if request.client and {"format": FORMAT, **facts} != read_state(path):
-        attempt(write_state, path, facts)
-    settings = settings_for(context, context.folder)
+    timeline = timeline_or_blank(context)
+    facts = ClientFacts({name: request.client.get(name) for name in ClientFacts.shapes})
+    if request.client and facts.data != timeline.state.load(EVERYWHERE, ClientFacts).data:
+        with suppress(sqlite3.OperationalError):
+            timeline.state.save(EVERYWHERE, facts)
+    settings = settings_of(timeline, context.folder)
     about = "Change one file with a patch, which may be a near miss. " + get_tool_description()
     return {
         "tool": {**PATCH_TOOL, "description": about} if settings["patch.tool"] else None,
@@ -19761,7 +22454,7 @@ def consult_architect(request: BridgeRequest, context: Context) -> Json:
 def prompt_for_saves(request: BridgeRequest, context: Context) -> Json:
     """Return the prompt with which to start a turn, if the person has saved a document."""
     timeline = open_timeline(context)
-    session = timeline.load(request.session_id, Session)
+    session = timeline.state.load(request.session_id, Session)
     settings = settings_for(context, resolve(session.project) or context.folder)
     paths = saved_documents(settings, timeline, request.since) if settings["documents.wake"] else []
     names = ", ".join(quoted(relative(path, settings.project)) for path in paths)

@@ -93,10 +93,9 @@ def test_what_is_typed_during_the_answer_is_exactly_the_next_report(box, asked, 
 def test_an_answer_through_bash_is_the_agents_unless_it_is_uncertain(box, asked):
     box.tool_bash(f"cat >> chat.md <<EOF\n{ANSWER}EOF")
     assert box.send("Stop") == {} and told(box) == ""
-    box.real_limits = ["OWN_WRITE_SECONDS"]
     call = box.begin("Bash", {"command": "echo A2 >> chat.md; make"})
+    box.wait(3)
     type_in(box, "A2\nQ2\n")
-    os.utime(box.project / "chat.md", (0, time.time() + 3))
     call.end()
     assert added(told(box)) == ["A2", "Q2"]
 

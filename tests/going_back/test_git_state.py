@@ -170,8 +170,8 @@ def test_a_pull_of_the_persons_while_the_agents_tests_run_stays(box):
     box.tool_bash("echo wreck > b")
     box.prompt("test")
     call = box.begin("Bash", {"command": "npm test"})
+    box.wait(3)
     box.shell("git merge -q --no-edit feature")
-    box.prelude += "hooks.OWN_WRITE_SECONDS = -1"
     call.end()
     before = everything(box)
     outcome = box.restore(status=1)

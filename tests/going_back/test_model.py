@@ -440,7 +440,7 @@ def timeline_of_a_day(root, bytecode, seed, prelude):
     with served_by_worker(box, prelude):
         Day(box, seed).work(2 * MOVES)
     assert box.errors() == ""
-    facts = "path, call.name, doubt, shown, is_ignored, is_by_product, old_name, old_mode, new_name, new_mode"
+    facts = "path, call.name, doubt, shown, is_ignored, is_by_product, old_blob, old_mode, new_blob, new_mode"
     rows = box.sql(f"SELECT {facts} FROM change LEFT JOIN call ON call = call.id ORDER BY change.id")
     return [(os.path.relpath(path, box.project), *rest) for path, *rest in rows if ".git" not in path]
 

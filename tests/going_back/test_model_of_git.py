@@ -66,8 +66,9 @@ class Day:
         """The person works while a command runs, and later than its first moments."""
         call = self.box.begin("Bash", {"command": "npm test"})
         print("while the tests run:")
+        self.box.wait(3)
         self.person()
-        self.box.send("PostToolUse", "Bash", prelude="hooks.OWN_WRITE_SECONDS = 0", **call.fields)
+        call.end()
 
     def prompt(self, commands):
         self.box.prompt()

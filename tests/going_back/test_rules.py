@@ -8,7 +8,7 @@ import time
 from datetime import datetime
 
 import pytest
-from sandbox import ALL_LATE, PYTHON
+from sandbox import PYTHON
 
 SERVER = """
 import sqlite3, sys
@@ -117,8 +117,7 @@ def test_a_database_by_its_name_when_nothing_else_changed(box):
 def test_saves_while_the_tests_run_stay_unless_the_person_says_so(box):
     good_prompt(box)
     box.prompt("run the tests")
-    box.prelude += ALL_LATE
-    box.tool_script("echo mine > b; echo mine > c")
+    box.tool_script("echo mine > b; echo mine > c", after=3)
     done = box.run("restore", "--yes", status=1)
     assert [word for word in ("Left b", "Left c", "--include-uncertain", "--back 2") if word not in done.out] == []
     assert (box.read("a"), box.read("b"), box.turns()[0]["undone"]) == ("good\n", "mine\n", False)

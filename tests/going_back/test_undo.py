@@ -2,7 +2,6 @@ import json
 import os
 import random
 import shutil
-import time
 
 import pytest
 
@@ -104,9 +103,9 @@ def test_a_turn_goes_back_together_or_not_at_all(box):
 
 
 def test_an_uncertain_change_needs_its_id(box):
-    box.real_limits = ["OWN_WRITE_SECONDS"]
     call = box.begin("Bash", {"command": "make"})
-    os.utime(box.write("a", "one\n"), (0, time.time() + 3))
+    box.wait(3)
+    box.write("a", "one\n")
     call.end()
     identifier = box.log()[0]["id"]
     for arguments in ([], ["--turn"]):

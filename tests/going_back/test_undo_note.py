@@ -150,7 +150,7 @@ def test_the_real_client_passes_it_on_in_mid_turn_unless_the_agent_ran_it(box, c
 
 def test_going_back_in_time_tells_what_returns_apart_from_what_goes(box, worked):
     box.run("undo", "old.py", "--yes")
-    box.sql("UPDATE change SET time = time - 7200 WHERE undoes = ''")
+    box.sql("UPDATE change SET time = time - 7200 WHERE id NOT IN (SELECT change FROM reversal)")
     box.prompt("Later")
     box.tool_write("later.py", "x\n")
     box.restore("--at", "1h")

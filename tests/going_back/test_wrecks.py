@@ -1,11 +1,13 @@
 """Ways to wreck a tree. One `restore` brings each back, byte for byte, with modes and folders."""
 
+import contextlib
 import json
 import shutil
-import time
 
 import pytest
-from sandbox import UNPRIVILEGED
+from sandbox import LONG, UNPRIVILEGED
+from steady import UNHURRIED_SECONDS
+from worker import served_by_worker
 
 FILES = {
     ".gitignore": "*.local\nbuild/\n",
@@ -47,6 +49,21 @@ def comes_back(box, wreck, *flags):
     box.undo(outcome["id"])
     assert box.picture() == after
     return outcome
+
+
+@pytest.mark.parametrize("has_worker", [False, True], ids=["launcher", "worker"])
+@pytest.mark.parametrize("script", ["rm -r src *.local", "git reset -q --hard; git clean -qfdx"][: 1 + LONG])
+def test_with_the_real_limits_and_the_real_clock(box, project, script, has_worker):
+    """On a machine so busy that time runs out, the wreck may stay. Then restore must say so."""
+    box.real_limits = UNHURRIED_SECONDS
+    box.has_real_clock = True
+    before = box.picture()
+    with served_by_worker(box) if has_worker else contextlib.nullcontext():
+        box.prompt()
+        box.tool_script(script).batch()
+        box.send("Stop")
+    outcome = box.restore("--include-uncertain", status=None)
+    assert box.picture() == before or outcome["left"]
 
 
 def long(*values):
@@ -188,11 +205,9 @@ def test_any_other_tool(box, project, tool):
 
 
 def test_a_slow_command_or_a_late_approval(box, project):
-    box.prelude += "hooks.OWN_WRITE_SECONDS = 0.05"
-
     def wreck():
         call = box.begin("Bash", {"command": "sed -i s/one/1/ a.txt && npm run format"})
-        time.sleep(0.1)
+        box.wait(3)
         box.shell("sed -i s/one/1/ a.txt; echo formatted > src/main.py")
         call.end()
 

@@ -16,8 +16,10 @@ from sandbox import MODULE
 import agentdoc_hooks as hooks
 
 
-def source_with(limits):
+def source_with(limits, has_real_clock):
     source = MODULE.read_text(encoding="utf-8")
+    if not has_real_clock:
+        source += "\nseconds_between = lambda start, end: 0\n"
     for name, seconds in limits.items():
         source, count = re.subn(rf"(?m)^{name} = [\d.]+", f"{name} = {seconds}", source)
         assert count == 1, name
@@ -25,12 +27,12 @@ def source_with(limits):
 
 
 @functools.cache
-def compiled(**limits):
-    return marshal.dumps(compile(source_with(limits), MODULE, "exec", dont_inherit=True))
+def compiled(has_real_clock, **limits):
+    return marshal.dumps(compile(source_with(limits, has_real_clock), MODULE, "exec", dont_inherit=True))
 
 
-def provide(box, limits):
-    """Give bytecode with other time limits to each unaltered copy of the module in a sandbox."""
+def provide(box, limits, has_real_clock):
+    """Give each unaltered copy of the module in a sandbox bytecode with other limits, and a clock that stands."""
     for module in box.root.rglob(MODULE.name):
         if module.read_bytes() not in map(hooks.own_source, (False, True)):
             continue
@@ -38,4 +40,4 @@ def provide(box, limits):
         path = box.cache / hooks.BYTECODE / module.parent.relative_to("/") / name
         status = module.stat()
         header = importlib.util.MAGIC_NUMBER + struct.pack("<3I", 0, int(status.st_mtime), status.st_size)
-        hooks.write_private(str(path), header + compiled(**limits))
+        hooks.write_private(str(path), header + compiled(has_real_clock, **limits))

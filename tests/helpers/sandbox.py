@@ -42,10 +42,6 @@ if os.geteuid() == 0:
     import ctypes
     assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
 """
-# A prelude under which a write counts as late at once.
-ALL_LATE = """
-hooks.OWN_WRITE_SECONDS = -1
-"""
 
 
 def days_later(days):
@@ -68,6 +64,7 @@ def with_text(done):
 
 class Sandbox:
     timeout = 120  # Seconds that a program may take.
+    source = ROOT  # The folder of the module that it runs.
 
     def __init__(self, root, bytecode):
         self.root, self.bytecode = root.resolve(), bytecode
@@ -174,7 +171,7 @@ class Sandbox:
         return f"{self.prelude}\n{prelude}"
 
     def runner(self, prelude):
-        return [PYTHON, "-I", "-S", "-c", RUNNER, str(ROOT), str(self.bytecode), prelude]
+        return [PYTHON, "-I", "-S", "-c", RUNNER, str(self.source), str(self.bytecode), prelude]
 
     def argv(self, *arguments, prelude=""):
         return [*self.runner(self.whole_prelude(prelude)), *map(str, arguments)]
@@ -278,9 +275,14 @@ class Sandbox:
         ).returncode
         return call.fail(f"Exit code {status}") if status else call.end({"stdout": "", "interrupted": False})
 
-    def tool_script(self, script, tool="Bash", **fields):
-        """Make a call that names no file, and that has a script's effects."""
-        call = self.begin(tool, {"command": "npm run task"}, **fields)
+    def wait(self, seconds):
+        time.sleep(seconds)
+
+    def tool_script(self, script, tool="Bash", after=0, command="npm run task", **fields):
+        """Make a call that names no file, and that has a script's effects after some seconds."""
+        call = self.begin(tool, {"command": command}, **fields)
+        if after:
+            self.wait(after)
         self.shell(script)
         return call.end()
 

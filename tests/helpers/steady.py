@@ -3,13 +3,14 @@
 import subprocess
 import time
 
+import clock
 import forks
 import launcher_cache
 from sandbox import HELPERS, Sandbox, with_text
 
-# Limits under which no outcome depends on how busy the machine is. At all but the last, the product breaks off.
+# Limits under which no outcome depends on how busy the machine is. At each of them, the product breaks off.
 UNHURRIED_SECONDS = {
-    "EVENT_SECONDS": 100,
+    "EVENT_SECONDS": 300,
     "HANDLER_SECONDS": 100,
     "BUSY_SECONDS": 60,
     "CHECK_SECONDS": 60,
@@ -21,7 +22,7 @@ UNHURRIED_SECONDS = {
     "IMPORT_SECONDS": 60,
     "MEASURE_SECONDS": 60,
     "NAMING_SECONDS": 60,
-    "OWN_WRITE_SECONDS": 60,  # A write that comes later than this in a call may be the person's.
+    "LAST_WORD_SECONDS": 60,
 }
 SERVER = f"""
 sys.path.append({str(HELPERS)!r})
@@ -43,16 +44,28 @@ class SteadySandbox(Sandbox):
     """The product runs out of time only where a test says so, and `run` forks it rather than start Python."""
 
     real_limits = ()  # The names of those that are to stay as the product has them.
+    has_real_clock = False  # Otherwise, for the rules on who made a change, time passes only in `wait`.
     may_fork = True  # A test of start-up or of imports switches this off.
     # The product cannot tell whether a file was written just before an event or just after. Tests count on this much
     # time passing first, as it does while Python starts.
     start_seconds = 0.025
 
+    def __init__(self, root, bytecode):
+        super().__init__(root, bytecode)
+        self.pauses = self.write(self.root / "pauses", "")
+
+    def wait(self, seconds):
+        clock.wait(self.pauses, seconds)
+
+    def clock_source(self):
+        return "" if self.has_real_clock else clock.SECONDS_BETWEEN.format(path=str(self.pauses))
+
     def whole_prelude(self, prelude):
-        return f"vars(hooks).update({unhurried(self.real_limits)})\n{super().whole_prelude(prelude)}"
+        own_clock = self.clock_source() and self.clock_source() + "hooks.seconds_between = seconds_between"
+        return f"vars(hooks).update({unhurried(self.real_limits)})\n{own_clock}\n{super().whole_prelude(prelude)}"
 
     def prepare_for_client(self):
-        launcher_cache.provide(self, unhurried(self.real_limits))
+        launcher_cache.provide(self, unhurried(self.real_limits), self.has_real_clock)
 
     def start(self, arguments, prelude, stdin=b"", env=None, cwd=None, **options):
         whole_env = self.env_with(env)

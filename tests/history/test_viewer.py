@@ -1,6 +1,5 @@
 """The layout and the keys of `watch`, as a terminal shows them, and the layouts of `log`."""
 
-import json
 import random
 import re
 
@@ -8,27 +7,31 @@ import pytest
 from sandbox import LONG, changed_lines
 from screen import cells
 from terminal import Terminal
+from worker import served_by_worker
 
 KEYS = {"Ctrl-d": "\x04", "Ctrl-u": "\x15", "PgDn": "\x1b[6~", "PgUp": "\x1b[5~", "Enter": "\r", "Tab": "\t"}
 
 
 class Changes:
-    """Writes changes to f0, f1 and so on straight into the store, in its documented format."""
+    """Has an agent change f0, f1 and so on."""
 
     def __init__(self, box):
         self.box, self.count = box, 0
         box.configure(budget={"mode": "off"})
-        box.write(box.spool, "")
 
-    def add(self, old="a\n", new="b\n", session="session-1", **detail):
+    def add(self, old="a\n", new="b\n", session="session-1", prompt="", turn="", command=""):
         box, name = self.box, f"f{self.count}"
         self.count += 1
-        box.write(box.cache / session / name, old)
-        box.write(box.cache / session / f"{name}.after", new)
-        record = {"hook_event_name": "PostToolUse", "session_id": session, "cwd": str(box.project)}
-        record.update(tool_name="Edit", tool_use_id=name, tool_input={"file_path": str(box.project / name)})
-        with box.spool.open("a") as spool:
-            spool.write(json.dumps({**record, "agentdoc": {"format": 1, **detail}}) + "\n")
+        box.session, box.turn = session, turn or prompt[:9]
+        if prompt:
+            box.send("UserPromptSubmit", prompt=prompt)
+        box.write(name, old)
+        if command:
+            call = box.begin("Bash", {"command": command})
+            box.write(name, new)
+            call.end()
+        else:
+            box.tool_edit(name, old, new).batch()
 
 
 class Watch(Terminal):
@@ -43,8 +46,8 @@ class Watch(Terminal):
         self.type("".join(KEYS.get(key, key) for key in keys))
 
     def lines(self):
-        """The rows, without the id and the rule that end a card's header."""
-        return [re.sub(r" [0-9a-f]{8}( ─*)?$", "", row) for row in self.rows()]
+        """The rows, without the time, the id and the rule that end a card's header."""
+        return [re.sub(r" [\d:]{8} [0-9a-f]{8}( ─*)?$", "", row) for row in self.rows()]
 
     def expect(self, *starts, at=0):
         """Wait until the rows from `at` on start with these texts."""
@@ -56,12 +59,13 @@ class Watch(Terminal):
 
 @pytest.fixture
 def changes(box):
-    return Changes(box)
+    with served_by_worker(box):
+        yield Changes(box)
 
 
 def test_one_column_and_two(box, changes):
     changes.add("keep\nx = 1\ngone\n", "keep\nx = 2\n", prompt="Fix it", command="make")
-    heading = ["❯ Fix it", "▶ f0 +1 -2 modified Edit", "  $ make"]
+    heading = ["❯ Fix it", "▶ f0 +1 -2 modified Bash", "  $ make"]
     one_column = ["  1   1  keep", "  2     -x = 1", "  3     -gone", "      2 +x = 2"]
     with Watch(box) as watch:
         watch.expect_exactly(*heading, *one_column)
@@ -231,9 +235,8 @@ def test_only_what_comes_into_view_is_read_or_diffed(box, changes):
         return set(box.read("opened").splitlines())
 
     box.send("SessionStart")
-    for _ in range(5000 if LONG else 1500):
+    for _ in range(3000 if LONG else 1100):
         changes.add(new=f"{changes.count}\n")
-    box.run("stats")  # It imports them.
     with Watch(box, prelude=NOTE_OPENED_COPIES) as watch:
         watch.press("k", "PgUp", "?")
         watch.wait_to_show("half a page")

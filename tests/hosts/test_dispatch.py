@@ -110,7 +110,7 @@ def test_after_a_full_disk_the_next_event_works(rough_box):
     full = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (700, 700))}
     assert box.run(stdin=edit_payload(box), **full).err == ""
     box.tool_write("b.txt", "b\n")
-    assert [card["kind"] for card in box.log()] == ["created"]
+    assert [card["kind"] for card in box.log()] == ["error", "created"]
     assert not list(box.home.rglob("*.tmp"))
 
 

@@ -51,7 +51,7 @@ def test_a_vendored_bridge_finds_the_launcher_from_a_folder_with_backslashes(box
 )
 def test_what_a_powershell_command_names(command, effect):
     shell = hooks.Shell(hooks.from_powershell(command), "/work", "/home")
-    assert (shell.targets.get("/work/src/a.txt"), shell.reads_only) == (effect, effect is None)
+    assert (shell.targets.get("/work/src/a.txt"), shell.reads_only) == (effect and hooks.Effect(effect), effect is None)
 
 
 def test_what_powershell_deletes_outside_the_project_comes_back(box):

@@ -43,7 +43,8 @@ def test_a_command_whose_approval_is_never_heard_is_still_recorded(box):
         ask(before)
         box.write("a", "new\n")
         ask(after)
-    assert [(changed_lines(card), card["uncertain"]) for card in box.log()] == [(["+new"], True)]
+    assert [(changed_lines(card), card["uncertain"]) for card in box.log()] == [(["+new"], True), ([], False)]
+    assert "unseen" in box.log()[-1]["notes"][0]
 
 
 def test_an_answer_counts_only_for_the_preview_that_was_shown(box):

@@ -60,7 +60,7 @@ def outside_editor(box, name):
 
 
 def test_no_outside_change_is_hidden(box, client):
-    box.real_limits = ["OWN_WRITE_SECONDS"]
+    box.has_real_clock = True
     box.commit({"script": "echo OUTSIDE >> f"})
     wait = "echo > ../{f}.ask; cat ../{f}.done"
     sed = "sed -i s/one/1/ {f}"

@@ -127,7 +127,7 @@ def test_the_users_own_hooks_still_run_and_their_denial_stands(box, client):
 
 
 def test_what_is_saved_while_a_dialog_is_open_is_the_persons_and_nothing_is_uncertain(box, client):
-    box.real_limits = ["OWN_WRITE_SECONDS"]
+    box.has_real_clock = True
     box.commit({"a": "one\n", "script": "echo two > a"})
     with session(client, bash("sh script"), "all finished") as screen:
         screen.expect("Do you want to proceed")

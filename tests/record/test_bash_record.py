@@ -14,11 +14,6 @@ def seen(box, *arguments):
     return [(os.path.relpath(card["path"], box.project), card["kind"], *changed_lines(card)) for card in cards]
 
 
-def saved_later(path, text):
-    path.write_text(text)
-    os.utime(path, (0, time.time() + 3))
-
-
 def test_named_files_outside_git(box):
     for name in ("a.txt", "b.txt", "dir/c.md", "old/d.md"):
         box.write(name, "one\n")
@@ -159,11 +154,10 @@ def test_an_interrupted_command_is_recorded_at_the_next_prompt(box):
 
 
 def test_a_late_write_is_uncertain_unless_the_command_surely_makes_it(box):
-    box.real_limits = ["OWN_WRITE_SECONDS"]
     box.commit({"a": "one\n", "b": "one\n"})
     call = box.begin("Bash", {"command": "sed -i s/one/1/ a && pytest b"})
-    saved_later(box.project / "a", "1\n")
-    saved_later(box.project / "b", "1\nmine\n")
+    box.wait(3)
+    box.fill({"a": "1\n", "b": "1\nmine\n"})
     call.end()
     assert [card["uncertain"] for card in box.log()] == [False, True]
     assert "uncertain: it was written well after" in box.run("log").out

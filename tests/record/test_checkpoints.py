@@ -53,7 +53,7 @@ def test_a_vast_deletion_is_recorded_a_part_at_a_time_and_comes_back_whole(box, 
     box.prompt()
     box.prelude = "hooks.MIN_DELETIONS = 6; hooks.DELETIONS_PER_SECOND = 0; hooks.start_finisher = lambda *_: None"
     box.tool_script(script)
-    deleted = "SELECT count(*) FROM change WHERE new_kind = 'absent' AND NOT pair > ''"
+    deleted = "SELECT count(*) FROM change WHERE new_kind = 'absent' AND path NOT IN (SELECT moved_from FROM change)"
     assert box.sql(deleted) == [(6,)]
     box.run("hook", "--finish", box.project)
     assert box.sql("SELECT count(DISTINCT call), min(call) > 0, max(doubt) FROM change") == [(1, 1, "")]

@@ -55,7 +55,7 @@ def test_what_was_not_seen_in_time_is_named_and_left(box):
     box.prelude = ""
     box.write("a.py", "wreck\n")
     call.end()
-    assert box.names(left["path"] for left in box.restore(status=1)["left"]) == ["a.py"]
+    assert box.names(left["path"] for left in box.restore(status=1)["left"]) == [".", "a.py"]
     assert box.read("a.py") == "wreck\n"
 
 
@@ -142,13 +142,10 @@ def test_edits_after_the_client_was_killed_are_the_persons(box):
     with subprocess.Popen(["sleep", "60"]) as client:
         box.env["CLAUDE_PID"] = str(client.pid)
         box.prompt()
-        began = time.monotonic()
         box.begin("Bash", {"command": "make"})
         box.write("a", "the agent's\n")
         client.kill()
-    enough = time.monotonic() - began + 0.1  # For the agent's write, however slow the machine was.
-    box.prelude = f"hooks.OWN_WRITE_SECONDS = {enough}"
-    time.sleep(enough + 0.2)
+    time.sleep(2.1)  # A call whose client has died is taken to have lasted its first two seconds.
     box.write("b", "the person's\n")
     assert box.names(box.restore()["restored"]) == ["a"] and box.read("b") == "the person's\n"
 

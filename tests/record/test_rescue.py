@@ -232,13 +232,22 @@ def test_a_kill_in_the_midst_of_a_hold_leaves_no_link_for_long(box, belongings):
     assert second_links(box.project) == []
 
 
-def test_a_link_that_is_written_in_place_is_not_taken_for_the_old_text(box, belongings):
+def test_a_deleted_database_that_its_server_went_on_writing_is_offered_as_that_left_it(box):
+    data = os.urandom(8 * MB)
+    with box.write("big.db", data).open("ab", buffering=0) as server:
+        box.prompt()
+        box.tool_bash("rm big.db")
+        server.write(b"one more row")
+    assert "went on writing big.db" in str(box.restore()["notes"])
+    assert (box.project / "big.db").read_bytes() == data + b"one more row"
+
+
+def test_a_link_to_a_file_that_is_still_there_is_not_taken_for_its_old_text(box, belongings):
     box.prompt()
-    call = box.begin("Bash", {"command": "./shrink && rm trip.mov"})
-    box.shell("echo spoiled >> trip.mov; rm trip.mov")
+    call = box.begin("Bash", {"command": "./shrink || rm trip.mov"})
+    box.shell("echo spoiled >> trip.mov")
     assert "cannot be brought back" in call.end().result["systemMessage"]
     box.restore(status=1)
-    assert not (box.project / "trip.mov").exists()
 
 
 def test_on_another_disk_a_copy_is_held(box, other_disk):

@@ -146,7 +146,6 @@ def test_a_restore_that_is_cut_off_finishes_when_it_is_run_again(rough_box, inta
 @pytest.mark.parametrize("fault", ["kill", "full"])
 def test_a_checkpoint_that_is_cut_off_is_made_good_by_the_next(rough_box, intact, fault):
     box = rough_box
-    box.prelude = "hooks.OWN_WRITE_SECONDS = 600"  # Each round copies the files anew, which looks like a late write.
     call = box.begin("Bash", {"command": "npm run task"})
     box.shell(WRECK)
     for at in faults(box, [], json.dumps(box.payload("PostToolUse", "Bash", **call.fields)), fault):

@@ -150,3 +150,19 @@ class TestADamagedCopy:
         assert box.tree() == {}
         box.undo(key)
         assert box.read("a") == self.TEXT
+
+
+@pytest.mark.parametrize("files", [1, 4], ids=["a file", "a folder"])
+def test_what_cannot_fit_by_itself_goes_when_its_day_is_over_and_takes_nothing_with_it(box, lost_draft, files):
+    box.configure(record={"max_megabytes": 20})
+    other = neighbour(box, "videos")
+    other.fill({f"../raw/{number}.mov": os.urandom(24 * MB // files) for number in range(files)})
+    other.prompt()
+    other.tool_bash("rm -r ../raw")
+    other.send("Stop")
+    assert texts_size(box) > 24 * MB
+    box.prelude = other.prelude = days_later(2) + NOTHING_IS_YOUNG
+    other.send("SessionStart")
+    assert texts_size(box) < 20 * MB and ".mov" in other.prompt()["systemMessage"]
+    box.restore()
+    assert box.read("draft.md").startswith("a week's work")

@@ -118,7 +118,7 @@ def test_another_programs_lock_file_is_left_alone(box):
 
 
 def test_an_event_delivered_to_two_copies_takes_effect_once(box):
-    patient = source_with({**unhurried(), "REPEAT_SECONDS": 100, "TWIN_SECONDS": 100})
+    patient = source_with({**unhurried(), "REPEAT_SECONDS": 100, "TWIN_SECONDS": 100}, has_real_clock=False)
     copies = [box.write(box.root / folder / MODULE.name, patient) for folder in ("own", "vendored")]
     arguments = {"file_path": str(box.project / "a.txt"), "content": "a\n"}
     for payload in (

@@ -4,15 +4,14 @@ import json
 import shutil
 import sqlite3
 import subprocess
-import time
 
 import pytest
 from client import Client, bash, edit, read, write
-from sandbox import PYTHON, changed_lines, released_source
+from releases import RELEASES, release
+from sandbox import changed_lines
 
 import agentdoc_hooks as hooks
 
-RELEASES = {"0.1.0": "b49ac23", "0.2.0": "969baf3"}
 RECORD = (
     '{"hook_event_name":"FileChange","session_id":"s","cwd":"ROOT","tool_name":"Bash","tool_use_id":"t-1","ts":1,'
     '"agentdoc":{"format":1,"root":"ROOT","feeds":["ROOT"],"turn":"p","command":"sed","before":"file","after":"file",'
@@ -20,24 +19,6 @@ RECORD = (
 )
 TOKEN = "ghp_" + "madeup" * 6
 FILES = {"a": "one\n", "b": "bee\n", "c": "sea\n", ".gitignore": "*.local\n.mcp.json\n"}
-
-
-class Release:
-    """While its block runs, the sandbox runs an earlier release, taken from this repository's history."""
-
-    def __init__(self, box, commit):
-        source = released_source(commit)
-        if not source:
-            pytest.skip(f"this checkout lacks the commit {commit}")
-        self.box, self.folder = box, box.write(box.root / commit / "agentdoc_hooks.py", source).parent
-
-    def __enter__(self):
-        start = "import sys; sys.path.insert(0, sys.argv.pop(1)); import agentdoc_hooks as h; sys.exit(h.main())"
-        self.box.may_fork = False
-        self.box.argv = lambda *words, prelude="": [PYTHON, "-I", "-S", "-c", start, self.folder, *map(str, words)]
-
-    def __exit__(self, *_):
-        del self.box.argv, self.box.may_fork
 
 
 def a_day(box):
@@ -80,8 +61,8 @@ def test_a_document_of_format_1_keeps_its_snapshot(box):
     assert " seen\n+new\n" in box.prompt()["additionalContext"]
 
 
-def test_the_store_of_the_last_release_opens_whole(box):
-    with Release(box, RELEASES["0.2.0"]):
+def test_a_store_of_format_1_opens_whole(box):
+    with release(box, "0.2.0"):
         before = a_day(box)
         box.run("budget", "defer")
         cards, turns, stats = box.log(), box.turns(), box.run("stats").out
@@ -93,12 +74,12 @@ def test_the_store_of_the_last_release_opens_whole(box):
     assert not (box.cache / ".blobs").exists() and not (box.state / "trees").exists()
 
 
-@pytest.mark.parametrize("commit", RELEASES.values(), ids=RELEASES)
-def test_after_an_upgrade_in_the_real_client_old_and_new_prompts_go_back(box, client_binary, commit):
+@pytest.mark.parametrize("version", RELEASES)
+def test_after_an_upgrade_in_the_real_client_old_and_new_prompts_go_back(box, client_binary, version):
     box.commit(FILES)
     before = box.tree()
     client = Client(box, client_binary)
-    with Release(box, commit):
+    with release(box, version):
         box.run("install")
         client.play(read(box.project / "a"), edit(box.project / "a", "one", "two"), bash("sed -i s/bee/wasp/ b; rm c"))
         old = box.log()
@@ -111,7 +92,7 @@ def test_after_an_upgrade_in_the_real_client_old_and_new_prompts_go_back(box, cl
 
 def test_a_kill_during_the_migration_loses_nothing(rough_box):
     box = rough_box
-    with Release(box, RELEASES["0.2.0"]):
+    with release(box, "0.2.0"):
         before = a_day(box)
         cards = box.log()
     saved = box.root.with_name("saved")
@@ -135,7 +116,7 @@ sys.addaudithook(audit)
 
 
 def test_changes_that_come_before_the_import_has_finished_stay_the_newest(box):
-    with Release(box, RELEASES["0.2.0"]):
+    with release(box, "0.2.0"):
         a_day(box)
     box.prelude = "hooks.IMPORT_SECONDS = -1; hooks.start_finisher = print = lambda *_: None"
     box.prompt("third")
@@ -147,7 +128,7 @@ def test_the_upgrade_seals_or_drops_the_copies_of_secrets(box):
     box.commit(FILES)
     box.fill({".mcp.json": f'{{"key": "{TOKEN}", "port": 1}}\n', "idle.local": f"{TOKEN}\n"})
     before = box.tree()
-    with Release(box, RELEASES["0.2.0"]):
+    with release(box, "0.2.0"):
         box.prompt()
         box.tool_edit(".mcp.json", f'{TOKEN}", "port": 1', f'{TOKEN}", "port": 2')
         assert TOKEN in box.run("log").out
@@ -156,43 +137,84 @@ def test_the_upgrade_seals_or_drops_the_copies_of_secrets(box):
     assert box.tree() == before
 
 
-def test_what_a_copy_that_is_still_vendored_records_is_taken_in_and_it_sweeps_none_of_ours(box):
-    box.commit(FILES)
-    before = box.tree()
-    box.prompt("new")
-    box.tool_bash("rm a")
-    with Release(box, RELEASES["0.2.0"]):
-        box.configure(record={"max_megabytes": 1})
-        box.send("SessionStart", source="resume")
-        box.prompt("old")
-        box.tool_bash("rm b")
-    box.restore("--back", 2)
-    assert box.tree() == before
-
-
-@pytest.mark.parametrize("damage", ["all", "middle", "removed"])
-def test_a_damaged_database_is_set_aside_and_rebuilt_from_the_spool(rough_box, damage):
-    box = rough_box
+def a_full_day(box):
+    """Work that leaves something in each table and each state file of format 2. Return the tree from before."""
+    box.configure(record={"secrets": ["vault"]})
+    box.write(".env", f"KEY={TOKEN}\n")
     before = a_day(box)
-    cards = box.log()
-    box.sql("PRAGMA wal_checkpoint(TRUNCATE)")
-    path = box.state / "timeline.db"
-    data = path.read_bytes()
-    path.write_bytes(b"x" * len(data) if damage == "all" else data[:8192].ljust(len(data), b"x"))
-    if damage == "removed":
-        path.unlink()
-    time.sleep(0.01)
-    box.send("SessionStart", source="resume")
-    assert [{**card, "time": 0} for card in box.log()] == [{**card, "time": 0} for card in cards]
-    assert ("set aside and rebuilt" in box.run("doctor", status=None).out) == (damage != "removed")
-    box.restore("--back", 2)
-    assert box.tree() == before
+    box.run("doc", "new", "chat.md")
+    box.prompt("third")
+    box.tool_write("long", "".join(f"line {number}\n" for number in range(40)))
+    box.run("review", "keep", "long", "a")
+    box.tool_bash("sed -i 's/^line \\(1\\|38\\)$/changed/' long; mv b moved; cp .env saved; rm .env")
+    box.run("review", "keep", "long", "--hunk", 1)
+    box.tool_bash("git checkout -qb side; git add long; git commit -qm agent")
+    calls = [box.begin("Bash", {"command": "make"}) for _ in range(2)]
+    box.write("contested", "x\n")
+    [call.end() for call in calls]
+    box.run("budget", "defer")
+    box.run("apply", "--key", "once", stdin="--- a\n+++ a\n@@ -1 +1,2 @@\n two\n+again\n")
+    box.send("Stop")
+    return before
+
+
+def what_is_shown(box):
+    commands = ["log --all --json", "turns --json", "review --json", "blame moved --json", "stats", "doc list"]
+    return [box.run(*command.split()).out for command in commands]
+
+
+def test_a_store_of_format_2_opens_whole(box):
+    with release(box, "0.3.0"):
+        before = a_full_day(box)
+        shown = what_is_shown(box)
+    assert what_is_shown(box) == shown
+    assert json.loads(box.run("budget", "--json", status=None).out)["verdict"] == "deferred"
+    again = box.run("apply", "--key", "once", "--json", stdin="--- a\n+++ a\n@@ -1 +1,2 @@\n two\n+again\n")
+    assert json.loads(again.out)["replayed"]
+    assert [path.name for path in box.state.rglob("*.json")] == []
+    box.write(box.claude / "agentdoc.json", "{broken")
+    box.write("vault", "never stored\n")
+    box.prompt("fourth")
+    box.tool_bash("echo more >> saved")
+    assert TOKEN.encode() not in box.stored() and b"never stored" not in box.stored()
+    box.restore("--back", 4, "--include-uncertain", "--force")
+    assert {name: box.tree()[name] for name in before} == before and box.git("branch") == "* main\n"
+
+
+def test_a_call_that_is_running_during_the_upgrade_ends_as_usual(box):
+    box.commit(FILES)
+    box.write(box.root / "photos/1", "photo\n")
+    with release(box, "0.3.0"):
+        box.prompt()
+        call = box.begin("Bash", {"command": "rm -r a ../photos"})
+    box.shell("rm -r a ../photos")
+    call.end()
+    box.restore()
+    assert box.read("a") + box.read("../photos/1") == "one\nphoto\n"
+
+
+def test_a_kill_while_format_2_is_migrated_loses_nothing(rough_box):
+    box = rough_box
+    with release(box, "0.3.0"):
+        a_day(box)
+        cards = box.log()
+    for step in ("migrate_calls", "migrate_state", "import_state_files", "remove_format_2_files"):
+        box.run("log", prelude=f"hooks.{step} = lambda *_: os._exit(9)", status=9)
+    assert box.log() == cards
+
+
+def test_a_store_of_format_2_can_be_read_where_it_cannot_be_written(box):
+    with release(box, "0.3.0"):
+        a_day(box)
+        cards = box.log()
+    assert box.log(prelude="hooks.is_writable = lambda _: False") == cards
+    assert box.sql("PRAGMA user_version") == [(2,)]
 
 
 def test_a_later_releases_database_is_left_alone(rough_box):
     rough_box.tool_write("a", "x\n")
     with sqlite3.connect(rough_box.state / "timeline.db") as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     database.close()
     assert "later release" in rough_box.run("log", status=3).err
     assert rough_box.sql("SELECT count(*) FROM change") == [(1,)]

@@ -6,8 +6,10 @@ import pickle
 import re
 import symtable
 
+import limits
 import pytest
 from sandbox import MODULE, PYTHON
+from steady import UNHURRIED_SECONDS
 
 import agentdoc_hooks as hooks
 
@@ -53,6 +55,19 @@ def test_only_the_context_reads_the_environment_and_the_working_directory():
     assert re.findall(r"os\.(?:environ|getenv|getcwd|chdir|path\.expanduser)", SOURCE.replace(hooks.LAUNCHER, "")) == [
         "os.environ"
     ]
+
+
+def test_only_the_store_speaks_sql():
+    sql = r"SELECT .* FROM|\bUPDATE \w+ SET|PRAGMA|\bWhere\(|database\.(?:run|rows|column|value|write)"
+    assert [title for title, source in CHAPTERS.items() if re.search(sql, source)] == ["Store"]
+
+
+def test_the_time_limits_that_tests_raise_are_the_promised_ones_and_fit_in_each_other():
+    assert {name: getattr(hooks, name) for name in limits.SECONDS} == limits.SECONDS
+    assert UNHURRIED_SECONDS.keys() <= limits.SECONDS.keys()
+    hung = int(re.search(r"HUNG_MS = (\d+)", hooks.BRIDGE_SCRIPT)[1]) / 1000
+    assert hooks.EVENT_SECONDS + hooks.LAST_WORD_SECONDS < hung < hooks.HOOK_TIMEOUT
+    assert hooks.CHECKPOINT_SECONDS + hooks.HOLD_SECONDS + hooks.GIT_SECONDS < hooks.EVENT_SECONDS
 
 
 def test_nothing_is_defined_twice_or_unused():
