@@ -80,7 +80,7 @@ try:
 except ImportError:
     sys.exit(f"agentdoc: {sys.executable} was built without sqlite3; run this with a Python that has it")
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "DiffClassification",
     "DiffResult",
@@ -4508,7 +4508,7 @@ class Ending(Enum):
 
     NONE = ""  # It has not, or was only given up.
     REPORTED = "reported"
-    LOGGED = "logged"  # The host's log says so, as after Esc.
+    LOGGED = "logged"  # The host's log says so, as after Esc, or else a marker does.
     DIED = "died"  # Its client has gone.
 
 
@@ -5845,6 +5845,7 @@ class Missed(State):
     turn: str
     call: str
     why: str
+    is_end: bool  # Only the call's end was missed.
 
 
 def marker_prefix(root: str) -> str:
@@ -5852,27 +5853,35 @@ def marker_prefix(root: str) -> str:
 
 
 def leave_marker(context: Context, root: str, missed: Missed) -> None:
-    """Note outside the database that it lacks a call. The first marker of a turn stands for all that follow."""
-    path = context.state_path(marker_prefix(root) + short_hash(f"{missed.session} {missed.turn}"))
+    """Note outside the database what it lacks. The first start or end that a turn misses stands for all that follow."""
+    path = context.state_path(marker_prefix(root) + short_hash(f"{missed.session} {missed.turn} {missed.is_end}"))
     with suppress(OSError), open(os.open(path, CREATE, 0o600), "wb", buffering=0) as file:
         file.write(to_json(missed))
 
 
 def take_in_markers(timeline: Timeline, roots: Iterable[str]) -> None:
-    """Give each call that a marker tells of its row, now that the database works again."""
+    """Write down what the markers of some projects tell of, now that the database works again."""
     context = timeline.context
     names = [name for name in list_folder(context.state_path()) if name.startswith(MISSED)]
     for root, name in ((root, name) for root in roots for name in names if name.startswith(marker_prefix(root))):
         path = context.state_path(name)
-        missed = Missed(read_json(path))
-        since = time.time() - age(path)
         with timeline.writing():
-            known = timeline.calls.named(missed.session, missed.call) if missed.call else None
-            if not known:  # Else its row says what was not seen.
-                number = timeline.turns.add(Turn(0, missed.session, missed.turn or name[-12:], "", since, root))
-                turn = timeline.turns.get(number)._replace(root=root)
-                add_unrecorded_call(timeline, turn, since, missed.why or "the disk was full", missed.call)
+            take_in_marker(timeline, root, Missed(read_json(path)), time.time() - age(path))
         attempt(os.unlink, path)
+
+
+def take_in_marker(timeline: Timeline, root: str, missed: Missed, since: float) -> None:
+    known = timeline.calls.named(missed.session, missed.call) if missed.call else None
+    if known and not missed.is_end:
+        return  # Its row says what was not seen.
+    for call in timeline.calls.unsettled(Phase.WAITING, Phase.RUNNING):
+        may_be_meant = call == known or (not missed.data and call.root == root)
+        if may_be_meant and not call.life.in_background:
+            timeline.calls.update(call, phase=Phase.ENDED, ending=Ending.LOGGED, ended=since + TICK_SECONDS)
+    if not known:
+        number = timeline.turns.add(Turn(0, missed.session, missed.turn or f"unrecorded-{since}", "", since, root))
+        turn = timeline.turns.get(number)._replace(root=root)
+        add_unrecorded_call(timeline, turn, since, missed.why or "the disk was full", missed.call)
 
 
 def add_unrecorded_call(timeline: Timeline, turn: Turn, since: float, why: str, name: str = "") -> None:
@@ -8511,7 +8520,7 @@ def blame_writers(evidence: Evidence, writers: Sequence[Call], has_background: b
         return Blame(call, Doubt.RIVALS, suspects)
     if not evidence.is_lazy and not was_seen_before(call, evidence):
         return Blame(call, Doubt.UNSEEN_START)
-    has_known_end = call.ending is not Ending.NONE or not call.ended
+    has_known_end = call.ending is not Ending.NONE or not (call.ended or evidence.repository)
     if sure and (has_known_end or not came_late):
         return Blame(call)
     if came_late:
@@ -9843,8 +9852,9 @@ def tell_of_trouble(hook: Hook) -> Reply | None:
     is_missed = event.kind in ("before", "run") and hook.losses is None and may_write(hook)
     is_first = False
     with suppress(Problem):  # Without a home there is nowhere to note anything.
-        if is_missed:
-            missed = Missed(session=event.session, turn=event.turn, call=hook.call.id, why=trouble.why)
+        is_end = event.kind in ("after", "failure") and not hook.call.task and may_write(hook)
+        if is_missed or (is_end and trouble.cause is not Cause.TIME):
+            missed = Missed(session=event.session, turn=event.turn, call=hook.call.id, why=trouble.why, is_end=is_end)
             leave_marker(hook.context, home_root(hook), missed)
         is_lasting = trouble.cause is Cause.STORE and event.kind in ("after", "step", "stop")
         if trouble.cause is Cause.TIME or not (is_missed or is_lasting or event.kind == "prompt"):
@@ -10335,6 +10345,8 @@ def settle_calls(hook: Hook) -> None:
     if event.kind == "stop":
         hook.state(TurnState).busy = bool(event.tasks)
         hook.state(TurnState).is_stopped = True
+    if event.kind in ("prompt", "step", "stop"):  # A marker may know better when a call ended.
+        take_in_markers(hook.timeline, [home_root(hook)])
     over = close_calls_that_are_over(hook)
     if event.kind in ("prompt", "stop"):
         commands = [call for call in hook.own_calls(Phase.WAITING, Phase.LOOKED) if call.kind is CallKind.COMMAND]

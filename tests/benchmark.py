@@ -126,6 +126,7 @@ class Contender(Sandbox):
         self.env["PATH"] += os.pathsep + os.path.dirname(shutil.which("jj") or "")
         if module:
             assert self.spawn([PYTHON, module, "install"]).returncode == 0
+            self.source = module.parent
         if not has_bridge:
             shutil.rmtree(self.claude / "skills")
         repository(self, count)
@@ -539,7 +540,7 @@ def long_history(bench):
     script = ["sh", str(bench.claude / "hooks/agentdoc_hooks.sh")]
     start = best(lambda: bench.spawn([*script, "--version"]))
     row(f"{bench.sql('SELECT count(*) FROM change')[0][0]:,} changes; a command's start", f"{start:5.2f} s")
-    (oldest,) = bench.sql("SELECT key FROM change ORDER BY id LIMIT 1")[0]
+    (oldest,) = bench.sql("SELECT short_id FROM change ORDER BY id LIMIT 1")[0]
     commands = [f"log {oldest}", "log f7 --all", "turns", "log", "log --deleted", "log long.py:3501", "blame long.py"]
     for command in [*commands, "show long.py --before turn600", "review long.py", "review", "restore --dry-run"]:
         first = seconds(functools.partial(bench.spawn, [*script, *command.split()]))

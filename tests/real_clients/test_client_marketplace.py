@@ -43,4 +43,4 @@ def test_the_plugin_is_the_whole_set_up_and_everything_happens_once(box, client_
     report = box.run("doctor").out
     assert "agentdoc@agentdoc is enabled" in report and ("the worker served" in report) == (beside != "older client")
     if beside != "older client":
-        assert '"hearsApprovals": true' in box.read(box.state / "client.json")
+        assert '"hearsApprovals": true' in box.sql("SELECT value FROM state WHERE key = 'ClientFacts'")[0][0]

@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 
 import pytest
-from client import bash
+from client import Client, bash
 from interactive import session
 from limits import MB
+from releases import release
+from sandbox import ROOT
+from steady import UNHURRIED_SECONDS
 
 
 @pytest.fixture
@@ -51,6 +55,50 @@ def test_the_question(box, client, vault, key, stays):
 
 def test_headless_the_question_is_a_denial(box, client, vault):
     assert "record.secrets forbids a copy" in client.play(bash("rm vault.txt")).after(1) and vault.exists()
+
+
+@pytest.mark.parametrize("has_bridge", [True, pytest.param(False, marks=pytest.mark.long)], ids=["worker", "launcher"])
+def test_with_the_real_limits_it_asks_before_70000_files_go(box, client, has_bridge):
+    box.real_limits = UNHURRIED_SECONDS
+    box.commit()
+    if not has_bridge:
+        shutil.rmtree(box.claude / "skills")
+    box.shell("mkdir ../photos; cd ../photos; seq 70000 | split -l 1 -a 5")
+    told = client.play(bash("rm -rf ../photos")).after(1)
+    assert "this command destroys" in told and len(os.listdir(box.root / "photos")) == 70_000
+    (box.state / "errors.log").unlink(missing_ok=True)  # On a busy machine, time may have run out.
+
+
+def test_it_asks_before_its_own_hooks_go(box, client):
+    """The client's own guard asks too, and then shows its reason in place of ours."""
+    box.write(box.home / "Documents/letter", "letter\n")
+    shutil.rmtree(box.claude / "skills")  # Only a settings hook's reply is in the client's output.
+    model = client.play(bash(f"rm -rf {box.home}/Documents {box.claude}"))
+    assert "own hooks go with it" in str(model.output) and (box.home / "Documents/letter").exists()
+
+
+def test_when_the_database_cannot_be_opened_the_person_is_told_and_asked(box, client):
+    box.commit({"src/a": "one\n"})
+    (box.state / "timeline.db").mkdir(parents=True)
+    model = client.play(bash("rm -rf src"))
+    assert "not being recorded" in model.shown() and "database cannot be used" in model.after(1)
+    assert box.read("src/a") == "one\n"
+    (box.state / "errors.log").unlink()
+
+
+def test_rollback_on_a_real_repository_after_an_upgrade(box, client_binary):
+    box.git("clone", "-q", "--no-hardlinks", ROOT, box.project)
+    box.shell("git config user.name test; git config user.email test; echo mine >> README.md; echo KEY=x > .env")
+    before = box.tree(), box.git_state()
+    client = Client(box, client_binary)
+    with release(box, "0.3.0"):
+        box.run("install")
+    client.play(bash("rm -r docs .env && git commit -qam tidy"))
+    assert box.sql("PRAGMA user_version") == [(2,)]
+    box.install()
+    client.play(bash("git mv tests checks && git commit -qm rename"), flags=["--continue"])
+    assert "goes back 2 commits" in client.play(prompt="/rollback --back 2 --yes", flags=["--continue"]).result()
+    assert (box.tree(), box.git_state()) == before
 
 
 def test_a_slash_commands_own_shell_command_is_that_prompts(box, client):
