@@ -144,6 +144,7 @@ if TYPE_CHECKING:
     Json = dict[str, Any]
     T = TypeVar("T")
     RecordType = TypeVar("RecordType", bound=Record)
+    ShellType = TypeVar("ShellType", bound="Shell")
     StoredType = TypeVar("StoredType", bound="Stored")
 else:
 
@@ -620,6 +621,12 @@ def to_json(value: object) -> bytes:
 # == Paths =============================================================================================================
 
 VCS_FOLDERS = (".git", ".jj", ".hg", ".svn", ".sl")
+REGENERABLE_FOLDERS = """
+    node_modules bower_components .venv venv site-packages .terraform Pods __pycache__ .gradle .next .nox .nuxt .tox
+    .svelte-kit .turbo .dart_tool .pnpm-store .npm Caches .build DerivedData go-build zig-cache .stack-work .angular
+    .expo .vite .docusaurus .eggs .hypothesis elm-stuff
+""".split()
+REGENERABLE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 
 
 def resolve(path: str, cwd: str = "") -> str:
@@ -709,6 +716,17 @@ def is_gits_own(path: str) -> bool:
 
 def is_markdown(path: str) -> bool:
     return path.lower().endswith(MARKDOWN_ENDINGS)
+
+
+def has_regenerable_name(name: str) -> bool:
+    return name in REGENERABLE_FOLDERS or (name.startswith(".") and name.endswith("cache"))
+
+
+def looks_regenerable(folder: str) -> bool:
+    """Say whether a folder seems to hold dependencies or a cache."""
+    if has_regenerable_name(os.path.basename(folder)):
+        return True
+    return any(os.path.lexists(os.path.join(folder, marker)) for marker in REGENERABLE_MARKERS)
 
 
 def is_plainly_in(path: str, folder: str) -> bool:
@@ -991,6 +1009,8 @@ def open_regular(path: str) -> BinaryIO:
     """Open a regular file for reading. A FIFO, device or folder raises `OSError` without being opened."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise OSError(0, "not a regular file", path)
+    with suppress(PermissionError):  # Only its owner may read a file without a trace, which `find -atime` would see.
+        return open(os.open(path, os.O_RDONLY | RAW | getattr(os, "O_NOATIME", 0)), "rb")
     return open(os.open(path, os.O_RDONLY | RAW), "rb")
 
 
@@ -1541,13 +1561,15 @@ def in_shell(context: Context, command: str) -> list[str]:
     return [shell, "-c", command] if shell else ["powershell", "-NoProfile", "-Command", command]
 
 
-def start_detached(argv: Sequence[str], env: Mapping[str, str]) -> None:
-    """Start a program that may outlive this one. It shares no stream with us, so the client does not wait for it."""
+def start_detached(context: Context, arguments: Sequence[str], stdin: int | None = None) -> int:
+    """Start this program anew, and return its pid. It shares no stream with us, so the client does not wait for it."""
     import subprocess
 
     null = subprocess.DEVNULL
     flags = getattr(subprocess, "DETACHED_PROCESS", 0)
-    subprocess.Popen(argv, env=env, stdin=null, stdout=null, stderr=null, start_new_session=True, creationflags=flags)
+    argv = [real_interpreter(), "-I", "-S", "-X", "utf8", os.path.abspath(__file__), "hook", *arguments]
+    streams: Json = {"stdin": null if stdin is None else stdin, "stdout": null, "stderr": null}
+    return subprocess.Popen(argv, env=context.env, start_new_session=True, creationflags=flags, **streams).pid
 
 
 class Repo(Record):
@@ -2843,9 +2865,10 @@ WILDCARDS = "\1\2\3"
 UNKNOWN = "\0"
 ACTIVE = str.maketrans("*?[", WILDCARDS)
 LITERAL = str.maketrans(WILDCARDS, "*?[")
-SHELL_OPERATOR = r"[0-9]?(?:<<<|<<-|<<|<>|<&|>>|>\||>&|[<>](?!\())|&>>?|&&|\|[|&]?|;;&?|[;&()\n]"
+SHELL_OPERATOR = r"[0-9]?(?:<<<|<<-|<<|<>|<&|>>?! |>>|>\||>&|[<>](?!\())|&>>?|&&|\|[|&]?|;;&?|[;&()\n]"
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 ANY_DEPTH = "\1\1"  # As a part of a path: any number of folders.
+ANYTHING_UNDER = ((ANY_DEPTH, "\1"), (ANY_DEPTH, ".\1"), (ANY_DEPTH, ".git", ANY_DEPTH))  # The parts after a folder.
 
 
 class TooComplex(Exception):
@@ -2853,7 +2876,11 @@ class TooComplex(Exception):
 
 
 class Word:
-    """One shell word, as parts: ("bare", text), ("quoted", text), ("$", name), ('"$"', name) or ("run", tokens)."""
+    """One shell word, as parts.
+
+    A part is ("bare", text), ("quoted", text), ("$", name), ('"$"', name), ("run", tokens), or ("group", text) for the
+    brackets in a pattern such as `*.(a|b)`.
+    """
 
     def __init__(self) -> None:
         self.parts: list[tuple[str, Any]] = []
@@ -2952,6 +2979,11 @@ class Lexer:
                 self.at += 1
                 for item in self.tokens(nested=True):
                     word.parts += [*item.parts, ("quoted", " ")] if isinstance(item, Word) else []
+            elif mark == "(" and re.search(r"[*?!@+./]", bare) and (group := self.take(r"\([^()\s$]+\)")):
+                prefix = bare[-1] if bare[-1] in "!@+" else ""
+                word.parts[-1:] = [("bare", bare.removesuffix(prefix)), ("group", prefix + group)]
+            elif mark == "<" and bare and self.take(r"<\d*-\d*>"):  # zsh's range of numbers.
+                word.parts.append(("bare", "*"))
             elif not mark or mark not in "'\"\\$`":
                 return word
             else:
@@ -3014,8 +3046,17 @@ class Lexer:
         return word
 
 
+def spelled_range(found: re.Match[str]) -> str:
+    first, last = sorted(map(int, found.groups()))
+    if last - first >= MAX_VALUES:
+        return UNKNOWN
+    width = len(found[1]) if found[1].startswith("0") else 0
+    return "{" + ",".join(f"{number:0{width}}" for number in range(first, last + 1)) + "}"
+
+
 def with_braces(text: str) -> list[str]:
-    """Expand `{a,b}`, innermost first."""
+    """Expand `{a,b}` and `{1..3}`, innermost first."""
+    text = re.sub(r"\{(\d{1,9})\.\.(\d{1,9})\}", spelled_range, text)
     done: list[str] = []
     waiting = [text]
     while waiting and len(done) + len(waiting) <= MAX_VALUES:
@@ -3026,6 +3067,10 @@ def with_braces(text: str) -> list[str]:
         else:
             done.append(text)
     return done + waiting
+
+
+def without_marks(text: str) -> str:
+    return text.translate(dict.fromkeys(map(ord, UNKNOWN + WILDCARDS)))
 
 
 def trimmed(value: str, operator: str, pattern: str) -> str:
@@ -3055,6 +3100,10 @@ def shell_name_matches(value: str, name: str) -> bool:
     return (name[:1] != "." or value[0] == ".") and name_matches(as_glob(value), name)
 
 
+def is_searched(folder: str) -> bool:
+    return os.path.basename(folder) not in VCS_FOLDERS and not looks_regenerable(folder)
+
+
 def paths_matching(pattern: str, limit: int, until: float = float("inf")) -> list[str] | None:
     """Return the paths that a shell pattern stands for now, or None if that takes looking at too many."""
     top, *parts = pattern.replace(os.sep, "/").split("/")
@@ -3063,7 +3112,7 @@ def paths_matching(pattern: str, limit: int, until: float = float("inf")) -> lis
         found = list(paths) if part == ANY_DEPTH else []
         for path in found if part == ANY_DEPTH else paths:  # For any depth, it grows as we go.
             if part == ANY_DEPTH:
-                found += [entry for entry in subfolders(path) if os.path.basename(entry) not in VCS_FOLDERS]
+                found += filter(is_searched, subfolders(path))
             elif is_pattern(part):
                 found += [os.path.join(path, name) for name in list_folder(path) if shell_name_matches(part, name)]
             else:
@@ -3103,6 +3152,7 @@ CAREFUL_READERS: dict[str, str | None] = {
 }
 GIT_STATE_WRITERS = ("add", "commit", "push", "fetch")  # They change no file of the work tree, unless a hook does.
 HARMLESS_VARIABLES = ("LC_", "LANG", "TZ", "NO_COLOR")  # Any other in capitals may change what a program does.
+WINDOWS_PROGRAMS = ("cmd", "powershell", "robocopy")  # Their names may be in any letter case.
 NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty")
 
 
@@ -3175,10 +3225,11 @@ class Arguments:
 class Shell:
     """Follows a command as the shell would, without running any of it or looking at the disk.
 
-    Every branch is taken, and a loop's body is read once, with its variable standing for all of its values.
+    Every branch is taken, and a loop's body is read once, with its variable standing for all of its values. `follow`
+    gives it the command.
     """
 
-    def __init__(self, command: str, cwd: str, home: str) -> None:
+    def __init__(self, cwd: str, home: str) -> None:
         self.targets: dict[str, Effect] = {}  # Paths and patterns that it plausibly writes, each with its effect.
         self.named: dict[str, None] = {}  # Others that it hands to a program which might.
         self.file_names: dict[str, None] = {}  # The last parts of those, even where the folder cannot be told.
@@ -3186,9 +3237,10 @@ class Shell:
         self.runs: list[list[str]] = []  # The words of each program that is not known to only read.
         self.copies: list[tuple[list[str], list[str]]] = []  # The sources of each copy or move, and where they go.
         self.cleans: list[tuple[str, list[str]]] = []  # The folder and the arguments of each `git clean`.
-        self.refuses_links = False  # It runs a program that passes over a file with a second hard link.
+        self.refuses_links = False  # It runs a program that would notice a second hard link to a file.
         self.runs_git = False  # It runs a git command that may change a ref, the index or the stash.
         self.discards: dict[str, None] = {}  # The folders in which it has git throw away work or refs.
+        self.rewritten: dict[str, None] = {}  # Those in which it has git destroy objects or reflogs.
         self.reads_only = True  # It provably changes no file.
         self.detaches = False  # It leaves something running, with `&`.
         self.moves_unseen = False  # It moves files whose names only running would tell.
@@ -3198,12 +3250,7 @@ class Shell:
         self.piped: list[Field] = []  # What the command is known to get on its stdin,
         self.printed: list[Field] = []  # and to pass on.
         self.depth = -1  # The command itself will be at 0.
-        self.effort = BASE_SHELL_EFFORT + SHELL_EFFORT_PER_CHARACTER * len(command)
-        try:
-            self.script(command)
-        except TooComplex:
-            self.reads_only = False
-            self.folders[cwd] = None
+        self.effort = BASE_SHELL_EFFORT
 
     def writes(self, path: str) -> bool:
         parts = path.split(os.sep)
@@ -3219,8 +3266,7 @@ class Shell:
         if len(text) > MAX_COMMAND_CHARS:
             raise TooComplex
         self.spend(len(text))
-        unmarked = text.translate(dict.fromkeys(map(ord, UNKNOWN + WILDCARDS)))
-        self.subshell(Lexer(unmarked, self.depth).tokens())
+        self.subshell(Lexer(without_marks(text), self.depth).tokens())
 
     def subshell(self, tokens: Sequence[Word | str]) -> None:
         """Read a list of commands, whose changes of folder and variables do not outlast it."""
@@ -3228,6 +3274,11 @@ class Shell:
         self.spend(len(self.variables))
         self.depth += 1
         self.variables = dict(self.variables)
+        self.sequence(tokens)
+        self.depth -= 1
+        self.cwd, self.variables, self.piped = outer
+
+    def sequence(self, tokens: Sequence[Word | str]) -> None:
         groups = []
         start = 0
         for at, token in enumerate([*tokens, ";"]):
@@ -3240,14 +3291,14 @@ class Shell:
             if at > start:
                 self.piped = self.printed if token in ("|", "|&") else []
             self.detaches |= token == "&"
-            if token == "(":
+            if token in (";", "\n"):
+                self.allow_for_failed_cd()
+            elif token == "(":
                 self.spend(len(self.variables))
                 groups.append((self.cwd, dict(self.variables)))
             elif token == ")" and groups:
                 self.cwd, self.variables = groups.pop()
             start = at + 1
-        self.depth -= 1
-        self.cwd, self.variables, self.piped = outer
 
     def command(self, tokens: Sequence[Word | str]) -> None:
         """Read one simple command: its redirects, keywords and assignments, then the program."""
@@ -3256,7 +3307,7 @@ class Shell:
         for token in rest:
             if isinstance(token, str):
                 if isinstance(operand := next(rest, ""), Word) and not is_inside_test(words):
-                    self.redirect(token.lstrip("0123456789"), operand)
+                    self.redirect(token.lstrip("0123456789").rstrip("! "), operand)
             elif token.bare in ("do", "then") and is_whole_head(words):
                 self.simple_command(words)
                 words = []
@@ -3303,9 +3354,9 @@ class Shell:
         splits = False
         for kind, part in word.parts:
             if kind == "run":
-                self.subshell(part)
-                is_pwd = len(part) == 1 and isinstance(part[0], Word) and part[0].bare == "pwd"
-                pieces = self.cwd if is_pwd else [UNKNOWN]
+                pieces = self.output_of(part)
+            elif kind == "group":
+                pieces = self.alternatives(part)
             elif kind in ("bare", "quoted"):
                 pieces = [part.translate(ACTIVE) if kind == "bare" and split else part]
             else:
@@ -3331,12 +3382,12 @@ class Shell:
         return self.variables["HOME"][0] + value[1:] if value == "~" or value.startswith("~/") else value
 
     def variable(self, expression: str) -> Field:
-        found = re.fullmatch(r"(\w+)(?:\[[@*]\])?(?:(%%?|##?|:?-)(.*))?", expression[:200])
+        found = re.fullmatch(r"(\w+|[@*])(?:\[[@*]\])?(?:(%%?|##?|:?[-?])(.*))?", expression[:200])
         if not found:
             return [UNKNOWN]
         name, operator, operand = found.groups()
-        values = self.cwd if name == "PWD" else self.variables.get(name, [UNKNOWN])
-        if operator in (None, "-", ":-"):
+        values = self.cwd if name == "PWD" else self.variables.get(name) or self.unset(name)
+        if not operator or operator[-1] in "-?":
             return values
         self.spend(sum(len(value) ** 2 // 20 for value in values))
         return [trimmed(value, operator, operand) for value in values]
@@ -3377,9 +3428,7 @@ class Shell:
         self.spend(len(fields))
         path = fields[0][0].translate(LITERAL)
         rest = fields[1:]
-        name = path.rpartition("/")[2]
-        if "python" in name:
-            name = re.sub(r"(?<=python)[\d.]+$", "", name)
+        name = program_name_of(path)
         installed = path in (name, "/bin/" + name, "/usr/bin/" + name)
         if name in ("cd", "pushd", "popd"):
             self.change_folder(name, Arguments(rest).operands)
@@ -3406,6 +3455,47 @@ class Shell:
         if name == "pushd":
             self.pushed.append(earlier)
         self.variables["OLDPWD"] = earlier
+
+    # Only `BroadShell` knows more of the following.
+
+    def unset(self, name: str) -> Field:
+        """Return the values of a variable that the command does not set."""
+        return [UNKNOWN]
+
+    def output_of(self, tokens: Sequence[Word | str]) -> Field:
+        self.subshell(tokens)
+        is_pwd = len(tokens) == 1 and isinstance(tokens[0], Word) and tokens[0].bare == "pwd"
+        return self.cwd if is_pwd else [UNKNOWN]
+
+    def alternatives(self, group: str) -> Field:
+        return [UNKNOWN]
+
+    def unbounded(self, roots: Field) -> Field:
+        """Return what a search under some folders may find, if no name bounds that."""
+        return [UNKNOWN]
+
+    def allow_for_failed_cd(self) -> None:
+        """Note that the next command runs whatever became of the last."""
+
+    def guess_deleted(self, values: Field) -> None:
+        """Note what a script that deletes something may mean."""
+
+    def copy_over(self, sources: Field, destinations: Field) -> None:
+        """Note the files that a recursive copy overwrites."""
+
+    def run_file(self, names: Field, arguments: Sequence[Field]) -> None:
+        """Read a script's own text."""
+
+
+def program_name_of(path: str) -> str:
+    """
+    >>> program_name_of("/bin/python3.9"), program_name_of("C:/Windows/Robocopy.EXE")
+    ('python', 'robocopy')
+    """
+    name = path.translate(LITERAL).rpartition("/")[2]
+    if name.lower().removesuffix(".exe") in WINDOWS_PROGRAMS or name.lower().endswith(".exe"):
+        name = name.lower().removesuffix(".exe")
+    return re.sub(r"(?<=python)[\d.]+$", "", name) if "python" in name else name
 
 
 def texts_of(fields: Iterable[Field]) -> list[str]:
@@ -3469,6 +3559,7 @@ def read_shell(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
         scripts = [" ".join(texts_of(values[:1] for values in fields))]
     elif operands and not arguments.has("-c"):
         shell.write(Arguments(operands[1:]).operands, effect=Effect.MAY)
+        shell.run_file(operands[0], operands[1:])
         return False
     else:
         scripts = texts_of(operands[:1] or shell.piped)
@@ -3530,7 +3621,7 @@ def read_patcher(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
 
 
 def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
-    """Read Python, Node, Perl or Ruby. Code in the line writes the names that it quotes, if it writes at all."""
+    """Read Python, Node, Perl or Ruby."""
     code = "-c" if name == "python" else "-e -p --eval --print" if name == "node" else "-e -E"
     valued = code + {"python": " -m -W -X", "perl": " -I -M", "ruby": " -I -r", "node": " -r"}[name]
     modules = [at for at, values in enumerate(fields[:4]) if values == ["-m"] and name == "python"]
@@ -3544,6 +3635,7 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
         if operands[0][0].endswith("agentdoc_hooks.py"):
             return read_patcher(shell, "agentdoc-hooks", operands[1:])
         shell.write(Arguments(operands[1:]).operands, effect=Effect.MAY)  # A script may write what it is given.
+        shell.run_file(operands[0], operands[1:])
         return False
     operands, scripts = (operands, scripts) if scripts else (operands[1:], texts_of(shell.piped))
     if name in ("perl", "ruby") and arguments.has("-i -n -p"):
@@ -3551,11 +3643,7 @@ def read_interpreter(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
             shell.write(operands)
         return False
     for script in scripts:
-        shell.spend(len(script))
-        if re.search(SCRIPT_WRITES, script):
-            shell.write([*operands, [shell.with_home(name) for name in names_written(script)]], effect=Effect.MAY)
-            trees = re.findall(r"""(?:rmtree|rmSync|rm_rf)\( ?["']([^"'\n]{1,300})["'] ?[,)]""", script)
-            shell.write([[shell.with_home(name) for name in trees]], below=True, effect=Effect.DELETES)
+        read_code(shell, script, operands)
     return False
 
 
@@ -3593,7 +3681,8 @@ WRAPPERS = {
     "nice": ("-n --adjustment", 0),
     "flock": ("-w -E", 1),
     "stdbuf": ("-i -o -e", 0),
-    "xargs": ("-I -n -P -d -L -s -a -E", 0),
+    "xargs": ("-I -J -n -P -d -L -s -a -E", 0),
+    **dict.fromkeys(("noglob", "nocorrect", "wsl", "bunx", "cross-env"), ("", 0)),
     **dict.fromkeys(("command", "builtin", "exec", "nohup", "time", "doas", "busybox", "npx", "uvx"), ("", 0)),
 }
 
@@ -3630,12 +3719,13 @@ def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
     rest = arguments.operands[own_operands:]
     shell.enter(arguments.values("--chdir -C" if name == "env" else "--chdir -D"))
     shell.reads_only &= not arguments.options or name in ("xargs", "timeout", "command")
-    while rest and name in ("env", "sudo") and "=" in rest[0][0]:
+    while rest and name in ("env", "sudo", "cross-env") and "=" in rest[0][0]:
         shell.reads_only &= rest.pop(0)[0].startswith(HARMLESS_VARIABLES)
     if name == "xargs" and rest:
-        given = [name for values in shell.piped for value in values for name in value.split()]
-        given = [*given[:MAX_VALUES], UNKNOWN]
-        marks = arguments.values("-I")
+        lines = [value for values in shell.piped for value in values]
+        given = list(dict.fromkeys([*(name for line in lines for name in line.split()), *lines]))[:MAX_VALUES]
+        given += shell.unbounded([]) if given else [UNKNOWN]
+        marks = arguments.values("-I -J") or [["{}"] for _ in arguments.values("-i --replace")]
         rest = substituted(rest, marks[0][0], given) if marks else [*rest, given]
     if rest and not (name == "command" and arguments.has("-v -V")):
         shell.program(rest)
@@ -3662,6 +3752,19 @@ def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
         inside_it = [f"{folder}/{name}" for folder in destinations[0] for name in names]
         shell.write([inside_it], below=whole, effect=Effect.DELETES if is_mirror else effect)
         shell.copies.append((shell.paths(sources), shell.paths(destinations)))
+        if whole and name != "mv" and not arguments.has("-n --no-clobber --ignore-existing"):
+            shell.copy_over([value for values in sources for value in values], destinations[0])
+    return False
+
+
+def read_archiver(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
+    """Read `tar --remove-files` and `zip -m`, which delete what they pack."""
+    if name == "tar" and fields and not fields[0][0].startswith("-"):  # As in `tar czf x.tgz`.
+        fields = [["-" + fields[0][0]], *fields[1:]]
+    arguments = Arguments(fields, "-f -C -T --file --directory --exclude" if name == "tar" else "-b -P")
+    if arguments.has("--remove-files" if name == "tar" else "-m --move"):
+        shell.enter(arguments.values("-C --directory"))
+        shell.write(arguments.operands[name == "zip" :], below=True, effect=Effect.DELETES)
     return False
 
 
@@ -3685,23 +3788,58 @@ def read_output(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
 
 
 def read_find(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    fields = list(dropwhile(lambda values: re.fullmatch(r"-[HLPEXdsxf]+|-O\d", values[0]), fields))
     words = [values[0] for values in fields]
     tests = next((at for at, word in enumerate(words) if word.startswith(("-", "(", "!"))), len(words))
-    names = [words[at + 1].translate(ACTIVE) for at, word in enumerate(words[:-1]) if word == "-name"]
-    if {"-delete", "rm"} & {*words} and (not names or {"!", "-not", "-o", "-iname", "-path"} & {*words}):
-        names = ["\1"]  # Other tests choose the files, so any may go.
-    names += ["." + name for name in names if name.startswith("\1")]  # For `find`, a wildcard matches a dot too.
-    roots = [value for values in fields[:tests] for value in values] or ["."]
-    found = [f"{root}/{ANY_DEPTH}/{name}" for root in roots[:20] for name in names[:10]] or [UNKNOWN]
-    if "-delete" in words:
-        shell.write([found], effect=Effect.DELETES)
+    roots = [value for values in fields[:tests] for value in values][:20] or ["."]
+    names = names_found_by(words[tests:])
     actions = [at for at, word in enumerate(words) if word in ("-exec", "-execdir", "-ok")]
+    found = with_dot_files([f"{root}/{ANY_DEPTH}/{name}" for root in roots for name in names]) or shell.unbounded(roots)
+    if "-empty" in words and "-o" not in words:  # Nothing is in what it finds.
+        found = [HARMLESS]
+    if "-delete" in words and ("-type", "d") not in zip(words, words[1:]):
+        shell.write([found], effect=Effect.DELETES)
     for at in actions[:10]:
         end = next((end for end in range(at, len(words)) if words[end] in (";", "+")), len(words))
         shell.program(substituted(fields[at + 1 : end], "{}", found) or [[UNKNOWN]])
     shell.printed = [found]
+    shell.refuses_links |= any(
+        re.fullmatch(r"-links|-c(?:newer|time|min)|-newer(?:c.|.c)|-used", word) for word in words
+    )
     may_write = any(word.startswith(("-delete", "-fp", "-fls", "-okdir", UNKNOWN)) for word in words)
     return len(actions) <= 10 and not may_write
+
+
+def names_found_by(tests: Sequence[str]) -> list[str]:
+    """Return the names that `find` is asked for, or none if other tests may let any name through.
+
+    >>> names_found_by("-path ./x -prune -o -name a -o -iname b".split()), names_found_by("! -name a".split())
+    (['a', '\\x03bB]'], [])
+    """
+    names = []
+    for _, group in groupby(tests, lambda word: word in ("-o", "-or")):
+        words = ["", *group, ""]
+        is_passed_over = words[1] in ("-o", "-or") or ("-prune" in words and words[-2] in ("-prune", ")"))
+        triples = [
+            (test, name) for before, test, name in zip(words, words[1:], words[2:]) if before not in ("!", "-not")
+        ]
+        own = [name for test, name in triples if test == "-name"]
+        own += [
+            re.sub("[A-Za-z]", lambda at: f"[{at[0].lower()}{at[0].upper()}]", name)
+            for test, name in triples
+            if test == "-iname"
+        ]
+        is_negated = any(word in ("!", "-not") and then == "(" for word, then in zip(words, words[1:]))
+        if (not own or is_negated) and not is_passed_over:
+            return []
+        names += [] if is_passed_over else own[:1]
+    return [name.translate(ACTIVE) for name in names[:10]]
+
+
+def rewrites_repository(verb: str, arguments: Arguments) -> bool:
+    if verb == "reflog":
+        return arguments.operands[:1] == [["expire"]]
+    return verb in ("filter-repo", "prune") or (verb == "gc" and arguments.has("--prune"))
 
 
 def discards_work(verb: str, arguments: Arguments) -> bool:
@@ -3726,6 +3864,7 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     arguments = Arguments(rest, "-b -B -m -s --source --message --output")
     shell.write(arguments.values("--output"))
     is_reader = verb in GIT_READERS.split() or (verb in ("branch", "tag") and not arguments.operands)
+    is_reader &= not rewrites_repository(verb, arguments)
     shell.runs_git |= not is_reader
     if verb in GIT_STATE_WRITERS and not outer.options:
         shell.folders.update(dict.fromkeys(shell.paths([["."]])))
@@ -3737,6 +3876,8 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
         return read_patcher(shell, "git", rest)
     index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
     stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
+    if rewrites_repository(verb, arguments):
+        shell.rewritten.update(dict.fromkeys(shell.paths([["."]])))
     if discards_work(verb, arguments):
         shell.discards.update(dict.fromkeys(shell.paths([["."]])))
     if verb == "clean" and not arguments.has("-n --dry-run -i") and all_known(rest):
@@ -3759,6 +3900,791 @@ def read_gh(_: Shell, __: str, fields: Sequence[Field]) -> bool:
     return topic in ("api", "search", "status") or (topic in GH_TOPICS and verb in GH_READERS)
 
 
+# == Shell: PowerShell =================================================================================================
+
+POWERSHELL_TOKEN = r"""(?sx)
+    (?P<blank> (?:[ \t\r] | `\r?\n | <\#.*?\#> | \#[^\n]*)+ )
+  | (?P<assignment> (?:\[[\w.\[\]]{1,40}\][ ]?)? \$[\w:]+ [ \t]* \+?= )
+  | (?P<operator> && | \|\| | [;|,&\n] | [\d*]?>>?(?:&\d)? )
+  | (?P<opening> [@$]?\( | @?\{ )
+  | (?P<closing> [)}] )
+  | (?P<word> @'\r?\n.*?\n'@ | @"\r?\n.*?\n"@
+      | (?: '(?:[^']|'')*' | "(?:[^"`$]|`.|""|\$\([^()]*\)|\$)*" | \$\{[^}]*\} | `[^\r\n] | [^\s;|,(){}&>'"`] )+ )
+"""
+POWERSHELL_PIECE = r"""(?s)'(?:[^']|'')*'|"(?:[^"`$]|`.|""|\$\([^()]*\)|\$)*"|[^'"]+"""
+POWERSHELL_EXPANSION = r"(?s)(`.|\$\([^()]*\)|\$\{[^}]*\}|\$(?:env:)?\w+(?:\.(?:FullName|Path|PSPath)\b)?)"
+POWERSHELL_KEYWORDS = "if elseif else try catch finally while do for switch function param return begin process end"
+# Each cmdlet that matters, with its aliases and the parameters that it takes by position.
+CMDLETS = {
+    "remove-item": ("ri rm rmdir rd del erase", "path"),
+    "move-item": ("mi mv move", "path destination"),
+    "rename-item": ("rni ren", "path newname"),
+    "copy-item": ("cpi cp copy", "path destination"),
+    "set-content": ("sc out-file clear-content clc tee-object export-csv", "path"),
+    "add-content": ("ac", "path"),
+    "get-childitem": ("gci ls dir", "path filter"),
+    "get-item": ("gi resolve-path convert-path", "path"),
+    "join-path": ("", "path childpath"),
+    "split-path": ("", "path"),
+    "set-location": ("cd sl chdir push-location pushd", "path"),
+    "get-location": ("pwd gl", ""),
+    "foreach-object": ("% foreach", ""),
+    "where-object": ("? where select-object select sort-object sort get-unique", ""),
+}
+CMDLET_NAMES = {alias: name for name, (aliases, _) in CMDLETS.items() for alias in (name, *aliases.split())}
+READING_CMDLETS = """
+    get-content gc cat type select-string sls test-path write-output write-host echo out-null out-string measure-object
+    format-table format-list ft fl get-date get-command get-process start-sleep
+"""
+VALUED_PARAMETERS = """
+    path literalpath filepath destination newname childpath filter include exclude depth value encoding erroraction ea
+"""
+SWITCH_PARAMETERS = "recurse force whatif confirm append file directory verbose hidden"
+PARAMETER_ALIASES = {"literalpath": "path", "filepath": "path"}
+
+
+class Piece(Record):
+    """A token of PowerShell's, of a kind that `POWERSHELL_TOKEN` names. An opening bracket has all that it holds."""
+
+    kind: str
+    text: str
+    inner: Sequence[Piece] = ()
+
+
+def powershell_pieces(text: str) -> list[Piece]:
+    lists: list[list[Piece]] = [[]]
+    at = 0
+    while at < len(text):
+        found = re.compile(POWERSHELL_TOKEN).match(text, at)
+        if not found or len(lists) > MAX_SHELL_DEPTH or (found.lastgroup == "closing" and len(lists) == 1):
+            raise TooComplex
+        at = found.end()
+        goes_on = found[0] == "\n" and lists[-1] and lists[-1][-1].text in ("|", ",", "&&", "||")
+        if found.lastgroup == "opening":
+            inner: list[Piece] = []
+            lists[-1].append(Piece("opening", found[0], inner))
+            lists.append(inner)
+        elif found.lastgroup == "closing":
+            lists.pop()
+        elif found.lastgroup != "blank" and not goes_on:
+            lists[-1].append(Piece(found.lastgroup or "", found[0]))
+    return lists[0]
+
+
+def split_at(pieces: Sequence[Piece], operators: Container[str]) -> list[list[Piece]]:
+    groups = groupby(pieces, lambda piece: piece.kind == "operator" and piece.text in operators)
+    return [list(group) for is_operator, group in groups if not is_operator]
+
+
+def as_paths(values: Iterable[str], has_wildcards: bool = True) -> Field:
+    """Read values as Windows' programs do: either slash parts folders, and a wildcard counts even in quotes."""
+    return [value.replace("\\", "/").translate(ACTIVE if has_wildcards else {}) for value in values]
+
+
+class PowerShell:
+    """Follows a PowerShell script, and tells a `Shell` what that writes. Each step returns the values that it gives."""
+
+    def __init__(self, shell: Shell) -> None:
+        self.shell = shell
+        self.variables: dict[str, Field] = {}
+
+    def script(self, text: str) -> Field:
+        if len(text) > MAX_COMMAND_CHARS:
+            raise TooComplex
+        self.shell.spend(len(text))
+        if re.search(r'(?i)\b(?:rd|rmdir) +(?:/\w +)*/s\b[^"\n]*\\"', text):
+            # A backslash escapes nothing here. It ends the string, and `rd` is given the drive's root.
+            self.shell.write([["/"]], below=True, effect=Effect.DELETES)
+        return self.statements(powershell_pieces(without_marks(text)))
+
+    def statements(self, pieces: Sequence[Piece]) -> Field:
+        return [value for one in split_at(pieces, (";", "\n", "&&", "||")) for value in self.statement(one)][
+            :MAX_VALUES
+        ]
+
+    def statement(self, pieces: Sequence[Piece]) -> Field:
+        self.shell.spend(len(pieces))
+        self.shell.allow_for_failed_cd()
+        first = pieces[0]
+        if first.kind == "assignment":
+            name = first.text.partition("$")[2].rstrip("+= \t").lower()
+            earlier = self.variables.get(name, []) if "+=" in first.text else []
+            self.variables[name] = [*earlier, *self.statements(pieces[1:])] or [UNKNOWN]
+            return []
+        if first.text.lower() == "foreach" and pieces[1:] and len(pieces[1].inner) > 2:
+            variable, _, *source = pieces[1].inner
+            self.variables[variable.text.lstrip("$").lower()] = self.statements(source) or [UNKNOWN]
+            return self.blocks(pieces[2:])
+        if first.text.lower() in POWERSHELL_KEYWORDS.split():
+            return self.blocks(pieces[1:])
+        values: Field = []
+        for command in split_at(pieces, ["|"]):
+            values = self.command(self.without_redirects(command), values)
+        return values
+
+    def blocks(self, pieces: Sequence[Piece]) -> Field:
+        return [value for piece in pieces for value in self.statements(piece.inner)]
+
+    def without_redirects(self, pieces: Sequence[Piece]) -> list[Piece]:
+        rest = iter(pieces)
+        kept = []
+        for piece in rest:
+            if piece.kind != "operator" or ">" not in piece.text:
+                kept.append(piece)
+            elif "&" not in piece.text and (target := next(rest, None)) and target.text.lower() != "$null":
+                self.shell.unknown(())
+                effect = Effect.CHANGES if ">>" in piece.text else Effect.OVERWRITES
+                self.shell.write([as_paths(self.values(target), has_wildcards=False)], effect=effect)
+        return kept
+
+    def command(self, pieces: Sequence[Piece], piped: Field) -> Field:
+        is_called = bool(pieces) and pieces[0].text in ("&", ".")
+        pieces = pieces[1:] if is_called else pieces
+        if not pieces:
+            return []
+        if not is_called and (pieces[0].kind != "word" or pieces[0].text[0] in "$'\"@[-!"):
+            return self.expression(pieces)
+        program = self.values(pieces[0]) or [UNKNOWN]
+        name = program[0].lower()
+        if name in CMDLET_NAMES:
+            return self.cmdlet(name, self.parameters(CMDLET_NAMES[name], pieces[1:]), piped)
+        arguments = [self.values(piece) or [""] for piece in pieces[1:] if piece.kind != "operator"]
+        if name not in READING_CMDLETS.split():
+            self.shell.program([as_paths(values) for values in [program, *arguments]])
+        return [UNKNOWN]
+
+    def expression(self, pieces: Sequence[Piece]) -> Field:
+        """Read what is no command. A method may do anything."""
+        values: Field = []
+        for earlier, piece in zip([Piece("", ""), *pieces], pieces):
+            given = self.values(piece)
+            if piece.text == "(" and earlier.kind == "word" and re.search(r"(?:\.|::)\w+$", earlier.text):
+                self.shell.unknown(())
+                if earlier.text.lower().endswith("delete"):
+                    self.shell.write(
+                        [as_paths(given[:1] if "::" in earlier.text else values[-1:])], True, Effect.DELETES
+                    )
+                values = [UNKNOWN]
+            elif earlier.text == "+" and values:
+                values[-1:] = [values[-1] + value for value in given]
+            elif piece.text not in ("+", ",") and not piece.text.startswith("."):
+                values += given
+        return values
+
+    def values(self, piece: Piece) -> Field:
+        if piece.kind != "word":
+            return self.statements(piece.inner)
+        if piece.text.startswith(("@'", '@"')):
+            return [piece.text[2:-2].strip("\r\n")]
+        values = [""]
+        for part in re.findall(POWERSHELL_PIECE, re.sub(r"(?i)^(\$\w+)\.delete$", r"\1", piece.text)):
+            is_literal = part.startswith("'")
+            text = part[1:-1].replace(part[0] * 2, part[0]) if part[0] in "'\"" else part
+            for number, bit in enumerate([text] if is_literal else re.split(POWERSHELL_EXPANSION, text, flags=re.I)):
+                others = self.expansion(bit) if number % 2 else [bit]
+                values = [value + other for value in values for other in others][:MAX_VALUES]
+                self.shell.spend(len(values) + len(values[0]) // 100)
+        return [self.shell.with_home(value.replace("~\\", "~/", 1)) for value in values]
+
+    def expansion(self, text: str) -> Field:
+        if text.startswith("`"):
+            return [ESCAPES.get(text[1], text[1])]
+        if text.startswith("$("):
+            return self.script(text[2:-1]) or [""]
+        name = text.strip("${}").partition(".")[0].lower().replace("psitem", "_")
+        if name in self.variables:
+            return self.variables[name]
+        if name in ("home", "env:home", "env:userprofile"):
+            return self.shell.variables["HOME"]
+        if name in ("pwd", "psscriptroot"):
+            return self.shell.cwd if name == "pwd" else list(map(os.path.dirname, self.shell.variable("0")))
+        return [name] if name in ("true", "false", "null") else self.shell.unset(name.removeprefix("env:").upper())
+
+    def parameters(self, cmdlet: str, pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
+        """Sort a cmdlet's arguments under its parameters' whole names. Any start of a name will do."""
+        known = [*SWITCH_PARAMETERS.split(), *VALUED_PARAMETERS.split()]
+        named: dict[str, list[Piece]] = {}
+        unnamed: list[list[Piece]] = []
+        open_list: list[Piece] | None = None
+        is_awaited = False
+        for piece in pieces:
+            option = re.fullmatch(r"(?s)-([A-Za-z]+)(?::(.*))?", piece.text)
+            if option:
+                given = option[1].lower()
+                name = given if given in known else next((one for one in known if one.startswith(given)), given)
+                open_list = named.setdefault(name, [])
+                open_list += [Piece("word", option[2])] if option[2] else []
+                is_awaited = name in VALUED_PARAMETERS.split() and not option[2]
+            elif piece.text == ",":
+                is_awaited = True
+            elif is_awaited and open_list is not None:
+                open_list.append(piece)
+                is_awaited = False
+            elif not piece.text.startswith(".FullName"):
+                open_list = [piece]
+                unnamed.append(open_list)
+        taken = {PARAMETER_ALIASES.get(name, name) for name in named}
+        free = [name for name in CMDLETS[cmdlet][1].split() if name not in taken]
+        return {**named, **dict(zip(free, unnamed)), "": [piece for rest in unnamed[len(free) :] for piece in rest]}
+
+    def cmdlet(self, alias: str, parameters: Mapping[str, Sequence[Piece]], piped: Field) -> Field:
+        name = CMDLET_NAMES[alias]
+        if piped or name in ("foreach-object", "where-object"):
+            self.variables["_"] = piped or [UNKNOWN]
+        given = {key: [value for piece in pieces for value in self.values(piece)] for key, pieces in parameters.items()}
+        paths = as_paths(given.get("path", [])) + as_paths(given.get("literalpath", given.get("filepath", [])), False)
+        if name in ("foreach-object", "where-object"):
+            return given[""] + given.get("process", []) if name == "foreach-object" else piped
+        if name == "get-childitem":
+            return listed_by_powershell(paths or piped or ["."], given)
+        if name in ("set-content", "add-content"):
+            piped = []  # What it is piped is the text.
+        if "whatif" not in given or given["whatif"] == ["false"]:
+            return self.act(name, with_dot_files(paths or piped), given)
+        return []
+
+    def act(self, name: str, paths: Field, given: Mapping[str, Field]) -> Field:
+        shell = self.shell
+        if name == "get-item":
+            return paths
+        if name == "get-location":
+            return shell.cwd
+        if name == "join-path":
+            tail = "/".join(["", *as_paths(given[""])]) if given[""] else ""
+            return [f"{path}/{child}{tail}" for path in paths for child in as_paths(given.get("childpath", []))]
+        if name == "split-path":
+            return [os.path.basename(path) if "leaf" in given else os.path.dirname(path) for path in paths]
+        if name == "set-location":
+            shell.change_folder("cd", [paths] if paths else [])
+            return []
+        shell.unknown([paths])
+        if name == "remove-item":
+            is_filtered = "include" in given or "filter" in given
+            chosen = listed_by_powershell([path.removesuffix("/\1") for path in paths], given) if is_filtered else paths
+            shell.write([chosen], below=True, effect=Effect.DELETES)
+        elif name in ("set-content", "add-content"):
+            shell.write(
+                [paths], effect=Effect.CHANGES if name == "add-content" or "append" in given else Effect.OVERWRITES
+            )
+        elif paths:
+            new_names = [os.path.join(os.path.dirname(paths[0]), one) for one in given.get("newname", [])]
+            destination = new_names or as_paths(given.get("destination", ["."]), has_wildcards=False)
+            options = [["-r"]] if name == "copy-item" and "recurse" in given else []
+            read_copy(shell, "cp" if name == "copy-item" else "mv", [*options, ["--"], paths, destination or ["."]])
+        return []
+
+
+def listed_by_powershell(folders: Field, given: Mapping[str, Field]) -> Field:
+    """Return the patterns for what `Get-ChildItem` lists."""
+    names = as_paths(given.get("include") or given.get("filter") or ["*"])
+    is_deep = "recurse" in given or "depth" in given
+    found = []
+    for folder in folders:
+        if is_pattern(os.path.basename(folder)) and names == ["\1"]:  # The pattern is that of the names.
+            found.append(os.path.join(os.path.dirname(folder), ANY_DEPTH if is_deep else "", os.path.basename(folder)))
+        else:
+            top = folder.removesuffix("/\1")
+            found += [os.path.join(top, ANY_DEPTH if is_deep and name != "\1" else "", name) for name in names]
+    return with_dot_files(found)
+
+
+def with_dot_files(patterns: Field) -> Field:
+    """Let a leading wildcard match a dot too."""
+    split = [os.path.split(pattern) for pattern in patterns]
+    dotted = [os.path.join(folder, "." + name) for folder, name in split if name.startswith("\1") and name != ANY_DEPTH]
+    return list(dict.fromkeys([*patterns, *dotted]))
+
+
+def read_powershell(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    """Read `powershell` or `pwsh`, whose script is the rest of its line."""
+    words = texts_of(values[:1] for values in fields)
+    for at, word in enumerate(words):
+        option = word.lower() if len(word) > 1 else ""
+        if option and "-file".startswith(option) and fields[at + 1 :]:
+            shell.run_file(fields[at + 1], fields[at + 2 :])
+        elif option in ("-e", "-ec", "-enc", "-encodedcommand") and words[at + 1 :]:
+            import base64
+
+            with suppress(ValueError):
+                PowerShell(shell).script(base64.b64decode(words[at + 1]).decode("utf-16-le"))
+        elif option and "-command".startswith(option):
+            PowerShell(shell).script(" ".join(words[at + 1 :]))
+        elif word.startswith("-") or (at and words[at - 1].lower().startswith(("-ex", "-ep", "-w"))):
+            continue
+        else:
+            PowerShell(shell).script(" ".join(words[at:]))
+        break
+    return False
+
+
+# == Shell: Windows' own programs ======================================================================================
+
+CMD_SWITCH = r"/{1,2}[A-Za-z?](?::?-?[A-Za-z]+)?(?:/[A-Za-z])*"
+
+
+def read_cmd(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    """Read `cmd /c`. Git Bash needs the slash doubled."""
+    words = list(dropwhile(lambda word: not re.fullmatch("(?i)//?[ck]", word), texts_of(one[:1] for one in fields)))[1:]
+    quoted_words = (f'"{word}"' if " " in word and words[1:] and '"' not in word else word for word in words)
+    read_batch(shell, " ".join(quoted_words))
+    return False
+
+
+def read_batch(shell: Shell, text: str) -> None:
+    shell.spend(len(text))
+    text = re.sub(r"(?i)%(userprofile|home)%", lambda _: shell.variables["HOME"][0], text)
+    text = re.sub(r"%(\w+)%", lambda found: shell.variables.get(found[1], shell.unset(found[1].upper()))[0], text)
+    for line in re.findall(r'(?:"[^"\n]*"|[^&|\n()])+', text):
+        words = [word.replace('"', "") for word in re.findall(r'(?:"[^"]*"|[^\s"])+', re.sub(r"\d?>.*", "", line))]
+        if words and words[0].lower() == "if":
+            words = words[4 if words[1:2] == ["not"] else 3 :]
+        if words:
+            shell.allow_for_failed_cd()
+            read_cmd_command(shell, words[0].lstrip("@").lower(), words[1:])
+
+
+def read_cmd_command(shell: Shell, name: str, words: Sequence[str]) -> None:
+    switches = "".join(word.lower() for word in words if re.fullmatch(CMD_SWITCH, word))
+    operands = [as_paths([word]) for word in words if not re.fullmatch(CMD_SWITCH, word)]
+    paths = [values[0] for values in operands]
+    if name in ("rd", "rmdir"):
+        shell.write(operands, below="/s" in switches, effect=Effect.DELETES)
+    elif name in ("del", "erase"):  # Given a folder, it deletes the files in it.
+        patterns = [re.sub("\1\\.\1$", "\1", path) for path in paths] + [f"{path}/\1" for path in paths]
+        deep = [os.path.join(os.path.dirname(one), ANY_DEPTH, os.path.basename(one)) for one in patterns]
+        shell.write([with_dot_files(deep if "/s" in switches else patterns)], effect=Effect.DELETES)
+    elif name in ("move", "copy", "xcopy"):
+        read_copy(shell, "mv" if name == "move" else "cp", [["-r"], ["--"], *operands[:2]][name != "xcopy" :])
+    elif name in ("cd", "chdir", "pushd"):
+        shell.change_folder("cd", operands or [shell.cwd])
+    elif name == "set" and "=" in " ".join(words):
+        variable, _, value = " ".join(words).partition("=")
+        shell.variables[variable] = [value]
+    elif name != "rem":
+        shell.program([as_paths([word], has_wildcards=False) for word in (name, *words)])
+
+
+def read_robocopy(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
+    """It copies what is in its first folder to its second."""
+    switches = {text.lower().lstrip("/") for text in texts_of(fields[2:])}
+    if fields[1:] and "l" not in switches:
+        source, target = (as_paths(values, has_wildcards=False) for values in fields[:2])
+        read_copy(shell, "cp", [["-r"], ["--"], [folder + "/." for folder in source], target])
+        if switches & {"mir", "purge"}:
+            shell.write([target], below=True, effect=Effect.OVERWRITES)
+        if switches & {"mov", "move"}:
+            shell.write([source], below=True, effect=Effect.MOVES)
+    return False
+
+
+# == Shell: deleting from a script =====================================================================================
+
+# A call that deletes the path which is its first argument, in Python, Node, Ruby or Perl.
+DELETING_CALL = r"""(?x)
+    \b(?:rmtree|rmSync|rmdirSync|unlinkSync|removeSync|emptyDirSync|rimraf(?:\.sync)?|rm_rf?|remove_tree|remove_dir
+        |(?:os|fs|fsp|promises|FileUtils|File)\.(?:remove|unlink|rm|rmdir|delete))
+    [ (] ([^\n;]{1,300})
+"""
+SHELLING_OUT = (
+    r"""\b(?:system|exec(?:Sync)?|run|call|check_call|check_output|Popen)\( ?(\[[^\]\n]{1,300}|[^\n]{1,300})"""
+)
+STRING_LITERAL = r"""'([^'\n]{0,300})'|"([^"\n]{0,300})"|`([^`\n]{0,300})`"""
+
+
+def strings_in(code: str) -> list[str]:
+    return ["".join(groups) for groups in re.findall(STRING_LITERAL, code)]
+
+
+def first_argument(code: str) -> str:
+    depth = 0
+    for found in re.finditer(rf"{STRING_LITERAL}|[(\[]|[)\],]", code):
+        depth += (found[0] in "([") - (found[0] in ")]")
+        if depth < 0 or (not depth and found[0] == ","):
+            return code[: found.start()]
+    return code
+
+
+def path_spelled_by(expression: str, script: str, shell: Shell, depth: int = 3) -> str:
+    """Join the strings of an expression to a path, following the variables that a script sets plainly.
+
+    >>> path_spelled_by("top / 'b'", "top = Path.home() / 'a'", Shell("/", "/home"))
+    '/home/a/b'
+    """
+    parts = []
+    for found in re.finditer(rf"{STRING_LITERAL}|([A-Za-z_$][\w.]{{0,60}})(\(?)", expression):
+        name = found[4]
+        if name is None and found[0][1:-1] != "HOME":
+            parts.append(shell.with_home(re.sub(r"\$?\{[^}]*\}", UNKNOWN, found[0][1:-1])))
+        elif name is None or name.lower().endswith(("home", "homedir")):
+            parts.append(shell.variables["HOME"][0])
+        elif name.endswith(("mkdtemp", "mkdtempSync", "TemporaryDirectory", "tmpdir", "gettempdir")):
+            return ""
+        elif not found[5] and name not in ("f", "r") and not name.endswith("environ"):
+            value = re.search(rf"(?m)(?:^|[;\s]){re.escape(name)} ?= ?([^\n;=]{{1,300}})", script) if depth else None
+            parts.append(path_spelled_by(value[1], script, shell, depth - 1) if value else UNKNOWN)
+    return "/".join([parts[0].rstrip("/") or parts[0], *(part.strip("/") for part in parts[1:])]) if parts else UNKNOWN
+
+
+def read_code(shell: Shell, script: str, operands: Sequence[Field]) -> None:
+    """Read code in another language. It writes the names that it quotes, if it writes at all."""
+    shell.spend(len(script))
+    calls = re.findall(DELETING_CALL, script)[:MAX_VALUES]
+    if calls or re.search(SCRIPT_WRITES, script):
+        shell.write([*operands, [shell.with_home(name) for name in names_written(script)]], effect=Effect.MAY)
+    paths = [path_spelled_by(first_argument(call), script, shell) for call in calls]
+    shell.write([[path for path in paths if UNKNOWN not in path]], below=True, effect=Effect.DELETES)
+    if any(UNKNOWN in path for path in paths) or ".unlink(" in script:
+        shell.guess_deleted([shell.with_home(name) for name in strings_in(script)[:MAX_VALUES]])
+    for code in re.findall(SHELLING_OUT, script)[:MAX_VALUES]:
+        words = strings_in(code)
+        if words and re.search(r"\b(?:rm|find|git)\b", words[0]):
+            with suppress(TooComplex):
+                shell.script(shlex.join(words) if code.startswith("[") else words[0])
+
+
+# == Shell: every possible reading =====================================================================================
+
+MAX_SCRIPT_BYTES = 256 * 1024
+MAX_SCRIPT_DEPTH = 3  # A package's script may run a make target, which runs a file.
+MAX_COPIED_FILES = 5000
+HARMLESS = "/dev/null/none"  # It stands for a value that is never empty, and names nothing of the person's.
+SCRIPT_LANGUAGES = {".py": "code", ".js": "code", ".mjs": "code", ".cjs": "code", ".ts": "code", ".rb": "code"}
+SCRIPT_LANGUAGES |= {".pl": "code", ".ps1": "powershell", ".bat": "batch", ".cmd": "batch"}
+FILTERS = ("grep", "egrep", "sort", "uniq", "head", "tail", "tr", "tac", "cut", "sed", "awk", "tee", "cat")
+
+
+class BroadShell(Shell):
+    """Takes every reading of a command that is possible, looking at the disk and into the scripts that it runs.
+
+    Holding too much is harmless, so its targets are a reason to hold. They are never evidence of who made a change.
+    """
+
+    def __init__(self, cwd: str, home: str, env: Mapping[str, str]) -> None:
+        super().__init__(cwd, home)
+        self.env = env
+        self.guesses: dict[str, None] = {}  # What a script may delete, although it spells no such path.
+        self.is_unbounded = False  # It deletes recursively, and there is no telling where.
+        self.stayed: Field = []  # Where it still is, if a `cd` has failed.
+        self.made: set[str] = set()  # The folders that it makes.
+        self.texts: dict[str, str] = {}  # The files that it writes from its own text.
+        self.fed: Field = []  # What a loop's `done <` gives its `read`.
+        self.files_deep = 0
+        self.stops_at_errors = False
+        self.globs_dots = False
+
+    # Folders
+
+    def enter(self, fields: Sequence[Field]) -> None:
+        for values in fields:
+            super().enter([[value or "." for value in values]])
+            self.cwd += [UNKNOWN] if any(UNKNOWN in value for value in values) else []
+
+    def change_folder(self, name: str, operands: Sequence[Field]) -> None:
+        earlier = self.cwd
+        super().change_folder(name, operands)
+        if not all(folder in self.made or os.path.isdir(folder) for folder in self.cwd):
+            self.stayed = self.stayed + earlier
+
+    def allow_for_failed_cd(self) -> None:
+        if not self.stops_at_errors:
+            self.cwd = list(dict.fromkeys(self.cwd + self.stayed))[:MAX_VALUES]
+        self.stayed = []
+
+    # Words
+
+    def unset(self, name: str) -> Field:
+        if name in self.env:
+            return [self.env[name]]
+        if name in ("TMPDIR", "TEMP", "TMP"):
+            return [self.env.get("TMPDIR", "/tmp")]
+        is_never_empty = self.files_deep or not name.isidentifier() or name in ("RANDOM", "USER", "OLDPWD", "_")
+        return [UNKNOWN] if is_never_empty else ["", UNKNOWN]
+
+    def variable(self, expression: str) -> Field:
+        found = re.fullmatch(r"(?s)(\w+):?([-=?])(.*)", expression[:200].replace("BASH_SOURCE[0]", "0"))
+        if not found or found[1] in self.variables or self.env.get(found[1]):
+            return super().variable(found[1] if found else re.sub(r"^BASH_SOURCE(?:\[0\])?", "0", expression))
+        if found[2] == "?":  # The shell stops there.
+            return [HARMLESS]
+        words = [word for word in Lexer(found[3], self.depth).tokens() if isinstance(word, Word)]
+        return self.expand(words[0], split=False)[0] if words else self.unset(found[1])
+
+    def expand(self, word: Word, split: bool = True) -> list[Field]:
+        fields = super().expand(word, split)
+        if not split:
+            return fields
+        if not word.is_literal and len(fields) > 1:  # zsh does not split a variable.
+            fields.append(super().expand(word, split=False)[0])
+        is_dotted = self.globs_dots or any(kind == "group" and "D" in part for kind, part in word.parts)
+        return [with_dot_files(values) for values in fields] if is_dotted else fields
+
+    def alternatives(self, group: str) -> Field:
+        """`!(a)` is any name, `(a|b)` either, and zsh's `(D)` no text at all."""
+        if group.startswith("!"):
+            return ["\1"]
+        return group.lstrip("@+?*").strip("()").translate(ACTIVE).split("|") if re.search(r"^[^(]|\|", group) else [""]
+
+    def with_home(self, value: str) -> str:
+        user = re.match(r"~([\w.-]+)(?=/|$)", value)
+        home = self.variables["HOME"][0]
+        return os.path.join(os.path.dirname(home), user[1]) + value[user.end() :] if user else super().with_home(value)
+
+    def output_of(self, tokens: Sequence[Word | str]) -> Field:
+        self.subshell(tokens)
+        return [value for values in self.printed for value in values][:MAX_VALUES] or [UNKNOWN]
+
+    # Commands
+
+    def sequence(self, tokens: Sequence[Word | str]) -> None:
+        for done, operator, source in zip(tokens, tokens[1:], tokens[2:]):
+            if isinstance(done, Word) and done.bare == "done" and operator == "<" and isinstance(source, Word):
+                values = self.expand(source, split=False)[0]
+                self.fed = values if source.parts[0][0] == "run" else self.lines_in(values)
+        super().sequence(tokens)
+
+    def command(self, tokens: Sequence[Word | str]) -> None:
+        super().command(tokens)
+        for operator, word in zip(tokens, tokens[1:]):
+            if operator == ">" and isinstance(word, Word) and word.is_literal:
+                text = " ".join(texts_of(self.printed)).replace("\\n", "\n")
+                self.texts.update(dict.fromkeys(self.paths(self.expand(word)), text))
+
+    def program(self, fields: Sequence[Field]) -> None:
+        name = program_name_of(fields[0][0])
+        piped = [value for values in self.piped for value in values]
+        self.follow_builtin(name, fields[1:], piped)
+        super().program(fields)
+        if "/" in fields[0][0]:
+            self.run_file(fields[0], fields[1:])
+        self.run_task(name, fields[1:])
+        if name != "find":
+            self.printed = [self.output(name, fields[1:], piped)]
+
+    def follow_builtin(self, name: str, fields: Sequence[Field], piped: Field) -> None:
+        words = texts_of(fields)
+        if name in ("exit", "return"):
+            self.stayed = []
+        elif name in ("set", "shopt", "setopt"):
+            self.stops_at_errors |= any(re.fullmatch(r"-\w*e\w*|errexit", word) for word in words)
+            self.globs_dots |= any(word.lower().replace("_", "") in ("dotglob", "globdots") for word in words)
+        elif name == "mkdir":
+            self.made.update(self.paths(Arguments(fields, "-m").operands))
+        elif name in ("read", "mapfile", "readarray"):
+            for variable in texts_of(Arguments(fields, "-d -n -u -p").operands):
+                self.variables[variable] = piped or self.fed or [UNKNOWN]
+        elif name in ("source", ".") and fields:
+            for text in self.read_texts(fields[0]).values():
+                self.within_file(lambda: self.sequence(Lexer(without_marks(text), self.depth).tokens()))  # noqa: B023
+
+    def output(self, name: str, fields: Sequence[Field], piped: Field) -> Field:
+        """Return the paths that a program may print, bounded as far as they can be."""
+        arguments = Arguments(fields)
+        operands = [value for values in arguments.operands for value in values]
+        if name in ("echo", "printf", "realpath", "readlink"):
+            return operands
+        if name in ("dirname", "basename"):
+            return [(os.path.dirname(one) or ".") if name == "dirname" else os.path.basename(one) for one in operands]
+        if name in ("pwd", "mktemp"):
+            return self.cwd if name == "pwd" else [HARMLESS]
+        if name == "ls":
+            return operands if operands and (arguments.has("-d") or is_pattern(operands[0])) else [*operands, "\1"]
+        if name == "git" and arguments.has("--show-toplevel"):
+            return [top for cwd in self.cwd for top in with_parents(cwd) if os.path.exists(top + "/.git")][:1]
+        if name in FILTERS and piped:
+            return piped
+        if name == "cat":
+            return self.lines_in(operands)
+        if name in ("grep", "rg", "fd", "git"):
+            return [f"{folder}/{UNKNOWN}" for folder in [*operands[1:], "."]]
+        return [UNKNOWN]
+
+    # Targets
+
+    def write(self, fields: Iterable[Field], below: bool = False, effect: Effect = Effect.CHANGES) -> None:
+        values = [value for values in fields for value in values]
+        super().write([values], below, effect)
+        if effect is not Effect.DELETES:
+            return
+        if below and not self.files_deep:
+            is_nowhere = UNKNOWN in self.cwd and any(value and not os.path.isabs(value) for value in values)
+            self.is_unbounded |= is_nowhere or any(value.startswith(UNKNOWN) for value in values)
+        partly_known = [re.sub("\0+", "\1", value) for value in values if UNKNOWN in value[1:] and value[0] != UNKNOWN]
+        if self.files_deep:
+            self.guess_deleted(partly_known)
+        else:
+            super().write([partly_known], below, effect)
+        folders = self.paths([[value for value in values if value.endswith("/") and below]])
+        super().write([[resolve(folder) for folder in folders if os.path.islink(folder)]], below, effect)
+
+    def guess_deleted(self, values: Field) -> None:
+        paths = [path for path in self.paths([values]) if not any(inside(folder, path) for folder in self.cwd)]
+        self.guesses.update(dict.fromkeys(os.path.join(path, ANY_DEPTH) for path in paths))
+
+    def unbounded(self, roots: Field) -> Field:
+        return [os.path.join(root, *tail) for root in roots for tail in ANYTHING_UNDER]
+
+    def copy_over(self, sources: Field, destinations: Field) -> None:
+        for source in self.paths([sources])[:MAX_COPIED_FILES]:
+            top = os.path.dirname(source) if is_pattern(source) else source
+            patterns = [source, *(os.path.join(source, *tail) for tail in ANYTHING_UNDER[:2])]
+            names = [relative(path, top) for one in patterns for path in files_matching(one, MAX_COPIED_FILES)]
+            folders = [
+                os.path.join(one, tail) for one in self.paths([destinations]) for tail in ("", os.path.basename(top))
+            ]
+            existing = filter(os.path.isfile, (below(folder, name) for folder in folders for name in names))
+            super().write([list(existing)], effect=Effect.OVERWRITES)
+
+    # Scripts
+
+    def read_texts(self, names: Field) -> dict[str, str]:
+        """Return the text of each file that a word may name."""
+        texts = {}
+        for path in self.paths([names])[:MAX_SCRIPT_DEPTH]:
+            text = self.texts.get(path) or decode_saved(read_file(path, MAX_SCRIPT_BYTES).data)
+            if text and "\0" not in text:
+                texts[path] = text
+        return texts
+
+    def lines_in(self, names: Field) -> Field:
+        lines = [line for text in self.read_texts(names).values() for line in lines_of(text)]
+        return lines if 0 < len(lines) <= MAX_VALUES else [UNKNOWN]
+
+    def within_file(self, read: Callable[[], object]) -> None:
+        """Read a script's own text. What cannot be read of it must not spoil the reading of the command."""
+        if self.files_deep >= MAX_SCRIPT_DEPTH:
+            return
+        outer = self.cwd, self.depth, self.effort, self.stops_at_errors, self.stayed
+        self.files_deep += 1
+        self.effort = BASE_SHELL_EFFORT + MAX_SCRIPT_BYTES
+        self.stayed = []
+        with suppress(TooComplex):
+            read()
+        self.files_deep -= 1
+        self.cwd, self.depth, self.effort, self.stops_at_errors, self.stayed = outer
+
+    def run_file(self, names: Field, arguments: Sequence[Field]) -> None:
+        for path, text in self.read_texts(names).items():
+            variables = self.variables
+            self.variables = {**variables, **{str(number): one for number, one in enumerate([[path], *arguments[:9]])}}
+            self.variables["@"] = self.variables["*"] = [value for one in arguments for value in one] or [""]
+            self.within_file(partial(self.read_script, path, text, arguments))
+            self.variables = variables
+
+    def read_script(self, path: str, text: str, arguments: Sequence[Field]) -> None:
+        is_code = re.match(r"#!.{0,60}\b(?:python|node|ruby|perl)", text)
+        language = "code" if is_code else SCRIPT_LANGUAGES.get(os.path.splitext(path)[1].lower())
+        if language == "code":
+            read_code(self, text, arguments)
+        elif language == "powershell":
+            PowerShell(self).script(text)
+        elif language == "batch":
+            read_batch(self, text)
+        else:
+            self.script(text)
+
+    def run_task(self, name: str, fields: Sequence[Field]) -> None:
+        """Read what a `package.json` script or a `make` target runs."""
+        if name not in ("npm", "pnpm", "yarn", "bun", "make"):
+            return
+        arguments = Arguments(fields, "-C -f -j -w --prefix --dir --cwd --directory --file --filter --workspace")
+        words = texts_of(arguments.operands)
+        earlier = self.cwd
+        self.enter(arguments.values("-C --prefix --dir --cwd --directory"))
+        for folder in self.paths([["."]])[:MAX_SCRIPT_DEPTH]:
+            if name == "make":
+                names = texts_of(arguments.values("-f --file")) or ["GNUmakefile", "makefile", "Makefile"]
+                texts = self.read_texts([os.path.join(folder, one) for one in names]).values()
+                commands = [line for text in islice(texts, 1) for line in recipe_lines(text, words)]
+            else:
+                folder, commands = package_commands(folder, words)
+            self.cwd = [folder]
+            for command in commands:
+                self.within_file(partial(self.script, command))
+        self.cwd = earlier
+
+
+def package_commands(start: str, words: Sequence[str]) -> tuple[str, list[str]]:
+    """Return the nearest folder with a `package.json`, and the commands that a script's name stands for there."""
+    name = next((word for word in words if word not in ("run", "run-script")), "")
+    for folder in with_parents(start):
+        if package := read_json(os.path.join(folder, "package.json")):
+            scripts = object_at(package, "scripts")
+            return folder, list(filter(None, (field(scripts, prefix + name, "") for prefix in ("pre", "", "post"))))
+    return start, []
+
+
+def recipe_lines(makefile: str, words: Sequence[str]) -> list[str]:
+    r"""Return the commands of some targets and of those that they need, as the shell gets them.
+
+    >>> recipe_lines("OUT = a\nall: tidy\ntidy:\n\t@$(RM) -r $(OUT) $$x\n", [])
+    ['rm -f -r a $x']
+    """
+    text = makefile.replace("\\\n", " ")
+    values = {"RM": "rm -f", "MAKE": "make", "CURDIR": "."}
+    values.update(re.findall(r"(?m)^(\w+)[ \t]*[:?]?=[ \t]*([^\n#]*)", text))
+    values.update(word.partition("=")[::2] for word in words if "=" in word)
+    rules: dict[str, tuple[str, str]] = {}
+    for targets, needs, recipe in re.findall(r"(?m)^([^\s:=#][^:=\n]*):(?!=)(.*)((?:\n+\t.*)*)", text):
+        rules.update(dict.fromkeys(targets.split(), (needs, recipe)))
+    goals = [word for word in words if "=" not in word] or [name for name in rules if not name.startswith(".")][:1]
+    lines = []
+    for goal in goals:  # It grows as we go.
+        needs, recipe = rules.pop(goal, ("", ""))
+        goals += needs.split()
+        lines += [line.lstrip("\t@-+ ") for line in recipe.split("\n") if line.strip()]
+    for _ in range(MAX_SCRIPT_DEPTH):
+        lines = [
+            re.sub(r"(?<!\$)\$[({](\w+)[)}]", lambda name: values.get(name[1], "$${" + name[1] + "}"), line[:4096])
+            for line in lines
+        ]
+    return [line.replace("$$", "$") for line in lines[:MAX_VALUES]]
+
+
+# == Shell: data in a container or a server ============================================================================
+
+# A command that erases such data has a program, and after it all of these words. `a|b` stands for either.
+ERASERS = {
+    "docker podman nerdctl": ("volume rm|remove|prune", "compose down -v|--volumes", "system prune --volumes"),
+    "docker-compose podman-compose": ("down -v|--volumes",),
+    "podman": ("system reset",),
+    "kubectl": ("delete pvc|pv|persistentvolumeclaim|persistentvolume",),
+    "supabase": ("db reset", "stop --no-backup"),
+    "dropdb": ("",),
+    "mysqladmin": ("drop",),
+    "redis-cli": ("flushall|flushdb",),
+    "prisma": ("migrate reset", "db push --force-reset"),
+    "rails rake": ("db:drop|db:reset|db:purge|db:truncate_all",),
+    "artisan": ("migrate:fresh|migrate:reset|db:wipe",),
+    "manage.py": ("flush",),
+    "mix": ("ecto.drop|ecto.reset",),
+    "heroku": ("pg:reset",),
+}
+SQL_CLIENTS = ("psql", "mysql", "mariadb")
+LAUNCHERS = ("docker", "podman", "docker-compose", "kubectl", "php", "python", "yarn", "pnpm", "bunx", "bun")
+
+
+def erases_data(run: Sequence[str]) -> bool:
+    """Say whether the purpose of a program's run is to erase data that no file of the person's holds.
+
+    >>> erases_data("docker compose -f x.yml down -v".split()), erases_data("docker compose down".split())
+    (True, False)
+    """
+    words = [word.lower() for word in run]
+    names = list(map(program_name_of, words))
+    if "--help" in words or "--dry-run" in words:
+        return False
+    for at in range(len(words) if names[0] in LAUNCHERS else 1):  # As in `docker exec db dropdb shop`.
+        rest = words[at + 1 :]
+        forms = [form for programs, known in ERASERS.items() if names[at] in programs.split() for form in known]
+        if any(all({*wanted.split("|")} & {*rest} for wanted in form.split()) for form in forms):
+            return True
+        if names[at] in SQL_CLIENTS and re.search(r"\bdrop (?:database|schema)\b", " ".join(rest)):
+            return True
+    return False
+
+
+# == Shell: reading a command ==========================================================================================
+
 # Each of these notes what one kind of program writes, and returns whether it surely only reads.
 PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
     **dict.fromkeys(("sh", "bash", "zsh", "dash", "eval"), read_shell),
@@ -3768,7 +4694,12 @@ PROGRAMS: dict[str, Callable[[Shell, str, Sequence[Field]], bool]] = {
     **dict.fromkeys(("cp", "mv", "ln", "install", "rsync"), read_copy),
     **dict.fromkeys(("sort", "uniq", "tree", "rg", "xxd", "dd", "curl", "wget", "iconv"), read_output),
     **dict.fromkeys(("patch", "apply_patch", "agentdoc-hooks", "agentdoc_hooks", "agentdoc_hooks.py"), read_patcher),
-    **dict.fromkeys(("rm", "rimraf", "trash"), read_remove),
+    **dict.fromkeys(("rm", "rimraf", "trash", "del-cli"), read_remove),
+    **dict.fromkeys(("tar", "zip"), read_archiver),
+    **dict.fromkeys(("powershell", "pwsh"), read_powershell),
+    "cmd": read_cmd,
+    "robocopy": read_robocopy,
+    "git-filter-repo": lambda shell, _, fields: read_git(shell, "git", [["filter-repo"], *fields]),
     "find": read_find,
     "git": read_git,
     "gh": read_gh,
@@ -3798,25 +4729,19 @@ def read_program(shell: Shell, name: str, path: str, rest: Sequence[Field]) -> N
             )
 
 
-CMDLETS = {
-    **dict.fromkeys(("remove-item", "ri", "del", "erase", "rd", "rmdir", "rm"), "rm -r"),
-    **dict.fromkeys(("move-item", "rename-item", "move", "ren"), "mv"),
-    **dict.fromkeys(("copy-item", "copy"), "cp"),
-    **dict.fromkeys(("set-content", "out-file", "clear-content"), "tee"),
-    **dict.fromkeys(("get-childitem", "get-content", "get-location", "select-string", "test-path", "dir"), "ls"),
-    "set-location": "cd",
-}
-
-
-def from_powershell(command: str) -> str:
-    r"""Respell a PowerShell command so that `Shell` can follow its usual forms. All others count as writing.
-
-    >>> from_powershell(r"Remove-Item -Recurse .\build; npm test")
-    'rm -r  ./build; npm test'
-    """
-    command = re.sub(r"(?i) -(?:recurse|force|path|literalpath|filepath|destination)\b", " ", command)
-    start = r"(?m)(^|[;|&({] {0,9})([A-Za-z-]+)(?= |$)"
-    return re.sub(start, lambda found: found[1] + CMDLETS.get(found[2].lower(), found[2]), command.replace("\\", "/"))
+def follow(shell: ShellType, command: str, is_powershell: bool = False) -> ShellType:
+    """Have a shell read a command. What is too complex to read may write anything."""
+    start = shell.cwd[0]
+    shell.effort += SHELL_EFFORT_PER_CHARACTER * len(command)
+    try:
+        if is_powershell:
+            PowerShell(shell).script(command)
+        else:
+            shell.script(command)
+    except TooComplex:
+        shell.reads_only = False
+        shell.folders[start] = None
+    return shell
 
 
 def wrote(
@@ -3828,7 +4753,7 @@ def wrote(
     [True, False, True]
     """
     folder = os.fspath(cwd)
-    shell = Shell(command, folder, os.fspath(home or ""))
+    shell = follow(Shell(folder, os.fspath(home or "")), command)
     return shell.writes(os.path.normpath(os.path.join(folder, shell.with_home(os.fspath(path)))))
 
 
@@ -4230,14 +5155,22 @@ def chunks_of(file: BinaryIO) -> Iterator[bytes]:
         yield block
 
 
-def copy_file(source: str, target: str) -> None:
+def clone(old: BinaryIO, new: BinaryIO) -> bool:
+    """Make a new file share an old one's blocks, if the disk can."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    return attempt(fcntl.ioctl, new.fileno(), CLONE, old.fileno())
+
+
+def copy_file(source: str, target: str, must_clone: bool = False) -> None:
     """Copy a file of any size, as a clone where the disk can."""
     with open_regular(source) as old, open(os.open(target, CREATE, 0o600), "wb") as new:
-        if sys.platform == "linux":
-            import fcntl
-
-            if attempt(fcntl.ioctl, new.fileno(), CLONE, old.fileno()):
-                return
+        if clone(old, new):
+            return
+        if must_clone:
+            raise OSError(errno.EOPNOTSUPP, "this disk makes no clones", source)
         new.writelines(chunks_of(old))
 
 
@@ -4257,15 +5190,15 @@ def inode_key(inode: int, size: int, mtime: int) -> BlobKey:
 class Blobs:
     """A folder of blobs, each stored once under a key by which it can be checked."""
 
-    def __init__(self, context: Context, call: int = 0) -> None:
-        """With a call's number, it is the folder of what is held around that call."""
+    def __init__(self, context: Context, hold: str = "") -> None:
+        """With a name, it is a hold. That of a call's hold begins with the call's number."""
         self.context = context
-        self.call = call
+        self.hold = hold
         self.added = 0  # Bytes, towards the next pruning.
 
     @cached_property
     def folder(self) -> str:
-        return self.context.cache_path(HOLDS, str(self.call)) if self.call else self.context.cache_path(BLOBS)
+        return self.context.cache_path(HOLDS, self.hold) if self.hold else self.context.cache_path(BLOBS)
 
     @cached_property
     def private_key(self) -> bytes:
@@ -4297,13 +5230,13 @@ class Blobs:
             write_private(path, stored)
             self.added += on_disk(len(data))
 
-    def copy(self, source: str, key: BlobKey | None = None) -> BlobKey:
+    def copy(self, source: str, key: BlobKey | None = None, must_clone: bool = False) -> BlobKey:
         """Store a large file, and return its key. Only without one is it hashed."""
         make_private(self.folder)
         temporary = temporary_beside(os.path.join(self.folder, "copy"))
         try:
             status = os.stat(source)
-            copy_file(source, temporary)
+            copy_file(source, temporary, must_clone)
             if key:
                 os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
             key = key or hash_key_of_file(temporary)
@@ -4357,6 +5290,11 @@ class Blobs:
         if not status or status.st_nlink > 1 or not status.st_size:
             return False
         return key.value.startswith(f"{status.st_ino}-") and not self.is_whole(key)
+
+    def is_shared(self, key: BlobKey) -> bool:
+        """Say whether a blob is a link to a file that has another name too."""
+        status = status_of(self.path(key)) if key.scheme is Scheme.INODE else None
+        return bool(status and status.st_nlink > 1)
 
     def is_usable(self, key: BlobKey) -> bool:
         return self.is_whole(key) or self.was_written_on(key)
@@ -4517,7 +5455,8 @@ class Reach(Record):
 
     cwd: str = ""
     roots: Sequence[str] = ()  # Of the projects that it runs in.
-    targets: Mapping[str, Effect] = {}  # The paths that it surely writes.
+    targets: Mapping[str, Effect] = {}  # The paths that it surely writes,
+    possible: Mapping[str, Effect] = {}  # and those that it may, by a broader reading. These are only held.
     mentions: Sequence[str] = ()  # Those that it is given. A word that names no file is not kept: it may be a password.
     guarded: Sequence[str] = ()  # Those that are held around it, although it does not name them.
     has_checkpoint: bool = False  # One was taken just before it. Until then, nothing counts as seen.
@@ -4527,6 +5466,7 @@ class Reach(Record):
     runs_git: bool = False
     only_git: bool = False  # It changes no file, so only git's state is looked at around it.
     refuses_links: bool = False
+    needs_space: bool = False  # It does more than delete, so it may need the space that a hold would keep.
     moves_unseen: bool = False
     takes_back: bool = False  # It runs our own `undo` or `restore`.
 
@@ -4613,11 +5553,16 @@ class Call(Record):
         return self.writes(path) or is_among(path, self.reach.mentions)
 
     def reaches(self, path: str) -> bool:
-        return any(inside(path, root) for root in self.reach.roots) or self.names(path) or path in self.reach.guarded
+        reach = self.reach
+        if any(inside(path, root) for root in reach.roots):
+            return True
+        return self.names(path) or path in reach.guarded or is_among(path, reach.possible)
 
     def effect_on(self, path: str) -> Effect:
+        """Return the most that it may do to a path."""
         names = [path, *(folder + "/" for folder in (path, *parents(path)))]
-        return strongest(*(self.reach.targets.get(name, Effect.NONE) for name in names))
+        tables = (self.reach.targets, self.reach.possible)
+        return strongest(*(table.get(name, Effect.NONE) for name in names for table in tables))
 
 
 NO_CALL = Call()
@@ -4752,7 +5697,9 @@ def with_renames(blobs: Blobs, changes: Sequence[StoredChange]) -> list[StoredCh
     gone = [one for one in changes if one.old.is_file and one.old.size and not one.new.is_file]
     gone = [one for one in gone if one.path not in paired]
     arrivals = [one for one in changes if one.new.is_file and not one.moved_from]
-    moves = unchanged_moves(gone, arrivals)
+    # A file that is known by its inode may have moved on even if another has taken its name.
+    replaced = [one for one in changes if one.old.blob.scheme is Scheme.INODE and one.new.is_file]
+    moves = unchanged_moves([*gone, *(one for one in replaced if one.old.blob != one.new.blob)], arrivals)
     taken = set(moves.values())
     gone = [one for one in gone if one.path not in taken and not one.is_ignored]
     arrivals = [one for one in arrivals if one.path not in moves and not one.old.is_file and not one.is_ignored]
@@ -4812,6 +5759,8 @@ CREATE TABLE file (
 ) WITHOUT ROWID;
 CREATE INDEX uncopied_file ON file (folder) WHERE kind = 'file' AND NOT is_stored;
 CREATE INDEX secret_file ON file (folder) WHERE kind = 'secret';
+CREATE INDEX large_file ON file (folder) WHERE size > 1000000;
+CREATE INDEX vcs_folder ON file (folder) WHERE zone = 'vcs';
 CREATE TABLE turn (
     id INTEGER PRIMARY KEY AUTOINCREMENT, session TEXT, name TEXT, prompt TEXT, time REAL, root TEXT, continues INT,
     last INT, figures TEXT, UNIQUE (session, name)
@@ -5002,7 +5951,7 @@ class Database:
 
 
 class Where(Record):
-    """A condition on rows, with the values for its marks. Two are joined with `&` or `|`."""
+    """A condition on rows, with the values for its marks. Two are joined with `&` or `|`, and `~` negates one."""
 
     sql: str = "1"
     values: Sequence[object] = ()
@@ -5017,6 +5966,9 @@ class Where(Record):
         return Where(
             f"({self.sql}) OR ({other.sql})", [*self.values, *other.values], self.is_narrow and other.is_narrow
         )
+
+    def __invert__(self) -> Where:
+        return Where(f"NOT ({self.sql})", self.values)
 
 
 def span_under(folder: str) -> tuple[str, str]:
@@ -5215,6 +6167,14 @@ class Files(Table):
 
     def secrets(self) -> dict[str, FileState]:
         return self.select(Where("kind = 'secret'"), index="secret_file")
+
+    def large_and_not_stored(self, root: str, most: int) -> dict[str, FileState]:
+        large = Where(f"size > 1000000 AND size > {MAX_SNAPSHOT_BYTES} AND NOT is_stored AND NOT is_by_product")
+        return self.select(large & at_or_under(root, "folder"), f"ORDER BY size LIMIT {most}", index="large_file")
+
+    def git_folders(self, root: str, most: int) -> list[str]:
+        folders = Where("zone = 'vcs' AND entry = '.git'") & at_or_under(root, "folder")
+        return list(self.select(folders, f"LIMIT {most}", index="vcs_folder"))
 
     def oldest(self, root: str, most: int) -> dict[str, FileState]:
         return self.select(at_or_under(root, "folder") & Where("kind = 'file'"), f"ORDER BY mtime LIMIT {most}")
@@ -6170,9 +7130,14 @@ class Hook:
     def read_command(self, cwd: str = "") -> Shell:
         """Return what this call's command may do. It is read once, from the folder that the first caller gives."""
         if not self.shell:
-            command = from_powershell(self.call.command) if self.call.is_powershell else self.call.command
-            self.shell = Shell(command, cwd or self.cwd, self.context.home)
+            self.shell = follow(Shell(cwd or self.cwd, self.context.home), self.call.command, self.call.is_powershell)
         return self.shell
+
+    @cached_property
+    def broad_shell(self) -> BroadShell:
+        """Every possible reading of this call's command, before it runs."""
+        shell = BroadShell(self.cwd, self.context.home, self.context.env)
+        return follow(shell, self.call.command, self.call.is_powershell)
 
     def names(self, path: str) -> bool:
         """Say whether this call's command names a file as one that it writes, under any of its names."""
@@ -7126,6 +8091,8 @@ def evict_blobs(timeline: Timeline, cap: int) -> None:
     for key in map(blob_named, list_folder(blobs.folder)):
         status = status_of(blobs.path(key))
         if status and key in claims:
+            if blobs.is_shared(key) and status.st_size <= min(MAX_COPY_BYTES, free_bytes(blobs.folder)):
+                attempt(blobs.copy, blobs.path(key), key)  # No link may stay on a file that still exists.
             sizes[key] = on_disk(status.st_size)
         elif status and abs(time.time() - status.st_ctime) > YOUNG_SECONDS:
             attempt(os.unlink, blobs.path(key))
@@ -7565,6 +8532,8 @@ class Watcher:
 
 def is_on_local_disk(root: str) -> bool:
     """Say whether all writes in a folder pass through this machine's kernel, unlike those on NFS, FUSE or WSL's."""
+    if sys.platform != "linux":
+        return True  # There is no telling, and no watcher.
     rows = [line.split() for line in lines_of(decode(read_file("/proc/self/mounts").data))]
     kinds = {file_name(f'"{row[1]}"'): row[2] for row in rows}
     own = max((folder for folder in kinds if inside(root, folder)), key=len, default="")
@@ -7583,11 +8552,6 @@ def watcher_of(context: Context) -> Watcher | None:
 
 BULKY_FILES = 1000
 BULKY_BYTES = 50 * MB
-REGENERABLE_FOLDERS = """
-    node_modules bower_components .venv venv site-packages .terraform Pods __pycache__ .cache .gradle .mypy_cache .next
-    .nox .nuxt .parcel-cache .pytest_cache .ruff_cache .svelte-kit .tox .turbo .dart_tool .pnpm-store .npm Caches
-""".split()
-REGENERABLE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 NOT_LOCAL = 0x40000000 | 0x441000  # The flags of a cloud placeholder, on macOS and on Windows.
 INODE_BITS = 2**63 - 1 if os.name == "posix" else 0  # On Windows a folder's listing gives no inodes, so none are used.
 
@@ -7596,9 +8560,13 @@ def stamp_of(status: os.stat_result) -> int:
     return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & INODE_BITS))
 
 
+def is_junction(status: os.stat_result) -> bool:
+    return getattr(status, "st_reparse_tag", 0) == getattr(stat, "IO_REPARSE_TAG_MOUNT_POINT", -1)
+
+
 def state_from(status: os.stat_result | None) -> FileState:
     """Return what a path's status tells. A pipe, a socket, a device or a junction counts as no file."""
-    if not status or getattr(status, "st_reparse_tag", 0) == getattr(stat, "IO_REPARSE_TAG_MOUNT_POINT", -1):
+    if not status or is_junction(status):
         return NO_FILE
     if stat.S_ISDIR(status.st_mode):
         return FileState(Kind.FOLDER, mode=status.st_mode)
@@ -7645,16 +8613,11 @@ def is_bulky(folder: str) -> bool:
                 if not stat.S_ISDIR(status.st_mode):
                     count += 1
                     size += status.st_size
-                elif name not in VCS_FOLDERS and name not in REGENERABLE_FOLDERS:
+                elif name not in VCS_FOLDERS and not has_regenerable_name(name):
                     folders.append(os.path.join(parent, name))
                 if count > BULKY_FILES or size > BULKY_BYTES:
                     return True
     return False
-
-
-def looks_regenerable(folder: str) -> bool:
-    is_marked = any(os.path.lexists(os.path.join(folder, marker)) for marker in REGENERABLE_MARKERS)
-    return is_marked or os.path.basename(folder) in REGENERABLE_FOLDERS
 
 
 # == Checkpoints: what a scan covers ===================================================================================
@@ -7780,6 +8743,7 @@ MAX_FOUND_IN_A_HOOK = 40_000  # Recording or holding more files than this would 
 MIN_DELETIONS = 10_000  # So many are recorded at once, however little time there is.
 NO_TIME = Unknown(Cause.TIME, "there was no time to copy it all")
 TOO_MANY = Unknown(Cause.TIME, "there are more files than can be held while the agent waits")
+LEADS_OUT = Unknown(Cause.OTHER, "it is a junction, and the deletion may follow it out of its folder")
 IN_THE_CLOUD = Unknown(Cause.OTHER, "it is only in the cloud, whose own bin may be the only way back")
 
 
@@ -7925,6 +8889,13 @@ class Scanner:
         if status and is_placeholder(status):
             self.unread[path] = IN_THE_CLOUD
             return
+        if (
+            status
+            and is_junction(status)
+            and folder.effect in DESTROYING
+            and not is_among(resolve(path), self.scope.named)
+        ):
+            self.unread[path] = LEADS_OUT
         if self.watcher:
             self.watcher.note(path, status if folder.zone is Zone.PLAIN else None)
         now = state_from(status)
@@ -8106,15 +9077,23 @@ def is_to_be_held(path: str, state: FileState, difference: Difference) -> bool:
     return difference.is_named or state.kind is Kind.SECRET
 
 
-def is_best_linked(state: FileState, effect: Effect, is_one_of_many: bool) -> bool:
+def is_best_linked(path: str, state: FileState, difference: Difference, is_one_of_many: bool) -> bool:
     """A link is instant, but serves only against deletion, and cannot be sealed."""
+    effect = difference.effect
     if effect in (Effect.NONE, Effect.MAY):
         return False
+    if difference.folder.zone is Zone.VCS and state.size <= MAX_SNAPSHOT_BYTES:
+        return is_one_of_many and is_object(path)  # Git appends to its logs.
     if state.size <= MAX_SNAPSHOT_BYTES:
         return is_one_of_many and effect in DELETING and state.kind is Kind.FILE and state.mode != SYMLINK
     if effect in DELETING:
         return True
     return state.size > MAX_COPY_BYTES and effect is not Effect.OVERWRITES  # A copy would take too long.
+
+
+def is_object(path: str) -> bool:
+    """Say whether one of git's own files is of a kind that it never rewrites."""
+    return "/objects/" in "/" + path.replace(os.sep, "/")
 
 
 def is_worth_reading(state: FileState, difference: Difference, copies_all: bool) -> bool:
@@ -8169,6 +9148,7 @@ HOLD_SECONDS = 1.5  # How much longer than others a call may wait, if it destroy
 COPY_SECONDS = 0.5  # What copying still gets when the scan has used up the time.
 PRESENT_SHARE = 0.5  # How much of the cap the copies of one project's unchanged files may take.
 NO_ROOM = Unknown(Cause.OTHER, "there is no room for a copy")
+SPACE_NEEDED = Unknown(Cause.OTHER, "keeping it would take space on the disk that the command may need")
 FORBIDDEN = Unknown(Cause.OTHER, "record.secrets forbids a copy")
 BEING_WRITTEN = Unknown(Cause.OTHER, "it changed while it was being copied")
 
@@ -8217,9 +9197,10 @@ class Copier:
         self.holder = holder
         self.deadlines = deadlines
         self.blobs = Blobs(timeline.context)
-        self.hold = Blobs(timeline.context, holder.id if holder else 0)
-        self.refuses_links = bool(holder and holder.reach.refuses_links)
+        self.hold = Blobs(timeline.context, str(holder.id) if holder else "")
+        self.reach = (holder or NO_CALL).reach
         self.held = 0
+        self.space_kept = 0
         self.lacking: dict[str, Unknown] = {}
 
     def examine(self, path: str, difference: Difference, state: FileState) -> FileState:
@@ -8254,8 +9235,11 @@ class Copier:
         if time.monotonic() > deadline:
             self.lacking[path] = NO_TIME
             return state
-        may_link = is_held and not self.refuses_links
-        if may_link and is_best_linked(state, difference.effect, self.held > QUICK_COPY_FILES):
+        may_link = is_held and not self.reach.refuses_links
+        if may_link and is_best_linked(path, state, difference, self.held > QUICK_COPY_FILES):
+            if self.would_keep_needed_space(difference):
+                self.lacking[path] = SPACE_NEEDED
+                return state
             if self.hold.link(path, difference.now.blob):
                 return state._replace(blob=difference.now.blob)
         if state.size <= MAX_SNAPSHOT_BYTES:
@@ -8270,6 +9254,13 @@ class Copier:
             return copied
         self.lacking[path] = BEING_WRITTEN
         return difference.now._replace(kind=state.kind)
+
+    def would_keep_needed_space(self, difference: Difference) -> bool:
+        """Say whether the command could not write again as much as it deletes, if we linked one more file."""
+        if difference.effect is not Effect.DELETES or not self.reach.needs_space:
+            return False
+        self.space_kept += difference.now.size
+        return self.space_kept > max(self.free, MAX_SNAPSHOT_BYTES)
 
     def keep_small(self, path: str, difference: Difference, state: FileState, is_held: bool) -> FileState:
         content = read_file(path, follow=False)
@@ -8293,7 +9284,7 @@ class Copier:
     def keep_large(self, path: str, difference: Difference, state: FileState, is_held: bool) -> FileState:
         """One that is too large to hash is copied only for a call that surely destroys it."""
         is_hashed = state.size <= MAX_COPY_BYTES
-        is_doomed = difference.effect in DESTROYING or (difference.effect is Effect.MOVES and self.refuses_links)
+        is_doomed = difference.effect in DESTROYING or (difference.effect is Effect.MOVES and self.reach.refuses_links)
         if is_hashed and state.kind is Kind.FILE and difference.folder.zone in COPIED_ZONES:
             if self.has_room(difference):
                 return state._replace(blob=self.blobs.copy(path), is_stored=True)
@@ -8307,7 +9298,8 @@ class Copier:
     def finds_secret(self, path: str, data: bytes, difference: Difference) -> bool:
         """Judge a file by its bytes. One that has just become a copy of a secret stays secret."""
         settings = difference.folder.settings
-        if is_secret(path, data, settings, difference.now.ignoring):
+        is_gits_settings = difference.folder.zone is Zone.VCS and os.path.basename(path) == "config"
+        if is_secret(path, data, settings, Ignoring.YES if is_gits_settings else difference.now.ignoring):
             return True
         if not data or len(data) not in self.secrets or path.endswith(PUBLIC_ENDINGS):
             return False
@@ -8543,7 +9535,7 @@ def was_seen_before(call: Call, evidence: Evidence) -> bool:
         return False
     if evidence.repository:
         return evidence.repository not in reach.unseen_git
-    if call.writes(evidence.path) or evidence.path in reach.mentions:
+    if call.effect_on(evidence.path) is not Effect.NONE or evidence.path in reach.mentions:
         return True
     return not evidence.is_lazy and not any(inside(evidence.path, folder) for folder in reach.unseen)
 
@@ -8656,6 +9648,7 @@ MAX_CARDS_PER_CALL = 100
 class Recorded(Record):
     left: Sequence[str]  # The paths whose differences are left to a later checkpoint.
     lines: Sequence[bytes]  # For the spool.
+    rescued: Sequence[Version]
     added: int  # The bytes by which the store has grown.
 
 
@@ -8673,7 +9666,7 @@ def record_changes(recorder: Recorder, is_alone: bool) -> Recorded:
     lines = []
     for number in sorted(recorder.changes):  # The person's come first.
         lines += recorder.finish(number, arrived)
-    return Recorded(left, lines, recorder.blobs.added)
+    return Recorded(left, lines, recorder.rescued, recorder.blobs.added)
 
 
 def brought_up_to_date(timeline: Timeline, path: str, difference: Difference) -> Difference | None:
@@ -8703,6 +9696,7 @@ class Recorder:
         self.feeds_of = lru_cache(None)(lambda number: timeline.calls.feeds_of(Call(number)))
         self.changes: dict[int, list[StoredChange]] = {}  # By call.
         self.blames: dict[tuple[int, str], Blame] = {}  # By call and path.
+        self.rescued: list[Version] = []
 
     def add(self, path: str, difference: Difference) -> bool:
         """Record one path's new state, and its change if it has one. Return False if that is left for later."""
@@ -8845,6 +9839,7 @@ class Recorder:
         changes = self.changes[number]
         call = self.blames[number, changes[0].path].call if number else NO_CALL
         rescue = rescue_from_holds(self.blobs, changes, arrived)
+        self.rescued += [change.old for change in rescue.rescued]
         changes = with_renames(self.blobs, in_reading_order(changes, call))
         if not number:
             for change in changes:
@@ -8976,8 +9971,8 @@ class Rescue(Record):
     lost: Sequence[StoredChange]  # and those whose old side is nowhere.
 
 
-def holding_calls(context: Context) -> list[int]:
-    return [int(name) for name in list_folder(context.cache_path(HOLDS)) if name.isdecimal()]
+def all_holds(context: Context) -> list[Blobs]:
+    return [Blobs(context, name) for name in list_folder(context.cache_path(HOLDS))]
 
 
 def needs_rescue(blobs: Blobs, change: StoredChange, arrived: Container[BlobKey]) -> bool:
@@ -8993,8 +9988,8 @@ def needs_rescue(blobs: Blobs, change: StoredChange, arrived: Container[BlobKey]
 
 
 def rescue_from_holds(blobs: Blobs, changes: Iterable[StoredChange], arrived: Container[BlobKey]) -> Rescue:
-    """Move what some changes have destroyed from the holds into the store."""
-    holds = [Blobs(blobs.context, number) for number in holding_calls(blobs.context)]
+    """Move what some changes have destroyed from the holds into the store. `finish_rescues` does what takes longer."""
+    holds = all_holds(blobs.context)
     rescued = []
     lost = []
     for change in changes:
@@ -9002,18 +9997,50 @@ def rescue_from_holds(blobs: Blobs, changes: Iterable[StoredChange], arrived: Co
         if not needs_rescue(blobs, change, arrived):
             continue
         sound = (hold for hold in holds if (hold.has(key) if key.is_from_bytes else hold.is_usable(key)))
-        if any(attempt(blobs.take_from, hold, change.old) for hold in sound):
+        if any(attempt(blobs.take_from, hold, change.old) for hold in sound) or can_copy_open_file(blobs, change.old):
             rescued.append(change)
+        elif not change.new.is_file and any(hold.is_shared(key) for hold in holds):
+            pass  # It lives on under another name, where it has been written since.
         elif key not in arrived or key == NO_BLOB:
             lost.append(change)
     return Rescue(rescued, lost)
 
 
+def finish_rescues(context: Context, versions: Iterable[Version]) -> None:
+    """Copy what only a descriptor keeps, and what is linked to a file that still exists: `gzip` would refuse that."""
+    blobs = Blobs(context)
+    with suppress(OutOfTime), TimeLimit(max(context.deadline - time.monotonic() - 1, 1) if context.is_hook else DAY):
+        for version in versions:
+            TimeLimit.check()  # Pruning does the rest.
+            if blobs.is_shared(version.blob):
+                replace_link_with_copy(blobs, version.blob)
+            elif not blobs.has(version.blob) and version.blob in open_files(context):
+                copy_open_file(blobs, open_files(context)[version.blob], version.blob)
+
+
+def replace_link_with_copy(blobs: Blobs, key: BlobKey) -> None:
+    """Without room for a copy, the file's other name is all that stays."""
+    path = blobs.path(key)
+    with suppress(OSError):
+        if os.stat(path).st_size <= MAX_SNAPSHOT_BYTES or os.name == "nt":
+            blobs.copy(path, key)
+            return
+        with open_regular(path) as file:
+            os.unlink(path)
+            if os.fstat(file.fileno()).st_size < free_bytes(blobs.folder):
+                copy_open_file(blobs, file.fileno(), key)
+
+
 def release_holds(timeline: Timeline, spared: int) -> None:
-    """Delete what was held for the calls that have been looked after."""
-    for number in holding_calls(timeline.context):
-        if number != spared and not timeline.calls.is_open(number):
-            remove_tree(Blobs(timeline.context, number).folder)
+    """Delete what was held for the calls that have been looked after, and for turns whose end we never heard of."""
+    for hold in all_holds(timeline.context):
+        number = hold.hold.partition("-")[0]
+        if not number.isdecimal():
+            is_over = abs(age(hold.folder)) > TURN_HOLD_SECONDS
+        else:
+            is_over = int(number) != spared and not timeline.calls.is_open(int(number))
+        if is_over:
+            remove_tree(hold.folder)
 
 
 def is_worth_telling(timeline: Timeline, call: Call, change: StoredChange, topic: str) -> bool:
@@ -9070,6 +10097,273 @@ def losses_ahead(call: Call, scan: Scan, copies: Copies) -> list[Loss]:
     return losses
 
 
+# == Checkpoints: holding `.git` for a turn ============================================================================
+
+# No command need name `.git` to destroy it. So its objects are linked and its other files copied, from turn to turn.
+# That hold has a list in place of rows. Only if a call wrecks the repository does it become that call's, with rows.
+TURN_HOLD_SECONDS = 3 * HOUR  # After so long without use, its session is taken to have died.
+GIT_HOLD_SECONDS = 1.0
+MAX_GIT_FOLDERS = 20
+MAX_GIT_BYTES_COPIED = 20 * MB  # Where objects cannot be linked, as from another disk.
+HOLD_LIST = "list.json"
+HOLD_STAMP = "stamp"
+
+
+class HeldFile(Record):
+    """An entry of a hold's list."""
+
+    mode: int
+    size: int
+    inode: int
+    mtime: int
+    blob: str
+
+
+def turn_hold_prefix(session: str) -> str:
+    return f"turn-{short_hash(session)}-"
+
+
+def turn_hold(context: Context, session: str, what: str) -> Blobs:
+    return Blobs(context, turn_hold_prefix(session) + short_hash(what))
+
+
+def release_turn_holds(context: Context, session: str) -> None:
+    release_large_files(context, session)
+    for hold, _, _ in held_git_folders(context, session):
+        remove_tree(hold.folder)
+
+
+def held_git_folders(context: Context, session: str) -> Iterator[tuple[Blobs, str, bytes]]:
+    """Yield each of a session's holds of a git folder, with that folder and its stamp."""
+    for hold in all_holds(context):
+        if hold.hold.startswith(turn_hold_prefix(session)):
+            stamp = first_bytes(below(hold.folder, HOLD_STAMP))
+            if stamp:
+                yield hold, decode(stamp.partition(b" ")[2]), stamp
+
+
+def git_folders_in(timeline: Timeline, roots: Iterable[str]) -> list[str]:
+    tops = [top for root in roots for top in timeline.files.git_folders(root, MAX_GIT_FOLDERS)]
+    repos = [find_repo(timeline.context, root) for root in roots if can_be_scanned(timeline.context, root)]
+    shared = [repo.common for repo in repos if repo and can_be_scanned(timeline.context, repo.root)]
+    return list(dict.fromkeys([*shared, *tops]))[:MAX_GIT_FOLDERS]
+
+
+def git_folder_stamp(context: Context, top: str) -> bytes:
+    """Return a text that names a git folder, and changes with its state and whenever an object comes or goes."""
+    times = []
+    with suppress(OSError):
+        times = [status.st_mtime_ns for _, status in statuses_in(below(top, "objects"))]
+    return encode(f"{state_stamp(context, top)}-{digest(repr(times))} {top}")
+
+
+def state_stamp(context: Context, top: str) -> str:
+    """Return the start of that stamp. Until this changes, no new object is worth holding."""
+    paths = [*git_state_files(Repo(top, top, top, context)), below(top, "config"), below(top, "hooks")]
+    return digest(repr(list(map(signature, paths))))
+
+
+def entries_under(top: str, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Yield all that is in a git folder, by its name there, apart from what git is just writing."""
+    with suppress(OSError), os.scandir(top) as listing:
+        entries = [entry for entry in listing if not entry.name.endswith(".lock") and not entry.name.startswith("tmp_")]
+        for entry in entries:
+            yield prefix + entry.name, entry
+            if entry.is_dir(follow_symlinks=False):
+                yield from entries_under(entry.path, f"{prefix}{entry.name}/")
+
+
+def read_hold_list(hold: Blobs) -> dict[str, HeldFile]:
+    return {name: HeldFile._make(fields) for name, fields in read_json(below(hold.folder, HOLD_LIST)).items()}
+
+
+def hold_git_folder(hold: Blobs, top: str, settings: Settings) -> None:
+    """Bring a turn's hold of a git folder up to date. What git has packed or pruned since is let go."""
+    stamp = git_folder_stamp(hold.context, top)
+    if first_bytes(below(hold.folder, HOLD_STAMP)) == stamp:
+        os.utime(hold.folder)
+        return
+    earlier = read_hold_list(hold)
+    stored = set(list_folder(hold.folder))
+    until = time.monotonic() + GIT_HOLD_SECONDS
+    files = {}
+    for name, entry in entries_under(top):
+        known = earlier.get(name)
+        if known and known.blob in stored and is_object(name) and known.inode == entry.inode():
+            files[name] = known
+        elif (now := state_now(entry.path)).kind is not Kind.ABSENT:
+            held = HeldFile(now.mode, now.size, now.inode, now.mtime, now.blob.name)
+            if known and known.blob in stored and known._replace(blob=held.blob) == held:
+                held = known
+            elif now.kind is Kind.FILE and time.monotonic() < until:
+                held = held._replace(blob=hold_gits_file(hold, entry.path, now, settings).name)
+            files[name] = held
+    write_private(below(hold.folder, HOLD_LIST), to_json(files))
+    write_private(below(hold.folder, HOLD_STAMP), stamp if time.monotonic() < until else encode(f"unfinished {top}"))
+    for name in stored - {file.blob for file in files.values()} - {HOLD_LIST, HOLD_STAMP}:
+        attempt(os.unlink, below(hold.folder, name))
+
+
+def hold_gits_file(hold: Blobs, path: str, state: FileState, settings: Settings) -> BlobKey:
+    if (is_object(path) or state.size > MB) and state.mode != SYMLINK and hold.link(path, state.blob):
+        return state.blob
+    if hold.added + state.size > MAX_GIT_BYTES_COPIED:
+        return state.blob
+    if state.size > MAX_SNAPSHOT_BYTES:
+        return hold.copy(path, state.blob)
+    content = read_file(path, follow=False)
+    if content.kind is not Kind.FILE:
+        return state.blob
+    is_settings = os.path.basename(path) == "config"  # A remote's address may hold a token.
+    key = hold.key_for(content.data, is_settings and is_secret(path, content.data, settings, Ignoring.YES))
+    hold.keep(key, content.data)
+    return key
+
+
+def is_wrecked(hold: Blobs, top: str, held: Mapping[str, HeldFile]) -> bool:
+    """Say whether a git folder has lost more than git itself packs or prunes."""
+    now = {name: entry.inode() for name, entry in entries_under(top)}
+    essential = [name for name in held if re.fullmatch(r"HEAD|refs|(?:modules/.+/)?config", name)]
+    if not all(name in now for name in essential):
+        return True
+    if "description" in held and state_now(below(top, "description")).mtime != held["description"].mtime:
+        return True  # Git writes that only once, so this is another repository.
+    if all(now.get(name) == file.inode for name, file in held.items() if is_object(name) and file.size):
+        return False
+    refs = [file for name, file in held.items() if re.match(r"refs/|packed-refs|HEAD|logs/refs/stash", name)]
+    texts = [hold.load(blob_named(file.blob)) or b"" for file in refs]
+    tips = {tip for text in texts for tip in re.findall(rb"\b[0-9a-f]{40}(?:[0-9a-f]{24})?\b", text) if tip.strip(b"0")}
+    has_packed = any(name.endswith(".pack") and name not in held for name in now)
+    options = ["--no-walk"] if has_packed else ["--objects", "--missing=allow-promisor"]
+    repo = Repo(top, top, top, hold.context)
+    asked = b"".join(tip + b"\n" for tip in tips)
+    check = partial(repo.git, "rev-list", "--quiet", "--stdin", *options, stdin=asked, env={"GIT_DIR": top})
+    return isinstance(GitQuestions(hold.context).ask(repo, lambda: check().output()), Unknown)
+
+
+def with_wrecked_repositories(timeline: Timeline, call: Call) -> Call:
+    """If a command has wrecked a git folder that its turn holds, make that a target, as if it had named it."""
+    has_run = call.phase is Phase.ENDED or call.life.in_background
+    if call.kind is not CallKind.COMMAND or not has_run:
+        return call
+    context = timeline.context
+    for hold, top, stamp in held_git_folders(context, call.session):
+        if call.effect_on(top) in DELETING or stamp == git_folder_stamp(context, top):
+            continue
+        held = read_hold_list(hold)
+        if is_wrecked(hold, top, held):
+            with timeline.writing():
+                add_rows_of_git_folder(timeline, top, held)
+                targets = {**call.reach.targets, top + "/": Effect.DELETES}
+                call = timeline.calls.update(call, reach=call.reach._replace(targets=targets))
+            os.replace(hold.folder, context.cache_path(HOLDS, f"{call.id}-{hold.hold}"))
+    return call
+
+
+def add_rows_of_git_folder(timeline: Timeline, top: str, held: Mapping[str, HeldFile]) -> None:
+    timeline.files.forget_under(top)
+    own = timeline.files.get(top) or FileState(Kind.FOLDER, mode=stat.S_IFDIR | 0o755, zone=Zone.VCS)
+    timeline.files.save(top, own._replace(is_listed=True))
+    for name, file in held.items():
+        key = blob_named(file.blob)
+        state = FileState(Kind.SECRET if key.scheme is Scheme.SEALED else Kind.FILE, key, *file[:4])
+        is_folder = stat.S_ISDIR(file.mode)
+        timeline.files.save(
+            below(top, name), FileState(Kind.FOLDER, mode=file.mode, is_listed=True) if is_folder else state
+        )
+
+
+# == Checkpoints: holding large files for a turn =======================================================================
+
+# A standing hard link will not do for these, since `gzip` and its like refuse a file that has one.
+LARGE_FILES = "large files"
+MAX_LARGE_FILES = 200
+MAX_QUICK_RESCUE_BYTES = 300 * MB  # A larger file is copied in the background.
+RESCUING = TEMPORARY + "rescuing-"  # How the name of the marker of such a process begins. Its pid follows.
+
+
+def open_files(context: Context) -> dict[BlobKey, int]:
+    """Return the descriptors by which a worker keeps large files from being freed."""
+    descriptors: dict[BlobKey, int] = context.kept.setdefault("open files", {})
+    return descriptors
+
+
+def keep_open(context: Context, paths: Mapping[BlobKey, str]) -> None:
+    descriptors = open_files(context)
+    for key in descriptors.keys() - paths.keys():
+        os.close(descriptors.pop(key))
+    for key in paths.keys() - descriptors.keys():
+        with suppress(OSError), open_regular(paths[key]) as file:
+            descriptors[key] = os.dup(file.fileno())
+
+
+def hold_large_files(timeline: Timeline, session: str, projects: Mapping[str, Settings]) -> None:
+    """Clone the files that are too large to copy or else, in a worker, keep them open. That needs room for a copy."""
+    context = timeline.context
+    hold = turn_hold(context, session, LARGE_FILES)
+    wanted = {}
+    for root, settings in projects.items():
+        files = timeline.files.large_and_not_stored(root, MAX_LARGE_FILES)
+        room = min(free_bytes(root), free_bytes(hold.folder)) if files else 0
+        for path, state in files.items():
+            room -= state.size
+            if (
+                room > 0
+                and state.kind is not Kind.IGNORED
+                and not is_gits_own(path)
+                and not is_never_stored(path, settings)
+            ):
+                wanted[state.identity] = path
+    for name in set(list_folder(hold.folder)) - {key.name for key in wanted}:
+        attempt(os.unlink, below(hold.folder, name))
+    new = [key for key in wanted if key not in open_files(context) and not hold.has(key)]
+    for key in new:
+        if not attempt(partial(hold.copy, must_clone=True), wanted[key], key):
+            break
+    can_keep_open = context.is_worker and os.name == "posix" and (not new or all(map(is_on_local_disk, projects)))
+    keep_open(context, {key: path for key, path in wanted.items() if can_keep_open and not hold.has(key)})
+
+
+def release_large_files(context: Context, session: str) -> None:
+    remove_tree(turn_hold(context, session, LARGE_FILES).folder)
+    keep_open(context, {})
+
+
+def can_copy_open_file(blobs: Blobs, version: Version) -> bool:
+    descriptor = open_files(blobs.context).get(version.blob)
+    if descriptor is None or state_from(os.fstat(descriptor)).blob != version.blob:
+        return False
+    blobs.added += version.size
+    return version.size < free_bytes(blobs.folder)
+
+
+def copy_open_file(blobs: Blobs, descriptor: int, key: BlobKey) -> None:
+    if os.fstat(descriptor).st_size <= MAX_QUICK_RESCUE_BYTES:
+        with suppress(OutOfTime, OSError):
+            blobs.copy(f"/dev/fd/{descriptor}", key)
+            return
+    pid = start_detached(blobs.context, ["--keep", key.name], stdin=descriptor)
+    write_private(blobs.context.state_path(f"{RESCUING}{pid}"), b"")
+
+
+def finish_rescue(context: Context, key: BlobKey) -> None:
+    """Be the process that copies the file on its standard input into the store."""
+    try:
+        Blobs(context).copy("/dev/fd/0", key)
+    except OSError as error:
+        log_fault(context, "rescuing a large file", error)
+        text = f"agentdoc: a large file that was deleted cannot be brought back: {unknown_from(error).why}."
+        leave_note(open_timeline(context), EVERYWHERE, person=text)
+    attempt(os.unlink, context.state_path(f"{RESCUING}{os.getpid()}"))
+
+
+def wait_for_rescues(context: Context) -> None:
+    for name in list_folder(context.state_path()):
+        pid = name.removeprefix(RESCUING)
+        while pid.isdecimal() and 0 < age(context.state_path(name)) < FINISHER_SECONDS and is_running(int(pid)):
+            time.sleep(LONGEST_PAUSE_SECONDS)
+
+
 # == Checkpoints: gaps =================================================================================================
 
 UNSEEN = "this call may have changed files unseen: there is no checkpoint from before it"
@@ -9103,7 +10397,8 @@ def unseen_before(call: Call, survey: Survey) -> list[str]:
     reach = call.reach
     if reach.only_git:
         return []
-    targets = [path.removesuffix("/") for path, effect in reach.targets.items() if effect in DESTROYING]
+    named = {**reach.possible, **reach.targets}
+    targets = [path.removesuffix("/") for path, effect in named.items() if effect in DESTROYING]
     unseen = [*reach.unseen, *survey.first_seen] if reach.has_checkpoint else [*survey.scope.scanned, *targets]
     too_large = [root for root, project in survey.projects.items() if project.is_too_large]
     return [path for path in unseen if call.reaches(path) and path not in too_large]
@@ -9207,6 +10502,7 @@ def take_checkpoint(timeline: Timeline, wanted: Scope, occasion: Occasion = NO_O
     listen_again(timeline, checkpoint, [*recorded.left, *(scan.differences.keys() - found.differences.keys())])
     append_records(context, recorded.lines)
     release_holds(timeline, occasion.keeps_hold)
+    finish_rescues(context, recorded.rescued)
     return checkpoint
 
 
@@ -9250,7 +10546,8 @@ def named_by(calls: Iterable[Call]) -> dict[str, Effect]:
     named: dict[str, Effect] = {}
     for call in calls:
         files = [path for path in (*call.reach.mentions, *call.reach.guarded) if not path.endswith("/")]
-        for path, effect in [*dict.fromkeys(files, Effect.MAY).items(), *call.reach.targets.items()]:
+        given = dict.fromkeys(files, Effect.MAY)
+        for path, effect in chain(given.items(), call.reach.possible.items(), call.reach.targets.items()):
             named[path] = strongest(named[path], effect) if path in named else effect
     return named
 
@@ -9262,7 +10559,8 @@ def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float
     for call in timeline.calls.unsettled(Phase.WAITING, Phase.RUNNING):
         if has_died(call):
             close_call(timeline, call, Ending.DIED)
-    ending = [call for call in open_calls(timeline, occasion, now) if looks_after(wanted, call)]
+    still_open = [with_wrecked_repositories(timeline, call) for call in open_calls(timeline, occasion, now)]
+    ending = [call for call in still_open if looks_after(wanted, call)]
     calls = [*ending, *filter(None, [occasion.starting])]
     commands = [call for call in ending if not call.is_exact and not call.reach.only_git]
     roots = set(wanted.scanned).union(*(call.reach.roots for call in commands))
@@ -9466,8 +10764,7 @@ def start_finisher(context: Context, roots: Collection[str]) -> None:
     """Start the process that does what a hook has no time for, unless it is at work already."""
     lock = finisher_lock(context, roots)
     if not os.path.isdir(lock.path) or lock.evict():
-        arguments = [os.path.abspath(__file__), "hook", "--finish", *roots]
-        start_detached([real_interpreter(), "-I", "-S", "-X", "utf8", *arguments], context.env)
+        start_detached(context, ["--finish", *roots])
 
 
 def keep_backup(timeline: Timeline) -> None:
@@ -9558,67 +10855,115 @@ class Named(Record):
 
     targets: Mapping[str, Effect]
     mentions: Sequence[str]
-    unknown: Mapping[str, Unknown]  # The folders in which it destroys something that could not be listed.
+    possible: Mapping[str, Effect] = {}  # What it names by a broader reading,
+    guessed: Container[str] = ()  # and those among them that are too unsure for a question.
+    unknown: Mapping[str, Unknown] = {}  # The folders in which it destroys something that could not be listed.
+
+    @property
+    def effects(self) -> dict[str, Effect]:
+        """What it may do to each path that is worth a question."""
+        possible = {name: effect for name, effect in self.possible.items() if name not in self.guessed}
+        return {without_slash(name): effect for name, effect in {**possible, **self.targets}.items()}
 
     @property
     def doomed(self) -> list[str]:
-        """What it surely destroys."""
-        paths = (without_slash(path) for path, effect in self.targets.items() if effect in DESTROYING)
-        return list(filter(os.path.lexists, paths))
+        return [path for path, effect in self.effects.items() if effect in DESTROYING and os.path.lexists(path)]
 
 
 def without_slash(name: str) -> str:
     return name.removesuffix("/") or "/"
 
 
-def find_named(hook: Hook, shell: Shell | None, seconds: float, asks_git: bool = True) -> Named:
-    """Follow a call's patterns and links, for up to some seconds."""
-    finder = NameFinder(hook)
+def find_named(hook: Hook, shell: Shell | None, until: float) -> Named:
+    """Follow the patterns and links in what a call surely names."""
+    finder = NameFinder(hook, until)
     given = dict.fromkeys((file.path for file in hook.call.files if file.path), Effect.MAY)
     if shell:
         given = {**{path: Effect.MAY for path in shell.named if inside(path, hook.project)}, **shell.targets}
+    finder.add_patterns(given)
+    return Named(finder.targets, finder.mentions, unknown=finder.unknown)
+
+
+def find_at_stake(hook: Hook, seconds: float, asks_git: bool = True) -> Named:
+    """Return all that a call which is about to start may name, looking for up to some seconds."""
     until = time.monotonic() + seconds
-    for pattern, effect in given.items():
-        finder.add_pattern(pattern, effect, until)
-    git = GitQuestions(hook.context)
-    for folder, arguments in shell.cleans[:MAX_PROJECTS_PER_CALL] if shell and asks_git else ():
-        finder.add_cleaned(git, folder, arguments)
-    return Named(finder.targets, finder.mentions, finder.unknown)
+    if hook.call.kind != "shell":
+        return find_named(hook, None, until)
+    shell = hook.read_command()
+    broad = hook.broad_shell
+    named = find_named(hook, shell, until)
+    sure, possible, guessed = (NameFinder(hook, until) for _ in range(3))
+    sure.add_gits_own(shell, asks_git)
+    possible.add_gits_own(broad, asks_git, besides=shell)
+    possible.add_patterns(
+        {name: effect for name, effect in broad.targets.items() if shell.targets.get(name) is not effect}
+    )
+    guessed.add_patterns(dict.fromkeys(broad.guesses, Effect.DELETES))
+    vitals = vitals_of(hook) if guessed.targets else NO_VITALS
+    guesses = {
+        name: effect for name, effect in guessed.targets.items() if not why_vital(without_slash(name), effect, vitals)
+    }
+    given = dict.fromkeys((path for path in possible.mentions if not path.endswith("/")), Effect.MAY)
+    broadly = {**given, **guesses, **possible.targets}
+    return named._replace(
+        targets={**named.targets, **sure.targets},
+        possible={name: effect for name, effect in broadly.items() if os.path.lexists(without_slash(name))},
+        guessed=guesses.keys() - possible.targets.keys(),
+        unknown={**possible.unknown, **sure.unknown, **named.unknown},
+    )
 
 
 class NameFinder:
-    """The working state of `find_named`."""
+    """Collects the paths that some patterns stand for."""
 
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, hook: Hook, until: float) -> None:
         self.context = hook.context
         self.cwd = hook.cwd
+        self.until = until
         self.targets: dict[str, Effect] = {}
         self.mentions: list[str] = []
         self.unknown: dict[str, Unknown] = {}
-        self.resolve = lru_cache(None)(resolve)
-        self.listing = lru_cache(None)(list_folder)
+        self.resolved: dict[str, str] = {}
 
-    def add_pattern(self, pattern: str, effect: Effect, until: float) -> None:
-        stem = pattern.removesuffix(os.sep + ANY_DEPTH) or os.sep
+    @cached_property
+    def listing(self) -> Callable[[str], list[str]]:
+        return lru_cache(None)(list_folder)
+
+    def resolve(self, folder: str) -> str:
+        if folder not in self.resolved:
+            self.resolved[folder] = resolve(folder)
+        return self.resolved[folder]
+
+    def add_patterns(self, patterns: Mapping[str, Effect]) -> None:
+        for pattern, effect in patterns.items():
+            stem = pattern.removesuffix(os.sep + ANY_DEPTH) or os.sep
+            if not self.add_matches(stem, effect, stem != pattern) and effect in DESTROYING:
+                folder = next(folder for folder in parents(stem) if not is_pattern(folder))
+                self.unknown[self.resolve(folder)] = TOO_MANY
+
+    def add_matches(self, pattern: str, effect: Effect, is_whole: bool) -> bool:
+        """Say whether there was time for them all."""
         most = MAX_NAMED_FILES if effect is Effect.MAY else MAX_FOUND_IN_A_HOOK
-        found = paths_matching(stem, most, until) if is_pattern(stem) else [stem]
-        is_whole = found is not None
-        for path in found or ():
-            if len(found or ()) > MAX_NAMED_FILES and time.monotonic() > until:
-                is_whole = False
-                break
-            self.add(path, effect, stem != pattern)
-        if not is_whole and effect in DESTROYING:
-            folder = next(folder for folder in parents(stem) if not is_pattern(folder))
-            self.unknown[self.resolve(folder)] = TOO_MANY
+        found = paths_matching(pattern, most, self.until) if is_pattern(pattern) else [pattern]
+        for number, path in enumerate(found or ()):
+            if number > MAX_NAMED_FILES and time.monotonic() > self.until:
+                return False
+            self.add(path, effect, is_whole)
+        return found is not None
 
-    def add_cleaned(self, git: GitQuestions, folder: str, arguments: Sequence[str]) -> None:
-        """Ask git what a `git clean` will take."""
-        repo = find_repo(self.context, resolve(folder))
-        if not repo:
-            return
+    def add_gits_own(self, shell: Shell, asks_git: bool, besides: Shell | None = None) -> None:
+        """Add the repositories whose history a command rewrites, and ask git what each `git clean` will take."""
+        for folder in shell.rewritten:
+            if repo := find_repo(self.context, resolve(folder)):
+                self.add(repo.common, Effect.REPLACES, is_whole=True)
+        cleans = [clean for clean in shell.cleans if asks_git and not (besides and clean in besides.cleans)]
+        for folder, arguments in cleans[:MAX_PROJECTS_PER_CALL]:
+            if repo := find_repo(self.context, resolve(folder)) if os.path.isdir(folder) else None:
+                self.add_cleaned(repo, folder, arguments)
+
+    def add_cleaned(self, repo: Repo, folder: str, arguments: Sequence[str]) -> None:
         words = ["--no-literal-pathspecs", "-C", folder, "clean", "-n", *arguments]
-        answer = git.ask(repo, lambda: repo.git(*words, env={"LC_ALL": "C"}).text())
+        answer = GitQuestions(self.context).ask(repo, lambda: repo.git(*words, env={"LC_ALL": "C"}).text())
         if isinstance(answer, Unknown):
             self.unknown[resolve(folder)] = answer
             return
@@ -9626,11 +10971,11 @@ class NameFinder:
             self.add(os.path.normpath(os.path.join(folder, file_name(name))), Effect.DELETES, is_whole=True)
 
     def add(self, given: str, effect: Effect, is_whole: bool) -> None:
-        """Note a path under its own name and, since a write may go through a link, under the link's target too."""
+        """Note a path under its own name. A write goes through a symlink, while a deletion takes only the link."""
         folder, name = os.path.split(given)
         own = os.path.join(self.resolve(folder), name)
         own = os.path.join(os.path.dirname(own), spelling(own, self.listing))
-        for path in [own, resolve(own)] if os.path.islink(own) else [own]:
+        for path in [own, resolve(own)] if effect not in DELETING and os.path.islink(own) else [own]:
             is_folder = is_real_folder(path)
             if not path or is_device(path) or (is_gits_own(path) and effect not in DELETING):
                 continue
@@ -9656,7 +11001,7 @@ class NameFinder:
 
 
 def is_device(path: str) -> bool:
-    return os.path.dirname(path) in ("/dev", "/dev/fd") or path.startswith(("/proc/", "/sys/"))
+    return os.path.dirname(path) in ("/dev", "/dev/fd") or path.startswith(("/proc/", "/sys/", HARMLESS))
 
 
 def is_temporary(context: Context, path: str) -> bool:
@@ -9696,18 +11041,56 @@ def note_secret_copies(hook: Hook, shell: Shell) -> None:
 # A command whose text destroys something passes only once that is shown to be copied, held, regenerable or temporary.
 # So the question does not depend on recording: it is asked afterwards, whatever has become of that.
 HOOK_SETTINGS = ("../settings.json", "../hooks.json", "agentdoc.json")  # Of each host, from the folder of its hooks.
+UNBOUNDED = (
+    "agentdoc: this command deletes whole folders, and only running it would tell which. They may not come back."
+)
+ERASES = (
+    "agentdoc: `{}` erases data in a container or a server, which could not be brought back. "
+    "After a yes, you are not asked about it again in this project."
+)
 STORE_AT_STAKE = "it deletes from the store that changes are brought back from"
 
 
+class AllowedEraser(Stored):
+    """That the person has let a command erase data. Its scope is the project, and its owner the hash of its words."""
+
+    key = "AllowedEraser"
+    lifetime = Lifetime.PATH
+    is_allowed: bool
+
+
 def ask_before_loss(hook: Hook) -> Reply | None:
-    if hook.event.kind != "before" or hook.call.kind != "shell" or not hook.settings["record.ask"]:
+    if (
+        hook.event.kind != "before"
+        or hook.call.kind != "shell"
+        or not hook.settings["record.ask"]
+        or not may_write(hook)
+    ):
         return None
     losses = hook.losses
     if losses is None:
         losses = losses_by_text(hook, hook.trouble or Unknown(Cause.OTHER, "the call could not be recorded"))
     losses = [loss for loss in losses if inside(loss.path, hook.root) or not is_temporary(hook.context, loss.path)]
-    reason = question_about(losses, hook.project) if losses else ""
-    return Reply(decision="ask" if reason else "", reason=reason, awaits_run=hook.event.is_early and bool(hook.trouble))
+    reasons = [question_about(losses, hook.project)] if losses else []
+    if hook.broad_shell.is_unbounded:
+        reasons.append(UNBOUNDED)
+    for owner, words in erasers_in(hook).items():
+        if not hook.timeline.state.load(hook.root, AllowedEraser, owner).is_allowed:
+            reasons.append(ERASES.format(visible(label_for(words, 80))))
+    awaits_run = hook.event.is_early and bool(hook.trouble)
+    return Reply(decision="ask" if reasons else "", reason="\n".join(reasons), awaits_run=awaits_run)
+
+
+def erasers_in(hook: Hook) -> dict[str, str]:
+    """Return the words of each program that erases data in a container or a server, by their hash."""
+    runs = [" ".join(run).translate(LITERAL) for run in hook.read_command().runs if erases_data(run)]
+    return {digest(words): words for words in runs[-MAX_LOSSES_SHOWN:]}
+
+
+def allow_erasers(hook: Hook) -> None:
+    """A command that has run has had its yes."""
+    for owner in erasers_in(hook) if hook.call.kind == "shell" else ():
+        hook.timeline.state.save(hook.root, AllowedEraser(is_allowed=True), owner)
 
 
 def question_about(losses: Sequence[Loss], project: str) -> str:
@@ -9742,6 +11125,9 @@ class Vitals(Record):
     settings: Sequence[str]  # and the files that register them.
 
 
+NO_VITALS = Vitals("", (), (), ())
+
+
 def vitals_of(hook: Hook) -> Vitals:
     context = hook.context
     folders = {os.path.dirname(resolve_once(__file__)), below(hook.project, ".claude/hooks")}
@@ -9773,12 +11159,10 @@ def vital_losses(hook: Hook, named: Named) -> list[Loss]:
     losses = []
     if "purge" in own_commands_in(hook.read_command()):
         losses.append(Loss(hook.context.cache_path(), None, STORE_AT_STAKE))
-    targets = {
-        without_slash(name): effect for name, effect in named.targets.items() if effect in (*DESTROYING, Effect.MOVES)
-    }
-    vitals = vitals_of(hook) if targets else None
-    for path, effect in targets.items():
-        if vitals and (why := why_vital(path, effect, vitals)) and os.path.lexists(path):
+    effects = {path: effect for path, effect in named.effects.items() if effect in (*DESTROYING, Effect.MOVES)}
+    vitals = vitals_of(hook) if effects else NO_VITALS
+    for path, effect in effects.items():
+        if (why := why_vital(path, effect, vitals)) and os.path.lexists(path):
             losses.append(Loss(path, None, why))
     return losses
 
@@ -9786,7 +11170,11 @@ def vital_losses(hook: Hook, named: Named) -> list[Loss]:
 def losses_by_checkpoint(hook: Hook, call: Call, named: Named, checkpoint: Checkpoint) -> list[Loss]:
     """Return what a command would destroy for good, now that all that could be held is."""
     losses = [Loss(path, None, unknown.why) for path, unknown in named.unknown.items()]
-    losses += losses_ahead(call, checkpoint.scan, checkpoint.copies)
+    losses += [
+        loss
+        for loss in losses_ahead(call, checkpoint.scan, checkpoint.copies)
+        if not is_among(loss.path, named.guessed)
+    ]
     for root in discarding_roots(hook):
         unread = [checkpoint.scan.unread[path] for path in checkpoint.scan.late if inside(path, root)]
         unknown = checkpoint.unknown_git.get(root) or next(iter(unread), None)
@@ -9802,11 +11190,10 @@ def discarding_roots(hook: Hook) -> set[str]:
 
 def losses_by_text(hook: Hook, trouble: Unknown) -> list[Loss]:
     """Return what a command may destroy for good, when no checkpoint could be taken for it."""
-    shell = hook.read_command()
-    named = find_named(hook, shell, LEAST_SECONDS, asks_git=False)
+    named = find_at_stake(hook, LEAST_SECONDS, asks_git=False)
     doomed = [path for path in named.doomed if not is_expendable(path)]
     if trouble.cause is Cause.STORE:  # That lasts, and the person is told. So ask only about the worst.
-        emptied = [os.path.dirname(path) for path in shell.targets if os.path.basename(path) == "\1"]
+        emptied = [os.path.dirname(path) for path in hook.broad_shell.targets if os.path.basename(path) == "\1"]
         doomed = [path for path in doomed if os.path.dirname(path) in emptied or is_folder_or_secret(hook, path)]
     else:
         doomed = [path for path in doomed if not is_copied(hook.timeline, path)]
@@ -9917,7 +11304,7 @@ def begin_command(hook: Hook) -> Reply | None:
             hook.add_call(new_command(hook, CallKind.READER, Reach(hook.cwd, list(projects))), projects)
         hook.losses = ()
         return None
-    named = find_named(hook, shell, NAMING_SECONDS)
+    named = find_at_stake(hook, NAMING_SECONDS)
     vital = vital_losses(hook, named) if shell and event.kind == "before" else []
     call = new_command(hook, CallKind.COMMAND, reach_of(hook, named, list(projects), [loss.path for loss in vital]))
     if event.is_early:  # What the person saves while a dialog is open is theirs.
@@ -9942,17 +11329,24 @@ def new_command(hook: Hook, kind: CallKind, reach: Reach) -> Call:
 def reach_of(hook: Hook, named: Named, roots: Sequence[str], vital: Collection[str] = ()) -> Reach:
     """`vital` are the targets that the person is asked about in place of a hold."""
     targets = {name: effect for name, effect in named.targets.items() if without_slash(name) not in vital}
-    reach = Reach(hook.cwd, roots, targets, named.mentions, unheld=[*vital, *named.unknown])
+    possible = {name: effect for name, effect in named.possible.items() if without_slash(name) not in vital}
+    reach = Reach(hook.cwd, roots, targets, possible, named.mentions, unheld=[*vital, *named.unknown])
     if hook.call.kind == "shell":
         shell = hook.read_command()
         reach = reach._replace(
             runs_git=shell.runs_git,
             only_git=shell.reads_only and not any(runs_git_hooks(hook.context, root) for root in roots),
-            refuses_links=shell.refuses_links,
+            refuses_links=hook.broad_shell.refuses_links,
+            needs_space=may_need_space(shell),
             moves_unseen=shell.moves_unseen,
             takes_back=bool(own_commands_in(shell) & {"undo", "restore", "drop"}),
         )
     return reach if reach.only_git else reach._replace(guarded=guarded_paths(hook, roots))
+
+
+def may_need_space(shell: Shell) -> bool:
+    only_deletes = all(program_name_of(run[0]) in ("rm", "rmdir", "unlink", "find", *WRAPPERS) for run in shell.runs)
+    return not only_deletes or any(effect not in DELETING for effect in shell.targets.values())
 
 
 def runs_git_hooks(context: Context, root: str) -> bool:
@@ -9979,7 +11373,23 @@ def hold_for(hook: Hook, call: Call, named: Named, projects: Mapping[str, Settin
     formatted = [edit for edit in recent_edits(hook) if any(map(call.names, edit.reach.targets))]
     occasion = Occasion(call, formatted=formatted, needs_git=bool(hook.shell and hook.shell.discards))
     checkpoint = checkpoint_in_hook(hook, scope_around(call, projects), occasion)
+    if call.reach.refuses_links:
+        release_turn_holds(hook.context, call.session)
+    elif not call.reach.only_git:
+        hold_for_turn(hook, projects)
     return losses_by_checkpoint(hook, call, named, checkpoint) if hook.call.kind == "shell" else []
+
+
+def hold_for_turn(hook: Hook, projects: Mapping[str, Settings]) -> None:
+    """Hold what a program may destroy without naming it. If that fails, such a loss is still noticed and told."""
+    session = hook.event.session
+    with suppress(OSError, OutOfTime), TimeLimit(max(hook.context.deadline - time.monotonic() - 1, LEAST_SECONDS)):
+        hold_large_files(hook.timeline, session, projects)
+        for top in git_folders_in(hook.timeline, projects):
+            hold = turn_hold(hook.context, session, top)
+            is_current = first_bytes(below(hold.folder, HOLD_STAMP)).startswith(encode(state_stamp(hook.context, top)))
+            if hook.event.kind == "prompt" or not is_current:
+                hold_git_folder(hold, top, hook.settings)
 
 
 def scope_around(call: Call, projects: Mapping[str, Settings]) -> Scope:
@@ -9998,7 +11408,9 @@ def end_command(hook: Hook) -> None:
     is_writer = call.kind is CallKind.COMMAND
     goes_on = bool(hook.call.task or (shell and shell.detaches and is_writer))
     if is_writer:
-        call = call._replace(reach=with_new_names(call.reach, find_named(hook, shell, NAMING_SECONDS, asks_git=False)))
+        call = call._replace(
+            reach=with_new_names(call.reach, find_named(hook, shell, time.monotonic() + NAMING_SECONDS))
+        )
     call = close_call(timeline, call, Ending.REPORTED)
     try:
         if is_writer:
@@ -10044,7 +11456,7 @@ def add_unannounced_call(hook: Hook) -> Call | None:
         return None
     label = hook.label() if hook.shell else ""
     call = add_call_since_last_step(hook, hook.call.id, hook.call.tool, label)
-    if hook.shell and any(effect in DESTROYING for effect in hook.shell.targets.values()):
+    if hook.shell and any(effect in DESTROYING for effect in hook.broad_shell.targets.values()):
         note_gap(hook.timeline, call, Gap(call.root, UNSEEN))  # The folder that its paths start from is not known.
     return hook.known_call()
 
@@ -10354,10 +11766,24 @@ def settle_calls(hook: Hook) -> None:
         for root in projects if event.kind == "prompt" else ():
             check_copies(hook.timeline, root)
         checkpoint_in_hook(hook, Scope(projects, list(projects), is_full=True, copies_all=event.kind == "prompt"))
-    elif over or (event.kind == "start" and holding_calls(hook.context)):
+        if event.kind == "prompt" and hook.context.is_worker:  # Then the first command need not wait for it.
+            hook.context.afterwards(partial(hold_for_turn, hook, projects))
+    elif over or (event.kind == "start" and all_holds(hook.context)):
         commands = [call for call in over if call.phase is Phase.ENDED and call.kind is CallKind.COMMAND]
         roots = {root for call in commands for root in call.reach.roots}
         checkpoint_in_hook(hook, Scope(projects_of(hook, roots), roots, is_full=event.kind == "start"))
+
+
+def end_turn_holds(hook: Hook) -> None:
+    """Let go of the large files and of what git has pruned. Its objects stay linked until the session ends."""
+    context = hook.context
+    session = hook.event.session
+    if hook.event.kind == "end":
+        context.afterwards(partial(release_turn_holds, context, session))
+    elif not hook.own_calls(Phase.RUNNING, Phase.ENDED):
+        context.afterwards(partial(release_large_files, context, session))
+        for hold, top, _ in held_git_folders(context, session):
+            context.afterwards(partial(hold_git_folder, hold, top, hook.settings))
 
 
 def keep_house(hook: Hook) -> None:
@@ -10476,6 +11902,7 @@ def shorten_notice(hook: Hook) -> Reply | None:
 # == History: one project's view =======================================================================================
 
 TURN_DIGITS = 8  # How much of a turn's id is shown. Any start of it that is unique will do.
+MAX_FILES_ELSEWHERE = 2000
 CHANGES_WITHOUT_A_START = 200  # What counts as current in a spool that records no session's start.
 
 
@@ -10535,6 +11962,19 @@ class History:
         gone = [project for project in projects if not os.path.lexists(project.root)]
         return {project.root for project in gone if os.path.isdir(project.feed)}
 
+    @cached_property
+    def files_elsewhere(self) -> list[str]:
+        """The files that this project's calls have changed, and that are in no project."""
+        roots = {project.root for project in self.timeline.projects.all() if project.rules} | {self.root}
+        changed = self.timeline.changes.last_numbers(~at_or_under(self.root) & WITH_A_CARD & by_calls(self.in_view))
+        latest = sorted(changed, key=changed.__getitem__)[-MAX_FILES_ELSEWHERE:]
+        return [path for path in latest if roots.isdisjoint(parents(path))]
+
+    @property
+    def places(self) -> list[Where]:
+        """What picks the changes to each path that is recorded for this project, whoever made them."""
+        return [at_or_under(self.root), by_calls(self.in_view), *map(at_path, self.files_elsewhere)]
+
     @property
     def in_view(self) -> Where:
         """What picks the calls of this project, its subfolders and its repository's other work trees."""
@@ -10545,11 +11985,22 @@ class History:
         timeline = self.timeline
         if not timeline.is_writable or not self.settings.is_on("record"):
             return
+        wait_for_rescues(self.context)
         take_in_markers(timeline, [self.root])
-        known = timeline.projects.get(self.root)
-        if known and known.rules:
-            scope = Scope({self.root: self.settings}, [self.root], is_full=True, seconds=COMMAND_SECONDS)
+        named = self.changed_out_of_sight()
+        is_recorded = bool((timeline.projects.get(self.root) or Project(self.root)).rules)
+        if is_recorded or named:
+            scanned = [self.root] if is_recorded else []
+            scope = Scope({self.root: self.settings}, scanned, named, is_full=True, seconds=COMMAND_SECONDS)
             take_checkpoint(timeline, scope)
+
+    def changed_out_of_sight(self) -> dict[str, Effect]:
+        """Return what differs from its row, where no scan of the project would look."""
+        files = self.timeline.files
+        swept = [root for root in self.removed_work_trees if inside(root, self.root) and files.in_folder(root)]
+        rows = {path: row for path in self.files_elsewhere if (row := files.get(path))}
+        changed = [path for path, row in rows.items() if row.identity != state_now(path).identity]
+        return {**{root + "/": Effect.DELETES for root in swept}, **dict.fromkeys(changed, Effect.MAY)}
 
     def entries(self, which: Where, calls: Where, newest: int = LATEST) -> Iterator[Entry]:
         """Yield the cards of some changes and the summaries of their calls, newest first."""
@@ -11162,9 +12613,8 @@ def changes_to_line(history: History, path: str, number: int) -> list[Entry]:
 def deleted_files(history: History, folder: str) -> list[Entry]:
     """Return the deletions of the files that are still gone and can be brought back, oldest first."""
     timeline = history.timeline
-    changes = timeline.changes.select(DELETING_A_FILE & at_or_under(folder or history.root))
-    if not folder:
-        changes += timeline.changes.select(DELETING_A_FILE & by_calls(history.in_view))
+    places = [at_or_under(folder)] if folder else history.places
+    changes = [change for place in places for change in timeline.changes.select(DELETING_A_FILE & place)]
     lasts = in_order({change.path: change for change in in_order(changes)}.values())
     kept = (one for one in lasts if timeline.blobs.has(one.old.blob) and not is_gits_own(one.path))
     return [history.entry(change) for change in kept if not os.path.lexists(change.path)]
@@ -11987,7 +13437,7 @@ def leave_what_is_not_stored(plan: Plan) -> None:
             plan.leave(path, f"its text is not stored: {why_not_stored(target)}", Hindrance.NO_BLOB)
         elif now.is_file and now.blob != target.blob and is_never_stored(path, plan.history.settings):
             plan.leave(path, "record.secrets lists it, so its present text cannot be stored first", Hindrance.NO_BLOB)
-        elif plan.timeline.blobs.was_written_on(target.blob):
+        elif plan.timeline.blobs.was_written_on(target.blob) and not is_gits_own(path):
             name = relative(path, plan.history.root)
             plan.notes.append(f"A program went on writing {name} after it was held, so it comes back as that left it.")
 
@@ -12105,7 +13555,8 @@ def keep_repositories_whole(plan: Plan) -> None:
     """Put back a repository's own folder as a whole, in place of any that the agent has made there since."""
     own = [path for path in plan.groups if is_gits_own(path) and plan.last_call(path).kind is not CallKind.EDIT]
     tops = set()
-    for folder, call in {os.path.dirname(path): plan.last_call(path) for path in own}.items():
+    nearest = {os.path.dirname(path): plan.last_call(path) for path in own}
+    for folder, call in {folder: call for start, call in nearest.items() for folder in with_parents(start)}.items():
         head = os.path.join(folder, "HEAD")
         if head in plan.groups or (call.writes(head) and os.path.isfile(head)):
             tops.add(folder)
@@ -12136,7 +13587,42 @@ def is_agents(timeline: Timeline, path: str) -> bool:
 
 def plan_repositories(plan: Plan) -> None:
     changes = [change for change in plan.changes if change.is_of_git]
-    groups = by_path(change for change in changes if git_folder(change.path) not in plan.replaced_repos)
+    plan_git_changes(plan, [change for change in changes if git_folder(change.path) not in plan.replaced_repos])
+
+
+def go_further_back_in_git(plan: Plan) -> None:
+    """A git folder comes back as it was when it was destroyed. Take back what earlier calls had done to it too."""
+    destroyed = {top: min(one.call for one in plan.changes if inside(one.path, top)) for top in plan.replaced_repos}
+    changes = [change for change in plan.changes if change.is_of_git]
+    count = len(plan.git)
+    plan_git_changes(plan, [change for change in changes if change.call < destroyed.get(git_folder(change.path), 0)])
+    for git in plan.git[count:]:
+        write_git_plan(git)
+
+
+def register_work_tree(plan: Plan, root: str) -> None:
+    """Make a folder that has come back a work tree again, at the commit where it was. Git has no command for that."""
+    folder = resolve(decode(read_file(below(root, ".git")).data).removeprefix("gitdir:").strip(), root)
+    common = os.path.dirname(os.path.dirname(folder))
+    repo = Repo(root, folder, common, plan.history.context)
+    head, index = (plan.history.version_at(git_path(repo, name)) for name in ("HEAD", "index"))
+    commit = commit_of_index(index)
+    if os.path.lexists(folder) or not os.path.isdir(below(common, "objects")) or not commit:
+        return
+    for name, line in {"HEAD": commit, "commondir": "../..", "gitdir": below(root, ".git")}.items():
+        write_private(below(folder, name), encode(line + "\n"))
+    if pruned_among(repo, [commit]):
+        remove_tree(folder)
+        plan.notes.append(f"{relative(root, plan.history.root)} is no work tree now: git has pruned its commit.")
+        return
+    is_free = f"branch {head.value}" not in lines_of(repo.git("worktree", "list", "--porcelain").text())
+    if is_free and is_ref(head.value) and read_git_state(repo).get(head.value) == commit:
+        write_to_git(repo, "symbolic-ref", "HEAD", head.value)
+    write_to_git(repo, "read-tree", commit)
+
+
+def plan_git_changes(plan: Plan, changes: Sequence[StoredChange]) -> None:
+    groups = by_path(changes)
     if not groups:
         return
     roots = [plan.history.root, *(project.root for project in plan.timeline.projects.all())]
@@ -12324,6 +13810,11 @@ def carry_out_plan(plan: Plan, tool: str, part: Part, follower: Follower) -> str
         def write_git_and_record() -> None:
             for git in plan.git:
                 write_git_plan(git)
+            if plan.replaced_repos:
+                go_further_back_in_git(plan)
+            for path in plan.files:
+                if os.path.basename(path) == ".git" and os.path.isfile(path):
+                    register_work_tree(plan, os.path.dirname(path))
             take_checkpoint(timeline, scope, Occasion(report=CallReport(call, written=transaction.written)))
 
         transaction.run(then=write_git_and_record)
@@ -12613,7 +14104,7 @@ def last_changes_to(history: History, path: str) -> list[StoredChange]:
 def changes_since(history: History, moment: float, paths: Sequence[str]) -> list[StoredChange]:
     """Return all changes since a moment, whoever made them: at some paths, or else in the project and by its calls."""
     changes = history.timeline.changes
-    places = [at_or_under(path) for path in paths] or [at_or_under(history.root), by_calls(history.in_view)]
+    places = [at_or_under(path) for path in paths] or history.places
     found = in_order(change for place in places for change in changes.select(place & made_after(moment)))
     firsts = {path: group[0].id for path, group in by_path(found).items()}
     return in_order(change for path, first in firsts.items() for change in changes.after(first - 1, at_path(path)))
@@ -12751,14 +14242,15 @@ class GoingBack:
 
     def carry_out(self, plan: Plan, shown: Sequence[Line] = ()) -> Result:
         git = git_summary(plan)
-        lines = [*shown, *as_lines(*([git] if git and not shown else [])), *self.left_lines(plan)]
         is_done_by_hand = self.tool == "undo" and plan.targets and not plan.left  # That must not bar the way for ever.
-        if not (plan.writes or is_done_by_hand or (plan.unfinished and plan.targets)):
-            return self.outcome(plan, None, [*lines, *as_lines("Nothing was changed.")], git)
-        key = carry_out_plan(plan, self.tool, self.part, self.follower)
-        left = f", and left {len(plan.left):,}" if plan.left else ""
-        done = f"Restored {counted(len(plan.files), 'file')}{left}. To reverse this: undo {key}"
-        return self.outcome(plan, key, [*lines, *as_lines(done)], git)
+        key = None
+        done = "Nothing was changed."
+        if plan.writes or is_done_by_hand or (plan.unfinished and plan.targets):
+            key = carry_out_plan(plan, self.tool, self.part, self.follower)
+            left = f", and left {len(plan.left):,}" if plan.left else ""
+            done = f"Restored {counted(len(plan.files), 'file')}{left}. To reverse this: undo {key}"
+        lines = [*shown, *as_lines(*([git] if git and not shown else [])), *self.left_lines(plan), *as_lines(done)]
+        return self.outcome(plan, key, lines, git)
 
     def offer(self, plan: Plan, unsure: Sequence[StoredChange] = ()) -> Result:
         """Show a plan, and carry it out if the person agrees. They may leave out its `unsure` changes."""
@@ -19463,8 +20955,8 @@ AGENT_TOOL_ENDINGS = ("spawn_agent", "wait_agent", "close_agent", "send_input", 
 
 def plain_call(tool: str, arguments: Json, cwd: str) -> ToolCall:
     """Read a call that is no edit."""
-    if tool in ("Bash", "run_shell_command"):
-        return ToolCall("shell", tool, command=field(arguments, "command", ""))
+    if tool in ("Bash", "run_shell_command"):  # On Windows these hosts run PowerShell, whatever they call the tool.
+        return ToolCall("shell", tool, command=field(arguments, "command", ""), is_powershell=os.name == "nt")
     if tool in ("Read", "read_file"):
         return ToolCall("read", tool, files=given_files(arguments, cwd))
     if tool in (PASSIVE_TOOLS + OTHER_PASSIVE_TOOLS).split() or tool.endswith(AGENT_TOOL_ENDINGS):
@@ -20910,16 +22402,30 @@ def unmatched_tools(tree: Json) -> list[str]:
     return [tool for tool in tools if not all(any(admits(group, tool) for group in groups) for groups in ours)]
 
 
-def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
-    """Look for the client's own off switch. The last file that sets it decides."""
+def settings_in_order(sites: Sequence[Site]) -> dict[str, Json]:
+    """Return the client's settings files by path, the one that decides first."""
     paths = [site.settings for site in sites]
     paths += [os.path.join(site.folder, "settings.local.json") for site in sites if site.project]
-    for path in reversed(paths):
-        switch = read_json(path).get("disableAllHooks")
+    return {path: read_json(path) for path in reversed(paths)}
+
+
+def examine_switch(sites: Sequence[Site]) -> Iterator[Finding]:
+    """Look for the client's own off switch."""
+    for path, tree in settings_in_order(sites).items():
+        switch = tree.get("disableAllHooks")
         if switch is True:
             yield Finding("hooks", False, f"disableAllHooks is set in {path}")
         if switch is not None:
             return
+
+
+def examine_sandbox(context: Context, sites: Sequence[Site]) -> Finding:
+    trees = [*managed_settings(context).values(), *settings_in_order(sites).values()]
+    switches = [object_at(tree, "sandbox").get("enabled") for tree in trees]
+    if next((switch for switch in switches if switch is not None), False):
+        return Finding("sandbox", True, "on, so commands cannot write outside the project")
+    advice = "a program may destroy files outside the project unseen. /sandbox in Claude Code turns it on"
+    return Finding("sandbox", True, f"off, so {advice}")
 
 
 def managed_settings(context: Context) -> dict[str, Json]:
@@ -21040,7 +22546,7 @@ def examine_host(context: Context, project: str, setup: Setup) -> list[Finding]:
     if repo and sites[-1].project and os.path.isfile(sites[-1].module):
         findings.append(PreCommit(repo, sites[-1].module).examine())
     if findings and setup is CLAUDE_SETUP:
-        findings += [*examine_switch(sites), *examine_policy(context)]
+        findings += [*examine_switch(sites), *examine_policy(context), examine_sandbox(context, sites)]
         findings += [*([] if plugin else [examine_bridge(sites)]), *examine_client(context)]
     return findings
 
@@ -21102,6 +22608,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", start_queued_turn),
         ("record", end_edit),
         ("record", end_command),
+        ("record", allow_erasers),
         ("record", draw_changes),
         ("record", report_withheld),
         ("record", keep_house),
@@ -21116,6 +22623,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     ],
     "failure": [
         ("record", end_command),
+        ("record", allow_erasers),
         ("record", draw_changes),
         ("record", settle_calls),
         ("", pass_on_notes),
@@ -21140,13 +22648,14 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     "stop": [
         ("record", follow_transcript),
         ("record", settle_calls),
+        ("record", end_turn_holds),
         ("record", keep_house),
         ("", pass_on_notes),
         ("notice", count_step),
         ("documents", finish_documents),
         ("context", compact_between_turns),
     ],
-    "end": [("record", settle_calls)],
+    "end": [("record", settle_calls), ("record", end_turn_holds)],
     "over": [("record", settle_calls)],
     "edit-failed": [("patch", repair_failed_edit)],
     "notice": [("notice", shorten_notice)],
@@ -22037,7 +23546,12 @@ def why_unprotected(path: str, state: FileState, settings: Settings) -> str:
     if state.zone is Zone.REGENERABLE:
         return "taken to be regenerable"
     limit = MAX_COPY_BYTES if state.kind is Kind.FILE else MAX_SNAPSHOT_BYTES
-    if state.zone in (Zone.VCS, Zone.UNDECIDED) or state.size > limit:
+    if os.path.basename(path) == ".git":
+        is_on_our_disk = os.stat(path).st_dev == os.stat(settings.context.state_path()).st_dev
+        return "" if is_on_our_disk else "on another disk than the store, so held only if small or named"
+    if state.size > limit:
+        return "too large to copy, so only a clone or the worker holds them against a command that does not name them"
+    if state.zone in (Zone.VCS, Zone.UNDECIDED):
         return "held only for a command that names them"
     return "not copied yet, or there is no room" if state.kind is Kind.FILE else ""
 
@@ -22447,7 +23961,9 @@ def serve_patch_tool(request: BridgeRequest, context: Context) -> Json:
 
 def consult_architect(request: BridgeRequest, context: Context) -> Json:
     """For a command that asks for a review: return the architect's prompt, or leave its answer for that command."""
-    runs = [run for run in Shell(request.command, context.folder, context.home).runs if "agentdoc" in " ".join(run)]
+    runs = [
+        run for run in follow(Shell(context.folder, context.home), request.command).runs if "agentdoc" in " ".join(run)
+    ]
     arguments = next((run[run.index("budget") + 1 :] for run in runs if "budget" in run), [])
     options = command_parser("budget").parse_intermixed_args(arguments)
     if options.action != "review" or not options.why:
@@ -22584,6 +24100,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if word == "hook" or any(host.knows_event(word) for host in HOSTS) or not (word or os.isatty(0)):
         if rest[:1] == ["--finish"]:
             finish_work(context, rest[1:])
+            return 0
+        if rest[:1] == ["--keep"] and rest[1:]:
+            finish_rescue(context, blob_named(rest[1]))
             return 0
         if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
             reset_launcher_cache(context)

@@ -284,6 +284,47 @@ def rescue(bench):
 
 
 @group
+def holding_for_a_turn(bench):
+    """A prompt's first writing command takes the hold, so the prompt is timed with that and with its Stop."""
+    bench.commit({f"src/{number // 100}/{number}": f"file {number}\n" for number in range(5000)})
+    figures = []
+    for prelude in ("hooks.hold_for_turn = lambda *_: None", ""):
+        with served_by_worker(bench, prelude):
+            bench.prompt()
+            wait_for_finisher(bench)
+
+            def turn():
+                bench.prompt()
+                bench.begin("Bash", {"command": "make"}).end()
+                bench.send("Stop")
+
+            turns = [seconds(turn) for _ in range(ROUNDS)]
+            bench.prompt()
+            figures.append((statistics.median(turns), timed_steps(bench, "echo {} > new.py", ROUNDS)))
+    for name, without, held in zip(("a prompt", "a step"), *figures):
+        row(f"5,000 loose objects: added to {name}", f"{(held - without) * 1000:+6.1f} ms, {held / without:.2f} ×")
+
+
+def commands_in_tests():
+    """The strings in the tests that start as a command does."""
+    start = r"(?:cd|rm|mv|cp|git|find|sed|echo|cat|for|python3?|node|npm|make|tar|printf|docker|grep) "
+    trees = [ast.parse(path.read_bytes()) for path in Path(__file__).parent.rglob("test_*.py")]
+    texts = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    return [text for text in texts if isinstance(text, str) and re.match(start, text)]
+
+
+@group
+def reading_commands(bench):
+    def read(command):
+        hooks.follow(hooks.Shell(str(bench.project), str(bench.home)), command)
+        hooks.follow(hooks.BroadShell(str(bench.project), str(bench.home), {}), command)
+
+    times = sorted(best(functools.partial(read, command)) for command in commands_in_tests())
+    median, slow = (times[int(len(times) * share)] * 1000 for share in (0.5, 0.99))
+    row(f"both readings of {len(times)} commands", f"{median:.2f} ms, and 99 in 100 under {slow:.2f} ms")
+
+
+@group
 def restore_of_10000_files(bench):
     modules = {"": MODULE}
     if BASELINE:

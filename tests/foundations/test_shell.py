@@ -158,7 +158,7 @@ def test_a_folders_name_is_not_a_pattern_and_no_wildcard_matches_a_dot():
     ],
 )
 def test_what_provably_only_reads(command, only_reads):
-    shell = hooks.Shell(command, "/work", "/home")
+    shell = hooks.follow(hooks.Shell("/work", "/home"), command)
     assert (shell.reads_only and not shell.runs_git) == only_reads
 
 
@@ -180,13 +180,13 @@ def test_what_provably_only_reads(command, only_reads):
     ],
 )
 def test_what_needs_no_walk(command, changes_no_file):
-    assert hooks.Shell(command, "/work", "/home").reads_only == changes_no_file
+    assert hooks.follow(hooks.Shell("/work", "/home"), command).reads_only == changes_no_file
 
 
 @pytest.mark.parametrize("extra, read", [(0, True), (1, False)])
 def test_the_length_limit_from_both_sides(extra, read):
     command = "tee f #".ljust(hooks.MAX_COMMAND_CHARS + extra, "x")
-    assert wrote(command, "f", cwd="/", home="") == read and not hooks.Shell(command, "/", "").reads_only
+    assert wrote(command, "f", cwd="/", home="") == read and not hooks.follow(hooks.Shell("/", ""), command).reads_only
 
 
 FILES = ["work/c.py", "work/xc.py", "work/a b.txt", "work/it's", "work/sub/c.py", "work/sub/é.txt", "top.txt"]
@@ -240,7 +240,9 @@ def test_generated_commands_against_what_they_change(box):
         box.spawn(["bash", "-c", command], cwd=box.home / "work")
         changed = [not path.exists() or box.read(path) != f"{name}\n" for name, path in zip(FILES, paths)]
         assert [wrote(command, path, cwd=box.home / "work", home=box.home) for path in paths] == changed, command
-        assert not (any(changed) and hooks.Shell(command, str(box.home / "work"), str(box.home)).reads_only)
+        assert not (
+            any(changed) and hooks.follow(hooks.Shell(str(box.home / "work"), str(box.home)), command).reads_only
+        )
 
 
 @pytest.mark.parametrize(

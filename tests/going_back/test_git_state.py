@@ -147,7 +147,9 @@ def test_a_merge_in_progress_is_left_and_its_way_out_is_named(box):
 
 def test_what_git_has_pruned_is_named(box):
     box.prompt()
-    box.tool_bash("git branch -D feature; git reflog expire --expire=now --all; git gc -q --prune=now")
+    box.tool_bash("git branch -D feature")
+    box.send("Stop")
+    box.shell("git reflog expire --expire=now --all; git gc -q --prune=now")
     assert "pruned" in reasons(box.restore(status=1))
 
 

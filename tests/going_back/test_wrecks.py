@@ -129,8 +129,8 @@ def test_the_whole_project_goes(box, project):
     call = box.begin("Bash", {"command": "npm run clean"})
     shutil.rmtree(box.project)
     box.run("PostToolUse", stdin=json.dumps(box.payload("PostToolUse", "Bash", **call.fields)), cwd=box.root)
-    outcome = box.restore(status=1, cwd=box.root)
-    assert box.names(left["path"] for left in outcome["left"]) == [".git"]
+    outcome = box.restore(cwd=box.root)
+    assert box.git("log", "--oneline")
     assert str(box.project) in str(outcome["notes"])
     assert box.picture() == before
 
@@ -268,7 +268,8 @@ def test_files_elsewhere_that_a_command_names(box, project):
     box.fill({box.home / "notes/a": "a\n", box.home / "notes/deep/b": "b\n", box.home / "notes.txt": "c\n"})
     box.prompt()
     before = box.picture(box.home / "notes")
-    box.tool_bash("rm -r ~/notes; echo more >> ~/notes.txt; echo new > ~/new.txt")
+    command = "rm -r {0}/notes; echo more >> {0}/notes.txt; echo new > {0}/new.txt"
+    box.tool_script(command.format(box.home), command=command.format("~"))
     box.restore()
     assert box.picture(box.home / "notes") == before
     assert box.read(box.home / "notes.txt") == "c\n"

@@ -50,7 +50,7 @@ def test_a_vendored_bridge_finds_the_launcher_from_a_folder_with_backslashes(box
     ],
 )
 def test_what_a_powershell_command_names(command, effect):
-    shell = hooks.Shell(hooks.from_powershell(command), "/work", "/home")
+    shell = hooks.follow(hooks.Shell("/work", "/home"), command, is_powershell=True)
     assert (shell.targets.get("/work/src/a.txt"), shell.reads_only) == (effect and hooks.Effect(effect), effect is None)
 
 

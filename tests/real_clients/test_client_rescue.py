@@ -1,5 +1,6 @@
 """In the real client: git's state and a large file come back, and what cannot is asked about."""
 
+import base64
 import json
 import os
 import shutil
@@ -38,6 +39,38 @@ def test_a_large_file_is_rescued(box, client):
     assert "300.0 MB of trip.mov is kept" in model.after(1) and "purge trip.mov" in model.shown()
     box.restore()
     assert os.stat(video.name)[3::3][:2] == (1, 300 * MB)
+
+
+def test_a_program_that_names_nothing_takes_git_and_a_large_file(box, client):
+    box.commit({"a": "a\n"})
+    box.configure(budget={"mode": "off"})  # It would log that git has failed.
+    hidden = "rm -r .git/objects trip.mov"
+    box.write("tidy", f"echo {base64.b64encode(hidden.encode()).decode()} | base64 -d | sh\n")
+    with open(box.project / "trip.mov", "wb") as video:
+        video.truncate(200 * MB)
+    before = box.git("log")
+    client.play(bash("sh tidy"))
+    assert not os.path.exists(video.name)
+    box.restore()
+    assert os.stat(video.name).st_size == 200 * MB and box.git("log") == before
+
+
+def test_erasing_a_containers_data_is_denied_when_nobody_can_be_asked(box, client):
+    stand_in = box.write("../bin/docker", "#!/bin/sh\ntouch ran\n")
+    stand_in.chmod(0o755)
+    model = client.play(bash(f"{stand_in} volume rm shop"))
+    assert "erases data in a container" in model.after(1) and not (box.project / "ran").exists()
+
+
+def test_a_session_in_a_work_tree_that_is_then_removed(box, client):
+    box.commit({"a": "a\n"})
+    client.trust_project()
+    tree = box.project / ".claude/worktrees/x"
+    client.play(bash("echo draft > draft"), flags=["--worktree", "x"])
+    box.shell(f"git worktree remove -f -f {tree}")
+    assert str(tree / "draft") in [card["path"] for card in box.log("--deleted")]
+    box.restore(tree)
+    assert box.shell("git status --short", cwd=tree) == "?? draft\n"
 
 
 @pytest.mark.parametrize("key, stays", [("1", False), ("\x1b", True)], ids=["yes", "no"])

@@ -232,12 +232,12 @@ def test_nothing_old_is_called_created_when_globs_match_too_many_or_a_nested_rep
     box.git("init", "-q", "vendor")
     box.write("vendor/mine", "x\n")
     box.tool_bash("rm a/000.txt; sed -i s/y/z/ a/*.txt b/*.txt; rm -rf $(echo vendor/.git)")
-    assert [card[:2] for card in seen(box) if card[1] != "error"] == [("a/000.txt", "deleted")]
+    assert [card[:2] for card in seen(box) if card[0] != "."] == [("a/000.txt", "deleted")]
 
 
 def test_a_file_moved_from_who_knows_where_is_uncertain(box):
     box.write(box.home / "only-copy", "x\n")
-    box.tool_bash('mv "$(ls ~/only*)" here')
+    box.tool_script("mv ../home/only-copy here", command='mv "$(./latest-download)" here')
     assert "only copy" in box.run("undo", "--yes", status=1).err and box.read("here") == "x\n"
 
 

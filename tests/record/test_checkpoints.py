@@ -85,11 +85,11 @@ def test_a_large_first_copy_is_finished_outside_the_hook(box):
 def test_a_second_session_stores_no_text_again(box):
     box.commit({f"f{number}": f"{number}\n" for number in range(20)})
     box.prompt()
-    stored = sorted(box.cache.rglob("*"))
+    stored = sorted(box.cache.glob(".texts/*"))
     box.session = "second"
     box.prompt()
     box.tool_script("true")
-    assert sorted(box.cache.rglob("*")) == stored
+    assert sorted(box.cache.glob(".texts/*")) == stored
 
 
 def test_ignored_files_can_be_kept_out_of_the_store(box):

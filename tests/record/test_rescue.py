@@ -45,7 +45,9 @@ def everything(box):
 
 
 def second_links(*folders):
-    return [path for folder in folders for path in folder.rglob("*") if path.is_file() and path.stat().st_nlink > 1]
+    """Git's objects stay linked while a session lasts."""
+    paths = [path for folder in folders for path in folder.rglob("*") if "objects" not in path.parts]
+    return [path for path in paths if path.is_file() and path.stat().st_nlink > 1]
 
 
 def question(box, command, **fields):
@@ -186,7 +188,7 @@ def test_both_are_told_when_much_is_kept(box, belongings):
     call = box.tool_bash("rm trip.mov")
     assert "purge trip.mov" in call.result["systemMessage"] and "not free yet" in call.batch()["additionalContext"]
     box.run("purge", "trip.mov", "--yes")
-    assert not list(box.cache.rglob("i-*"))
+    assert not list(box.cache.glob(".texts/i-*"))
 
 
 @pytest.mark.parametrize(
@@ -320,3 +322,10 @@ def test_doctor_lists_what_is_not_protected(box, belongings):
     checks = json.loads(box.run("doctor", "--json", status=1).out)["checks"]
     gaps = "\n".join(check["detail"] for check in checks if check["name"] == "not protected")
     assert "trip.mov" in gaps and "node_modules" in gaps and "dev.db" not in gaps
+
+
+def test_doctor_says_whether_the_clients_sandbox_is_on(box):
+    box.install()
+    assert "off, so a program may" in box.run("doctor").out
+    box.write(".claude/settings.local.json", '{"sandbox": {"enabled": true}}')
+    assert "on, so commands cannot" in box.run("doctor").out

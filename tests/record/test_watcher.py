@@ -36,12 +36,12 @@ def changed(box):
 
 
 @linux_only
-def test_a_step_reads_no_folder_and_a_turns_ends_read_all(box, project):
+def test_a_step_reads_no_folder_of_the_project_and_a_turns_ends_read_all(box, project):
     with served_by_worker(box):
         box.prompt()
         assert "other" in folders_read(box)
         box.tool_script("echo new > src/deep/b; rm src/a")
-        assert (folders_read(box), changed(box)) == (set(), ["src/a", "src/deep/b"])
+        assert (folders_read(box), changed(box)) == ({".git/objects"}, ["src/a", "src/deep/b"])
         box.send("Stop")
         assert "other" in folders_read(box)
 

@@ -29,7 +29,8 @@ def test_each_documented_command_line_parses():
 def test_the_flags_settings_and_library_names_are_those_that_exist():
     usages = "\n".join(hooks.command_parser(name).format_usage() for name in hooks.COMMANDS)
     flags = set(re.findall(r"--[a-z][a-z-]+", usages))
-    of_other_programs = {"--password", "--marketplace", "--add-dir", "--delete", "--recount"}
+    of_other_programs = {"--password", "--marketplace", "--add-dir", "--delete", "--recount", "--remove-files"}
+    of_other_programs |= {"--prune"}
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", MANUAL)) - of_other_programs == flags
     assert set(
         re.findall(r"`((?:record|notice|patch|budget|context|documents|client)\.(?!json)[a-z_.]+)`", MANUAL)

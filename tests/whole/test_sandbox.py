@@ -34,6 +34,6 @@ def test_a_fork_that_hangs_is_ended(box):
 def test_a_launcher_takes_the_limits_that_it_is_given(rough_box):
     box = rough_box
     box.install()
-    launcher_cache.provide(box, {"HANDLER_SECONDS": 1e-6})
+    launcher_cache.provide(box, {"HANDLER_SECONDS": 1e-6}, has_real_clock=True)
     box.spawn(["sh", "-c", f"(sleep 1; cat) | {{ {box.registered()}; }}"], json.dumps(box.payload("SessionStart")))
     assert "gave up after 1e-06 s" in box.errors()
