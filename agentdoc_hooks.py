@@ -408,6 +408,16 @@ def line_key(line: str) -> str:
     return "".join(without_look_alikes(line).split())
 
 
+def without_layout(text: str) -> str:
+    r"""Leave out white space, the style of quotes, trailing commas and semicolons.
+
+    >>> without_layout("f(\n  'a',\n);\n") == without_layout('f("a")')
+    True
+    """
+    text = "".join(line.rstrip().removesuffix(";") for line in text.split("\n"))
+    return re.sub(r",(?=[)\]}]|$)", "", "".join(text.split())).replace("'", '"')
+
+
 def visible(text: str) -> str:
     r"""Spell out the characters that a terminal would obey.
 
@@ -2369,6 +2379,7 @@ class Entry(Record):
     new: Version = MISSING
     doubt: str = ""
     note: str = ""
+    moved_from: str = ""
     is_folded: bool = False  # A summary stands for it.
     until_now: bool = False  # It runs up to the file as it is now.
     summary: str = ""  # The text of a card that tells of many files, or of files unseen,
@@ -2381,6 +2392,10 @@ class Entry(Record):
     @property
     def is_undo(self) -> bool:
         return self.tool in ("undo", "restore")
+
+    @property
+    def is_of_git(self) -> bool:
+        return Kind.GIT in (self.old.kind, self.new.kind)
 
 
 class Card(Record):
@@ -2445,6 +2460,12 @@ def make_card(entry: Entry, before: Content, after: Content, notes: Sequence[str
     elif not hunks:
         notes = [*notes, "unchanged" if kind == "modified" else "empty file"]
     return Card(entry, kind, hunks, notes)
+
+
+def as_rename(card: Card, old_name: str) -> Card:
+    """Make one card of a rename, from the card that compares the file under its two names."""
+    notes = [f"renamed from {old_name}", *(note for note in card.notes if note != "unchanged")]
+    return card._replace(kind="renamed", notes=notes)
 
 
 def card_from_edits(entry: Entry, edits: Iterable[Replacement], notes: Sequence[str], too_large: bool) -> Card:
@@ -3239,6 +3260,7 @@ class Shell:
         self.cleans: list[tuple[str, list[str]]] = []  # The folder and the arguments of each `git clean`.
         self.refuses_links = False  # It runs a program that would notice a second hard link to a file.
         self.runs_git = False  # It runs a git command that may change a ref, the index or the stash.
+        self.git_kinds: dict[str, set[str]] = {}  # By folder: the kinds of change that those commands make there.
         self.discards: dict[str, None] = {}  # The folders in which it has git throw away work or refs.
         self.rewritten: dict[str, None] = {}  # Those in which it has git destroy objects or reflogs.
         self.reads_only = True  # It provably changes no file.
@@ -3661,8 +3683,29 @@ def names_written(script: str) -> Iterator[str]:
 
 GIT_READERS = """
     blame cat-file check-ignore describe diff diff-tree for-each-ref grep log ls-files ls-tree merge-base
-    reflog remote rev-list rev-parse shortlog show show-ref status
+    rev-list rev-parse shortlog show show-ref status
 """
+# Subcommands that only list, unless they have one of some options, or a first operand other than some words.
+GIT_LISTERS = {
+    "branch": ("-m -M -c -C -u --move --copy --set-upstream-to --unset-upstream", ""),
+    "tag": ("", ""),
+    "remote": ("", "show get-url"),
+}
+# The kinds of change to git's state that each subcommand makes. "commit" moves what is checked out.
+GIT_CHANGES = {
+    "add rm mv restore apply update-index read-tree": "index",
+    "commit merge cherry-pick revert am reset": "index commit",
+    "pull": "index commit tag",
+    "rebase": "index commit switch",
+    "checkout switch bisect": "index switch",
+    "branch worktree": "branch config",
+    "tag fetch": "tag",
+    "stash": "index stash",
+    "push remote config": "config",
+    "sparse-checkout": "sparse",
+    "submodule": "index submodule",
+    "update-ref symbolic-ref filter-branch filter-repo": "index commit switch branch tag stash config",
+}
 DISCARDING_OPTIONS = {
     "branch": "-d -D -M -f --delete --force",
     "checkout": "-f -B --force",
@@ -3697,6 +3740,8 @@ class Writer(Record):
 
 
 COMPRESSORS = ("gzip", "gunzip", "pigz", "unpigz", "bzip2", "bunzip2", "xz", "unxz", "lzma", "lzip", "compress")
+# Beside those that a word such as `fmt` or `--fix` shows.
+FORMATTERS = "black isort rustfmt gofumpt goimports swiftformat stylua pint rubocop pre-commit lint-staged"
 WRITERS = {
     **dict.fromkeys(("tee", "sponge", "dos2unix", "unix2dos", "ed"), Writer()),
     **dict.fromkeys(("unlink", "rmdir"), Writer(effect=Effect.DELETES)),
@@ -3710,6 +3755,23 @@ WRITERS = {
     "shred": Writer("-n -s", effect=Effect.OVERWRITES),
     "truncate": Writer("-s -r --size --reference", effect=Effect.OVERWRITES),
 }
+
+
+def formats_files(run: Sequence[str]) -> bool:
+    """Say whether a program's run is that of a formatter, a fixer or an editor in place.
+
+    >>> [formats_files(run.split()) for run in ("npm run lint:fix", "sed -Ei s/a/b/ x", "ruff format --check")]
+    [True, True, False]
+    """
+    name = program_name_of(run[0])
+    if name in ("git", "gh", "docker") or {"--check", "--diff", "--dry-run"} & set(run):
+        return False
+    if name in ("sed", "gsed", "perl", "clang-format", "autopep8", "yapf", "autoflake"):
+        return any(re.match(r"-[A-Za-z0]*i|--in-?place", word) for word in run[1:])
+    if name in ("prettier", "gofmt", "shfmt") and "-w" in run:
+        return True
+    is_named = any(program_name_of(word) in FORMATTERS.split() for word in run[:3])
+    return is_named or any(re.search(r"(?:^|[:/_.-])(?:fmt|format|fix)(?:\.\w+)?$|^--write$", word) for word in run)
 
 
 def read_wrapper(shell: Shell, name: str, fields: Sequence[Field]) -> None:
@@ -3750,7 +3812,7 @@ def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
         names = [os.path.basename(value if is_mirror else value.rstrip("/")) for values in sources for value in values]
         shell.spend(len(names) * len(destinations[0]))
         inside_it = [f"{folder}/{name}" for folder in destinations[0] for name in names]
-        shell.write([inside_it], below=whole, effect=Effect.DELETES if is_mirror else effect)
+        shell.write([inside_it], below=whole, effect=Effect.REPLACES if is_mirror else effect)
         shell.copies.append((shell.paths(sources), shell.paths(destinations)))
         if whole and name != "mv" and not arguments.has("-n --no-clobber --ignore-existing"):
             shell.copy_over([value for values in sources for value in values], destinations[0])
@@ -3836,6 +3898,21 @@ def names_found_by(tests: Sequence[str]) -> list[str]:
     return [name.translate(ACTIVE) for name in names[:10]]
 
 
+def only_reads_git(verb: str, arguments: Arguments) -> bool:
+    first = "".join(texts_of(arguments.operands[:1]))
+    if verb in GIT_LISTERS:
+        writing_options, reading_words = GIT_LISTERS[verb]
+        return not arguments.has(writing_options) and first in ("", *reading_words.split())
+    return first not in ("expire", "delete", "drop") if verb == "reflog" else verb in GIT_READERS.split()
+
+
+def kinds_of_change(verb: str, arguments: Arguments) -> list[str]:
+    kinds = next((kinds.split() for verbs, kinds in GIT_CHANGES.items() if verb in verbs.split()), [])
+    if "switch" in kinds and arguments.has("-b -B -c -C -t --create --track --orphan"):
+        return [*kinds, "branch", "config"]
+    return [*kinds, "switch"] if verb == "branch" and arguments.has("-m -M --move") else kinds
+
+
 def rewrites_repository(verb: str, arguments: Arguments) -> bool:
     if verb == "reflog":
         return arguments.operands[:1] == [["expire"]]
@@ -3863,9 +3940,11 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
     rest = outer.operands[1:]
     arguments = Arguments(rest, "-b -B -m -s --source --message --output")
     shell.write(arguments.values("--output"))
-    is_reader = verb in GIT_READERS.split() or (verb in ("branch", "tag") and not arguments.operands)
-    is_reader &= not rewrites_repository(verb, arguments)
-    shell.runs_git |= not is_reader
+    is_reader = only_reads_git(verb, arguments)
+    if not is_reader:
+        shell.runs_git = True
+        for folder in shell.paths([["."]]):
+            shell.git_kinds.setdefault(folder, set()).update(kinds_of_change(verb, arguments))
     if verb in GIT_STATE_WRITERS and not outer.options:
         shell.folders.update(dict.fromkeys(shell.paths([["."]])))
         return True
@@ -5464,7 +5543,10 @@ class Reach(Record):
     unseen_git: Sequence[str] = ()  # and the feeds of the repositories whose state it did not.
     unheld: Sequence[str] = ()  # What it destroys that could not even be listed.
     runs_git: bool = False
+    git_claims: Sequence[str] = ()  # The changes to git's state that it surely makes, as `claims_of` spells them.
+    formats: bool = False  # It runs a formatter, a fixer or an editor in place.
     only_git: bool = False  # It changes no file, so only git's state is looked at around it.
+    may_run_git: bool = False  # It, or a script that it runs.
     refuses_links: bool = False
     needs_space: bool = False  # It does more than delete, so it may need the space that a hold would keep.
     moves_unseen: bool = False
@@ -5560,9 +5642,7 @@ class Call(Record):
 
     def effect_on(self, path: str) -> Effect:
         """Return the most that it may do to a path."""
-        names = [path, *(folder + "/" for folder in (path, *parents(path)))]
-        tables = (self.reach.targets, self.reach.possible)
-        return strongest(*(table.get(name, Effect.NONE) for name in names for table in tables))
+        return strongest(effect_among(path, self.reach.targets), effect_among(path, self.reach.possible))
 
 
 NO_CALL = Call()
@@ -5571,6 +5651,11 @@ NO_CALL = Call()
 def is_among(path: str, names: Container[str]) -> bool:
     """Say whether a path is one of some names, or is in one that ends with a slash."""
     return bool(names) and (path in names or any(folder + "/" in names for folder in (path, *parents(path))))
+
+
+def effect_among(path: str, targets: Mapping[str, Effect]) -> Effect:
+    names = [path, *(folder + "/" for folder in (path, *parents(path)))] if targets else [path]
+    return strongest(*(targets.get(name, Effect.NONE) for name in names))
 
 
 def short_id_for(session: str, name: str) -> str:
@@ -5591,7 +5676,7 @@ class Doubt(Enum):
     LATE_AFTER_EDIT = "late after edit"
     AFTER_END = "after end"
     RIVALS = "rivals"
-    BESIDE_BACKGROUND = "beside background"
+    BESIDE_BACKGROUND = "beside background"  # Only earlier releases gave this.
     ONLY_BACKGROUND = "only background"
     IN_READER = "in reader"
     UNREPORTED = "unreported"
@@ -5609,7 +5694,7 @@ DOUBT_WORDING = {
     Doubt.AFTER_END: "it may have changed after the command had ended",
     Doubt.RIVALS: "several commands ran at the same time",
     Doubt.BESIDE_BACKGROUND: "a background command was running",
-    Doubt.ONLY_BACKGROUND: "only a background command was running",
+    Doubt.ONLY_BACKGROUND: "only a background command was running, so this is probably your own",
     Doubt.IN_READER: "it changed during a command that seemed only to read",
     Doubt.UNREPORTED: "the call did not report back, so someone else may have made this change",
     Doubt.UNSEEN_START: "there is no checkpoint from just before the call, so your own last save may be in it",
@@ -5760,7 +5845,7 @@ CREATE TABLE file (
 CREATE INDEX uncopied_file ON file (folder) WHERE kind = 'file' AND NOT is_stored;
 CREATE INDEX secret_file ON file (folder) WHERE kind = 'secret';
 CREATE INDEX large_file ON file (folder) WHERE size > 1000000;
-CREATE INDEX vcs_folder ON file (folder) WHERE zone = 'vcs';
+CREATE INDEX git_entry ON file (folder) WHERE entry = '.git';
 CREATE TABLE turn (
     id INTEGER PRIMARY KEY AUTOINCREMENT, session TEXT, name TEXT, prompt TEXT, time REAL, root TEXT, continues INT,
     last INT, figures TEXT, UNIQUE (session, name)
@@ -5983,6 +6068,7 @@ def at_or_under(path: str, column: str = "path") -> Where:
 
 # For changes and calls alike.
 ALL = Where()
+NONE = Where("0")
 
 
 def in_turns(turns: Iterable[int]) -> Where:
@@ -6007,6 +6093,8 @@ SHOWN = Where("shown != ''")
 WITH_A_CARD = Where("shown = 'card'")
 IN_A_SUMMARY = Where("shown = 'summary'")
 NOT_IGNORED = Where("NOT is_ignored")
+OF_GIT = Where("'git' IN (old_kind, new_kind)")
+RENAMING = Where("moved_from != ''")
 NOT_OF_A_FOLDER = Where("'folder' NOT IN (old_kind, new_kind)")
 DELETING_A_FILE = Where("new_kind = 'absent' AND old_kind IN ('file', 'secret') AND NOT is_by_product")
 
@@ -6172,9 +6260,9 @@ class Files(Table):
         large = Where(f"size > 1000000 AND size > {MAX_SNAPSHOT_BYTES} AND NOT is_stored AND NOT is_by_product")
         return self.select(large & at_or_under(root, "folder"), f"ORDER BY size LIMIT {most}", index="large_file")
 
-    def git_folders(self, root: str, most: int) -> list[str]:
-        folders = Where("zone = 'vcs' AND entry = '.git'") & at_or_under(root, "folder")
-        return list(self.select(folders, f"LIMIT {most}", index="vcs_folder"))
+    def git_entries(self, root: str, most: int) -> dict[str, FileState]:
+        """Return each `.git`, whether it is a folder or, as in a submodule, a file."""
+        return self.select(Where("entry = '.git'") & at_or_under(root, "folder"), f"LIMIT {most}", index="git_entry")
 
     def oldest(self, root: str, most: int) -> dict[str, FileState]:
         return self.select(at_or_under(root, "folder") & Where("kind = 'file'"), f"ORDER BY mtime LIMIT {most}")
@@ -6450,6 +6538,15 @@ class Changes(Table):
             self.database.write(f"UPDATE change SET is_undone = ? WHERE id IN ({number_list(numbers)})", is_undone)
             self.touch_turns(numbers)
             self.set_undone(self.undone_by(numbers), not is_undone)
+
+    def settle(self, numbers: Collection[int], is_persons: bool) -> None:
+        """End the doubt about some changes."""
+        listed = number_list(numbers)
+        owner = ", call = 0, turn = 0, shown = ''" if is_persons else ""
+        with self.database.writing():
+            self.touch_turns(numbers)
+            self.database.run(f"UPDATE change SET doubt = ''{owner} WHERE id IN ({listed})")
+            self.database.run(f"DELETE FROM rival WHERE change IN ({listed}) AND ?", is_persons)
 
     def set_moved_from(self, change: StoredChange) -> None:
         self.database.write("UPDATE change SET moved_from = ? WHERE id = ?", change.moved_from, change.id)
@@ -7032,6 +7129,7 @@ class Hook:
         # What recording learned of this agent's call, for the handlers that run after it.
         self.stored_call: Call | None = None
         self.stored_changes: list[StoredChange] = []
+        self.ignored: Container[str] = ()  # Those of their paths that git ignores, even if the call named them.
         self.losses: Sequence[Loss] | None = None  # What its command would destroy for good; None until that is known.
         self.trouble: Unknown | None = timeline.outage  # Why this event was not recorded, if so.
 
@@ -8319,22 +8417,49 @@ class IgnoreRules:
 
 # == Checkpoints: git's state ==========================================================================================
 
-# HEAD, the index, the stash, branches and tags are recorded as the files of a folder that is not there: `.git@`.
+# The parts of git's state are recorded as the files of a folder that is not there: `.git@`.
 STASH = "refs/stash"
+CONFIG = "config"  # Only the branches' upstreams and the remotes' addresses.
+OPERATION = "operation"  # A merge, a rebase or their like that is in progress.
+SPARSE = "sparse"  # The rules of a sparse checkout.
+IN_PROGRESS = {
+    "MERGE_HEAD": "merge",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}
+# No command of git's reads or writes these two parts whole. Each is the texts of some of its files, as JSON.
+BUNDLES = {
+    OPERATION: (*IN_PROGRESS, "MERGE_MSG", "MERGE_MODE", "MERGE_AUTOSTASH", "REBASE_HEAD", "sequencer"),
+    SPARSE: ("info/sparse-checkout", "config.worktree"),
+}
+MAX_BUNDLE_BYTES = 256 * 1024
+NOT_KEPT = "not kept"  # In place of a bundle that is too large, or that holds a secret.
+RECORDED_SETTINGS = r"^(branch\..*\.(remote|merge|pushremote|rebase)|remote\..*\.(url|pushurl|fetch))$"
+LOGIN_IN_A_URL = r"(?<=://)(?:[^/@:\n]*:[^/@\n]*|[^/@\n]{16,})(?=@)"
 
 
 def is_ref(name: str) -> bool:
     return name.startswith("refs/")
 
 
+def short_ref(value: str) -> str:
+    return value.removeprefix("refs/heads/").removeprefix("refs/tags/") if is_ref(value) else value[:7]
+
+
+def commit_of_index(version: Version) -> str:
+    return version.value.partition("\n")[0]
+
+
 def git_path(repo: Repo, name: str) -> str:
-    """Return the path under which a part of git's state is recorded. Work trees share only their refs."""
-    return below((repo.common if is_ref(name) else repo.folder) + "@", name)
+    """Return the path under which a part of git's state is recorded. Work trees share refs and settings."""
+    return below((repo.common if is_ref(name) or name == CONFIG else repo.folder) + "@", name)
 
 
 def git_name(path: str) -> str:
     """Return the name of a part of git's state, such as `HEAD` or `refs/heads/main`."""
-    return re.split(r"@/(?=HEAD$|index$|refs/)", path.replace(os.sep, "/"), maxsplit=1)[-1]
+    return re.split(r"@/(?=(?:HEAD|index|config|operation|sparse)$|refs/)", path.replace(os.sep, "/"), maxsplit=1)[-1]
 
 
 def git_folder(path: str) -> str:
@@ -8349,8 +8474,8 @@ def real_path_of(path: str) -> str:
 
 def git_state_files(repo: Repo) -> list[str]:
     """Return the files and folders of which one is written whenever git's state changes."""
-    own = [below(repo.folder, name) for name in ("HEAD", "index", "reftable")]
-    shared = [below(repo.common, name) for name in ("packed-refs", "logs/refs/stash", STASH, "reftable")]
+    own = [below(repo.folder, name) for name in ("HEAD", "index", "reftable", *IN_PROGRESS, *BUNDLES[SPARSE])]
+    shared = [below(repo.common, name) for name in ("packed-refs", "logs/refs/stash", STASH, "reftable", CONFIG)]
     folders = [below(repo.common, name) for name in ("refs/heads", "refs/tags")]
     for folder in folders:  # It grows as we go.
         folders += subfolders(folder)
@@ -8378,16 +8503,59 @@ def read_reflog(repo: Repo, ref: str) -> str:
 
 
 def read_git_state(repo: Repo) -> dict[str, str]:
-    """Return the value of each part. The index's is HEAD's commit, and then a line for each entry that differs."""
+    """Return the value of each part."""
     head = head_name(repo)
+    config = read_file(below(repo.common, CONFIG)).data
+    has_remotes = re.search(rb"(?i)\[(?:branch|remote)", config)
+    settings = repo.git("config", "--local", "--get-regexp", RECORDED_SETTINGS) if has_remotes else None
     listing = repo.git("for-each-ref", "--format=%(refname) %(objectname)", "refs/heads", "refs/tags", STASH)
     values = dict(line.rsplit(" ", 1) for line in lines_of(listing.text()))
-    commit = values.get(head, "") if is_ref(head) else head
-    options = ("--cached", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
-    staged = repo.git("-c", "core.quotePath=true", "diff-index", *options, commit or empty_tree(repo), "--")
+    values["index"] = read_index(repo, values.get(head, "") if is_ref(head) else head)
+    values["HEAD"] = head
+    values[CONFIG] = re.sub(LOGIN_IN_A_URL, REDACTED, settings.text()) if settings and settings.says_yes() else ""
+    values[OPERATION] = read_bundle(repo, OPERATION) if operation_in(repo) else ""
+    values[SPARSE] = read_bundle(repo, SPARSE) if is_sparse(repo) else ""
     if STASH in values:
         values[STASH] = read_reflog(repo, STASH)
-    return {**values, "HEAD": head, "index": f"{commit}\n{decode(staged.output())}"}
+    return values
+
+
+def read_index(repo: Repo, commit: str) -> str:
+    """Return HEAD's commit, and a line for each entry that differs from it.
+
+    A conflict has further lines that start with `=`, and what `git add -N` has added a line that starts with `N`.
+    """
+    quoting = ("-c", "core.quotePath=true")
+    options = ("--cached", "--raw", "--no-renames", "--no-abbrev", "--ignore-submodules=none")
+    differing = partial(repo.git, *quoting, "diff-index", *options, commit or empty_tree(repo))
+    staged = decode(differing("--").output())
+    more = []
+    if " U\t" in staged:
+        more += ["=" + line for line in lines_of(repo.git(*quoting, "ls-files", "--unmerged").text())]
+    if empty := re.findall(r"(?m)^.* (?:e69de29bb2d1|473a0f4c3be8)\w+ A\t.*", staged):  # In SHA-1 and in SHA-256.
+        really_staged = lines_of(differing("--ita-invisible-in-index", "--").text())
+        more += ["N\t" + line.partition("\t")[2] for line in empty if line not in really_staged]
+    return "".join([commit, "\n", staged, *(line + "\n" for line in more)])
+
+
+def operation_in(repo: Repo) -> str:
+    return next((verb for name, verb in IN_PROGRESS.items() if os.path.exists(below(repo.folder, name))), "")
+
+
+def is_sparse(repo: Repo) -> bool:
+    has_rules = os.path.exists(below(repo.folder, BUNDLES[SPARSE][0]))
+    return has_rules and repo.git("config", "--bool", "core.sparseCheckout").answer() == "true"
+
+
+def read_bundle(repo: Repo, part: str) -> str:
+    names = list(BUNDLES[part])
+    names += [name for top in BUNDLES[part] for name, _ in entries_under(below(repo.folder, top), top + "/")]
+    contents = {name: read_file(below(repo.folder, name)) for name in names if os.path.isfile(below(repo.folder, name))}
+    whole = b"\n".join(content.data for content in contents.values())
+    is_unfit = len(whole) > MAX_BUNDLE_BYTES or holds_private_key(whole) or holds_token(whole, Ignoring.NO_GIT)
+    if is_unfit or any(content.kind is not Kind.FILE for content in contents.values()):
+        return NOT_KEPT
+    return json.dumps({name: decode(content.data) for name, content in contents.items()}, sort_keys=True)
 
 
 class GitReading(Record):
@@ -8407,6 +8575,8 @@ def read_repository(timeline: Timeline, git: GitQuestions, repo: Repo, survey: S
         return values
     states = {git_path(repo, name): FileState(Kind.GIT, value=value) for name, value in values.items()}
     rows = {**timeline.files.under(below(repo.common + "@", "refs")), **timeline.files.under(repo.folder + "@")}
+    if config := timeline.files.get(git_path(repo, CONFIG)):
+        rows[git_path(repo, CONFIG)] = config
     differences = {}
     for path in sorted({*rows, *states}):
         now = states.get(path, NO_FILE)
@@ -8429,7 +8599,7 @@ def clean_blobs(repo: Repo) -> dict[str, BlobKey]:
 
 def read_blobs(repo: Repo, blobs: Sequence[str]) -> list[bytes | None]:
     """Return the bytes of each of git's blobs, or None for one that is gone. A partial clone fetches nothing."""
-    asked = "".join(blob + "\n" for blob in blobs).encode()
+    asked = encode("".join(blob + "\n" for blob in blobs))
     output = repo.git("cat-file", "--batch", stdin=asked, env=GIT_OFFLINE).output()
     found: list[bytes | None] = []
     at = 0
@@ -9422,6 +9592,7 @@ def with_true_end(call: Call, now: float) -> Call:
 
 # Nothing tells a hook which process wrote a file, so these functions infer it. They look only at their arguments.
 FILE_CLOCK_LAG = 0.01  # How far a file's time is behind the clock, at most, on a local disk.
+SHARED_KINDS = ("branch", "tag", "stash", "config")  # All work trees of a repository share what these change.
 CLIENTS_OWN = below(os.sep, ".claude/settings.local.json")  # "Don't ask again" writes it in the middle of a call.
 
 
@@ -9433,9 +9604,11 @@ class Evidence(Record):
     written: float  # When the path was last written or, if it is gone, its folder.
     noticed: float
     is_gone: bool = False
+    is_new: bool = False
     has_others_time: bool = False  # It is gone, and something else has set its folder's time.
     is_lazy: bool = False  # It is looked at only at a turn's start and end, unless a call names it.
-    repository: str = ""  # For a part of git's state: the feed of its repository.
+    repository: str = ""  # For a part of git's state: the feed of its repository,
+    claims: Collection[str] = ()  # and the claims of which any would explain the change.
 
 
 class Suspects(Record):
@@ -9445,6 +9618,8 @@ class Suspects(Record):
     commands: Sequence[Call] = ()  # The other open calls that reach its path.
     earlier: Sequence[Call] = ()  # The commands that have had a look, but no full one.
     edit: Call | None = None  # An edit of that path in this step, which a formatter hook may have followed.
+    formatting: Container[int] = ()  # The commands that run a formatter, and whose prompt has changed the path.
+    spent: Container[int] = ()  # Those in the background that have written it once, so that their text is explained.
 
 
 class Blame(Record):
@@ -9460,15 +9635,14 @@ THE_PERSON = Blame(NO_CALL)
 def who_changed(evidence: Evidence, suspects: Suspects) -> Blame:
     if who := blame_exact(evidence, suspects.exact):
         return who
-    if who := blame_commands(
-        evidence, [*suspects.earlier, *suspects.commands] if evidence.is_lazy else suspects.commands
-    ):
+    commands = [*suspects.earlier, *suspects.commands] if evidence.is_lazy else suspects.commands
+    if who := blame_commands(evidence, commands, suspects):
         return who
     if suspects.edit:
         is_in_doubt = is_late(evidence.written, suspects.edit.ended)
         return Blame(suspects.edit, Doubt.LATE_AFTER_EDIT if is_in_doubt else Doubt.NONE)
     unheard = [call for call in suspects.earlier if call.began < evidence.written < call.ended]
-    return blame_commands(evidence, unheard) or THE_PERSON
+    return blame_commands(evidence, unheard, suspects) or THE_PERSON
 
 
 def blame_exact(evidence: Evidence, calls: Sequence[Call]) -> Blame | None:
@@ -9485,15 +9659,18 @@ def blame_exact(evidence: Evidence, calls: Sequence[Call]) -> Blame | None:
     return None
 
 
-def blame_commands(evidence: Evidence, calls: Sequence[Call]) -> Blame | None:
+def blame_commands(evidence: Evidence, calls: Sequence[Call], suspects: Suspects) -> Blame | None:
     """Say which command made a change, and how surely. None means that nothing of an agent's was running."""
     begun = [call for call in calls if had_begun(call, evidence)]
     running = [call for call in begun if not call.ended or min(evidence.written, evidence.noticed) <= call.ended]
     background = [call for call in running if call.life.in_background]
     foreground = [call for call in running if not call.life.in_background]
     writers = [call for call in foreground if call.kind is CallKind.COMMAND]
-    if writers:
-        return blame_writers(evidence, writers, bool(background))
+    sure = [call for call in writers if surely_writes(call, evidence)]
+    sure = sure or [call for call in background if surely_writes(call, evidence) and call.id not in suspects.spent]
+    sure = sure or [call for call in writers if call.id in suspects.formatting and not evidence.is_gone]
+    if sure or writers:
+        return blame_writers(evidence, sure, writers)
     if background:
         return Blame(background[-1], Doubt.ONLY_BACKGROUND, has_turn=False)
     if foreground:
@@ -9502,9 +9679,8 @@ def blame_commands(evidence: Evidence, calls: Sequence[Call]) -> Blame | None:
     return Blame(over[-1], Doubt.AFTER_END, over) if over else None
 
 
-def blame_writers(evidence: Evidence, writers: Sequence[Call], has_background: bool) -> Blame:
-    """Choose among the commands that were running in the foreground."""
-    sure = [call for call in writers if surely_writes(call, evidence)]
+def blame_writers(evidence: Evidence, sure: Sequence[Call], writers: Sequence[Call]) -> Blame:
+    """Choose among the commands whose text explains a change, or else those that were running in the foreground."""
     suspects = sure or [call for call in writers if call.names(evidence.path)] or writers
     call = suspects[-1]
     came_late = is_late(evidence.written, call.began)
@@ -9517,15 +9693,46 @@ def blame_writers(evidence: Evidence, writers: Sequence[Call], has_background: b
         return Blame(call)
     if came_late:
         return Blame(call, Doubt.LATE)
-    if has_background:
-        return Blame(call, Doubt.BESIDE_BACKGROUND)
     if evidence.path.endswith(CLIENTS_OWN):
         return Blame(call, Doubt.CLIENTS_FILE, has_turn=False)
     return Blame(call)
 
 
 def surely_writes(call: Call, evidence: Evidence) -> bool:
-    return call.reach.runs_git if evidence.repository else call.writes(evidence.path)
+    """This is narrow: a deletion explains no write, and a move away no new file."""
+    if evidence.repository:
+        return any(claim in call.reach.git_claims for claim in evidence.claims)
+    effect = effect_among(evidence.path, call.reach.targets)
+    if effect is Effect.DELETES:
+        return evidence.is_gone
+    return effect is not Effect.NONE and not (effect is Effect.MOVES and evidence.is_new)
+
+
+def claims_of(context: Context, kinds_by_folder: Mapping[str, set[str]]) -> list[str]:
+    """Return each kind of change that some git commands make, with the work tree or repository that it is made in."""
+    claims = []
+    for folder, kinds in islice(kinds_by_folder.items(), MAX_GIT_FOLDERS):
+        if repo := find_repo(context, resolve(folder)):
+            claims += [f"{kind} {repo.common if kind in SHARED_KINDS else repo.folder}" for kind in kinds]
+            claims += ["submodule"] if "submodule" in kinds else []
+            if "commit" in kinds:
+                claims.append(f"tip {repo.common if 'switch' in kinds else git_path(repo, head_name(repo))}")
+    return claims
+
+
+def claims_explaining(path: str, old: str, new: str, is_known_commit: bool) -> list[str]:
+    """Return the claims of which any would explain a change to a part of git's state."""
+    name = git_name(path)
+    place = git_folder(path)
+    if name.startswith("refs/heads/"):
+        return [f"tip {path}", f"tip {place}", *([f"branch {place}"] if is_known_commit or not new else [])]
+    if name == "HEAD":
+        kinds = ["switch"] if is_ref(old) or is_ref(new) else ["switch", "commit"]
+    elif name == "index" and old.partition("\n")[0] != new.partition("\n")[0]:
+        kinds = ["switch", "commit"]
+    else:
+        kinds = [{STASH: "stash", OPERATION: "index"}.get(name, "tag" if is_ref(name) else name)]
+    return [*(f"{kind} {place}" for kind in kinds), *(["submodule"] if "modules" in place.split(os.sep) else [])]
 
 
 def was_seen_before(call: Call, evidence: Evidence) -> bool:
@@ -9583,6 +9790,10 @@ def is_same(old: FileState, new: FileState) -> bool:
     return old.blob == new.blob or (not are_comparable and old.identity == new.identity)
 
 
+def is_log(path: str) -> bool:
+    return path.endswith((".log", ".out")) or os.path.basename(os.path.dirname(path)) in ("log", "logs")
+
+
 def is_binary_file(path: str) -> bool:
     return b"\0" in first_bytes(path)
 
@@ -9636,8 +9847,7 @@ def branch_switch(changes: Sequence[StoredChange]) -> str:
     head = parts.get("HEAD")
     if not head or (head.new.value in parts and parts[head.new.value].old.kind is Kind.ABSENT):
         return ""
-    old, new = (version.value.removeprefix("refs/heads/") for version in (head.old, head.new))
-    return f"switched from {old} to {new}"
+    return f"switched from {short_ref(head.old.value)} to {short_ref(head.new.value)}"
 
 
 # == Checkpoints: recording ============================================================================================
@@ -9711,6 +9921,8 @@ class Recorder:
                 return False
             change = self.note_change(path, difference, who)
             now = now._replace(is_by_product=change.is_by_product and now.kind is not Kind.ABSENT)
+            if old and old.zone is Zone.REGENERABLE and now.kind is Kind.ABSENT and change.turn:
+                note_never_kept(self.timeline, path, change.turn)
         elif old and old.blob.scheme is Scheme.INODE and now.blob != old.blob:
             self.timeline.changes.rename_new_side(path, old.blob, now)
         if old and old.zone in CLOSED_ZONES and path in self.unlisted:
@@ -9726,38 +9938,63 @@ class Recorder:
         is_gone = difference.now.kind is Kind.ABSENT
         written = self.time_of(path)
         has_dead_call = any(call.ending is Ending.DIED for call in self.commands)
+        old = difference.old or NO_FILE
+        value = difference.now.value
         return Evidence(
             path=path,
             outcome=outcome_of(difference.now.version),
             written=written,
             noticed=time.time(),
             is_gone=is_gone,
+            is_new=old.kind is Kind.ABSENT,
             has_others_time=is_gone and has_dead_call and is_time_of_a_neighbour(path, written),
             is_lazy=difference.folder.zone is Zone.BULKY,
             repository=repository,
+            claims=claims_explaining(path, old.value, value, self.was_a_tip(repository, value)) if repository else (),
         )
+
+    def was_a_tip(self, repository: str, commit: str) -> bool:
+        """Say whether a branch, a tag or HEAD was at a commit before this checkpoint."""
+        rows = self.timeline.files.under(repository + "@")
+        olds = [self.differences[path].row if path in self.differences else row for path, row in rows.items()]
+        olds += [difference.row for path, difference in self.differences.items() if path.startswith(repository + "@")]
+        return any(row and row.value.partition("\n")[0] == commit for row in olds)
 
     def suspects(self, path: str, difference: Difference) -> Suspects:
         repository = repository_of(difference)
+        place = difference.folder.repo.root if repository and difference.folder.repo else path
 
-        def near(calls: Iterable[Call]) -> list[Call]:
-            return [
-                call for call in calls if (repository in self.feeds_of(call.id) if repository else call.reaches(path))
-            ]
+        def is_near(call: Call) -> bool:
+            return call.reaches(place) or (bool(repository) and repository in self.feeds_of(call.id))
 
-        return Suspects(self.exact, near(self.commands), near(self.earlier_commands), self.edits.get(path))
+        def has_changed_it(which: Where) -> bool:
+            return bool(self.timeline.changes.first(at_path(path) & which))
+
+        commands = list(filter(is_near, self.commands))
+        formatters = [call for call in commands if call.reach.formats and not repository]
+        lasting = [call for call in commands if call.life.in_background and call.writes(path) and not is_log(path)]
+        return Suspects(
+            exact=self.exact,
+            commands=commands,
+            earlier=list(filter(is_near, self.earlier_commands)),
+            edit=self.edits.get(path),
+            formatting={call.id for call in formatters if has_changed_it(made_in_turn(call.turn) & ~UNCERTAIN)},
+            spent={call.id for call in lasting if has_changed_it(by_call(call.id))},
+        )
 
     @cached_property
     def earlier_commands(self) -> list[Call]:
         return self.timeline.calls.unsettled(Phase.LOOKED, Phase.LOOKED, of_kind(CallKind.COMMAND))
 
     def find_time(self, path: str) -> float:
-        """Return when a path changed. In a bulky folder, a file that came with a new folder is no older than that."""
+        """Return when a path changed. A file that a new folder may have brought along is no older than that."""
         parent = os.path.dirname(path)
         above = self.differences.get(parent)
         if above and above.now.kind is Kind.ABSENT:
             return self.time_of(parent)
-        if above and above.old == NO_FILE and above.folder.zone is Zone.BULKY:
+        own = self.differences.get(path)
+        has_moved = own and own.now.identity in self.last_seen and own.now.inode
+        if above and above.old == NO_FILE and (above.folder.zone is Zone.BULKY or has_moved):
             return max(last_written(path), self.time_of(parent))
         return last_written(real_path_of(path))
 
@@ -9865,9 +10102,11 @@ def is_time_of_a_neighbour(path: str, written: float) -> bool:
 
 
 def in_reading_order(changes: Iterable[StoredChange], call: Call) -> list[StoredChange]:
-    """Deletions come last, so that a rename reads well. A patch keeps its own order."""
+    """Deletions follow writes, so that a rename reads well, and a commit its files. A patch keeps its own order."""
     order = {path: at for at, path in enumerate(call.reach.targets)} if call.kind is CallKind.EDIT else {}
-    return sorted(changes, key=lambda change: (order.get(change.path, -1), change.new.kind is Kind.ABSENT, change.path))
+    return sorted(
+        changes, key=lambda one: (order.get(one.path, -1), one.is_of_git, one.new.kind is Kind.ABSENT, one.path)
+    )
 
 
 # == Checkpoints: a call's rows ========================================================================================
@@ -10043,6 +10282,19 @@ def release_holds(timeline: Timeline, spared: int) -> None:
             remove_tree(hold.folder)
 
 
+class NeverKept(Stored):
+    """The regenerable folders that a turn has deleted. Its scope is the turn's number."""
+
+    key = "NeverKept"
+    paths: list[str]
+
+
+def note_never_kept(timeline: Timeline, folder: str, turn: int) -> None:
+    if "cache" not in os.path.basename(folder):  # A cache rebuilds itself.
+        with timeline.state.editing(str(turn), NeverKept) as lost:
+            lost.paths = [*lost.paths, folder][-MAX_REMEMBERED:]
+
+
 def is_worth_telling(timeline: Timeline, call: Call, change: StoredChange, topic: str) -> bool:
     """A deletion always is. Of a file that is rewritten again and again, a session is told once."""
     if call.kind is CallKind.UNDO:
@@ -10143,7 +10395,8 @@ def held_git_folders(context: Context, session: str) -> Iterator[tuple[Blobs, st
 
 
 def git_folders_in(timeline: Timeline, roots: Iterable[str]) -> list[str]:
-    tops = [top for root in roots for top in timeline.files.git_folders(root, MAX_GIT_FOLDERS)]
+    entries = [entry for root in roots for entry in timeline.files.git_entries(root, MAX_GIT_FOLDERS).items()]
+    tops = [path for path, state in entries if state.kind is Kind.FOLDER]
     repos = [find_repo(timeline.context, root) for root in roots if can_be_scanned(timeline.context, root)]
     shared = [repo.common for repo in repos if repo and can_be_scanned(timeline.context, repo.root)]
     return list(dict.fromkeys([*shared, *tops]))[:MAX_GIT_FOLDERS]
@@ -10159,7 +10412,7 @@ def git_folder_stamp(context: Context, top: str) -> bytes:
 
 def state_stamp(context: Context, top: str) -> str:
     """Return the start of that stamp. Until this changes, no new object is worth holding."""
-    paths = [*git_state_files(Repo(top, top, top, context)), below(top, "config"), below(top, "hooks")]
+    paths = [*git_state_files(Repo(top, top, top, context)), below(top, "hooks")]
     return digest(repr(list(map(signature, paths))))
 
 
@@ -10444,6 +10697,7 @@ class Survey(Record):
     first_seen: Collection[str]  # and of those that have never been scanned.
     projects: Mapping[str, Project]  # By root, as their rows are to be.
     repos: Sequence[Repo]
+    nested: Sequence[Repo]  # The submodules and other repositories in those, of which only git's state is read.
 
     def repos_of(self, call: Call) -> list[Repo]:
         return [repo for repo in self.repos if repo.root in call.reach.roots]
@@ -10580,7 +10834,17 @@ def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float
     )
     projects = {root: project_in_use(timeline, row, scope) for root, row in rows.items()}
     repos = [repo for repo in {find_repo(context, root) for root in git_roots} if repo and repo.root in projects]
-    return Survey(scope, ending, roots, skipped, first_seen, projects, repos)
+    nested = [repo for repo in nested_repos(timeline, git_roots) if repo.root not in projects]
+    for repo in nested:
+        row = timeline.projects.get(repo.root) or Project(repo.root, repo.common)
+        projects[repo.root] = row._replace(used=time.time())
+    return Survey(scope, ending, roots, skipped, first_seen, projects, repos, nested)
+
+
+def nested_repos(timeline: Timeline, roots: Collection[str]) -> list[Repo]:
+    folders = {os.path.dirname(path) for root in roots for path in timeline.files.git_entries(root, MAX_GIT_FOLDERS)}
+    repos = {folder: find_repo(timeline.context, folder) for folder in sorted(folders.difference(roots))}
+    return [repo for folder, repo in repos.items() if repo and repo.root == folder and repo.folder == repo.common]
 
 
 def project_in_use(timeline: Timeline, project: Project, scope: Scope) -> Project:
@@ -10606,13 +10870,14 @@ def with_git(timeline: Timeline, git: GitQuestions, survey: Survey, of_files: Ma
     differences = dict(of_files)
     stamps = {}
     unknown = {}
-    for repo in survey.repos:
+    for repo in (*survey.repos, *survey.nested):
         reading = read_repository(timeline, git, repo, survey)
         if isinstance(reading, Unknown):
             unknown[repo.root] = reading
         else:
             stamps[repo.root] = reading.stamp
             differences.update(reading.differences)
+    for repo in survey.repos:
         for path, old in old_sides_from_git(timeline.blobs, git, repo, of_files).items():
             if not isinstance(old, Unknown):
                 differences[path] = of_files[path]._replace(old=old)
@@ -10671,7 +10936,7 @@ def reach_once_seen(call: Call, checkpoint: Checkpoint) -> Reach:
     return call.reach._replace(
         has_checkpoint=True,
         unseen=[*survey.skipped, *unseen],
-        unseen_git=[repo.common for repo in survey.repos if repo.root in checkpoint.unknown_git],
+        unseen_git=[repo.common for repo in (*survey.repos, *survey.nested) if repo.root in checkpoint.unknown_git],
         unheld=[*call.reach.unheld, *doomed[:MAX_PATHSPECS]],
     )
 
@@ -11266,7 +11531,7 @@ def checkpoint_in_hook(hook: Hook, scope: Scope, occasion: Occasion = NO_OCCASIO
         start_finisher(context, scope.scanned)
         raise
     survey = checkpoint.survey
-    roots = survey.roots or checkpoint.unknown_git.keys()
+    roots = survey.roots or checkpoint.unknown_git.keys() & survey.scope.projects.keys()
     if roots and (checkpoint.is_behind or (survey.skipped and scope.is_full)):
         start_finisher(context, roots)
     for root in sorted(roots):
@@ -11335,7 +11600,10 @@ def reach_of(hook: Hook, named: Named, roots: Sequence[str], vital: Collection[s
         shell = hook.read_command()
         reach = reach._replace(
             runs_git=shell.runs_git,
+            git_claims=claims_of(hook.context, shell.git_kinds),
+            formats=any(map(formats_files, [*shell.runs, *hook.broad_shell.runs])),
             only_git=shell.reads_only and not any(runs_git_hooks(hook.context, root) for root in roots),
+            may_run_git=hook.broad_shell.runs_git,
             refuses_links=hook.broad_shell.refuses_links,
             needs_space=may_need_space(shell),
             moves_unseen=shell.moves_unseen,
@@ -11408,14 +11676,15 @@ def end_command(hook: Hook) -> None:
     is_writer = call.kind is CallKind.COMMAND
     goes_on = bool(hook.call.task or (shell and shell.detaches and is_writer))
     if is_writer:
-        call = call._replace(
-            reach=with_new_names(call.reach, find_named(hook, shell, time.monotonic() + NAMING_SECONDS))
-        )
+        named = find_named(hook, shell, time.monotonic() + NAMING_SECONDS)
+        call = call._replace(reach=with_new_names(call.reach, named, bool(shell and shell.copies)))
     call = close_call(timeline, call, Ending.REPORTED)
     try:
         if is_writer:
             scope = scope_around(call, projects_of(hook, call.reach.roots))
-            checkpoint_in_hook(hook, scope, Occasion(keeps_hold=call.id if goes_on else 0))
+            checkpoint = checkpoint_in_hook(hook, scope, Occasion(keeps_hold=call.id if goes_on else 0))
+            differences = checkpoint.scan.differences.items()
+            hook.ignored = {path for path, one in differences if one.now.is_ignored or (one.old or NO_FILE).is_ignored}
             pass_on_changes(hook, call)
     finally:
         if goes_on:  # What `&` left running has no id, and is allowed the rest of the turn.
@@ -11423,11 +11692,13 @@ def end_command(hook: Hook) -> None:
             timeline.calls.update(call, phase=Phase.RUNNING, ended=0, life=life)
 
 
-def with_new_names(reach: Reach, named: Named) -> Reach:
-    """Add what a command's words stand for now that it has run, such as a file that it has made."""
+def with_new_names(reach: Reach, named: Named, copies: bool) -> Reach:
+    """Add what a command's words stand for now that it has run. Only a copy or a move surely makes such a file."""
     known = {*map(without_slash, reach.targets), *reach.unheld}
     new = {name: effect for name, effect in named.targets.items() if without_slash(name) not in known}
-    return reach._replace(targets={**reach.targets, **new}, mentions=list({*reach.mentions, *named.mentions}))
+    if copies:
+        reach = reach._replace(targets={**reach.targets, **new})
+    return reach._replace(mentions=list({*reach.mentions, *named.mentions, *islice(new, MAX_NAMED_FILES)}))
 
 
 def pass_on_changes(hook: Hook, call: Call) -> None:
@@ -11811,7 +12082,9 @@ def draw_changes(hook: Hook) -> Reply | None:
     is_wanted = hook.context.can_draw and hook.call.kind == "shell" and hook.settings["client.diffs"]
     if not is_wanted or hook.call.is_drawn:
         return None
-    changes = [change for change in hook.stored_changes if change.is_shown and not change.is_ignored]
+    shown = [change for change in hook.stored_changes if change.is_shown and not change.is_ignored]
+    changes = [change for change in shown if change.path not in hook.ignored]
+    left_out = len(shown) - len(changes)
     renames = {new: old for new, old in renames_among(changes).items() if new.new == old.old and not new.old.is_file}
     changes = [change for change in changes if change not in renames.values()]
     cards = []
@@ -11826,6 +12099,7 @@ def draw_changes(hook: Hook) -> Reply | None:
         cards.append({**view, "size": view["size"] + ("  uncertain" if change.is_uncertain else "")})
     if changes[len(cards) :]:
         others = hook.timeline.changes.count(by_call(changes[0].call) & SHOWN & NOT_IGNORED) - len(cards) - len(renames)
+        others -= left_out
         cards[-1]["notes"].append(f"… and {counted(others, 'more file')}; /changes shows them all")
     return Reply(cards=cards)
 
@@ -12030,7 +12304,11 @@ class History:
         )
 
     def entry(self, change: StoredChange) -> Entry:
-        return self.entry_for(self.call(change.call), change.turn)._replace(
+        entry = self.entry_for(self.call(change.call), change.turn)
+        if change.doubt is Doubt.ONLY_BACKGROUND:
+            entry = entry._replace(tool="you", agent="", command="")
+        return entry._replace(
+            summary=describe_git_change(self, change) if change.is_of_git else "",
             id=change.short_id,
             path=change.path,
             time=change.time,
@@ -12039,6 +12317,7 @@ class History:
             new=change.new,
             doubt=DOUBT_WORDING[change.doubt],
             note=change.note,
+            moved_from=change.moved_from,
             is_folded=change.shown is Shown.SUMMARY,
         )
 
@@ -12117,6 +12396,10 @@ class History:
         notes = entry.note.splitlines()
         if entry.doubt:
             notes.append(f"uncertain: {entry.doubt}")
+        if entry.is_of_git:
+            return Card(
+                entry._replace(path=entry.root), "modified", (), [entry.summary or git_name(entry.path), *notes]
+            )
         if entry.summary:
             return Card(entry, entry.summary_kind or "modified", (), [entry.summary, *notes])
         if entry.new.kind in UNSEEN_FOLDERS:
@@ -12146,7 +12429,75 @@ def joined(group: Sequence[Entry], until_now: bool) -> Entry:
     doubt = next((entry.doubt for entry in group if entry.doubt), "")
     net = group[-1]._replace(old=group[0].old, doubt=doubt, note="\n".join(notes), until_now=until_now)
     net = net._replace(tool=counted(len(group), "change"), agent="", command="", call=0, is_folded=False)
+    net = net._replace(moved_from="")
     return net if len({entry.turn for entry in group}) == 1 else net._replace(turn="", prompt="")
+
+
+# == History: git's changes ============================================================================================
+
+MAX_GIT_LINES = 10
+
+
+def describe_git_change(history: History, change: StoredChange) -> str:
+    """Say what happened to a branch, a tag, the stash or a remote. Other parts only follow those, and get ""."""
+    name = git_name(change.path)
+    old, new = change.old.value, change.new.value
+    if name == STASH:
+        dropped = [quoted(line.partition(" ")[2]) for line in lines_of(old) if line not in lines_of(new)]
+        verb = "popped or dropped" if history.timeline.changes.first(by_call(change.call) & SHOWN) else "dropped"
+        return f"stash {verb}: {some_of(dropped, MAX_LOSSES_SHOWN)}" if dropped else ""
+    if name == CONFIG:
+        keys = [first_word(line) for line in lines_of(old) if line.startswith("remote.") and line not in lines_of(new)]
+        return f"{some_of(keys, MAX_LOSSES_SHOWN)} changed" if keys else ""
+    if not is_ref(name):
+        return ""
+    label = ref_label(name)
+    if not new:
+        return f"{label} deleted, which was at {short_ref(old)}"
+    start = old or commit_of_index(history.version_at(below(git_folder(change.path) + "@", "index"), change.id - 1))
+    commits = [] if name.startswith("refs/tags/") else commits_between(history, git_folder(change.path), start, new)
+    if commits:
+        more = f", and {len(commits) - 1:,} more" if commits[1:] else ""
+        return f"commit {label_for(commits[0], 72)}{more}, on {label}"
+    return f"{label} moved from {short_ref(old)} to {short_ref(new)}" if old else f"{label} made at {short_ref(new)}"
+
+
+def ref_label(name: str) -> str:
+    return f"{'tag' if name.startswith('refs/tags/') else 'branch'} {short_ref(name)}"
+
+
+def commits_between(history: History, folder: str, start: str, end: str) -> list[str]:
+    """Return the short id and subject of each, newest first, or none if git no longer has them."""
+    span = f"{start}..{end}" if start else end
+    arguments = ("log", "--no-show-signature", "--format=%h %s", "--max-count=1000", span, "--")
+    with suppress(Problem):
+        return lines_of(Repo(folder, folder, folder, history.context).git(*arguments, env={"GIT_DIR": folder}).text())
+    return []
+
+
+def git_entries(history: History, which: Where) -> list[Entry]:
+    """Return the latest of some changes to git's state that are worth a line, oldest first."""
+    entries = map(history.entry, history.timeline.changes.backwards(which & OF_GIT))
+    return list(islice(filter(attrgetter("summary"), entries), MAX_GIT_LINES))[::-1]
+
+
+def deleted_in_git(history: History) -> list[Entry]:
+    """Return the deletions of the branches and tags that are still gone, and the stashes that were dropped."""
+    folders = {feed + "@" for feed in history.feeds}
+    refs = [at_or_under(below(folder, "refs")) & OF_GIT & STANDING for folder in folders]
+    found = []
+    for path, group in by_path(one for which in refs for one in history.timeline.changes.select(which)).items():
+        now = history.version_at(path).value
+        if git_name(path) == STASH:
+            found += [one for one in group if set(lines_of(one.old.value)) - {*lines_of(one.new.value + "\n" + now)}]
+        elif not now and not group[-1].new.value:
+            found.append(group[-1])
+    return [history.entry(change) for change in in_order(found)]
+
+
+def git_line(entry: Entry) -> Line:
+    facts = [("uncertain" if entry.doubt else "", "note"), (clock_time(entry.time), "dim"), (entry.id, "dim")]
+    return [("◆ ", "hunk"), (visible(entry.summary), "title"), *((" " + text, style) for text, style in facts if text)]
 
 
 # == History: turns ====================================================================================================
@@ -12162,6 +12513,7 @@ class Figures(State):
     files: int
     added: int | None
     removed: int
+    git: list[str] | None  # A line for each commit, deleted branch and the like.
 
 
 def unbroken_runs(changes: Iterable[StoredChange]) -> list[tuple[Version, Version]]:
@@ -12209,6 +12561,8 @@ def worth_a_turn(changes: Sequence[StoredChange]) -> list[list[StoredChange]]:
         first = group[0]
         if all(change.is_ignored and (change.is_by_product or change.is_of_folder) for change in group):
             return is_destroyed(first.old, group[-1].new) and not first.is_of_folder and not is_rebuilt
+        if first.is_of_git and git_name(first.path) == CONFIG:  # `git push -u` only adds an upstream.
+            return not set(lines_of(first.old.value)) <= set(lines_of(group[-1].new.value))
         return not has_no_effect(group)
 
     return [group for group in by_path(restored_by_default(changes)).values() if matters(group)]
@@ -12223,12 +12577,18 @@ def gaps_in(timeline: Timeline, calls: Where) -> list[Gap]:
     ]
 
 
+def never_kept_in(timeline: Timeline, turns: Iterable[int]) -> list[str]:
+    """Return the regenerable folders that some turns have deleted, and that are still gone."""
+    paths = {path for turn in turns for path in timeline.state.load(str(turn), NeverKept).paths}
+    return sorted(path for path in paths if not os.path.lexists(path))
+
+
 def figures_of(history: History, turn: Turn, with_lines: bool = False) -> Figures:
     """Return a turn's figures, from its row if they are there."""
     timeline = history.timeline
     figures = Figures(parse_object(encode(turn.figures)))
     is_fresh = turn.figures and (not figures.needs or timeline.blobs.has(blob_named(figures.needs)))
-    if is_fresh and (figures.added is not None or not with_lines):
+    if is_fresh and (figures.git is not None or not with_lines):
         return figures
     figures = work_out_figures(history, turn, with_lines)
     if timeline.is_writable and not figures.is_gone:
@@ -12254,6 +12614,7 @@ def work_out_figures(history: History, turn: Turn, with_lines: bool) -> Figures:
         sizes = [lines_added_and_removed(history, group[0].path, group[0].old, group[-1].new) for group in files]
         figures.added = sum(added for added, _ in sizes)
         figures.removed = sum(removed for _, removed in sizes)
+        figures.git = [entry.summary for entry in git_entries(history, in_turns([turn.id]))]
     return figures
 
 
@@ -12343,6 +12704,7 @@ def turn_json(history: History, turn: Turn, back: int | None) -> Json:
         "added": figures.added,
         "removed": figures.removed,
         "undone": figures.is_undone,
+        "git": figures.git or [],
     }
 
 
@@ -12373,7 +12735,9 @@ def command_turns(options: Namespace, context: Context) -> Result:
         if turns and options.on_terminal:
             yield [("  back  turn", "dim")]
         for turn in turns:
-            yield turn_line(turn, turn_json(history, turn, backs.get(turn.id)), tags)
+            facts = turn_json(history, turn, backs.get(turn.id))
+            yield turn_line(turn, facts, tags)
+            yield from ([(" " * 8 + "◆ ", "hunk"), (visible(text), "")] for text in facts["git"])
 
     asides = [] if turns or options.json else [f"No turn has changed files in {history.root}."]
     if len(turns) == MAX_TURNS_LISTED and not options.all:
@@ -12517,12 +12881,13 @@ def authors_of_new_lines(
     return [gone[key] if key in gone and (is_back or len(key) >= MIN_TELLING_KEY) else own for key in keys]
 
 
-def authors_of_lines(history: History, path: str) -> list[tuple[str, Authors]]:
-    """Return each line of a file with the changes behind it.
+def authors_of_lines(history: History, path: str, before: int = LATEST) -> list[tuple[str, Authors]]:
+    """Return each line of a file, as it was before some change, with the changes behind it.
 
     A line that went and came back keeps its author, and so does one that has only been formatted.
     """
-    steps = [step for change in past_of(history, path) for step in ((change.old, None), (change.new, change))]
+    steps = [step for one in past_of(history, path, before) for step in ((one.old, None), (one.new, one))]
+    steps += [(history.version_at(path, before), None)] if before != LATEST else []
     if not steps:
         return [(line, ()) for line in split_lines(decode(read_file(path).data))]
     lines: list[str] = []
@@ -12636,6 +13001,168 @@ SHOW_COMMAND = Command(command_show, "Print what a file held.", "app.py --at 15:
 BLAME_COMMAND = Command(command_blame, "Show which prompt wrote each line.", "app.py", add_blame_arguments)
 
 
+# == History: discarded work ===========================================================================================
+
+# Going back helps only someone who notices. So a command that wipes out another's uncommitted lines is reported.
+MAX_COMPARED_LINES = 200
+EDITED_LIKENESS = 0.6
+
+
+class Discard(State):
+    turn: str
+    is_persons: bool  # Else it was another session's.
+    line: str  # The hash of the key of one line that went, or "" if the file had none.
+
+
+class Discards(Stored):
+    key = "Discards"
+    files: dict[str, Discard]  # Those of which the person has yet to be told.
+    stashed: list[int]  # The changes that went into the stash, and are examined again when that changes.
+
+
+class Examined(Stored):
+    key = "Examined"
+    number: int  # That of the last change when this agent's calls were last examined.
+
+
+def may_discard(history: History, change: StoredChange) -> bool:
+    """Pass over most changes, without reading a text."""
+    if change.old.kind is not Kind.FILE or not change.old.size or change.is_by_product or change.is_undone:
+        return False
+    call = history.call(change.call)
+    is_rewritten = call.reach.may_run_git or call.effect_on(change.path) in DESTROYING
+    is_in_project = any(inside(change.path, root) for root in call.reach.roots)
+    return is_in_project and (is_rewritten or is_destroyed(change.old, change.new))
+
+
+def others_lines(history: History, change: StoredChange, in_git: bool) -> Iterator[tuple[str, bool]]:
+    """Yield the lines of a change's old side that its session did not write, each with whether it is the person's.
+
+    Without git, nothing says that a line from before the history is unsaved work.
+    """
+    session = history.call(change.call).session
+    for line, authors in authors_of_lines(history, change.path, change.id):
+        is_persons = not authors[-1].turn if authors else in_git
+        if is_persons or (authors and history.call(authors[-1].call).session != session):
+            yield line, is_persons
+
+
+def saved_in_git(history: History, repo: Repo, changes: Sequence[StoredChange]) -> dict[int, list[bytes]]:
+    """Return, by change, the texts that git has of its file. A file that git ignores is left out."""
+    direct = [
+        change.path for change in changes if resolve(os.path.dirname(change.path)) == os.path.dirname(change.path)
+    ]
+    ignored = IgnoreRules(repo).ignored(dict.fromkeys(direct, NO_FILE))  # Git refuses a path beyond a link.
+    moves = history.timeline.changes.select(reduce(Where.__or__, map(by_call, {one.call for one in changes})) & OF_GIT)
+    commits = {commit_of_index(side) for one in moves for side in (one.old, one.new) if git_name(one.path) != STASH}
+    stashes = list(map(first_word, lines_of(history.version_at(git_path(repo, STASH)).value)))[:MAX_GIT_LINES]
+    places = ["HEAD", ":0", *stashes, *(stash + "^3" for stash in stashes), *filter(str.isalnum, commits)]
+    asked = [change for change in changes if change.path not in ignored and "\n" not in change.path]
+    texts = iter(read_blobs(repo, [f"{at}:{relative(one.path, repo.root)}" for one in asked for at in places]))
+    return {change.id: [text for text in islice(texts, len(places)) if text is not None] for change in asked}
+
+
+def discarded_by(history: History, change: StoredChange, saved: Sequence[bytes], written: set[str]) -> Discard | None:
+    """Say whether a change has destroyed another's uncommitted work.
+
+    `written` has the keys of the lines that its step has left in any file. A line that was edited or moved is there.
+    """
+    from difflib import get_close_matches
+
+    old = history.timeline.blobs.content(change.old).data
+    if old in saved:
+        return None
+    in_git = bool(work_tree_of(history.context, os.path.dirname(change.path)))
+    discard = Discard(turn=history.turn(change.turn).name)
+    if not as_text(old):  # It has no lines, so its last writer is its author.
+        last = history.timeline.changes.last(at_path(change.path) & ~numbered_above(change.id - 1))
+        is_own = history.call(last.call).session == history.call(change.call).session if last else not in_git
+        discard.is_persons = not (last and last.turn)
+        return None if is_own or os.path.lexists(change.path) or (saved and not old) else discard
+    committed = {line_key(line) for text in saved for line in split_lines(decode(text))}
+    lines = {line_key(line): is_persons for line, is_persons in others_lines(history, change, in_git)}
+    gone = [key for key in lines if key not in committed and key not in written][:MAX_COMPARED_LINES]
+    rewrapped = without_layout(decode(history.timeline.blobs.content(change.new).data))
+    edits = sorted(written - committed - set(map(line_key, split_lines(decode(old)))))[: 10 * MAX_COMPARED_LINES]
+    for key in sorted(gone, key=len, reverse=True):
+        if without_layout(key) not in rewrapped and not get_close_matches(key, edits, 1, EDITED_LIKENESS):
+            discard.line = digest(key)
+            discard.is_persons = lines[key]
+            return discard
+    return None
+
+
+def discards_among(
+    history: History, suspects: Sequence[StoredChange], changes: Sequence[StoredChange]
+) -> dict[str, Discard]:
+    """Examine some of a step's changes. Git is asked once for each repository."""
+    paths = dict.fromkeys(change.path for change in (*suspects, *changes) if not change.is_of_git)
+    by_repo: dict[Repo | None, list[StoredChange]] = {}
+    for change in suspects:
+        by_repo.setdefault(find_repo(history.context, os.path.dirname(change.path)), []).append(change)
+    saved: dict[int, list[bytes]] = {}
+    for repo, own in by_repo.items():
+        answer = GitQuestions(history.context).ask(repo, partial(saved_in_git, history, repo, own)) if repo else None
+        saved.update(answer if isinstance(answer, dict) else {change.id: [] for change in own})
+    texts = (lines_in_version(history, path, history.version_at(path)) or () for path in paths)
+    written = {line_key(line) for lines in texts for line in lines}
+    found = {one.path: discarded_by(history, one, saved[one.id], written) for one in suspects if one.id in saved}
+    return {path: discard for path, discard in found.items() if discard}
+
+
+def notice_discards(hook: Hook) -> Reply | None:
+    """Tell the model, as a fact, whose uncommitted work its commands have destroyed since its last step."""
+    timeline = hook.timeline
+    examined = hook.agent_state(Examined)
+    since = examined.number or hook.state(Examined).number
+    examined.number = timeline.changes.last_number() or 1
+    if not since or since == examined.number:
+        return None
+    own = of_kind(CallKind.COMMAND) & in_sessions([hook.event.session]) & by_agent(hook.event.agent_id or "main")
+    which = IN_A_TURN & ((SHOWN & NOT_IGNORED) | OF_GIT) & by_calls(own)
+    changes = timeline.changes.after(since, which, MAX_NAMED_FILES)
+    history = History(timeline, hook.cwd, hook.root)
+    moved = {change.moved_from for change in changes}
+    suspects = [change for change in changes if change.path not in moved and may_discard(history, change)]
+    state = hook.state(Discards)
+    if any(git_name(change.path) == STASH for change in changes):
+        suspects += timeline.changes.select(numbered(state.stashed))
+        state.stashed = [change.id for change in suspects][:MAX_REMEMBERED]
+    names: dict[str, list[str]] = {}
+    for path, discard in discards_among(history, suspects, changes).items() if suspects else ():
+        remember(state.files, path, discard, MAX_REMEMBERED)
+        names.setdefault("the user" if discard.is_persons else "another session", []).append(quoted(hook.shown(path)))
+    facts = [f"that {who} wrote in {some_of(own_names, MAX_GIT_LINES)}" for who, own_names in names.items()]
+    text = f"agentdoc: your command discarded uncommitted work {', and '.join(facts)}. It can be brought back."
+    if facts and hook.event.kind == "stop":  # The model hears nothing now.
+        leave_note(timeline, hook.event.session, model=text)
+        return None
+    return Reply(text) if facts else None
+
+
+def tell_of_discards(hook: Hook) -> Reply | None:
+    """At the end of the turn, tell the person of what is still gone."""
+    state = hook.state(Discards)
+    gone = {path: discard for path, discard in state.files.items() if not is_back(path, discard)}
+    if state.files or state.stashed:
+        state.files = {}
+        state.stashed = []
+    if not gone:
+        return None
+    names = [relative(path, hook.root) for path in gone]
+    arguments = [f"--to={next(iter(gone.values())).turn[:TURN_DIGITS]}"]
+    arguments += ["./" + name if name.startswith("-") else name for name in names if len(names) <= MAX_GIT_LINES]
+    what = f"a command discarded uncommitted work that was not this agent's, in {some_of(names, MAX_GIT_LINES)}"
+    command = f"{own_command(hook.context)} restore {shlex.join(arguments)}"
+    return Reply(message=visible(f"agentdoc: {what}. To bring it back: {command}"))
+
+
+def is_back(path: str, discard: Discard) -> bool:
+    if not discard.line:
+        return os.path.lexists(path)
+    return any(digest(line_key(line)) == discard.line for line in split_lines(decode(read_file(path).data)))
+
+
 # == Commands: log =====================================================================================================
 
 MAX_PLAIN_CARDS = 500  # More than anyone scrolls through, and it keeps a plain `log` quick on a full spool.
@@ -12735,6 +13262,7 @@ class Filter(Record):
     turn: Turn | None
     newest: int  # The number of the last change when the command began,
     summaries: Sequence[int]  # and the calls whose cards stood after that.
+    shows_git: bool = False
 
     @property
     def is_everywhere(self) -> bool:
@@ -12753,6 +13281,7 @@ class Filter(Record):
         if self.one and self.one.summary:
             return by_call(self.one.call) & SHOWN, numbered([self.one.call])
         which = WITH_A_CARD | (IN_A_SUMMARY & NOT_IGNORED) if with_parts else WITH_A_CARD
+        which |= OF_GIT & IN_A_TURN if self.shows_git else NONE
         calls = self.history.in_view
         if self.path:
             which = at_or_under(self.path) & (which | (at_path(self.path) & NOT_OF_A_FOLDER))
@@ -12764,6 +13293,8 @@ class Filter(Record):
         return which, calls & by_agent(self.options.agent) if self.options.agent else calls
 
     def passes(self, entry: Entry) -> bool:
+        if entry.is_of_git:
+            return bool(entry.summary) and self.options.grep.lower() in entry.summary.lower()
         if entry.summary and (entry.time < self.since or (self.path and not inside(entry.path, self.path))):
             return False
         return not self.options.grep or has_text(self.history, entry, self.options.grep)
@@ -12771,7 +13302,7 @@ class Filter(Record):
     def found(self, with_parts: bool) -> Iterator[Entry]:
         """Yield the cards that pass, newest first. Without `with_parts`, a summary stands for its files."""
         history = self.history
-        if self.one and not self.one.summary:
+        if self.one and (self.one.is_of_git or not self.one.summary):
             return iter([self.one])
         which, calls = self.conditions(with_parts)
         sessions = [] if self.is_everywhere else history.timeline.calls.sessions_since_last_start(history.in_view)
@@ -12842,15 +13373,22 @@ class CardPrinter:
         width = max(options.width, MIN_COLUMNS_WIDTH) if split else 0
         layout = Layout(width, split=split, numbers=split, tags=len(self.sessions) > 1, root=self.history.root)
         has_headings = not options.net and (options.on_terminal or not options.stat)
+        sources = {(entry.call, entry.moved_from) for entry in entries if entry.moved_from and entry.old == MISSING}
+        renames = {(one.call, one.path): one for one in entries if (one.call, one.path) in sources and not one.new.size}
         groups: dict[object, list[Entry]] = {}
-        for entry in entries:
+        for entry in (entry for entry in entries if (entry.call, entry.path) not in renames):
             key = (entry.session, entry.turn) if has_headings and entry.prompt else len(groups)
             groups.setdefault(key, []).append(entry)
         for entry in (entry for group in groups.values() for entry in group):
             if has_headings and (self.heading or entry.prompt) and prompt_heading(entry) != self.heading:
                 self.heading = prompt_heading(entry)
                 yield from fit_line(self.heading, width, wrap=False)
+            if entry.is_of_git:
+                yield from [git_line(entry)] if options.stat else [git_line(entry), []]
+                continue
             card = self.history.card(entry)
+            if deletion := renames.get((entry.call, entry.moved_from)):
+                card = as_rename(self.history.card(entry._replace(old=deletion.old)), deletion.name)
             yield from [card_header(card, layout)] if options.stat else [*card_lines(card, layout), []]
 
 
@@ -12859,13 +13397,14 @@ def command_log(options: Namespace, context: Context) -> Result:
         raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
     if options.patch and (options.json or options.stat):
         raise Refusal("--patch goes with neither --json nor --stat", code="usage")
-    wanted = filter_for(options, context)
+    wanted = filter_for(options, context)._replace(shows_git=not (options.json or options.patch or options.net))
     history = wanted.history
     place = re.fullmatch(r"(.+):(\d{1,9})", wanted.path) if not os.path.lexists(wanted.path) else None
     if options.deleted or (place and os.path.isfile(place[1])):
         history.catch_up()
         options.stat |= options.deleted
         entries = changes_to_line(history, place[1], int(place[2])) if place else deleted_files(history, wanted.path)
+        entries += deleted_in_git(history) if wanted.shows_git and not wanted.path else []
         nothing = "No prompt has changed that line." if place else "Nothing that is gone can be brought back."
         asides = [] if entries or options.json else [nothing]
         return CardPrinter(history, options).result(entries)._replace(asides=asides, is_paged=True)
@@ -12896,44 +13435,48 @@ LOG_COMMAND = Command(command_log, "Show the recorded changes, under their promp
 
 # == Going back: git ===================================================================================================
 
-IN_PROGRESS = {
-    "MERGE_HEAD": "merge",
-    "rebase-merge": "rebase",
-    "rebase-apply": "rebase",
-    "CHERRY_PICK_HEAD": "cherry-pick",
-    "REVERT_HEAD": "revert",
-}
 NOT_COMMITTING = r"(?:checkout|reset|clone|branch)\b|.*(?:Fast-forward|\((?:start|abort)\))"  # In the reflog.
+INTENT_TO_ADD = "N"
+UNRECORDED_CONFLICT = "U"  # Format 2 has no conflict's sides.
 
 
 def index_entries(repo: Repo, value: str) -> dict[str, str]:
-    """Return the mode and blob of each entry of a recorded index, by its name as git quotes it."""
-    commit, *staged = lines_of(value)
+    """Return the entries of a recorded index, by name as git quotes it. Each has a line of mode, blob and stage."""
+    commit, *lines = lines_of(value)
     listing = repo.git("-c", "core.quotePath=true", "ls-tree", "-r", commit).output() if commit else b""
     rows = (line.split("\t") for line in lines_of(decode(listing)))
-    entries = {name: " ".join(facts.split()[::2]) for facts, name in rows}
-    for facts, name in (line.split("\t") for line in staged):
-        _, mode, _, blob, _ = facts.split()
-        entries[name] = f"{mode} {blob}"
+    entries = {name: " ".join([*facts.split()[::2], "0"]) for facts, name in rows}
+    for facts, name in (line.split("\t") for line in lines):
+        if facts.startswith("="):
+            entries[name] = f"{entries[name].removeprefix(UNRECORDED_CONFLICT)}\n{facts[1:]}".strip()
+        elif facts.endswith((INTENT_TO_ADD, UNRECORDED_CONFLICT)):
+            entries[name] = facts[-1]
+        else:
+            _, mode, _, blob, _ = facts.split()
+            entries[name] = f"{mode} {blob} 0"
     return {name: entry for name, entry in entries.items() if not entry.startswith("000000")}
 
 
-def short_ref(value: str) -> str:
-    return value.removeprefix("refs/heads/").removeprefix("refs/tags/") if is_ref(value) else value[:7]
+def settings_by_key(value: str) -> dict[str, list[str]]:
+    settings: dict[str, list[str]] = {}
+    for key, _, text in (line.partition(" ") for line in lines_of(value)):
+        settings.setdefault(key, []).append(text)
+    return settings
 
 
-def commit_of_index(version: Version) -> str:
-    return version.value.partition("\n")[0]
+def differing_settings(old: str, new: str) -> list[str]:
+    before, after = settings_by_key(old), settings_by_key(new)
+    return sorted(key for key in {*before, *after} if before.get(key) != after.get(key))
 
 
 class GitPlan(Record):
-    """The reversal of some changes to one repository's HEAD, index, refs and stash. Each part goes by its name."""
+    """The reversal of some changes to one repository's state. Each part goes by its name."""
 
     repo: Repo
     present: Mapping[str, str]
     targets: Mapping[str, str]  # What each part is to become.
     reasons: Mapping[str, str]  # Why a part stays.
-    index_lines: Sequence[str]  # For `git update-index --index-info`.
+    entries: Mapping[str, str]  # Those of the index that change. One that goes is "".
     phrases: Sequence[str]  # One for each part that goes back.
 
 
@@ -12943,14 +13486,15 @@ def make_git_plan(
     """New stashes are kept if some files do not go back. If git fails, it raises `Problem`."""
     groups, shared = since_others_work(groups)
     planner = GitPlanner(history, repo, groups, read_git_state(repo))
-    for name, group in groups.items():
-        planner.plan_part(name, group, keeps_stashes)
+    for name in sorted(groups, key=CONFIG.__eq__):  # The settings of a branch that stays stay too.
+        planner.plan_part(name, groups[name], keeps_stashes)
     planner.keep_together()
-    index_lines = planner.index_lines() if "index" in planner.targets else []
-    targets = {name: target for name, target in planner.targets.items() if name != "index" or index_lines}
+    entries = planner.plan_index() if "index" in planner.targets else {}
+    planner.keep_together()
+    targets = {name: target for name, target in planner.targets.items() if name != "index" or entries}
     reasons = {**planner.reasons, **dict.fromkeys(shared, "it goes back no further than your own commits, which stay")}
     phrases = [planner.describe(name, targets[name]) for name in sorted(targets, reverse=True)]
-    return GitPlan(repo, planner.present, targets, reasons, index_lines, phrases)
+    return GitPlan(repo, planner.present, targets, reasons, entries if "index" in targets else {}, phrases)
 
 
 def since_others_work(groups: Mapping[str, Sequence[StoredChange]]) -> tuple[dict[str, list[StoredChange]], list[str]]:
@@ -12997,18 +13541,64 @@ class GitPlanner:
         target = group[0].old.value
         if cancel_out(group) or self.present.get(name, "") == target:
             return
-        operations = [verb for file, verb in IN_PROGRESS.items() if os.path.exists(below(self.repo.folder, file))]
         reason = ""
-        if operations:
-            reason = f"a {operations[0]} is in progress, which `git {operations[0]} --abort` ends"
+        if self.is_in_other_operation:
+            verb = operation_in(self.repo)
+            reason = f"a {verb} is in progress, which `git {verb} --abort` ends"
         elif name == STASH:
             target = self.stash_target(group, keeps_stashes or has_persons(group))
+        elif name == CONFIG:
+            target = self.config_target(group)
+        elif name in BUNDLES:
+            reason = self.reason_to_keep_bundle(name, target)
         elif name != "index":
             reason = self.reason_to_stay(name, target, group[-1].new.value)
         if reason:
             self.reasons[name] = reason
         elif target != self.present.get(name, ""):
             self.targets[name] = target
+
+    def value_at_start(self, name: str) -> str:
+        """Return what a part held before the first of the changes."""
+        first = min(group[0].id for group in self.groups.values())
+        return self.history.version_at(git_path(self.repo, name), first).value
+
+    @cached_property
+    def is_in_other_operation(self) -> bool:
+        """Whether a merge or the like is in progress that the changes did not start from."""
+        now = self.present[OPERATION]
+        earlier = self.value_at_start(OPERATION)
+        if not now or OPERATION not in self.groups:
+            return bool(now) and now != earlier
+        return not earlier and self.history.call(self.groups[OPERATION][-1].call).kind is not CallKind.UNDO
+
+    def reason_to_keep_bundle(self, name: str, target: str) -> str:
+        if self.present[name] != self.groups[name][-1].new.value:
+            return "it has changed since"
+        return "it was too large to keep, or held a secret" if target == NOT_KEPT else ""
+
+    def config_target(self, group: Sequence[StoredChange]) -> str:
+        """Take back the settings that are still as they were left."""
+        wanted = settings_by_key(self.present[CONFIG])
+        staying = tuple(f"branch.{short_ref(name)}." for name in self.reasons)
+        for old, new in reversed(unbroken_runs(group)):
+            for key in differing_settings(old.value, new.value):
+                values = settings_by_key(old.value).get(key, [])
+                if wanted.get(key, []) not in (values, settings_by_key(new.value).get(key, [])):
+                    self.reasons[CONFIG] = f"{key} has changed since"
+                elif REDACTED in "".join(values):
+                    self.reasons[CONFIG] = f"{key} has changed, and held a login, which is not kept"
+                elif not key.startswith(staying):
+                    wanted[key] = values
+        target = "\n".join(f"{key} {value}" for key, values in wanted.items() for value in values)
+        return target if differing_settings(self.present[CONFIG], target) else self.present[CONFIG]
+
+    def may_be_pushed_unseen(self, name: str) -> bool:
+        """A clone of one branch, as a shallow one is, keeps no note of which others have been pushed."""
+        settings = settings_by_key(self.present[CONFIG])
+        rules = [rule for key, values in settings.items() if key.endswith(".fetch") for rule in values]
+        sources = [rule.lstrip("+").partition(":")[0] for rule in rules]
+        return name.startswith("refs/heads/") and bool(rules) and not any(name_matches(one, name) for one in sources)
 
     def reason_to_stay(self, name: str, old: str, new: str) -> str:
         repo = self.repo
@@ -13026,16 +13616,18 @@ class GitPlanner:
             return "it has commits of your own"
         if made - commits_of(repo, new, (), "--not", "--remotes"):
             return "its commits have been pushed"
+        if self.may_be_pushed_unseen(name):
+            return "its commits may have been pushed, which a clone of one branch does not show"
         staying = [value for other, value in self.present.items() if is_ref(other) and other not in self.groups]
         return "you have built on its commits" if made - commits_of(repo, new, staying) else ""
 
     @cached_property
     def older_commits(self) -> list[str]:
         """What the refs held before the first of the changes, and the commits that were only fetched."""
-        first = min(group[0].id for group in self.groups.values())
-        names = filter(is_ref, {*self.present, *self.groups})
-        values = [self.history.version_at(git_path(self.repo, name), first).value for name in names]
-        values.append(commit_of_index(self.history.version_at(git_path(self.repo, "index"), first)))
+        values = [self.value_at_start(name) for name in filter(is_ref, {*self.present, *self.groups})]
+        values.append(self.value_at_start("index").partition("\n")[0])
+        operation = parse_object(encode(self.value_at_start(OPERATION))) or {}
+        values += [text for name, text in operation.items() if name in ("MERGE_HEAD", "rebase-merge/onto")]
         entries = [line.partition(" ") for line in lines_of(read_reflog(self.repo, "HEAD"))]
         committed = {commit for commit, _, why in entries if not re.match(NOT_COMMITTING, why)}
         return [*values, *(commit for commit, _, _ in entries if commit not in committed)]
@@ -13056,7 +13648,7 @@ class GitPlanner:
     def keep_together(self) -> None:
         """HEAD, the index and the branches that HEAD was on go back as one, apart from a branch that only returns."""
         heads = [version.value for change in self.groups.get("HEAD", ()) for version in (change.old, change.new)]
-        members = {"HEAD", "index", self.present["HEAD"], *heads}
+        members = {"HEAD", "index", OPERATION, self.present["HEAD"], *heads}
         staying = members & self.reasons.keys()
         if not staying:
             return
@@ -13065,13 +13657,14 @@ class GitPlanner:
             if name != "index":
                 self.reasons[name] = self.reasons[max(staying)]
 
-    def index_lines(self) -> list[str]:
+    def plan_index(self) -> dict[str, str]:
         """Take back the entries that are still as they were left, if HEAD will be at the commit that they were for."""
         group = self.groups["index"]
         final = {**self.present, **self.targets}
         commit = final.get(final["HEAD"], "") if is_ref(final["HEAD"]) else final["HEAD"]
         if commit != commit_of_index(group[0].old):
-            return []
+            self.targets.pop(OPERATION, None)
+            return {}
         now = index_entries(self.repo, self.present["index"])
         wanted = dict(now)
         for old, new in reversed(unbroken_runs(group)):
@@ -13079,17 +13672,28 @@ class GitPlanner:
             after = index_entries(self.repo, new.value)
             untouched = [name for name in {*before, *after} if wanted.get(name, "") == after.get(name, "")]
             wanted.update({name: before.get(name, "") for name in untouched})
-        removals = [f"0 {entry.split()[1]}\t{name}\n" for name, entry in now.items() if not wanted[name]]
-        additions = [f"{entry}\t{name}\n" for name, entry in wanted.items() if entry not in ("", now.get(name))]
-        return removals + additions
+        entries = {name: entry for name, entry in wanted.items() if entry != now.get(name, "")}
+        blobs = re.findall(r"(?m)^1[02]0\d+ (\w+)", "\n".join(entries.values()))  # A submodule's commit is not here.
+        if UNRECORDED_CONFLICT in entries.values():
+            self.reasons["index"] = "it had conflicts, whose sides were not recorded"
+        elif pruned_among(self.repo, blobs):
+            self.reasons["index"] = "git has pruned text that was staged"
+        return entries
 
     def describe(self, name: str, target: str) -> str:
         now = self.present.get(name, "")
-        label = f"{'tag' if name.startswith('refs/tags/') else 'branch'} {short_ref(name)}"
+        label = ref_label(name)
         if name == "HEAD":
             return f"HEAD returns to {short_ref(target)}"
         if name == "index":
             return "the index is staged as it was"
+        if name == OPERATION:
+            verbs = [verb for file, verb in IN_PROGRESS.items() if f'"{file}' in (target or now)]
+            return f"the {verbs[0] if verbs else 'operation'} {'is in progress again' if target else 'is ended'}"
+        if name == SPARSE:
+            return "the checkout is as sparse as it was"
+        if name == CONFIG:
+            return f"the settings go back ({some_of(differing_settings(now, target), MAX_FILES_IN_BRIEF)})"
         if name == STASH:
             return f"the stash goes from {len(lines_of(now))} to {counted(len(lines_of(target)), 'item')}"
         if not target:
@@ -13099,31 +13703,95 @@ class GitPlanner:
         return f"{label} returns to {short_ref(target)}"
 
 
+# == Going back: writing git's state ===================================================================================
+
+
 def write_to_git(repo: Repo, *arguments: str, stdin: str = "") -> None:
     repo.git("-c", f"core.hooksPath={os.devnull}", *arguments, stdin=encode(stdin)).output()
 
 
 def write_git_plan(plan: GitPlan) -> None:
-    """Write through git, each ref on condition that it still holds what was seen."""
+    """Write each ref on condition that it still holds what was seen. If one fails, the index and the refs are reset."""
     repo, present, targets = plan.repo, plan.present, plan.targets
     if not targets:
         return
     if read_git_state(repo) != present:
         raise Refusal("git's state changed in the meantime", "try again", "changed")
-    if plan.index_lines:
-        write_to_git(repo, "update-index", "--add", "--replace", "--index-info", stdin="".join(plan.index_lines))
-    why = ("-m", "agentdoc: going back")
+    index = below(repo.folder, "index")
+    spare = temporary_beside(index)
+    attempt(copy_file, index, spare)
     refs = [name for name in targets if is_ref(name) and name != STASH]
-    for name in sorted(refs, key=targets.__getitem__):  # Deletions come first: `a/b` is in the way of `a`.
-        change = [name, targets[name]] if targets[name] else ["-d", name]
-        write_to_git(repo, "update-ref", *why, "--no-deref", *change, present.get(name, ""))
-    head = targets.get("HEAD", "")
-    if is_ref(head):
-        write_to_git(repo, "symbolic-ref", *why, "HEAD", head)
-    elif head:
-        write_to_git(repo, "update-ref", *why, "--no-deref", "HEAD", head)
+    refs.sort(key=targets.__getitem__)  # Deletions come first: `a/b` is in the way of `a`.
+    written = []
+    try:
+        write_index(repo, plan.entries)
+        for name in [*refs, *targets.keys() & {"HEAD"}]:
+            write_ref(repo, name, targets[name], present.get(name, ""))
+            written.append(name)
+    except Problem:
+        attempt(os.replace, spare, index)
+        for name in reversed(written):
+            write_ref(repo, name, present.get(name, ""), targets[name])
+        raise
+    finally:
+        attempt(os.unlink, spare)
+    for part in targets.keys() & BUNDLES.keys():
+        write_bundle(repo, part, targets[part])
+    if CONFIG in targets:
+        write_settings(repo, present[CONFIG], targets[CONFIG])
     if STASH in targets:
         write_stash(repo, lines_of(present.get(STASH, "")), lines_of(targets[STASH]))
+    if targets.get(SPARSE, present[SPARSE] if plan.entries else ""):
+        write_to_git(repo, "sparse-checkout", "reapply")
+
+
+def write_ref(repo: Repo, name: str, value: str, expected: str) -> None:
+    why = ("-m", "agentdoc: going back")
+    if name != "HEAD":
+        write_to_git(repo, "update-ref", *why, "--no-deref", *([name, value] if value else ["-d", name]), expected)
+    elif is_ref(value):
+        write_to_git(repo, "symbolic-ref", *why, "HEAD", value)
+    else:
+        write_to_git(repo, "update-ref", *why, "--no-deref", "HEAD", value)
+
+
+def write_index(repo: Repo, entries: Mapping[str, str]) -> None:
+    """Replace some entries. Each keeps its mark of being skipped or assumed unchanged."""
+    if not entries:
+        return
+    names = {file_name(name): entry for name, entry in entries.items()}
+    listed = nul_separated(repo.git("ls-files", "-z", "-v").output())
+    marks = {line[2:]: line[0] for line in listed if names.get(line[2:], "").endswith(" 0")}
+    any_object = empty_tree(repo)
+    removals = [f"0 {any_object}\t{name}\n" for name in entries]
+    staged = {name: entry for name, entry in entries.items() if entry != INTENT_TO_ADD}
+    additions = [f"{line}\t{name}\n" for name, entry in staged.items() for line in lines_of(entry)]
+    update = partial(write_to_git, repo, "-c", "index.sparse=false", "update-index")
+    update("--add", "--replace", "--index-info", stdin="".join(removals + additions))
+    for option, letters in {"--skip-worktree": "Ss", "--assume-unchanged": "hs"}.items():
+        if marked := [name + "\0" for name, letter in marks.items() if letter in letters]:
+            update(option, "-z", "--stdin", stdin="".join(marked))
+    intended = [name for name, entry in names.items() if entry == INTENT_TO_ADD]
+    if intended := [name for name in intended if os.path.lexists(below(repo.root, name))]:
+        write_to_git(repo, "add", "--intent-to-add", "--force", "--", *intended)
+
+
+def write_bundle(repo: Repo, part: str, value: str) -> None:
+    if part == SPARSE and not value:
+        write_to_git(repo, "sparse-checkout", "disable")
+        return
+    for name in BUNDLES[part]:
+        remove_tree(below(repo.folder, name))
+    for name, text in json.loads(value or "{}").items():
+        write_private(below(repo.folder, name), encode(text))
+
+
+def write_settings(repo: Repo, present: str, wanted: str) -> None:
+    for key in differing_settings(present, wanted):
+        if key in settings_by_key(present):
+            write_to_git(repo, "config", "--local", "--unset-all", key)
+        for value in settings_by_key(wanted).get(key, ()):
+            write_to_git(repo, "config", "--local", "--add", "--", key, value)
 
 
 def write_stash(repo: Repo, present: list[str], wanted: list[str]) -> None:
@@ -13232,13 +13900,29 @@ class Skipped(Record):
     hindrance: Hindrance
 
 
+class Unrecorded(Record):
+    """What the prompts that go back have done, and no change records."""
+
+    gaps: Sequence[Gap] = ()
+    never_kept: Sequence[str] = ()
+
+
+def unrecorded_in(timeline: Timeline, turns: Collection[int]) -> Unrecorded:
+    return Unrecorded(gaps_in(timeline, in_turns(turns)), never_kept_in(timeline, turns))
+
+
 def make_plan(
-    history: History, changes: Sequence[StoredChange], force: bool, unsure: Sequence[StoredChange], gaps: Iterable[Gap]
+    history: History, changes: Sequence[StoredChange], force: bool, unsure: Sequence[StoredChange], rest: Unrecorded
 ) -> Plan:
     """Work out the reversal of some changes, before any of it is written. The `unsure` ones among them stay."""
     staying = {change.id for change in unsure}
     going = [change for change in changes if change.id not in staying]
+    idle = {folder for change in unsure for folder in parents(change.path)}
+    idle -= {folder for change in going if not change.is_of_folder for folder in parents(change.path)}
+    going = [change for change in going if not (change.is_uncertain and change.path in idle)]
     plan = Plan(history, going, force, history.timeline.calls.unfinished_undo())
+    plan.unsure = {change.path for change in unsure}
+    plan.never_kept = rest.never_kept
     for path, group in plan.groups.items():
         plan_path(plan, path, group)
     for change in unsure:
@@ -13251,7 +13935,7 @@ def make_plan(
     keep_repositories_whole(plan)
     fit_folders(plan)
     pass_over_logs(plan)
-    for gap in gaps:
+    for gap in rest.gaps:
         plan.left.setdefault(gap.path, Skipped(gap.path, gap.text, Hindrance.NO_BLOB))
     plan_repositories(plan)  # If anything stays, so do new stashes.
     return plan
@@ -13273,6 +13957,8 @@ class Plan:
         self.merged: dict[BlobKey, bytes] = {}  # Blobs that exist nowhere else.
         self.left: dict[str, Skipped] = {}
         self.notes: list[str] = []
+        self.unsure: Container[str] = ()  # The paths with an uncertain change that stays.
+        self.never_kept: Sequence[str] = ()  # The regenerable folders that the changes' turns deleted.
         self.git: list[GitPlan] = []
         self.replaced_repos: list[str] = []
 
@@ -13367,8 +14053,12 @@ def plan_path(plan: Plan, path: str, changes: Sequence[StoredChange]) -> None:
         plan.targets[path] = start
     elif plan.force or not oldest.is_known:
         plan.targets[path] = oldest
+    elif path in plan.unsure and start.is_file:
+        plan.targets[path] = without_lines_that_fit(plan, path, start, runs)
+    elif is_alike(before_partial_undos(plan, path, start), newest) and len(runs) == 1:
+        plan.targets[path] = oldest
     elif start != MISSING:
-        plan.leave(path, "it has changed since, and going back would lose that work")
+        plan.leave(path, why_not_merged(plan.bytes_of(path, start)))
     elif target == MISSING:
         plan.leave(path, "it is gone")
     else:  # The person's work is in what the later changes destroyed.
@@ -13387,6 +14077,30 @@ def starting_point(plan: Plan, path: str) -> Version:
     return start
 
 
+def before_partial_undos(plan: Plan, path: str, start: Version) -> Version:
+    """Return what a path held before any restores that took back only what was certain in it."""
+    for change in reversed(plan.timeline.changes.after(plan.groups[path][-1].id, at_path(path))):
+        is_partial = plan.history.call(change.call).kind is CallKind.UNDO and not change.note
+        if not is_partial or not is_alike(change.new, start):
+            break
+        start = change.old
+    return start
+
+
+def why_not_merged(data: bytes | None) -> str:
+    if data and data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return "it has changed since, and in UTF-16 text that work cannot be told apart from the agent's"
+    return "it has changed since, and going back would lose that work"
+
+
+def without_lines_that_fit(plan: Plan, path: str, start: Version, runs: Sequence[tuple[Version, Version]]) -> Version:
+    """Take some changes out of a version, apart from the lines that an uncertain change has touched since."""
+    current = start
+    for old, new in reversed(runs):
+        current = without_change(plan, path, old, new, current, may_leave_some=True) or current
+    return current
+
+
 def without_runs(
     plan: Plan, path: str, start: Version, runs: Sequence[tuple[Version, Version]]
 ) -> tuple[Version, bool]:
@@ -13400,7 +14114,9 @@ def without_runs(
     return current, True
 
 
-def without_change(plan: Plan, path: str, old: Version, new: Version, current: Version) -> Version | None:
+def without_change(
+    plan: Plan, path: str, old: Version, new: Version, current: Version, may_leave_some: bool = False
+) -> Version | None:
     """Take the change from `old` to `new` out of `current`, or return None if later work is in the way."""
     has_own_mode = form_of(new) == form_of(old) and current.mode != new.mode  # The person has changed it.
     mode = current.mode if form_of(current) == form_of(old) and (has_own_mode or not old.mode) else old.mode
@@ -13413,20 +14129,20 @@ def without_change(plan: Plan, path: str, old: Version, new: Version, current: V
         return None
     if is_alike(old, new):
         return current._replace(mode=mode)
-    data = merged_bytes([plan.bytes_of(path, side) for side in sides])
+    data = merged_bytes([plan.bytes_of(path, side) for side in sides], may_leave_some)
     if data is None:
         return None
     plan.merged[hash_key(data)] = data
     return Version(Kind.FILE, hash_key(data), mode, len(data))
 
 
-def merged_bytes(sides: Sequence[bytes | None]) -> bytes | None:
-    """Make the change from the first text to the second in the third, if that can be done whole."""
+def merged_bytes(sides: Sequence[bytes | None], may_leave_some: bool) -> bytes | None:
+    """Make the change from the first text to the second in the third, if that can be done."""
     if any(side is None or b"\0" in side for side in sides):
         return None
     base, changed, other = (split_lines(decode(side or b"")) for side in sides)
-    lines, is_whole = replay(base, changed, other, margin=1)
-    return encode("".join(lines)) if is_whole else None
+    lines, is_whole = replay(base, changed, other, margin=0 if may_leave_some else 1)
+    return encode("".join(lines)) if is_whole or may_leave_some else None
 
 
 def leave_what_is_not_stored(plan: Plan) -> None:
@@ -13461,8 +14177,8 @@ def is_loss(change: StoredChange) -> bool:
 
 def is_incidental(change: StoredChange) -> bool:
     """Say whether a change is to an ignored file that nobody would miss: a by-product, or a log that has grown."""
-    is_log = change.path.endswith(".log") or os.path.basename(os.path.dirname(change.path)) in ("log", "logs")
-    return change.is_ignored and (change.is_by_product or (is_log and not is_destroyed(change.old, change.new)))
+    has_grown = is_log(change.path) and not is_destroyed(change.old, change.new)
+    return change.is_ignored and (change.is_by_product or has_grown)
 
 
 def pass_over_logs(plan: Plan) -> None:
@@ -13919,25 +14635,41 @@ def tell_models(plan: Plan, part: Part) -> None:
 def note_for_model(plan: Plan, changes: Sequence[StoredChange], part: Part) -> str:
     """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
     history = plan.history
-    paths = dict.fromkeys(relative(one.path, history.call(one.call).root) for one in changes if not one.is_of_git)
-    files = ", in " + some_of(list(map(quoted, paths)), MAX_FILES_NAMED) if paths else ""
+    root = history.call(changes[-1].call).root
+
+    def named(paths: Iterable[str]) -> list[str]:
+        return [quoted(relative(path, root)) for path in dict.fromkeys(paths)]
+
+    readable = [one.path for one in changes if not (one.is_of_git or one.is_of_secret or is_gits_own(one.path))]
+    files = ", in " + some_of(named(readable), MAX_FILES_NAMED) if readable else ""
     git = f" {git_summary(plan)}".rstrip()
     if all(history.call(change.call).kind is CallKind.UNDO for change in changes):
         what = "the user reversed an earlier undo, so the work that it took back is there again"
         return f"agentdoc: {what}{files}.{git}"
     what = "part of a change that you made" if part.is_hunk else "changes that you made"
     if prompts := list(dict.fromkeys(filter(None, (history.turn(change.turn).prompt for change in changes)))):
-        named = [quoted(shorten(prompt, 80)) for prompt in prompts[:MAX_PROMPTS_NAMED]]
-        what += f" for the prompt{'s' if prompts[1:] else ''} {', '.join(named)}"
+        texts = [quoted(shorten(prompt, 80)) for prompt in prompts[:MAX_PROMPTS_NAMED]]
+        what += f" for the prompt{'s' if prompts[1:] else ''} {', '.join(texts)}"
     if len(prompts) > MAX_PROMPTS_NAMED:
         what += f" and {len(prompts) - MAX_PROMPTS_NAMED} later ones"
-    advice = "Read those files again before you rely on them, and do not redo the work unless asked."
-    return f"agentdoc: the user took back {what}{files}.{git} {advice}"
+    advice = "Read those files again before you rely on them, and do not" if readable else "Do not"
+    sentences = [f"agentdoc: the user took back {what}{files}.{git} {advice} redo the work unless asked."]
+    if stayed := [path for path in plan.left if real_path_of(path) == path and not is_gits_own(path)]:
+        sentences.append(f"Some or all of that work stays in {some_of(named(stayed), MAX_FILES_NAMED)}.")
+    if plan.never_kept:
+        sentences.append(advice_to_rebuild(named(plan.never_kept)) + ".")
+    return " ".join(sentences)
+
+
+def advice_to_rebuild(names: Sequence[str]) -> str:
+    return f"{some_of(names, MAX_FILES_NAMED)} was deleted and never kept, so it has to be rebuilt"
 
 
 def git_summary(plan: Plan) -> str:
     """Say in one sentence what going back does to git."""
-    phrases = [phrase for git in plan.git for phrase in git.phrases]
+    places = {git.repo: relative(git.repo.root, plan.history.root) for git in plan.git}
+    prefixes = {repo: f"in {place}, " for repo, place in places.items() if repo.root != plan.history.root}
+    phrases = [prefixes.get(git.repo, "") + phrase for git in plan.git for phrase in git.phrases]
     phrases += [f"{relative(top, plan.history.root)} is put back whole" for top in plan.replaced_repos]
     if plan.left_for(Hindrance.GIT):
         phrases.append("history stays, so the files go back as an uncommitted change")
@@ -13977,7 +14709,7 @@ def companions_in_call(history: History, call: Call, chosen: Container[int]) -> 
 
 def changes_behind(history: History, entry: Entry) -> list[StoredChange]:
     """Return the changes that a card stands for. The summary of a restore or a switch stands for git's too."""
-    if not entry.summary and entry.number:
+    if entry.number and (entry.is_of_git or not entry.summary):
         return history.timeline.changes.select(numbered([entry.number]))
     call = history.call(entry.call)
     changes = history.timeline.changes.select(by_call(call.id))
@@ -14042,6 +14774,40 @@ def to_undo(history: History, names: Sequence[str], whole_turn: bool) -> list[St
     return with_companions(history, chosen)
 
 
+def uncertain_among(history: History, changes: Sequence[StoredChange], agreed: Container[int]) -> list[StoredChange]:
+    """Return the uncertain changes that need the person's word. A folder goes with what is in it."""
+    groups = [group for group in by_path(changes).values() if not has_no_effect(group)]
+    groups = [group for group in groups if not all(map(is_incidental, group))]
+    needed = {folder for group in groups for folder in parents(group[0].path)}
+    doubtful = [change for group in groups for change in group if change.is_uncertain and change.id not in agreed]
+    doubtful = [one for one in doubtful if not (one.is_of_folder and (one.path in needed or one.is_ignored))]
+    moves = {call: moves_of(history, call) for call in {change.call for change in doubtful}}
+    return [change for change in doubtful if not costs_nothing(history, change, moves[change.call])]
+
+
+def moves_of(history: History, call: int) -> list[StoredChange]:
+    """Return a call's uncertain renames, and its moves of HEAD."""
+    changes = history.timeline.changes.select(by_call(call) & (OF_GIT | (RENAMING & UNCERTAIN)))
+    return [change for change in changes if change.moved_from or moves_head(change)]
+
+
+def moves_head(change: StoredChange) -> bool:
+    name = git_name(change.path)
+    return name == "HEAD" or (name == "index" and commit_of_index(change.old) != commit_of_index(change.new))
+
+
+def costs_nothing(history: History, change: StoredChange, moves: Sequence[StoredChange]) -> bool:
+    """Say whether taking a change back loses nothing that a person could have written."""
+    if change.is_of_git:
+        return False
+    if change.new == MISSING:
+        return not any(move.is_of_git or inside(move.moved_from, change.path) for move in moves)
+    before, after = (history.timeline.blobs.content(version) for version in (change.old, change.new))
+    if not (before.kind is after.kind is Kind.FILE) or before.mode != after.mode or b"\0" in before.data:
+        return False
+    return without_layout(decode(before.data)) == without_layout(decode(after.data))
+
+
 def turns_to_restore(history: History, options: Namespace) -> list[Turn]:
     """Return the turn that is asked for, and then its session's later ones."""
     if options.to:
@@ -14056,6 +14822,9 @@ def turns_to_restore(history: History, options: Namespace) -> list[Turn]:
         if len(turns) < back:
             what = f"only {counted(len(turns), 'turn')} can be taken back" if turns else "there is nothing to restore"
             fix = "`turns` lists the turns of every session, and --at TIME goes back by time"
+            last = [turn.id for turn in history.timeline.turns.select(at_or_under(history.root, "root"))[:1]]
+            if lost := never_kept_in(history.timeline, last):
+                fix = advice_to_rebuild([relative(path, history.root) for path in lost])
             raise Refusal(what, fix, "not-found")
         target = turns[-1]
     return [turn for turn in reversed(turns_of_session(history, session or target.session)) if turn.id >= target.id]
@@ -14094,6 +14863,9 @@ def last_changes_to(history: History, path: str) -> list[StoredChange]:
         deletions = [group[-1] for group in by_path(changes).values() if group[-1].new == MISSING]
         return [deletion for deletion in deletions if occasion_of(deletion) == occasion_of(own[-1])]
     changes = standing(changes)
+    agents = [change for change in changes if change.call and change.path == path]
+    if strays := list(takewhile(lambda change: change.doubt is Doubt.ONLY_BACKGROUND, reversed(agents))):
+        return in_order(strays)
     for turn in sorted({change.turn for change in changes} - {0}, reverse=True):
         found = [change for change in changes if change.turn == turn]
         if worth_a_turn(found) or any(change.path == path for change in found if not cancel_out(found)):
@@ -14124,6 +14896,12 @@ def at_paths(changes: Sequence[StoredChange], paths: Sequence[str]) -> list[Stor
 
 MAX_DIFFS_PREVIEWED = 20  # With more files than this, each gets one line.
 MAX_FILES_IN_BRIEF = 4
+GIT_PARTS = {
+    "index": "the index",
+    CONFIG: "git's settings",
+    OPERATION: "git's operation",
+    SPARSE: "the sparse checkout",
+}
 MAX_FILES_COUNTED = 1000  # The lines of more files than this are not worth the wait.
 
 if TYPE_CHECKING:
@@ -14149,20 +14927,25 @@ class GoingBack:
         self.history = history
         self.follower = follower
         self.notes: list[str] = []
-        self.gaps: list[Gap] = []  # What was never recorded, and so cannot go back.
+        self.unrecorded = Unrecorded()
         self.way_on = ""  # What to do if not everything goes back.
         self.part = WHOLE
+        self.is_in_dialog: bool = options.in_dialog  # Then there are choices in place of flags.
 
     def plan(self, changes: Sequence[StoredChange], unsure: Sequence[StoredChange] = ()) -> Plan:
-        plan = make_plan(self.history, changes, self.options.force, unsure, self.gaps)
+        plan = make_plan(self.history, changes, self.options.force, unsure, self.unrecorded)
         if not plan.force:
             check_branch(plan)
         return plan
 
     def name(self, path: str) -> str:
-        if is_ref(git_name(path)):
-            return short_ref(git_name(path))
-        return "work in the project" if path == self.history.root else relative(real_path_of(path), self.history.root)
+        root = self.history.root
+        if real_path_of(path) == path:
+            return "work in the project" if path == root else relative(path, root)
+        name = git_name(path)
+        label = short_ref(name) if is_ref(name) else GIT_PARTS.get(name, name)
+        folder = git_folder(path)
+        return label if folder == feed_of(self.history.context, root) else f"{label} of {relative(folder, root)}"
 
     def names(self, paths: Iterable[str]) -> str:
         return some_of([self.name(path) for path in dict.fromkeys(paths)], MAX_FILES_IN_BRIEF)
@@ -14218,21 +15001,22 @@ class GoingBack:
         root = self.history.root
         notes = [] if plan.now(root) != MISSING else [f"This is about {root}, which was removed."]
         notes += [*self.notes, *plan.notes]
-        if plan.left_for(Hindrance.UNCERTAIN):
+        if plan.never_kept:
+            notes.append(advice_to_rebuild(list(map(self.name, plan.never_kept))) + ".")
+        if plan.left_for(Hindrance.UNCERTAIN) and not self.is_in_dialog:
             notes.append("Check the uncertain changes with `log`. To take them back too, add --include-uncertain.")
-        if (plan.left_for(Hindrance.CHANGED) or plan.left_for(Hindrance.KEPT)) and not self.options.force:
+        if can_be_forced(plan) and not self.is_in_dialog:
             notes.append("--force goes back even where that loses later work. It can be undone too.")
         if not plan.writes and not plan.left:
-            notes.append(
-                "That has been reversed already. If it was lost by accident, `restore --at TIME` brings it back."
-            )
+            way_back = " If it was lost by accident, `restore --at TIME` brings it back."
+            notes.append("That has been reversed already." + ("" if self.is_in_dialog else way_back))
         return notes + ([self.way_on] if self.way_on and (plan.left or not plan.writes) else [])
 
     def left_lines(self, plan: Plan) -> list[Line]:
         left = [plan.left[path] for path in sorted(plan.left)]
         texts = [f"Left {self.name(one.path)}: {one.reason}." for one in left[:MAX_CARDS_PER_CALL]]
         if left[MAX_CARDS_PER_CALL:]:
-            texts.append(f"Left {counted(len(left) - MAX_CARDS_PER_CALL, 'more file')}; --json lists them all.")
+            texts.append(f"Left {counted(len(left) - MAX_CARDS_PER_CALL, 'more file')}.")
         return [[(visible(text), "note")] for text in (*texts, *self.remarks(plan))]
 
     def outcome(self, plan: Plan, key: str | None, lines: Iterable[Line], git: str) -> Result:
@@ -14260,25 +15044,50 @@ class GoingBack:
             lines = [*preview, *self.left_lines(plan), *as_lines(f"Would restore {files}.")]
             return self.outcome(plan, None, lines, git_summary(plan))
         self.history.context.require_store(self.tool)
-        if self.options.yes or not plan.writes:
+        may_force = self.is_in_dialog and not self.options.yes and can_be_forced(plan)
+        if self.options.yes or not (plan.writes or may_force):
             return self.carry_out(plan, preview)
         label = "Yes, go back, the uncertain changes too" if unsure else "Yes, go back"
-        question = Question(
-            text=f"Restore {files} as shown?" if plan.files else "Go back as shown?",
-            choices={"y": Choice(label, lambda: self.carry_out(plan)), "n": NO},
-            gist=lambda: [*self.summary(plan, unsure), *self.left_lines(plan)],
-        )
+        choices = {"y": Choice(label, lambda: self.carry_out(plan))} if plan.writes else {}
+        choices["n"] = NO
+        hint = ""
         if unsure:
-            certain = Choice("Only what is certain", lambda: self.carry_out(self.plan(plan.changes, unsure)))
-            hint = f"Answer c to leave out the {len(by_path(unsure)):,} uncertain."
-            question = question._replace(choices={**question.choices, "c": certain}, hint=hint)
+            choices["c"] = Choice("Only what is certain", lambda: self.carry_out(self.plan(plan.changes, unsure)))
+            choices["f"] = Choice("Choose among the uncertain", lambda: self.sort_out(plan, by_path(unsure), {}))
+            hint = f"Answer c to leave out the {len(by_path(unsure)):,} uncertain, or f to choose file by file."
+        elif may_force:
+            choices["o"] = Choice("Go back, even over later work", lambda: self.overrule(plan))
+        text = f"Restore {files} as shown?" if plan.files else "Go back as shown?"
+        question = Question(text, choices, lambda: [*self.summary(plan, unsure), *self.left_lines(plan)], hint)
         return Result([*preview, *self.left_lines(plan)], question=question)
+
+    def overrule(self, plan: Plan) -> Result:
+        self.options.force = True
+        return self.offer(self.plan(plan.changes))
+
+    def sort_out(self, plan: Plan, unsure: Mapping[str, Sequence[StoredChange]], answers: Mapping[str, bool]) -> Result:
+        """Ask of each uncertain file whether the change is the person's, and then remember that and go back."""
+        path = next((path for path in unsure if path not in answers), None)
+        if path is None:
+            for path, is_persons in answers.items():
+                self.history.timeline.changes.settle([change.id for change in unsure[path]], is_persons)
+            theirs = {change.id for path in unsure if answers[path] for change in unsure[path]}
+            return self.carry_out(self.plan([change for change in plan.changes if change.id not in theirs]))
+        choices = {
+            "y": Choice("The agent's; take it back", lambda: self.sort_out(plan, unsure, {**answers, path: False})),
+            "m": Choice("Mine; it stays", lambda: self.sort_out(plan, unsure, {**answers, path: True})),
+            "n": NO,
+        }
+        cards = [self.history.card(self.history.entry(change)) for change in unsure[path]]
+        lines = [line for card in cards for line in card_lines(card, Layout(root=self.history.root))]
+        text = f"({len(answers) + 1}/{len(unsure)}) Did the agent make this change to {visible(self.name(path))}?"
+        return Result([[], *lines], question=Question(text, choices, hint="m: it is mine, n: stop"))
 
     def run(self, changes: Sequence[StoredChange], agreed: Container[int], is_all_or_none: bool = False) -> Result:
         """Go back, with the uncertain changes only if the person says so, as by naming the `agreed` ones."""
         options = self.options
         changes = [change for change in changes if not (change.is_of_git and options.files_only)]
-        unsure = [] if options.include_uncertain else uncertain_among(changes, agreed)
+        unsure = [] if options.include_uncertain else uncertain_among(self.history, changes, agreed)
         asks = not (options.yes or options.dry_run) and (options.interactive or not is_all_or_none)
         plan = self.plan(changes, () if asks else unsure)
         if is_all_or_none and plan.left and not (asks and options.turn and plan.writes):
@@ -14302,13 +15111,8 @@ class GoingBack:
         return Refusal(self.name(left.path) + what, "; ".join(fixes), left.hindrance.value)
 
 
-def uncertain_among(changes: Sequence[StoredChange], agreed: Container[int]) -> list[StoredChange]:
-    """Return the uncertain changes that need the person's word. A folder goes with what is in it."""
-    groups = [group for group in by_path(changes).values() if not has_no_effect(group)]
-    groups = [group for group in groups if not all(map(is_incidental, group))]
-    needed = {folder for group in groups for folder in parents(group[0].path)}
-    doubtful = [change for group in groups for change in group if change.is_uncertain and change.id not in agreed]
-    return [change for change in doubtful if not (change.is_of_folder and (change.path in needed or change.is_ignored))]
+def can_be_forced(plan: Plan) -> bool:
+    return not plan.force and bool(plan.left_for(Hindrance.CHANGED) or plan.left_for(Hindrance.KEPT))
 
 
 def turn_size(history: History, turn: Turn) -> str:
@@ -14344,7 +15148,7 @@ def command_undo(options: Namespace, context: Context, follower: Follower) -> Re
         changes = [change._replace(old=change.new._replace(blob=hash_key(data), size=len(data)))]
         going.part = Part(f"reverses hunk {options.hunk} of {change.short_id}", is_hunk=True)
     if options.turn:
-        going.gaps = gaps_in(history.timeline, in_turns({change.turn for change in changes} - {0}))
+        going.unrecorded = unrecorded_in(history.timeline, {change.turn for change in changes} - {0})
     is_by_id = not options.turn and any(map(history.with_id, options.names))
     agreed = {change.id for change in changes if is_by_id}
     return going.run(changes, agreed, is_all_or_none=not options.partial)
@@ -14356,16 +15160,13 @@ def changes_of_prompts(going: GoingBack, options: Namespace) -> list[StoredChang
     turns = turns_to_restore(history, options)
     numbers = {turn.id for turn in turns}
     changes = history.timeline.changes.select(counting_for(numbers))
-    strays = strays_since(history, turns[0])
-    if options.include_uncertain:
-        changes += strays
-    elif shown := {change.path for change in strays if change.is_shown}:
-        what = f"{counted(len(shown), 'file')} changed while only a background command ran, perhaps by you"
-        going.notes.append(f"{what}. Those changes stay, unless you add --include-uncertain.")
+    if strays := [change.path for change in strays_since(history, turns[0]) if change.is_shown]:
+        what = f"{going.names(strays)} changed while only a background command ran, probably by you, and stays."
+        going.notes.append(what if going.is_in_dialog else f"{what} `restore PATH` takes such a change back.")
     if not options.names:
-        going.gaps = gaps_in(history.timeline, in_turns(numbers))
+        going.unrecorded = unrecorded_in(history.timeline, numbers)
         for back, turn in enumerate(open_turns(history, turns[-1].session), 1):
-            if turn.id not in numbers:
+            if turn.id not in numbers and not going.is_in_dialog:
                 going.way_on = f"To go back to before an earlier prompt: restore --back {back}"
                 break
     return standing(changes)
@@ -14376,15 +15177,17 @@ def command_restore(options: Namespace, context: Context, follower: Follower) ->
     going = GoingBack("restore", options, history, follower)
     paths = [path for name in options.names for path in context.both_ways(name, history.folder)]
     if options.at:
-        changes = changes_since(history, parse_moment(options.at), paths)
-        going.gaps = [] if paths else gaps_in(history.timeline, history.in_view & ended_after(parse_moment(options.at)))
+        moment = parse_moment(options.at)
+        changes = changes_since(history, moment, paths)
+        if not paths:
+            going.unrecorded = Unrecorded(gaps_in(history.timeline, history.in_view & ended_after(moment)))
     elif paths and options.back is None and not options.to and not options.session:
         changes = [change for path in paths for change in last_changes_to(history, path)]
         changes += with_companions(history, changes)
     else:
         changes = changes_of_prompts(going, options)
     changes = at_paths(changes, paths) if paths else restored_by_default(changes)
-    if not changes and not going.gaps:
+    if not changes and not going.unrecorded.gaps:
         what = f"no change{' to those paths' if paths else ''} is left to take back"
         fix = " ".join(going.notes) or "`turns` lists the turns, and `log --deleted` what is gone"
         raise Refusal(what, fix, "not-found")
@@ -14464,6 +15267,7 @@ class Pending(Record):
     base: Text  # What it would be without that work.
     changes: Sequence[StoredChange]  # Those since its mark that bear on that.
     card: Card
+    source: Pending | None = None  # For a renamed file, the deletion of its old name.
 
 
 def after_persons_change(base: Text, before: Text, after: Text) -> Text:
@@ -14506,13 +15310,27 @@ def with_persons_change(base: Sequence[str], before: Sequence[str], after: Seque
     return [*result, *before[done:]]
 
 
-def with_committed(base: Sequence[str], present: Sequence[str], committed: Sequence[str]) -> list[str]:
-    """Make in `base` those of the agent's changes that the person has committed."""
+def with_committed(
+    base: Sequence[str], present: Sequence[str], committed: Sequence[str], is_earlier: bool = False
+) -> list[str]:
+    """Make in `base` those of the agent's changes that the person has committed, line by line.
+
+    If the commit `is_earlier` than some of them, what it has and `present` lacks was the agent's to remove.
+
+    >>> "".join(with_committed("ab", "aXYZ", "aX1Z")), "".join(with_committed("abc", "aXc", "abc"))
+    ('aXZ', 'abc')
+    """
     differing = line_diff(present, committed)
     result = list(base)
     for span in reversed(line_diff(base, present)):
-        if not any(other.start <= span.new_end and span.new_start <= other.end for other in differing):
-            result[span.start : span.end] = present[span.new_start : span.new_end]
+        near = [other for other in differing if other.start <= span.new_end and span.new_start <= other.end]
+        places = range(span.new_start, span.new_end)
+        done = [at for at in places if not any(other.start <= at < other.end for other in near)]
+        if done or not near:
+            olds = set(committed if is_earlier else base[span.start : span.end])
+            still_there = [(other.start, line) for other in near for line in committed[other.new_start : other.new_end]]
+            lines = [*((at, line) for at, line in still_there if line in olds), *((at, present[at]) for at in done)]
+            result[span.start : span.end] = [line for _, line in sorted(lines, key=itemgetter(0))]
     return result
 
 
@@ -14527,14 +15345,33 @@ class Review:
     def repo(self) -> Repo | None:
         return find_repo(self.history.context, self.history.root)
 
-    def files(self, paths: Sequence[str] = ()) -> Iterator[Pending]:
+    def files(self, paths: Sequence[str] = ()) -> list[Pending]:
+        """A rename is listed once, under its new name."""
         lasts = self.timeline.changes.last_numbers(IN_A_TURN & SHOWN & NOT_IGNORED & by_calls(self.history.in_view))
+        files = []
         for path, last in sorted(lasts.items()):
             if is_gits_own(path) or (paths and not any(inside(path, given) for given in paths)):
                 continue
             mark = self.timeline.state.load(path, Mark)
             if (last > mark.number or mark.base) and (pending := self.pending(path)):
-                yield pending
+                files.append(pending)
+        old_names = {pending.source.path for pending in files if pending.source}
+        return [pending for pending in files if pending.path not in old_names]
+
+    def git_entries(self) -> list[Entry]:
+        """Return what agents have done to git since the person kept everything. Their own commit covers commits."""
+        if not self.repo:
+            return []
+        refs = at_or_under(self.repo.common + "@") & IN_A_TURN & STANDING
+        entries = git_entries(
+            self.history, refs & numbered_above(self.timeline.state.load(self.repo.common, Mark).number)
+        )
+        last_commit = max((number for blobs in self.commits.values() for number in blobs), default=0)
+        return [entry for entry in entries if entry.number > last_commit or not entry.summary.startswith("commit ")]
+
+    def keep_git(self) -> None:
+        if self.repo:
+            self.timeline.state.save(self.repo.common, Mark(number=self.timeline.changes.last_number()))
 
     @cached_property
     def commits(self) -> dict[str, dict[int, str]]:
@@ -14545,13 +15382,13 @@ class Review:
         moves = {}
         for change in self.timeline.changes.to(git_path(repo, "index")):
             old, new = commit_of_index(change.old), commit_of_index(change.new)
-            if not change.call and new not in ("", old):
+            if (not change.call or change.doubt is Doubt.ONLY_BACKGROUND) and new not in ("", old):
                 moves[change.id] = f"{new} {old}".strip() + "\n"
         pruned = pruned_among(repo, " ".join(moves.values()).split())
         moves = {number: pair for number, pair in moves.items() if pruned.isdisjoint(pair.split())}
         options = ("diff-tree", "--stdin", "--always", "--root", "-r", "-z", "--no-renames", "--no-abbrev")
         output = repo.git(*options, stdin=encode("".join(moves.values()))).output() if moves else b""
-        found: dict[str, dict[int, str]] = {}
+        found = {path: {FIRST_OWN_ROW: blob} for path, blob in self.committed_before_upgrade(repo).items()}
         words = iter(nul_separated(output))
         numbers = iter(moves)
         number = 0
@@ -14561,6 +15398,16 @@ class Review:
             else:
                 number = next(numbers, number)
         return found
+
+    def committed_before_upgrade(self, repo: Repo) -> dict[str, str]:
+        """Format 1 has no commits. So for its changes, what git held when it was first read counts as the person's."""
+        imported = self.timeline.changes.last_numbers(at_or_under(repo.root) & ~numbered_above(FIRST_OWN_ROW))
+        commit = commit_of_index(self.history.version_at(git_path(repo, "index"), FIRST_OWN_ROW)) or "HEAD"
+        if not imported or pruned_among(repo, [commit]):
+            return {}
+        rows = (row.partition("\t") for row in nul_separated(repo.git("ls-tree", "-r", "-z", commit).output()))
+        blobs = {below(repo.root, name): facts.split()[2] for facts, _, name in rows}
+        return {path: blobs.get(path, "0") for path in imported}
 
     def text(self, path: str, version: Version) -> Text:
         return Text(version, lines_in_version(self.history, path, version))
@@ -14577,12 +15424,30 @@ class Review:
             return None
         agents = [change for change in changes if change.turn]
         entry = self.entry(path, agents[-1].turn if agents else 0)
-        doubts = dict.fromkeys(change.doubt for change in agents if change.is_uncertain)
-        notes = [f"uncertain: {DOUBT_WORDING[doubt]}" for doubt in doubts]
-        if agents and base.version == MISSING and (old_name := self.old_name(agents[0])):
-            notes.append(f"renamed from {relative(old_name, history.root)}")
-        card = make_card(entry, history.content(path, base.version, base.data), history.content(path, present), notes)
-        return Pending(path, base, changes, card)
+        source = self.source_of(agents[0]) if agents and base.version == MISSING and present.is_file else None
+        before = source.base if source else base
+        card = make_card(entry, history.content(path, before.version, before.data), history.content(path, present))
+        if source:
+            card = as_rename(card, relative(source.path, history.root))
+        return Pending(path, base, changes, self.with_doubts(card, agents), source)
+
+    def source_of(self, arrival: StoredChange) -> Pending | None:
+        old_name = self.old_name(arrival)
+        return self.pending(old_name) if old_name and not os.path.lexists(old_name) else None
+
+    def touched_by(self, change: StoredChange) -> set[tuple[str, str]]:
+        """Return the tags and texts of the lines that a change adds and removes."""
+        texts = (lines_in_version(self.history, change.path, side) or () for side in (change.old, change.new))
+        old, new = (Counter(map(str.rstrip, lines)) for lines in texts)
+        return {("+", line) for line in new - old} | {("-", line) for line in old - new}
+
+    def with_doubts(self, card: Card, changes: Sequence[StoredChange]) -> Card:
+        """Note the doubts of those changes whose own lines are on a card."""
+        lines = telling_lines(card)
+        doubtful = [change for change in changes if change.is_uncertain and change.turn]
+        doubts = dict.fromkeys(change.doubt for change in doubtful if not lines or lines & self.touched_by(change))
+        others = [note for note in card.notes if not note.startswith("uncertain: ")]
+        return card._replace(notes=[*(f"uncertain: {DOUBT_WORDING[doubt]}" for doubt in doubts), *others])
 
     def entry(self, path: str, turn_id: int) -> Entry:
         turn = self.history.turn(turn_id)
@@ -14590,14 +15455,12 @@ class Review:
 
     def pieces(self, pending: Pending) -> list[Card]:
         """Return a file's hunks, each under the last standing prompt that added or removed one of its lines."""
-        pieces = pieces_of(pending.card)
+        pieces = [self.with_doubts(piece, pending.changes) for piece in pieces_of(pending.card)]
         unclaimed = dict(enumerate(map(telling_lines, pieces)))
         for change in self.timeline.changes.backwards(at_path(pending.path) & IN_A_TURN & STANDING):
             if not unclaimed:
                 break
-            texts = (lines_in_version(self.history, pending.path, side) or () for side in (change.old, change.new))
-            old, new = (Counter(map(str.rstrip, lines)) for lines in texts)
-            touched = {("+", line) for line in new - old} | {("-", line) for line in old - new}
+            touched = self.touched_by(change)
             for number in [number for number, lines in unclaimed.items() if lines & touched or not lines]:
                 pieces[number] = pieces[number]._replace(entry=self.entry(pending.path, change.turn))
                 del unclaimed[number]
@@ -14626,7 +15489,7 @@ class Review:
         for number in sorted([*blobs, *by_number]):
             if number in blobs:
                 seen = {}
-                base = self.after_commit(base, text(now), blobs[number])
+                base = self.after_commit(base, text(now), blobs[number], is_earlier=number == FIRST_OWN_ROW)
                 continue
             seen[now.blob] = base
             before = now
@@ -14636,14 +15499,15 @@ class Review:
                 base = seen[now.blob] if is_back else after_persons_change(base, text(before), text(now))
         return base.named()
 
-    def after_commit(self, base: Text, now: Text, blob: str) -> Text:
+    def after_commit(self, base: Text, now: Text, blob: str, is_earlier: bool) -> Text:
         data = read_blobs(self.repo, [blob])[0] if self.repo and blob.strip("0") else None
         if data is None or not now.version.is_file:
             return now if data is None and not now.version.is_file else base
         if base.lines is None or now.lines is None:
             return now if len(data) == now.version.size else base
-        is_all = plain(decode(data)) == plain("".join(now.lines))
-        return now if is_all else Text(now.version, with_committed(base.lines, now.lines, split_lines(decode(data))))
+        if plain(decode(data)) == plain("".join(now.lines)):
+            return now
+        return Text(now.version, with_committed(base.lines, now.lines, split_lines(decode(data)), is_earlier))
 
     def hunk(self, pending: Pending, number: int | None) -> Sequence[Row]:
         """Return a hunk by its number, or nothing if that stands for the whole file."""
@@ -14666,6 +15530,8 @@ class Review:
         if hunk := self.hunk(pending, number):
             mark.base = self.store(Text(pending.base.version, with_hunk(pending.base.lines or (), hunk))).blob.name
         self.timeline.state.save(pending.path, mark)
+        if pending.source:
+            self.keep(pending.source)
 
     def reversal(self, pending: Pending, number: int | None = None) -> list[StoredChange]:
         """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders.
@@ -14681,8 +15547,7 @@ class Review:
         companions = with_companions(self.history, [first])
         folders = [change for change in companions if change.is_of_folder and inside(path, change.path)]
         changes = [*folders, first._replace(old=self.store(wanted), new=present.version, doubt=Doubt.NONE, turn=0)]
-        source = self.pending(self.old_name(first)) if wanted.version == MISSING else None
-        return changes + self.reversal(source) if source and not os.path.lexists(source.path) else changes
+        return changes + self.reversal(pending.source) if pending.source else changes
 
     def old_name(self, arrival: StoredChange) -> str:
         """Return the path that a new file was first renamed from, of those that are still to be reviewed, or ""."""
@@ -14707,9 +15572,11 @@ def telling_lines(card: Card) -> set[tuple[str, str]]:
     return {(tag, text) for tag, text in changed if len(line_key(text)) >= MIN_TELLING_KEY} or changed
 
 
-def review_total(cards: Sequence[Card]) -> str:
+def review_total(cards: Sequence[Card], of_git: Sequence[Entry]) -> str:
+    if not cards:
+        return "No file is new, but git's state has changed." if of_git else "Nothing is new since you last looked."
     added, removed = (sum(card.total(tag) for card in cards) for tag in "+-")
-    return f"{counted(len(cards), 'file')} to review, +{added:,} -{removed:,}"
+    return f"{counted(len(cards), 'file')} to review, +{added:,} -{removed:,}."
 
 
 def step_through(
@@ -14756,7 +15623,7 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
     review = Review(history)
     action = options.words[0] if options.words[:1] in (["keep"], ["drop"]) else ""
     names = options.words[1:] if action else options.words
-    files = list(review.files([path for name in names for path in context.both_ways(name, history.folder)]))
+    files = review.files([path for name in names for path in context.both_ways(name, history.folder)])
     going = GoingBack("undo", options, history, follower)
     if (action == "drop" and not names) or (options.hunk is not None and (not action or len(files) > 1)):
         raise Refusal("drop needs a path, and --hunk needs keep or drop and one file", "see --help", "usage")
@@ -14776,11 +15643,14 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
         with history.timeline.writing():
             for pending in files:
                 review.keep(pending, options.hunk)
+            if not names:
+                review.keep_git()
         keep_backup(history.timeline)
         kept = counted(len(files), "file") if options.hunk is None else f"hunk {options.hunk}"
         return Result(as_lines(f"Kept {kept}."), [{"kept": [pending.path for pending in files]}])
     cards = [pending.card for pending in files]
-    total = as_lines(review_total(cards) + "." if cards else "Nothing is new since you last looked.")
+    of_git = [] if names or options.json else review.git_entries()
+    total = [*map(git_line, of_git), *as_lines(review_total(cards, of_git))]
     if cards and sys.stdin.isatty() and options.on_terminal and not options.json:
         paths = [pending.path for pending in files]
         result = step_through(review, paths, lambda pending, number: drop([pending], number))
@@ -21633,7 +22503,7 @@ function drawPane($, e) {
   if (view.preview) return drawPreview($, e); // Its own pane would only be a tab behind this one.
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
-  const { title = "", back = -1, shown, cards = [] } = view.pane;
+  const { title = "", back = -1, shown, cards = [], git = [] } = view.pane;
   const card = cards[view.selected];
   const isReview = back < 0;
   const move = (step) => {
@@ -21645,7 +22515,7 @@ function drawPane($, e) {
     await loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
     await openPane($); // A question has taken the keyboard.
   };
-  const keep = (path) => card && loadPane($, { back, shown, keep: path, hunk: card.hunk });
+  const keep = (path) => path && loadPane($, { back, shown, keep: path, hunk: card?.hunk });
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
   const reviewKeys = [
     key("k", "keep", () => keep(card?.path)),
@@ -21686,6 +22556,7 @@ function drawPane($, e) {
     h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
     view.message ? h(Text, { color: "warning" }, view.message) : null,
     ...body,
+    ...git.map((line) => h(Text, { wrap: "truncate-end" }, line)),
   );
 }
 
@@ -22584,6 +23455,8 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", settle_calls),
         ("record", start_turn),
         ("record", begin_command),
+        ("record", notice_discards),
+        ("record", tell_of_discards),
         ("record", probe_disk),
         ("", pass_on_notes),
         ("documents", report_documents),
@@ -22637,6 +23510,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", record_formatting),
         ("record", record_unseen_calls),
         ("record", settle_calls),
+        ("record", notice_discards),
         ("", pass_on_notes),
         ("notice", count_step),
         ("patch", track_files_read),
@@ -22648,6 +23522,8 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
     "stop": [
         ("record", follow_transcript),
         ("record", settle_calls),
+        ("record", notice_discards),
+        ("record", tell_of_discards),
         ("record", end_turn_holds),
         ("record", keep_house),
         ("", pass_on_notes),
@@ -22895,6 +23771,7 @@ class Console(Record):
     is_terminal: bool
     width: int
     ask: Callable[[Question, bool], Result]
+    is_dialog: bool = False  # Its questions are put in the client's own dialog.
 
 
 def ask(question: Question, aside: bool) -> Result:
@@ -23355,7 +24232,7 @@ def go_back_from_viewer(request: Request, options: Namespace, context: Context) 
         raise Refusal("This change was not made for a prompt. Press u to undo it alone.")
     arguments = [f"--to={entry.turn}", f"--session={entry.session}"]
     chosen = command_parser(request.action).parse_args([entry.id, "--yes"] if request.action == "undo" else arguments)
-    chosen.interactive = False
+    chosen.interactive = chosen.in_dialog = False
     result = COMMANDS[request.action].run(chosen, context)
     return result._replace(lines=as_lines(f"Restored {entry.name}.")) if request.action == "undo" else result
 
@@ -23669,6 +24546,7 @@ def run_command(name: str, arguments: Sequence[str], context: Context, console: 
         options.interactive = console.is_interactive
         options.on_terminal = console.is_terminal
         options.width = console.width
+        options.in_dialog = console.is_dialog
         result = COMMANDS[name].run(options, context)
         return show(result, context, options.json, console.ask)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
@@ -23729,8 +24607,9 @@ class BridgeRequest(State):
     args: str
     is_interactive: bool
     typed: str  # What the person wrote in place of a choice.
-    shown: str  # With an answer to a command's question: the hash of the preview that it is for.
-    answer: str | None
+    shown: str  # The hash of the cards that the pane shows.
+    answers: list[str]  # To a command's questions so far: each the hash of its preview, a space and a letter.
+    answer: str | None  # The architect's.
     back: int  # Which prompt the pane shows, counting back from the latest; -1 for the review.
     keep: str  # The path whose hunk is to be kept, or "all".
     hunk: int
@@ -23740,33 +24619,41 @@ class BridgeRequest(State):
 
 
 class Dialog:
-    """Puts a command's question through the bridge. The command is run again with the answer."""
+    """Puts a command's questions through the bridge. The command is run again with all answers so far."""
 
     def __init__(self, request: BridgeRequest, output: StringIO) -> None:
         self.request = request
         self.output = output
+        self.used: list[str] = []
         self.question: Json | None = None
 
     def ask(self, question: Question, _: bool) -> Result:
         preview = self.output.getvalue()
-        if self.request.shown == digest(preview):  # Otherwise the files have changed, and the person is asked again.
-            self.output.seek(0)
-            self.output.truncate()
-            choice = question.choice(self.request.answer or "")
-            return Result(as_lines("Nothing was changed."), status=1) if choice is NO else choice.run()
-        keys = sorted(question.choices, key=lambda key: question.choices[key] is NO)
-        answers = {question.choices[key].label: key for key in keys}
-        again = {"args": self.request.args, "shown": digest(preview)}
+        seen = digest(preview + question.text)
+        answer = next(iter(self.request.answers[len(self.used) :]), "")
+        if not answer.startswith(seen):  # It is new, or the files have changed and the person is asked again.
+            self.question = self.as_json(question, preview, seen)
+            return Result()
+        self.used.append(answer)
+        self.output.seek(0)
+        self.output.truncate()
+        choice = question.choice(answer.removeprefix(seen))
+        return Result(as_lines("Nothing was changed."), status=1) if choice is NO else choice.run()
+
+    def as_json(self, question: Question, preview: str, seen: str) -> Json:
+        def request_for(letter: str) -> Json:
+            return {"args": self.request.args, "answers": [*self.used, f"{seen} {letter}"]}
+
+        letters = sorted(question.choices, key=lambda letter: question.choices[letter] is NO)
         lines = [painted(line, False) for line in question.gist()]
         if len(lines) > MAX_DIALOG_LINES:
             lines[MAX_DIALOG_LINES // 2 : -MAX_DIALOG_LINES // 2] = ["…"]
-        self.question = {
+        return {
             "preview": shorten(preview, MAX_PREVIEW_CHARS),
             "text": "\n".join([*lines, question.text]),
-            "choices": {label: {**again, "answer": answer} for label, answer in answers.items()},
-            "other": {**again, "answer": "n"},
+            "choices": {question.choices[letter].label: request_for(letter) for letter in letters},
+            "other": request_for("n"),
         }
-        return Result()
 
 
 def own_session(history: History, session: str) -> str | None:
@@ -23794,7 +24681,7 @@ def command_words(request: BridgeRequest) -> list[str]:
         words = shlex.split(request.args)
     except ValueError as error:
         raise Refusal(f"cannot read the arguments: {error}".lower(), "close the quote", "usage") from None
-    if request.typed and not request.shown:
+    if request.typed and not request.answers:
         words.append(f"--back={request.typed.strip()}")
     return [SLASH_COMMANDS[request.command], *words] if request.command in SLASH_COMMANDS else words
 
@@ -23820,6 +24707,7 @@ def run_slash_command(request: BridgeRequest, context: Context) -> Json:
     output = StringIO()
     dialog = Dialog(request, output)
     console = Console(request.is_interactive, True, BRIDGE_WIDTH, dialog.ask if request.is_interactive else decline)
+    console = console._replace(is_dialog=request.is_interactive)
     status = 0
     with redirect_stdout(output), redirect_stderr(output), suppress(SystemExit):  # That is how `--help` ends.
         status = run_command(name, arguments, context, console) if name in COMMANDS else explain_usage(name)
@@ -23846,13 +24734,16 @@ SETTINGS["client.band"] = Setting("", "switch")  # Unless it is set, there is a 
 def pane_of_review(history: History, request: BridgeRequest) -> Json:
     """Return a card for each hunk to review. First keep what the person asks to, if it is still what they saw."""
     review = Review(history)
-    files = list(review.files())
+    files = review.files()
+    of_git = review.git_entries()
     shown = digest(repr([pending.card for pending in files]))
     message = "More has changed, so nothing was kept. Look again." if request.keep and request.shown != shown else ""
     if request.keep and not message:
         for pending in files:
             if request.keep in ("all", pending.path):
                 review.keep(pending, None if request.keep == "all" else request.hunk)
+        if request.keep == "all":
+            review.keep_git()
         keep_backup(history.timeline)
         return pane_of_review(history, BridgeRequest(session_id=request.session_id))
     cards = []
@@ -23865,8 +24756,9 @@ def pane_of_review(history: History, request: BridgeRequest) -> Json:
             tight = piece._replace(hunks=[list(dropwhile(lambda row: row.tag == " ", hunk)) for hunk in piece.hunks])
             view = {**card_view(piece, MAX_CARD_LINES), "tight": card_view(tight, MAX_CARD_LINES)["diff"]}
             cards.append({**view, **place, **pane_commands(entry.session, entry.turn, drop)})
-    title = review_total([pending.card for pending in files]) if files else "Nothing is new since you last looked."
-    return {"title": title, "back": -1, "cards": cards[:MAX_PANE_CARDS], "shown": shown, "message": message}
+    title = review_total([pending.card for pending in files], of_git)
+    git = [painted(git_line(entry), False) for entry in of_git]
+    return {"title": title, "back": -1, "cards": cards[:MAX_PANE_CARDS], "git": git, "shown": shown, "message": message}
 
 
 def pane_commands(session: str, turn: str, undo: str) -> Json:

@@ -450,7 +450,7 @@ function drawPane($, e) {
   if (view.preview) return drawPreview($, e); // Its own pane would only be a tab behind this one.
   const parts = $.ui.resolve(e);
   const { Box, Text, Button } = parts;
-  const { title = "", back = -1, shown, cards = [] } = view.pane;
+  const { title = "", back = -1, shown, cards = [], git = [] } = view.pane;
   const card = cards[view.selected];
   const isReview = back < 0;
   const move = (step) => {
@@ -462,7 +462,7 @@ function drawPane($, e) {
     await loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
     await openPane($); // A question has taken the keyboard.
   };
-  const keep = (path) => card && loadPane($, { back, shown, keep: path, hunk: card.hunk });
+  const keep = (path) => path && loadPane($, { back, shown, keep: path, hunk: card?.hunk });
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
   const reviewKeys = [
     key("k", "keep", () => keep(card?.path)),
@@ -503,6 +503,7 @@ function drawPane($, e) {
     h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
     view.message ? h(Text, { color: "warning" }, view.message) : null,
     ...body,
+    ...git.map((line) => h(Text, { wrap: "truncate-end" }, line)),
   );
 }
 

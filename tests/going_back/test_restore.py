@@ -169,11 +169,10 @@ def test_without_a_yes_nothing_is_written(box, pictures):
 def test_on_a_terminal_the_uncertain_can_be_left_out(box, command, answer, remains):
     box.prompt()
     box.tool_write("sure", "one\n")
-    box.start_server()
-    box.tool_script("echo one > unsure")
+    box.tool_script("echo one > unsure", after=3)
     with Terminal(box, box.argv(*command)) as terminal:
         terminal.wait_for("leave out")
-        assert "uncertain: a background command" in terminal.text()
+        assert "uncertain: it was written well after" in terminal.text()
         terminal.type(answer + "\n")
         assert terminal.ends_restored() == bool(remains)
     assert sorted(box.picture()) == remains

@@ -132,7 +132,7 @@ def test_a_wreck_beside_another_sessions_tests_is_not_skipped(box):
     box.session, box.turn, turn = "other", "other-turn", box.turn
     box.prompt("test")
     tests = box.begin("Bash", {"command": "npm test"})
-    box.shell("rm b")
+    box.shell("echo wrecked > b")
     tests.end()
     box.session, box.turn = "session-1", turn
     own.end()

@@ -72,10 +72,11 @@ def test_nothing_is_said_when_nothing_was_taken_back(box, worked):
     assert told(box.prompt()) == ""
 
 
-def test_a_file_that_was_left_is_not_named(box, worked):
+def test_a_file_that_was_left_is_named_only_as_staying(box, worked):
     box.write("old.py", "mine\n")
     box.run("restore", "--yes", status=1)
-    assert "old.py" not in told(box.prompt())
+    taken_back, _, staying = told(box.prompt()).partition("stays in")
+    assert "old.py" not in taken_back and "old.py" in staying
 
 
 def test_an_agent_that_ran_the_undo_itself_is_not_told(box, worked):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from client import bash, edit, read, subagent, use, write
+from interactive import session
 from sandbox import PYTHON, ROOT
 
 
@@ -49,3 +50,26 @@ def test_what_an_mcp_tool_did_goes_back(box, client, library, matcher):
     assert {card["tool"] for card in box.log()} == {"mcp__tasks__run"}
     box.restore()
     assert box.picture() == before
+
+
+def test_both_hear_of_discarded_work(box, client):
+    box.commit({"a": "one\n"})
+    box.write("a", "one\nwritten by hand\n")
+    model = client.play(bash("git checkout -- a"))
+    assert 'discarded uncommitted work that the user wrote in "a"' in model.after(1)
+    assert "To bring it back" in model.shown()
+
+
+def test_the_dialog_asks_about_each_uncertain_file_in_its_own_words(box, client):
+    box.commit({"slow.sh": "sleep 2.5; echo 1 > made; echo 1 > mine\n"})
+    box.has_real_clock = True
+    with session(client, bash("sh slow.sh"), "all finished", allowed="Bash") as screen:
+        screen.expect("all finished")
+        screen.submit("/rollback")
+        screen.wait_to_show("Choose among the uncertain")
+        assert "--" not in "".join(screen.rows())
+        screen.answer("3", until=lambda: "change to made" in "".join(screen.rows()))
+        screen.answer("1", until=lambda: "change to mine" in "".join(screen.rows()))
+        screen.answer("2", until=lambda: not (box.project / "made").exists())
+        screen.wait_to_show("Restored 1 file")
+    assert box.read("mine") == "1\n"

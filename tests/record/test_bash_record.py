@@ -185,10 +185,11 @@ def test_changes_are_uncertain_just_while_a_background_command_runs(box, command
     box.begin("Bash", {"command": command, "run_in_background": True}).end({"backgroundTaskId": "b1"}).batch()
     box.send("Stop", background_tasks=[{"id": "b1"}])
     box.tool_bash("echo 1 > named")
-    box.tool_script("echo 1 > a")
+    box.shell("sleep 0.05; echo 1 > a")
     box.prompt("<task-notification>\n<task-id>b1</task-id>") if ending == "notification" else box.send("Stop")
-    box.tool_script("echo 2 > a")
-    assert [card["uncertain"] for card in box.log()] == [False, True, False]
+    box.shell("sleep 0.05; echo 2 > a")
+    box.send("Stop")
+    assert [card["uncertain"] for card in box.log()] == [False, True]
 
 
 def test_a_background_commands_own_writes_are_recorded(box):
@@ -196,7 +197,7 @@ def test_a_background_commands_own_writes_are_recorded(box):
     box.begin("Bash", {"command": "make", "run_in_background": True}).end({"backgroundTaskId": "b1"}).batch()
     box.write("out", "built\n")
     box.send("Stop", background_tasks=[{"id": "b1"}])
-    assert [(card["command"], card["kind"], card["uncertain"]) for card in box.log()] == [("make", "created", True)]
+    assert [(card["command"], card["kind"], card["uncertain"]) for card in box.log()] == [(None, "created", True)]
 
 
 def test_secrets_reach_neither_the_label_nor_the_store(box):
