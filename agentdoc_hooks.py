@@ -589,8 +589,8 @@ def in_shape(value: Any, shape: str) -> Any:
     """Return a JSON value as the type that `shape` spells, or None. A table loses only its faulty entries."""
     outer, _, inner = shape.removesuffix(" | None").removesuffix("]").partition("[")
     if outer in ("list", "Sequence"):
-        fits = isinstance(value, list) and all(in_shape(item, inner) is not None for item in value)
-        return value if fits else None
+        items = [in_shape(item, inner) for item in value] if isinstance(value, list) else [None]
+        return None if any(item is None for item in items) else items
     if outer in ("dict", "Mapping") and isinstance(value, dict):
         for key in list(value):
             value[key] = in_shape(value[key], inner.removeprefix("str, "))
@@ -1556,6 +1556,10 @@ def find_program(context: Context, name: str) -> str:
     import shutil
 
     return shutil.which(name, path=context.env.get("PATH")) or ""
+
+
+def git_program(context: Context) -> str:
+    return "git"
 
 
 def own_command(context: Context, module: str = "") -> str:
@@ -4893,6 +4897,7 @@ class Usage(Record):
     tokens: int = 0
     compaction: str = ""  # If the latest news is of a compaction, a text that only that one has.
     window: int = 0
+    time: str = ""  # When that was, as the host spells it: in UTC, and in an order that sorts.
 
 
 class TranscriptNews(Record):
@@ -5012,12 +5017,16 @@ class Question(Record):
     choices: Mapping[str, Choice]  # By the letter that gives each. Any other answer is an "n".
     gist: Callable[[], Sequence[Line]] = tuple  # What was shown before the question, short enough for a dialog.
     hint: str = ""  # What the letters mean, where the labels are not shown.
+    on_text: Callable[[str], Result] | None = None  # In place of the choices, it takes whatever is typed.
 
     @property
     def prompt(self) -> str:
-        return " ".join(filter(None, [self.text, self.hint, f"[{'/'.join(self.choices).replace('n', 'N')}]"]))
+        letters = f"[{'/'.join(self.choices).replace('n', 'N')}]" if self.choices else ""
+        return " ".join(filter(None, [self.text, self.hint, letters]))
 
     def choice(self, answer: str) -> Choice:
+        if self.on_text:
+            return Choice("", partial(self.on_text, answer.strip()))
         answer = answer.strip().lower()
         return self.choices.get("y" if answer == "yes" else answer, self.choices["n"])
 
@@ -5025,6 +5034,23 @@ class Question(Record):
 NO = Choice(
     "No, change nothing", lambda: Result(problem=Refusal("nothing was changed", "answer y, or pass --yes", "declined"))
 )
+
+
+class Message(State):
+    """A row of the client's conversation."""
+
+    prompt: str  # The start of its text, if it may be a prompt.
+    calls: list[str]
+
+
+class Conversation(State):
+    """The conversation in which a slash command is given, and what going back has decided about it."""
+
+    messages: list[Message]
+    hindrance: str  # Why it cannot be cut back, if so.
+    is_rewound: bool  # The person has cut it back already.
+    cut: int | None  # How many of its rows are to stay,
+    note: str  # and what the model is then told.
 
 
 class Command(Record):
@@ -5090,12 +5116,27 @@ CODE_ENDINGS = (".py", ".js", ".jsx", ".ts", ".tsx", ".go", ".rs", ".rb", ".java
 BACKUP_ENDINGS = (".bak", ".backup", ".old", ".orig", ".save", ".tmp")
 PUBLIC_ENDINGS = (".example", ".sample", ".template", ".dist", ".pub", ".gitkeep", ".gitignore")
 PRIVATE_KEY = rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,80}(?:[A-Za-z0-9+/]{12}|[\w-]{1,20}: )"
-# Each starts with plain text, which lets `re` skip through a file.
-TOKENS = rb"""
-    gh[pousr]_\w{16} github_pat_\w{16} glpat-[\w-]{16} xox[a-z]-[\w-]{10} npm_[A-Za-z0-9]{20} pypi-Ag[\w-]{16}
-    hf_[A-Za-z0-9]{24} sk-(?<![\w-]sk-)[\w-]{20} k_(?:live|test)_\w{12} whsec_\w{16} AKIA[A-Z0-9]{16}\b AIza[\w-]{30}
-    SG\.[\w-]{16,30}\.[\w-]{16} eyJ[\w-]{10,200}\.eyJ[\w-]{10}
-"""
+# How each well-known token starts, and what must follow in a file. A plain start lets `re` skip through a text.
+TOKENS = {
+    "gh[pousr]_": r"\w{16}",
+    "github_pat_": r"\w{16}",
+    "glpat-": r"[\w-]{16}",
+    "xox[a-z]-": r"[\w-]{10}",
+    "npm_": "[A-Za-z0-9]{20}",
+    "pypi-": r"Ag[\w-]{16}",
+    "hf_": "[A-Za-z0-9]{24}",
+    "sk-": r"(?<![\w-]sk-)[\w-]{20}",
+    "sk_": r"(?:live|test)_\w{12}",
+    "rk_": r"(?:live|test)_\w{12}",
+    "whsec_": r"\w{16}",
+    "AKIA": r"[A-Z0-9]{16}\b",
+    "ASIA": r"[A-Z0-9]{16}\b",
+    "AIza": r"[\w-]{30}",
+    r"SG\.": r"[\w-]{16,30}\.[\w-]{16}",
+    "eyJ": r"[\w-]{10,200}\.eyJ[\w-]{10}",
+}
+MAX_TOKEN_BYTES = 1024
+SHELL_PROFILES = "bashrc bash_profile bash_login profile zshrc zprofile zshenv zlogin config.fish gitconfig"
 # In a small file that git ignores, a value under such a key is enough, and so is a password in a URL.
 CREDENTIAL = (  # For a text in lower case, which is searched several times faster than one in any case.
     rb"""(?:secret|token|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|_auth)"""
@@ -5123,9 +5164,7 @@ SECRETS_IN_COMMANDS = {
     "mysql sshpass login": (
         rf"(\b(?:mysql\w{{0,9}}\b.{{0,200}}? -p|(?:sshpass|login)\b.{{0,200}}? -p ?)){SECRET_VALUE}",
     ),
-    "k- k_ gh github_pat_ glpat- xox npm_ pypi- hf_ akia asia aiza eyj": (
-        r"()\b(?:[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_|pypi-|hf_|AKIA|ASIA|AIza|eyJ)[\w.-]{12,}",
-    ),
+    " ".join(start[:2].lower() for start in TOKENS): (rf"()\b(?:{'|'.join(TOKENS)})[\w.-]{{12,}}",),
 }
 
 
@@ -5169,6 +5208,10 @@ def is_secret_path(path: str, settings: Settings) -> bool:
     return bool(is_usual and not name.endswith(PUBLIC_ENDINGS)) or is_listed_in("record.secrets", path, settings)
 
 
+def is_shell_profile(path: str) -> bool:
+    return os.path.basename(path).lstrip(".") in SHELL_PROFILES.split()
+
+
 def holds_private_key(data: bytes) -> bool:
     return b"PRIVATE KEY" in data and bool(re.search(PRIVATE_KEY, data))
 
@@ -5180,14 +5223,31 @@ def holds_token(data: bytes, ignoring: Ignoring) -> bool:
     is_small = len(data) <= MAX_CREDENTIALS_FILE_BYTES
     if ignoring is not Ignoring.NO_GIT and is_small and re.search(CREDENTIAL, data.lower()):
         return True
-    return any(re.search(token, data) for token in TOKENS.split())
+    return any(re.search(encode(start + rest), data) for start, rest in TOKENS.items())
 
 
 def is_secret(path: str, data: bytes, settings: Settings, ignoring: Ignoring = Ignoring.NO) -> bool:
     """Judge a file by its name and its text."""
     if is_secret_path(path, settings) or holds_private_key(data):
         return True
+    if ignoring is Ignoring.NO_GIT and is_shell_profile(path):
+        ignoring = Ignoring.YES
     return holds_token(data, ignoring) and not is_listed_in("record.not_secrets", path, settings)
+
+
+def is_secret_file(source: str, path: str, settings: Settings, ignoring: Ignoring) -> bool:
+    """As `is_secret`, for a file of any size whose bytes are at `source`. A binary one is judged by its start."""
+    tail = b""
+    with open_regular(source) as file:
+        for block in chunks_of(file):
+            if is_secret(
+                path, tail + block, settings, Ignoring.NO_GIT if tail and ignoring is Ignoring.YES else ignoring
+            ):
+                return True
+            if b"\0" in block:
+                break
+            tail = block[-MAX_TOKEN_BYTES:]
+    return False
 
 
 def without_secret(content: Content, settings: Settings, path: str, ignoring: Ignoring = Ignoring.NO) -> Content:
@@ -5243,6 +5303,12 @@ def clone(old: BinaryIO, new: BinaryIO) -> bool:
     return attempt(fcntl.ioctl, new.fileno(), CLONE, old.fileno())
 
 
+def copy_scrambled(source: str, target: str) -> None:
+    """Seal or unseal a file of any size."""
+    with open_regular(source) as old, open(os.open(target, CREATE, 0o600), "wb") as new:
+        new.writelines(unscrambled(chunks_of(old)))
+
+
 def copy_file(source: str, target: str, must_clone: bool = False) -> None:
     """Copy a file of any size, as a clone where the disk can."""
     with open_regular(source) as old, open(os.open(target, CREATE, 0o600), "wb") as new:
@@ -5253,13 +5319,8 @@ def copy_file(source: str, target: str, must_clone: bool = False) -> None:
         new.writelines(chunks_of(old))
 
 
-def hash_key_of_file(path: str) -> BlobKey:
-    """Return the `hash_key` of a file of any size."""
-    summer = hashlib.blake2b(digest_size=16)
-    with open_regular(path) as file:
-        for block in chunks_of(file):
-            summer.update(block)
-    return BlobKey(Scheme.HASH, summer.hexdigest())
+def unscrambled(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    return (block.translate(SCRAMBLE) for block in blocks)
 
 
 def inode_key(inode: int, size: int, mtime: int) -> BlobKey:
@@ -5299,6 +5360,25 @@ class Blobs:
     def key_for(self, data: bytes, is_secret: bool) -> BlobKey:
         return self.sealed_key(data) if is_secret else hash_key(data)
 
+    def key_of_file(self, path: str, scheme: Scheme = Scheme.HASH, is_scrambled: bool = False) -> BlobKey:
+        """Return the key of the bytes of a file of any size."""
+        summer = hashlib.blake2b(digest_size=16, key=self.private_key if scheme is Scheme.SEALED else b"")
+        with open_regular(path) as file:
+            for block in unscrambled(chunks_of(file)) if is_scrambled else chunks_of(file):
+                summer.update(block)
+        return BlobKey(scheme, summer.hexdigest())
+
+    def sealed_copy(self, key: BlobKey) -> BlobKey:
+        """Store a plain blob again, sealed, and return its new key."""
+        temporary = temporary_beside(self.path(key))
+        try:
+            copy_scrambled(self.path(key), temporary)
+            sealed = self.key_of_file(temporary, Scheme.SEALED, is_scrambled=True)
+            os.replace(temporary, self.path(sealed))
+        finally:
+            attempt(os.unlink, temporary)
+        return sealed
+
     def keep(self, key: BlobKey, data: bytes) -> None:
         """Store some bytes. A copy that is there already is compared with them, since it may be damaged."""
         stored = data.translate(SCRAMBLE) if key.scheme is Scheme.SEALED else data
@@ -5318,7 +5398,7 @@ class Blobs:
             copy_file(source, temporary, must_clone)
             if key:
                 os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
-            key = key or hash_key_of_file(temporary)
+            key = key or self.key_of_file(temporary)
             os.replace(temporary, self.path(key))
         finally:
             attempt(os.unlink, temporary)
@@ -5359,7 +5439,7 @@ class Blobs:
         if status.st_size <= MAX_SNAPSHOT_BYTES:
             return self.load(key) is not None
         try:
-            return hash_key_of_file(self.path(key)) == key
+            return self.key_of_file(self.path(key), key.scheme, is_scrambled=key.scheme is Scheme.SEALED) == key
         except OSError:
             return False
 
@@ -5831,6 +5911,7 @@ DATABASE = "timeline.db"
 DATABASE_FORMAT = 3
 FIRST_OWN_ROW = 2**32  # The numbers below are for the spool's older changes, which may be imported after newer ones.
 BUSY_SECONDS = 3.0  # How long a hook waits for another writer.
+FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
 COMMAND_SECONDS = 120.0  # What a command allows for that, and for a checkpoint.
 # A column is named after its record's field. A version has a column for each of its own, and any other record is JSON.
 # Paths are absolute, so that a file has one row even where projects nest.
@@ -6099,6 +6180,10 @@ NOT_OF_A_FOLDER = Where("'folder' NOT IN (old_kind, new_kind)")
 DELETING_A_FILE = Where("new_kind = 'absent' AND old_kind IN ('file', 'secret') AND NOT is_by_product")
 
 
+def replacing(key: BlobKey) -> Where:
+    return Where("old_blob = ?", [key.name])
+
+
 def at_path(path: str) -> Where:
     return Where("path = ?", [path], is_narrow=True)
 
@@ -6361,6 +6446,9 @@ class Turns(Table):
             known = self.named(turn.session, turn.name)
             return known.id if known else self.database.insert("turn", turn)
 
+    def relabel(self, turn: Turn, prompt: str) -> None:
+        self.database.write("UPDATE turn SET prompt = ? WHERE id = ?", prompt, turn.id)
+
     def touch(self, number: int, last: int) -> None:
         """Note that a turn's changes have changed."""
         sql = "UPDATE turn SET last = max(coalesce(last, 0), ?), figures = '' WHERE id = ?"
@@ -6610,8 +6698,9 @@ class States(Table):
     def scopes(self, view: type[Stored]) -> set[str]:
         return set(self.database.column("SELECT scope FROM state WHERE key = ?", view.key))
 
-    def needed_blobs(self) -> list[BlobKey]:
-        return list(map(blob_named, self.database.column("SELECT blob FROM state WHERE blob != ''")))
+    def needed_blobs(self, which: Where = ALL) -> list[BlobKey]:
+        names = self.database.column(f"SELECT blob FROM state WHERE blob != '' AND ({which.sql})", *which.values)
+        return list(map(blob_named, names))
 
     def save(self, scope: str, state: Stored, owner: str = "") -> None:
         value = decode(to_json(state))
@@ -7002,8 +7091,8 @@ def project_at(timeline: Timeline, root: str) -> Project | None:
 def has_moved(timeline: Timeline, old: str, new: str) -> bool:
     """Say whether a folder holds the very files of one that is gone. Even a move to another disk keeps their times."""
     files = timeline.files.oldest(old, MOVE_SAMPLES)
-    found = [(status_of(new + path[len(old) :]), state) for path, state in files.items()]
-    same = [status for status, state in found if status and status.st_mtime_ns == state.mtime]
+    found = [(state_from(status_of(new + path[len(old) :])), state) for path, state in files.items()]
+    same = [state for now, state in found if now.mtime == state.mtime or (now.inode == state.inode != 0)]
     return bool(same) and 2 * len(same) >= len(found)
 
 
@@ -7050,6 +7139,37 @@ def add_aliases(timeline: Timeline, settings: Settings, paths: Iterable[str]) ->
     for path in set(paths) - settings.aliases:
         settings.aliases.add(path)
         timeline.state.save(path, SecretAlias())
+
+
+# == Followed documents ================================================================================================
+
+
+class DocumentFacts(State):
+    """What is under way for one document."""
+
+    turn: list[str] | None  # The session and prompt that it was last reported for, until that turn ends.
+    found: str | None  # "agent" or "settings", if it was followed without being named, until it is first reported.
+    trouble: str | None  # The code of a fault that the person has been told of.
+    forgotten: bool | None
+    unseen: list[str]  # Hashes of lines that the person typed, and that the agent overwrote without being told of them.
+    settled: str | None  # The fingerprint of a text that must start no turn: it has had one, or it is not the person's.
+
+
+class Followed(Stored):
+    """The documents that are followed in the project that is its scope."""
+
+    key = "Followed"
+    lifetime = Lifetime.FOREVER
+    project: str  # Where that was when this was saved.
+    documents: dict[str, DocumentFacts]
+
+    def paths(self) -> list[str]:
+        return [path for path, facts in self.documents.items() if not facts.forgotten and os.path.isabs(path)]
+
+    def follow(self, path: str) -> DocumentFacts:
+        facts = self.documents.setdefault(path, DocumentFacts())
+        facts.forgotten = None
+        return facts
 
 
 # == Sessions ==========================================================================================================
@@ -7867,6 +7987,7 @@ def migrate_format_2(timeline: Timeline) -> None:
     migrate_links(timeline)
     migrate_state(database)
     link_renames(timeline)
+    timeline.state.save(EVERYWHERE, Sealing(has_old_store=True))
     for table in FORMAT_2_TABLES:
         database.run(f"DROP TABLE old_{table}")
 
@@ -7983,6 +8104,131 @@ def remove_format_2_files(context: Context) -> None:
         attempt(os.unlink, path)
     for folder, _, _ in STATE_FILES:
         remove_tree(context.state_path(folder))
+
+
+# == Sealing, and scrubbing ============================================================================================
+
+UNREAD_OLD_SIDE = Where(f"old_kind IN ('file', 'secret') AND (old_blob LIKE 'i-%' OR old_size > {MAX_SNAPSHOT_BYTES})")
+SCRUBBED_FIELDS = ("file_path", "notebook_path")  # What stays of a tool's input.
+
+
+class Sealing(Stored):
+    """What was linked or copied unread is examined afterwards. This is how far that has come."""
+
+    key = "Sealing"
+    lifetime = Lifetime.FOREVER
+    number: int  # That of the last change whose old side has been examined.
+    has_old_store: bool  # Format 2 knew fewer secrets, so all that it stored is due.
+
+
+def seal_secrets(timeline: Timeline, settings: Settings, until: float) -> bool:
+    """Seal the secrets among the blobs that have come into the store unread. Say whether there was time for all."""
+    state = timeline.state.load(EVERYWHERE, Sealing)
+    last = timeline.changes.last_number()
+    if state.number == last and not state.has_old_store:
+        return True
+    try:
+        with TimeLimit(min(max(until - time.monotonic(), LEAST_SECONDS), DAY)):
+            for change in timeline.changes.after(state.number, UNREAD_OLD_SIDE):
+                TimeLimit.check()
+                seal_if_secret(timeline, change.path, change.old, settings)
+                state.number = change.id
+            state.number = last
+            if state.has_old_store:
+                seal_old_store(timeline, settings)
+                state.has_old_store = False
+    except OutOfTime:
+        return False
+    finally:
+        timeline.state.save(EVERYWHERE, state)
+    return True
+
+
+def seal_if_secret(timeline: Timeline, path: str, version: Version, settings: Settings) -> None:
+    """Put a sealed blob in the place of a plain one, in every row, if its text or the path that had it is secret."""
+    blobs = timeline.blobs
+    key = version.blob
+    if key.scheme in (Scheme.SEALED, Scheme.FOREIGN) or "/.git/objects/" in path or not blobs.has(key):
+        return
+    row = timeline.files.get(path)
+    unknown = Ignoring.YES if inside(path, settings.project) else Ignoring.NO_GIT
+    with suppress(OSError):
+        if version.kind is Kind.SECRET or is_secret_file(
+            blobs.path(key), path, settings, row.ignoring if row else unknown
+        ):
+            sealed = blobs.sealed_copy(key).name
+            with timeline.writing():
+                for side in ("old", "new"):
+                    assignments = f"{side}_kind = 'secret', {side}_blob = ?"
+                    timeline.database.run(f"UPDATE change SET {assignments} WHERE {side}_blob = ?", sealed, key.name)
+                sql = "UPDATE file SET kind = 'secret', blob = ?, is_stored = 0 WHERE blob = ?"
+                timeline.database.run(sql, sealed, key.name)
+            drop_blobs(timeline, [key])
+
+
+def seal_old_store(timeline: Timeline, settings: Settings) -> None:
+    """Seal the large files and shell profiles that format 2 kept plain, and redact the tokens that it did not know."""
+
+    def is_due(path: str, version: Version) -> bool:
+        return version.size > MAX_SNAPSHOT_BYTES or is_shell_profile(path) or is_secret_path(path, settings)
+
+    stored = timeline.files.stored()
+    sides = [(os.path.join(folder, name), Version(Kind.FILE, key, size=size)) for folder, name, key, size, _ in stored]
+    sides += [(change.path, side) for change in timeline.changes.select(ALL) for side in (change.old, change.new)]
+    due = {(path, version) for path, version in sides if version.kind is Kind.FILE and is_due(path, version)}
+    for path, version in due:
+        seal_if_secret(timeline, path, version, settings)
+    with timeline.writing():
+        timeline.database.connection.create_function(
+            "redacted", 1, lambda text: label_for(text, 1000) if text else text
+        )
+        timeline.database.run("UPDATE call SET command = redacted(command) WHERE command != ''")
+        timeline.database.run("UPDATE turn SET prompt = redacted(prompt)")
+    scrub(timeline, sorted({path for path, version in due if not timeline.blobs.has(version.blob)}))
+
+
+def scrub(timeline: Timeline, paths: Sequence[str]) -> None:
+    """Remove all that may quote some files: Edits' strings, commands, the spool's payloads and the free pages."""
+    context = timeline.context
+    calls = {change.call for path in paths for change in timeline.changes.select(at_or_under(path))}
+    with timeline.writing():
+        for call in timeline.calls.select(numbered(calls)):
+            command = label_for_secret_writer(call.command) if any(map(call.writes, paths)) and call.command else ""
+            timeline.calls.update(call, excerpt=Excerpt(), command=command or call.command)
+            for ending in ("", ".after"):
+                attempt(os.unlink, snapshot_path(context.cache_path(), call.session, call.name) + ending)
+        timeline.database.run("DELETE FROM state WHERE key = 'NoticeState'")  # It quotes the latest commands.
+    with Lock(context.state_path("spool.lock"), BUSY_SECONDS, FINISHER_SECONDS):
+        for spool in filter(os.path.exists, (context.state_path(SPOOL + ending) for ending in ("", ".1"))):
+            times = os.stat(spool)
+            with open(spool, "rb") as lines:
+                write_private(spool, b"".join(scrubbed(line, paths) for line in lines))
+            os.utime(spool, ns=(times.st_atime_ns, times.st_mtime_ns))
+    for name in list_folder(context.state_path("documents")):
+        if name.partition(".")[0] in map(digest, paths):
+            attempt(os.unlink, context.state_path("documents", name))
+    timeline.database.run("VACUUM")
+    timeline.database.run("PRAGMA wal_checkpoint(TRUNCATE)")
+    for name in (BACKUP, DATABASE + ".damaged"):
+        attempt(os.unlink, context.state_path(name))
+    back_up(timeline)
+
+
+def scrubbed(line: bytes, paths: Sequence[str]) -> bytes:
+    """Return a record of the spool without what it quotes of some files, and with its labels redacted."""
+    record = parse_object(line) or {}
+    own = object_at(record, "agentdoc")
+    arguments = object_at(record, "tool_input")
+    names = [field(own, "path", ""), resolve(named_file(arguments), field(record, "cwd", ""))]
+    labels = {name: label_for(own[name], 1000) for name in ("command", "prompt") if field(own, name, "")}
+    if any(inside(name, path) for name in names if name for path in paths):
+        record.pop("tool_response", None)
+        record["tool_input"] = {name: arguments[name] for name in SCRUBBED_FIELDS if name in arguments}
+        labels.update({"command": label_for_secret_writer(labels["command"])} if "command" in labels else {})
+    elif labels.items() <= own.items():
+        return line
+    own.update(labels)
+    return json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace") + b"\n"
 
 
 # == Keeping: rows and files ===========================================================================================
@@ -8235,6 +8481,7 @@ def migrated_timeline(context: Context) -> Timeline:
     timeline = open_timeline(context)
     if timeline.is_writable:
         migrate_format_1(timeline)
+        seal_secrets(timeline, settings_of(timeline, context.start or context.home), float("inf"))
     return timeline
 
 
@@ -8265,6 +8512,7 @@ def blobs_of_paths(timeline: Timeline, paths: Sequence[str]) -> dict[BlobKey, in
     """Return the sizes of the stored blobs that some paths have held, less those that another file holds now."""
     changes = [change for path in paths for change in timeline.changes.select(at_or_under(path))]
     sizes = {version.blob: version.size for change in changes for version in (change.old, change.new)}
+    sizes.update({key: 0 for path in paths for key in timeline.state.needed_blobs(at_or_under(path, "scope"))})
     for folder, name, key, _, _ in timeline.files.stored():
         if any(inside(os.path.join(folder, name), path) for path in paths):
             sizes.setdefault(key, 0)
@@ -8277,13 +8525,15 @@ def command_purge(options: Namespace, context: Context) -> Result:
     if options.names:
         context.require_store("purge")
         timeline = migrated_timeline(context)
-        sizes = blobs_of_paths(timeline, [form for name in options.names for form in context.both_ways(name)])
-        if not sizes:
+        paths = [form for name in options.names for form in context.both_ways(name)]
+        sizes = blobs_of_paths(timeline, paths)
+        if not sizes and not any(timeline.changes.first(at_or_under(path)) for path in paths):
             raise Refusal(f"nothing is kept of {', '.join(options.names)}", "check the path", "not-found")
         what = f"{counted(len(sizes), 'stored text')} of {', '.join(options.names)} ({in_bytes(sum(sizes.values()))})"
 
         def purge() -> Result:
             drop_blobs(timeline, sizes)
+            scrub(timeline, paths)
             return Result(as_lines(f"Deleted {what}."))
     else:
         folders = [context.cache_path(), context.state_path()]
@@ -9350,6 +9600,9 @@ def copy_files(
     differences = dict(scan.differences)
     for path in in_order_of_need(differences, in_git):
         difference = differences[path]
+        is_moved_secret = elsewhere.get(difference.now.identity, NO_FILE).kind is Kind.SECRET
+        if is_moved_secret and not is_secret_path(path, difference.folder.settings):
+            add_aliases(copier.timeline, difference.folder.settings, [path])
         state = copier.examine(path, difference, recognised(difference, elsewhere))
         is_unread = state.kind is Kind.FILE and state.blob.scheme is Scheme.INODE
         if is_unread and path in in_git and not difference.is_named:
@@ -9455,9 +9708,13 @@ class Copier:
         """One that is too large to hash is copied only for a call that surely destroys it."""
         is_hashed = state.size <= MAX_COPY_BYTES
         is_doomed = difference.effect in DESTROYING or (difference.effect is Effect.MOVES and self.reach.refuses_links)
-        if is_hashed and state.kind is Kind.FILE and difference.folder.zone in COPIED_ZONES:
-            if self.has_room(difference):
+        is_wanted = is_hashed and state.kind is Kind.FILE and difference.folder.zone in COPIED_ZONES
+        if is_wanted and self.has_room(difference):
+            if not is_secret_file(path, path, difference.folder.settings, difference.now.ignoring):
                 return state._replace(blob=self.blobs.copy(path), is_stored=True)
+            state = state._replace(kind=Kind.SECRET)
+            if not is_held:
+                return state
         if not is_hashed and not is_doomed:
             return state
         if is_held and state.size < free_bytes(self.hold.folder):
@@ -10570,7 +10827,7 @@ def hold_large_files(timeline: Timeline, session: str, projects: Mapping[str, Se
     for name in set(list_folder(hold.folder)) - {key.name for key in wanted}:
         attempt(os.unlink, below(hold.folder, name))
     new = [key for key in wanted if key not in open_files(context) and not hold.has(key)]
-    for key in new:
+    for key in (key for key in new if (timeline.files.get(wanted[key]) or NO_FILE).kind is not Kind.SECRET):
         if not attempt(partial(hold.copy, must_clone=True), wanted[key], key):
             break
     can_keep_open = context.is_worker and os.name == "posix" and (not new or all(map(is_on_local_disk, projects)))
@@ -10603,6 +10860,9 @@ def finish_rescue(context: Context, key: BlobKey) -> None:
     """Be the process that copies the file on its standard input into the store."""
     try:
         Blobs(context).copy("/dev/fd/0", key)
+        timeline = open_timeline(context)
+        for change in timeline.changes.select(replacing(key)):
+            seal_if_secret(timeline, change.path, change.old, settings_of(timeline, os.path.dirname(change.path)))
     except OSError as error:
         log_fault(context, "rescuing a large file", error)
         text = f"agentdoc: a large file that was deleted cannot be brought back: {unknown_from(error).why}."
@@ -10757,6 +11017,8 @@ def take_checkpoint(timeline: Timeline, wanted: Scope, occasion: Occasion = NO_O
     append_records(context, recorded.lines)
     release_holds(timeline, occasion.keeps_hold)
     finish_rescues(context, recorded.rescued)
+    if recorded.rescued and not seal_secrets(timeline, scope.settings, deadlines_for(context, scope).usual):
+        start_finisher(context, ())
     return checkpoint
 
 
@@ -10820,7 +11082,7 @@ def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float
     roots = set(wanted.scanned).union(*(call.reach.roots for call in commands))
     git_roots = roots.union(*(call.reach.roots for call in calls if call.reach.only_git or call.kind is CallKind.UNDO))
     settings = {**wanted.projects, **{root: settings_of(timeline, root) for root in git_roots - wanted.projects.keys()}}
-    rows = {root: project_at(timeline, root) or Project(root) for root in settings}
+    rows = {root: timeline.projects.get(root) or moved_project(timeline, root, settings[root]) for root in settings}
     scannable = {root for root in roots if can_be_scanned(context, root)}
     skipped = {root for root in scannable if rows[root].is_too_large and context.is_hook}
     first_seen = {root for root in scannable if not rows[root].rules}
@@ -10839,6 +11101,13 @@ def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float
         row = timeline.projects.get(repo.root) or Project(repo.root, repo.common)
         projects[repo.root] = row._replace(used=time.time())
     return Survey(scope, ending, roots, skipped, first_seen, projects, repos, nested)
+
+
+def moved_project(timeline: Timeline, root: str, settings: Settings) -> Project:
+    """Return the row of a project that is not known by this root. If it has moved here, so have its secrets' names."""
+    project = project_at(timeline, root) or Project(root)
+    settings.aliases |= timeline.state.scopes(SecretAlias)
+    return project
 
 
 def nested_repos(timeline: Timeline, roots: Collection[str]) -> list[Repo]:
@@ -11018,8 +11287,6 @@ def check_copies(timeline: Timeline, root: str) -> None:
 
 # == Checkpoints: finishing in the background ==========================================================================
 
-FINISHER_SECONDS = 600.0  # How long the process may live that finishes what a hook had no time for.
-
 
 def finisher_lock(context: Context, roots: Iterable[str]) -> Lock:
     return Lock(context.state_path(f"finisher-{short_hash(repr(sorted(roots)))}.lock"), 0, FINISHER_SECONDS)
@@ -11069,6 +11336,7 @@ def finish_work(context: Context, roots: Sequence[str]) -> None:
             settings = settings_of(timeline, roots[0] if roots else context.home)
             if roots:
                 finish_checkpoint(timeline, roots)
+            seal_secrets(timeline, settings, float("inf"))
             if is_pruning_due(timeline, settings) or (not roots and is_pruning_overdue(timeline)):
                 prune(timeline, settings)
             if not roots and is_backup_due(context):
@@ -12063,6 +12331,8 @@ def keep_house(hook: Hook) -> None:
     kind = hook.event.kind
     if kind in ("start", "prompt") and not migrate_format_1(timeline, IMPORT_SECONDS):
         start_finisher(hook.context, ())
+    elif kind in ("start", "prompt") and not seal_secrets(timeline, hook.settings, time.monotonic() + IMPORT_SECONDS):
+        start_finisher(hook.context, ())
     elif is_pruning_due(timeline, hook.settings) or (kind == "start" and is_pruning_overdue(timeline)):
         if is_pruning_quick(timeline):
             prune(timeline, hook.settings)
@@ -12644,7 +12914,8 @@ def turns_in_view(history: History, session: str = "", by_activity: bool = False
 def last_active_session(history: History, given: str) -> str | None:
     """Return the session that last changed a file in this work tree, or else in any of the repository's."""
     if given:
-        return next((turn.session for turn in history.timeline.turns.last_active(in_session_like(given))), None)
+        fork = given if history.timeline.state.load(given, Session).inherited else None  # It may have no turn yet.
+        return next((turn.session for turn in history.timeline.turns.last_active(in_session_like(given))), fork)
     elsewhere = None
     for turn in turns_in_view(history, by_activity=True):
         if turn.root == history.root:
@@ -13876,6 +14147,8 @@ class Present:
         if data and key in (self.blobs.sealed_key(data), hash_key(data)):
             return True
         is_comparable = self.blobs.has(key) and os.access(path, os.R_OK)
+        if is_comparable and key.scheme is Scheme.SEALED:
+            return self.blobs.key_of_file(path, Scheme.SEALED) == key
         return is_comparable and filecmp.cmp(self.blobs.path(key), path, shallow=False)
 
 
@@ -14024,7 +14297,7 @@ class Plan:
         key = version.blob
         if not version.is_file or not version.is_known:
             return version.is_known
-        is_empty = key.scheme is Scheme.INODE and not version.size
+        is_empty = key.scheme in (Scheme.INODE, Scheme.SEALED) and not version.size
         is_at_hand = key in self.merged or key in self.sources or key == self.now(path).blob
         return is_empty or is_at_hand or self.timeline.blobs.is_usable(key)
 
@@ -14473,6 +14746,8 @@ class Restoring(Transaction):
         stored = source or self.blobs.path(version.blob)
         if version.blob.scheme is Scheme.INODE and attempt(os.link, stored, temporary):
             self.linked += [] if source else [stored]
+        elif version.blob.scheme is Scheme.SEALED and not source:
+            copy_scrambled(stored, temporary)
         else:
             copy_file(stored, temporary)
         os.chmod(temporary, stat.S_IMODE(version.mode) or 0o644)
@@ -14629,19 +14904,16 @@ def tell_models(plan: Plan, part: Part) -> None:
     aware = {call.session for call in running if call.reach.takes_back}
     for (session, _), own in notes.items():
         if session not in aware:
-            leave_note(plan.timeline, session, model=visible(note_for_model(plan, own, part)))
+            note = note_on_what_stays(plan) if part.is_forgotten else note_for_model(plan, own, part)
+            leave_note(plan.timeline, session, model=visible(note))
 
 
 def note_for_model(plan: Plan, changes: Sequence[StoredChange], part: Part) -> str:
     """Say which prompts' work was taken back, in which files. Both are quoted, so that they stay mere text."""
     history = plan.history
-    root = history.call(changes[-1].call).root
-
-    def named(paths: Iterable[str]) -> list[str]:
-        return [quoted(relative(path, root)) for path in dict.fromkeys(paths)]
-
-    readable = [one.path for one in changes if not (one.is_of_git or one.is_of_secret or is_gits_own(one.path))]
-    files = ", in " + some_of(named(readable), MAX_FILES_NAMED) if readable else ""
+    readable = [one for one in changes if not (one.is_of_git or one.is_of_secret or is_gits_own(one.path))]
+    names = dict.fromkeys(quoted(relative(one.path, history.call(one.call).root)) for one in readable)
+    files = ", in " + some_of(list(names), MAX_FILES_NAMED) if readable else ""
     git = f" {git_summary(plan)}".rstrip()
     if all(history.call(change.call).kind is CallKind.UNDO for change in changes):
         what = "the user reversed an earlier undo, so the work that it took back is there again"
@@ -14653,12 +14925,26 @@ def note_for_model(plan: Plan, changes: Sequence[StoredChange], part: Part) -> s
     if len(prompts) > MAX_PROMPTS_NAMED:
         what += f" and {len(prompts) - MAX_PROMPTS_NAMED} later ones"
     advice = "Read those files again before you rely on them, and do not" if readable else "Do not"
-    sentences = [f"agentdoc: the user took back {what}{files}.{git} {advice} redo the work unless asked."]
-    if stayed := [path for path in plan.left if real_path_of(path) == path and not is_gits_own(path)]:
-        sentences.append(f"Some or all of that work stays in {some_of(named(stayed), MAX_FILES_NAMED)}.")
-    if plan.never_kept:
-        sentences.append(advice_to_rebuild(named(plan.never_kept)) + ".")
-    return " ".join(sentences)
+    note = f"agentdoc: the user took back {what}{files}.{git} {advice} redo the work unless asked."
+    return " ".join([note, *what_stays(plan)])
+
+
+def note_on_what_stays(plan: Plan) -> str:
+    """Return all that a model needs to know which no longer remembers the work, or "" if all of that is gone."""
+    sentences = what_stays(plan)
+    if plan.left_for(Hindrance.GIT):
+        sentences.append("What it did in git stays too.")
+    start = "agentdoc: the user took back a later part of this conversation, with the work done in it."
+    return " ".join([start, *sentences]) if sentences else ""
+
+
+def what_stays(plan: Plan) -> list[str]:
+    def named(paths: Iterable[str]) -> list[str]:
+        return [quoted(relative(path, plan.history.root)) for path in paths]
+
+    stayed = named(path for path in plan.left if real_path_of(path) == path and not is_gits_own(path))
+    sentences = [f"Some or all of that work stays in {some_of(stayed, MAX_FILES_NAMED)}."] if stayed else []
+    return sentences + ([advice_to_rebuild(named(plan.never_kept)) + "."] if plan.never_kept else [])
 
 
 def advice_to_rebuild(names: Sequence[str]) -> str:
@@ -14909,10 +15195,11 @@ if TYPE_CHECKING:
 
 
 class Part(Record):
-    """What is taken back, if that is no whole change."""
+    """What sets an undo apart, for its cards and for the model."""
 
     note: str = ""  # For the undo's cards.
     is_hunk: bool = False
+    is_forgotten: bool = False  # The model's conversation no longer has it.
 
 
 WHOLE = Part()
@@ -14930,7 +15217,13 @@ class GoingBack:
         self.unrecorded = Unrecorded()
         self.way_on = ""  # What to do if not everything goes back.
         self.part = WHOLE
-        self.is_in_dialog: bool = options.in_dialog  # Then there are choices in place of flags.
+        self.afterwards: Callable[[], object] = tuple  # What to do once something has gone back.
+        self.conversation: Conversation | None = options.conversation
+        self.is_in_dialog = options.conversation is not None and options.interactive  # Then choices replace flags.
+        self.turn: Turn | None = None  # The prompt to before which everything goes back.
+        self.answers: dict[
+            int, bool
+        ] = {}  # For each uncertain change that the person has been asked about: is it theirs?
 
     def plan(self, changes: Sequence[StoredChange], unsure: Sequence[StoredChange] = ()) -> Plan:
         plan = make_plan(self.history, changes, self.options.force, unsure, self.unrecorded)
@@ -15025,12 +15318,15 @@ class GoingBack:
         return Result(lines, [facts], status=1 if left else 0)
 
     def carry_out(self, plan: Plan, shown: Sequence[Line] = ()) -> Result:
+        for number, is_persons in self.answers.items():
+            self.history.timeline.changes.settle([number], is_persons)
         git = git_summary(plan)
         is_done_by_hand = self.tool == "undo" and plan.targets and not plan.left  # That must not bar the way for ever.
         key = None
         done = "Nothing was changed."
         if plan.writes or is_done_by_hand or (plan.unfinished and plan.targets):
             key = carry_out_plan(plan, self.tool, self.part, self.follower)
+            self.afterwards()
             left = f", and left {len(plan.left):,}" if plan.left else ""
             done = f"Restored {counted(len(plan.files), 'file')}{left}. To reverse this: undo {key}"
         lines = [*shown, *as_lines(*([git] if git and not shown else [])), *self.left_lines(plan), *as_lines(done)]
@@ -15039,6 +15335,8 @@ class GoingBack:
     def offer(self, plan: Plan, unsure: Sequence[StoredChange] = ()) -> Result:
         """Show a plan, and carry it out if the person agrees. They may leave out its `unsure` changes."""
         preview = [*self.diffs(plan), *self.summary(plan, unsure)]
+        is_rewound = self.cut is None and self.conversation is not None and self.conversation.is_rewound
+        self.part = self.part._replace(is_forgotten=is_rewound)
         files = counted(len(plan.files), "file")
         if self.options.dry_run:
             lines = [*preview, *self.left_lines(plan), *as_lines(f"Would restore {files}.")]
@@ -15047,19 +15345,55 @@ class GoingBack:
         may_force = self.is_in_dialog and not self.options.yes and can_be_forced(plan)
         if self.options.yes or not (plan.writes or may_force):
             return self.carry_out(plan, preview)
-        label = "Yes, go back, the uncertain changes too" if unsure else "Yes, go back"
-        choices = {"y": Choice(label, lambda: self.carry_out(plan))} if plan.writes else {}
+        choices = self.ways_to_finish(plan) if plan.writes else {}
+        if unsure:
+            choices = {"y": Choice("Yes, go back, the uncertain changes too", lambda: self.finish(plan))}
         choices["n"] = NO
         hint = ""
         if unsure:
-            choices["c"] = Choice("Only what is certain", lambda: self.carry_out(self.plan(plan.changes, unsure)))
+            choices["c"] = Choice("Only what is certain", lambda: self.finish(self.plan(plan.changes, unsure)))
             choices["f"] = Choice("Choose among the uncertain", lambda: self.sort_out(plan, by_path(unsure), {}))
             hint = f"Answer c to leave out the {len(by_path(unsure)):,} uncertain, or f to choose file by file."
         elif may_force:
             choices["o"] = Choice("Go back, even over later work", lambda: self.overrule(plan))
         text = f"Restore {files} as shown?" if plan.files else "Go back as shown?"
+        if self.conversation and self.conversation.is_rewound:
+            text = f"The rewind has left what those prompts' commands did. {text}"
         question = Question(text, choices, lambda: [*self.summary(plan, unsure), *self.left_lines(plan)], hint)
         return Result([*preview, *self.left_lines(plan)], question=question)
+
+    @cached_property
+    def cut(self) -> int | None:
+        """How many rows of the conversation come before the prompt, if it can be cut there."""
+        conversation = self.conversation
+        if conversation is None or not self.turn or conversation.is_rewound:
+            return None
+        cut = None if conversation.hindrance else start_of_turn(self.history, self.turn, conversation.messages)
+        if cut is None or self.options.yes:
+            unasked = "it is taken back only if you choose that in the dialog"
+            absent = "that prompt is not in it, as after a compaction or /clear"
+            why = conversation.hindrance or (absent if cut is None else unasked)
+            self.notes.append(f"The conversation stays, since {why}.")
+        return cut
+
+    def ways_to_finish(self, plan: Plan) -> dict[str, Choice]:
+        if self.cut is None:
+            return {"y": Choice("Yes, go back", lambda: self.carry_out(plan))}
+        both = Choice("Yes, the files and the conversation", lambda: self.carry_out_with_conversation(plan))
+        return {"y": both, "k": Choice("Only the files", lambda: self.carry_out(plan))}
+
+    def finish(self, plan: Plan) -> Result:
+        """Go back, now that the person has said which files."""
+        if self.cut is None:
+            return self.carry_out(plan)
+        return Result(question=Question("Take the conversation back too?", {**self.ways_to_finish(plan), "n": NO}))
+
+    def carry_out_with_conversation(self, plan: Plan) -> Result:
+        result = self.carry_out(plan)  # The old conversation gets its note as ever, in case it is resumed.
+        if self.conversation is not None:
+            self.conversation.cut = self.cut
+            self.conversation.note = visible(note_on_what_stays(plan))
+        return result
 
     def overrule(self, plan: Plan) -> Result:
         self.options.force = True
@@ -15069,10 +15403,8 @@ class GoingBack:
         """Ask of each uncertain file whether the change is the person's, and then remember that and go back."""
         path = next((path for path in unsure if path not in answers), None)
         if path is None:
-            for path, is_persons in answers.items():
-                self.history.timeline.changes.settle([change.id for change in unsure[path]], is_persons)
-            theirs = {change.id for path in unsure if answers[path] for change in unsure[path]}
-            return self.carry_out(self.plan([change for change in plan.changes if change.id not in theirs]))
+            self.answers = {change.id: answers[path] for path in unsure for change in unsure[path]}
+            return self.finish(self.plan([change for change in plan.changes if not self.answers.get(change.id)]))
         choices = {
             "y": Choice("The agent's; take it back", lambda: self.sort_out(plan, unsure, {**answers, path: False})),
             "m": Choice("Mine; it stays", lambda: self.sort_out(plan, unsure, {**answers, path: True})),
@@ -15109,6 +15441,15 @@ class GoingBack:
             fixes.append("other changes can be undone by ID")
         what = left.reason[2:] if left.reason.startswith("it ") else f" cannot be restored: {left.reason}"
         return Refusal(self.name(left.path) + what, "; ".join(fixes), left.hindrance.value)
+
+
+def start_of_turn(history: History, turn: Turn, messages: Sequence[Message]) -> int | None:
+    """Find a turn's prompt among a conversation's rows, going back from its first call."""
+    names = {call.name for call in history.timeline.calls.select(in_turns([turn.id]))}
+    first = next((at for at, message in enumerate(messages) if names.intersection(message.calls)), 0)
+    prompts = [at for at in reversed(range(first)) if messages[at].prompt]
+    same = [at for at in prompts if label_for(messages[at].prompt) == turn.prompt]
+    return next(iter(same or prompts), None)
 
 
 def can_be_forced(plan: Plan) -> bool:
@@ -15164,6 +15505,7 @@ def changes_of_prompts(going: GoingBack, options: Namespace) -> list[StoredChang
         what = f"{going.names(strays)} changed while only a background command ran, probably by you, and stays."
         going.notes.append(what if going.is_in_dialog else f"{what} `restore PATH` takes such a change back.")
     if not options.names:
+        going.turn = turns[0]
         going.unrecorded = unrecorded_in(history.timeline, numbers)
         for back, turn in enumerate(open_turns(history, turns[-1].session), 1):
             if turn.id not in numbers and not going.is_in_dialog:
@@ -15226,7 +15568,9 @@ def add_restore_arguments(parser: ArgumentParser) -> None:
     add_going_back_arguments(parser)
 
 
-# == Review ============================================================================================================
+# == Review: what is new ===============================================================================================
+
+MAX_KEEPINGS = 20
 
 
 class Mark(Stored):
@@ -15240,6 +15584,38 @@ class Mark(Stored):
     @property
     def needed_blob(self) -> BlobKey:
         return blob_named(self.base)
+
+
+class Keeping(State):
+    marks: dict[str, Mark]  # As they were before it.
+
+
+class Kept(Stored):
+    """A project's latest keepings, so that they can be taken back."""
+
+    key = "Kept"
+    keepings: list[Keeping]
+
+
+class Remarks(Stored):
+    """What the person has written in a project's review, until the model gets it."""
+
+    key = "Remarks"
+    lines: list[str]
+
+
+def take_remarks(timeline: Timeline, root: str) -> str:
+    if not timeline.state.load(root, Remarks).lines:
+        return ""
+    with timeline.state.editing(root, Remarks) as remarks:
+        lines, remarks.lines = remarks.lines, []
+    return "".join(f"- {line}\n" for line in lines)
+
+
+def pass_on_remarks(hook: Hook) -> Reply | None:
+    remarks = take_remarks(hook.timeline, hook.root) if hook.event.prompt else ""
+    start = "agentdoc: the user reviewed your changes, and sends these remarks with this prompt, in their own words:"
+    return Reply(f"{start}\n{remarks.rstrip()}") if remarks else None
 
 
 class Text(Record):
@@ -15368,10 +15744,6 @@ class Review:
         )
         last_commit = max((number for blobs in self.commits.values() for number in blobs), default=0)
         return [entry for entry in entries if entry.number > last_commit or not entry.summary.startswith("commit ")]
-
-    def keep_git(self) -> None:
-        if self.repo:
-            self.timeline.state.save(self.repo.common, Mark(number=self.timeline.changes.last_number()))
 
     @cached_property
     def commits(self) -> dict[str, dict[int, str]]:
@@ -15523,15 +15895,45 @@ class Review:
             self.timeline.blobs.keep(text.version.blob, text.data)
         return text.version
 
-    def keep(self, pending: Pending, number: int | None = None) -> None:
-        mark = Mark(
-            number=pending.changes[-1].id if pending.changes else self.timeline.state.load(pending.path, Mark).number
-        )
+    def keep(self, files: Sequence[Pending], number: int | None = None, with_git: bool = False) -> None:
+        """Mark some files, or one hunk of one, as seen."""
+        state = self.timeline.state
+        files = [*files, *(pending.source for pending in files if pending.source)]
+        marks = {pending.path: self.mark_after(pending, number) for pending in files}
+        if with_git and self.repo:
+            marks[self.repo.common] = Mark(number=self.timeline.changes.last_number())
+        with state.editing(self.history.root, Kept) as kept:
+            earlier = Keeping(marks={path: state.load(path, Mark) for path in marks})
+            kept.keepings = [*kept.keepings, earlier][-MAX_KEEPINGS:] if marks else kept.keepings
+            for path, mark in marks.items():
+                state.save(path, mark)
+        keep_backup(self.timeline)
+
+    def mark_after(self, pending: Pending, number: int | None) -> Mark:
+        last = pending.changes[-1].id if pending.changes else self.timeline.state.load(pending.path, Mark).number
+        mark = Mark(number=last)
         if hunk := self.hunk(pending, number):
             mark.base = self.store(Text(pending.base.version, with_hunk(pending.base.lines or (), hunk))).blob.name
-        self.timeline.state.save(pending.path, mark)
-        if pending.source:
-            self.keep(pending.source)
+        return mark
+
+    def reopen(self) -> list[str]:
+        """Take back the last keeping, and return its files."""
+        with self.timeline.state.editing(self.history.root, Kept) as kept:
+            marks = kept.keepings.pop().marks if kept.keepings else {}
+            for path, mark in marks.items():
+                self.timeline.state.save(path, mark)
+        keep_backup(self.timeline)
+        return [path for path in marks if not is_gits_own(path)]
+
+    def remark(self, pending: Pending, number: int | None, text: str, is_dropped: bool = False) -> None:
+        """Keep the person's words on a hunk, with the lines that it has now or, if it is dropped, had."""
+        rows = self.hunk(pending, number) or [row for hunk in pending.card.hunks for row in hunk]
+        lines = [row.new + 1 for row in rows if row.tag == "+"] or [row.new + 1 for row in rows if row.tag == "-"][:1]
+        span = "-".join(map(str, sorted({*lines[:1], *lines[-1:]})))
+        place = ":".join(filter(None, [relative(pending.path, self.history.root), span]))
+        if text.strip():
+            with self.timeline.state.editing(self.history.root, Remarks) as remarks:
+                remarks.lines.append(f"{visible(place)}{' (I dropped this)' if is_dropped else ''}: {text.strip()}")
 
     def reversal(self, pending: Pending, number: int | None = None) -> list[StoredChange]:
         """Return a change whose reversal drops a file's pending work, or one hunk of it, with those of its folders.
@@ -15579,49 +15981,135 @@ def review_total(cards: Sequence[Card], of_git: Sequence[Entry]) -> str:
     return f"{counted(len(cards), 'file')} to review, +{added:,} -{removed:,}."
 
 
-def step_through(
-    review: Review, paths: Sequence[str], drop: Callable[[Pending, int], Result], skipped: int = 0
-) -> Result:
-    """Show the next hunk of some files, and ask what to do with it."""
-    while paths:
-        pending = review.pending(paths[0])
-        if pending and skipped < len(pieces_of(pending.card)):
-            break
-        paths = paths[1:]
-        skipped = 0
-    if not paths or not pending:
-        return Result(as_lines("That was all."))
-    pieces = review.pieces(pending)
+# == Commands: review ==================================================================================================
 
-    def then(action: Callable[[], object], now_skipped: int = skipped) -> Callable[[], Result]:
-        def run() -> Result:
-            done = action()
-            keep_backup(review.timeline)
-            result = step_through(review, paths, drop, now_skipped + (isinstance(done, Result) and done.status != 0))
-            return result._replace(lines=[*(done.lines if isinstance(done, Result) else ()), *result.lines])
+REVIEW_ACTIONS = ("keep", "drop", "remark", "reopen")
+REMARK_KEPT = "Your remark goes with your next prompt."
+# The pane in Claude Code has the same keys.
+REVIEW_KEYS = """\
+k  keep this hunk      d  drop it                 n  next        c  comment on it
+a  keep the file       x  drop it, and say why    p  previous    q  quit
+e  keep everything     z  take back a keep"""
 
-        return run
 
-    choices = {
-        "y": Choice("Keep it", then(partial(review.keep, pending, skipped + 1))),
-        "n": Choice("Decide later", then(lambda: None, skipped + 1)),
-        "d": Choice("Drop it", then(partial(drop, pending, skipped + 1))),
-        "a": Choice("Keep the whole file", then(partial(review.keep, pending))),
-        "q": Choice("Stop", Result),
-    }
-    hint = "n: later, d: drop, a: whole file, q: quit"
-    question = Question(
-        f"{visible(pending.card.entry.name)} ({skipped + 1}/{len(pieces)}) Keep it?", choices, hint=hint
-    )
-    piece = pieces[skipped]
-    prompt = [prompt_heading(piece.entry)] if piece.entry.prompt else []
-    return Result([[], *prompt, *card_lines(piece, Layout(root=review.history.root))], question=question)
+class Walk:
+    """Goes through a review's hunks in a terminal. Each step shows one, and asks what to do with it."""
+
+    def __init__(self, review: Review, files: Sequence[Pending], going: GoingBack) -> None:
+        self.review = review
+        self.going = going
+        self.files: dict[str, Pending | None] = {pending.path: pending for pending in files}
+        self.at = 0
+
+    def step(self, done: Iterable[Line] = ()) -> Result:
+        files = list(filter(None, self.files.values()))
+        hunks = [(pending, number) for pending in files for number in range(1, len(pieces_of(pending.card)) + 1)]
+        if self.at >= len(hunks):
+            return Result([*done, *as_lines("That was all.")])
+        pending, number = hunks[self.at]
+        keep_all = Choice("", lambda: self.keep(files, None))
+        actions: dict[str, Callable[[], Result]] = {
+            "k": lambda: self.keep([pending], number),
+            "y": lambda: self.keep([pending], number),
+            "a": lambda: self.keep([pending], None, back=number - 1),
+            "e": lambda: Result(question=Question("Keep everything?", {"y": keep_all, "n": Choice("", self.step)})),
+            "z": self.reopen,
+            "d": lambda: self.drop(pending, number, ""),
+            "x": lambda: Result(question=Question("Why?", {}, on_text=partial(self.drop, pending, number))),
+            "c": lambda: Result(question=Question("Remark:", {}, on_text=partial(self.remark, pending, number))),
+            "n": lambda: self.move(1),
+            "p": lambda: self.move(-1),
+            "q": Result,
+            "?": lambda: self.step(as_lines(*lines_of(REVIEW_KEYS))),
+        }
+        pieces = self.review.pieces(pending)
+        piece = pieces[number - 1]
+        heading = [prompt_heading(piece.entry)] if piece.entry.prompt else []
+        card = card_lines(piece, Layout(root=self.review.history.root))
+        text = f"{visible(piece.entry.name)} ({number}/{len(pieces)}) Keep it?"
+        question = Question(text, {letter: Choice("", action) for letter, action in actions.items()})
+        return Result([*done, [], *heading, *card], question=question)
+
+    def look_again(self, paths: Iterable[str]) -> None:
+        self.files.update({path: self.review.pending(path) for path in paths if path in self.files})
+
+    def move(self, step: int) -> Result:
+        self.at = max(self.at + step, 0)
+        return self.step()
+
+    def keep(self, files: Sequence[Pending], number: int | None, back: int = 0) -> Result:
+        self.review.keep(files, number)
+        self.look_again(pending.path for pending in files)
+        return self.move(-back)
+
+    def reopen(self) -> Result:
+        self.look_again(self.review.reopen())
+        return self.step()
+
+    def remark(self, pending: Pending, number: int, text: str) -> Result:
+        self.review.remark(pending, number, text)
+        return self.step(as_lines(REMARK_KEPT) if text else ())
+
+    def drop(self, pending: Pending, number: int, reason: str) -> Result:
+        done = self.going.carry_out(plan_drop(self.going, self.review, [pending], number, reason))
+        self.at += done.status != 0
+        self.look_again([pending.path])
+        return self.step(done.lines)
+
+
+def plan_drop(going: GoingBack, review: Review, files: Sequence[Pending], number: int | None, reason: str) -> Plan:
+    def give_reason() -> None:
+        for pending in files:
+            review.remark(pending, number, reason, is_dropped=True)
+
+    going.part = Part("dropped in review") if number is None else Part(f"hunk {number} was dropped in review", True)
+    going.afterwards = give_reason
+    return going.plan(in_order(change for pending in files for change in review.reversal(pending, number)))
+
+
+def open_in_difftool(review: Review, files: Sequence[Pending]) -> Result:
+    """Have the person's own tool show each file beside its last kept text. They may edit the file there."""
+    import subprocess
+    import tempfile
+
+    history = review.history
+    passed = []
+    for pending in files:
+        base = (pending.source or pending).base
+        if base.lines is None or review.text(pending.path, history.version_at(pending.path)).lines is None:
+            passed.append(relative(pending.path, history.root))
+            continue
+        with tempfile.TemporaryDirectory(prefix="kept-") as folder:
+            kept = os.path.join(folder, os.path.basename(pending.path))
+            write_private(kept, base.data or b"")
+            now = pending.path if os.path.lexists(pending.path) else os.devnull
+            argv = [git_program(history.context), "difftool", "--no-prompt", "--no-index", "--", kept, now]
+            if subprocess.run(argv, cwd=history.root, env=history.context.env).returncode > 1:
+                raise Problem("git difftool failed", "set diff.tool in git's settings")
+    asides = [f"Not opened, as secret or no text: {some_of(passed, MAX_FILES_NAMED)}."] if passed else []
+    return Result(as_lines(review_total([pending.card for pending in files], ())), asides=asides)
+
+
+def act_on_review(action: str, review: Review, files: Sequence[Pending], going: GoingBack, is_all: bool) -> Result:
+    options = going.options
+    review.history.context.require_store(f"review {action}")
+    if action == "drop":
+        return going.offer(plan_drop(going, review, files, options.hunk, options.text))
+    if action == "remark":
+        review.remark(files[0], options.hunk, options.text)
+        return Result(as_lines(REMARK_KEPT), [{"remarked": files[0].path}])
+    if action == "reopen":
+        paths = review.reopen()
+        return Result(as_lines(f"Reopened {counted(len(paths), 'file')}."), [{"reopened": paths}])
+    review.keep(files, options.hunk, with_git=is_all)
+    kept = counted(len(files), "file") if options.hunk is None else f"hunk {options.hunk}"
+    return Result(as_lines(f"Kept {kept}."), [{"kept": [pending.path for pending in files]}])
 
 
 def command_review(options: Namespace, context: Context, follower: Follower) -> Result:
     history = present_history(context)
     review = Review(history)
-    action = options.words[0] if options.words[:1] in (["keep"], ["drop"]) else ""
+    action = options.words[0] if options.words and options.words[0] in REVIEW_ACTIONS else ""
     names = options.words[1:] if action else options.words
     files = review.files([path for name in names for path in context.both_ways(name, history.folder)])
     going = GoingBack("undo", options, history, follower)
@@ -15629,32 +16117,17 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
         raise Refusal("drop needs a path, and --hunk needs keep or drop and one file", "see --help", "usage")
     if action and names and not files:
         raise Refusal(f"nothing is left to review in {', '.join(names)}", "`review` shows what is", "not-found")
-
-    def drop(chosen: Sequence[Pending], number: int | None) -> Result:
-        going.part = Part("dropped in review") if number is None else Part(f"hunk {number} was dropped in review", True)
-        changes = in_order(change for pending in chosen for change in review.reversal(pending, number))
-        return going.offer(going.plan(changes)) if action else going.carry_out(going.plan(changes))
-
-    if action == "drop":
-        context.require_store("review drop")
-        return drop(files, options.hunk)
-    if action == "keep":
-        context.require_store("review keep")
-        with history.timeline.writing():
-            for pending in files:
-                review.keep(pending, options.hunk)
-            if not names:
-                review.keep_git()
-        keep_backup(history.timeline)
-        kept = counted(len(files), "file") if options.hunk is None else f"hunk {options.hunk}"
-        return Result(as_lines(f"Kept {kept}."), [{"kept": [pending.path for pending in files]}])
+    if action == "remark" and not (len(files) == 1 and names and options.text):
+        raise Refusal("remark needs one file, and --text", "see --help", "usage")
+    if action:
+        return act_on_review(action, review, files, going, is_all=not names)
+    if options.tool:
+        return open_in_difftool(review, files)
     cards = [pending.card for pending in files]
     of_git = [] if names or options.json else review.git_entries()
     total = [*map(git_line, of_git), *as_lines(review_total(cards, of_git))]
     if cards and sys.stdin.isatty() and options.on_terminal and not options.json:
-        paths = [pending.path for pending in files]
-        result = step_through(review, paths, lambda pending, number: drop([pending], number))
-        return result._replace(lines=[*total, *result.lines])
+        return Walk(review, files, going).step([*total, *as_lines(*lines_of(REVIEW_KEYS))])
     lines = (line for card in cards for line in [*card_lines(card, Layout(root=history.root)), []])
     keys = ("path", "kind", "added", "removed", "diff", "notes")
     rows = ({key: row[key] for key in keys} for row in map(card_json, cards))
@@ -15662,7 +16135,9 @@ def command_review(options: Namespace, context: Context, follower: Follower) -> 
 
 
 def add_review_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("words", metavar="[keep|drop] PATH", nargs="*", help="what to do, and to which paths")
+    parser.add_argument("words", metavar="[ACTION] PATH", nargs="*", help="keep, drop, remark or reopen, and paths")
+    parser.add_argument("--text", default="", help="the remark, or the reason for dropping; the agent gets it")
+    parser.add_argument("--tool", action="store_true", help="open each file in your own `git difftool`")
     parser.add_argument("--hunk", metavar="N", type=int, help="only this hunk of the file, counted from 1")
     parser.add_argument("--json", action="store_true", help="one JSON object for each file")
     add_yes_flag(parser)
@@ -15673,6 +16148,7 @@ def add_review_arguments(parser: ArgumentParser) -> None:
 
 # == Patches: comparing lines ==========================================================================================
 
+TAB = "\t"
 COMMENT = r"\s*(?:#(?:[ #!:]|$)|//|/\*|\*(?:[ /]|$)|-- |;|<!--|% )"
 # Lines that give a name to what follows them: a function, a class, a section, a heading, a key that opens a block.
 DEFINITIONS = (
@@ -15787,6 +16263,26 @@ def first_difference(wanted: str, found: str) -> str:
     return f"at column {at + 1} the file has {named(found[at : at + 1])} and you have {named(wanted[at : at + 1])}"
 
 
+def indentation_in_words(pairs: Sequence[tuple[str, str]]) -> str:
+    r"""Say how most of a text's indents differ from the file's, given both for each line.
+
+    >>> indentation_in_words([("\t", "\t\t"), ("", "\t")]), indentation_in_words([("    ", "  "), ("", "")])
+    ('your text is one tab short', 'your text is 2 spaces too deep in 1 of its 2 lines')
+    """
+
+    def difference(ours: str, theirs: str) -> str:
+        if len({*ours, *theirs}) > 1:
+            return f"is indented with {'spaces where the file has tabs' if TAB in theirs else 'tabs for spaces'}"
+        count = abs(len(ours) - len(theirs))
+        unit = "tab" if TAB in ours + theirs else "space"
+        return f"is {f'one {unit}' if count == 1 else counted(count, unit)} {'short' if ours < theirs else 'too deep'}"
+
+    differences = Counter(difference(ours, theirs) for ours, theirs in pairs if ours != theirs)
+    for words, count in differences.most_common(1):
+        return f"your text {words}" + (f" in {count} of its {len(pairs)} lines" if count < len(pairs) else "")
+    return ""
+
+
 class Indentation(Record):
     """A way in which a patch's indentation differs from its file's."""
 
@@ -15862,6 +16358,7 @@ class Hunk(Record):
     unended: str = ""  # The tags of the lines marked as having no final newline.
     at_end: bool = False
     follows_scope: bool = False  # With no old lines, it goes straight after the last of its scopes.
+    untagged: Collection[str] = ()  # The lines that came with no tag. Only the file can show that they are context.
     block: bool = False  # It came as SEARCH and REPLACE, so its tags are ours to derive.
 
     def side(self, other_tag: str) -> list[str]:
@@ -15995,6 +16492,8 @@ def as_one_file(patches: Sequence[FilePatch]) -> FilePatch:
 # == Patches: reading unified diffs ====================================================================================
 
 HUNK_NUMBERS = r"@@+ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d{1,9}(?:,(\d{1,9}))?"
+COLOUR = r"\x1b\[[0-9;]{0,20}m"
+MIN_WRAPPED_CHARS = 60
 # The other dialects' markers, which may never be passed over as prose.
 SEARCH_MARK = r"(?i)(<{5,9}|-{5,9}) {0,9}SEARCH>?\s*"
 REPLACE_MARK = r"(?i)(?:>{5,9}|\+{5,9}) {0,9}REPLACE\s*"
@@ -16101,8 +16600,11 @@ def read_hunk(lines: Sequence[str], at: int) -> tuple[Hunk, int]:
         body = lines[start:counted_end]
     else:
         body = without_prose(lines[start:end])
-    for line in lines[start + len(body) : end]:
+    rest = lines[start + len(body) : end]
+    for line in rest:
         check_is_prose(line)
+    if body and rest and may_be_tail(body[-1], rest[0]):
+        body = [*body, rest[0]]
     hunk = tagged(body)
     if not numbers:
         return hunk._replace(scopes=scopes_in(header)), max(end, at + 1)
@@ -16149,6 +16651,28 @@ def is_prose(line: str) -> bool:
     return line[:1] not in " \t+-\\"
 
 
+def may_be_tail(line: str, following: str) -> bool:
+    """Say whether what follows a hunk's last line may be the rest of that, wrapped in transit."""
+    if not line.startswith("+") or not following.strip() or not is_prose(following):
+        return False
+    is_marker = re.match(r"diff -|Index: |={5}|Only in |\*\*\* |</\w+>$|[A-Z_]+$|commit \w{7}|From \w{40}", following)
+    is_sentence = len(line) < MIN_WRAPPED_CHARS and re.fullmatch(r"[A-Z][a-z']*[ ,].*[.!?:]", following)
+    return not is_marker and not is_sentence
+
+
+def without_colours(lines: Sequence[str]) -> list[str]:
+    """Take out a terminal's colour codes where git puts them: around the tag, and among the white space at the end."""
+    plain_lines = []
+    for line in lines:
+        head, text = re.split(rf"(?s)^((?:{COLOUR})*[-+ ]?(?:{COLOUR}|\s)*)", line, maxsplit=1)[1:]
+        middle = re.split(COLOUR, text)
+        is_header = re.sub(COLOUR, "", line).startswith("@@")
+        if sum(bool(piece.strip()) for piece in middle) > 1 and not is_header:
+            raise malformed("The patch has a terminal's colour codes within its lines; make it with --no-color")
+        plain_lines.append(re.sub(COLOUR, "", head) + "".join(middle))
+    return plain_lines
+
+
 def without_prose(body: Sequence[str]) -> Sequence[str]:
     """Drop what follows a hunk. A line with no tag is context, if a change comes after it."""
     last = max((at for at, line in enumerate(body) if is_change(line)), default=0)
@@ -16170,7 +16694,8 @@ def tagged(body: Sequence[str]) -> Hunk:
             unended += lines[-1][0]
         else:
             lines.append((line[0], line[1:]) if line.startswith((" ", "+", "-")) else (" ", line))
-    return Hunk(lines, unended=unended, at_end=bool(unended))
+    untagged = {line for line in body if line.strip() and not line.startswith((" ", "+", "-", "\\ "))}
+    return Hunk(lines, unended=unended, at_end=bool(unended), untagged=untagged)
 
 
 def scopes_in(header: str) -> list[str]:
@@ -16349,6 +16874,8 @@ def is_cut_short(hunk: Hunk, last_line: str) -> bool:
 def parse_patch(diff: str, strategy: str) -> tuple[str, list[FilePatch]]:
     """Read a patch, whatever prose or fence surrounds it, and say which dialect it was read in."""
     lines = diff.removeprefix(BOM).split("\n" if "\n" in diff else "\r")
+    if any(re.match(rf"(?:{COLOUR}){{1,3}}(?:@@|[-+])", line) for line in lines):
+        lines = without_colours(lines)
     # The first marker decides, because a later one may be content. It also shows what happened to the whole patch.
     marks = {"multi-search-replace": SEARCH_MARK + "$", "begin-patch": PATCH_ACTION, "new-unified": "@@|diff --git "}
     found = ((name, line) for line in lines for name, mark in marks.items() if re.match(mark, line.lstrip(" \t")))
@@ -16516,6 +17043,9 @@ CHANGED_LINE = 1.0
 UNSEEN_LINE = 0.6
 SLIP = 0.4
 COMMENT_LINE = 0.2
+MAX_QUOTED_LINES = 40
+MAX_QUOTED_PLACES = 4
+MAX_LINES_COMPARED = 5000
 HOPELESS = 4.0  # A place that costs this much is neither a match nor a rival, so its mismatches need no closer look.
 
 
@@ -16661,13 +17191,36 @@ class Alignment:
         differing.sort(key=lambda i: self.tags[i] != "-")
         differing += [i for i, line in self.at.items() if self.old[i].removesuffix("\r") != target.text(line)]
         focus = self.at[differing[0]] if differing else self.unseen[0] if self.unseen else self.start
-        shown = range(max(self.start, focus - 6), min(self.end, focus + 7))
-        quote = ["The closest lines are:", *(f"{n + 1:6}\t{shorten(target.text(n), 200)}" for n in shown)]
+        first = max(self.start, min(focus - MAX_QUOTED_LINES // 2, self.end - MAX_QUOTED_LINES))
+        quote = ["The closest lines are:", *numbered_lines(target, first, min(self.end, first + MAX_QUOTED_LINES))]
+        indents = [(indent_of(self.old[i]), indent_of(target.lines[self.at[i]])) for i in self.same if self.keys[i]]
+        why = "; ".join(filter(None, [why, indentation_in_words(indents)]))
         difference = f"Line {focus + 1} is not in your text." if self.unseen else ""
         if differing:
             difference = f"In line {focus + 1}, {first_difference(self.old[differing[0]], target.text(focus))}."
         details = {"closest": self.start + 1, "difference": difference, "confidence": min(self.confidence(), 0.94)}
         return PatchError(code, why, fix, "\n".join([*quote, difference]).rstrip(), **details)
+
+
+def numbered_lines(target: Target, start: int, end: int) -> list[str]:
+    return [f"{at + 1:6}\t{shorten(target.text(at), 200)}" for at in range(max(start, 0), min(end, len(target.lines)))]
+
+
+def quote_for(target: Target, error: PatchError, old: Sequence[str]) -> str:
+    """Return enough of a file for one more try: around the places that a refusal names, or the likeliest."""
+    from difflib import get_close_matches
+
+    places = [
+        at - 1 for at in in_shape(error.details.get("rivals") or [error.details.get("closest")], "list[int]") or ()
+    ]
+    if not places and old and error.code in ("not-found", "scope-differs"):
+        wanted = line_key(max(old, key=len))[:200]
+        keys = [key for key in islice(target.index, MAX_LINES_COMPARED) if len(key) <= 400]
+        places = [target.index[key][0] - old.index(max(old, key=len)) for key in get_close_matches(wanted, keys, 1)]
+    places = places[:MAX_QUOTED_PLACES]
+    length = min(len(old) + 2, MAX_QUOTED_LINES // max(len(places), 1))
+    pieces = ["\n".join(numbered_lines(target, at - 2, at + length)) for at in places]
+    return "The file has:\n" + "\n     …\n".join(pieces) if pieces else ""
 
 
 # == Patches: placing a whole match ====================================================================================
@@ -17050,7 +17603,8 @@ def counted_points(fit: Alignment, splice: Splice, above: int | None, below: int
 
 CLOSERS = (")", "]", "}")
 OPENER = (
-    r"^(?:[-*]|\d+\.|if|el\w+|for\w*|while|until|unless|case|when|def|class|module|function|try|rescue)\W"
+    r"^<\w|<[A-Za-z][\w.:-]*$"  # A tag whose attributes go on.
+    r"|^(?:[-*]|\d+\.|if|el\w+|for\w*|while|until|unless|case|when|def|class|module|function|try|rescue)\W"
     r"|(?:[-:{[(\\=>+*/&|?.]|\b(?:do|then|begin|in))$"
 )
 CONTINUATION = r"\s*(?:[-.?:&|+*]|(?:and|or)\b)"
@@ -17382,6 +17936,22 @@ def check_heading(target: Target, placement: Placement) -> None:
             raise placement.error(target, "scope-differs", f"it fits only outside `{shorten(hunk.heading[0], 80)}`")
 
 
+def check_no_line_is_lost(target: Target, placement: Placement) -> None:
+    """Refuse to pass over a line of context that is not in the file, if it may have been meant as new text."""
+    hunk = placement.hunk
+    tags = ["", *(tag for tag, _ in hunk.lines)]
+    old_lines = [(text, above) for (tag, text), above in zip(hunk.lines, tags) if tag != "+"]
+    paired = set(placement.at.values())
+    near = range(max(placement.start - 1, 0), min(max(paired, default=0) + 3, len(target.lines)))
+    for i, (text, above) in enumerate(old_lines):
+        may_be_wrapped = above == "+" and not hunk.block and not re.match(COMMENT, text)
+        if i in placement.at or not text.strip() or not (text in hunk.untagged or may_be_wrapped):
+            continue
+        if not any(similarity(text, target.text(at)) >= 0.6 for at in near if at not in paired):
+            what = f"`{shorten(text.strip(), 60)}` is not in the file, and has no `+` before it"
+            raise PatchError("malformed", what, "Keep each added line whole, behind its `+`, and send the patch again.")
+
+
 def check_line_number(target: Target, placement: Placement) -> None:
     """Refuse a hunk that only its line number places, now that an earlier hunk's number has proved wrong."""
     hunk = placement.hunk
@@ -17586,9 +18156,18 @@ def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> l
     placed: list[tuple[int, Placement]] = []
     number = 0
     shifted = False
+    unsure: tuple[int, PatchError] | None = None
     try:
         for number, hunk in enumerate(hunks, 1):
-            placed += [(number, placement) for placement in place_as_asked(target, hunk, options, len(hunks) == 1)]
+            try:
+                placed += [(number, placement) for placement in place_as_asked(target, hunk, options, len(hunks) == 1)]
+            except PatchError as error:
+                if not (hunk.follows_scope and error.code == "ambiguous"):
+                    raise
+                unsure = unsure or (number, error)  # Codex takes such a hunk by its order, so another may be at fault.
+        if unsure:
+            number, first_error = unsure
+            raise first_error
         for number, placement in sorted(placed, key=lambda pair: pair[1].start):  # noqa: B007 (the handler needs it)
             if not starts_at_hint(target, placement.hunk, placement.start):
                 shifted |= placement.hunk.hint is not None
@@ -17599,7 +18178,8 @@ def place_all(target: Target, hunks: Sequence[Hunk], options: PatchOptions) -> l
         too_low = isinstance(confidence, float) and confidence < options.threshold
         against = f" (confidence {confidence:.2f}, {options.threshold:g} needed)" if too_low else ""
         what = f"Hunk {number} of {len(hunks)} was refused{against}, and nothing was changed: {error.what}"
-        raise PatchError(error.code, what, error.fix, error.quote, hunk=number, **error.details) from None
+        quote = error.quote or quote_for(target, error, hunks[number - 1].old)
+        raise PatchError(error.code, what, error.fix, quote, hunk=number, **error.details) from None
     check_apart(placed)
     return [placement for _, placement in placed]
 
@@ -17613,6 +18193,7 @@ def place_as_asked(target: Target, hunk: Hunk, options: PatchOptions, alone: boo
     placements = place_strictly(target, hunk) if options.strategy == "unified" else place_hunk(target, hunk)
     for placement in placements:
         check_heading(target, placement)
+        check_no_line_is_lost(target, placement)
         if placement.confidence < options.threshold:
             error = placement.error(target, "low-confidence", "it is not exact")
             error.details["confidence"] = placement.confidence
@@ -17933,7 +18514,7 @@ MAX_PENDING_REPAIRS = 20
 MAX_FILES_READ = 300
 MAX_HINTS = 3  # For one step.
 STEP_SECONDS = 10  # The calls of one step begin within this long of each other.
-MAX_QUOTE_CHARS = 1500
+MAX_QUOTE_CHARS = 3000
 MAX_VERSIONS_SEARCHED = 20  # How many of a file's earlier versions are read.
 
 
@@ -18081,9 +18662,13 @@ def hint_for(hook: Hook, file: FileUse, text: str) -> str:
         else:
             repair = Repair(*unique_strings(Target(plain(text)), repaired_text(plain(text), file)), 0, "white space")
     except PatchError as error:
+        error.quote = error.quote or quote_for(Target(plain(text)), error, lines_of(plain(missing or olds[0])))
         return error.explain(quoting)
     exact = f" The file has exactly:\n{shorten(plain(repair.old), MAX_QUOTE_CHARS)}" if quoting else " Read it again."
-    return f"it would match{f' at line {repair.line}' if repair.line else ''} but for its {repair.adjusted}.{exact}"
+    found = {line_key(line): indent_of(line) for line in lines_of(repair.old)}
+    indents = [(indent_of(line), found[key]) for line in lines_of(old) if (key := line_key(line)) and key in found]
+    how = ": ".join(filter(None, [repair.adjusted, indentation_in_words(indents)]))
+    return f"it would match{f' at line {repair.line}' if repair.line else ''} but for its {how}.{exact}"
 
 
 def stale_hint(hook: Hook, path: str, text: str, old: str) -> str:
@@ -18394,6 +18979,7 @@ SETTINGS.update(
         "budget.yellow.loc": Setting(800, "count"),
         "budget.red.files": Setting(11, "count"),
         "budget.red.loc": Setting(801, "count"),
+        "budget.remark_from_loc": Setting(100, "count"),
         "budget.exempt_paths": Setting([], "globs"),
         "budget.reviewer": Setting("", "command", user_only=True),
         "budget.review_seconds": Setting(300, "count", user_only=True),
@@ -18777,6 +19363,7 @@ class Budget:
         self.project = settings.project if inside(settings.project, self.root) else self.root
         self.base: str = settings["budget.base"]
         self.session = session
+        self.is_for_hooks = bool(session)  # Then what will never be in a pull request does not count.
         self.timeline = timeline
         self.renamed: list[str] = []  # The names that git took for renamed in the last measurement,
         self.moved: set[str] = set()  # and the paths that the session has renamed files to.
@@ -18820,10 +19407,26 @@ class Budget:
 
     def is_exempt(self, name: str) -> bool:
         path = below(self.root, name)
-        if path in (self.brief_path, below(self.project, self.settings["context.plan"])):
+        plan = below(self.project, self.settings["context.plan"])
+        if path in (self.brief_path, plan) or re.sub(r"-\d+(?=\.\w+$)", "", path) == plan:
+            return True
+        if self.is_for_hooks and (path in self.documents or self.is_untracked_secret(path)):
             return True
         patterns = (*EXEMPT_PATTERNS, *self.settings["budget.exempt_paths"])
         return any(fits_exemption(form, patterns) for form in {name, relative(path, self.project)})
+
+    @cached_property
+    def documents(self) -> list[str]:
+        return self.timeline.state.load(self.settings.project, Followed).paths()
+
+    def is_untracked_secret(self, path: str) -> bool:
+        if path not in self.secrets and not is_secret_path(path, self.settings):
+            return False
+        return not self.repo or not self.repo.git("ls-files", "--", relative(path, self.root)).output()
+
+    @cached_property
+    def secrets(self) -> Container[str]:
+        return self.timeline.files.secrets()
 
     def may_count(self, path: str) -> bool:
         return inside(path, self.root) and not is_gits_own(path) and not self.is_exempt(relative(path, self.root))
@@ -18916,7 +19519,7 @@ class Budget:
             return Brief()
 
     def growth(self, proposals: Sequence[Change], matters: Callable[[Tally], bool]) -> Tally | None:
-        """Return the change as the proposals would make it, if that matters and they raise either figure."""
+        """Return the change as the proposals would make it, if that matters and they raise a figure that is over."""
         proposals = [one for one in proposals if self.may_count(one.path)]
         self.proposed = {one.path: one.after for one in proposals}
         tally = self.measure(proposals, exactly=False) if proposals else None
@@ -18925,7 +19528,8 @@ class Budget:
         kept = [one for one in proposals if not self.ignores(one.path)]  # Asked last, because it takes a git call each.
         if kept != proposals:
             return self.growth(kept, matters)
-        return tally if tally.size.exceeds(self.measure().size) else None
+        limits = tally.limits.yellow if tally.tier == "red" else Size(0, 0)
+        return tally if tally.size.exceeds(Size(*map(max, self.measure().size, limits))) else None
 
     def log(self, what: str, tally: Tally, **facts: object) -> None:
         """Add a trip or a verdict to the log, which is in the project if it has a folder for it."""
@@ -19061,7 +19665,8 @@ def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
 
     scope = [pattern for given in tally.brief.scope for pattern in (given, given.rstrip("/") + "/")]
     stray = listed([name for name in tally.counts if scope and not any(glob_matches(glob, name) for glob in scope)])
-    files, loc = (figure + figure // 4 + 1 for figure in tally.size)  # With room to finish, not just for this edit.
+    with_room = (figure + figure // 4 + 1 for figure in tally.size)  # To finish, and not just for this edit.
+    files, loc = map(max, with_room, tally.limits.green)
     request = f"--files {files} --loc {loc} --why 'the reason'"
     command = own_command(budget.context)
     verdict = f"ask the user to run `{command} budget approve {request}`"
@@ -19077,7 +19682,7 @@ def escalation(budget: Budget, tally: Tally, failing: str = "") -> str:
         stray and f"Outside the task's scope: {stray}",
         *(f"Sign: {sign}" for sign in signs_of_straying(budget, tally)),
         tally.brief.ignored and f"The brief's limits are ignored: {tally.brief.ignored}",
-        "Ways out: shrink it (an edit that adds to neither figure is always allowed); split it, moving a part to"
+        "Ways out: shrink it (an edit that raises no red figure is always allowed); split it, moving a part to"
         f" another branch; or {verdict}.",
     ]
     return "\n".join(visible(line) for line in lines if line)
@@ -19178,6 +19783,9 @@ def measuring(hook: Hook) -> Iterator[None]:
 
 def is_news(budget: Budget, tally: Tally) -> bool:
     """Say whether a change has reached a tier that this branch has not been told of."""
+    is_small = tally.size.loc < budget.settings["budget.remark_from_loc"] and tally.size.loc <= tally.limits.green.loc
+    if tally.tier == "yellow" and is_small and not budget.settings.is_enforced("budget"):
+        return False
     return tally.tier != "green" and budget.state.told not in (tally.tier, "red")
 
 
@@ -19191,7 +19799,8 @@ def warn_once(hook: Hook, budget: Budget, tally: Tally) -> Reply:
     if not budget.settings.is_enforced("budget"):
         return Reply(f"{figures} {ONLY_ADVICE}", f"{headline}: {tally.size}. That is only advice.")
     if tally.tier == "red":
-        text = f"{headline}, so edits that add to it will be denied.\n{escalation(budget, tally, failing_tool(hook))}"
+        ways_out = escalation(budget, tally, failing_tool(hook))
+        text = f"{headline}, so edits that raise a red figure will be denied.\n{ways_out}"
     else:
         text = f"{figures} A review and a rationale are due before it is merged."
     return Reply(text, f"{headline}: {tally.size}.")
@@ -19237,7 +19846,7 @@ def check_edit(hook: Hook) -> Reply | None:
         return warn_once(hook, budget, tally)
     budget.log("denied", tally, path=relative(files[0].path, budget.root))
     reason = "agentdoc: this edit would put the diff budget in the red.\n"
-    line = f"agentdoc: the diff budget is red: {tally.size}. Edits that add to it are denied."
+    line = f"agentdoc: the diff budget is red: {tally.size}. Edits that raise a red figure are denied."
     message = line if budget.state.told != "red" and hook.first_time(f"red {budget.branch}") else ""
     return Reply(message=message, decision="deny", reason=reason + escalation(budget, tally, failing_tool(hook)))
 
@@ -19361,7 +19970,9 @@ TO_PRESERVE = "Preserve the decisions made, the errors still open, and the diffs
 class Fill(State):
     size: int  # The window, as the host last gave it.
     band: int  # The highest band that the agent has been told of.
-    plan: str  # The plan's signature at that moment.
+    plan_name: str  # The file that it was told to write its plan to,
+    plan: str  # and that file's signature then.
+    compacted_at: str  # The time of the latest compaction, as in `Usage`.
     compaction: str  # The latest that has been seen.
     is_compacted: bool | None  # We have asked for a compaction, and have yet to see the context below that band.
 
@@ -19376,7 +19987,7 @@ def context_fill(hook: Hook, state: Fill) -> float:
     usage = hook.event.usage()
     state.size = hook.event.window or usage.window or state.size
     size = state.size or hook.settings["context.window"]
-    if size <= 0:
+    if size <= 0 or "" < usage.time < state.compacted_at:  # The transcript may lag, or repeat older replies.
         return 0
     if usage.compaction not in ("", state.compaction):  # The bands start again.
         state.compaction = usage.compaction
@@ -19394,7 +20005,25 @@ def next_band(hook: Hook) -> float:
 
 def forget_bands(hook: Hook) -> None:
     if hook.event.source in ("compact", "clear"):
-        hook.agent_state(FillState).context.band = 0
+        state = hook.agent_state(FillState).context
+        state.band = 0
+        now = time.time()
+        state.compacted_at = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + f"{now % 1:.3f}"[1:]
+
+
+def plan_name(hook: Hook, state: Fill) -> str:
+    """Return a name for the agent's plan that no file has, in any letter case, unless that is its own earlier plan."""
+    if state.plan_name:
+        last = hook.timeline.changes.last(at_path(resolve(state.plan_name, hook.project)))
+        if not last or last.turn:
+            return state.plan_name
+    stem, ending = os.path.splitext(hook.settings["context.plan"])
+    listed = list_folder(os.path.dirname(resolve(stem, hook.project)))
+    if "context.plan" in hook.settings.values and os.path.basename(stem + ending) in listed:
+        return stem + ending  # The person has set that very file aside for plans.
+    taken = set(map(str.casefold, listed))
+    names = (f"{stem}-{number}{ending}" if number > 1 else stem + ending for number in range(1, len(taken) + 2))
+    return next(name for name in names if os.path.basename(name).casefold() not in taken)
 
 
 def watch_context(hook: Hook) -> Reply | None:
@@ -19406,10 +20035,14 @@ def watch_context(hook: Hook) -> Reply | None:
     if hook.event.kind == "after" and hook.context.is_worker:  # The bridge is sure to send the step's end too.
         return None
     state = hook.agent_state(FillState).context
-    plan = settings["context.plan"]
-    plan_path = resolve(plan, hook.project)
     fill = context_fill(hook, state)
     band = max((number for number, name in enumerate(BANDS, 1) if fill >= settings[name]), default=0)
+    if band < COMPACT_BAND and not settings.is_enforced("context"):  # A model has no way to mark anything.
+        band = 0
+    if band == len(BANDS) > state.band:
+        state.plan_name = plan_name(hook, state)
+    plan = state.plan_name or settings["context.plan"]
+    plan_path = resolve(plan, hook.project)
     headline = f"agentdoc: the context is {min(fill, 100):.0f}% full."
     note = f"{headline} {BAND_NOTES[band - 1].format(plan=visible(plan), preserve=TO_PRESERVE)}"
     reply = Reply()
@@ -19656,7 +20289,9 @@ def budget_here(settings: Settings, as_hook: bool = False) -> Budget:
     context = settings.context
     repo = find_repo(context, context.folder)
     if repo and not (as_hook and settings["budget.count"] == "session"):
-        return Budget(repo, settings, timeline_or_blank(context))
+        budget = Budget(repo, settings, timeline_or_blank(context))
+        budget.is_for_hooks = as_hook
+        return budget
     timeline = migrated_timeline(context)
     root = repo.root if repo else settings.project
     sessions = (turn.session for turn in timeline.turns.last_active_under(root))
@@ -20512,9 +21147,13 @@ def format_prompt_bearing_changes(diff: str) -> str | None:
     return format_changes(classify_prompt_bearing_changes(diff))
 
 
-def format_changes(changes: Iterable[PromptBearingChange]) -> str | None:
+def change_entries(changes: Iterable[PromptBearingChange]) -> list[str]:
     numbered = enumerate(changes, 1)
-    entries = [enclosed("change", f' index="{index}" kind="{kind.value}"', text) for index, (kind, text) in numbered]
+    return [enclosed("change", f' index="{index}" kind="{kind.value}"', text) for index, (kind, text) in numbered]
+
+
+def format_changes(changes: Iterable[PromptBearingChange]) -> str | None:
+    entries = change_entries(changes)
     return "\n".join([*PREAMBLE, "", *entries]) if entries else None
 
 
@@ -20771,9 +21410,24 @@ class Report(Record):
             if all(line.tag == "+" for line in read_diff(self.whole)):
                 opening = f"agentdoc: the user has you follow {name}. Here is all of it; later you get what changes."
             return opening, f"{self.by_heading()}\n{diff}", PLAIN_ANSWER
-        body = [format_changes(self.changes()), diff]
+        changes = self.changes()
+        first, *explanations = re.split(r"(?<=\.) ", " ".join(PREAMBLE))
+        preamble = [first, *(line for line in explanations if any(change.kind.value in line for change in changes))]
+        diff = enclosed("diff", "", with_references(self.brief, changes))
+        body = ["\n".join([*preamble, "", *change_entries(changes)]) if changes else "", diff]
         close = [self.also(), f"Answer in {name}: {TEMPLATE_ANSWER if is_template(self.document) else INLINE_ANSWER}."]
         return opening, "\n".join(filter(None, body)), "\n".join(filter(None, close))
+
+
+def with_references(diff: str, changes: Sequence[PromptBearingChange]) -> str:
+    """Put each change's number in the place of its lines, so that the diff shows only where it is."""
+    start = 0
+    for number, change in enumerate(changes, 1):
+        added = "".join(f"\n+{line}" for line in change.text.split("\n")) + "\n"
+        if (at := diff.find(added, start)) >= 0:
+            diff = f"{diff[:at]}\n+[change {number}]\n{diff[at + len(added) :]}"
+            start = at + 1
+    return diff.removesuffix("\n")
 
 
 def is_queue_active(text: str) -> bool:
@@ -20883,34 +21537,6 @@ class Document:
             self.mark_seen(text)
             return text, text
         return seen, text
-
-
-class DocumentFacts(State):
-    """What is under way for one document."""
-
-    turn: list[str] | None  # The session and prompt that it was last reported for, until that turn ends.
-    found: str | None  # "agent" or "settings", if it was followed without being named, until it is first reported.
-    trouble: str | None  # The code of a fault that the person has been told of.
-    forgotten: bool | None
-    unseen: list[str]  # Hashes of lines that the person typed, and that the agent overwrote without being told of them.
-    settled: str | None  # The fingerprint of a text that must start no turn: it has had one, or it is not the person's.
-
-
-class Followed(Stored):
-    """The documents that are followed in the project that is its scope."""
-
-    key = "Followed"
-    lifetime = Lifetime.FOREVER
-    project: str  # Where that was when this was saved.
-    documents: dict[str, DocumentFacts]
-
-    def paths(self) -> list[str]:
-        return [path for path, facts in self.documents.items() if not facts.forgotten and os.path.isabs(path)]
-
-    def follow(self, path: str) -> DocumentFacts:
-        facts = self.documents.setdefault(path, DocumentFacts())
-        facts.forgotten = None
-        return facts
 
 
 @contextmanager
@@ -21032,6 +21658,8 @@ def auto_follow_documents(hook: Hook, paths: Iterable[str], how: str) -> None:
 
 # == Documents: a turn =================================================================================================
 
+SAVED = "The user has saved"  # How the prompt begins that a save sends.
+MAX_EMPTY_PROMPT_WORDS = 3
 MAX_REPORTS = 6  # For one prompt. Any other changed document waits for the next.
 ROOM_BESIDE_REPORTS = 600  # Characters of a reply that are kept for other messages.
 GIT_UPDATES = {"checkout", "switch", "pull", "merge", "rebase"}  # What these bring into a document is not the person's.
@@ -21071,7 +21699,20 @@ def report_documents(hook: Hook) -> Reply | None:
             facts.turn = turn
             facts.settled = digest(report.document)
             facts.found = None
+    if reports:
+        label_turn(hook, *reports[0])
     return Reply("\n\n".join([*texts, *troubles]), "\n".join(troubles))
+
+
+def label_turn(hook: Hook, document: Document, report: Report) -> None:
+    """A prompt such as "continue" says nothing, so its turn is named after what the person wrote."""
+    prompt = hook.event.prompt
+    turn = hook.timeline.turns.get(hook.session.turn)
+    is_empty = len(prompt.split()) <= MAX_EMPTY_PROMPT_WORDS or prompt.startswith(SAVED)
+    added = [line.trimmed for line in read_diff(report.brief) if line.tag == "+" and line.trimmed]
+    asked = [change.text for change in report.changes() if change.kind is BlockKind.PROMPT_TARGET] or added
+    if is_empty and asked and turn.prompt == label_for(prompt):
+        hook.timeline.turns.relabel(turn, label_for(f"{hook.shown(document.path)}: {one_line(asked[0])}"))
 
 
 def news_in(document: Document, facts: DocumentFacts) -> Report | None:
@@ -21447,7 +22088,8 @@ def claude_usage(is_subagent: bool, record: Json) -> Usage:
     # A reply that took several requests gives their sum. The context is that of the main model's last one.
     iterations = [one for one in objects_at(usage, "iterations") if one.get("type", "message") in MAIN_ITERATIONS]
     kinds = ("input", "cache_creation_input", "cache_read_input", "output")
-    return Usage(sum(field([usage, *iterations][-1], kind + "_tokens", 0) for kind in kinds))
+    tokens = sum(field([usage, *iterations][-1], kind + "_tokens", 0) for kind in kinds)
+    return Usage(tokens, time=field(record, "timestamp", "")) if tokens else Usage()
 
 
 def read_transcript(path: str, offset: int, wants_calls: bool) -> TranscriptNews:
@@ -22379,10 +23021,13 @@ async function consultArchitect($, command, cwd) {
   await askOnce($, await request($, "review", { cwd, command, answer }));
 }
 
+// The client allows none of these under a turn or a command.
 async function whenIdle($) {
-  const instructions = view.compaction;
-  view.compaction = "";
-  if (instructions) await $.session.compact({ instructions });
+  const { compaction, cut, dropped } = view;
+  Object.assign(view, { compaction: "", cut: undefined, dropped: undefined });
+  if (compaction) await $.session.compact({ instructions: compaction });
+  if (cut) await cutConversation($, cut);
+  if (dropped) await offerAfterRewind($, dropped);
   const message = config.wakes && (await request($, "saved", { since: client.startedAt / 1000 }));
   const { prompt } = (message && !client.isBusy && (await askWorker(message))) || {};
   if (prompt) await $.prompt.submit({ text: prompt });
@@ -22395,24 +23040,86 @@ async function tick($) {
   if (isTicking) return;
   isTicking = true;
   try {
+    if (view.band && view.bandStamp !== (await stampOfBand($))) view.isStale = true;
     if (view.isStale && client.isInteractive) await refreshBand($);
     if (!client.isBusy) await whenIdle($);
+    if (view.hasRemarks) await handOverRemarks($);
   } finally {
     isTicking = false;
   }
 }
 
+// -- The conversation --
+
+// A client that cannot cut a conversation gives its rows no handles.
+async function readRows($) {
+  const rows = await (async () => $.session.messages({ id: await $.session.id() }))().catch(() => undefined);
+  return Array.isArray(rows) && rows.every((row) => row.handle) ? rows : undefined;
+}
+
+function callsIn(row) {
+  return row.toolUses.map((use) => use.tool_use_id);
+}
+
+async function describeConversation($) {
+  if (!client.isInteractive) return { hindrance: "only a session in a terminal can be cut back" };
+  const rows = await readRows($);
+  if (!rows) return { hindrance: "this client cannot cut it back" };
+  const promptOf = (row) => (row.role === "user" && !row.toolResults?.length ? row.text.slice(0, 1000) : "");
+  return { messages: rows.map((row) => ({ prompt: promptOf(row), calls: callsIn(row) })) };
+}
+
+// The rows that stay go on as a new session. So the old one is whole, and can be resumed.
+async function cutConversation($, { rows: count, note, outcome }) {
+  const id = await $.session.id();
+  try {
+    await $.ui.close({ id: "agentdoc-changes" });
+    const rows = await readRows($);
+    const notes = note ? [{ role: "user", text: note, toolUses: [] }] : [];
+    const { skip } = await $.session.load({ messages: [...rows.slice(0, count), ...notes] });
+    if (skip) throw new Error(skip);
+    for (const line of outcome) $.ui.log(line);
+    if (!count) $.ui.log(`To have the old conversation again: /resume ${id}`); // Otherwise the client says so.
+    if (!rows[count].text.startsWith("<")) await $.prompt.fill({ text: rows[count].text });
+  } catch (error) {
+    $.ui.log(`The conversation stays, since the client would not cut it back: ${error.message}`);
+  }
+}
+
+async function offerAfterRewind($, dropped) {
+  const { args } = await askOnce($, await request($, "rewound", { dropped }), COMMAND_MS);
+  if (!args) return;
+  const draft = await $.prompt.read();
+  await $.prompt.fill({ text: "" }); // A dialog takes no keys while there is a draft.
+  try {
+    const { last, text } = await runCommand($, "rollback", args, true);
+    $.ui.log(last ?? text);
+  } finally {
+    await $.prompt.fill({ text: draft.text });
+  }
+}
+
+// Remarks that do not reach the prompt box reach the model with the next prompt.
+async function handOverRemarks($) {
+  if (view.preview || (await $.ui.panes()).some(({ id }) => id === "agentdoc-changes")) return;
+  view.hasRemarks = false;
+  const { text } = await askOnce($, await request($, "remarks"));
+  if (text) await $.prompt.fill({ text: `My remarks on your changes:\n${text}`, mode: "append" });
+}
+
 // -- Commands --
 
 // Run a command, putting each of its questions to the person. An answer is the next request.
-async function runCommand($, command, args) {
+async function runCommand($, command, args, is_rewound = false) {
+  const conversation = { ...(await describeConversation($)), is_rewound };
   let fields = { command, args };
   for (;;) {
-    const message = await request($, "command", { ...fields, is_interactive: client.isInteractive });
-    const { text, status, question, argv } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
+    const message = await request($, "command", { ...fields, conversation, is_interactive: client.isInteractive });
+    const { text, status, question, argv, cut } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
     const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
+    if (cut) view.cut = { ...cut, outcome: text.split("\n").filter((line) => line && !line.startsWith("```")) };
     if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
     $.ui.invalidate("ui.render");
@@ -22447,15 +23154,22 @@ const view = { cards: new Map(), band: undefined, isStale: true, pane: {}, selec
 
 async function refreshBand($) {
   view.isStale = false;
+  view.bandStamp = await stampOfBand($);
   const { band } = await askOnce($, await request($, "band"));
   if (band?.text !== view.band?.text) $.ui.invalidate("ui.render");
   view.band = band;
 }
 
+// An approval or a commit in another terminal sends no event.
+async function stampOfBand($) {
+  const statuses = await Promise.all(view.band?.watched.map((path) => $.fs.stat(path).catch(() => null)) ?? []);
+  return JSON.stringify(statuses.map((status) => status?.mtimeMs));
+}
+
 async function loadPane($, fields, message = "") {
   const pane = await askOnce($, await request($, "changes", fields), COMMAND_MS);
   const selected = pane.back === view.pane.back ? Math.min(view.selected, (pane.cards?.length || 1) - 1) : 0;
-  Object.assign(view, { pane, selected, message: pane.message || message });
+  Object.assign(view, { pane, selected, message: pane.message || message, input: undefined });
   $.ui.invalidate("ui.render");
   return pane.cards;
 }
@@ -22502,7 +23216,7 @@ function drawPreview($, e) {
 function drawPane($, e) {
   if (view.preview) return drawPreview($, e); // Its own pane would only be a tab behind this one.
   const parts = $.ui.resolve(e);
-  const { Box, Text, Button } = parts;
+  const { Box, Text, Button, Input } = parts;
   const { title = "", back = -1, shown, cards = [], git = [] } = view.pane;
   const card = cards[view.selected];
   const isReview = back < 0;
@@ -22510,28 +23224,54 @@ function drawPane($, e) {
     view.selected = (view.selected + step + cards.length) %% cards.length || 0;
     $.ui.invalidate("ui.render");
   };
-  const run = (name) => async () => {
-    if (!card) return;
-    await loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
-    await openPane($); // A question has taken the keyboard.
+  const run = async (line) => {
+    if (!line) return;
+    await loadPane($, { back }, (await runCommand($, "agentdoc", line)).last);
+    if (!view.cut) await openPane($); // A question has taken the keyboard.
   };
-  const keep = (path) => path && loadPane($, { back, shown, keep: path, hunk: card?.hunk });
+  const keep = (what) => loadPane($, { back, shown, keep: what, path: card?.path, hunk: card?.hunk });
+  const keepAll = async () => {
+    const options = { options: ["Yes, keep everything", "No"], header: "agentdoc" };
+    const answer = await $.ui.ask(`${title} Keep all of it?`, options).catch(() => undefined);
+    if (answer === options.options[0]) await keep("all");
+    await openPane($);
+  };
+  const askFor = async (label, line) => {
+    view.input = line && { label, line };
+    $.ui.invalidate("ui.render");
+    await openPane($); // The field takes the keyboard.
+  };
+  const submit = (text) => {
+    const { line } = view.input;
+    Object.assign(view, { input: undefined, hasRemarks: view.hasRemarks || Boolean(text.trim()) });
+    $.ui.invalidate("ui.render");
+    return run(text.trim() && `${line} --text='${text.replaceAll("'", "'\\''")}'`);
+  };
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
-  const reviewKeys = [
-    key("k", "keep", () => keep(card?.path)),
-    key("d", "drop", run("undo")),
-    key("a", "keep all", () => keep("all")),
+  const moves = [key("n", "next", () => move(1)), key("p", "previous", () => move(-1))];
+  const onHunk = [
+    key("k", "keep", () => keep("hunk")),
+    key("d", "drop", () => run(card?.undo)),
+    key("c", "comment", () => askFor("Remark", card?.remark)),
+    key("x", "drop, say why", () => askFor("Why?", card?.undo)),
   ];
-  const keys = [
-    key("n", "next", () => move(1)),
-    key("p", "previous", () => move(-1)),
-    ...(isReview ? reviewKeys : []),
-    key("u", "undo", run("undo")),
-    key("t", "take back prompt", run("alone")),
-    key("r", "roll back", run("restore")),
+  const onMore = [
+    key("a", "keep file", () => keep("file")),
+    key("e", "keep all", keepAll),
+    key("z", "unkeep", () => run("review reopen")),
+  ];
+  const others = [
+    key("u", "undo", () => run(card?.undo)),
+    key("t", "take back prompt", () => run(card?.alone)),
+    key("r", "roll back", () => run(card?.restore)),
     key("o", isReview ? "by prompt" : "older", () => loadPane($, { back: back + 1 })),
     ...(isReview ? [] : [key("w", back ? "newer" : "review", () => loadPane($, { back: back - 1 }))]),
+    key("q", "close", () => $.ui.close({ id: "agentdoc-changes" })),
   ];
+  const keyRow = (keys) => h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys);
+  const firstKeys = keyRow([...moves, ...(isReview ? onHunk : others)]);
+  const moreKeys = isReview && !view.input ? keyRow([...onMore, ...others]) : null;
+  const field = view.input && { key: "text", label: view.input.label, submitLabel: "save", autoFocus: true };
   const listed = cards.filter((one) => !(one.hunk > 1));
   const own = listed.findLast((one) => cards.indexOf(one) <= view.selected);
   const first = Math.max(0, Math.min(listed.indexOf(own) - 3, listed.length - 7));
@@ -22548,12 +23288,12 @@ function drawPane($, e) {
     card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
     card ? drawCard(parts, isReview ? inReview : card) : null,
   ];
-  const body = isNarrow ? [...hunk, files] : [files, ...hunk];
+  const body = isNarrow ? [...hunk, moreKeys, files] : [moreKeys, files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
-    h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
+    field ? h(Input, { ...field, onSubmit: submit }) : firstKeys,
     view.message ? h(Text, { color: "warning" }, view.message) : null,
     ...body,
     ...git.map((line) => h(Text, { wrap: "truncate-end" }, line)),
@@ -22593,7 +23333,8 @@ async function onTurnEnd($, e, next) {
 // The approval plugin speaks to this one by reading keys that only this one answers.
 async function onApprovalPlugin($, e) {
   client.hearsApprovals = true;
-  const call = JSON.parse(e.key.slice("agentdoc:".length));
+  const { call, dropped } = JSON.parse(e.key.slice("agentdoc:".length));
+  view.dropped ??= dropped;
   return { value: call ? await onApproved($, call) : await offerTool($) };
 }
 
@@ -22631,21 +23372,33 @@ export function register(on) {
   on("ui.render", { component: "Pane", requestId: "agentdoc-preview" }, drawPreview);
 }
 """
-# An older client refuses a whole plugin that names `tool.run`, so that one event has a plugin of its own.
-APPROVAL_SCRIPT = r"""// Written by agentdoc_hooks.py. It tells the agentdoc plugin when a call has been approved.
+# An older client refuses a whole plugin that names `tool.run` or `session.load`, so those have a plugin of their own.
+APPROVAL_SCRIPT = r"""// Written by agentdoc_hooks.py. It tells the agentdoc plugin of an approval, and of a rewind.
 const WATCHED = /%(watched)s/;
 
+function tell($, news) {
+  return $.store.get("agentdoc:" + JSON.stringify(news));
+}
+
 async function greet($, e, next) {
-  await $.store.get("agentdoc:null");
+  await tell($, {});
   return next(e);
+}
+
+async function onLoad($, e, next) {
+  const isRewind = e.messages && e.id === (await $.session.id());
+  const rows = isRewind ? await $.session.messages({ id: e.id }) : [];
+  const result = await next(e);
+  const dropped = rows.slice?.(e.messages?.length).flatMap((row) => row.toolUses.map((use) => use.tool_use_id));
+  if (dropped?.length && !result.skip) await tell($, { dropped });
+  return result;
 }
 
 export function register(on) {
   on("session.start", greet);
   on("turn.start", greet);
-  on("tool.run", { tool: WATCHED }, async ($, e, next) => {
-    return (await $.store.get("agentdoc:" + JSON.stringify(e))) ?? next(e);
-  });
+  on("session.load", onLoad);
+  on("tool.run", { tool: WATCHED }, async ($, e, next) => (await tell($, { call: e })) ?? next(e));
 }
 """
 
@@ -23459,6 +24212,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("record", tell_of_discards),
         ("record", probe_disk),
         ("", pass_on_notes),
+        ("record", pass_on_remarks),
         ("documents", report_documents),
     ],
     "before": [
@@ -23771,7 +24525,7 @@ class Console(Record):
     is_terminal: bool
     width: int
     ask: Callable[[Question, bool], Result]
-    is_dialog: bool = False  # Its questions are put in the client's own dialog.
+    conversation: Conversation | None = None  # For a slash command, whose questions go in the client's own dialog.
 
 
 def ask(question: Question, aside: bool) -> Result:
@@ -24232,7 +24986,8 @@ def go_back_from_viewer(request: Request, options: Namespace, context: Context) 
         raise Refusal("This change was not made for a prompt. Press u to undo it alone.")
     arguments = [f"--to={entry.turn}", f"--session={entry.session}"]
     chosen = command_parser(request.action).parse_args([entry.id, "--yes"] if request.action == "undo" else arguments)
-    chosen.interactive = chosen.in_dialog = False
+    chosen.interactive = False
+    chosen.conversation = None
     result = COMMANDS[request.action].run(chosen, context)
     return result._replace(lines=as_lines(f"Restored {entry.name}.")) if request.action == "undo" else result
 
@@ -24546,7 +25301,7 @@ def run_command(name: str, arguments: Sequence[str], context: Context, console: 
         options.interactive = console.is_interactive
         options.on_terminal = console.is_terminal
         options.width = console.width
-        options.in_dialog = console.is_dialog
+        options.conversation = console.conversation
         result = COMMANDS[name].run(options, context)
         return show(result, context, options.json, console.ask)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
@@ -24611,11 +25366,14 @@ class BridgeRequest(State):
     answers: list[str]  # To a command's questions so far: each the hash of its preview, a space and a letter.
     answer: str | None  # The architect's.
     back: int  # Which prompt the pane shows, counting back from the latest; -1 for the review.
-    keep: str  # The path whose hunk is to be kept, or "all".
+    keep: str  # "hunk", "file" or "all",
+    path: str  # and for the first two, which.
     hunk: int
     since: float
     input: Json
     client: Json
+    conversation: Conversation
+    dropped: list[str]  # The calls that the person's own rewind has dropped.
 
 
 class Dialog:
@@ -24689,9 +25447,10 @@ def command_words(request: BridgeRequest) -> list[str]:
 def run_slash_command(request: BridgeRequest, context: Context) -> Json:
     """Run a command as the terminal would, and return its text or its question."""
     name, *arguments = command_words(request) or ["help"]
-    if name == "watch":
+    if name == "watch" or (name == "review" and "--tool" in arguments):
         argv = [real_interpreter(), os.path.abspath(__file__), name, *arguments]
-        advice = f"To keep it open beside the agent, run this in a second terminal: {own_command(context)} watch"
+        command = f"{own_command(context)} {shlex.join([name, *arguments])}"
+        advice = f"To keep it open beside the agent, run this in a second terminal: {command}"
         return {"text": advice, "status": 0, "argv": argv if request.is_interactive else None}
     has_chosen = any(word.startswith(("--to", "--ses", "--at")) for word in arguments)
     if request.command in ("changes", "rollback") and not has_chosen:
@@ -24707,13 +25466,28 @@ def run_slash_command(request: BridgeRequest, context: Context) -> Json:
     output = StringIO()
     dialog = Dialog(request, output)
     console = Console(request.is_interactive, True, BRIDGE_WIDTH, dialog.ask if request.is_interactive else decline)
-    console = console._replace(is_dialog=request.is_interactive)
+    console = console._replace(conversation=request.conversation)
     status = 0
     with redirect_stdout(output), redirect_stderr(output), suppress(SystemExit):  # That is how `--help` ends.
         status = run_command(name, arguments, context, console) if name in COMMANDS else explain_usage(name)
     text = "\n".join(map(visible, lines_of(output.getvalue()))).rstrip()
     text = re.sub(rf"(?<=To reverse this: )(?=undo \w{{{ID_DIGITS}}}\Z)", "/agentdoc ", text)
-    return {"text": as_code(text) if request.is_interactive else text, "status": status, "question": dialog.question}
+    text = as_code(text) if request.is_interactive else text
+    cut = request.conversation.cut
+    ending = {"cut": {"rows": cut, "note": request.conversation.note}} if cut is not None else {}
+    return {"text": text, "status": status, "question": dialog.question, **ending}
+
+
+def offer_after_rewind(request: BridgeRequest, context: Context) -> Json:
+    """Return the arguments of the restore that goes with the person's own rewind, if commands have left anything."""
+    history = present_history(context)
+    turns = history.timeline.calls.turns_of(request.dropped) - {0}
+    changes = restored_by_default(standing(history.timeline.changes.select(counting_for(turns))))
+    plan = make_plan(history, changes, False, (), Unrecorded())
+    by_commands = {change.path for change in changes if history.call(change.call).kind is CallKind.COMMAND}
+    if by_commands.isdisjoint(plan.steps) and not any(git.targets for git in plan.git):
+        return {}
+    return {"args": turn_arguments(history.turn(min(turns)), request.session_id)}
 
 
 def decline(question: Question, _: bool) -> Result:
@@ -24739,20 +25513,19 @@ def pane_of_review(history: History, request: BridgeRequest) -> Json:
     shown = digest(repr([pending.card for pending in files]))
     message = "More has changed, so nothing was kept. Look again." if request.keep and request.shown != shown else ""
     if request.keep and not message:
-        for pending in files:
-            if request.keep in ("all", pending.path):
-                review.keep(pending, None if request.keep == "all" else request.hunk)
-        if request.keep == "all":
-            review.keep_git()
-        keep_backup(history.timeline)
+        chosen = [pending for pending in files if request.keep == "all" or pending.path == request.path]
+        review.keep(chosen, request.hunk if request.keep == "hunk" else None, with_git=request.keep == "all")
         return pane_of_review(history, BridgeRequest(session_id=request.session_id))
     cards = []
     for pending in files[:MAX_PANE_CARDS]:
         whole = card_view(pending.card, 0)
         for number, piece in enumerate(review.pieces(pending), 1):
             entry = piece.entry
-            drop = shlex.join(["review", "drop", f"--hunk={number}", pending.path])
+            drop, remark = (
+                shlex.join(["review", verb, f"--hunk={number}", pending.path]) for verb in ("drop", "remark")
+            )
             place = {"path": pending.path, "hunk": number, "size": whole["size"], "prompt": visible(entry.prompt)}
+            place["remark"] = remark
             tight = piece._replace(hunks=[list(dropwhile(lambda row: row.tag == " ", hunk)) for hunk in piece.hunks])
             view = {**card_view(piece, MAX_CARD_LINES), "tight": card_view(tight, MAX_CARD_LINES)["diff"]}
             cards.append({**view, **place, **pane_commands(entry.session, entry.turn, drop)})
@@ -24793,10 +25566,12 @@ def budget_band(_: BridgeRequest, context: Context) -> Json:
     is_wanted = settings.values.get("client.band", settings.is_enforced("budget"))
     if context.is_disabled or not (settings.is_on("budget") and is_wanted):
         return {}
-    tally = budget_here(settings, as_hook=True).measure(exactly=False)
+    budget = budget_here(settings, as_hook=True)
+    tally = budget.measure(exactly=False)
     text = f"Diff budget {tally.tier}: {tally.size}. See /budget"
     colour = "error" if tally.tier == "red" else "warning"  # The client's theme makes these readable.
-    return {"band": {"text": text, "color": colour}} if tally.tier != "green" else {}
+    watched = [*sorted(budget.own_files(())), *([below(budget.repo.folder, "logs/HEAD")] if budget.repo else [])]
+    return {"band": {"text": text, "color": colour, "watched": watched}} if tally.tier != "green" else {}
 
 
 # == The bridge: what the user's settings switch on ====================================================================
@@ -24878,7 +25653,7 @@ def prompt_for_saves(request: BridgeRequest, context: Context) -> Json:
     settings = settings_for(context, resolve(session.project) or context.folder)
     paths = saved_documents(settings, timeline, request.since) if settings["documents.wake"] else []
     names = ", ".join(quoted(relative(path, settings.project)) for path in paths)
-    return {"prompt": f"The user has saved {visible(names)}."} if paths else {}
+    return {"prompt": f"{SAVED} {visible(names)}."} if paths else {}
 
 
 def wait_a_second(*_: object) -> Json:
@@ -24889,6 +25664,8 @@ def wait_a_second(*_: object) -> Json:
 REQUESTS: dict[str, Callable[[BridgeRequest, Context], Json]] = {
     "command": run_slash_command,
     "changes": pane_of_changes,
+    "rewound": offer_after_rewind,
+    "remarks": lambda _, context: {"text": take_remarks(open_timeline(context), open_history(context).root)},
     "band": budget_band,
     "config": bridge_config,
     "apply": serve_patch_tool,
@@ -24904,7 +25681,7 @@ def answer(payload: bytes, context: Context, word: str) -> Json:
         return dispatch(payload, context, word)
     request = BridgeRequest(parse_object(payload))
     context.start = resolve(request.cwd) or context.start
-    context.is_hook = request.agentdoc_request != "command"
+    context.is_hook = request.agentdoc_request not in ("command", "rewound")
     try:
         return REQUESTS[request.agentdoc_request](request, context)
     except Exception as error:

@@ -326,10 +326,13 @@ async function consultArchitect($, command, cwd) {
   await askOnce($, await request($, "review", { cwd, command, answer }));
 }
 
+// The client allows none of these under a turn or a command.
 async function whenIdle($) {
-  const instructions = view.compaction;
-  view.compaction = "";
-  if (instructions) await $.session.compact({ instructions });
+  const { compaction, cut, dropped } = view;
+  Object.assign(view, { compaction: "", cut: undefined, dropped: undefined });
+  if (compaction) await $.session.compact({ instructions: compaction });
+  if (cut) await cutConversation($, cut);
+  if (dropped) await offerAfterRewind($, dropped);
   const message = config.wakes && (await request($, "saved", { since: client.startedAt / 1000 }));
   const { prompt } = (message && !client.isBusy && (await askWorker(message))) || {};
   if (prompt) await $.prompt.submit({ text: prompt });
@@ -342,24 +345,86 @@ async function tick($) {
   if (isTicking) return;
   isTicking = true;
   try {
+    if (view.band && view.bandStamp !== (await stampOfBand($))) view.isStale = true;
     if (view.isStale && client.isInteractive) await refreshBand($);
     if (!client.isBusy) await whenIdle($);
+    if (view.hasRemarks) await handOverRemarks($);
   } finally {
     isTicking = false;
   }
 }
 
+// -- The conversation --
+
+// A client that cannot cut a conversation gives its rows no handles.
+async function readRows($) {
+  const rows = await (async () => $.session.messages({ id: await $.session.id() }))().catch(() => undefined);
+  return Array.isArray(rows) && rows.every((row) => row.handle) ? rows : undefined;
+}
+
+function callsIn(row) {
+  return row.toolUses.map((use) => use.tool_use_id);
+}
+
+async function describeConversation($) {
+  if (!client.isInteractive) return { hindrance: "only a session in a terminal can be cut back" };
+  const rows = await readRows($);
+  if (!rows) return { hindrance: "this client cannot cut it back" };
+  const promptOf = (row) => (row.role === "user" && !row.toolResults?.length ? row.text.slice(0, 1000) : "");
+  return { messages: rows.map((row) => ({ prompt: promptOf(row), calls: callsIn(row) })) };
+}
+
+// The rows that stay go on as a new session. So the old one is whole, and can be resumed.
+async function cutConversation($, { rows: count, note, outcome }) {
+  const id = await $.session.id();
+  try {
+    await $.ui.close({ id: "agentdoc-changes" });
+    const rows = await readRows($);
+    const notes = note ? [{ role: "user", text: note, toolUses: [] }] : [];
+    const { skip } = await $.session.load({ messages: [...rows.slice(0, count), ...notes] });
+    if (skip) throw new Error(skip);
+    for (const line of outcome) $.ui.log(line);
+    if (!count) $.ui.log(`To have the old conversation again: /resume ${id}`); // Otherwise the client says so.
+    if (!rows[count].text.startsWith("<")) await $.prompt.fill({ text: rows[count].text });
+  } catch (error) {
+    $.ui.log(`The conversation stays, since the client would not cut it back: ${error.message}`);
+  }
+}
+
+async function offerAfterRewind($, dropped) {
+  const { args } = await askOnce($, await request($, "rewound", { dropped }), COMMAND_MS);
+  if (!args) return;
+  const draft = await $.prompt.read();
+  await $.prompt.fill({ text: "" }); // A dialog takes no keys while there is a draft.
+  try {
+    const { last, text } = await runCommand($, "rollback", args, true);
+    $.ui.log(last ?? text);
+  } finally {
+    await $.prompt.fill({ text: draft.text });
+  }
+}
+
+// Remarks that do not reach the prompt box reach the model with the next prompt.
+async function handOverRemarks($) {
+  if (view.preview || (await $.ui.panes()).some(({ id }) => id === "agentdoc-changes")) return;
+  view.hasRemarks = false;
+  const { text } = await askOnce($, await request($, "remarks"));
+  if (text) await $.prompt.fill({ text: `My remarks on your changes:\n${text}`, mode: "append" });
+}
+
 // -- Commands --
 
 // Run a command, putting each of its questions to the person. An answer is the next request.
-async function runCommand($, command, args) {
+async function runCommand($, command, args, is_rewound = false) {
+  const conversation = { ...(await describeConversation($)), is_rewound };
   let fields = { command, args };
   for (;;) {
-    const message = await request($, "command", { ...fields, is_interactive: client.isInteractive });
-    const { text, status, question, argv } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
+    const message = await request($, "command", { ...fields, conversation, is_interactive: client.isInteractive });
+    const { text, status, question, argv, cut } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
     const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
+    if (cut) view.cut = { ...cut, outcome: text.split("\n").filter((line) => line && !line.startsWith("```")) };
     if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
     $.ui.invalidate("ui.render");
@@ -394,15 +459,22 @@ const view = { cards: new Map(), band: undefined, isStale: true, pane: {}, selec
 
 async function refreshBand($) {
   view.isStale = false;
+  view.bandStamp = await stampOfBand($);
   const { band } = await askOnce($, await request($, "band"));
   if (band?.text !== view.band?.text) $.ui.invalidate("ui.render");
   view.band = band;
 }
 
+// An approval or a commit in another terminal sends no event.
+async function stampOfBand($) {
+  const statuses = await Promise.all(view.band?.watched.map((path) => $.fs.stat(path).catch(() => null)) ?? []);
+  return JSON.stringify(statuses.map((status) => status?.mtimeMs));
+}
+
 async function loadPane($, fields, message = "") {
   const pane = await askOnce($, await request($, "changes", fields), COMMAND_MS);
   const selected = pane.back === view.pane.back ? Math.min(view.selected, (pane.cards?.length || 1) - 1) : 0;
-  Object.assign(view, { pane, selected, message: pane.message || message });
+  Object.assign(view, { pane, selected, message: pane.message || message, input: undefined });
   $.ui.invalidate("ui.render");
   return pane.cards;
 }
@@ -449,7 +521,7 @@ function drawPreview($, e) {
 function drawPane($, e) {
   if (view.preview) return drawPreview($, e); // Its own pane would only be a tab behind this one.
   const parts = $.ui.resolve(e);
-  const { Box, Text, Button } = parts;
+  const { Box, Text, Button, Input } = parts;
   const { title = "", back = -1, shown, cards = [], git = [] } = view.pane;
   const card = cards[view.selected];
   const isReview = back < 0;
@@ -457,28 +529,54 @@ function drawPane($, e) {
     view.selected = (view.selected + step + cards.length) % cards.length || 0;
     $.ui.invalidate("ui.render");
   };
-  const run = (name) => async () => {
-    if (!card) return;
-    await loadPane($, { back }, (await runCommand($, "agentdoc", card[name])).last);
-    await openPane($); // A question has taken the keyboard.
+  const run = async (line) => {
+    if (!line) return;
+    await loadPane($, { back }, (await runCommand($, "agentdoc", line)).last);
+    if (!view.cut) await openPane($); // A question has taken the keyboard.
   };
-  const keep = (path) => path && loadPane($, { back, shown, keep: path, hunk: card?.hunk });
+  const keep = (what) => loadPane($, { back, shown, keep: what, path: card?.path, hunk: card?.hunk });
+  const keepAll = async () => {
+    const options = { options: ["Yes, keep everything", "No"], header: "agentdoc" };
+    const answer = await $.ui.ask(`${title} Keep all of it?`, options).catch(() => undefined);
+    if (answer === options.options[0]) await keep("all");
+    await openPane($);
+  };
+  const askFor = async (label, line) => {
+    view.input = line && { label, line };
+    $.ui.invalidate("ui.render");
+    await openPane($); // The field takes the keyboard.
+  };
+  const submit = (text) => {
+    const { line } = view.input;
+    Object.assign(view, { input: undefined, hasRemarks: view.hasRemarks || Boolean(text.trim()) });
+    $.ui.invalidate("ui.render");
+    return run(text.trim() && `${line} --text='${text.replaceAll("'", "'\\''")}'`);
+  };
   const key = (hotkey, label, onPress) => h(Button, { key: hotkey, hotkey, label, plain: true, onPress });
-  const reviewKeys = [
-    key("k", "keep", () => keep(card?.path)),
-    key("d", "drop", run("undo")),
-    key("a", "keep all", () => keep("all")),
+  const moves = [key("n", "next", () => move(1)), key("p", "previous", () => move(-1))];
+  const onHunk = [
+    key("k", "keep", () => keep("hunk")),
+    key("d", "drop", () => run(card?.undo)),
+    key("c", "comment", () => askFor("Remark", card?.remark)),
+    key("x", "drop, say why", () => askFor("Why?", card?.undo)),
   ];
-  const keys = [
-    key("n", "next", () => move(1)),
-    key("p", "previous", () => move(-1)),
-    ...(isReview ? reviewKeys : []),
-    key("u", "undo", run("undo")),
-    key("t", "take back prompt", run("alone")),
-    key("r", "roll back", run("restore")),
+  const onMore = [
+    key("a", "keep file", () => keep("file")),
+    key("e", "keep all", keepAll),
+    key("z", "unkeep", () => run("review reopen")),
+  ];
+  const others = [
+    key("u", "undo", () => run(card?.undo)),
+    key("t", "take back prompt", () => run(card?.alone)),
+    key("r", "roll back", () => run(card?.restore)),
     key("o", isReview ? "by prompt" : "older", () => loadPane($, { back: back + 1 })),
     ...(isReview ? [] : [key("w", back ? "newer" : "review", () => loadPane($, { back: back - 1 }))]),
+    key("q", "close", () => $.ui.close({ id: "agentdoc-changes" })),
   ];
+  const keyRow = (keys) => h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys);
+  const firstKeys = keyRow([...moves, ...(isReview ? onHunk : others)]);
+  const moreKeys = isReview && !view.input ? keyRow([...onMore, ...others]) : null;
+  const field = view.input && { key: "text", label: view.input.label, submitLabel: "save", autoFocus: true };
   const listed = cards.filter((one) => !(one.hunk > 1));
   const own = listed.findLast((one) => cards.indexOf(one) <= view.selected);
   const first = Math.max(0, Math.min(listed.indexOf(own) - 3, listed.length - 7));
@@ -495,12 +593,12 @@ function drawPane($, e) {
     card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
     card ? drawCard(parts, isReview ? inReview : card) : null,
   ];
-  const body = isNarrow ? [...hunk, files] : [files, ...hunk];
+  const body = isNarrow ? [...hunk, moreKeys, files] : [moreKeys, files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
-    h(Box, { columnGap: 2, flexWrap: "wrap" }, ...keys),
+    field ? h(Input, { ...field, onSubmit: submit }) : firstKeys,
     view.message ? h(Text, { color: "warning" }, view.message) : null,
     ...body,
     ...git.map((line) => h(Text, { wrap: "truncate-end" }, line)),
@@ -540,7 +638,8 @@ async function onTurnEnd($, e, next) {
 // The approval plugin speaks to this one by reading keys that only this one answers.
 async function onApprovalPlugin($, e) {
   client.hearsApprovals = true;
-  const call = JSON.parse(e.key.slice("agentdoc:".length));
+  const { call, dropped } = JSON.parse(e.key.slice("agentdoc:".length));
+  view.dropped ??= dropped;
   return { value: call ? await onApproved($, call) : await offerTool($) };
 }
 

@@ -55,7 +55,7 @@ def test_where_limits_disagree_the_stricter_holds(box, given, green, yellow):
 @pytest.mark.parametrize("in_git", [True, False])
 def test_without_settings_each_tier_is_told_once_and_nothing_is_denied(box, in_git):
     box.commit() if in_git else None
-    replies = [box.tool_write(f"f{number}", "x\n").reply for number in range(12)]
+    replies = [box.tool_write(f"f{number}", "x\n" * 20).reply for number in range(12)]
     assert [number for number, reply in enumerate(replies, 1) if reply] == [6, 11]
     assert "yellow" in replies[5]["additionalContext"] and "red" in replies[10]["systemMessage"]
     assert "permissionDecision" not in replies[10]
@@ -232,3 +232,30 @@ def test_a_wall_is_three_like_failures_running_in_one_agent(box):
     errors = [one, one, "", one, one, other, one, one, one, one]
     assert [notes(error.format(n)) for n, error in enumerate(errors)] == [0] * 8 + [1, 0]
     assert [notes(other), notes(other), notes(other, agent_id="helper"), notes(other)] == [0, 0, 0, 1]
+
+
+def test_only_an_edit_that_raises_a_red_figure_is_denied_and_the_way_out_lowers_no_limit(box, enforced):
+    box.commit({".claude/agentdoc.json": '{"budget": {"yellow": {"files": 10, "loc": 150}}}'})
+    fill(box, 11)
+    assert "permissionDecision" not in propose(box, "src/0", lines=5)
+    assert propose(box, "src/0", lines=200)["permissionDecision"] == "deny"
+    assert "--files 16 --loc 150 " in propose(box)["permissionDecisionReason"]
+
+
+@pytest.mark.parametrize(
+    "settings, lines, is_told", [({}, 1, False), ({}, 100, True), ({"remark_from_loc": 1}, 1, True)]
+)
+def test_advice_passes_over_a_few_lines_in_many_files(box, settings, lines, is_told):
+    box.configure(budget=settings)
+    box.commit()
+    fill(box, 6)
+    assert ("yellow" in str(propose(box, lines=lines))) == is_told
+
+
+def test_the_hooks_count_neither_a_followed_document_nor_an_untracked_secret(box, enforced):
+    box.run("doc", "new", "chat.md")
+    box.fill({"chat.md": box.read("chat.md") + "x\n" * 900, ".env": "A=1\n" * 900})
+    assert propose(box) == {}
+    box.git("add", ".env")
+    box.prompt()
+    assert propose(box)["permissionDecision"] == "deny"

@@ -5,6 +5,12 @@ import pytest
 BOUNDARY = {"type": "system", "subtype": "compact_boundary", "compactMetadata": {"postTokens": 9000}}
 
 
+@pytest.fixture(autouse=True)
+def enforced(box):
+    """Only then does the first band speak."""
+    box.configure(context={"mode": "enforce"})
+
+
 def add(box, *records, name="chat.jsonl"):
     path = box.root / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +38,7 @@ def test_each_band_speaks_once_and_again_after_a_compaction(box):
 
 def test_the_size_is_never_assumed(box):
     assert step(box, used(10), context_window=None) == {}
-    box.configure(context={"window": 200_000})
+    box.configure(context={"mode": "enforce", "window": 200_000})
     assert "50%" in step(box, context_window=None)["additionalContext"]
 
 
@@ -71,3 +77,22 @@ def test_the_last_main_iteration_is_the_context(box):
 def test_the_person_is_told_when_the_plan_is_asked_for(box):
     step(box, used(65))
     assert "write its plan to PLAN.md" in step(box, used(85))["systemMessage"]
+
+
+def test_by_default_the_first_band_is_silent(box):
+    box.configure()
+    assert step(box, used(45)) == {} and "compaction is near" in step(box, used(60))["additionalContext"]
+
+
+def test_a_fill_from_before_a_compaction_is_not_reported_after_it(box):
+    old = {**used(85), "timestamp": "2020-01-01T10:00:00.000Z"}
+    box.send("SessionStart", source="compact")
+    assert step(box, old) == step(box, BOUNDARY, old) == {}
+
+
+@pytest.mark.parametrize("name", ["plan.md", "PLAN.md"])
+def test_the_plan_is_never_a_file_that_is_there(box, name):
+    box.write(name, "the person's own\n")
+    assert "your plan to PLAN-2.md" in step(box, used(85))["additionalContext"]
+    assert "permissionDecision" not in box.tool_write("PLAN-2.md", "plan\n").reply
+    assert "your plan to PLAN-2.md" in (step(box, BOUNDARY) or step(box, used(85)))["additionalContext"]

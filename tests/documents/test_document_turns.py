@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 
 import pytest
@@ -17,6 +18,9 @@ def told(box, prompt="go"):
 
 
 def added(report):
+    """The diff's added lines. Where it refers to a change, that has them."""
+    for number, text in re.findall(r'(?s)<change index="(\d+)" kind="\w+">\n(.*?)\n</change>', report):
+        report = report.replace(f"+[change {number}]", "+" + text.replace("\n", "\n+"))
     return [line[1:] for line in report.partition("<diff>")[2].split("\n")[3:] if line.startswith("+")]
 
 
@@ -313,3 +317,28 @@ def test_a_checklist_keeps_its_own_shape(box):
 def test_a_question_in_mid_line_below_an_unseen_answer(line, kinds):
     diff = f"@@ -1 +1,4 @@\n Why is the build red?\n+### Re: the build\n+A lint rule changed.\n+{line}\n"
     assert [change.kind.value for change in hooks.classify_prompt_bearing_changes(diff)] == kinds
+
+
+def test_a_report_has_the_text_once_and_explains_only_its_own_kinds(box, asked):
+    type_in(box, "Why is it blue?\n")
+    report = told(box)
+    assert report.partition("\n")[2].count("Why is it blue?") == 1
+    assert "every prompt_target" in report and "content_edit" not in report and "artifact" not in report
+
+
+@pytest.mark.parametrize(
+    "prompt, label", [("continue", "chat.md: Q1 Why?"), ("please look at that", "please look at that")]
+)
+def test_a_turn_is_named_after_what_the_person_wrote(box, asked, prompt, label):
+    type_in(box, "Why?\n")
+    box.prompt(prompt)
+    box.tool_write("made", "x\n")
+    assert box.turns()[0]["prompt"] == label
+
+
+def test_a_project_that_has_moved_keeps_its_documents(box, asked):
+    box.send("Stop")
+    box.project = box.project.rename(box.root / "moved")
+    box.session = "later"
+    type_in(box, "Q2\n")
+    assert added(told(box)) == ["Q2"]

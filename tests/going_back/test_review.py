@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import time
 
 import pytest
@@ -97,6 +98,32 @@ def test_on_a_terminal_it_steps_through_the_hunks(box, worked):
         terminal.type("d\n")
         terminal.wait_for("That was all.")
     assert box.read("a") == NUMBERS.replace("line 3\n", "three\n") and "a" not in review(box)
+
+
+def test_a_remark_a_reason_and_a_keep_that_is_taken_back(box, worked):
+    keys = [("c", "Remark:"), ("Why this?", "Your remark"), ("a", "That was all.")]
+    more = [("k", "(1/1)"), ("z", "(1/2)"), ("n", "(2/2)"), ("x", "Why?"), ("Not wanted", "That was all.")]
+    for steps in (keys, more):
+        with Terminal(box, box.argv("review", "a"), size=(60, 80)) as terminal:
+            terminal.wait_for("(1/2) Keep it?")
+            for answer, outcome in steps:
+                terminal.passed = len(terminal.output)
+                terminal.type(answer + "\n")
+                terminal.wait_for(outcome)
+        box.run("review", "reopen")
+    told = box.prompt()["additionalContext"]
+    assert re.search(r"own words:\n- a:\d+: Why this\?\n- a:\d+ \(I dropped this\): Not wanted", told)
+    assert "Why this" not in str(box.prompt())
+
+
+def test_the_persons_difftool_gets_the_kept_text_and_never_a_secret(box):
+    box.commit({"a": "one\n", ".env": "KEY=made-up\n"})
+    box.git("config", "diff.tool", "mine")
+    box.git("config", "difftool.mine.cmd", 'cat "$LOCAL" "$REMOTE"')
+    box.tool_bash("echo two > a; echo KEY=other > .env")
+    done = box.run("review", "--tool")
+    assert done.out.startswith("one\ntwo\n") and "KEY" not in done.out and ".env" in done.err
+    assert list((box.root / "tmp").iterdir()) == []
 
 
 class Author:

@@ -12,7 +12,7 @@ class Screen(Terminal):
     def expect(self, words):
         """Wait for words that have not been drawn so far. The client draws spaces by moving the cursor."""
         self.wait_for(lambda: "".join(words.split()) in "".join(self.text().split()))
-        self.output = b""
+        self.passed = len(self.output)
 
     def answer(self, key, until):
         """Press a key until it has worked. A new dialog ignores keys, and a quick second Esc rewinds."""
@@ -23,7 +23,7 @@ class Screen(Terminal):
                 self.read()
                 if until():
                     return
-        raise AssertionError(self.text()[-2000:])
+        raise AssertionError("\n".join(self.rows()))
 
     def submit(self, prompt):
         self.type(prompt)
@@ -32,7 +32,7 @@ class Screen(Terminal):
 
 
 @contextlib.contextmanager
-def session(client, *steps, allowed="Read", tokens=1000, size=(50, 120)):
+def session(client, *steps, allowed="Read", tokens=1000, size=(50, 120), flags=()):
     box, client.model = client.box, Model(steps, tokens)
     box.prepare_for_client()
     settled = {
@@ -41,7 +41,7 @@ def session(client, *steps, allowed="Read", tokens=1000, size=(50, 120)):
         "projects": {str(box.project): {"hasTrustDialogAccepted": True}},
     }
     box.write(box.home / ".claude.json", json.dumps(settled))
-    argv = [client.binary, "--permission-mode", "default", "--allowedTools", allowed, "--", "work"]
+    argv = [client.binary, *flags, "--permission-mode", "default", "--allowedTools", allowed, "--", "work"]
     with client.model, Screen(box, argv, client.env(), size=size) as screen:
         try:
             yield screen

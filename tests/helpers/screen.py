@@ -1,9 +1,9 @@
-"""As much of an xterm as curses uses, to tell what a person would see."""
+"""As much of an xterm as curses and the real client use, to tell what a person would see."""
 
 import re
 import unicodedata
 
-TOKEN = re.compile(r"\x1b\[([0-9;?]*)([@-~])|(\x1b\(?.|.)", re.DOTALL)
+TOKEN = re.compile(r"\x1b\[([0-9;:?<>= ]*)([@-~])|(\x1b[\]_P].*?(?:\x07|\x1b\\)|\x1b\(?.|.)", re.DOTALL)
 
 
 def cells(character):
@@ -25,7 +25,7 @@ class Screen:
         for parameters, command, text in TOKEN.findall(output):
             if not command:
                 self.put(text)
-            elif "?" not in parameters:
+            elif re.fullmatch("[0-9;]*", parameters):
                 self.obey(command, *(int(number or 0) for number in parameters.split(";")[:2]))
         return ["".join(row).rstrip() for row in self.grid]
 

@@ -15,6 +15,8 @@ from screen import Screen
 
 
 class Terminal:
+    passed = 0  # How much of the output `text` leaves out.
+
     def __init__(self, box, argv, env=None, size=(24, 80)):
         self.master, self.slave = os.openpty()
         self.resize(*size)
@@ -50,12 +52,12 @@ class Terminal:
 
     def text(self):
         """All that has been drawn, without the escape sequences."""
-        return re.sub(r"\x1b(?:\[[0-9;?<>=]*[a-zA-Z]|\(B)", "", self.output.decode("utf-8", "replace"))
+        return re.sub(r"\x1b(?:\[[0-9;?<>=]*[a-zA-Z]|\(B)", "", self.output[self.passed :].decode("utf-8", "replace"))
 
     def wait_for(self, condition):
         end = time.monotonic() + 30
         while not (condition() if callable(condition) else condition in self.text()):
-            assert time.monotonic() < end, self.text()[-2000:]
+            assert time.monotonic() < end, "\n".join(self.rows())
             self.read()
 
     def rows(self):

@@ -13,7 +13,7 @@ def wait_for_the_transcript():
 
 def twelve_files(box, client):
     box.git("checkout", "-qb", "work")
-    return client.play(*(write(box.project / f"f{number}", "x\n") for number in range(1, 13)))
+    return client.play(*(write(box.project / f"f{number}", "x\n" * 20) for number in range(1, 13)))
 
 
 def test_under_warn_green_is_silent_each_tier_is_told_once_and_all_is_written(box, client):

@@ -107,6 +107,16 @@ def test_a_diff_under_a_command_and_a_band_while_the_budget_is_not_green(box, cl
     assert "quokka" not in str(client.model.requests)
 
 
+def test_the_band_goes_when_a_raise_is_approved_in_another_terminal(box, client):
+    box.configure(budget={"mode": "enforce"})
+    box.commit()
+    with session(client, bash("seq 900 > big"), "all finished", allowed="Bash") as screen:
+        screen.wait_to_show("all finished")
+        screen.wait_to_show("Diff budget red")
+        box.run("budget", "approve", "--loc", "1000", "--why", "needed")
+        screen.wait_for(lambda: not any("Diff budget red" in row for row in screen.rows()))
+
+
 def test_both_can_be_switched_off(box, client):
     box.configure(client={"diffs": False, "band": False}, budget={"mode": "enforce"})
     box.commit({"a": "quokka\n", "script": "echo wombat > a; seq 500 > big"})
