@@ -77,8 +77,15 @@ from operator import attrgetter, itemgetter, methodcaller
 
 try:
     import sqlite3
+
+    IS_FIT = sys.version_info >= (3, 9) and sqlite3.sqlite_version_info >= (3, 9)
 except ImportError:
-    sys.exit(f"agentdoc: {sys.executable} was built without sqlite3; run this with a Python that has it")
+    IS_FIT = False
+UNFIT = "agentdoc: nothing is recorded, since it needs Python 3.9 or later with sqlite3 3.9 or later. Install one."
+if not IS_FIT:
+    if sys.argv[0] == "-c" or sys.argv[1:2] in ([], ["hook"], ["SessionStart"]):  # As a hook, say so once a session.
+        print(json.dumps({"systemMessage": UNFIT}) if not os.isatty(0) and "SessionStart" in sys.stdin.read() else "")
+    sys.exit(UNFIT)
 
 __version__ = "0.4.0"
 __all__ = [
@@ -713,12 +720,6 @@ def below(folder: str, name: str) -> str:
     return os.path.join(folder, name.replace("/", os.sep))
 
 
-def native(path: str) -> str:
-    """Return a path of Git Bash's, such as `/c/src`, as Windows spells it. Elsewhere, nothing changes."""
-    drive = os.name == "nt" and re.match(r"/(?:cygdrive/)?([a-zA-Z])(?:/|$)", path)
-    return f"{drive[1].upper()}:/{path[drive.end() :]}" if drive else path
-
-
 def is_gits_own(path: str) -> bool:
     """Say whether a path leads through `.git` or its like, in any spelling that some disk takes for it."""
     return any(part.rstrip(". ") in (*VCS_FOLDERS, "git~1") for part in path.lower().replace("\\", "/").split("/"))
@@ -800,6 +801,9 @@ def glob_matches(pattern: str, path: str) -> bool:
 # == Context ===========================================================================================================
 
 
+CLIENT = "AGENTDOC_CLIENT"
+
+
 class Context:
     """The environment, folder and deadline of one event or command. Nothing else reads those of the process."""
 
@@ -809,12 +813,15 @@ class Context:
         self.deadline = time.monotonic() + EVENT_SECONDS
         self.is_hook = False  # The agent is waiting.
         self.is_finisher = False  # It finishes in the background what a hook had no time for.
-        self.is_worker = False  # The reply goes to the bridge, which can do more with it than a client can,
+        self.is_worker = False  # The process lives on after the event.
+        self.has_bridge = False  # The reply goes to the bridge, which can do more with it than a client can,
         self.can_draw = False  # and has a terminal to draw on.
+        self.event_kind = ""  # That of the event which has been dispatched.
         self.announcements: list[Json] = []  # For the host, on lines of their own ahead of the reply.
         self.chores: list[Callable[[], object]] = []  # What a worker does once it has answered.
         self.kept: dict[str, Any] = {}  # What a worker keeps from one event to the next.
         self.home = env.get("HOME") or env.get("USERPROFILE", "")
+        self.profile: str = env.get(SYSTEM.profile_variable) or self.home  # Where the clients keep their settings.
 
     @classmethod
     def of_process(cls) -> Context:
@@ -831,9 +838,15 @@ class Context:
         return resolve_once(self.home)
 
     @cached_property
+    def client(self) -> int:
+        """The process of the agent's client, or 0. A resident worker is told it, since it is no longer its child."""
+        given = self.env.get(CLIENT) or self.env.get("CLAUDE_PID", "")
+        return int(given) if given.isdecimal() else program_that_started_us()
+
+    @cached_property
     def temporary_folders(self) -> list[str]:
         own = self.env.get("TMPDIR") or self.env.get("TEMP") or "/tmp"
-        return [resolve_once(folder) for folder in ([own, "/tmp"] if sys.platform == "darwin" else [own])]
+        return [resolve_once(folder) for folder in (own, *SYSTEM.shared_temporary)]
 
     @property
     def is_unattended(self) -> bool:
@@ -847,7 +860,7 @@ class Context:
     @property
     def claude_folder(self) -> str:
         """The user's Claude Code folder, which also holds our user settings, or "" if there is no telling."""
-        folder = self.env.get("CLAUDE_CONFIG_DIR") or (self.home and os.path.join(self.home, ".claude"))
+        folder = self.env.get("CLAUDE_CONFIG_DIR") or (self.profile and os.path.join(self.profile, ".claude"))
         return folder and os.path.normpath(os.path.join(self.start, folder))
 
     @property
@@ -1080,24 +1093,9 @@ def subfolders(folder: str) -> list[str]:
     return []
 
 
-def statuses_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the name and status of all that is in a folder. Through a descriptor, the system finds each sooner."""
-    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY) if os.name == "posix" else None
-    try:
-        with os.scandir(folder if handle is None else handle) as entries:
-            for entry in entries:
-                try:
-                    yield entry.name, entry.stat(follow_symlinks=False)
-                except FileNotFoundError:
-                    continue
-    finally:
-        if handle is not None:
-            os.close(handle)
-
-
 def status_of(path: str) -> os.stat_result | None:
     try:
-        return os.lstat(path)
+        return with_inode(os.lstat(path), path)
     except (OSError, ValueError):
         return None
 
@@ -1207,11 +1205,11 @@ def stage(path: str, data: bytes, mode: int | None, flush: bool = True) -> str:
                 file.flush()
                 os.fsync(file.fileno())
         if mode:
-            if os.name == "posix" and (status := status_of(path)):
+            if SYSTEM.has_unix_files and (status := status_of(path)):
                 attempt(os.chown, temporary, status.st_uid, status.st_gid)
             os.chmod(temporary, stat.S_IMODE(mode))
     except BaseException:
-        attempt(os.unlink, temporary)
+        attempt(remove_file, temporary)
         raise
     return temporary
 
@@ -1262,7 +1260,7 @@ class Transaction:
             raise
         finally:
             for temporary in [*self.staged.values(), *self.spares.values()]:
-                attempt(os.unlink, temporary)
+                attempt(remove_file, temporary)
 
     def prepare(self) -> None:
         """Do all that needs room on the disk, and check that nothing has changed."""
@@ -1275,6 +1273,8 @@ class Transaction:
             if change.before.kind == Kind.FILE:
                 if not self.is_as_expected(change):
                     self.refuse(change.path)
+                if not SYSTEM.has_unix_files and not os.access(change.path, os.W_OK):
+                    self.set_mode(change.path, change.before.mode | stat.S_IWRITE)
                 spare = self.spares[change.path] = temporary_beside(self.shelter(change.path))
                 if change.before.mode == SYMLINK or not attempt(os.link, change.path, spare):
                     import shutil
@@ -1331,7 +1331,7 @@ class Transaction:
                 self.refuse(path)
             self.make_folder(os.path.dirname(path))
             self.way_back.append(
-                (os.replace, self.spares[path], path) if before.kind == Kind.FILE else (os.unlink, path)
+                (os.replace, self.spares[path], path) if before.kind == Kind.FILE else (remove_file, path)
             )
             os.replace(self.staged[path], path)
 
@@ -1360,10 +1360,278 @@ class Transaction:
 
 def remove_tree(path: str) -> None:
     """Remove as much of `path` as can be removed, never following a symlink."""
-    if not attempt(os.unlink, path) and not attempt(os.rmdir, path) and os.path.isdir(path):
+    if not attempt(remove_file, path) and not attempt(os.rmdir, path) and os.path.isdir(path):
         import shutil
 
         shutil.rmtree(path, ignore_errors=True)
+        if os.path.isdir(path) and not SYSTEM.has_unix_files:
+            shutil.rmtree(path, onerror=lambda _, left, __: attempt(remove_file, left))
+
+
+# == Systems ===========================================================================================================
+
+# All that differs between Linux, macOS and Windows is here. The rest asks only what a system can do.
+
+
+class System(Record):
+    """What sets a system apart. The defaults are Linux's."""
+
+    managed_settings: str = "/etc/claude-code"  # The folder of those that an organisation gives Claude Code.
+    shared_temporary: Sequence[str] = ()  # Beside the folder that TMPDIR names.
+    utf8_locale: str = "C.UTF-8"
+    profile_variable: str = "HOME"  # It names the folder in which the agents' clients keep their settings.
+    python_command: str = "python3"
+    has_sh: bool = True
+    has_inotify: bool = True
+    has_unix_files: bool = True  # They have owners, modes and ctimes, and outlive their names while they are open.
+
+
+WINDOWS = System(
+    managed_settings=r"C:\Program Files\ClaudeCode",
+    profile_variable="USERPROFILE",
+    python_command="python",
+    has_sh=False,
+    has_inotify=False,
+    has_unix_files=False,
+)
+MACOS = System("/Library/Application Support/ClaudeCode", ["/tmp"], "en_US.UTF-8", has_inotify=False)
+SYSTEM = {"win32": WINDOWS, "darwin": MACOS, "linux": System()}.get(sys.platform, System(has_inotify=False))
+LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay")
+NOT_LOCAL = 0x40000000 | 0x441000  # The flags of a cloud placeholder, on macOS and on Windows.
+LINUX_CLONE = 0x40049409  # FICLONE.
+MACOS_WORKING_FOLDER = -2  # AT_FDCWD.
+WINDOWS_WAIT = 0x100000  # The right to wait for a process,
+WINDOWS_DENIED = 5  # and the error for another user's.
+WINDOWS_IN_USE = 32
+WINDOWS_NO_WINDOW = 0x08000000
+SYSTEM_ENV = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
+STATUS_LIST = "st_mode st_ino st_dev st_nlink st_uid st_gid st_size"  # A status has these by position.
+SHELL_NAMES = ("sh", "bash", "dash", "zsh", "ash", "ksh", "fish")
+
+
+def native(path: str) -> str:
+    """Return a path of Git Bash's, such as `/c/src`, as Windows spells it. Elsewhere, nothing changes."""
+    drive = os.name == "nt" and re.match(r"/(?:cygdrive/)?([a-zA-Z])(?:/|$)", path)
+    return f"{drive[1].upper()}:/{path[drive.end() :]}" if drive else path
+
+
+def with_inode(status: os.stat_result, path: str) -> os.stat_result:
+    """Give a file on a disk without inodes one from its path. Size and time alone never show that two are the same."""
+    if status.st_ino:
+        return status
+    mode, _, *others = status
+    named = {name: getattr(status, name) for name in dir(status) if name.startswith("st_")}
+    unlisted = {name: value for name, value in named.items() if name not in STATUS_LIST.split()}
+    return os.stat_result((mode, int(digest(path)[:15], 16), *others), unlisted)
+
+
+def statuses_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the name and status of all that is in a folder. Through a descriptor, the system finds each sooner."""
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY) if os.scandir in os.supports_fd else None
+    try:
+        with os.scandir(folder if handle is None else handle) as entries:
+            for entry in entries:
+                try:
+                    status = entry.stat(follow_symlinks=False)
+                    if not status.st_ino and not is_placeholder(status):  # Windows' listing has no inodes.
+                        path = os.path.join(folder, entry.name)
+                        status = with_inode(os.lstat(path), path)
+                except FileNotFoundError:
+                    continue
+                yield entry.name, status
+    finally:
+        if handle is not None:
+            os.close(handle)
+
+
+def is_junction(status: os.stat_result) -> bool:
+    return getattr(status, "st_reparse_tag", 0) == getattr(stat, "IO_REPARSE_TAG_MOUNT_POINT", -1)
+
+
+def is_placeholder(status: os.stat_result) -> bool:
+    """Say whether reading something would fetch it from the cloud."""
+    return bool((getattr(status, "st_flags", 0) | getattr(status, "st_file_attributes", 0)) & NOT_LOCAL)
+
+
+def is_on_local_disk(folder: str) -> bool:
+    """Say whether all writes in a folder pass through this machine's kernel, unlike those on NFS, FUSE or WSL's."""
+    if sys.platform == "linux":
+        rows = [line.split()[1:3] for line in lines_of(decode(read_file("/proc/self/mounts").data))]
+        mounts = {point.replace("\\040", " "): kind in LOCAL_DISKS for point, kind in rows}
+    elif sys.platform == "darwin":
+        rows = re.findall(r" on (/.*) \((.*)\)", output_of_system("/sbin/mount"))
+        mounts = {point: "local" in options or "autofs" in options for point, options in rows}
+    else:
+        return not folder.startswith("\\\\")
+    own = max((point for point in mounts if inside(folder, point)), key=len, default="")
+    return bool(own) and all(mounts[point] for point in mounts if point == own or inside(point, folder))
+
+
+def disk_space(folder: str) -> tuple[int, int]:
+    """Return the size of a folder's disk, and how much of it is free."""
+    if sys.platform == "win32":
+        import shutil
+
+        return shutil.disk_usage(folder)[::2]
+    disk = os.statvfs(folder)  # That spares importing `shutil`.
+    return disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+
+
+def clone(source: BinaryIO, target: str) -> bool:
+    """Make a new private file that shares an old one's blocks, if the disk can."""
+    if sys.platform == "darwin":
+        import ctypes
+
+        if ctypes.CDLL(None).fclonefileat(source.fileno(), MACOS_WORKING_FOLDER, os.fsencode(target), 0):
+            return False
+        os.chflags(target, 0)  # A clone has the old file's flags and mode.
+        os.chmod(target, 0o600)
+        return True
+    if sys.platform == "linux":
+        import fcntl
+
+        with open(os.open(target, CREATE, 0o600), "wb") as new:
+            if attempt(fcntl.ioctl, new.fileno(), LINUX_CLONE, source.fileno()):
+                return True
+        os.unlink(target)
+    return False
+
+
+def remove_file(path: str) -> None:
+    """Windows removes no file that is read-only, as git's objects and our links to them are."""
+    try:
+        os.unlink(path)
+    except PermissionError:
+        if SYSTEM.has_unix_files or os.path.isdir(path):
+            raise
+        os.chmod(path, stat.S_IWRITE)
+        os.unlink(path)
+
+
+def is_locked_open(path: str) -> bool:
+    """Say whether a file cannot be replaced because a program has it open. Only Windows minds that."""
+    if sys.platform == "win32":
+        import _winapi
+
+        try:
+            _winapi.CloseHandle(_winapi.CreateFile(path, _winapi.GENERIC_READ, 0, 0, _winapi.OPEN_EXISTING, 0, 0))
+        except OSError as error:
+            return error.winerror == WINDOWS_IN_USE
+    return False
+
+
+def is_in_use(path: str) -> bool | Unknown:
+    """Say whether any program has a file open, under whatever name, as one in a container has."""
+    status = status_of(path)
+    if not status or sys.platform == "win32":
+        return is_locked_open(path)
+    import fcntl
+
+    with suppress(OSError), open(path, "r+b") as file:  # Another user's program shows only by its lock.
+        if not attempt(fcntl.lockf, file, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return True
+    if sys.platform != "linux":
+        try:
+            with TimeLimit(HOOK_TIMEOUT):
+                return bool(Job(["lsof", "-w", "-t", "--", path], SYSTEM_ENV).finish()[1].strip())
+        except (Problem, OutOfTime):
+            return Unknown(Cause.OTHER, "`lsof` could not say whether a program has it open")
+    for pid in filter(str.isdecimal, list_folder("/proc")):
+        for handle in list_folder(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                if os.path.samestat(os.stat(f"/proc/{pid}/fd/{handle}"), status):
+                    return True
+    return False
+
+
+def is_running(pid: int) -> bool:
+    if sys.platform == "win32":  # There, any signal would end the process.
+        import ctypes
+
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        handle = kernel.OpenProcess(WINDOWS_WAIT, False, pid)
+        if not handle:
+            return ctypes.get_last_error() == WINDOWS_DENIED
+        is_alive = kernel.WaitForSingleObject(handle, 0) != 0
+        kernel.CloseHandle(handle)
+        return is_alive
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    killed_but_not_reaped = read_file(f"/proc/{pid}/stat", 4096).data.rpartition(b") ")[2].startswith(b"Z")
+    return not killed_but_not_reaped
+
+
+def lock_for_life(file: BinaryIO) -> bool:
+    """Take a lock that lasts while any process has this descriptor. Windows has none."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    return attempt(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def output_of_system(*argv: str) -> str:
+    """Return what one of the system's own programs says, or "" if that fails."""
+    with suppress(Problem):
+        return Job(argv, SYSTEM_ENV).answer()
+    return ""
+
+
+def parent_and_name(pid: int) -> tuple[int, str]:
+    if sys.platform == "linux":
+        start, _, rest = decode(first_bytes(f"/proc/{pid}/stat")).rpartition(") ")
+        parent, name = "".join(rest.split()[1:2]), start.partition("(")[2]
+    else:
+        parent, _, name = output_of_system("ps", "-o", "ppid=", "-o", "comm=", "-p", str(pid)).strip().partition(" ")
+    return int(parent or 0), os.path.basename(name).lstrip("-")
+
+
+def program_that_started_us() -> int:
+    """Return the nearest process above this one that is no shell, or 0 if that cannot be told."""
+    pid = os.getppid() if SYSTEM.has_sh else 0
+    while pid > 1:
+        parent, name = parent_and_name(pid)
+        if name not in SHELL_NAMES:
+            return pid if name else 0
+        pid = parent
+    return 0
+
+
+def arguments_if_at_keyboard(pid: int) -> list[str] | None:
+    """Return a process's command line, if its terminal passes on each key as a full-screen program has it do."""
+    terminal, *arguments = output_of_system("ps", "-ww", "-o", "tty=", "-o", "args=", "-p", str(pid)).split() or [""]
+    if sys.platform != "win32" and arguments:
+        import termios
+
+        with suppress(OSError, termios.error), open(os.open(f"/dev/{terminal}", os.O_NOCTTY | RAW), "rb") as device:
+            return None if termios.tcgetattr(device)[3] & termios.ICANON else arguments
+    return None
+
+
+def apart_from_the_client() -> Json:
+    """Return the options of `Popen` for a program that gets none of the client's signals, and opens no window."""
+    return {"creationflags": WINDOWS_NO_WINDOW} if sys.platform == "win32" else {"start_new_session": True}
+
+
+def kill_group(pid: int) -> None:
+    if sys.platform != "win32":
+        attempt(os.killpg, pid, signal.SIGKILL)
+
+
+def find_program(env: Mapping[str, str], name: str) -> str:
+    """Search the PATH, but never the working folder, which may be a stranger's clone. Windows would."""
+    endings = (".exe", ".cmd") if os.name == "nt" and "." not in name else ("",)
+    folders = [""] if os.path.dirname(name) else filter(os.path.isabs, env.get("PATH", os.defpath).split(os.pathsep))
+    paths = (os.path.join(folder, name + ending) for folder in folders for ending in endings)
+    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), "")
+
+
+def in_shell(context: Context, command: str) -> list[str]:
+    """Return the arguments that run a command as a host would. On Windows without `sh`, that is in PowerShell."""
+    shell = "/bin/sh" if SYSTEM.has_sh else find_program(context.env, "sh")
+    return [shell, "-c", command] if shell else ["powershell", "-NoProfile", "-Command", command]
 
 
 # == Locks =============================================================================================================
@@ -1371,8 +1639,6 @@ def remove_tree(path: str) -> None:
 
 FIRST_PAUSE_SECONDS = 0.001
 LONGEST_PAUSE_SECONDS = 0.02
-SYNCHRONIZE = 0x100000  # Windows' right to wait for a process,
-ACCESS_DENIED = 5  # and its error for another user's.
 
 
 class Lock:
@@ -1400,7 +1666,7 @@ class Lock:
         return False
 
     def __exit__(self, *_: object) -> None:
-        if attempt(os.unlink, os.path.join(self.path, self.owner)):
+        if attempt(remove_file, os.path.join(self.path, self.owner)):
             attempt(os.rmdir, self.path)
 
     def acquire(self) -> bool:
@@ -1426,27 +1692,8 @@ class Lock:
             owner = os.path.join(self.path, name)
             pid = read_file(owner, 20).data.strip()
             if not (pid.isdigit() and is_running(int(pid))) or age(owner) > self.lease:
-                attempt(os.unlink, owner)
+                attempt(remove_file, owner)
         return attempt(os.rmdir, self.path)
-
-
-def is_running(pid: int) -> bool:
-    if sys.platform == "win32":  # There, any signal would end the process.
-        import ctypes
-
-        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-        handle = kernel.OpenProcess(SYNCHRONIZE, False, pid)
-        if not handle:
-            return ctypes.get_last_error() == ACCESS_DENIED
-        is_alive = kernel.WaitForSingleObject(handle, 0) != 0
-        kernel.CloseHandle(handle)
-        return is_alive
-    try:
-        os.kill(pid, 0)
-    except (OSError, OverflowError) as error:
-        return isinstance(error, PermissionError)
-    killed_but_not_reaped = read_file(f"/proc/{pid}/stat", 4096).data.rpartition(b") ")[2].startswith(b"Z")
-    return not killed_but_not_reaped
 
 
 def append_line(path: str, line: bytes, limit: int, lock: str) -> None:
@@ -1505,7 +1752,11 @@ class Job:
         self.stdin = stdin
         self.result: tuple[int, bytes, bytes] | None = None
         try:
-            self.process = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True)
+            program = find_program(env, argv[0])
+            if not program:
+                raise FileNotFoundError(errno.ENOENT, "it is not on the PATH")
+            options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, **apart_from_the_client()}
+            self.process: Popen[bytes] = Popen([program, *argv[1:]], env=env, text=False, **options)
         except (OSError, ValueError) as error:
             raise Problem(f"cannot run {argv[0]}: {error}", "check that it is installed", "no-program") from None
 
@@ -1515,8 +1766,7 @@ class Job:
             try:
                 out, err = self.communicate()
             except BaseException:  # Do not wait for it to end: it may be stuck on a disk that has gone.
-                if os.name == "posix":
-                    attempt(os.killpg, self.process.pid, signal.SIGKILL)
+                kill_group(self.process.pid)
                 self.process.kill()
                 raise
             self.result = self.process.returncode, out, err
@@ -1552,38 +1802,21 @@ class Job:
         return "" if self.finish()[0] else self.text()
 
 
-def find_program(context: Context, name: str) -> str:
-    import shutil
-
-    return shutil.which(name, path=context.env.get("PATH")) or ""
-
-
-def git_program(context: Context) -> str:
-    return "git"
-
-
 def own_command(context: Context, module: str = "") -> str:
     """Return what to type to run this program, or a copy of it. That is short if its launcher is on the PATH."""
     module = module or os.path.abspath(__file__)
-    is_on_path = encode(ascii(module)) in first_bytes(find_program(context, COMMAND_NAME))
+    is_on_path = encode(ascii(module)) in first_bytes(find_program(context.env, COMMAND_NAME))
     return COMMAND_NAME if is_on_path else "python3 " + shlex.quote(module)
 
 
-def in_shell(context: Context, command: str) -> list[str]:
-    """Return the arguments that run a command as a host would. On Windows without `sh`, that is in PowerShell."""
-    shell = "/bin/sh" if os.name == "posix" else find_program(context, "sh")
-    return [shell, "-c", command] if shell else ["powershell", "-NoProfile", "-Command", command]
-
-
-def start_detached(context: Context, arguments: Sequence[str], stdin: int | None = None) -> int:
+def start_detached(context: Context, arguments: Sequence[str], stdin: int | None = None, script: str = "") -> int:
     """Start this program anew, and return its pid. It shares no stream with us, so the client does not wait for it."""
     import subprocess
 
     null = subprocess.DEVNULL
-    flags = getattr(subprocess, "DETACHED_PROCESS", 0)
-    argv = [real_interpreter(), "-I", "-S", "-X", "utf8", os.path.abspath(__file__), "hook", *arguments]
+    argv = [real_interpreter(), "-I", "-S", "-X", "utf8", os.path.abspath(script or __file__), "hook", *arguments]
     streams: Json = {"stdin": null if stdin is None else stdin, "stdout": null, "stderr": null}
-    return subprocess.Popen(argv, env=context.env, start_new_session=True, creationflags=flags, **streams).pid
+    return subprocess.Popen(argv, env=context.env, **streams, **apart_from_the_client()).pid
 
 
 class Repo(Record):
@@ -4947,6 +5180,7 @@ class Event(Record):
     usage: Callable[[], Usage] = Usage  # It reads the transcript, so it is called only when needed.
     read_on: Callable[[int, bool], TranscriptNews] = lambda offset, _: TranscriptNews(offset)
     process: int = 0  # The client's, if it says.
+    can_ask: Callable[[], bool] = lambda: True  # Whether a reply can leave a call to the person.
     record: Json | None = None  # The event as a record of the spool, if the host's payloads have that format.
 
 
@@ -5066,6 +5300,11 @@ class Finding(Record):
     name: str
     ok: bool
     detail: str
+    warning: bool = False  # It works, but something is off, unprotected or has failed.
+
+
+def warning(name: str, detail: str) -> Finding:
+    return Finding(name, True, detail, warning=True)
 
 
 class Objection(Record):
@@ -5285,22 +5524,12 @@ BYTECODE = ".bytecode"
 INTERPRETER = ".python"
 MAX_COPY_BYTES = 100 * MB
 SCRAMBLE = bytes(byte ^ 0xA5 for byte in range(256))  # It is its own inverse. It defeats a search, not an attacker.
-CLONE = 0x40049409  # Linux's FICLONE.
 
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:
     while block := file.read(MB):
         TimeLimit.check()
         yield block
-
-
-def clone(old: BinaryIO, new: BinaryIO) -> bool:
-    """Make a new file share an old one's blocks, if the disk can."""
-    if sys.platform != "linux":
-        return False
-    import fcntl
-
-    return attempt(fcntl.ioctl, new.fileno(), CLONE, old.fileno())
 
 
 def copy_scrambled(source: str, target: str) -> None:
@@ -5311,12 +5540,14 @@ def copy_scrambled(source: str, target: str) -> None:
 
 def copy_file(source: str, target: str, must_clone: bool = False) -> None:
     """Copy a file of any size, as a clone where the disk can."""
-    with open_regular(source) as old, open(os.open(target, CREATE, 0o600), "wb") as new:
-        if clone(old, new):
+    with open_regular(source) as old:
+        if clone(old, target):
             return
         if must_clone:
             raise OSError(errno.EOPNOTSUPP, "this disk makes no clones", source)
-        new.writelines(chunks_of(old))
+        old.seek(0)  # A descriptor that is opened again may share its place.
+        with open(os.open(target, CREATE, 0o600), "wb") as new:
+            new.writelines(chunks_of(old))
 
 
 def unscrambled(blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -5376,7 +5607,7 @@ class Blobs:
             sealed = self.key_of_file(temporary, Scheme.SEALED, is_scrambled=True)
             os.replace(temporary, self.path(sealed))
         finally:
-            attempt(os.unlink, temporary)
+            attempt(remove_file, temporary)
         return sealed
 
     def keep(self, key: BlobKey, data: bytes) -> None:
@@ -5401,7 +5632,7 @@ class Blobs:
             key = key or self.key_of_file(temporary)
             os.replace(temporary, self.path(key))
         finally:
-            attempt(os.unlink, temporary)
+            attempt(remove_file, temporary)
         self.added += status.st_size
         return key
 
@@ -6822,7 +7053,7 @@ def writable_timeline(context: Context, path: str) -> Timeline:
     timeline = Timeline(connect_to_file(context, path))
     context.kept[DATABASE] = timeline
     try:
-        timeline.database.run("PRAGMA synchronous = NORMAL")
+        do_without_log_if_need_be(timeline.database)
         if timeline.database.format != DATABASE_FORMAT:
             with Lock(context.state_path("timeline.lock"), BUSY_SECONDS if context.is_hook else COMMAND_SECONDS):
                 set_up(timeline)
@@ -6831,6 +7062,19 @@ def writable_timeline(context: Context, path: str) -> Timeline:
         timeline.database.connection.close()
         raise
     return timeline
+
+
+def do_without_log_if_need_be(database: Database) -> None:
+    """Go over to a rollback journal where SQLite cannot open its write-ahead log, as on some network disks."""
+    try:
+        database.run("PRAGMA synchronous = NORMAL")
+    except sqlite3.OperationalError as error:
+        if "locked" in str(error) or is_on_local_disk(resolve(database.context.state_path())):
+            raise
+        database.connection.close()
+        database.connection = connect(database.context, database.context.state_path(DATABASE)).connection
+        database.run_all("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA locking_mode = NORMAL")
+        database.rows("SELECT count(*) FROM sqlite_master")  # That lets go of the lock.
 
 
 def read_only_timeline(context: Context, path: str) -> Timeline:
@@ -6864,7 +7108,10 @@ def set_up(timeline: Timeline) -> None:
     database = timeline.database
     if not database.format:
         restore_backup(database)
-    database.run("PRAGMA journal_mode = WAL")
+    with suppress(sqlite3.OperationalError):  # If the log cannot be had, the next statement finds that out.
+        is_local = is_on_local_disk(resolve(timeline.context.state_path()))  # The log needs memory that is shared.
+        database.run(f"PRAGMA journal_mode = {'WAL' if is_local else 'DELETE'}")
+    do_without_log_if_need_be(database)
     bring_up_to_date(timeline)
     remove_format_2_files(timeline.context)
 
@@ -6931,7 +7178,7 @@ def back_up(timeline: Timeline) -> None:
             os.replace(temporary, path)
     finally:
         for ending in ("", "-journal", "-wal", "-shm"):
-            attempt(os.unlink, temporary + ending)
+            attempt(remove_file, temporary + ending)
 
 
 def is_damage(error: BaseException) -> bool:
@@ -6945,7 +7192,7 @@ def set_aside_if_damaged(context: Context, error: BaseException) -> bool:
     path = context.state_path(DATABASE)
     close_timeline(context)
     for ending in ("-shm", "-wal"):
-        attempt(os.unlink, path + ending)
+        attempt(remove_file, path + ending)
     return attempt(os.replace, path, path + ".damaged") and attempt(os.utime, path + ".damaged")
 
 
@@ -7013,7 +7260,7 @@ def take_in_markers(timeline: Timeline, roots: Iterable[str]) -> None:
         path = context.state_path(name)
         with timeline.writing():
             take_in_marker(timeline, root, Missed(read_json(path)), time.time() - age(path))
-        attempt(os.unlink, path)
+        attempt(remove_file, path)
 
 
 def take_in_marker(timeline: Timeline, root: str, missed: Missed, since: float) -> None:
@@ -7574,7 +7821,7 @@ def save_snapshot(blobs: Blobs, path: str, version: Version) -> None:
     marker = marker_for(version)
     if marker == "file" and blobs.has(version.blob):
         make_private(os.path.dirname(path))
-        attempt(os.unlink, path)
+        attempt(remove_file, path)
         if not attempt(os.link, blobs.path(version.blob), path):
             copy_file(blobs.path(version.blob), path)
     elif marker == "absent" or not path.endswith(".after"):  # diffier's layout has no other marker for an "after".
@@ -7941,7 +8188,7 @@ def remove_format_1_files(timeline: Timeline) -> None:
             data = read_file(path).data
             is_worth_hiding = blobs.has(blobs.sealed_key(data)) or holds_token(data, Ignoring.YES)
             if folder.endswith(".scan") or (is_worth_hiding and not blobs.has(hash_key(data))):
-                attempt(os.unlink, path)
+                attempt(remove_file, path)
 
 
 # == Migrating format 2 ================================================================================================
@@ -8101,7 +8348,7 @@ def project_of_document_list(timeline: Timeline, path: str) -> str:
 
 def remove_format_2_files(context: Context) -> None:
     for path in [*json_files(context, "documents"), context.state_path("client.json")]:
-        attempt(os.unlink, path)
+        attempt(remove_file, path)
     for folder, _, _ in STATE_FILES:
         remove_tree(context.state_path(folder))
 
@@ -8196,7 +8443,7 @@ def scrub(timeline: Timeline, paths: Sequence[str]) -> None:
             command = label_for_secret_writer(call.command) if any(map(call.writes, paths)) and call.command else ""
             timeline.calls.update(call, excerpt=Excerpt(), command=command or call.command)
             for ending in ("", ".after"):
-                attempt(os.unlink, snapshot_path(context.cache_path(), call.session, call.name) + ending)
+                attempt(remove_file, snapshot_path(context.cache_path(), call.session, call.name) + ending)
         timeline.database.run("DELETE FROM state WHERE key = 'NoticeState'")  # It quotes the latest commands.
     with Lock(context.state_path("spool.lock"), BUSY_SECONDS, FINISHER_SECONDS):
         for spool in filter(os.path.exists, (context.state_path(SPOOL + ending) for ending in ("", ".1"))):
@@ -8206,11 +8453,11 @@ def scrub(timeline: Timeline, paths: Sequence[str]) -> None:
             os.utime(spool, ns=(times.st_atime_ns, times.st_mtime_ns))
     for name in list_folder(context.state_path("documents")):
         if name.partition(".")[0] in map(digest, paths):
-            attempt(os.unlink, context.state_path("documents", name))
+            attempt(remove_file, context.state_path("documents", name))
     timeline.database.run("VACUUM")
     timeline.database.run("PRAGMA wal_checkpoint(TRUNCATE)")
     for name in (BACKUP, DATABASE + ".damaged"):
-        attempt(os.unlink, context.state_path(name))
+        attempt(remove_file, context.state_path(name))
     back_up(timeline)
 
 
@@ -8341,13 +8588,7 @@ class Claim(Record):
 def free_bytes(folder: str) -> int:
     """Return how much may be written to a folder's disk, leaving a twentieth of it or a gigabyte to others."""
     existing = next(path for path in (folder, *parents(folder)) if os.path.exists(path))
-    if os.name == "nt":
-        import shutil
-
-        total, _, free = shutil.disk_usage(existing)
-    else:
-        disk = os.statvfs(existing)
-        total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+    total, free = disk_space(existing)
     return free - min(total // 20, MAX_RESERVE_BYTES) if total else sys.maxsize
 
 
@@ -8439,7 +8680,7 @@ def evict_blobs(timeline: Timeline, cap: int) -> None:
                 attempt(blobs.copy, blobs.path(key), key)  # No link may stay on a file that still exists.
             sizes[key] = on_disk(status.st_size)
         elif status and abs(time.time() - status.st_ctime) > YOUNG_SECONDS:
-            attempt(os.unlink, blobs.path(key))
+            attempt(remove_file, blobs.path(key))
     evicted = blobs_to_evict(claims, sizes, cap, free_bytes(blobs.folder))
     if lost := sorted({claims[key].path for key in evicted if claims[key].need >= Need.ONLY_COPY}):
         text = f"agentdoc: the store is full, so these can no longer be brought back: {some_of(lost, 3)}."
@@ -8464,7 +8705,7 @@ def drop_blobs(timeline: Timeline, keys: Collection[BlobKey]) -> None:
     for folder in snapshot_folders(timeline.context):
         paths += [os.path.join(folder, name) for name, status in statuses_in(folder) if status.st_ino in inodes]
     for path in paths:
-        attempt(os.unlink, path)
+        attempt(remove_file, path)
 
 
 # == Commands: stats and purge =========================================================================================
@@ -8869,7 +9110,6 @@ ONLY_A_FOLDER = 0x3000000
 QUEUE_OVERFLOW = 0x4000
 WATCH_IS_GONE = 0x8000
 IS_FOLDER = 0x40000000
-LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay")
 WATCHES_SHARE = 0.25  # Of those that the user is allowed. The rest are for their editor.
 MAX_HEARD = 2000  # With more paths than this, a scan is as quick.
 DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")
@@ -8881,30 +9121,25 @@ class Watcher:
     The scan stays the truth. Whenever something may have been missed, the watcher says that it does not know.
     """
 
-    def __init__(self) -> None:
-        import ctypes
+    is_working = True
 
-        self.system = ctypes.CDLL(None)
-        self.handle: int = self.system.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.most = int(first_bytes("/proc/sys/fs/inotify/max_user_watches") or 0) * WATCHES_SHARE
-        self.folders: dict[int, str] = {}  # By watch.
+    def __init__(self) -> None:
         self.news: dict[str, set[str]] = {}  # By root: the paths that were heard of. A folder has a final slash.
         self.scanned: dict[str, object] = {}  # By root: what its last scan went by, if nothing has been missed since.
         self.local: dict[str, tuple[object, bool]] = {}  # By root: whether it is on a local disk, with that basis.
         self.silent: set[str] = set()  # Files that can change without an event: through a mapping, or another link.
 
-    def watch(self, folder: str) -> None:
-        """Start to listen to a folder, before it is read. If there are no more watches, stop for good."""
-        if self.handle < 0:
-            return
-        number = self.system.inotify_add_watch(self.handle, encode(folder), WATCHED_EVENTS | ONLY_A_FOLDER)
-        if number >= 0 and len(self.folders) < self.most:
-            self.folders[number] = folder
-        elif os.access(folder, os.R_OK):
-            os.close(self.handle)
-            self.handle = -1
+    def read(self, folder: str) -> dict[str, os.stat_result]:
+        """Read a folder for a scan, and watch it from now on."""
+        raise NotImplementedError
+
+    def catch_up(self, root: str, is_needed: bool) -> None:
+        """Hear of all that has changed in a project. That is not needed if it is about to be scanned."""
+        raise NotImplementedError
 
     def hear(self, path: str) -> None:
+        if os.path.basename(path) == ".gitignore":
+            self.scanned.clear()
         for root, paths in self.news.items():
             if inside(path, root):
                 paths.add(path)
@@ -8915,32 +9150,12 @@ class Watcher:
         else:
             self.silent.discard(path)
 
-    def read_events(self) -> None:
-        import struct
-
-        with suppress(BlockingIOError):
-            while data := os.read(self.handle, 65536):
-                end = 0
-                while end < len(data):
-                    number, kind, _, length = struct.unpack_from("iIII", data, end)
-                    end += 16 + length
-                    name = decode(data[end - length : end].rstrip(b"\0"))
-                    if kind & QUEUE_OVERFLOW or name == ".gitignore":
-                        self.scanned.clear()
-                    elif kind & WATCH_IS_GONE:
-                        self.folders.pop(number, "")
-                    elif number in self.folders:
-                        path = os.path.join(self.folders[number], name)
-                        self.hear(path + "/" if kind & IS_FOLDER and name else path)
-
     def take_news(self, root: str, basis: object) -> set[str] | None:
         """Return what to visit in a project, or None if it must be scanned. Until `resume`, it must be again."""
-        if self.handle < 0:
-            return None
-        self.read_events()
+        self.catch_up(root, self.scanned.get(root, False) == basis)
         paths = self.news.get(root, set()) | {path for path in self.silent if inside(path, root)}
         self.news[root] = set()
-        is_known = self.scanned.pop(root, None) == basis and len(paths) <= MAX_HEARD
+        is_known = self.scanned.pop(root, False) == basis and len(paths) <= MAX_HEARD
         return paths if is_known else None
 
     def resume(self, root: str, basis: object) -> None:
@@ -8950,38 +9165,126 @@ class Watcher:
             self.scanned[root] = basis
 
 
-def is_on_local_disk(root: str) -> bool:
-    """Say whether all writes in a folder pass through this machine's kernel, unlike those on NFS, FUSE or WSL's."""
-    if sys.platform != "linux":
-        return True  # There is no telling, and no watcher.
-    rows = [line.split() for line in lines_of(decode(read_file("/proc/self/mounts").data))]
-    kinds = {file_name(f'"{row[1]}"'): row[2] for row in rows}
-    own = max((folder for folder in kinds if inside(root, folder)), key=len, default="")
-    return bool(own) and all(kinds[folder] in LOCAL_DISKS for folder in kinds if folder == own or inside(folder, root))
+class Inotify(Watcher):
+    """Linux tells this one of each change."""
+
+    def __init__(self) -> None:
+        import ctypes
+
+        super().__init__()
+        self.system = ctypes.CDLL(None)
+        self.handle: int = self.system.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.is_working = self.handle >= 0
+        self.most = int(first_bytes("/proc/sys/fs/inotify/max_user_watches") or 0) * WATCHES_SHARE
+        self.folders: dict[int, str] = {}  # By watch.
+
+    def read(self, folder: str) -> dict[str, os.stat_result]:
+        """If there are no more watches, it stops working for good."""
+        if self.is_working:
+            number = self.system.inotify_add_watch(self.handle, encode(folder), WATCHED_EVENTS | ONLY_A_FOLDER)
+            if number >= 0 and len(self.folders) < self.most:
+                self.folders[number] = folder
+            elif os.access(folder, os.R_OK):
+                os.close(self.handle)
+                self.is_working = False
+        return dict(statuses_in(folder))
+
+    def catch_up(self, root: str, is_needed: bool) -> None:
+        import struct
+
+        with suppress(BlockingIOError):
+            while data := os.read(self.handle, 65536):
+                end = 0
+                while end < len(data):
+                    number, kind, _, length = struct.unpack_from("iIII", data, end)
+                    end += 16 + length
+                    name = decode(data[end - length : end].rstrip(b"\0"))
+                    if kind & QUEUE_OVERFLOW:
+                        self.scanned.clear()
+                    elif kind & WATCH_IS_GONE:
+                        self.folders.pop(number, "")
+                    elif number in self.folders:
+                        path = os.path.join(self.folders[number], name)
+                        self.hear(path + "/" if kind & IS_FOLDER and name else path)
+
+
+class Listing(Record):
+    """A folder as a `Poller` last read it."""
+
+    marks: Mapping[str, object]  # By entry, a folder's with a final slash: what differs once it has changed.
+    names: Sequence[str]  # The folder itself and its entries,
+    times: Sequence[int]  # and their ctimes, unless one is too young to go by.
+
+
+class Poller(Watcher):
+    """This one asks for each file's ctime. That spares the listings and the rows, which are most of a scan's cost."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.listings: dict[str, Listing] = {}
+
+    def read(self, folder: str) -> dict[str, os.stat_result]:
+        now = time.time()
+        own = os.lstat(folder)
+        statuses = dict(statuses_in(folder))
+        marks: dict[str, object] = {}
+        for name, status in statuses.items():
+            if stat.S_ISDIR(status.st_mode):
+                marks[name + "/"] = status.st_mode, status.st_ino
+            else:
+                marks[name] = stamp_of(status) if is_before(status.st_ctime, now) else object()
+        times = [status.st_ctime_ns for status in (own, *statuses.values())]
+        self.listings[folder] = Listing(marks, [".", *statuses], times if is_before(max(times) / 1e9, now) else [])
+        return statuses
+
+    def catch_up(self, root: str, is_needed: bool) -> None:
+        for folder, old in list(self.listings.items()):
+            if not inside(folder, root) or (is_needed and times_in(folder, old.names) == old.times):
+                continue
+            del self.listings[folder]
+            if is_needed and attempt(self.read, folder):
+                for name, _ in self.listings[folder].marks.items() ^ old.marks.items():
+                    self.hear(os.path.join(folder, name))
+            elif is_needed:
+                self.hear(folder + "/")
+
+
+def times_in(folder: str, names: Iterable[str]) -> list[int] | None:
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return [os.lstat(name, dir_fd=handle).st_ctime_ns for name in names]
+        finally:
+            os.close(handle)
+    return None
 
 
 def watcher_of(context: Context) -> Watcher | None:
-    if context.is_worker and sys.platform == "linux" and "watcher" not in context.kept:
-        context.kept["watcher"] = None
-        with suppress(ImportError):  # A Python may be built without `ctypes`.
-            context.kept["watcher"] = Watcher()
     return context.kept.get("watcher")
+
+
+def start_watching(context: Context) -> Watcher | None:
+    """Return a worker's watcher, which is a new one if it has none that works."""
+    if not context.is_worker or not SYSTEM.has_unix_files:
+        return None
+    if SYSTEM.has_inotify and not watcher_of(context):
+        with suppress(ImportError):  # A Python may be built without `ctypes`.
+            context.kept["watcher"] = Inotify()
+    watcher = watcher_of(context)
+    if not watcher or not watcher.is_working:
+        context.kept["watcher"] = Poller()
+    return watcher_of(context)
 
 
 # == Checkpoints: what a status tells ==================================================================================
 
 BULKY_FILES = 1000
 BULKY_BYTES = 50 * MB
-NOT_LOCAL = 0x40000000 | 0x441000  # The flags of a cloud placeholder, on macOS and on Windows.
-INODE_BITS = 2**63 - 1 if os.name == "posix" else 0  # On Windows a folder's listing gives no inodes, so none are used.
+INODE_BITS = 2**63 - 1  # As many as SQLite can hold.
 
 
 def stamp_of(status: os.stat_result) -> int:
     return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino & INODE_BITS))
-
-
-def is_junction(status: os.stat_result) -> bool:
-    return getattr(status, "st_reparse_tag", 0) == getattr(stat, "IO_REPARSE_TAG_MOUNT_POINT", -1)
 
 
 def state_from(status: os.stat_result | None) -> FileState:
@@ -8992,7 +9295,7 @@ def state_from(status: os.stat_result | None) -> FileState:
         return FileState(Kind.FOLDER, mode=status.st_mode)
     if not stat.S_ISREG(status.st_mode) and not stat.S_ISLNK(status.st_mode):
         return NO_FILE
-    is_at_rest = is_before(status.st_ctime if INODE_BITS else status.st_mtime, time.time())
+    is_at_rest = is_before(status.st_ctime if SYSTEM.has_unix_files else status.st_mtime, time.time())
     stamp = stamp_of(status) if is_at_rest else None  # Just after a write, another might leave the same stamp.
     mode = SYMLINK if stat.S_ISLNK(status.st_mode) else status.st_mode
     inode = status.st_ino & INODE_BITS
@@ -9012,11 +9315,6 @@ def is_copied(timeline: Timeline, path: str) -> bool:
     """Say whether the store has a file just as it is now."""
     known = timeline.files.get(path) or NO_FILE
     return known.is_stored and known.identity == state_now(path).identity and timeline.blobs.has(known.blob)
-
-
-def is_placeholder(status: os.stat_result) -> bool:
-    """Say whether reading something would fetch it from the cloud."""
-    return bool((getattr(status, "st_flags", 0) | getattr(status, "st_file_attributes", 0)) & NOT_LOCAL)
 
 
 def can_change_silently(name: str, status: os.stat_result) -> bool:
@@ -9274,9 +9572,7 @@ class Scanner:
     def statuses(self, folder: Folder) -> dict[str, os.stat_result]:
         """Read a folder. This is nearly all that a scan costs."""
         watcher = self.watcher if folder.zone is Zone.PLAIN else None
-        if watcher:
-            watcher.watch(folder.path)
-        statuses = dict(statuses_in(folder.path))
+        statuses = watcher.read(folder.path) if watcher else dict(statuses_in(folder.path))
         self.count += len(statuses)
         if watcher:
             names = [name for name, status in statuses.items() if can_change_silently(name, status)]
@@ -10518,7 +10814,7 @@ def replace_link_with_copy(blobs: Blobs, key: BlobKey) -> None:
     """Without room for a copy, the file's other name is all that stays."""
     path = blobs.path(key)
     with suppress(OSError):
-        if os.stat(path).st_size <= MAX_SNAPSHOT_BYTES or os.name == "nt":
+        if os.stat(path).st_size <= MAX_SNAPSHOT_BYTES or not SYSTEM.has_unix_files:
             blobs.copy(path, key)
             return
         with open_regular(path) as file:
@@ -10711,7 +11007,7 @@ def hold_git_folder(hold: Blobs, top: str, settings: Settings) -> None:
     write_private(below(hold.folder, HOLD_LIST), to_json(files))
     write_private(below(hold.folder, HOLD_STAMP), stamp if time.monotonic() < until else encode(f"unfinished {top}"))
     for name in stored - {file.blob for file in files.values()} - {HOLD_LIST, HOLD_STAMP}:
-        attempt(os.unlink, below(hold.folder, name))
+        attempt(remove_file, below(hold.folder, name))
 
 
 def hold_gits_file(hold: Blobs, path: str, state: FileState, settings: Settings) -> BlobKey:
@@ -10825,12 +11121,12 @@ def hold_large_files(timeline: Timeline, session: str, projects: Mapping[str, Se
             ):
                 wanted[state.identity] = path
     for name in set(list_folder(hold.folder)) - {key.name for key in wanted}:
-        attempt(os.unlink, below(hold.folder, name))
+        attempt(remove_file, below(hold.folder, name))
     new = [key for key in wanted if key not in open_files(context) and not hold.has(key)]
     for key in (key for key in new if (timeline.files.get(wanted[key]) or NO_FILE).kind is not Kind.SECRET):
         if not attempt(partial(hold.copy, must_clone=True), wanted[key], key):
             break
-    can_keep_open = context.is_worker and os.name == "posix" and (not new or all(map(is_on_local_disk, projects)))
+    can_keep_open = context.is_worker and SYSTEM.has_unix_files and (not new or all(map(is_on_local_disk, projects)))
     keep_open(context, {key: path for key, path in wanted.items() if can_keep_open and not hold.has(key)})
 
 
@@ -10867,7 +11163,7 @@ def finish_rescue(context: Context, key: BlobKey) -> None:
         log_fault(context, "rescuing a large file", error)
         text = f"agentdoc: a large file that was deleted cannot be brought back: {unknown_from(error).why}."
         leave_note(open_timeline(context), EVERYWHERE, person=text)
-    attempt(os.unlink, context.state_path(f"{RESCUING}{os.getpid()}"))
+    attempt(remove_file, context.state_path(f"{RESCUING}{os.getpid()}"))
 
 
 def wait_for_rescues(context: Context) -> None:
@@ -11234,13 +11530,13 @@ def scan_basis(timeline: Timeline, survey: Survey, root: str) -> object:
 
 def heard_of(timeline: Timeline, survey: Survey) -> dict[str, set[str]]:
     """Return, for each project that need not be scanned whole, the paths to visit."""
-    watcher = watcher_of(timeline.context)
+    watcher = start_watching(timeline.context)
     if not watcher:
         return {}
-    news = {root: watcher.take_news(root, scan_basis(timeline, survey, root)) for root in survey.scope.scanned}
     has_blind_call = any(call.kind is CallKind.COMMAND and not call.reach.has_checkpoint for call in survey.ending)
-    if survey.scope.is_full or has_blind_call:
-        return {}
+    must_scan = survey.scope.is_full or has_blind_call
+    bases = {root: None if must_scan else scan_basis(timeline, survey, root) for root in survey.scope.scanned}
+    news = {root: watcher.take_news(root, basis) for root, basis in bases.items()}
     return {root: paths for root, paths in news.items() if paths is not None}
 
 
@@ -14005,7 +14301,7 @@ def write_git_plan(plan: GitPlan) -> None:
             write_ref(repo, name, present.get(name, ""), targets[name])
         raise
     finally:
-        attempt(os.unlink, spare)
+        attempt(remove_file, spare)
     for part in targets.keys() & BUNDLES.keys():
         write_bundle(repo, part, targets[part])
     if CONFIG in targets:
@@ -14162,6 +14458,7 @@ class Hindrance(Enum):
     NO_BLOB = "no-text"
     UNCERTAIN = "uncertain"
     KEPT = "kept"  # It may be all that is left of something lost.
+    IN_USE = "in-use"
     GIT = "git"
 
 
@@ -14424,6 +14721,8 @@ def leave_what_is_not_stored(plan: Plan) -> None:
         now = plan.now(path)
         if not plan.can_write(path, target):
             plan.leave(path, f"its text is not stored: {why_not_stored(target)}", Hindrance.NO_BLOB)
+        elif now.is_file and is_locked_open(path):
+            plan.leave(path, "a program has it open; close that first", Hindrance.IN_USE)
         elif now.is_file and now.blob != target.blob and is_never_stored(path, plan.history.settings):
             plan.leave(path, "record.secrets lists it, so its present text cannot be stored first", Hindrance.NO_BLOB)
         elif plan.timeline.blobs.was_written_on(target.blob) and not is_gits_own(path):
@@ -14473,22 +14772,6 @@ def is_sqlite_file(path: str) -> bool:
     return first_bytes(path).startswith(b"SQLite format 3\0")
 
 
-def is_in_use(database: str) -> bool:
-    """Say whether a program has a database open or, where that cannot be seen, locked."""
-    for pid in filter(str.isdecimal, list_folder("/proc")):
-        for handle in list_folder(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{handle}") == database:
-                    return True
-    if os.name == "nt" or not os.path.isfile(database):  # Windows refuses to replace an open file by itself.
-        return False
-    import fcntl
-
-    with suppress(PermissionError), open(database, "r+b") as file:
-        return not attempt(fcntl.lockf, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    return False
-
-
 def keep_databases_whole(plan: Plan, selected: Mapping[str, Sequence[StoredChange]]) -> None:
     """A database and its side files go back to one moment, all of them or none, and never while in use."""
     for base in sorted({re.sub("-(?:wal|shm|journal)$", "", path) for path in plan.steps}):
@@ -14524,8 +14807,11 @@ def reason_to_leave_database(plan: Plan, targets: Mapping[str, Version], first: 
         later = plan.timeline.changes.after(first - 1, at_path(path) & STANDING)
         return [one for one in later if one.id not in chosen and not plan.timeline.changes.undone_by([one.id])]
 
-    if is_in_use(base):
+    in_use = is_in_use(base)
+    if in_use is True:
         return "a program has this database open; stop that first"
+    if isinstance(in_use, Unknown) and not plan.force:
+        return in_use.why
     for path in targets:
         if path in plan.left and plan.left[path].hindrance is not Hindrance.UNCERTAIN:
             return plan.left[path].reason
@@ -14779,7 +15065,7 @@ def flush_files(paths: Iterable[str]) -> None:
     for path in paths:
         with suppress(PermissionError, FileNotFoundError):
             if not os.path.islink(path):
-                with open(path, "rb" if os.name == "posix" else "r+b") as file:
+                with open(path, "rb" if SYSTEM.has_unix_files else "r+b") as file:
                     os.fsync(file.fileno())
 
 
@@ -14810,7 +15096,7 @@ def carry_out_plan(plan: Plan, tool: str, part: Part, follower: Follower) -> str
 
         transaction.run(then=write_git_and_record)
         for path in transaction.linked:
-            attempt(os.unlink, path)
+            attempt(remove_file, path)
         remove_leftovers(call)
         attempt(follower, context, documents)
     with timeline.writing():
@@ -14888,7 +15174,7 @@ def remove_leftovers(call: Call) -> None:
     for folder in nearest.union(*map(parents, nearest)):
         for name in list_folder(folder):
             if name.startswith(f"{TEMPORARY}{call.life.process}-"):
-                attempt(os.unlink, os.path.join(folder, name))
+                attempt(remove_file, os.path.join(folder, name))
 
 
 def tell_models(plan: Plan, part: Part) -> None:
@@ -16083,7 +16369,15 @@ def open_in_difftool(review: Review, files: Sequence[Pending]) -> Result:
             kept = os.path.join(folder, os.path.basename(pending.path))
             write_private(kept, base.data or b"")
             now = pending.path if os.path.lexists(pending.path) else os.devnull
-            argv = [git_program(history.context), "difftool", "--no-prompt", "--no-index", "--", kept, now]
+            argv = [
+                find_program(history.context.env, "git") or "git",
+                "difftool",
+                "--no-prompt",
+                "--no-index",
+                "--",
+                kept,
+                now,
+            ]
             if subprocess.run(argv, cwd=history.root, env=history.context.env).returncode > 1:
                 raise Problem("git difftool failed", "set diff.tool in git's settings")
     asides = [f"Not opened, as secret or no text: {some_of(passed, MAX_FILES_NAMED)}."] if passed else []
@@ -20017,7 +20311,7 @@ def plan_name(hook: Hook, state: Fill) -> str:
         last = hook.timeline.changes.last(at_path(resolve(state.plan_name, hook.project)))
         if not last or last.turn:
             return state.plan_name
-    stem, ending = os.path.splitext(hook.settings["context.plan"])
+    stem, ending = os.path.splitext(str(hook.settings["context.plan"]))
     listed = list_folder(os.path.dirname(resolve(stem, hook.project)))
     if "context.plan" in hook.settings.values and os.path.basename(stem + ending) in listed:
         return stem + ending  # The person has set that very file aside for plans.
@@ -20032,7 +20326,7 @@ def watch_context(hook: Hook) -> Reply | None:
     is_before_call = hook.event.kind == "before"
     if is_before_call and not (settings.is_enforced("context") and hook.call.edited):
         return None
-    if hook.event.kind == "after" and hook.context.is_worker:  # The bridge is sure to send the step's end too.
+    if hook.event.kind == "after" and hook.context.has_bridge:  # The bridge is sure to send the step's end too.
         return None
     state = hook.agent_state(FillState).context
     fill = context_fill(hook, state)
@@ -20063,7 +20357,7 @@ def watch_context(hook: Hook) -> Reply | None:
 
 
 def compacts_itself(hook: Hook) -> bool:
-    return hook.context.is_worker and hook.settings["context.compact"]
+    return hook.context.has_bridge and hook.settings["context.compact"]
 
 
 def compact_between_turns(hook: Hook) -> Reply | None:
@@ -21679,7 +21973,7 @@ def report_documents(hook: Hook) -> Reply | None:
             document = Document(hook.context, path)
             facts = followed.follow(document.path)
             if document.path in named and facts.found == "settings":  # The agent has never seen its text.
-                attempt(os.unlink, document.snapshot)
+                attempt(remove_file, document.snapshot)
             if not hook.event.prompt:  # The host's own prompt must not finish off a turn that was interrupted.
                 if facts.turn and facts.turn[0] == turn[0] and facts.turn != turn:
                     facts.turn = None
@@ -21723,7 +22017,7 @@ def news_in(document: Document, facts: DocumentFacts) -> Report | None:
     facts.trouble = None
     if not report:
         facts.turn = None
-        attempt(os.unlink, document.baseline)
+        attempt(remove_file, document.baseline)
         if text != seen:  # Only comments or the like, which need not be looked through again.
             document.mark_seen(text)
     return report
@@ -21958,11 +22252,11 @@ def command_doc(options: Namespace, context: Context) -> Result:
         facts = followed.follow(document.path)
         if facts.found:  # It was followed without being named, so its text has not been reported yet.
             facts.found = None
-            attempt(os.unlink, document.snapshot)
+            attempt(remove_file, document.snapshot)
         if action == "forget":  # Marked, so that the agent's reading it does not bring it back.
             followed.documents[document.path] = DocumentFacts(forgotten=True)
             for path in (document.snapshot, document.baseline, document.report):
-                attempt(os.unlink, path)
+                attempt(remove_file, path)
             return Result(as_lines(f"No longer following {options.file}."))
     next_step = "Write in it, save, and send any prompt."
     if not find_repo(context, project):  # Then there is no telling which folder a session will call its project.
@@ -22090,6 +22384,14 @@ def claude_usage(is_subagent: bool, record: Json) -> Usage:
     kinds = ("input", "cache_creation_input", "cache_read_input", "output")
     tokens = sum(field([usage, *iterations][-1], kind + "_tokens", 0) for kind in kinds)
     return Usage(tokens, time=field(record, "timestamp", "")) if tokens else Usage()
+
+
+def overrides_ask(transcript: str) -> bool:
+    """Say whether a transcript's client is so old that its auto mode answers a hook's question by itself."""
+    lines = lines_backward(transcript, TAIL_BYTES)
+    versions = (field(parse_object(line) or {}, "version", "") for line in lines if b'"version"' in line)
+    version = next(filter(None, versions), "")
+    return bool(version) and [int(number) for number in re.findall(r"\d+", version)] < [2, 1, 211]
 
 
 def read_transcript(path: str, offset: int, wants_calls: bool) -> TranscriptNews:
@@ -22227,9 +22529,6 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
     name = field(payload, "hook_event_name", "") or event_named(word)
     if name not in EVENT_KINDS or "conversation_id" in payload:  # Cursor runs Claude Code's hooks too.
         return None
-    served = context.env.get(SERVED)
-    if served and served == payload.get("session_id") and not context.is_worker:
-        return None
     kind = EVENT_KINDS[name]
     project = resolve(context.env.get("CLAUDE_PROJECT_DIR", ""), context.start)
     cwd = field(payload, "cwd", "")
@@ -22274,6 +22573,7 @@ def read_claude_event(payload: Json, word: str, context: Context) -> Event | Non
         window=field(object_at(payload, "context_window"), "context_window_size", 0),
         usage=lambda: latest_usage(own_transcript, b'"usage"|compact_boundary', partial(claude_usage, bool(agent_id))),
         read_on=partial(read_transcript, transcript),
+        can_ask=lambda: payload.get("permission_mode") != "auto" or not overrides_ask(transcript),
         process=int(pid) if (pid := context.env.get("CLAUDE_PID", "")).isdecimal() else 0,
         record={**payload, "hook_event_name": name} if payload.get("tool_name") != APPLY_DIFF else None,
     )
@@ -22468,7 +22768,7 @@ AGENT_TOOL_ENDINGS = ("spawn_agent", "wait_agent", "close_agent", "send_input", 
 def plain_call(tool: str, arguments: Json, cwd: str) -> ToolCall:
     """Read a call that is no edit."""
     if tool in ("Bash", "run_shell_command"):  # On Windows these hosts run PowerShell, whatever they call the tool.
-        return ToolCall("shell", tool, command=field(arguments, "command", ""), is_powershell=os.name == "nt")
+        return ToolCall("shell", tool, command=field(arguments, "command", ""), is_powershell=not SYSTEM.has_sh)
     if tool in ("Read", "read_file"):
         return ToolCall("read", tool, files=given_files(arguments, cwd))
     if tool in (PASSIVE_TOOLS + OTHER_PASSIVE_TOOLS).split() or tool.endswith(AGENT_TOOL_ENDINGS):
@@ -22528,6 +22828,7 @@ def read_codex_event(payload: Json, _: str, context: Context) -> Event | None:
         call=call._replace(id=field(payload, "tool_use_id", "")),
         ended_calls=[outer] if outer and tool == "apply_patch" else [],
         usage=lambda: latest_usage(transcript, b'"token_count"', codex_usage),
+        can_ask=lambda: False,
     )
 
 
@@ -22550,6 +22851,7 @@ GEMINI_EVENTS = {
     "SessionEnd": "end",
 }
 GEMINI_RULES = MatchRules(lambda line: "".join(line.split()), skips_blanks=True, indents="shifted")
+GEMINI_HEADLESS = r"-[a-z]*[po]$|--prompt(?:=|$)|--output-format|--(?:experimental-)?acp"
 GEMINI_FIELDS = ("file_path", "old_string", "new_string", "content")
 
 
@@ -22576,13 +22878,22 @@ def read_gemini_event(payload: Json, _: str, context: Context) -> Event | None:
     if response.get("error"):
         call = call._replace(error=field(object_at(response, "error"), "message", ""), missed=tool == "replace")
         event = event._replace(kind="failure")
-    return event._replace(call=call, usage=lambda: latest_usage(transcript, b'"tokens"', gemini_usage))
+    usage = partial(latest_usage, transcript, b'"tokens"', gemini_usage)
+    return event._replace(call=call, usage=usage, can_ask=partial(has_gemini_dialogs, context))
+
+
+def has_gemini_dialogs(context: Context) -> bool:
+    """Without a terminal of its own, Gemini CLI would wait for ever for an answer. No payload says which it is."""
+    words = arguments_if_at_keyboard(context.client) or []
+    words = list(dropwhile(lambda word: "gemini" not in word, words))
+    has_prompt = any(not word.startswith("-") and not before.startswith("-") for before, word in zip(words, words[1:]))
+    return bool(words) and not has_prompt and not any(re.match(GEMINI_HEADLESS, word) for word in words)
 
 
 def write_gemini_reply(event: Event, reply: Reply) -> Json:
     output: Json = {"systemMessage": reply.message} if reply.message else {}
     if reply.decision:
-        output.update(decision="deny", reason=reply.reason)
+        output.update(decision=reply.decision, reason=reply.reason)
     elif reply.context and event.kind == "failure":  # It drops any context then, but lets the error be replaced.
         output.update(decision="deny", reason=f"{event.call.error}\n\n{reply.context}")
     elif reply.rewrite:
@@ -22607,7 +22918,7 @@ def copilot_usage(record: Json) -> Usage:
 
 
 def copilot_folder(context: Context) -> str:
-    return context.env.get("COPILOT_HOME") or os.path.join(context.home, ".copilot")
+    return context.env.get("COPILOT_HOME") or os.path.join(context.profile, ".copilot")
 
 
 def read_copilot_call(payload: Json, cwd: str) -> ToolCall:
@@ -22670,15 +22981,14 @@ class Host(Record):
     knows_event: Callable[[str], object] = lambda _: False  # Whether a word on the command line names one.
     is_scratch: Callable[[str, Context], bool] = lambda *_: False  # Whether a path is in its own temporary folders.
     reports_steps: bool = False  # Without that, dispatch follows each call with a step of its own.
-    can_ask: bool = True  # Whether a reply can leave a call to the person.
     hears_before_calls: bool = True  # Without that, what the model is to be told then waits for the call's end.
     announce: Callable[[str], Json] | None = None  # Makes a line for the person, if the reply cannot hold one.
 
 
 CLAUDE_CODE = Host("claude", read_claude_event, write_claude_reply, event_named, is_claudes_scratch, reports_steps=True)
 HOSTS = [  # The first that can read a payload answers it.
-    Host("gemini", read_gemini_event, write_gemini_reply, GEMINI_EVENTS.get, can_ask=False, hears_before_calls=False),
-    Host("codex", read_codex_event, write_codex_reply, can_ask=False),
+    Host("gemini", read_gemini_event, write_gemini_reply, GEMINI_EVENTS.get, hears_before_calls=False),
+    Host("codex", read_codex_event, write_codex_reply),
     Host("copilot", read_copilot_event, write_copilot_reply, announce=lambda m: {"type": "progress", "message": m}),
     CLAUDE_CODE,
 ]
@@ -22724,7 +23034,8 @@ function launch($) {
 async function askOnce($, message, timeoutMs = EVENT_MS) {
   try {
     const hookEnv = await (async () => $.process.hookEnv())().catch(() => ({})); // An older client has none.
-    const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env: { ...hookEnv, AGENTDOC_SERVED: "" } };
+    const env = { ...hookEnv, AGENTDOC_SERVED: "", AGENTDOC_NO_WORKER: "1" };
+    const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env };
     const { stdout } = await $.process.run(launch($), options);
     return JSON.parse(stdout) ?? {};
   } catch {
@@ -23450,6 +23761,11 @@ VENDORED_HEADER = b"".join(
     )
 )
 
+PYTHON_NAMES = "python3 py python python3.14 python3.13 python3.12 python3.11 python3.10 python3.9"
+HUNG_SECONDS = 7  # A worker that takes longer over an event is killed,
+LATE_SECONDS = 1.5  # and the process that stands in for it has only so long.
+DOORS = ".doors"
+
 # Python compiles a script on every run, but caches what it imports. So hosts and people start this small script.
 # A `#` ends each line for `sh`, which could not read them after git had given them CRLF endings.
 LAUNCHER = r'''#!/bin/sh
@@ -23457,11 +23773,43 @@ LAUNCHER = r'''#!/bin/sh
 %(prelude)s #
 python=%(interpreter)s #
 case $XDG_CACHE_HOME in /*) cache=$XDG_CACHE_HOME;; *) cache=${HOME:-/dev/null}/.cache;; esac #
-search() { for python in python3 py python; do "$python" -ISc "" </dev/null >/dev/null 2>&1 && return; done; } #
+run() { "$python" -I -S -X utf8 "$0" "$@"; } #
+search() { for python in %(pythons)s; do run --is-fit </dev/null >/dev/null 2>&1 && return; done; } #
 [ -x "$python" ] || read -r python 2>/dev/null <"$cache/agentdoc/.python" #
-[ -x "$python" ] || search #
-[ "${1:-hook}$AGENTDOC_WORKER" = hook ] || exec "$python" -I -S -X utf8 "$0" "$@" #
-"$python" -I -S -X utf8 "$0" "$@" || { search && "$python" -I -S -X utf8 "$0" hook --reset; } #
+if [ "${1:-hook}$AGENTDOC_WORKER" != hook ] || [ -t 0 ]; then #
+    [ -x "$python" ] || search || { echo "%(unfit)s" >&2; exit 3; } #
+    exec "$python" -I -S -X utf8 "$0" "$@" #
+fi #
+payload=$(command -p cat) #
+# Hand the event to the session's worker. If that is dead, the pipes say so at once. If it hangs, it is killed. #
+ask_worker() ( #
+    set -Cf #
+    read -r worker <"$door/pid" || exit #
+    for pause in 0.01 0.01 0.02 0.04 0.08 0.16 ''; do #
+        kill -0 "$worker" && [ "$pause" ] || exit #
+        true >"$door/busy" && break #
+        sleep "$pause" #
+    done #
+    exec 3<>"$door/event"; exec 4>"$door/event"; exec 3>&- #
+    exec 3<>"$door/reply"; exec 5<"$door/reply"; exec 3>&- #
+    (trap 'kill $!; exit' TERM; sleep %(hung)d & wait; kill -9 "$worker") </dev/null >/dev/null 4>&- 5<&- & #
+    trap 'kill $!' EXIT #
+    trap '' PIPE #
+    printf '%%s\0' "$payload" >&4 && IFS= read -r reply <&5 || exit 75 #
+    [ "$reply" = '{}' ] || { IFS=$(printf '\t'); printf '%%s\n' $reply; } #
+) #
+session=$(printf %%.300s "$payload"); session=${session#*\"session_id\":*\"}; session=${session%%%%\"*} #
+case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:${AGENTDOC_HOST:-$CLAUDE_CODE_SESSION_ID}:$session in #
+    ::* | *: | [!:]* | *[!A-Za-z0-9:_-]*) door= late=;; #
+    *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0} late= #
+       ask_worker 2>/dev/null #
+       case $? in 0) exit;; 75) late=--late;; esac;; #
+esac #
+export AGENTDOC_DOOR="$door" #
+serve() { printf %%s "$payload" | run hook "$@"; } #
+if [ -x "$python" ] || search; then serve $late && exit 0; fi #
+if search; then serve --reset; exit 0; fi #
+case $payload in *SessionStart*) echo '{"systemMessage": "%(unfit)s"}';; esac #
 exit 0 #
 """
 import gc
@@ -23469,6 +23817,12 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 
+if sys.argv[1:] == ["--is-fit"] or "AGENTDOC_DOOR" in os.environ:  # Then sh goes on to look for a better Python.
+    import sqlite3
+
+    is_fit = sys.version_info >= (3, 9) and sqlite3.sqlite_version_info >= (3, 9)
+    if not is_fit or sys.argv[1] == "--is-fit":
+        sys.exit(not is_fit)
 path = os.path.abspath(os.path.join(os.path.dirname(__file__), %(module)a))
 is_event = sys.argv[1:2] in ([], ["hook"]) and not os.isatty(0)
 if not os.path.isfile(path):
@@ -23511,13 +23865,20 @@ def launcher(module: str = MODULE_NAME, interpreter: str = "", host: str = "") -
     if not interpreter.isprintable() or '"' in interpreter or "\\" in interpreter:
         interpreter = ""  # For Python, the line that names it is inside a string.
     prelude = f"export AGENTDOC_HOST={host}" if host else STAND_DOWN
-    return encode(LAUNCHER % {"prelude": prelude, "interpreter": shlex.quote(interpreter), "module": module})
+    values = {"prelude": prelude, "interpreter": shlex.quote(interpreter), "module": module, "hung": HUNG_SECONDS}
+    return encode(LAUNCHER % {**values, "pythons": PYTHON_NAMES, "unfit": UNFIT})
 
 
 def reset_launcher_cache(context: Context) -> None:
     with suppress(Problem):
         for name in (BYTECODE, INTERPRETER):
             remove_tree(context.cache_path(name))
+
+
+def wait_for_doors_to_close(context: Context) -> None:
+    end = time.monotonic() + HUNG_SECONDS
+    while list_folder(context.cache_path(DOORS)) and time.monotonic() < end:
+        time.sleep(LONGEST_PAUSE_SECONDS)
 
 
 # == The git hook ======================================================================================================
@@ -23541,7 +23902,7 @@ class PreCommit:
         self.aside = os.path.join(folder, "pre-commit.before-agentdoc")
         self.hook, self.moved = (read_file(path, MAX_PAYLOAD_BYTES, follow=False) for path in (self.path, self.aside))
         module = shlex.quote(relative(vendored, repo.root))
-        program = f"{'python' if os.name == 'nt' else 'python3'} -I -S {module}"
+        program = f"{SYSTEM.python_command} -I -S {module}"
         guard = f"[ -f {module} ]"
         if not (inside(folder, repo.root) or inside(folder, repo.common)):
             # A folder that other repositories use too must not run whatever a clone has put in our place.
@@ -23554,7 +23915,7 @@ class PreCommit:
     def examine(self) -> Finding:
         if self.line in self.hook.data:
             return Finding("commit gate", True, f"in {self.path}")
-        return Finding("commit gate", True, f"not in {self.path}; to add it, run install --project --pre-commit")
+        return warning("commit gate", f"not in {self.path}; to add it, run install --project --pre-commit")
 
     def adding(self) -> list[Change]:
         hook = self.hook
@@ -23563,7 +23924,7 @@ class PreCommit:
         shebang, _, body = hook.data.partition(b"\n")
         if self.is_huskys and hook.exact and not shebang.startswith(b"#!"):  # Husky gives it to `sh`.
             return [Change(self.path, hook, Content(Kind.FILE, self.line + hook.data, hook.mode))]
-        is_run = hook.mode & 0o100 or self.is_huskys or os.name == "nt"
+        is_run = hook.mode & 0o100 or self.is_huskys or not SYSTEM.has_unix_files
         if is_run and re.fullmatch(rb"#!.{0,50}\b(?:ba|da|z|k)?sh\b[^\r]{0,50}", shebang):
             return [Change(self.path, hook, hook._replace(data=shebang + b"\n" + self.line + body))]
         if not hook.exact or self.moved != ABSENT:
@@ -23695,7 +24056,7 @@ OTHER_SETUPS = [
     Setup(
         name="codex",
         title="Codex",
-        user_folder=lambda context: context.env.get("CODEX_HOME") or os.path.join(context.home, ".codex"),
+        user_folder=lambda context: context.env.get("CODEX_HOME") or os.path.join(context.profile, ".codex"),
         project_folder=".codex",
         settings="hooks.json",
         events=CODEX_EVENTS,
@@ -23707,7 +24068,7 @@ OTHER_SETUPS = [
     Setup(
         name="gemini",
         title="Gemini CLI",
-        user_folder=lambda context: os.path.join(context.env.get("GEMINI_CLI_HOME") or context.home, ".gemini"),
+        user_folder=lambda context: os.path.join(context.env.get("GEMINI_CLI_HOME") or context.profile, ".gemini"),
         project_folder=".gemini",
         settings="settings.json",
         events=GEMINI_EVENTS,
@@ -23738,13 +24099,14 @@ def try_sample_edit(context: Context, setup: Setup, command: str, project: str) 
     """Put an edit through a hook command, with a store of its own. Return what went wrong, or "" if nothing did."""
     import tempfile
 
-    if command.startswith("sh " if os.name == "posix" else ("sh ", "/bin/sh ")) and not find_program(context, "sh"):
+    if command.startswith("sh " if SYSTEM.has_sh else ("sh ", "/bin/sh ")) and not find_program(context.env, "sh"):
         return "the registered command needs `sh`, which is not on the PATH"
     with tempfile.TemporaryDirectory() as scratch, TimeLimit(60):
         scratch = resolve(scratch)
         path = os.path.join(scratch, "sample.txt")
         env = {**context.env, "XDG_STATE_HOME": scratch + "/state", "XDG_CACHE_HOME": scratch + "/cache"}
-        env.update(AGENTDOC_DISABLE="", AGENTDOC_SERVED="", CLAUDE_PROJECT_DIR=project or scratch)
+        env.update(AGENTDOC_DISABLE="", AGENTDOC_SERVED="", AGENTDOC_NO_WORKER="1")
+        env.update(CLAUDE_PROJECT_DIR=project or scratch)
         argv = in_shell(context, f"cd {shlex.quote(project or scratch)}; {command}")
         for name, text in zip(("SessionStart", *setup.tool_events), (b"", b"before\n", b"after\n")):
             write_private(path, text)
@@ -23758,6 +24120,21 @@ def try_sample_edit(context: Context, setup: Setup, command: str, project: str) 
         close_timeline(timeline.context)
         is_due = load_settings(context, scratch).is_on("record")
     return "the sample edit was not recorded" if is_due and not is_recorded else ""
+
+
+def try_store(context: Context) -> str:
+    """Make a database on the store's own disk. Return what went wrong, or "" if nothing did."""
+    with suppress(Problem):  # A project's copy may be installed where there is no home.
+        existing = next(filter(os.path.isdir, with_parents(context.state_path())))
+        scratch = Context({"XDG_STATE_HOME": temporary_beside(below(existing, "x")), "HOME": existing}, existing)
+        try:
+            outage = open_timeline(scratch).outage
+        except (OSError, sqlite3.Error) as error:
+            outage = unknown_from(error)
+        close_timeline(scratch)
+        remove_tree(scratch.env["XDG_STATE_HOME"])
+        return f"nothing can be recorded in {context.state_path()}: {outage.why}" if outage else ""
+    return ""
 
 
 # == Sites =============================================================================================================
@@ -23795,8 +24172,8 @@ class Site:
 
     def command(self) -> str:
         """Return what is registered. Codex trusts a hook by this text, so it stays the same in every release."""
-        if os.name == "nt" and not self.project:  # There may be no `sh`. This suits Git Bash and PowerShell alike.
-            python = "py" if find_program(self.context, "py") else "python"
+        if not SYSTEM.has_sh and not self.project:  # There may be no `sh`. This suits Git Bash and PowerShell alike.
+            python = "py" if find_program(self.context.env, "py") else "python"
             return f"{python} -I -S -X utf8 {shlex.quote(self.script.replace(os.sep, '/'))}; exit 0"
         if self.is_claudes:
             return f"/bin/sh {PROJECT_SCRIPT if self.project else shlex.quote(self.script)} hook{SCRIPT_ENDING}"
@@ -23816,7 +24193,7 @@ class Site:
 
     def bridge(self) -> dict[str, bytes]:
         """Return the plugins' files, by path."""
-        script = bridge_script(python=real_interpreter() if os.name == "nt" and not self.project else "python")
+        script = bridge_script(python="python" if SYSTEM.has_sh or self.project else real_interpreter())
         files = bridge_files(script) if self.is_claudes else {}
         return {below(self.plugins, name): data for name, data in files.items()}
 
@@ -23824,12 +24201,12 @@ class Site:
     def shortcut(self) -> str:
         """Where the command goes that needs no alias, or "" if that is not ours to write."""
         path = below(self.context.home, f".local/bin/{COMMAND_NAME}")
-        if self.project or not self.context.home or os.name == "nt":
+        if self.project or not self.context.home or not SYSTEM.has_sh:
             return ""
         if os.path.lexists(path):
             return path if not os.path.islink(path) and encode(ascii(self.module)) in first_bytes(path) else ""
         folders = map(resolve, self.context.env.get("PATH", "").split(os.pathsep))
-        is_free = not find_program(self.context, COMMAND_NAME)
+        is_free = not find_program(self.context.env, COMMAND_NAME)
         return path if is_free and resolve(os.path.dirname(path)) in folders else ""
 
     def target(self, path: str) -> str:
@@ -23927,7 +24304,7 @@ def other_agents(site: Site) -> Iterator[str]:
     context = site.context
     for setup in OTHER_SETUPS if context.home else ():
         other = Site(context, site.project or None, setup)
-        is_here = os.path.isdir(setup.user_folder(context)) or find_program(context, setup.name)
+        is_here = os.path.isdir(setup.user_folder(context)) or find_program(context.env, setup.name)
         if is_here and read_file(other.module).data != read_file(site.module).data:
             verb = "upgrade its copy" if os.path.exists(other.module) else "cover it too"
             yield f"{setup.title} is here as well. To {verb}: {own_command(context, site.module)} {other.install_words}"
@@ -23939,7 +24316,7 @@ def command_install(options: Namespace, context: Context) -> Result:
     report = carry_out(site, changes, options.dry_run)
     if options.dry_run:
         return Result(as_lines(*report))
-    if fault := try_sample_edit(context, site.setup, site.command(), site.project):
+    if fault := try_sample_edit(context, site.setup, site.command(), site.project) or try_store(context):
         problem = Problem(f"installed, but {fault}", f"run {own_command(context, site.module)} doctor")
         return Result(as_lines(*report), problem=problem)
     report.append(f"A sample edit went through the registered command. New {site.setup.title} sessions will use it.")
@@ -23950,6 +24327,9 @@ def command_install(options: Namespace, context: Context) -> Result:
     if site.is_claudes:
         report.append("\nIn Claude Code, /changes shows what the agent did, and /rollback takes it back.")
     report.append(f"\nIn a terminal, from your project:\n\n  {command} restore\n  {command} log")
+    report.append(
+        f"\nTo see accidents come back on this very machine, in a scratch project:\n\n  {command} doctor --trial"
+    )
     return Result(as_lines(*report))
 
 
@@ -24010,9 +24390,6 @@ UNINSTALL_COMMAND = Command(
 # == Checking an install ===============================================================================================
 
 
-MANAGED_FOLDERS = {"darwin": "/Library/Application Support/ClaudeCode", "win32": r"C:\Program Files\ClaudeCode"}
-
-
 def unmatched_tools(tree: Json) -> list[str]:
     """Return the tools that we are registered for by no matcher of one of the tool events."""
 
@@ -24049,12 +24426,12 @@ def examine_sandbox(context: Context, sites: Sequence[Site]) -> Finding:
     if next((switch for switch in switches if switch is not None), False):
         return Finding("sandbox", True, "on, so commands cannot write outside the project")
     advice = "a program may destroy files outside the project unseen. /sandbox in Claude Code turns it on"
-    return Finding("sandbox", True, f"off, so {advice}")
+    return warning("sandbox", f"off, so {advice}")
 
 
 def managed_settings(context: Context) -> dict[str, Json]:
     """Return the settings files that an organisation has put on this machine, by path."""
-    folder = MANAGED_FOLDERS.get(sys.platform, "/etc/claude-code")
+    folder = SYSTEM.managed_settings
     pieces = os.path.join(folder, "managed-settings.d")
     paths = [os.path.join(folder, "managed-settings.json"), os.path.join(context.claude_folder, "remote-settings.json")]
     paths += [os.path.join(pieces, name) for name in list_folder(pieces) if name.endswith(".json")]
@@ -24094,7 +24471,7 @@ def examine_site(site: Site) -> Iterator[Finding]:
         yield Finding(name, False, f"{site.module} is missing; run {again}")
     elif site.project and not (is_same and distinct == {site.command()}):
         # A clone's command is a stranger's program until the person runs it themselves.
-        yield Finding(name, True, f"registered, but not tried: it differs from this copy; {again} updates it")
+        yield warning(name, f"registered, but not tried: it differs from this copy; {again} updates it")
     else:
         faults = [try_sample_edit(site.context, setup, command, site.project) for command in distinct]
         fault = next(filter(None, faults), "")
@@ -24116,7 +24493,7 @@ def examine_bridge(sites: Sequence[Site]) -> Finding:
             return Finding("bridge", False, f"its Python or its file is missing: {without}")
         condition = "; it loads once the project is trusted" if site.project else ""
         return Finding("bridge", True, f"in {folder}{condition}")
-    return Finding("bridge", True, f"missing: {without}")
+    return warning("bridge", f"missing: {without}")
 
 
 class ClientFacts(Stored):
@@ -24135,13 +24512,13 @@ def examine_client(context: Context) -> Iterator[Finding]:
     needs_worker = "the worker, diffs under commands, context.compact, documents.wake"
     if not facts.hearsEvents if facts.data else managed_settings(context):
         off = f"{needs_worker} and the shorter notice"
-        yield Finding("client", True, f"managed settings hide events from plugins, so these are off: {off}. {rest}")
+        yield warning("client", f"managed settings hide events from plugins, so these are off: {off}. {rest}")
     elif facts.data and not (facts.hasWorker or facts.hearsApprovals):
         off = f"{needs_worker}, patch.tool and budget.architect"
-        yield Finding("client", True, f"it is too old for these, which are off: {off}. {rest}")
+        yield warning("client", f"it is too old for these, which are off: {off}. {rest}")
     elif facts.data:
         state = "served" if facts.hasWorker else "had stopped, so the launcher served"
-        yield Finding("client", True, f"the worker {state} its last turn")
+        yield Finding("client", True, f"the bridge's worker {state} its last turn", warning=not facts.hasWorker)
 
 
 def marketplace_copy(sites: Sequence[Site]) -> str:
@@ -24175,6 +24552,212 @@ def examine_host(context: Context, project: str, setup: Setup) -> list[Finding]:
     return findings
 
 
+# == The trial =========================================================================================================
+
+TRIAL_SECONDS = 60
+
+
+class Trial:
+    """A scratch home and project, in which accidents are played through the installed launcher."""
+
+    def __init__(self, context: Context, site: Site, top: str) -> None:
+        self.site = site
+        self.top = top
+        self.project = below(top, "project")
+        self.session = "trial-" + os.urandom(4).hex()
+        self.calls = 0
+        inherited = {name: value for name, value in context.env.items() if not re.match(NOT_FOR_THE_TRIAL, name)}
+        self.env = {**inherited, **dict.fromkeys(("HOME", "USERPROFILE"), below(top, "home"))}
+        self.env.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), below(top, "tmp")), GIT_CONFIG_NOSYSTEM="1")
+        self.env.update(CLAUDE_CODE_SESSION_ID=self.session, CLAUDE_PID=str(os.getpid()))
+        self.env.update(CLAUDE_PROJECT_DIR=self.project)
+        self.context = Context(self.env, self.project)
+        for folder in ("project", "home", "tmp"):
+            make_private(below(top, folder))
+
+    def write(self, name: str, data: bytes) -> str:
+        path = os.path.normpath(below(self.project, name))
+        make_private(os.path.dirname(path))
+        with open(path, "wb") as file:
+            file.write(data)
+        return path
+
+    def git(self, *arguments: str) -> str:
+        identity = ("-c", "user.name=trial", "-c", "user.email=trial@example.com", "-c", "core.autocrlf=false")
+        return Job(["git", "-C", self.project, *identity, *arguments], self.env).text()
+
+    def launch(self, *arguments: str, stdin: bytes = b"") -> tuple[int, str]:
+        import subprocess
+
+        starter = ["/bin/sh"] if SYSTEM.has_sh else [real_interpreter(), "-I", "-S", "-X", "utf8"]
+        argv = [*starter, self.site.script, *arguments]
+        done = subprocess.run(argv, input=stdin, capture_output=True, env=self.env, cwd=self.project)
+        return done.returncode, decode(done.stdout + done.stderr)
+
+    def send(self, event: str, **fields: object) -> None:
+        common = {"session_id": self.session, "prompt_id": f"prompt-{self.calls}", "cwd": self.project}
+        _, reply = self.launch("hook", stdin=to_json({**common, "hook_event_name": event, **fields}))
+        if "permissionDecision" in reply:
+            raise Problem(f"it was asked about, and not held: {reply}")
+
+    def play(self, command: str, accident: Callable[[], object]) -> None:
+        """Have an agent's command do something, under a prompt of its own."""
+        self.calls += 1
+        call = {"tool_name": "Bash", "tool_use_id": f"call-{self.calls}", "tool_input": {"command": command}}
+        self.send("UserPromptSubmit", prompt="trial")
+        self.send("PreToolUse", **call)
+        accident()
+        self.send("PostToolUse", **call)
+        self.send("Stop")
+
+    def picture(self) -> object:
+        """Return each file's name and hash, and git's state."""
+        folders = (walked for top in ("project", "photos") for walked in os.walk(below(self.top, top)))
+        paths = [os.path.join(folder, name) for folder, _, names in folders for name in names]
+        files = {
+            path: Blobs(self.context).key_of_file(path) for path in paths if not is_gits_own(path[len(self.top) :])
+        }
+        repo = find_repo(self.context, self.project)
+        return files, read_git_state(repo) if repo and repo.root == self.project else None
+
+    def restore(self, before: object) -> None:
+        if self.picture() == before:
+            raise Problem("the accident changed nothing")
+        status, output = self.launch("restore", "--yes")
+        if status or self.picture() != before:
+            raise Problem(f"it did not come back; restore said: {' '.join(lines_of(output)[-3:])}")
+
+    def comes_back(self, command: str, accident: Callable[[], object]) -> None:
+        before = self.picture()
+        self.play(command, accident)
+        self.restore(before)
+
+    def overwritten_file(self) -> None:
+        twins = [self.write(f"twin{number}", b"twin %d\n" % number) for number in range(2)]
+        for path in twins:  # As an archive leaves them.
+            os.utime(path, (1e9, 1e9))
+        self.comes_back("./build", lambda: [self.write(name, b"spoiled\n") for name in ("twin0", "twin1")])
+
+    def outside_folder(self) -> None:
+        paths = [self.write(f"../photos/{number}.jpg", os.urandom(1000)) for number in range(20)]
+        os.chmod(paths[0], stat.S_IREAD)
+        self.comes_back("rm -rf ../photos", lambda: remove_tree(below(self.top, "photos")))
+
+    def large_file(self) -> None:
+        path = self.write("video.mov", os.urandom(MB))
+        os.truncate(path, MAX_COPY_BYTES + MB)
+        try:
+            self.comes_back("rm video.mov", lambda: os.unlink(path))
+        finally:
+            attempt(remove_file, path)
+
+    def secret(self) -> None:
+        token = encode(os.urandom(12).hex())
+        self.write(".env", b"TOKEN=%s\n" % token)
+        self.comes_back("cp .env.example .env", lambda: self.write(".env", b"TOKEN=\n"))
+        for folder, _, names in os.walk(self.context.home):
+            if any(token in read_file(os.path.join(folder, name)).data for name in names):
+                raise Problem("its text is in the store, and not sealed")
+
+    def commit_and_stash(self) -> None:
+        self.write("code.txt", b"first\n")
+        for arguments in (["init"], ["add", "code.txt"], ["commit", "-m", "first"]):
+            self.git(*arguments)
+        self.write("code.txt", b"an idea\n")
+        self.git("stash")
+        commands = (["commit", "--allow-empty", "-m", "agent"], ["stash", "drop"])
+        self.comes_back("git commit -m agent; git stash drop", lambda: [self.git(*words) for words in commands])
+
+    def repository(self) -> None:
+        self.comes_back("./tidy", lambda: remove_tree(below(self.project, ".git")))
+        self.git("fsck")
+
+    def letter_case(self) -> None:
+        path = self.write("Readme.txt", b"read me\n")
+        self.comes_back("mv Readme.txt README.txt", lambda: os.rename(path, below(self.project, "README.txt")))
+
+    def open_database(self) -> None:
+        with closing(sqlite3.connect(below(self.project, "shop.db"), isolation_level=None)) as server:
+            server.executescript(TRIAL_TABLE)
+            before = self.picture()
+            self.play("./migrate", lambda: server.execute("DROP TABLE item"))
+            wrecked = self.picture()
+            if not self.launch("restore", "--yes")[0] or self.picture() != wrecked:
+                raise Problem("it was restored while a program had it open")
+        self.restore(before)
+
+
+NOT_FOR_THE_TRIAL = "XDG_|GIT_|AGENTDOC_|CLAUDE|COPILOT_"
+TRIAL_TABLE = "CREATE TABLE item (name TEXT); INSERT INTO item VALUES ('one')"
+ACCIDENTS = {
+    "overwritten": Trial.overwritten_file,
+    "outside folder": Trial.outside_folder,
+    "large file": Trial.large_file,
+    "secret": Trial.secret,
+    "commit, stash": Trial.commit_and_stash,
+    ".git": Trial.repository,
+    "letter case": Trial.letter_case,
+    "open database": Trial.open_database,
+}
+
+
+def play_accident(trial: Trial, name: str) -> Finding:
+    if name in ("commit, stash", ".git") and not find_program(trial.env, "git"):
+        return warning(name, "not tried, since there is no git")
+    try:
+        with TimeLimit(TRIAL_SECONDS):
+            ACCIDENTS[name](trial)
+    except (Problem, OSError, OutOfTime, sqlite3.Error) as error:
+        return Finding(name, False, str(error))
+    return Finding(name, True, "came back, byte for byte")
+
+
+def run_trial(context: Context, project: str) -> list[Finding]:
+    """Play each accident on the project's own disk. The findings name no path of the person's."""
+    import platform
+    import tempfile
+
+    sites = [site for setup in SETUPS.values() for site in sites_of(context, project, setup)]
+    sources = (own_source(vendored=True), own_source(vendored=False))  # A clone's copy is a stranger's program.
+    site = next((site for site in sites if not site.project and os.path.isfile(site.script)), None)
+    site = site or next((site for site in sites if read_file(site.module).data in sources), None)
+    if not site or (site.project and plain(decode(read_file(site.script).data)) != decode(site.launcher())):
+        raise Problem("there is no launcher of this release to try", f"run {own_command(context)} install")
+    places = [place for place in (tempfile.gettempdir(), os.path.dirname(project)) if os.access(place, os.W_OK)]
+    place = next((place for place in places if os.stat(place).st_dev == os.stat(project).st_dev), project)
+    top = resolve(tempfile.mkdtemp(prefix="agentdoc-trial-", dir=place))
+    try:
+        trial = Trial(context, site, top)
+        trial.send("SessionStart", source="startup")
+        findings = [play_accident(trial, name) for name in ACCIDENTS]
+        if SYSTEM.has_sh:
+            is_up = bool(list_folder(trial.context.cache_path(DOORS)))
+            findings.append(Finding("worker", True, "it ran" if is_up else "it did not start", warning=not is_up))
+        trial.send("SessionEnd")
+        wait_for_doors_to_close(trial.context)
+        errors = lines_of(decode(read_file(trial.context.state_path("errors.log")).data))
+        findings += [Finding("logged", False, line) for line in errors[:MAX_FAULTS_SHOWN]]
+    finally:
+        remove_tree(top)
+    git = Job(["git", "--version"], context.env).answer() if find_program(context.env, "git") else "no git"
+    system = f"{platform.platform(terse=True)} {platform.machine()}, SQLite {sqlite3.sqlite_version}, {git}"
+    private = {
+        top: "<trial>",
+        project: "<project>",
+        os.path.dirname(site.folder): "<home>",
+        context.real_home: "<home>",
+    }
+    return [Finding("system", True, system), *(one._replace(detail=renamed(one.detail, private)) for one in findings)]
+
+
+def renamed(text: str, names: Mapping[str, str]) -> str:
+    """Replace some paths, as a message, JSON or `repr` spells them."""
+    for path, name in names.items():
+        for spelled_out in (path, json.dumps(path)[1:-1], path.replace(os.sep, "/")) if len(path) > 1 else ():
+            text = text.replace(spelled_out, name)
+    return text
+
+
 # ## 16. Dispatch ######################################################################################################
 
 # == Quiet calls =======================================================================================================
@@ -24183,7 +24766,7 @@ def examine_host(context: Context, project: str, setup: Setup) -> list[Finding]:
 def foresee_quiet(hook: Hook) -> Reply | None:
     """Tell the bridge of a call whose end can be no news for the model, so that the client need not wait for that."""
     timeline = hook.timeline
-    if not hook.context.is_worker or hook.event.agent_id or timeline.state.load(hook.event.session, Notes).model:
+    if not hook.context.has_bridge or hook.event.agent_id or timeline.state.load(hook.event.session, Notes).model:
         return None
     paths = [file.path for file in hook.call.edited]
     is_stored = all((timeline.files.get(path) or NO_FILE).is_stored or not os.path.lexists(path) for path in paths)
@@ -24311,8 +24894,13 @@ class HeldBack(Stored):
     contexts: dict[str, str]  # By call: what the model is to be told at its end.
 
 
-def is_twin(deliveries: Deliveries, payload: bytes, context: Context) -> bool:
-    """Say whether another copy of this program, such as a vendored one, has just had the same payload."""
+def is_taken(event: Event, deliveries: Deliveries, payload: bytes, context: Context) -> bool:
+    """Say whether the bridge takes this session's events, or another copy of this program has just had this one.
+
+    This is the one rule. The launcher and the bridge apply its first half sooner, only to spare a process.
+    """
+    if event.session and event.session == context.env.get(SERVED):
+        return True
     key = digest(payload)[:16]
     copy = digest(__file__ + context.env.get("AGENTDOC_HOST", ""))[:8]
     earlier = deliveries.delivered.get(key)
@@ -24391,7 +24979,7 @@ def run_event(host: Host, event: Event, timeline: Timeline) -> Reply:
         replies.insert(0, Reply(hook.state(HeldBack).contexts.pop(call.id, "")))
         replies += run_handlers(step, hook.timeline, states)[1]
     reply = merged(replies)
-    if reply.decision == "ask" and not host.can_ask:  # It would let the call run.
+    if reply.decision == "ask" and not event.can_ask():  # It would let the call run, or wait for ever.
         reply = reply._replace(decision="deny", reason=f"{reply.reason} {CANNOT_ASK}", rewrite=None)
     if reply.decision == "deny" and not host.reports_steps:
         run_handlers(event._replace(kind="over", ended_calls=[call.id]), hook.timeline, states)
@@ -24417,12 +25005,12 @@ def finish_event(hook: Hook) -> None:
 def claimed(event: Event, payload: bytes, timeline: Timeline) -> Event | None:
     """Note an event, and return it with its call's id. None means that another copy has had it."""
     context = timeline.context
-    if context.is_worker:  # Every other copy stands down for it, and its calls have ids.
+    if context.has_bridge:  # Every other copy stands down for it, and its calls have ids.
         context.afterwards(partial(note_activity, event, timeline))
         return event
     try:
         with timeline.state.editing(event.session, Deliveries) as deliveries:
-            if is_twin(deliveries, payload, context):
+            if is_taken(event, deliveries, payload, context):
                 return None
             event = with_call_id(event, deliveries, timeline)
             note_activity(event, timeline)
@@ -24478,6 +25066,7 @@ def dispatch(payload: bytes, context: Context, word: str = "") -> Json:
             raise Problem(f"ignored {counted(len(payload), 'byte')} on stdin: not a JSON object")
         for host in HOSTS:
             if fields and (event := host.read(fields, word, context)):
+                context.event_kind = event.kind
                 return host.write(event, handle_event(host, event, payload, context)) if event.kind else {}
     except Exception as error:
         log_fault(context, word or "event", error)
@@ -24546,7 +25135,7 @@ def page(texts: Iterator[str], context: Context) -> None:
     rows = shutil.get_terminal_size().lines or 24  # A terminal may report no size.
     first = list(islice(texts, rows))
     command = context.env.get("PAGER", "less")
-    if len(first) < rows or not find_program(context, first_word(command).strip("\"'")):
+    if len(first) < rows or not find_program(context.env, first_word(command).strip("\"'")):
         sys.stdout.writelines(chain(first, texts))
         return
     env = {"LESS": "FRX", "LESSCHARSET": "utf-8", **context.env}
@@ -25062,7 +25651,7 @@ def full_screen() -> Any:
     except ImportError:
         return None
     with suppress(locale.Error):  # Names and texts are UTF-8, whatever the locale says.
-        locale.setlocale(locale.LC_CTYPE, "C.UTF-8" if sys.platform == "linux" else "en_US.UTF-8")
+        locale.setlocale(locale.LC_CTYPE, SYSTEM.utf8_locale)
     try:
         curses.setupterm()
     except curses.error:
@@ -25114,12 +25703,12 @@ def examine_store(context: Context) -> Iterator[Finding]:
         while not os.path.lexists(existing):
             existing = os.path.dirname(existing)
         probe = temporary_beside(os.path.join(existing, "probe"))
-        writable = attempt(write_private, probe, b"probe") and attempt(os.unlink, probe)
+        writable = attempt(write_private, probe, b"probe") and attempt(remove_file, probe)
         usage = f"{stored_bytes(folder) / MB:.1f} MB in {folder}"
         yield Finding(name, writable, usage if writable else f"{usage}: not writable")
     yield from examine_timeline(context)
     errors = decode(read_file(context.state_path("errors.log")).data).splitlines()
-    yield Finding("last error", True, errors[-1] if errors else "none")
+    yield Finding("last error", True, errors[-1] if errors else "none", warning=bool(errors))
 
 
 def examine_timeline(context: Context) -> Iterator[Finding]:
@@ -25135,13 +25724,13 @@ def examine_timeline(context: Context) -> Iterator[Finding]:
         return
     if os.path.exists(path + ".damaged"):
         when = clock_time(last_written(path + ".damaged"))
-        yield Finding("timeline", True, f"it was damaged at {when}, so it was set aside and repaired")
+        yield warning("timeline", f"it was damaged at {when}, so it was set aside and repaired")
     *_, last = [Activity(), *timeline.state.load_all(Activity).values()]
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(last.time))
     yield Finding("last event", True, f"{moment} {last.name}" if last.time else "none yet")
     root = work_tree_of(context, context.folder) or find_project(context, context.folder)
     for line in limits_of_cover(timeline, root):
-        yield Finding("not protected", True, line)
+        yield warning("not protected", line)
 
 
 def checked_timeline(context: Context) -> Timeline:
@@ -25190,6 +25779,8 @@ def why_unprotected(path: str, state: FileState, settings: Settings) -> str:
 
 def command_doctor(options: Namespace, context: Context) -> Result:
     project = find_project(context, context.folder)
+    if options.trial:
+        return report_of(run_trial(context, project))
     setups = [SETUPS[options.host]] if options.host else SETUPS.values()
     findings = [finding for setup in setups for finding in examine_host(context, project, setup)]
     if not findings:
@@ -25200,18 +25791,23 @@ def command_doctor(options: Namespace, context: Context) -> Result:
     settings = settings_for(context, project)
     findings += [Finding("settings", False, fault) for fault in settings.errors + settings.warnings]
     modes = [name for name in SETTINGS if name.endswith(".mode")]
-    findings += [Finding(name.removesuffix(".mode"), True, settings[name]) for name in modes]
-    findings += examine_store(context)
+    findings += [Finding(name.removesuffix(".mode"), True, settings[name], settings[name] == "off") for name in modes]
+    return report_of([*findings, *examine_store(context)])
+
+
+def report_of(findings: Sequence[Finding]) -> Result:
     ok = all(finding.ok for finding in findings)
     lines = as_lines(f"agentdoc_hooks {__version__}, Python {sys.version.split()[0]}")
-    for name, fine, detail in findings:
-        lines.append([("ok   ", "+") if fine else ("FAIL ", "-"), (f"{name:15}", "title"), (visible(detail), "")])
+    for name, is_fine, detail, is_warning in findings:
+        verdict = ("FAIL ", "-") if not is_fine else ("warn ", "note") if is_warning else ("ok   ", "+")
+        lines.append([verdict, (f"{name:15}", "title"), (visible(detail), "")])
     data = {"ok": ok, "version": __version__, "checks": [finding._asdict() for finding in findings]}
     return Result(lines, [data], status=0 if ok else 1)
 
 
 def add_doctor_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--host", type=str.lower, choices=SETUPS, help="only this agent; all of them by default")
+    parser.add_argument("--trial", action="store_true", help="play accidents in a scratch project, and restore them")
     add_json_flag(parser)
 
 
@@ -25729,29 +26325,177 @@ def write_reply(reply: Json) -> None:
         output.write(to_json(reply) + b"\n")
 
 
-def serve_session(first: Context) -> None:
-    """Be the worker: answer each line on stdin with one line, until the client has gone.
-
-    It ends without an answer if this file has been replaced, or a line is too long. The launcher then takes that event.
-    """
+def serve(first: Context, payloads: Iterable[bytes], respond: Callable[[bytes, Context], object]) -> None:
+    """Be a worker. It ends without an answer if this file has been replaced. The launcher then takes that event."""
     gc.freeze()  # The program itself need never be searched for garbage.
     gc.enable()  # The launcher has switched it off.
-    can_draw = first.env.pop("AGENTDOC_WORKER") == "draws"
     module = resolve(__file__)
     version = signature(module)
+    for payload in takewhile(lambda _: signature(module) == version, payloads):
+        context = Context(first.env, first.start)
+        context.kept = first.kept
+        context.is_worker = True
+        respond(payload, context)
+        for chore in context.chores:
+            try:
+                with context.time_limit():
+                    chore()
+            except Exception as error:
+                log_fault(context, "the worker", error)
+        if context.event_kind == "end" and not context.has_bridge:
+            return
+
+
+def serve_bridge(first: Context) -> None:
+    """Answer each line on stdin with one line, until the client has gone or a line is too long."""
+    can_draw = first.env.pop("AGENTDOC_WORKER") == "draws"
+
+    def respond(line: bytes, context: Context) -> None:
+        context.has_bridge = True
+        context.can_draw = can_draw
+        attempt(write_reply, answer(line, context, ""))
+        if context.event_kind == "prompt":
+            context.afterwards(partial(dismiss_residents, context))
+
     with open(0, "rb", closefd=False) as requests:
-        while (line := requests.readline(MAX_PAYLOAD_BYTES)).endswith(b"\n") and signature(module) == version:
-            context = Context(first.env, first.start)
-            context.kept = first.kept
-            context.is_worker = True
-            context.can_draw = can_draw
-            attempt(write_reply, answer(line, context, ""))
-            for chore in context.chores:
-                try:
-                    with context.time_limit():
-                        chore()
-                except Exception as error:
-                    log_fault(context, "the worker", error)
+        lines = iter(partial(requests.readline, MAX_PAYLOAD_BYTES), b"")
+        serve(first, takewhile(methodcaller("endswith", b"\n"), lines), respond)
+
+
+# == The resident worker ===============================================================================================
+
+# Without the bridge, the launcher hands each event to a worker through a *door*: a private folder with two named pipes.
+# Whoever makes the file `busy` there has the turn. Each event gets new pipes, so nothing of one can reach the next.
+DOOR = "AGENTDOC_DOOR"
+IDLE_SECONDS = HOUR
+WATCH_SECONDS = 0.5  # How often an idle worker looks whether it is still wanted.
+TURN_SECONDS = 3.0  # A launcher that has the turn and is silent for so long has been killed.
+
+
+class Door:
+    """The worker's side of that folder."""
+
+    def __init__(self, folder: str, is_wanted: Callable[[], bool]) -> None:
+        self.folder = folder
+        self.is_wanted = is_wanted
+        self.busy = below(folder, "busy")
+        self.pipes: dict[str, int] = {}
+
+    def renew(self) -> dict[str, int]:
+        """Put new pipes in place, let the next launcher have the turn, and return the old pipes."""
+        old = self.pipes
+        self.pipes = {}
+        for name in ("event", "reply"):
+            path = below(self.folder, name)
+            attempt(remove_file, path + ".new")
+            os.mkfifo(path + ".new", 0o600)
+            self.pipes[name] = os.open(path + ".new", os.O_RDWR | os.O_NONBLOCK)
+            os.replace(path + ".new", path)
+        attempt(remove_file, self.busy)
+        return old
+
+    def payloads(self) -> Iterator[bytes]:
+        """Yield each event, which ends with a NUL. One that is too long or broken off is left to its launcher."""
+        from select import select
+
+        chunks: list[bytes] = []
+        heard = time.monotonic()
+        while True:
+            is_ready = select([self.pipes["event"]], [], [], WATCH_SECONDS)[0]
+            if is_ready:
+                chunks.append(os.read(self.pipes["event"], MB))
+                heard = time.monotonic()
+            elif time.monotonic() - heard > IDLE_SECONDS or not self.is_wanted():
+                return
+            is_whole = bool(is_ready) and chunks[-1].endswith(b"\0")
+            is_silent = time.monotonic() - heard > TURN_SECONDS
+            is_stale = is_silent and (chunks or age(self.busy) > TURN_SECONDS)
+            if is_whole and os.path.exists(self.busy):  # A sandbox cannot make that file.
+                payload = b"".join(chunks)[:-1]
+                chunks = []
+                yield payload
+            elif is_whole or is_stale:
+                chunks = []
+                self.reply(b"")
+
+    def reply(self, line: bytes) -> None:
+        from select import select
+
+        old = self.renew()
+        while line and select([], [old["reply"]], [], TURN_SECONDS)[1]:
+            line = line[os.write(old["reply"], line[:512]) :]
+        for handle in old.values():
+            os.close(handle)
+
+    def respond(self, payload: bytes, context: Context) -> None:
+        """The reply's lines are parted by tabs. It takes events only, so a request of the bridge's gets nothing."""
+        reply = dispatch(payload, context) if len(payload) <= MAX_PAYLOAD_BYTES else {}
+        lines = [to_json(line) for line in (*context.announcements, reply) if line] or [b"{}"]
+        self.reply(b"\t".join(lines) + b"\n")
+
+
+def take_door(folder: str) -> BinaryIO | None:
+    """Lock a door, unless a worker has it. The lock goes with its process, so a reused pid cannot mislead."""
+    with suppress(OSError):
+        make_private(folder)
+        lock = open(os.open(below(folder, "pid"), os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)
+        if lock_for_life(lock):
+            return lock
+        lock.close()
+    return None
+
+
+def start_resident(context: Context) -> None:
+    """Start this session's worker, if the launcher has named a door for one and nobody is behind it."""
+    folder = context.env.get(DOOR, "")
+    is_due = folder and SYSTEM.has_sh and context.event_kind not in ("", "end")
+    lock = take_door(folder) if is_due and context.client else None
+    if not lock:
+        return
+    context.env[CLIENT] = str(context.client)
+    with lock, suppress(OSError):  # The worker gets it as its stdin, so at no moment could a second start.
+        lock.truncate(0)
+        start_detached(context, ["--reside"], lock.fileno(), sys.argv[0])
+
+
+def reside(context: Context) -> None:
+    """Be that worker, until its session ends, its client dies, its door is removed or this file is replaced."""
+    folder = context.env.pop(DOOR)
+    version = signature(resolve(__file__))
+
+    def is_wanted() -> bool:
+        has_door = os.path.samestat(status_of(below(folder, "pid")) or os.stat(os.devnull), os.fstat(0))
+        return has_door and is_running(context.client) and signature(resolve(__file__)) == version
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    door = Door(folder, is_wanted)
+    try:
+        os.chdir(os.sep)  # It must not keep a disk from being ejected.
+        door.renew()
+        os.pwrite(0, b"%d\n" % os.getpid(), 0)
+        remove_dead_doors(os.path.dirname(folder))
+        serve(context, door.payloads(), door.respond)
+    except OSError as error:
+        if os.path.isdir(folder):
+            log_fault(context, "the worker", error)
+    finally:
+        for handle in door.pipes.values():
+            os.close(handle)
+        remove_tree(folder)
+
+
+def remove_dead_doors(doors: str) -> None:
+    for folder in subfolders(doors):
+        if age(folder) > HUNG_SECONDS and (lock := take_door(folder)):
+            with lock:
+                remove_tree(folder)
+
+
+def dismiss_residents(context: Context) -> None:
+    """A session's first event comes before the bridge can take it, and so has started one."""
+    for folder in subfolders(context.cache_path(DOORS)):
+        if folder.rpartition("-")[0].endswith(f"-{context.client}"):
+            remove_tree(folder)
 
 
 # == Main ==============================================================================================================
@@ -25761,7 +26505,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command or handle an event, and return the exit status."""
     word, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     reserve_standard_streams()
-    if argv is None and os.name == "posix" and sys.getfilesystemencoding() != "utf-8":
+    if argv is None and sys.getfilesystemencoding() != "utf-8":
         # Paths arrive as UTF-8 whatever the locale says, and only a fresh start can tell Python so.
         attempt(os.execv, sys.executable, [sys.executable, "-I", "-S", "-X", "utf8", __file__, *sys.argv[1:]])
     gc.set_threshold(GC_THRESHOLD)
@@ -25773,12 +26517,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         if rest[:1] == ["--keep"] and rest[1:]:
             finish_rescue(context, blob_named(rest[1]))
             return 0
+        if rest == ["--reside"]:
+            reside(context)
+            return 0
+        if rest == ["--late"]:  # A worker has had this event, and failed.
+            context.deadline = time.monotonic() + LATE_SECONDS
         if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
             reset_launcher_cache(context)
         if context.env.get("AGENTDOC_WORKER"):
-            serve_session(context)
+            serve_bridge(context)
         else:
             serve_one_event(context, word)
+            start_resident(context)
         return 0
     prepare_text_streams()
     if word in COMMANDS:

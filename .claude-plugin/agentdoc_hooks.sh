@@ -3,11 +3,43 @@
 [ "$1" != hook ] || [ "${AGENTDOC_SERVED:--}" != "$CLAUDE_CODE_SESSION_ID$COPILOT_CLI" ] || exit 0 #
 python='' #
 case $XDG_CACHE_HOME in /*) cache=$XDG_CACHE_HOME;; *) cache=${HOME:-/dev/null}/.cache;; esac #
-search() { for python in python3 py python; do "$python" -ISc "" </dev/null >/dev/null 2>&1 && return; done; } #
+run() { "$python" -I -S -X utf8 "$0" "$@"; } #
+search() { for python in python3 py python python3.14 python3.13 python3.12 python3.11 python3.10 python3.9; do run --is-fit </dev/null >/dev/null 2>&1 && return; done; } #
 [ -x "$python" ] || read -r python 2>/dev/null <"$cache/agentdoc/.python" #
-[ -x "$python" ] || search #
-[ "${1:-hook}$AGENTDOC_WORKER" = hook ] || exec "$python" -I -S -X utf8 "$0" "$@" #
-"$python" -I -S -X utf8 "$0" "$@" || { search && "$python" -I -S -X utf8 "$0" hook --reset; } #
+if [ "${1:-hook}$AGENTDOC_WORKER" != hook ] || [ -t 0 ]; then #
+    [ -x "$python" ] || search || { echo "agentdoc: nothing is recorded, since it needs Python 3.9 or later with sqlite3 3.9 or later. Install one." >&2; exit 3; } #
+    exec "$python" -I -S -X utf8 "$0" "$@" #
+fi #
+payload=$(command -p cat) #
+# Hand the event to the session's worker. If that is dead, the pipes say so at once. If it hangs, it is killed. #
+ask_worker() ( #
+    set -Cf #
+    read -r worker <"$door/pid" || exit #
+    for pause in 0.01 0.01 0.02 0.04 0.08 0.16 ''; do #
+        kill -0 "$worker" && [ "$pause" ] || exit #
+        true >"$door/busy" && break #
+        sleep "$pause" #
+    done #
+    exec 3<>"$door/event"; exec 4>"$door/event"; exec 3>&- #
+    exec 3<>"$door/reply"; exec 5<"$door/reply"; exec 3>&- #
+    (trap 'kill $!; exit' TERM; sleep 7 & wait; kill -9 "$worker") </dev/null >/dev/null 4>&- 5<&- & #
+    trap 'kill $!' EXIT #
+    trap '' PIPE #
+    printf '%s\0' "$payload" >&4 && IFS= read -r reply <&5 || exit 75 #
+    [ "$reply" = '{}' ] || { IFS=$(printf '\t'); printf '%s\n' $reply; } #
+) #
+session=$(printf %.300s "$payload"); session=${session#*\"session_id\":*\"}; session=${session%%\"*} #
+case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:${AGENTDOC_HOST:-$CLAUDE_CODE_SESSION_ID}:$session in #
+    ::* | *: | [!:]* | *[!A-Za-z0-9:_-]*) door= late=;; #
+    *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0} late= #
+       ask_worker 2>/dev/null #
+       case $? in 0) exit;; 75) late=--late;; esac;; #
+esac #
+export AGENTDOC_DOOR="$door" #
+serve() { printf %s "$payload" | run hook "$@"; } #
+if [ -x "$python" ] || search; then serve $late && exit 0; fi #
+if search; then serve --reset; exit 0; fi #
+case $payload in *SessionStart*) echo '{"systemMessage": "agentdoc: nothing is recorded, since it needs Python 3.9 or later with sqlite3 3.9 or later. Install one."}';; esac #
 exit 0 #
 """
 import gc
@@ -15,6 +47,12 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 
+if sys.argv[1:] == ["--is-fit"] or "AGENTDOC_DOOR" in os.environ:  # Then sh goes on to look for a better Python.
+    import sqlite3
+
+    is_fit = sys.version_info >= (3, 9) and sqlite3.sqlite_version_info >= (3, 9)
+    if not is_fit or sys.argv[1] == "--is-fit":
+        sys.exit(not is_fit)
 path = os.path.abspath(os.path.join(os.path.dirname(__file__), '../agentdoc_hooks.py'))
 is_event = sys.argv[1:2] in ([], ["hook"]) and not os.isatty(0)
 if not os.path.isfile(path):

@@ -29,7 +29,8 @@ function launch($) {
 async function askOnce($, message, timeoutMs = EVENT_MS) {
   try {
     const hookEnv = await (async () => $.process.hookEnv())().catch(() => ({})); // An older client has none.
-    const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env: { ...hookEnv, AGENTDOC_SERVED: "" } };
+    const env = { ...hookEnv, AGENTDOC_SERVED: "", AGENTDOC_NO_WORKER: "1" };
+    const options = { stdin: JSON.stringify(message) + "\n", timeoutMs, env };
     const { stdout } = await $.process.run(launch($), options);
     return JSON.parse(stdout) ?? {};
   } catch {

@@ -29,15 +29,16 @@ sys.path.insert(0, str(Path(__file__).resolve().with_name("helpers")))
 
 import client
 import corpus
+import other_clients
 from sandbox import IN_PROCESS, MODULE, PYTHON, Sandbox, released_source
 from terminal import Terminal
-from worker import served_by_worker
+from worker import NO_INOTIFY, served_by_worker
 
 import agentdoc_hooks as hooks
 
 ROUNDS = int(os.environ.get("ROUNDS", "50"))
 FILES = [int(count) for count in os.environ.get("FILES", "1000,20000").split(",")]  # Where the real client works.
-BASELINE = os.environ.get("BASELINE")  # A commit to measure beside the present module.
+BASELINES = os.environ.get("BASELINE", "").split()  # Commits or files to measure beside the present module.
 ALONE = os.environ.get("ALONE") == "1"  # Leave out the slower ways, which take very long in a large project.
 # What other tools do at each step: a snapshot of the whole project, here as a hook before and after each call.
 SHADOW_GIT = "git --git-dir=../shadow --work-tree=. "
@@ -121,12 +122,16 @@ class Contender(Sandbox):
 
     timeout = 1200  # Its turn lasts while all the others take their steps too.
 
-    def __init__(self, root, count, module=None, has_bridge=True, peer=None):
+    def __init__(self, root, count, module=None, has_bridge=True, peer=None, env=None, agent=None):
         super().__init__(root, root / "bytecode")
         self.env["PATH"] += os.pathsep + os.path.dirname(shutil.which("jj") or "")
+        self.env.update(env or {})
+        self.agent = agent and agent(self)
         if module:
             assert self.spawn([PYTHON, module, "install"]).returncode == 0
             self.source = module.parent
+        if module and agent:
+            assert self.spawn([PYTHON, module, "install", "--host", agent.name]).returncode == 0
         if not has_bridge:
             shutil.rmtree(self.claude / "skills")
         repository(self, count)
@@ -141,12 +146,14 @@ class Contender(Sandbox):
 
     def calls(self, repeats):
         path = self.project / "a.txt"
-        yield "warm-up", client.read(path)
+        edit, bash = (self.agent.edit, self.agent.shell) if self.agent else (client.edit, client.bash)
+        yield "warm-up", bash("cat a.txt") if self.agent else client.read(path)
         for number in range(repeats):
             line = next(self.numbers)
-            yield "Edit" if number else "warm-up", client.edit(path, f"line {line:05}", f"LINE {line:05}")
-            yield "Bash that writes" if number else "warm-up", client.bash(f"sed -i 1s/^/{line}/ untracked.py")
-            yield "Bash that reads" if number else "warm-up", client.bash("grep -n x a.txt | head -5")
+            old, new = (f"{word} {line:05} of a file of twenty kB.." for word in ("line", "LINE"))
+            yield "Edit" if number else "warm-up", edit(str(path), old, new)
+            yield "Bash that writes" if number else "warm-up", bash(f"sed -i 1s/^/{line}/ untracked.py")
+            yield "Bash that reads" if number else "warm-up", bash(f"grep -n {line} a.txt | head -5")
 
     def play(self, repeats):
         """Run one turn, a step at each `next`. A step lasts from the model's reply to the client's next request."""
@@ -157,10 +164,8 @@ class Contender(Sandbox):
             return replies.get()
 
         calls = list(self.calls(repeats))
-        play = client.Client(self, client.install()).play
-        thread = threading.Thread(
-            target=lambda: play(*[answer] * (len(calls) + 1), flags=["--permission-mode=default"])
-        )
+        claude = functools.partial(client.Client(self, client.install()).play, flags=["--permission-mode=default"])
+        thread = threading.Thread(target=self.agent.play if self.agent else claude, args=[answer] * (len(calls) + 1))
         thread.start()
         requests.get(timeout=60)
         for kind, call in calls:
@@ -187,15 +192,33 @@ def steps_in_the_client(bench):
     ways = {
         "no hooks": {},
         "agentdoc": {"module": MODULE},
-        "without the worker": {"module": MODULE, "has_bridge": False},
+        "without the bridge": {"module": MODULE, "has_bridge": False},
+        "with no worker": {"module": MODULE, "has_bridge": False, "env": {"AGENTDOC_NO_WORKER": "1"}},
     }
     ways.update({name: {"peer": peer} for name, peer in PEERS.items() if shutil.which(peer[0].split()[0])})
     if ALONE:
-        ways = {name: ways[name] for name in ("no hooks", "agentdoc")}
-    if BASELINE:
-        ways[BASELINE] = {"module": bench.write(bench.root / "baseline" / MODULE.name, released_source(BASELINE))}
+        ways = {name: ways[name] for name in ("no hooks", "agentdoc", "without the bridge")}
+    race(bench.root, {**ways, **{name: {"module": module} for name, module in baselines(bench).items()}})
+
+
+@group
+def steps_in_other_clients(bench):
+    modules = {"no hooks": None, "agentdoc": MODULE, **baselines(bench)}
+    for agent in (other_clients.Codex, other_clients.Gemini, other_clients.Copilot):
+        print(f"  {agent.name}")
+        race(bench.root / agent.name, {name: {"module": module, "agent": agent} for name, module in modules.items()})
+
+
+def baselines(bench):
+    """The other modules to measure, by name."""
+    sources = {name: Path(name).read_bytes() if "/" in name else released_source(name) for name in BASELINES}
+    return {name: bench.write(bench.root / hooks.digest(name) / MODULE.name, text) for name, text in sources.items()}
+
+
+def race(root, ways):
+    """The first way is the client's own."""
     rivals = {
-        (count, name): Contender(bench.root / f"{count}-{number}", count, **way)
+        (count, name): Contender(root / f"{count}-{number}", count, **way)
         for count in FILES
         for number, (name, way) in enumerate(ways.items())
     }
@@ -221,6 +244,25 @@ def timed_steps(bench, script, rounds):
         bench.shell(script.format(number))
         times.append(before + seconds(call.end))
     return statistics.median(times)
+
+
+@group
+def steps_without_inotify(bench):
+    """A writing command's two events in a worker, as on macOS."""
+    ways = {"polled": (MODULE, NO_INOTIFY), "scanned": (MODULE, "hooks.start_watching = lambda _: None")}
+    ways.update({name: (module, "hooks.watcher_of = lambda _: None") for name, module in baselines(bench).items()})
+    times = {name: [] for name in ways}
+    with contextlib.ExitStack() as workers:
+        boxes = {}
+        for number, (name, (module, prelude)) in enumerate(ways.items()):
+            boxes[name] = Contender(bench.root / str(number), FILES[-1], module)
+            workers.enter_context(served_by_worker(boxes[name], prelude))
+            boxes[name].prompt()
+        for number, name in itertools.product(range(ROUNDS), ways):
+            times[name].append(timed_steps(boxes[name], f"echo {number} > untracked.py", 1))
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    for name, took in medians.items():
+        row(f"{FILES[-1]:,} files, {name}", f"{took * 1000:5.0f} ms; polling takes {medians['polled'] / took:.2f} ×")
 
 
 def resident_megabytes(process):
@@ -326,9 +368,7 @@ def reading_commands(bench):
 
 @group
 def restore_of_10000_files(bench):
-    modules = {"": MODULE}
-    if BASELINE:
-        modules[f", {BASELINE}"] = bench.write(bench.root / "baseline" / MODULE.name, released_source(BASELINE))
+    modules = {"": MODULE, **{f", {name}": module for name, module in baselines(bench).items()}}
     for number, (name, module) in enumerate(modules.items()):
         box = Contender(bench.root / str(number), 10_000, module)
         box.send = lambda *event, box=box, **fields: box.spawn(

@@ -15,7 +15,7 @@ import pytest
 from model import Change, Expectation, differences, kind_of, lines_in, parts_of, read_tree
 from sandbox import LONG
 from steady import SteadySandbox
-from worker import served_by_worker
+from worker import NO_INOTIFY, served_by_worker
 
 SEEDS = range(*map(int, os.environ.get("AGENTDOC_MODEL_SEEDS", "0:24" if LONG else "0:6").split(":")))
 MOVES = 24
@@ -447,5 +447,6 @@ def timeline_of_a_day(root, bytecode, seed, prelude):
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
 def test_the_watcher_changes_nothing_in_the_timeline(tmp_path, bytecode, seed):
-    walked = timeline_of_a_day(tmp_path / "walked", bytecode, seed, "hooks.watcher_of = lambda _: None")
+    walked = timeline_of_a_day(tmp_path / "walked", bytecode, seed, "hooks.start_watching = lambda _: None")
     assert timeline_of_a_day(tmp_path / "heard", bytecode, seed, "") == walked != []
+    assert timeline_of_a_day(tmp_path / "polled", bytecode, seed, NO_INOTIFY) == walked

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 WORKER = {"AGENTDOC_WORKER": "draws"}
+NO_INOTIFY = "hooks.SYSTEM = hooks.SYSTEM._replace(has_inotify=False)"  # A prelude.
 
 
 @contextlib.contextmanager

@@ -11,14 +11,14 @@ def wait_for_the_transcript():
     return call
 
 
-def twelve_files(box, client):
+def twelve_files(box, client, lines=1):
     box.git("checkout", "-qb", "work")
-    return client.play(*(write(box.project / f"f{number}", "x\n" * 20) for number in range(1, 13)))
+    return client.play(*(write(box.project / f"f{number}", "x\n" * lines) for number in range(1, 13)))
 
 
 def test_under_warn_green_is_silent_each_tier_is_told_once_and_all_is_written(box, client):
     box.commit()
-    model = twelve_files(box, client)
+    model = twelve_files(box, client, lines=20)
     assert [step for step in range(13) if "agentdoc" in model.after(step)] == [6, 11]
     assert "yellow" in model.after(6) and "is red" in model.after(11) and len(box.tree()) == 12
     assert model.shown().count("the diff budget is") == 2
@@ -66,6 +66,7 @@ def test_each_context_band_and_again_after_a_compaction(box, client, name, windo
 
         return step
 
+    box.configure(context={"mode": "enforce"})
     options = {"flags": ["--model", name], "env": {"DISABLE_AUTO_COMPACT": "1"}}
     model = client.play(*map(at, (30, 41, 45, 61, 65, 81, 82)), **options)
     told = [model.after(step) for step in range(1, 8)]

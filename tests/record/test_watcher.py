@@ -3,9 +3,10 @@
 import mmap
 import os
 import sys
+import time
 
 import pytest
-from worker import served_by_worker
+from worker import NO_INOTIFY, served_by_worker
 
 # Notes each folder that a walk reads.
 COUNTING = """
@@ -18,9 +19,9 @@ hooks.statuses_in = statuses_in
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has inotify")
 
 
-@pytest.fixture
-def project(box):
-    box.prelude = COUNTING
+@pytest.fixture(params=["", NO_INOTIFY], ids=["inotify", "polling"])
+def project(box, request):
+    box.prelude = COUNTING + request.param
     box.commit({"src/a": "a\n", "src/deep/b": "b\n", "other/c": "c\n", "dev.db": "rows\n", ".gitignore": "out/\n"})
 
 
@@ -35,18 +36,17 @@ def changed(box):
     return box.names(card["path"] for card in box.log())
 
 
-@linux_only
-def test_a_step_reads_no_folder_of_the_project_and_a_turns_ends_read_all(box, project):
+def test_a_step_reads_no_untouched_folder_and_a_turns_ends_read_all(box, project):
     with served_by_worker(box):
+        time.sleep(0.05)
         box.prompt()
         assert "other" in folders_read(box)
         box.tool_script("echo new > src/deep/b; rm src/a")
-        assert (folders_read(box), changed(box)) == ({".git/objects"}, ["src/a", "src/deep/b"])
+        assert ("other" in folders_read(box), changed(box)) == (False, ["src/a", "src/deep/b"])
         box.send("Stop")
         assert "other" in folders_read(box)
 
 
-@linux_only
 @pytest.mark.parametrize(
     "scripts",
     [
@@ -69,7 +69,6 @@ def test_each_step_is_recorded_at_its_own_end(box, project, scripts):
         assert box.sql("SELECT count(*) FROM change") == count != [(0,)]
 
 
-@linux_only
 def test_writes_that_send_no_event(box, project):
     os.link(box.project / "src/a", box.root / "alias")
     with served_by_worker(box), open(box.project / "dev.db", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
@@ -81,7 +80,6 @@ def test_writes_that_send_no_event(box, project):
         assert changed(box) == ["dev.db", "src/a"]
 
 
-@linux_only
 def test_a_write_through_a_new_link_is_its_commands_at_the_turns_end(box, project):
     with served_by_worker(box):
         box.prompt()
@@ -91,12 +89,13 @@ def test_a_write_through_a_new_link_is_its_commands_at_the_turns_end(box, projec
 
 
 @linux_only
-def test_with_too_few_watches_it_gives_them_all_back_and_walks(box, project):
+def test_with_too_few_watches_it_gives_them_all_back_and_polls(box, project):
     with served_by_worker(box, "hooks.WATCHES_SHARE = 1e-9") as process:
         box.prompt()
-        folders_read(box)
         box.tool_script("echo new > src/deep/b")
-        assert ("other" in folders_read(box), changed(box)) == (True, ["src/deep/b"])
+        folders_read(box)
+        box.tool_script("echo new > src/a")
+        assert ("other" in folders_read(box), changed(box)) == (False, ["src/a", "src/deep/b"])
         handles = [os.readlink(entry) for entry in os.scandir(f"/proc/{process.pid}/fd")]
         assert "anon_inode:inotify" not in handles
 
