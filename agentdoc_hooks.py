@@ -662,16 +662,17 @@ def resolve_once(folder: str) -> str:
 
 
 def spelled(path: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(spelled(folder), spelling(path, list_folder)) if name else path
+    folder, separator, name = path.rpartition(os.sep)
+    return spelled(folder) + separator + spelling(path, list_folder) if separator and name else path
 
 
 def spelling(path: str, listing: Callable[[str], Sequence[str]]) -> str:
     """Return a path's last part as its folder lists it. A disk may ignore letter case and Unicode form."""
-    folder, name = os.path.split(path)
-    if name.isascii() and (name == name.swapcase() or not os.access(os.path.join(folder, name.swapcase()), os.F_OK)):
+    folder, separator, name = path.rpartition(os.sep)
+    swapped = name.swapcase()
+    if name.isascii() and (name == swapped or not os.access(folder + separator + swapped, os.F_OK)):
         return name
-    names = listing(folder) if os.path.lexists(path) else [name]
+    names = listing(os.path.dirname(path)) if os.path.lexists(path) else [name]
     at = bisect_left(names, name)
     if name in names[at : at + 1]:
         return name
@@ -1442,6 +1443,19 @@ def statuses_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     finally:
         if handle is not None:
             os.close(handle)
+
+
+def times_in(folder: str, names: Iterable[str]) -> list[int] | None:
+    """Return when some entries of a folder last changed, in the quickest way. None if one cannot be found."""
+    with suppress(OSError):
+        if not SYSTEM.has_unix_files:
+            return [os.lstat(os.path.join(folder, name)).st_mtime_ns for name in names]
+        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return [os.lstat(name, dir_fd=handle).st_ctime_ns for name in names]
+        finally:
+            os.close(handle)
+    return None
 
 
 def is_junction(status: os.stat_result) -> bool:
@@ -6222,11 +6236,14 @@ def json_format(name: str, record: type[Record]) -> RowFormat:
     """A record that has only its defaults is NULL."""
     empty = record_from_json(record, {})
 
-    def read(row: Iterator[Any]) -> Record:
-        text = next(row)
+    @lru_cache(4)  # An open call is read many times in each event.
+    def parse(text: str | None) -> Record:
         return record_from_json(record, parse_object(encode(text)) or {}) if text else empty
 
-    return RowFormat([name], read, lambda value: [None if value == empty else decode(to_json(record_as_json(value)))])
+    def write(value: Record) -> list[object]:
+        return [None if value == empty else decode(to_json(record_as_json(value)))]
+
+    return RowFormat([name], lambda row: parse(next(row)), write)
 
 
 @lru_cache(None)
@@ -6709,6 +6726,10 @@ class Calls(Table):
         """Return the calls in some phases, oldest first. The first condition lets SQLite use its index of them."""
         phases = Where(f"phase < {Phase.SETTLED.value} AND phase BETWEEN {first.value} AND {last.value}")
         return self.select(phases & which, "began")
+
+    def last_end(self, phase: Phase) -> float:
+        sql = f"SELECT max(ended) FROM call WHERE phase < {Phase.SETTLED.value} AND phase = {phase.value}"
+        return float(self.database.value(sql) or 0)
 
     def any_open(self) -> bool:
         """Say whether a call may have changed something that has yet to be recorded."""
@@ -7338,8 +7359,8 @@ def project_at(timeline: Timeline, root: str) -> Project | None:
 def has_moved(timeline: Timeline, old: str, new: str) -> bool:
     """Say whether a folder holds the very files of one that is gone. Even a move to another disk keeps their times."""
     files = timeline.files.oldest(old, MOVE_SAMPLES)
-    found = [(state_from(status_of(new + path[len(old) :])), state) for path, state in files.items()]
-    same = [state for now, state in found if now.mtime == state.mtime or (now.inode == state.inode != 0)]
+    found = [(status_of(new + path[len(old) :]), state) for path, state in files.items()]
+    same = [state for now, state in found if now and (now.st_mtime_ns == state.mtime or now.st_ino == state.inode)]
     return bool(same) and 2 * len(same) >= len(found)
 
 
@@ -9249,16 +9270,6 @@ class Poller(Watcher):
                 self.hear(folder + "/")
 
 
-def times_in(folder: str, names: Iterable[str]) -> list[int] | None:
-    with suppress(OSError):
-        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            return [os.lstat(name, dir_fd=handle).st_ctime_ns for name in names]
-        finally:
-            os.close(handle)
-    return None
-
-
 def watcher_of(context: Context) -> Watcher | None:
     return context.kept.get("watcher")
 
@@ -10469,7 +10480,8 @@ class Recorder:
             now = now._replace(blob=old.blob, is_stored=old.is_stored and self.blobs.has(old.blob))
         if path in self.report.call.reach.targets or (old and not is_same(old, now)):
             difference = difference._replace(now=now)
-            who = who_changed(self.evidence(path, difference), self.suspects(path, difference))
+            evidence = self.evidence(path, difference)
+            who = who_changed(evidence, self.suspects(evidence, difference))
             if self.is_left_to(who.call, path):
                 return False
             change = self.note_change(path, difference, who)
@@ -10513,8 +10525,9 @@ class Recorder:
         olds += [difference.row for path, difference in self.differences.items() if path.startswith(repository + "@")]
         return any(row and row.value.partition("\n")[0] == commit for row in olds)
 
-    def suspects(self, path: str, difference: Difference) -> Suspects:
-        repository = repository_of(difference)
+    def suspects(self, evidence: Evidence, difference: Difference) -> Suspects:
+        path = evidence.path
+        repository = evidence.repository
         place = difference.folder.repo.root if repository and difference.folder.repo else path
 
         def is_near(call: Call) -> bool:
@@ -10526,10 +10539,11 @@ class Recorder:
         commands = list(filter(is_near, self.commands))
         formatters = [call for call in commands if call.reach.formats and not repository]
         lasting = [call for call in commands if call.life.in_background and call.writes(path) and not is_log(path)]
+        may_be_earlier = evidence.is_lazy or evidence.written < self.end_of_earlier_commands
         return Suspects(
             exact=self.exact,
             commands=commands,
-            earlier=list(filter(is_near, self.earlier_commands)),
+            earlier=list(filter(is_near, self.earlier_commands)) if may_be_earlier else (),
             edit=self.edits.get(path),
             formatting={call.id for call in formatters if has_changed_it(made_in_turn(call.turn) & ~UNCERTAIN)},
             spent={call.id for call in lasting if has_changed_it(by_call(call.id))},
@@ -10538,6 +10552,10 @@ class Recorder:
     @cached_property
     def earlier_commands(self) -> list[Call]:
         return self.timeline.calls.unsettled(Phase.LOOKED, Phase.LOOKED, of_kind(CallKind.COMMAND))
+
+    @cached_property
+    def end_of_earlier_commands(self) -> float:
+        return self.timeline.calls.last_end(Phase.LOOKED)
 
     def find_time(self, path: str) -> float:
         """Return when a path changed. A file that a new folder may have brought along is no older than that."""
@@ -10957,9 +10975,8 @@ def git_folders_in(timeline: Timeline, roots: Iterable[str]) -> list[str]:
 
 def git_folder_stamp(context: Context, top: str) -> bytes:
     """Return a text that names a git folder, and changes with its state and whenever an object comes or goes."""
-    times = []
-    with suppress(OSError):
-        times = [status.st_mtime_ns for _, status in statuses_in(below(top, "objects"))]
+    objects = below(top, "objects")
+    times = times_in(objects, list_folder(objects))
     return encode(f"{state_stamp(context, top)}-{digest(repr(times))} {top}")
 
 
@@ -23780,31 +23797,34 @@ if [ "${1:-hook}$AGENTDOC_WORKER" != hook ] || [ -t 0 ]; then #
     [ -x "$python" ] || search || { echo "%(unfit)s" >&2; exit 3; } #
     exec "$python" -I -S -X utf8 "$0" "$@" #
 fi #
-payload=$(command -p cat) #
+payload=$(LC_ALL=C command -p cat) #
 # Hand the event to the session's worker. If that is dead, the pipes say so at once. If it hangs, it is killed. #
-ask_worker() ( #
-    set -Cf #
-    read -r worker <"$door/pid" || exit #
+ask_worker() { #
+    read -r worker <"$door/pid" || return #
     for pause in 0.01 0.01 0.02 0.04 0.08 0.16 ''; do #
-        kill -0 "$worker" && [ "$pause" ] || exit #
+        kill -0 "$worker" && [ "$pause" ] || return #
         true >"$door/busy" && break #
         sleep "$pause" #
     done #
-    exec 3<>"$door/event"; exec 4>"$door/event"; exec 3>&- #
-    exec 3<>"$door/reply"; exec 5<"$door/reply"; exec 3>&- #
-    (trap 'kill $!; exit' TERM; sleep %(hung)d & wait; kill -9 "$worker") </dev/null >/dev/null 4>&- 5<&- & #
-    trap 'kill $!' EXIT #
-    trap '' PIPE #
-    printf '%%s\0' "$payload" >&4 && IFS= read -r reply <&5 || exit 75 #
-    [ "$reply" = '{}' ] || { IFS=$(printf '\t'); printf '%%s\n' $reply; } #
-) #
-session=$(printf %%.300s "$payload"); session=${session#*\"session_id\":*\"}; session=${session%%%%\"*} #
-case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:${AGENTDOC_HOST:-$CLAUDE_CODE_SESSION_ID}:$session in #
-    ::* | *: | [!:]* | *[!A-Za-z0-9:_-]*) door= late=;; #
-    *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0} late= #
-       ask_worker 2>/dev/null #
-       case $? in 0) exit;; 75) late=--late;; esac;; #
+    command exec 3<>"$door/event" 4>"$door/event" 3<>"$door/reply" 5<"$door/reply" 3>&- || return #
+    [ "${#payload}" -lt 4000 ] || guard #
+    printf '%%s\0' "$payload" >&4 && guard && IFS= read -r reply <&5 || late=--late #
+    kill "$guard"; [ -z "$late" ] #
+} #
+guard() { [ "$guard" ] && return; kill_when_hung </dev/null >/dev/null 4>&- 5<&- & guard=$!; } #
+kill_when_hung() { trap 'kill $!; exit' TERM; sleep %(hung)d & wait; kill -9 "$worker"; } #
+set -Cf; trap '' PIPE; door= late= guard= session=$CLAUDE_CODE_SESSION_ID #
+[ -z "$AGENTDOC_HOST" ] || { session=$(printf %%.300s "$payload"); session=${session#*\"session_id\":*\"}; } #
+session=${session%%%%\"*} #
+case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:$session in #
+    : | [!:]* | *[!A-Za-z0-9:_-]*) ;; #
+    *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0};; #
 esac #
+if [ "$door" ] && ask_worker 2>/dev/null; then #
+    [ "$reply" = '{}' ] || { IFS='%(tab)s'; printf '%%s\n' $reply; } #
+    exit 0 #
+fi #
+exec 4>&- 5<&- #
 export AGENTDOC_DOOR="$door" #
 serve() { printf %%s "$payload" | run hook "$@"; } #
 if [ -x "$python" ] || search; then serve $late && exit 0; fi #
@@ -23866,7 +23886,7 @@ def launcher(module: str = MODULE_NAME, interpreter: str = "", host: str = "") -
         interpreter = ""  # For Python, the line that names it is inside a string.
     prelude = f"export AGENTDOC_HOST={host}" if host else STAND_DOWN
     values = {"prelude": prelude, "interpreter": shlex.quote(interpreter), "module": module, "hung": HUNG_SECONDS}
-    return encode(LAUNCHER % {**values, "pythons": PYTHON_NAMES, "unfit": UNFIT})
+    return encode(LAUNCHER % {**values, "pythons": PYTHON_NAMES, "unfit": UNFIT, "tab": "\t"})
 
 
 def reset_launcher_cache(context: Context) -> None:
@@ -24125,7 +24145,7 @@ def try_sample_edit(context: Context, setup: Setup, command: str, project: str) 
 def try_store(context: Context) -> str:
     """Make a database on the store's own disk. Return what went wrong, or "" if nothing did."""
     with suppress(Problem):  # A project's copy may be installed where there is no home.
-        existing = next(filter(os.path.isdir, with_parents(context.state_path())))
+        existing = next(filter(os.path.lexists, with_parents(context.state_path())))
         scratch = Context({"XDG_STATE_HOME": temporary_beside(below(existing, "x")), "HOME": existing}, existing)
         try:
             outage = open_timeline(scratch).outage
@@ -24674,7 +24694,9 @@ class Trial:
 
     def letter_case(self) -> None:
         path = self.write("Readme.txt", b"read me\n")
-        self.comes_back("mv Readme.txt README.txt", lambda: os.rename(path, below(self.project, "README.txt")))
+        aside = path + ".aside"  # Some disks pass over a rename that changes only letter case.
+        moves = ((path, aside), (aside, below(self.project, "README.txt")))
+        self.comes_back("mv Readme.txt README.txt", lambda: [os.rename(*move) for move in moves])
 
     def open_database(self) -> None:
         with closing(sqlite3.connect(below(self.project, "shop.db"), isolation_level=None)) as server:
@@ -25005,15 +25027,13 @@ def finish_event(hook: Hook) -> None:
 def claimed(event: Event, payload: bytes, timeline: Timeline) -> Event | None:
     """Note an event, and return it with its call's id. None means that another copy has had it."""
     context = timeline.context
-    if context.has_bridge:  # Every other copy stands down for it, and its calls have ids.
-        context.afterwards(partial(note_activity, event, timeline))
-        return event
     try:
-        with timeline.state.editing(event.session, Deliveries) as deliveries:
-            if is_taken(event, deliveries, payload, context):
-                return None
-            event = with_call_id(event, deliveries, timeline)
-            note_activity(event, timeline)
+        if not context.has_bridge:  # Every other copy stands down for that, and its calls have ids.
+            with timeline.state.editing(event.session, Deliveries) as deliveries:
+                if is_taken(event, deliveries, payload, context):
+                    return None
+                event = with_call_id(event, deliveries, timeline)
+        context.afterwards(partial(note_activity, event, timeline))
     except sqlite3.OperationalError as error:  # It can still be read, and the handlers may find it free.
         log_fault(context, event.name, error)
     return event
@@ -26381,18 +26401,19 @@ class Door:
         self.busy = below(folder, "busy")
         self.pipes: dict[str, int] = {}
 
-    def renew(self) -> dict[str, int]:
-        """Put new pipes in place, let the next launcher have the turn, and return the old pipes."""
-        old = self.pipes
-        self.pipes = {}
+    def renew(self) -> None:
+        """Put new pipes in place, and let the next launcher have the turn."""
+        self.close()
         for name in ("event", "reply"):
             path = below(self.folder, name)
-            attempt(remove_file, path + ".new")
-            os.mkfifo(path + ".new", 0o600)
-            self.pipes[name] = os.open(path + ".new", os.O_RDWR | os.O_NONBLOCK)
-            os.replace(path + ".new", path)
+            attempt(remove_file, path)
+            os.mkfifo(path, 0o600)
+            self.pipes[name] = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         attempt(remove_file, self.busy)
-        return old
+
+    def close(self) -> None:
+        while self.pipes:
+            os.close(self.pipes.popitem()[1])
 
     def payloads(self) -> Iterator[bytes]:
         """Yield each event, which ends with a NUL. One that is too long or broken off is left to its launcher."""
@@ -26421,11 +26442,9 @@ class Door:
     def reply(self, line: bytes) -> None:
         from select import select
 
-        old = self.renew()
-        while line and select([], [old["reply"]], [], TURN_SECONDS)[1]:
-            line = line[os.write(old["reply"], line[:512]) :]
-        for handle in old.values():
-            os.close(handle)
+        while line and select([], [self.pipes["reply"]], [], TURN_SECONDS)[1]:
+            line = line[os.write(self.pipes["reply"], line[:512]) :]
+        self.renew()
 
     def respond(self, payload: bytes, context: Context) -> None:
         """The reply's lines are parted by tabs. It takes events only, so a request of the bridge's gets nothing."""
@@ -26479,8 +26498,7 @@ def reside(context: Context) -> None:
         if os.path.isdir(folder):
             log_fault(context, "the worker", error)
     finally:
-        for handle in door.pipes.values():
-            os.close(handle)
+        door.close()
         remove_tree(folder)
 
 

@@ -10,31 +10,34 @@ if [ "${1:-hook}$AGENTDOC_WORKER" != hook ] || [ -t 0 ]; then #
     [ -x "$python" ] || search || { echo "agentdoc: nothing is recorded, since it needs Python 3.9 or later with sqlite3 3.9 or later. Install one." >&2; exit 3; } #
     exec "$python" -I -S -X utf8 "$0" "$@" #
 fi #
-payload=$(command -p cat) #
+payload=$(LC_ALL=C command -p cat) #
 # Hand the event to the session's worker. If that is dead, the pipes say so at once. If it hangs, it is killed. #
-ask_worker() ( #
-    set -Cf #
-    read -r worker <"$door/pid" || exit #
+ask_worker() { #
+    read -r worker <"$door/pid" || return #
     for pause in 0.01 0.01 0.02 0.04 0.08 0.16 ''; do #
-        kill -0 "$worker" && [ "$pause" ] || exit #
+        kill -0 "$worker" && [ "$pause" ] || return #
         true >"$door/busy" && break #
         sleep "$pause" #
     done #
-    exec 3<>"$door/event"; exec 4>"$door/event"; exec 3>&- #
-    exec 3<>"$door/reply"; exec 5<"$door/reply"; exec 3>&- #
-    (trap 'kill $!; exit' TERM; sleep 7 & wait; kill -9 "$worker") </dev/null >/dev/null 4>&- 5<&- & #
-    trap 'kill $!' EXIT #
-    trap '' PIPE #
-    printf '%s\0' "$payload" >&4 && IFS= read -r reply <&5 || exit 75 #
-    [ "$reply" = '{}' ] || { IFS=$(printf '\t'); printf '%s\n' $reply; } #
-) #
-session=$(printf %.300s "$payload"); session=${session#*\"session_id\":*\"}; session=${session%%\"*} #
-case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:${AGENTDOC_HOST:-$CLAUDE_CODE_SESSION_ID}:$session in #
-    ::* | *: | [!:]* | *[!A-Za-z0-9:_-]*) door= late=;; #
-    *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0} late= #
-       ask_worker 2>/dev/null #
-       case $? in 0) exit;; 75) late=--late;; esac;; #
+    command exec 3<>"$door/event" 4>"$door/event" 3<>"$door/reply" 5<"$door/reply" 3>&- || return #
+    [ "${#payload}" -lt 4000 ] || guard #
+    printf '%s\0' "$payload" >&4 && guard && IFS= read -r reply <&5 || late=--late #
+    kill "$guard"; [ -z "$late" ] #
+} #
+guard() { [ "$guard" ] && return; kill_when_hung </dev/null >/dev/null 4>&- 5<&- & guard=$!; } #
+kill_when_hung() { trap 'kill $!; exit' TERM; sleep 7 & wait; kill -9 "$worker"; } #
+set -Cf; trap '' PIPE; door= late= guard= session=$CLAUDE_CODE_SESSION_ID #
+[ -z "$AGENTDOC_HOST" ] || { session=$(printf %.300s "$payload"); session=${session#*\"session_id\":*\"}; } #
+session=${session%%\"*} #
+case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:$session in #
+    : | [!:]* | *[!A-Za-z0-9:_-]*) ;; #
+    *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0};; #
 esac #
+if [ "$door" ] && ask_worker 2>/dev/null; then #
+    [ "$reply" = '{}' ] || { IFS='	'; printf '%s\n' $reply; } #
+    exit 0 #
+fi #
+exec 4>&- 5<&- #
 export AGENTDOC_DOOR="$door" #
 serve() { printf %s "$payload" | run hook "$@"; } #
 if [ -x "$python" ] || search; then serve $late && exit 0; fi #

@@ -1,11 +1,17 @@
 import contextlib
 import os
+import signal
+import threading
 
 import client as real_client
 import odd_disk
 import pytest
 from sandbox import LONG
 from steady import SteadySandbox
+from tools import unavailable
+
+TEST_SECONDS = 600
+LONG_TEST_SECONDS = 1800
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +29,19 @@ def no_real_home(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("XDG_", "CLAUDE", "AGENTDOC_", "ANTHROPIC_")):
             monkeypatch.delenv(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """No test may hang. The signal is not the alarm, which the product uses."""
+    seconds = LONG_TEST_SECONDS if LONG else TEST_SECONDS
+    signal.signal(signal.SIGUSR1, lambda *_: pytest.fail(f"it took longer than {seconds} s"))
+    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    timer.start()
+    try:
+        return (yield)
+    finally:
+        timer.cancel()
 
 
 @pytest.fixture
@@ -58,7 +77,7 @@ def client_binary():
     try:
         return real_client.install()
     except real_client.Unavailable as reason:
-        return (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+        return unavailable(reason)
 
 
 @pytest.fixture
@@ -76,7 +95,7 @@ def start_agent(box):
         try:
             agent = kind(box)
         except real_client.Unavailable as reason:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+            unavailable(reason)
         box.run("install", "--host", agent.name, *install_flags)
         return agent
 

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from test_budget_hooks import brief, propose
+from tools import unavailable
 
 APPROVE = ["budget", "approve", "--files", 30, "--loc", 3000, "--why", "a rename"]
 
@@ -118,7 +119,7 @@ def test_under_reftable_each_branch_has_its_own_verdict(box):
     if git := shutil.which(os.environ.get("TEST_NEWER_GIT", "git")):
         box.env["PATH"] = f"{os.path.dirname(git)}:{box.env['PATH']}"
     if box.spawn(["git", "init", "-q", "-b", "main", "--ref-format=reftable"]).returncode:
-        pytest.skip("this git has no reftable; TEST_NEWER_GIT names another")
+        unavailable("this git has no reftable; TEST_NEWER_GIT names another")
     start(box)
     box.run("budget", "reject")
     assert report(box)["verdict"] == "rejected"

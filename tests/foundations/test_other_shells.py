@@ -3,10 +3,10 @@
 import os
 import random
 import re
-import shutil
 
 import pytest
 from sandbox import LONG
+from tools import program
 
 import agentdoc_hooks as hooks
 
@@ -35,10 +35,6 @@ ZSH_WORDS = ["*.(txt|log)", "x{1..3}", "*(D)", "**/*.log", "*(.)", "sub/**/*(.N)
 @pytest.fixture(autouse=True)
 def files(box):
     box.fill(dict.fromkeys(FILES, "text\n"))
-
-
-def program(name):
-    return os.environ.get(f"TEST_{name.upper()}") or shutil.which(name) or pytest.skip(f"there is no {name}")
 
 
 def reading(box, command, is_powershell=False):

@@ -71,6 +71,9 @@ def install(hooks, order_path):
             mend()
             with open(order_path, encoding="utf-8") as file:
                 order = json.load(file)
+            if order.get("is_once"):  # Whoever stands in is spared.
+                with open(order_path, "w", encoding="utf-8") as file:
+                    file.write("{}")
             points = watch(hooks, order.get("fault"), order.get("point")) if order else [0]
             result = entry(*arguments)
             if "count" in order:
@@ -80,7 +83,7 @@ def install(hooks, order_path):
 
         return entered
 
-    hooks.answer = wrap(hooks.answer)
+    hooks.dispatch = wrap(hooks.dispatch)
     hooks.run_command = wrap(hooks.run_command)
     hooks.start_finisher = lambda *_: None  # The promise must hold even if that comes too late.
 

@@ -27,11 +27,11 @@ def source_with(limits, has_real_clock):
 
 
 @functools.cache
-def compiled(has_real_clock, **limits):
-    return marshal.dumps(compile(source_with(limits, has_real_clock), MODULE, "exec", dont_inherit=True))
+def compiled(has_real_clock, extra, **limits):
+    return marshal.dumps(compile(source_with(limits, has_real_clock) + extra, MODULE, "exec", dont_inherit=True))
 
 
-def provide(box, limits, has_real_clock):
+def provide(box, limits, has_real_clock, extra=""):
     """Give each unaltered copy of the module in a sandbox bytecode with other limits, and a clock that stands."""
     for module in box.root.rglob(MODULE.name):
         if module.read_bytes() not in map(hooks.own_source, (False, True)):
@@ -40,4 +40,4 @@ def provide(box, limits, has_real_clock):
         path = box.cache / hooks.BYTECODE / module.parent.relative_to("/") / name
         status = module.stat()
         header = importlib.util.MAGIC_NUMBER + struct.pack("<3I", 0, int(status.st_mtime), status.st_size)
-        hooks.write_private(str(path), header + compiled(has_real_clock, **limits))
+        hooks.write_private(str(path), header + compiled(has_real_clock, extra, **limits))

@@ -6,6 +6,7 @@ Run as a program, it serves one folder at another. That needs Debian's python3-f
 import contextlib
 import errno
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -23,18 +24,20 @@ class Unavailable(Exception):
 @contextlib.contextmanager
 def mounted(folder, quirk):
     """Make an empty folder such a disk while the block runs."""
+    if not shutil.which("fusermount"):
+        raise Unavailable("there is no fusermount, without which a FUSE disk cannot be taken away again")
     backing = folder.with_name(folder.name + "-backing")
     backing.mkdir()
     argv = ["/usr/bin/python3", __file__, quirk, backing, folder]
     with subprocess.Popen(argv, env={"PATH": "/usr/bin:/bin"}, stderr=subprocess.PIPE) as server:
-        while not os.path.ismount(folder):
-            if server.poll() is not None:
-                raise Unavailable(f"cannot mount a FUSE disk here: {server.stderr.read().decode()[-200:]}")
-            time.sleep(0.02)
         try:
+            while not os.path.ismount(folder):
+                if server.poll() is not None:
+                    raise Unavailable(f"cannot mount a FUSE disk here: {server.stderr.read().decode()[-200:]}")
+                time.sleep(0.02)
             yield
         finally:
-            subprocess.run(["fusermount", "-uz", folder], check=True)
+            subprocess.run(["fusermount", "-uzq", folder])
             server.kill()
 
 

@@ -51,6 +51,7 @@ def test_the_gate_outlives_huskys_prepare(box, tmp_path, existing):
     with pytest.raises(AssertionError, match="RED"):
         box.commit()
     checks = json.loads(box.run("doctor", "--json", status=None).out)["checks"]
-    assert {"name": "commit gate", "ok": True, "detail": f"in {box.project}/.husky/pre-commit"} in checks
+    where = f"in {box.project}/.husky/pre-commit"
+    assert {"name": "commit gate", "ok": True, "detail": where, "warning": False} in checks
     box.run("uninstall", "--project")
     assert (box.read(".husky/pre-commit") if (box.project / ".husky/pre-commit").exists() else None) == existing

@@ -24,12 +24,13 @@ def works(box, command, **env):
     return box.spool.exists() and box.records()[-1]["session_id"] == box.session
 
 
-def test_install_sh_ends_with_a_sample_edit_and_the_command_for_log(box):
+def test_install_sh_ends_with_a_sample_edit_and_the_commands_to_try(box):
     done = box.spawn(["sh", ROOT / "install.sh"])
     assert done.returncode == 0 and "sample edit went through" in done.out
     assert not box.spool.exists()
     box.tool_write("a.txt", "hello\n")
-    assert "+hello" in box.spawn(["sh", "-c", done.out.splitlines()[-1]]).out
+    *_, log, trial = (line for line in done.out.splitlines() if line.startswith("  "))
+    assert "+hello" in box.shell(log) and done.out.endswith(f"{trial}\n") and trial.endswith(" doctor --trial")
 
 
 def test_install_sh_without_a_python_says_so(box):
@@ -232,7 +233,7 @@ def test_doctor_finds_a_matcher_that_leaves_a_tool_out(box):
 def test_doctor_finds_an_organisations_off_switch(box, switch, name):
     box.install()
     path = box.write(box.root / "managed" / name, json.dumps({switch: True}))
-    prelude = f"hooks.MANAGED_FOLDERS[sys.platform] = {str(box.root / 'managed')!r}"
+    prelude = f"hooks.SYSTEM = hooks.SYSTEM._replace(managed_settings={str(box.root / 'managed')!r})"
     assert f"{switch} is set in {path}" in box.run("doctor", prelude=prelude, status=1).out
 
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from sandbox import MODULE, PYTHON, ROOT, released_source
 from test_install import works
+from tools import program
 
 HOSTS = ["claude", "codex", "gemini", "copilot"]
 
@@ -26,7 +27,7 @@ def commands_under(folder):
 
 def test_the_command_is_put_on_the_path_and_taken_off_again(box, shortcut):
     told = box.run("install").out
-    assert "/rollback" in told and told.endswith("  agentdoc-hooks log\n")
+    assert "/rollback" in told and "\n  agentdoc-hooks log\n" in told
     box.tool_write("a", "hello\n")
     assert "+hello" in box.shell("agentdoc-hooks log") and list(box.cache.rglob("agentdoc_hooks*.pyc"))
     assert "usage: agentdoc-hooks" in box.shell("agentdoc-hooks --help")
@@ -100,7 +101,6 @@ def test_copilots_file_has_its_version_and_goes_whole(box):
     assert not path.exists()
 
 
-@pytest.mark.skipif(not shutil.which("pwsh"), reason="pwsh is not installed")
 def test_no_entry_fails_in_powershell(box):
     for host in HOSTS:
         box.install("--host", host)
@@ -116,5 +116,5 @@ def test_no_entry_fails_in_powershell(box):
         for path in (box.env["PATH"], "/nowhere"):
             script = f"$env:PATH = '{path}'; {command}"
             env = {**quiet, "PATH": os.environ["PATH"]}
-            done = box.spawn([shutil.which("pwsh"), "-NoProfile", "-NonInteractive", "-Command", script], "{}", env)
+            done = box.spawn([program("pwsh"), "-NoProfile", "-NonInteractive", "-Command", script], "{}", env)
             assert (done.returncode, done.out) == (0, ""), command + done.err

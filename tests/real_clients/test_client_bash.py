@@ -110,7 +110,8 @@ def test_bash_changes_are_cards_and_the_turn_can_be_undone(box, client):
 
 def test_a_background_commands_late_write_is_an_uncertain_card(box, client):
     box.commit()
-    late = "sleep 0.5; until [ -e ../go ]; do sleep 0.05; done; echo late > a"
+    late = "sleep 0.5; until [ -e ../go ]; do sleep 0.05; done; sh ../late.sh"
+    box.write("../late.sh", "echo late > a")
 
     def once_its_call_has_ended():
         box.write(box.root / "go", "")

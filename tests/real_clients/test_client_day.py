@@ -52,7 +52,7 @@ def test_a_day_can_be_replayed_and_undone_byte_for_byte(box, client_binary, vend
     for flags in [[], ["--project"]][: 1 + vendored]:
         assert box.spawn(["sh", ROOT / "install.sh", *flags]).returncode == 0
     client.trust_project()
-    box.configure(budget={"defaults": {"files": 8, "loc": 5000}})
+    box.configure(budget={"defaults": {"files": 8, "loc": 5000}, "remark_from_loc": 1})
     box.run("doc", "new", "docs/chat.md")
     box.commit({**dict.fromkeys(NAMES, TEXT), "tidy.sh": 'echo "# $1" >> b.py'})
     box.git("checkout", "-qb", "work")

@@ -41,6 +41,6 @@ def test_the_plugin_is_the_whole_set_up_and_everything_happens_once(box, client_
     told = client.play(*steps, flags=["--permission-mode", "default"]).everything()
     assert told.count("the user changed chat.md") == told.count("applied at line") == 1 and len(box.log()) == 2
     report = box.run("doctor").out
-    assert "agentdoc@agentdoc is enabled" in report and ("the worker served" in report) == (beside != "older client")
+    assert "agentdoc@agentdoc is enabled" in report and ("worker served" in report) == (beside != "older client")
     if beside != "older client":
         assert '"hearsApprovals": true' in box.sql("SELECT value FROM state WHERE key = 'ClientFacts'")[0][0]

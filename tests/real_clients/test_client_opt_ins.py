@@ -99,4 +99,4 @@ def test_a_finished_save_starts_a_turn_and_nothing_else_does(box, client):
         pause(screen, 3)
         box.undo()
         pause(screen, 3)
-    assert "+Why is it blue?" in client.model.after(1) and len(client.model.requests) == 4
+    assert "Why is it blue?" in client.model.after(1) and len(client.model.requests) == 4

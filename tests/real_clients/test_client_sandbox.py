@@ -7,6 +7,7 @@ import time
 
 import pytest
 from client import bash, write
+from resident import doors, processes_of, wait_until
 
 
 @pytest.fixture
@@ -49,3 +50,15 @@ def test_each_command_finishes_or_refuses_before_it_changes_anything(box, client
     assert box.read("a") == "two\n" and "own terminal" in model.after(4)
     assert json.loads(box.run("budget", "--json").out)["limits"]["green"] == {"files": 20, "loc": 900}
     assert "plan.md" in box.run("doc", "list").out
+
+
+def test_without_the_bridge_a_worker_serves_and_nothing_of_ours_outlasts_the_client(box, client, ours):
+    shutil.rmtree(box.claude / "skills")
+    model = client.play(
+        lambda: wait_until(lambda: doors(box)) and bash("echo two > a"),
+        bash(f"for door in {box.cache}/.doors/*; do touch $door/busy; done"),
+        write(box.project / "new", "x\n"),
+    )
+    assert "Read-only file system" in model.after(2)
+    wait_until(lambda: not processes_of(box) and not doors(box))
+    assert box.names(card["path"] for card in box.log()) == ["a", "new"]

@@ -43,7 +43,7 @@ def day(box, *middle):
 
 
 DAY = [("a", ["-one", "+two"], False), ("b", ["+b"], False), ("a", ["-two", "+three"], False)]
-STARTS_OF_A_SESSION = 3  # For SessionStart, for the worker, and for the bridge's settings.
+STARTS_OF_A_SESSION = 4  # For SessionStart, the resident worker that it starts, the bridge's, and its settings.
 
 
 def test_a_step_starts_no_python_and_no_git_and_the_worker_ends_with_the_client(box, client):

@@ -1,13 +1,16 @@
 """Codex, Gemini CLI and Copilot CLI themselves, judged by what their model receives and what is on disk."""
 
+import os
 import time
 
 import pytest
 from client import Client, bash
 from interactive import Screen
 from other_clients import Codex, Copilot, CopilotWithGpt, Gemini, call, patch_text
+from resident import doors, processes_of, wait_until
 from sandbox import changed_lines
 
+LARGE = 101 * 2**20
 each_host = pytest.mark.parametrize("kind", [Codex, Gemini, Copilot])
 each_edit_tool = pytest.mark.parametrize("kind", [Codex, Gemini, Copilot, CopilotWithGpt])
 
@@ -78,13 +81,13 @@ def test_the_budget_warns_and_denies(box, start_agent, kind):
 @each_host
 def test_a_document_is_reported_and_the_context_fill_is_known(box, start_agent, kind):
     agent = start_agent(kind)
-    box.configure(context={"window": 200_000} if kind is Gemini else {})
+    box.configure(context={"mode": "enforce", **({"window": 200_000} if kind is Gemini else {})})
     box.run("doc", "new", "chat.md")
     box.commit()
     box.write("chat.md", box.read("chat.md") + "Why is it blue?\n")
     agent.tokens = {Codex: 120_000, Gemini: 90_000, Copilot: 75_000}[kind]
     agent.play(*(agent.shell("sleep 0.3") for _ in range(4)))
-    assert agent.after(0).count("the user changed chat.md") == 1 and "+Why is it blue?" in agent.after(0)
+    assert agent.after(0).count("the user changed chat.md") == 1 and "Why is it blue?" in agent.after(0)
     assert agent.everything().count("% full. Mark what") == 1
 
 
@@ -123,6 +126,31 @@ def test_a_command_that_goes_on_after_its_call(box, start_agent, kind):
     long = {Codex: {"yield_time_ms": 250}, Gemini: {"is_background": True}, Copilot: {"mode": "async"}}[kind]
     agent.play(agent.shell("sh script", **long), lambda: time.sleep(3.5) or agent.shell("true"))
     assert [name for name, _, _ in summary(box)] == ["late"]
+
+
+@each_host
+def test_a_worker_holds_a_large_file_for_the_turn_and_ends_with_the_client(box, start_agent, kind):
+    agent = start_agent(kind)
+    box.commit({".gitignore": "video\n", "script": "import os\nos.remove('oediv'[::-1])\n"})
+    os.truncate(box.write("video", "frames"), LARGE)
+    agent.play(lambda: wait_until(lambda: doors(box)) and agent.shell("ls"), agent.shell("python3 script"))
+    assert not (box.project / "video").exists()
+    wait_until(lambda: not processes_of(box) and not doors(box))
+    box.restore()
+    assert (box.project / "video").read_bytes() == b"frames".ljust(LARGE, b"\0")
+
+
+def test_gemini_asks_in_a_terminal_and_denies_without_one(box, start_agent):
+    agent = start_agent(Gemini)
+    box.configure(record={"secrets": ["vault"]})
+    box.commit({"vault": "only here\n"})
+    assert "cannot ask the user" in agent.play(agent.shell("rm vault")).after(1)
+    arguments = ["--model", "gemini-2.5-pro", "--approval-mode", "yolo", "--prompt-interactive", "work"]
+    with agent.serving([agent.shell("rm vault")], arguments) as argv:
+        with Screen(box, argv, agent.env, size=(50, 120)) as screen:
+            screen.expect("Allow once")
+            assert box.read("vault") == "only here\n" and "record.secrets" in screen.output.decode()
+            screen.answer("\r", until=lambda: not (box.project / "vault").exists())
 
 
 def test_codex_a_patch_inside_a_command_leaves_nothing_open(box, start_agent):

@@ -1,6 +1,7 @@
 """What earlier releases really stored opens whole, under the same IDs, and can be restored from."""
 
 import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -66,7 +67,7 @@ def test_a_store_of_format_1_opens_whole(box):
         before = a_day(box)
         box.run("budget", "defer")
         cards, turns, stats = box.log(), box.turns(), box.run("stats").out
-    assert (box.log(), box.turns(), box.run("stats").out) == (cards, turns, stats)
+    assert (box.log(), box.turns(), box.run("stats").out) == (cards, [{**turn, "git": []} for turn in turns], stats)
     assert json.loads(box.run("budget", "--json", status=None).out)["verdict"] == "deferred"
     assert "mistake" in box.prompt()["additionalContext"]
     box.restore("--back", 2)
@@ -160,7 +161,8 @@ def a_full_day(box):
 
 def what_is_shown(box):
     commands = ["log --all --json", "turns --json", "review --json", "blame moved --json", "stats", "doc list"]
-    return [box.run(*command.split()).out for command in commands]
+    new_field = r', "git": \[.*?\](?=})'
+    return [re.sub(new_field, "", box.run(*command.split()).out) for command in commands]
 
 
 def test_a_store_of_format_2_opens_whole(box):

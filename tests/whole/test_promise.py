@@ -13,6 +13,7 @@ import sqlite3
 
 import pytest
 from releases import release
+from resident import PlainClient
 from sandbox import HELPERS, IDENTITY, LONG
 from steady import SteadySandbox
 from worker import worker
@@ -29,6 +30,7 @@ hooks.BUSY_SECONDS = hooks.LEAST_SECONDS = 0.05
 hooks.MAX_SNAPSHOT_BYTES = hooks.MAX_COPY_BYTES = 5000
 hooks.QUICK_COPY_FILES = 3
 """
+IN_THE_MODULE = "\nhooks = type('Module', (), {})()\nhooks.__dict__ = globals()"
 START = """
 git init -qb main
 mkdir src ../photos
@@ -67,8 +69,8 @@ class BrokenPromise(AssertionError):
 class Day:
     """One prompt of harmless work, and one with wrecks between which the person saves and commits."""
 
-    def __init__(self, box, seed, has_worker, failure=None):
-        self.box, self.has_worker, self.failure = box, has_worker, failure
+    def __init__(self, box, seed, way, failure=None):
+        self.box, self.way, self.failure = box, way, failure
         self.random = random.Random(seed)
         self.order = box.root / "order.json"
         self.counts = box.root / "counts"
@@ -96,6 +98,7 @@ class Day:
         fault, first, point, lasts = self.failure or ("", -1, 0, False)
         is_due = number == first or (lasts and number > first and not self.is_restoring)
         order = {"fault": fault, "point": point if number == first else 1} if is_due and fault in INSIDE else {}
+        order["is_once"] = fault == "kill"
         self.order.write_text(json.dumps(order if self.failure else {"count": str(self.counts)}))
         would_only_wait = fault == "locked" and self.is_restoring
         with spoiled_database(self.box, fault if is_due and not would_only_wait else ""):
@@ -104,8 +107,14 @@ class Day:
     def send(self, name, tool=None, **fields):
         box = self.box
         payload = box.payload(name, tool, **fields)
-        if self.has_worker and name == "UserPromptSubmit" and not self.ask:
+        if self.way == "bridge" and name == "UserPromptSubmit" and not self.ask:
             self.ask = self.stack.enter_context(worker(box))
+        if self.way == "resident" and not self.ask:
+            self.order.write_text("{}")
+            client = self.stack.enter_context(PlainClient(box, extra=IN_THE_MODULE + box.prelude))
+            client.send("SessionStart")
+            client.worker()
+            self.ask = client.deliver
         with self.trouble():
             reply = self.ask(payload) if self.ask else None
             if self.ask and reply is None:  # As the bridge does when its worker has died.
@@ -204,10 +213,10 @@ def spoiled_database(box, fault):
         yield
 
 
-def play(tmp_path, bytecode, seed, has_worker, failure=None, version=None):
+def play(tmp_path, bytecode, seed, way, failure=None, version=None):
     shutil.rmtree(tmp_path / "box", ignore_errors=True)
     box = SteadySandbox(tmp_path / "box", bytecode)
-    day = Day(box, seed, has_worker, failure)
+    day = Day(box, seed, way, failure)
     with release(box, version) if version else contextlib.nullcontext():
         day.play()
     return day
@@ -225,17 +234,17 @@ def seeds():
     return range(int(first), int(end))
 
 
-@pytest.mark.parametrize("has_worker", [False, True], ids=["launcher", "worker"])
+@pytest.mark.parametrize("way", ["launcher", "bridge", "resident"])
 @pytest.mark.parametrize("fault", INSIDE + OUTSIDE)
 @pytest.mark.parametrize("number", seeds())
-def test_the_promise_holds_whatever_fails(tmp_path, bytecode, number, fault, has_worker):
-    seed = f"{number} {fault} {has_worker}"
+def test_the_promise_holds_whatever_fails(tmp_path, bytecode, number, fault, way):
+    seed = f"{number} {fault} {way}"
     rng = random.Random(seed)
-    day = play(tmp_path, bytecode, seed, has_worker)
+    day = play(tmp_path, bytecode, seed, way)
     assert day.box.errors() == "" and day.story[-1].startswith(("restore: 0", "restore: 1"))
     every = failures(day, fault, rng)
     for failure in every if LONG else rng.sample(every[5:], 2):
-        play(tmp_path, bytecode, seed, has_worker, failure)
+        play(tmp_path, bytecode, seed, way, failure)
 
 
 @pytest.mark.long
@@ -243,6 +252,6 @@ def test_the_promise_holds_whatever_fails(tmp_path, bytecode, number, fault, has
 def test_the_same_days_break_the_last_release(tmp_path, bytecode, fault):
     with pytest.raises(BrokenPromise, match=fault):
         for seed in range(20):
-            day = play(tmp_path, bytecode, seed, False, version="0.3.0")
+            day = play(tmp_path, bytecode, seed, "launcher", version="0.3.0")
             for failure in failures(day, fault, random.Random(seed))[6:]:
-                play(tmp_path, bytecode, seed, False, failure, version="0.3.0")
+                play(tmp_path, bytecode, seed, "launcher", failure, version="0.3.0")

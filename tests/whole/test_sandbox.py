@@ -4,6 +4,7 @@ import json
 
 import launcher_cache
 import pytest
+from sandbox import PYTHON
 
 DESCRIBE = """
 print(json.dumps([sys.argv, dict(os.environ), os.getcwd(), os.umask(0), sys.stdin.read(), hooks.MEASURE_SECONDS]))
@@ -35,5 +36,6 @@ def test_a_launcher_takes_the_limits_that_it_is_given(rough_box):
     box = rough_box
     box.install()
     launcher_cache.provide(box, {"HANDLER_SECONDS": 1e-6}, has_real_clock=True)
-    box.spawn(["sh", "-c", f"(sleep 1; cat) | {{ {box.registered()}; }}"], json.dumps(box.payload("SessionStart")))
+    launcher = f"{PYTHON} {box.claude}/hooks/agentdoc_hooks.sh hook"
+    box.spawn(["sh", "-c", f"(sleep 1; cat) | {launcher}"], json.dumps(box.payload("SessionStart")))
     assert "gave up after 1e-06 s" in box.errors()

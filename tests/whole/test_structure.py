@@ -53,8 +53,15 @@ def test_no_feature_knows_a_hosts_events_or_payload_fields(chapter):
 
 def test_only_the_context_reads_the_environment_and_the_working_directory():
     assert re.findall(r"os\.(?:environ|getenv|getcwd|chdir|path\.expanduser)", SOURCE.replace(hooks.LAUNCHER, "")) == [
-        "os.environ"
+        "os.environ",
+        "os.chdir",  # The resident worker leaves the folder that it was started in.
     ]
+
+
+def test_only_one_section_asks_which_system_this_is():
+    sections = re.split(r"(?m)^# == ", SOURCE)
+    asking = [section.split()[0] for section in sections if re.search(r"\bos\.name\b|sys\.platform", section)]
+    assert asking == ["Systems"]
 
 
 def test_only_the_store_speaks_sql():
