@@ -16,7 +16,8 @@ pure engines.
 A few words recur:
 
 - A *host* is an agent's client, such as Claude Code. The *launcher* is the script that it runs for an event.
-- The *bridge* is our plugin for Claude Code, and the *worker* the one process that serves a session.
+- The *bridge* is our plugin for Claude Code. The *worker* is the one process that serves a session. The bridge starts
+  it, or else the session's first event does, and then it is called *resident*.
 - The *timeline* is the database of what each file held and who changed it. The *spool* is a feed of it for others.
 - A *blob* is the bytes of one version of a file, stored under its *key*.
 - A *checkpoint* scans the disk, copies what has changed, and records who changed it.
@@ -30,7 +31,7 @@ A feature's settings, logic, state, handlers and commands are all in its chapter
 chapters and their sections.
 
     Chapter          Uses   Holds
-    1. Foundations          errors, text, typed state, paths, files, locks, programs and git, YAML, settings
+    1. Foundations          errors, text, typed state, paths, files, systems, locks, programs and git, YAML, settings
     2. Diffs         1      the line diff, cards, their layout
     3. Shell         1-2    what a command may write
     4. Model         1-2    events, calls and replies; commands and their results
@@ -44,10 +45,10 @@ chapters and their sections.
     12. Documents    1-5    analysis, turns, diff, doc
     13. Hosts        1-10   for each host: reading its payloads and writing its replies
     14. Bridge       1-13   the scripts of the plugin for Claude Code
-    15. Installing   1-14   the launcher, each host's settings files, checking them
+    15. Installing   1-14   the launcher, each host's settings files, checking them, the trial
     16. Dispatch     1-13   the handler table, and an event's way through it
     17. Command line 1-16   the terminal, the viewer, doctor, the command table
-    18. Entry points 1-17   the bridge's requests, the worker, main
+    18. Entry points 1-17   the bridge's requests, the workers, main
 """
 
 from __future__ import annotations
@@ -22908,7 +22909,9 @@ def has_gemini_dialogs(context: Context) -> bool:
 
 
 def write_gemini_reply(event: Event, reply: Reply) -> Json:
-    output: Json = {"systemMessage": reply.message} if reply.message else {}
+    question = reply.reason if reply.decision == "ask" else ""  # Its dialog shows the message, and not the reason.
+    message = "\n".join(filter(None, (reply.message, question)))
+    output: Json = {"systemMessage": message} if message else {}
     if reply.decision:
         output.update(decision=reply.decision, reason=reply.reason)
     elif reply.context and event.kind == "failure":  # It drops any context then, but lets the error be replaced.
@@ -24501,7 +24504,7 @@ def examine_site(site: Site) -> Iterator[Finding]:
 
 def examine_bridge(sites: Sequence[Site]) -> Finding:
     """Look at the bridge that the client would load: the user's, or else the project's."""
-    without = "there is no worker, /rollback, Edit repair or shorter notice; run install --bridge-only"
+    without = "there is no /rollback, Edit repair or shorter notice; run install --bridge-only"
     for site in sites:
         expected = site.bridge()
         if not any(map(os.path.lexists, expected)):
@@ -24529,12 +24532,12 @@ def examine_client(context: Context) -> Iterator[Finding]:
     """Say what an organisation's guard or an older client switches off. Neither is a fault."""
     facts = timeline_or_blank(context).state.load(EVERYWHERE, ClientFacts)
     rest = "Recording, undo, budgets, documents and Edit repair work"
-    needs_worker = "the worker, diffs under commands, context.compact, documents.wake"
+    needs_events = "diffs under commands, context.compact, documents.wake"
     if not facts.hearsEvents if facts.data else managed_settings(context):
-        off = f"{needs_worker} and the shorter notice"
+        off = f"{needs_events} and the shorter notice"
         yield warning("client", f"managed settings hide events from plugins, so these are off: {off}. {rest}")
     elif facts.data and not (facts.hasWorker or facts.hearsApprovals):
-        off = f"{needs_worker}, patch.tool and budget.architect"
+        off = f"{needs_events}, patch.tool and budget.architect"
         yield warning("client", f"it is too old for these, which are off: {off}. {rest}")
     elif facts.data:
         state = "served" if facts.hasWorker else "had stopped, so the launcher served"
@@ -24694,9 +24697,12 @@ class Trial:
 
     def letter_case(self) -> None:
         path = self.write("Readme.txt", b"read me\n")
-        aside = path + ".aside"  # Some disks pass over a rename that changes only letter case.
-        moves = ((path, aside), (aside, below(self.project, "README.txt")))
-        self.comes_back("mv Readme.txt README.txt", lambda: [os.rename(*move) for move in moves])
+
+        def rename() -> None:  # In two moves, since some disks pass over one that changes only letter case.
+            os.rename(path, path + ".aside")
+            os.rename(path + ".aside", below(self.project, "README.txt"))
+
+        self.comes_back("mv Readme.txt README.txt", rename)
 
     def open_database(self) -> None:
         with closing(sqlite3.connect(below(self.project, "shop.db"), isolation_level=None)) as server:

@@ -33,6 +33,8 @@ sys.exit(hooks.main())
 class WineSandbox(Sandbox):
     """Wine sets USERPROFILE and TEMP itself, so `cmd` sets them again."""
 
+    timeout = 900
+
     def __init__(self, root, bytecode, prefix):
         super().__init__(root, bytecode)
         self.wine = [program("wine"), program("python.exe")]
