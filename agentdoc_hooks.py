@@ -2922,6 +2922,7 @@ class Layout(Record):
     tags: bool = False  # Whether to name each card's session.
     root: str = ""  # The work tree that the person is looking from.
     syntax: bool = False
+    max_rows: int = MAX_CARD_LINES  # Of one card's diff.
 
 
 def cell_width(character: str) -> int:
@@ -2991,8 +2992,14 @@ def card_header(card: Card, layout: Layout) -> Line:
     return line
 
 
+def stat_line(card: Card, layout: Layout) -> Line:
+    """Return a card's header. A summary's has no file and no figures, so its text follows."""
+    header = card_header(card, layout)
+    return [*header, ("  " + visible(card.entry.summary), "note")] if card.entry.summary else header
+
+
 def card_lines(card: Card, layout: Layout) -> list[Line]:
-    """Lay out a card: one line of header, its command and notes, then the diff, cut at MAX_CARD_LINES."""
+    """Lay out a card: one line of header, its command and notes, then the diff."""
     lines = fit_line(card_header(card, layout), layout.width, wrap=False)
     command = card.entry.command
     remarks = [(f"$ {command}", "dim")] if command else []
@@ -3002,7 +3009,7 @@ def card_lines(card: Card, layout: Layout) -> list[Line]:
     rows_of = split_rows if layout.split and card.kind == "modified" else unified_rows
     last = card.hunks[-1][-1] if card.hunks else Row(" ", 0, 0, "")
     digits = max(len(str(max(last.old, last.new) + 1)), 3)
-    room = MAX_CARD_LINES
+    room = layout.max_rows
     for number, hunk in enumerate(card.hunks):
         if room > 0:
             if number or not layout.numbers:
@@ -6128,14 +6135,14 @@ def unchanged_moves(gone: Iterable[StoredChange], arrivals: Iterable[StoredChang
 
 
 def edited_moves(blobs: Blobs, gone: Iterable[StoredChange], arrivals: Iterable[StoredChange]) -> dict[str, str]:
-    """Pair each new file with a deleted one that had most of its lines."""
+    """Pair each new file with a deleted one, if most lines of each are in the other."""
     old_lines = {change.path: set(blobs.content(change.old).data.splitlines()) for change in gone}
     moves = {}
     for change in arrivals:
         lines = set(blobs.content(change.new).data.splitlines())
         shared = {path: len(lines & others) for path, others in old_lines.items()}
         best = max(shared, key=shared.__getitem__, default="")
-        if best and 2 * shared[best] > len(lines):
+        if best and 2 * shared[best] > max(len(lines), len(old_lines[best])):
             moves[change.path] = best
             del old_lines[best]
     return moves
@@ -10898,9 +10905,12 @@ def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChan
     secrets = [change for change in rescued if change.old.kind is Kind.SECRET]
     sealed = [relative(one.path, call.root) for one in secrets if is_worth_telling(timeline, call, one, "sealed")]
     if sealed:
-        what = f"a sealed copy of the old {some_of(sealed, MAX_LOSSES_SHOWN)} is kept, so that it can come back"
-        command = f"{own_command(timeline.context)} purge {shlex.join(sealed[:MAX_LOSSES_SHOWN])}"
-        leave_note(timeline, call.session, person=f"agentdoc: {what}. To drop it: {command}")
+        fate = "deleted" if all(one.new == MISSING for one in secrets) else "changed"
+        what = f"the agent {fate} {visible(some_of(sealed, MAX_LOSSES_SHOWN))}. A sealed copy of the old text is kept"
+        program = own_command(timeline.context)
+        names = shlex.join(sealed[:MAX_LOSSES_SHOWN])
+        ways = f"To bring it back: {program} restore {names}\nTo drop the copy: {program} purge {names}"
+        leave_note(timeline, call.session, person=f"agentdoc: {what}. {ways}")
     size = sum(change.old.size for change in rescued)
     if size >= MUCH_KEPT_BYTES and call.kind is not CallKind.UNDO:
         top = visible(relative(os.path.commonpath([change.path for change in rescued]), call.root))
@@ -12667,10 +12677,11 @@ def draw_changes(hook: Hook) -> Reply | None:
     if not is_wanted or hook.call.is_drawn:
         return None
     shown = [change for change in hook.stored_changes if change.is_shown and not change.is_ignored]
-    changes = [change for change in shown if change.path not in hook.ignored]
+    changes = [change for change in shown if change.path not in hook.ignored and not is_gits_own(change.path)]
     left_out = len(shown) - len(changes)
     renames = {new: old for new, old in renames_among(changes).items() if new.new == old.old and not new.old.is_file}
     changes = [change for change in changes if change not in renames.values()]
+    changes.sort(key=lambda change: not is_destroyed(change.old, change.new))  # The few rows go to losses first.
     cards = []
     for change in changes[:MAX_FILES_DRAWN]:
         entry = Entry(change.short_id, change.path, hook.project)
@@ -13186,7 +13197,8 @@ def work_out_figures(history: History, turn: Turn, with_lines: bool) -> Figures:
     changes = timeline.changes.select(counting_for([turn.id]))
     groups = worth_a_turn(changes)
     files = [group for group in groups if not group[0].is_of_git and not all(one.is_of_folder for one in group)]
-    figures = Figures(counts=bool(groups or gaps_in(timeline, in_turns([turn.id]))), files=len(files))
+    listed = [group for group in files if not is_gits_own(group[0].path)]
+    figures = Figures(counts=bool(groups or gaps_in(timeline, in_turns([turn.id]))), files=len(listed))
     left = [one for group in files for one in group if not one.is_undone and (one.is_shown or one.is_uncertain)]
     needed = [change.old.blob for change in left if change.old.kind is Kind.FILE and change.old.size]
     figures.needs = next(filter(timeline.blobs.has, needed), NO_BLOB).name
@@ -13195,7 +13207,7 @@ def work_out_figures(history: History, turn: Turn, with_lines: bool) -> Figures:
         figures.is_undone = any(change.is_undone for change in changes)
         figures.is_gone = any(key.scheme is not Scheme.INODE for key in needed)
     if with_lines:
-        sizes = [lines_added_and_removed(history, group[0].path, group[0].old, group[-1].new) for group in files]
+        sizes = [lines_added_and_removed(history, group[0].path, group[0].old, group[-1].new) for group in listed]
         figures.added = sum(added for added, _ in sizes)
         figures.removed = sum(removed for _, removed in sizes)
         figures.git = [entry.summary for entry in git_entries(history, in_turns([turn.id]))]
@@ -13614,10 +13626,20 @@ def may_discard(history: History, change: StoredChange) -> bool:
     """Pass over most changes, without reading a text."""
     if change.old.kind is not Kind.FILE or not change.old.size or change.is_by_product or change.is_undone:
         return False
+    if is_gits_own(change.path):
+        return False
     call = history.call(change.call)
     is_rewritten = call.reach.may_run_git or call.effect_on(change.path) in DESTROYING
     is_in_project = any(inside(change.path, root) for root in call.reach.roots)
     return is_in_project and (is_rewritten or is_destroyed(change.old, change.new))
+
+
+def is_same_session(history: History, earlier: StoredChange, change: StoredChange) -> bool:
+    """Say whether one conversation made two changes. A fork's goes back into its parent's."""
+    session = history.call(change.call).session
+    if history.call(earlier.call).session == session:
+        return True
+    return earlier.turn in history.timeline.state.load(session, Session).inherited
 
 
 def others_lines(history: History, change: StoredChange, in_git: bool) -> Iterator[tuple[str, bool]]:
@@ -13625,10 +13647,10 @@ def others_lines(history: History, change: StoredChange, in_git: bool) -> Iterat
 
     Without git, nothing says that a line from before the history is unsaved work.
     """
-    session = history.call(change.call).session
+    is_own = lru_cache(None)(partial(is_same_session, history, change=change))
     for line, authors in authors_of_lines(history, change.path, change.id):
         is_persons = not authors[-1].turn if authors else in_git
-        if is_persons or (authors and history.call(authors[-1].call).session != session):
+        if is_persons or (authors and not is_own(authors[-1])):
             yield line, is_persons
 
 
@@ -13661,7 +13683,7 @@ def discarded_by(history: History, change: StoredChange, saved: Sequence[bytes],
     discard = Discard(turn=history.turn(change.turn).name)
     if not as_text(old):  # It has no lines, so its last writer is its author.
         last = history.timeline.changes.last(at_path(change.path) & ~numbered_above(change.id - 1))
-        is_own = history.call(last.call).session == history.call(change.call).session if last else not in_git
+        is_own = is_same_session(history, last, change) if last else not in_git
         discard.is_persons = not (last and last.turn)
         return None if is_own or os.path.lexists(change.path) or (saved and not old) else discard
     committed = {line_key(line) for text in saved for line in split_lines(decode(text))}
@@ -13680,7 +13702,10 @@ def discarded_by(history: History, change: StoredChange, saved: Sequence[bytes],
 def discards_among(
     history: History, suspects: Sequence[StoredChange], changes: Sequence[StoredChange]
 ) -> dict[str, Discard]:
-    """Examine some of a step's changes. Git is asked once for each repository."""
+    """Examine some of a step's changes. Git is asked once for each repository.
+
+    Ignored files raise no alarm by themselves, since most are a build's output. But an alarm names those that went too.
+    """
     paths = dict.fromkeys(change.path for change in (*suspects, *changes) if not change.is_of_git)
     by_repo: dict[Repo | None, list[StoredChange]] = {}
     for change in suspects:
@@ -13692,7 +13717,11 @@ def discards_among(
     texts = (lines_in_version(history, path, history.version_at(path)) or () for path in paths)
     written = {line_key(line) for lines in texts for line in lines}
     found = {one.path: discarded_by(history, one, saved[one.id], written) for one in suspects if one.id in saved}
-    return {path: discard for path, discard in found.items() if discard}
+    discards = {path: discard for path, discard in found.items() if discard}
+    for change in suspects if discards else ():
+        if change.id not in saved and change.new == MISSING:
+            discards[change.path] = Discard(turn=history.turn(change.turn).name, is_persons=True)
+    return discards
 
 
 def notice_discards(hook: Hook) -> Reply | None:
@@ -13737,7 +13766,8 @@ def tell_of_discards(hook: Hook) -> Reply | None:
     names = [relative(path, hook.root) for path in gone]
     arguments = [f"--to={next(iter(gone.values())).turn[:TURN_DIGITS]}"]
     arguments += ["./" + name if name.startswith("-") else name for name in names if len(names) <= MAX_GIT_LINES]
-    what = f"a command discarded uncommitted work that was not this agent's, in {some_of(names, MAX_GIT_LINES)}"
+    owners = sorted({"your" if discard.is_persons else "another session's" for discard in gone.values()}, reverse=True)
+    what = f"a command discarded {' and '.join(owners)} uncommitted work in {some_of(names, MAX_GIT_LINES)}"
     command = f"{own_command(hook.context)} restore {shlex.join(arguments)}"
     return Reply(message=visible(f"agentdoc: {what}. To bring it back: {command}"))
 
@@ -13974,7 +14004,7 @@ class CardPrinter:
             card = self.history.card(entry)
             if deletion := renames.get((entry.call, entry.moved_from)):
                 card = as_rename(self.history.card(entry._replace(old=deletion.old)), deletion.name)
-            yield from [card_header(card, layout)] if options.stat else [*card_lines(card, layout), []]
+            yield from [stat_line(card, layout)] if options.stat else [*card_lines(card, layout), []]
 
 
 def command_log(options: Namespace, context: Context) -> Result:
@@ -14562,6 +14592,11 @@ class Plan:
     def files(self) -> list[str]:
         """The paths of the steps that write or remove a file."""
         return [path for path, target in self.steps.items() if target.is_file or self.now(path).is_file]
+
+    @cached_property
+    def file_count(self) -> int:
+        """Git's own files are told of as git's state, and do not count."""
+        return sum(not is_gits_own(path) for path in self.files)
 
     @cached_property
     def sources(self) -> dict[BlobKey, str]:
@@ -15485,6 +15520,7 @@ def at_paths(changes: Sequence[StoredChange], paths: Sequence[str]) -> list[Stor
 # == Commands: undo and restore ========================================================================================
 
 MAX_DIFFS_PREVIEWED = 20  # With more files than this, each gets one line.
+MAX_ROWS_COMING_BACK = 10  # A file that comes back costs nothing, so its start is enough to know it by.
 MAX_FILES_IN_BRIEF = 4
 GIT_PARTS = {
     "index": "the index",
@@ -15565,6 +15601,8 @@ class GoingBack:
         for path in files[:MAX_CARDS_PER_CALL]:
             card = self.card(plan, path)
             layout = Layout(tags=card.entry.root != self.history.root, root=self.history.root)
+            if card.kind == "created":
+                layout = layout._replace(max_rows=MAX_ROWS_COMING_BACK)
             if len(files) <= MAX_DIFFS_PREVIEWED:
                 yield from [*card_lines(card, layout), []]
             else:
@@ -15632,7 +15670,7 @@ class GoingBack:
             key = carry_out_plan(plan, self.tool, self.part, self.follower)
             self.afterwards()
             left = f", and left {len(plan.left):,}" if plan.left else ""
-            done = f"Restored {counted(len(plan.files), 'file')}{left}. To reverse this: undo {key}"
+            done = f"Restored {counted(plan.file_count, 'file')}{left}. To reverse this: undo {key}"
         lines = [*shown, *as_lines(*([git] if git and not shown else [])), *self.left_lines(plan), *as_lines(done)]
         return self.outcome(plan, key, lines, git)
 
@@ -15641,7 +15679,7 @@ class GoingBack:
         preview = [*self.diffs(plan), *self.summary(plan, unsure)]
         is_rewound = self.cut is None and self.conversation is not None and self.conversation.is_rewound
         self.part = self.part._replace(is_forgotten=is_rewound)
-        files = counted(len(plan.files), "file")
+        files = counted(plan.file_count, "file")
         if self.options.dry_run:
             lines = [*preview, *self.left_lines(plan), *as_lines(f"Would restore {files}.")]
             return self.outcome(plan, None, lines, git_summary(plan))
@@ -15660,7 +15698,7 @@ class GoingBack:
             hint = f"Answer c to leave out the {len(by_path(unsure)):,} uncertain, or f to choose file by file."
         elif may_force:
             choices["o"] = Choice("Go back, even over later work", lambda: self.overrule(plan))
-        text = f"Restore {files} as shown?" if plan.files else "Go back as shown?"
+        text = f"Restore {files} as shown?" if plan.file_count else "Go back as shown?"
         if self.conversation and self.conversation.is_rewound:
             text = f"The rewind has left what those prompts' commands did. {text}"
         question = Question(text, choices, lambda: [*self.summary(plan, unsure), *self.left_lines(plan)], hint)
@@ -23619,13 +23657,13 @@ function drawPane($, e) {
     card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
     card ? drawCard(parts, isReview ? inReview : card) : null,
   ];
-  const body = isNarrow ? [...hunk, moreKeys, files] : [moreKeys, files, ...hunk];
+  const message = view.message ? h(Text, { color: "warning" }, view.message) : null;
+  const body = isNarrow ? [message, ...hunk, moreKeys, files] : [moreKeys, message, files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
     field ? h(Input, { ...field, onSubmit: submit }) : firstKeys,
-    view.message ? h(Text, { color: "warning" }, view.message) : null,
     ...body,
     ...git.map((line) => h(Text, { wrap: "truncate-end" }, line)),
   );

@@ -594,13 +594,13 @@ function drawPane($, e) {
     card?.prompt ? h(Text, { dimColor: true, wrap: "truncate-end" }, `❯ ${card.prompt}`) : null,
     card ? drawCard(parts, isReview ? inReview : card) : null,
   ];
-  const body = isNarrow ? [...hunk, moreKeys, files] : [moreKeys, files, ...hunk];
+  const message = view.message ? h(Text, { color: "warning" }, view.message) : null;
+  const body = isNarrow ? [message, ...hunk, moreKeys, files] : [moreKeys, message, files, ...hunk];
   return h(
     Box,
     { flexDirection: "column" },
     h(Text, { bold: true, wrap: "truncate-end" }, title),
     field ? h(Input, { ...field, onSubmit: submit }) : firstKeys,
-    view.message ? h(Text, { color: "warning" }, view.message) : null,
     ...body,
     ...git.map((line) => h(Text, { wrap: "truncate-end" }, line)),
   );

@@ -29,6 +29,7 @@ def told(box, *commands):
         ("git clean -qf notes.md", "notes.md"),
         ("echo other > notes.md", "notes.md"),
         ("rm logo", "logo"),
+        ("git clean -qfdx", "logo"),
         ("echo 'git restore .' > ../tidy.sh; sh ../tidy.sh", "src/a.py"),
     ],
 )
@@ -41,6 +42,25 @@ def test_both_are_told_and_the_command_brings_it_back(box, command, name):
     assert box.picture() == before
 
 
+def test_what_git_prunes_is_no_uncommitted_work(box):
+    assert told(box, "git reflog expire --expire=now --all; git gc -q --prune=now") == ("", "")
+
+
+def test_a_new_file_that_shares_a_line_does_not_hide_the_loss(box):
+    box.write("notes.md", "what I must remember\nand more\nthe end\n")
+    box.prompt()
+    model, _ = told(box, "rm notes.md; echo 'the end' > other")
+    assert "notes.md" in model and "renamed" not in box.run("log", "--stat").out
+
+
+def test_ignored_files_are_named_only_beside_other_work(box):
+    box.write("dist/data.csv", "1\n")
+    box.prompt()
+    assert told(box, "rm dist/out") == ("", "")
+    box.prompt()
+    assert all("dist/data.csv" in text for text in told(box, "git clean -qfdx"))
+
+
 def test_work_that_was_stashed_counts_once_the_stash_is_dropped(box):
     model, person = told(box, "git stash -qu", "git stash drop")
     assert model.count("agentdoc") == 1 and "notes.md" in model and "src/a.py" in person
@@ -51,6 +71,14 @@ def test_another_sessions_work_counts(box):
     box.session = "second"
     box.prompt()
     assert 'another session wrote in "src/b.py"' in told(box, "git checkout src/b.py")[0]
+
+
+def test_a_forks_parent_is_no_other_session(box):
+    box.tool_edit("src/b.py", "compute(3)", "something_else()")
+    box.session = "fork"
+    box.send("SessionStart", source="fork")
+    box.prompt()
+    assert told(box, "git checkout src/b.py") == ("", "")
 
 
 def test_what_is_back_by_the_end_of_the_turn_is_not_told_to_the_person(box):

@@ -137,3 +137,13 @@ def test_a_rename_is_drawn_as_one_line_and_a_deletion_as_one_even_without_its_te
     assert (cards["new"]["size"], cards["new"]["diff"]) == ("renamed from old", "")
     assert [cards[name]["notes"][0].split(";")[0] for name in (".env", "big")] == ["deleted"] * 2
     assert "more file" not in str(cards)
+
+
+def test_the_few_rows_go_to_what_was_deleted(box):
+    box.commit({"z": "precious\n"})
+    before, run, after = command_events(box)
+    with worker(box) as ask:
+        ask(before)
+        ask(run)
+        box.shell("echo 1 | tee a b c d; rm z")
+        assert [card["name"] for card in ask(after)["cards"]] == ["z", "a", "b"]

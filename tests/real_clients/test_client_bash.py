@@ -118,10 +118,7 @@ def test_a_background_commands_late_write_is_an_uncertain_card(box, client):
         return bash("sleep 2")
 
     client.play(bash(late, run_in_background=True), once_its_call_has_ended, bash("echo now > b"))
-    assert [(card["command"][:9], card["uncertain"]) for card in box.log()] == [
-        ("sleep 0.5", True),
-        ("echo now ", False),
-    ]
+    assert [(card["tool"], card["uncertain"]) for card in box.log()] == [("you", True), ("Bash", False)]
 
 
 def test_an_interrupted_commands_change_is_recorded(box, client):

@@ -160,7 +160,7 @@ def a_full_day(box):
 
 
 def what_is_shown(box):
-    commands = ["log --all --json", "turns --json", "review --json", "blame moved --json", "stats", "doc list"]
+    commands = ["log --all --json", "turns --json", "review --json long a c", "blame moved --json", "stats", "doc list"]
     new_field = r', "git": \[.*?\](?=})'
     return [re.sub(new_field, "", box.run(*command.split()).out) for command in commands]
 
