@@ -10914,7 +10914,8 @@ def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChan
     size = sum(change.old.size for change in rescued)
     if size >= MUCH_KEPT_BYTES and call.kind is not CallKind.UNDO:
         top = visible(relative(os.path.commonpath([change.path for change in rescued]), call.root))
-        text = f"agentdoc: {in_bytes(size)} of {top} is kept so that it can come back, so that space is not free yet."
+        what = f"{in_bytes(size)} of {top} was deleted or replaced"
+        text = f"agentdoc: {what}. It is kept and can come back, so that space is not free yet."
         command = f"{own_command(timeline.context)} purge {shlex.quote(top)}"
         leave_note(timeline, call.session, f"{text} To free it: {command}", f"{text} The user can free it.")
 
@@ -14544,7 +14545,7 @@ def make_plan(
     for path, group in plan.groups.items():
         plan_path(plan, path, group)
     for change in unsure:
-        reason = f"a change is uncertain: {DOUBT_WORDING[change.doubt]}"
+        reason = f"the change is uncertain ({DOUBT_WORDING[change.doubt]})"
         plan.left[change.path] = Skipped(change.path, reason, Hindrance.UNCERTAIN)
     # Each step from here on may leave more paths, and has to know of all that the steps before it have left.
     leave_what_is_not_stored(plan)
@@ -15688,13 +15689,15 @@ class GoingBack:
         if self.options.yes or not (plan.writes or may_force):
             return self.carry_out(plan, preview)
         choices = self.ways_to_finish(plan) if plan.writes else {}
-        if unsure:
-            choices = {"y": Choice("Yes, go back, the uncertain changes too", lambda: self.finish(plan))}
         choices["n"] = NO
         hint = ""
         if unsure:
-            choices["c"] = Choice("Only what is certain", lambda: self.finish(self.plan(plan.changes, unsure)))
-            choices["f"] = Choice("Choose among the uncertain", lambda: self.sort_out(plan, by_path(unsure), {}))
+            choices = {  # Enter takes a dialog's first choice, so that one can cost the person nothing.
+                "c": Choice("Only what is certain", lambda: self.finish(self.plan(plan.changes, unsure))),
+                "y": Choice("Everything, the uncertain changes too", lambda: self.finish(plan)),
+                "f": Choice("Choose among the uncertain", lambda: self.sort_out(plan, by_path(unsure), {})),
+                "n": NO,
+            }
             hint = f"Answer c to leave out the {len(by_path(unsure)):,} uncertain, or f to choose file by file."
         elif may_force:
             choices["o"] = Choice("Go back, even over later work", lambda: self.overrule(plan))
@@ -20183,6 +20186,9 @@ def check_edit(hook: Hook) -> Reply | None:
 
     def matters(tally: Tally) -> bool:
         note_ignored_brief(hook, tally)
+        if tally.tier == "green" and budget.state.told == "red":  # As after going back. The next red is news again.
+            budget.state.told = ""
+            budget.save()
         return stops(tally) or is_news(budget, tally)
 
     proposals = list(proposed_changes(hook.call))

@@ -112,3 +112,12 @@ def test_advice_that_is_slow_to_count_costs_one_wait(rough_box, mode, waits):
     box.prelude = "hooks.MEASURE_SECONDS = 0.05; hooks.count_work_tree = lambda *_: hooks.time.sleep(60)"
     assert [propose(box).get("permissionDecision") for _ in range(3)] == [None] * 3
     assert box.errors().count("gave up") == waits
+
+
+def test_a_branch_that_was_green_in_between_is_told_of_red_again(box):
+    box.commit({".claude/agentdoc.json": '{"budget": {"mode": "enforce"}}'})
+    for _ in range(2):
+        box.prompt()
+        box.tool_write("small", "x\n")
+        assert "is red" in box.tool_bash("seq 900 > large").result["additionalContext"]
+        box.restore()

@@ -140,3 +140,10 @@ def test_a_file_that_the_agent_wrote_elsewhere_comes_back(box):
     assert [card["path"] for card in box.log("--deleted")] == [str(plan)]
     box.restore("--at", moment)
     assert plan.read_text() == "plan\n"
+
+
+def test_gits_own_files_are_not_counted_as_the_persons(box):
+    box.prompt()
+    box.tool_script("rm -rf .git a")
+    assert box.turns()[0]["files"] == 1 and "(the project)" in box.run("log", "--stat").out
+    assert "Restored 1 file." in box.run("restore", "--yes").out
