@@ -1817,6 +1817,15 @@ class Job:
         return "" if self.finish()[0] else self.text()
 
 
+def as_arguments(names: Iterable[str]) -> str:
+    """Return some paths as they are to be typed after a command.
+
+    >>> as_arguments(["my notes", "--force"])
+    "'my notes' ./--force"
+    """
+    return shlex.join("./" + name if name.startswith("-") else name for name in names)
+
+
 def own_command(context: Context, module: str = "") -> str:
     """Return what to type to run this program, or a copy of it. That is short if its launcher is on the PATH."""
     module = module or os.path.abspath(__file__)
@@ -4212,8 +4221,12 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
         return not may_write and outer.options.keys() <= {"-C", "-P", "--no-pager"}
     if verb == "apply":
         return read_patcher(shell, "git", rest)
-    index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
-    stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
+    note_what_git_discards(shell, verb, arguments, rest)
+    note_what_git_names(shell, verb, arguments, rest)
+    return False
+
+
+def note_what_git_discards(shell: Shell, verb: str, arguments: Arguments, rest: Sequence[Field]) -> None:
     if rewrites_repository(verb, arguments):
         shell.rewritten.update(dict.fromkeys(shell.paths([["."]])))
     if discards_work(verb, arguments):
@@ -4222,6 +4235,11 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
         options = [text.replace("q", "") if re.fullmatch(r"-[dfqxX]+", text) else text for text in texts_of(rest)]
         options = [text for text in options if text not in ("-", "--quiet")]
         shell.cleans += [(folder, options) for folder in shell.paths([["."]])]
+
+
+def note_what_git_names(shell: Shell, verb: str, arguments: Arguments, rest: Sequence[Field]) -> None:
+    index_only = arguments.has("--cached") or (arguments.has("-S --staged") and not arguments.has("-W --worktree"))
+    stashes = verb == "stash" and arguments.operands[:1] not in ([["show"]], [["list"]])
     if verb == "worktree" and arguments.operands[:1] == [["remove"]]:
         shell.write(arguments.operands[1:], below=True, effect=Effect.DELETES)
     elif verb == "mv":
@@ -4230,7 +4248,6 @@ def read_git(shell: Shell, _: str, fields: Sequence[Field]) -> bool:
         # `git checkout .` names no file, and is as blind as `git stash`.
         named = [values for values in arguments.operands if values != ["."]]
         shell.write(named, below=True, effect=Effect.DELETES if verb == "rm" else Effect.MOVES)
-    return False
 
 
 def read_gh(_: Shell, __: str, fields: Sequence[Field]) -> bool:
@@ -6119,10 +6136,8 @@ def with_renames(blobs: Blobs, changes: Sequence[StoredChange]) -> list[StoredCh
     replaced = [one for one in changes if one.old.blob.scheme is Scheme.INODE and one.new.is_file]
     moves = unchanged_moves([*gone, *(one for one in replaced if one.old.blob != one.new.blob)], arrivals)
     taken = set(moves.values())
-    gone = [one for one in gone if one.path not in taken and not one.is_ignored]
-    arrivals = [one for one in arrivals if one.path not in moves and not one.old.is_file and not one.is_ignored]
-    if gone and arrivals and max(len(gone), len(arrivals)) <= MAX_RENAME_CANDIDATES:
-        moves.update(edited_moves(blobs, gone, arrivals))
+    others = [one for one in arrivals if one.path not in moves]
+    moves.update(edited_moves(blobs, [one for one in gone if one.path not in taken], others))
     return [change._replace(moved_from=moves[change.path]) if change.path in moves else change for change in changes]
 
 
@@ -6134,8 +6149,12 @@ def unchanged_moves(gone: Iterable[StoredChange], arrivals: Iterable[StoredChang
     return {change.path: old_names[change.new.blob].pop() for change in arrivals if old_names.get(change.new.blob)}
 
 
-def edited_moves(blobs: Blobs, gone: Iterable[StoredChange], arrivals: Iterable[StoredChange]) -> dict[str, str]:
+def edited_moves(blobs: Blobs, gone: Sequence[StoredChange], arrivals: Sequence[StoredChange]) -> dict[str, str]:
     """Pair each new file with a deleted one, if most lines of each are in the other."""
+    gone = [change for change in gone if not change.is_ignored]
+    arrivals = [change for change in arrivals if not change.old.is_file and not change.is_ignored]
+    if not arrivals or not 0 < len(gone) <= MAX_RENAME_CANDIDATES or len(arrivals) > MAX_RENAME_CANDIDATES:
+        return {}
     old_lines = {change.path: set(blobs.content(change.old).data.splitlines()) for change in gone}
     moves = {}
     for change in arrivals:
@@ -9624,12 +9643,8 @@ class Scanner:
         if status and is_placeholder(status):
             self.unread[path] = IN_THE_CLOUD
             return
-        if (
-            status
-            and is_junction(status)
-            and folder.effect in DESTROYING
-            and not is_among(resolve(path), self.scope.named)
-        ):
+        may_be_followed = status and is_junction(status) and folder.effect in DESTROYING
+        if may_be_followed and not is_among(resolve(path), self.scope.named):
             self.unread[path] = LEADS_OUT
         if self.watcher:
             self.watcher.note(path, status if folder.zone is Zone.PLAIN else None)
@@ -9693,12 +9708,8 @@ class Scanner:
             inner = self.folder_at(path, difference)
             self.waiting.append(inner)
             is_to_be_listed = is_folder and inner.is_read and not now.is_listed
-            if (
-                was_folder
-                and not is_folder
-                and parent.zone is not Zone.VCS
-                and not (inner.is_read and inner.was_listed)
-            ):
+            has_gone = was_folder and not is_folder and parent.zone is not Zone.VCS
+            if has_gone and not (inner.is_read and inner.was_listed):
                 self.unlisted.add(path)
         is_named = effect in (Effect.EDITS, Effect.RESTORES) or (effect is not Effect.NONE and now.kind is Kind.FILE)
         if is_named or is_to_be_listed or now != (old if now.kind is Kind.ABSENT else row):
@@ -10906,9 +10917,9 @@ def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChan
     sealed = [relative(one.path, call.root) for one in secrets if is_worth_telling(timeline, call, one, "sealed")]
     if sealed:
         fate = "deleted" if all(one.new == MISSING for one in secrets) else "changed"
-        what = f"the agent {fate} {visible(some_of(sealed, MAX_LOSSES_SHOWN))}. A sealed copy of the old text is kept"
+        what = f"{fate}, with a sealed copy of the old text kept: {visible(some_of(sealed, MAX_LOSSES_SHOWN))}"
         program = own_command(timeline.context)
-        names = shlex.join(sealed[:MAX_LOSSES_SHOWN])
+        names = visible(as_arguments(sealed[:MAX_LOSSES_SHOWN]))
         ways = f"To bring it back: {program} restore {names}\nTo drop the copy: {program} purge {names}"
         leave_note(timeline, call.session, person=f"agentdoc: {what}. {ways}")
     size = sum(change.old.size for change in rescued)
@@ -10916,7 +10927,7 @@ def tell_of_rescues(timeline: Timeline, call: Call, rescued: Sequence[StoredChan
         top = visible(relative(os.path.commonpath([change.path for change in rescued]), call.root))
         what = f"{in_bytes(size)} of {top} was deleted or replaced"
         text = f"agentdoc: {what}. It is kept and can come back, so that space is not free yet."
-        command = f"{own_command(timeline.context)} purge {shlex.quote(top)}"
+        command = f"{own_command(timeline.context)} purge {as_arguments([top])}"
         leave_note(timeline, call.session, f"{text} To free it: {command}", f"{text} The user can free it.")
 
 
@@ -11142,12 +11153,8 @@ def hold_large_files(timeline: Timeline, session: str, projects: Mapping[str, Se
         room = min(free_bytes(root), free_bytes(hold.folder)) if files else 0
         for path, state in files.items():
             room -= state.size
-            if (
-                room > 0
-                and state.kind is not Kind.IGNORED
-                and not is_gits_own(path)
-                and not is_never_stored(path, settings)
-            ):
+            is_forbidden = state.kind is Kind.IGNORED or is_never_stored(path, settings)
+            if room > 0 and not is_forbidden and not is_gits_own(path):
                 wanted[state.identity] = path
     for name in set(list_folder(hold.folder)) - {key.name for key in wanted}:
         attempt(remove_file, below(hold.folder, name))
@@ -11281,8 +11288,8 @@ class Survey(Record):
     skipped: Collection[str]  # of those among them that are too large for a hook,
     first_seen: Collection[str]  # and of those that have never been scanned.
     projects: Mapping[str, Project]  # By root, as their rows are to be.
-    repos: Sequence[Repo]
-    nested: Sequence[Repo]  # The submodules and other repositories in those, of which only git's state is read.
+    repos: Sequence[Repo] = ()
+    nested: Sequence[Repo] = ()  # The submodules and other repositories in those, of which only git's state is read.
 
     def repos_of(self, call: Call) -> list[Repo]:
         return [repo for repo in self.repos if repo.root in call.reach.roots]
@@ -11393,19 +11400,27 @@ def named_by(calls: Iterable[Call]) -> dict[str, Effect]:
     return named
 
 
-def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float) -> Survey:
-    """Close the calls whose client has died, and widen a scope by all that the ended calls reach."""
-    context = timeline.context
+def ending_calls(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float) -> list[Call]:
+    """Close the calls whose client has died, and return all those whose work this checkpoint is to find."""
     take_in_markers(timeline, wanted.projects)
     for call in timeline.calls.unsettled(Phase.WAITING, Phase.RUNNING):
         if has_died(call):
             close_call(timeline, call, Ending.DIED)
     still_open = [with_wrecked_repositories(timeline, call) for call in open_calls(timeline, occasion, now)]
-    ending = [call for call in still_open if looks_after(wanted, call)]
+    return [call for call in still_open if looks_after(wanted, call)]
+
+
+def roots_of(calls: Iterable[Call]) -> set[str]:
+    return {root for call in calls for root in call.reach.roots}
+
+
+def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float) -> Survey:
+    """Widen a scope by all that the ended calls reach."""
+    context = timeline.context
+    ending = ending_calls(timeline, wanted, occasion, now)
     calls = [*ending, *filter(None, [occasion.starting])]
-    commands = [call for call in ending if not call.is_exact and not call.reach.only_git]
-    roots = set(wanted.scanned).union(*(call.reach.roots for call in commands))
-    git_roots = roots.union(*(call.reach.roots for call in calls if call.reach.only_git or call.kind is CallKind.UNDO))
+    roots = {*wanted.scanned, *roots_of(call for call in ending if not call.is_exact and not call.reach.only_git)}
+    git_roots = roots | roots_of(call for call in calls if call.reach.only_git or call.kind is CallKind.UNDO)
     settings = {**wanted.projects, **{root: settings_of(timeline, root) for root in git_roots - wanted.projects.keys()}}
     rows = {root: timeline.projects.get(root) or moved_project(timeline, root, settings[root]) for root in settings}
     scannable = {root for root in roots if can_be_scanned(context, root)}
@@ -11420,12 +11435,18 @@ def survey_for(timeline: Timeline, wanted: Scope, occasion: Occasion, now: float
         is_holding=bool(occasion.starting),
     )
     projects = {root: project_in_use(timeline, row, scope) for root, row in rows.items()}
-    repos = [repo for repo in {find_repo(context, root) for root in git_roots} if repo and repo.root in projects]
-    nested = [repo for repo in nested_repos(timeline, git_roots) if repo.root not in projects]
+    return with_repositories(timeline, Survey(scope, ending, roots, skipped, first_seen, projects), git_roots)
+
+
+def with_repositories(timeline: Timeline, survey: Survey, roots: Collection[str]) -> Survey:
+    """Add the repositories at some roots, and those that lie in them."""
+    projects = dict(survey.projects)
+    repos = [repo for repo in {find_repo(timeline.context, root) for root in roots} if repo and repo.root in projects]
+    nested = [repo for repo in nested_repos(timeline, roots) if repo.root not in projects]
     for repo in nested:
         row = timeline.projects.get(repo.root) or Project(repo.root, repo.common)
         projects[repo.root] = row._replace(used=time.time())
-    return Survey(scope, ending, roots, skipped, first_seen, projects, repos, nested)
+    return survey._replace(projects=projects, repos=repos, nested=nested)
 
 
 def moved_project(timeline: Timeline, root: str, settings: Settings) -> Project:
@@ -11918,12 +11939,8 @@ class AllowedEraser(Stored):
 
 
 def ask_before_loss(hook: Hook) -> Reply | None:
-    if (
-        hook.event.kind != "before"
-        or hook.call.kind != "shell"
-        or not hook.settings["record.ask"]
-        or not may_write(hook)
-    ):
+    is_before_command = hook.event.kind == "before" and hook.call.kind == "shell"
+    if not is_before_command or not hook.settings["record.ask"] or not may_write(hook):
         return None
     losses = hook.losses
     if losses is None:
@@ -12626,7 +12643,7 @@ def settle_calls(hook: Hook) -> None:
     over = close_calls_that_are_over(hook)
     if event.kind in ("prompt", "stop"):
         commands = [call for call in hook.own_calls(Phase.WAITING, Phase.LOOKED) if call.kind is CallKind.COMMAND]
-        projects = projects_of(hook, {root for call in commands for root in call.reach.roots})
+        projects = projects_of(hook, roots_of(commands))
         for root in projects if event.kind == "prompt" else ():
             check_copies(hook.timeline, root)
         checkpoint_in_hook(hook, Scope(projects, list(projects), is_full=True, copies_all=event.kind == "prompt"))
@@ -12634,7 +12651,7 @@ def settle_calls(hook: Hook) -> None:
             hook.context.afterwards(partial(hold_for_turn, hook, projects))
     elif over or (event.kind == "start" and all_holds(hook.context)):
         commands = [call for call in over if call.phase is Phase.ENDED and call.kind is CallKind.COMMAND]
-        roots = {root for call in commands for root in call.reach.roots}
+        roots = roots_of(commands)
         checkpoint_in_hook(hook, Scope(projects_of(hook, roots), roots, is_full=event.kind == "start"))
 
 
@@ -13200,19 +13217,26 @@ def work_out_figures(history: History, turn: Turn, with_lines: bool) -> Figures:
     files = [group for group in groups if not group[0].is_of_git and not all(one.is_of_folder for one in group)]
     listed = [group for group in files if not is_gits_own(group[0].path)]
     figures = Figures(counts=bool(groups or gaps_in(timeline, in_turns([turn.id]))), files=len(listed))
-    left = [one for group in files for one in group if not one.is_undone and (one.is_shown or one.is_uncertain)]
-    needed = [change.old.blob for change in left if change.old.kind is Kind.FILE and change.old.size]
-    figures.needs = next(filter(timeline.blobs.has, needed), NO_BLOB).name
-    moved = {change.moved_from for change in left}
-    if not figures.needs and not any(one.path in moved or needs_no_copy(timeline, one.old) for one in left):
-        figures.is_undone = any(change.is_undone for change in changes)
-        figures.is_gone = any(key.scheme is not Scheme.INODE for key in needed)
+    note_what_stands(figures, timeline, [change for group in files for change in group], changes)
     if with_lines:
         sizes = [lines_added_and_removed(history, group[0].path, group[0].old, group[-1].new) for group in listed]
         figures.added = sum(added for added, _ in sizes)
         figures.removed = sum(removed for _, removed in sizes)
         figures.git = [entry.summary for entry in git_entries(history, in_turns([turn.id]))]
     return figures
+
+
+def note_what_stands(
+    figures: Figures, timeline: Timeline, of_files: Sequence[StoredChange], changes: Sequence[StoredChange]
+) -> None:
+    """Note one blob that taking a turn back needs or, if nothing is left to take back, why that is."""
+    left = [change for change in of_files if not change.is_undone and (change.is_shown or change.is_uncertain)]
+    needed = [change.old.blob for change in left if change.old.kind is Kind.FILE and change.old.size]
+    figures.needs = next(filter(timeline.blobs.has, needed), NO_BLOB).name
+    moved = {change.moved_from for change in left}
+    if not figures.needs and not any(one.path in moved or needs_no_copy(timeline, one.old) for one in left):
+        figures.is_undone = any(change.is_undone for change in changes)
+        figures.is_gone = any(key.scheme is not Scheme.INODE for key in needed)
 
 
 def needs_no_copy(timeline: Timeline, version: Version) -> bool:
@@ -13765,11 +13789,11 @@ def tell_of_discards(hook: Hook) -> Reply | None:
     if not gone:
         return None
     names = [relative(path, hook.root) for path in gone]
-    arguments = [f"--to={next(iter(gone.values())).turn[:TURN_DIGITS]}"]
-    arguments += ["./" + name if name.startswith("-") else name for name in names if len(names) <= MAX_GIT_LINES]
+    turn = next(iter(gone.values())).turn[:TURN_DIGITS]
+    paths = as_arguments(names) if len(names) <= MAX_GIT_LINES else ""
     owners = sorted({"your" if discard.is_persons else "another session's" for discard in gone.values()}, reverse=True)
     what = f"a command discarded {' and '.join(owners)} uncommitted work in {some_of(names, MAX_GIT_LINES)}"
-    command = f"{own_command(hook.context)} restore {shlex.join(arguments)}"
+    command = f"{own_command(hook.context)} restore --to={shlex.quote(turn)} {paths}".rstrip()
     return Reply(message=visible(f"agentdoc: {what}. To bring it back: {command}"))
 
 
@@ -14008,6 +14032,27 @@ class CardPrinter:
             yield from [stat_line(card, layout)] if options.stat else [*card_lines(card, layout), []]
 
 
+def log_of_the_present(wanted: Filter, options: Namespace, place: re.Match[str] | None) -> Result:
+    """Show the changes behind one line of a file, or else what is gone."""
+    history = wanted.history
+    history.catch_up()
+    options.stat |= options.deleted
+    entries = changes_to_line(history, place[1], int(place[2])) if place else deleted_files(history, wanted.path)
+    entries += deleted_in_git(history) if wanted.shows_git and not wanted.path else []
+    nothing = "No prompt has changed that line." if place else "Nothing that is gone can be brought back."
+    asides = [] if entries or options.json else [nothing]
+    return CardPrinter(history, options).result(entries)._replace(asides=asides, is_paged=True)
+
+
+def why_log_is_empty(wanted: Filter, options: Namespace) -> Iterator[str]:
+    history = wanted.history
+    hint = "" if wanted.is_everywhere else " in the current session; --all shows earlier ones"
+    kind = "such changes" if options.grep or options.since or options.turn else "changes"
+    yield f"No {kind} are recorded for {history.root}{hint}."
+    if not find_repo(history.context, history.root):
+        yield "Outside git, run this in the folder where the session was started."
+
+
 def command_log(options: Namespace, context: Context) -> Result:
     if options.spool and not os.path.isfile(context.resolve(options.spool)):
         raise Problem(f"there is no spool at {options.spool}", "give the path of an events.jsonl")
@@ -14017,20 +14062,10 @@ def command_log(options: Namespace, context: Context) -> Result:
     history = wanted.history
     place = re.fullmatch(r"(.+):(\d{1,9})", wanted.path) if not os.path.lexists(wanted.path) else None
     if options.deleted or (place and os.path.isfile(place[1])):
-        history.catch_up()
-        options.stat |= options.deleted
-        entries = changes_to_line(history, place[1], int(place[2])) if place else deleted_files(history, wanted.path)
-        entries += deleted_in_git(history) if wanted.shows_git and not wanted.path else []
-        nothing = "No prompt has changed that line." if place else "Nothing that is gone can be brought back."
-        asides = [] if entries or options.json else [nothing]
-        return CardPrinter(history, options).result(entries)._replace(asides=asides, is_paged=True)
+        return log_of_the_present(wanted, options, place)
     entries, asides = wanted.select(None) if options.patch else wanted.select_for_cards()
     if not entries and not options.json:
-        hint = "" if wanted.is_everywhere else " in the current session; --all shows earlier ones"
-        kind = "such changes" if options.grep or options.since or options.turn else "changes"
-        asides.append(f"No {kind} are recorded for {history.root}{hint}.")
-        if not find_repo(context, history.root):
-            asides.append("Outside git, run this in the folder where the session was started.")
+        asides += why_log_is_empty(wanted, options)
     if options.patch:
         result = as_patch(history, entries, until_now=options.net or not (wanted.one or wanted.turn))
     else:
@@ -15562,9 +15597,7 @@ class GoingBack:
         self.conversation: Conversation | None = options.conversation
         self.is_in_dialog = options.conversation is not None and options.interactive  # Then choices replace flags.
         self.turn: Turn | None = None  # The prompt to before which everything goes back.
-        self.answers: dict[
-            int, bool
-        ] = {}  # For each uncertain change that the person has been asked about: is it theirs?
+        self.answers: dict[int, bool] = {}  # By uncertain change: whether the person has said that it is theirs.
 
     def plan(self, changes: Sequence[StoredChange], unsure: Sequence[StoredChange] = ()) -> Plan:
         plan = make_plan(self.history, changes, self.options.force, unsure, self.unrecorded)
@@ -16428,15 +16461,8 @@ def open_in_difftool(review: Review, files: Sequence[Pending]) -> Result:
             kept = os.path.join(folder, os.path.basename(pending.path))
             write_private(kept, base.data or b"")
             now = pending.path if os.path.lexists(pending.path) else os.devnull
-            argv = [
-                find_program(history.context.env, "git") or "git",
-                "difftool",
-                "--no-prompt",
-                "--no-index",
-                "--",
-                kept,
-                now,
-            ]
+            git = find_program(history.context.env, "git") or "git"
+            argv = [git, "difftool", "--no-prompt", "--no-index", "--", kept, now]
             if subprocess.run(argv, cwd=history.root, env=history.context.env).returncode > 1:
                 raise Problem("git difftool failed", "set diff.tool in git's settings")
     asides = [f"Not opened, as secret or no text: {some_of(passed, MAX_FILES_NAMED)}."] if passed else []
@@ -16459,32 +16485,44 @@ def act_on_review(action: str, review: Review, files: Sequence[Pending], going: 
     return Result(as_lines(f"Kept {kept}."), [{"kept": [pending.path for pending in files]}])
 
 
+def check_review_usage(action: str, names: Sequence[str], files: Sequence[Pending], options: Namespace) -> None:
+    if action == "drop" and not names:
+        raise Refusal("drop needs a path", "see --help", "usage")
+    if options.hunk is not None and (not action or len(files) > 1):
+        raise Refusal("--hunk needs keep or drop, and one file", "see --help", "usage")
+    if action and names and not files:
+        raise Refusal(f"nothing is left to review in {', '.join(names)}", "`review` shows what is", "not-found")
+    if action == "remark" and not (len(files) == 1 and names and options.text):
+        raise Refusal("remark needs one file, and --text", "see --help", "usage")
+
+
+def show_review(review: Review, files: Sequence[Pending], going: GoingBack, is_all: bool) -> Result:
+    """On a terminal, step through the hunks. Elsewhere, print them."""
+    options = going.options
+    cards = [pending.card for pending in files]
+    of_git = review.git_entries() if is_all and not options.json else []
+    total = [*map(git_line, of_git), *as_lines(review_total(cards, of_git))]
+    if cards and sys.stdin.isatty() and options.on_terminal and not options.json:
+        return Walk(review, files, going).step([*total, *as_lines(*lines_of(REVIEW_KEYS))])
+    lines = (line for card in cards for line in [*card_lines(card, Layout(root=review.history.root)), []])
+    keys = ("path", "kind", "added", "removed", "diff", "notes")
+    rows = ({key: row[key] for key in keys} for row in map(card_json, cards))
+    return Result(chain(lines, total), rows, is_paged=True)
+
+
 def command_review(options: Namespace, context: Context, follower: Follower) -> Result:
     history = present_history(context)
     review = Review(history)
     action = options.words[0] if options.words and options.words[0] in REVIEW_ACTIONS else ""
     names = options.words[1:] if action else options.words
     files = review.files([path for name in names for path in context.both_ways(name, history.folder)])
+    check_review_usage(action, names, files, options)
     going = GoingBack("undo", options, history, follower)
-    if (action == "drop" and not names) or (options.hunk is not None and (not action or len(files) > 1)):
-        raise Refusal("drop needs a path, and --hunk needs keep or drop and one file", "see --help", "usage")
-    if action and names and not files:
-        raise Refusal(f"nothing is left to review in {', '.join(names)}", "`review` shows what is", "not-found")
-    if action == "remark" and not (len(files) == 1 and names and options.text):
-        raise Refusal("remark needs one file, and --text", "see --help", "usage")
     if action:
         return act_on_review(action, review, files, going, is_all=not names)
     if options.tool:
         return open_in_difftool(review, files)
-    cards = [pending.card for pending in files]
-    of_git = [] if names or options.json else review.git_entries()
-    total = [*map(git_line, of_git), *as_lines(review_total(cards, of_git))]
-    if cards and sys.stdin.isatty() and options.on_terminal and not options.json:
-        return Walk(review, files, going).step([*total, *as_lines(*lines_of(REVIEW_KEYS))])
-    lines = (line for card in cards for line in [*card_lines(card, Layout(root=history.root)), []])
-    keys = ("path", "kind", "added", "removed", "diff", "notes")
-    rows = ({key: row[key] for key in keys} for row in map(card_json, cards))
-    return Result(chain(lines, total), rows, is_paged=True)
+    return show_review(review, files, going, is_all=not names)
 
 
 def add_review_arguments(parser: ArgumentParser) -> None:

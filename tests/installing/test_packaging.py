@@ -1,3 +1,5 @@
+import functools
+import json
 import os
 import shutil
 import subprocess
@@ -15,6 +17,10 @@ def pip(venv, *arguments):
     subprocess.run(argv, env=REAL_ENVIRONMENT, check=True)
 
 
+def send_to_the_registered_command(box, *event, **fields):
+    box.spawn(["sh", "-c", box.registered()], json.dumps(box.payload(*event, **fields)))
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_package_works_outside_the_checkout(box, source):
     for name in ("agentdoc_hooks.py", "pyproject.toml", "README.md"):
@@ -30,3 +36,10 @@ def test_the_package_works_outside_the_checkout(box, source):
     done = box.spawn([venv / "bin/agentdoc-hooks", "install"], cwd=box.root / "tmp")
     assert done.returncode == 0 and "sample edit went through" in done.out, done.err
     assert str(venv) not in box.registered()
+    box.send = functools.partial(send_to_the_registered_command, box)
+    before = box.picture()
+    box.prompt()
+    box.tool_bash("rm README.md; git commit -qam wreck")
+    assert box.picture() != before
+    assert box.spawn([venv / "bin/agentdoc-hooks", "restore", "--yes"]).returncode == 0
+    assert box.picture() == before

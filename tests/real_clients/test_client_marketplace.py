@@ -44,3 +44,5 @@ def test_the_plugin_is_the_whole_set_up_and_everything_happens_once(box, client_
     assert "agentdoc@agentdoc is enabled" in report and ("worker served" in report) == (beside != "older client")
     if beside != "older client":
         assert '"hearsApprovals": true' in box.sql("SELECT value FROM state WHERE key = 'ClientFacts'")[0][0]
+    assert "Restored 2 files" in client.play(prompt="/rollback --yes").result()
+    assert box.read(tabs) == "if a:\n\tb()\n" and not (box.project / "b").exists()
