@@ -5188,7 +5188,7 @@ class Event(Record):
     | start, end | A session starts or ends. |
     | prompt, stop | A turn starts or ends. |
     | before, after, failure | Around one call. |
-    | run | A call is approved, and about to start. Only the bridge sees this. |
+    | wait, run | A call has not started at once; it is approved after all. Only the bridge sees these. |
     | step | Some calls are over, and the model is about to be asked again. |
     | over | Some calls or background tasks have ended, with no event of their own. |
     | edit-failed | An edit has failed, and can still be tried again with other strings. |
@@ -5207,7 +5207,7 @@ class Event(Record):
     prompt: str = ""  # What the person typed; "" if the host submitted this prompt by itself.
     source: str = ""  # Why a session starts: "compact" and "clear" have a meaning here.
     call: ToolCall = ToolCall()
-    is_early: bool = False  # A "run" will follow this "before", unless the call is refused.
+    is_early: bool = False  # If the call does not start at once, a "wait" follows this "before", and then a "run".
     calls: Sequence[ToolCall] = ()  # A step's calls.
     implied: bool = False  # The host reports no steps, so this one follows a single call, and others may be running.
     tasks: Sequence[str] | None = None  # At a stop: the background tasks that go on, if the host says.
@@ -5233,7 +5233,7 @@ class Reply(Record):
     retry: Replacement | None = None  # The strings with which to try a failed edit again.
     rewrite: object = None  # What the call's `rewrite` gave.
     notice: str = ""  # The text to put in a notice's place.
-    awaits_run: bool = False  # The call's "run" event is needed.
+    awaits_run: bool = False  # The call's "wait" and "run" events are needed.
     quiet_below: float = 0  # The call's success is no news for the model, while its context is under this percentage.
     cards: Sequence[Json] = ()  # To draw under the call.
     compaction: str = ""  # The context is to be compacted now, with these instructions.
@@ -12182,18 +12182,21 @@ def begin_command(hook: Hook) -> Reply | None:
     named = find_at_stake(hook, NAMING_SECONDS)
     vital = vital_losses(hook, named) if shell and event.kind == "before" else []
     call = new_command(hook, CallKind.COMMAND, reach_of(hook, named, list(projects), [loss.path for loss in vital]))
-    if event.is_early:  # What the person saves while a dialog is open is theirs.
-        call = call._replace(phase=Phase.WAITING)
     if known:
         call = hook.timeline.calls.update(
             known, command=call.command, reach=call.reach, phase=call.phase, began=call.began
         )
     else:
         call = hook.add_call(call, projects)
-    if not event.is_early or may_need_asking(hook, named):
-        vital += hold_for(hook, call, named, projects)
-    hook.losses = vital
+    hook.losses = vital + hold_for(hook, call, named, projects)
     return Reply(awaits_run=event.is_early)
+
+
+def pause_command(hook: Hook) -> None:
+    """A call has not started at once. What the person saves while its dialog is open is theirs."""
+    call = hook.known_call()
+    if call and call.phase is Phase.RUNNING and not call.life.in_background:
+        hook.timeline.calls.update(call, phase=Phase.WAITING)
 
 
 def new_command(hook: Hook, kind: CallKind, reach: Reach) -> Call:
@@ -12234,13 +12237,6 @@ def runs_git_hooks(context: Context, root: str) -> bool:
         return False
     has_scripts = any(not name.endswith(".sample") for name in list_folder(below(repo.common, "hooks")))
     return has_scripts or b"hookspath" in read_file(below(repo.common, "config")).data.lower()
-
-
-def may_need_asking(hook: Hook, named: Named) -> bool:
-    """Say whether a command may destroy something that is not copied. Then it is held before its dialog too."""
-    if named.unknown or (hook.shell and hook.shell.discards):
-        return True
-    return not all(is_copied(hook.timeline, path) for path in named.doomed)
 
 
 def hold_for(hook: Hook, call: Call, named: Named, projects: Mapping[str, Settings]) -> list[Loss]:
@@ -22529,6 +22525,7 @@ EVENT_KINDS = {
     **CLIENT_EVENTS,
     "BridgeEditFailed": "edit-failed",
     "BridgeNotice": "notice",
+    "BridgeToolWait": "wait",
     "BridgeToolRun": "run",
     "BridgeCallsOver": "over",
 }
@@ -23115,6 +23112,7 @@ const EVENT_MS = 10000;
 const COMMAND_MS = 600000;
 const HUNG_MS = 7000; // The client gives a hook 10 seconds.
 const TICK_MS = 500;
+const AT_ONCE_MS = 100;
 const LULL_MS = 25; // By then the client has sent its next request, and has time to spare.
 const QUICK_STEP_MS = 1000; // After a longer one a wait is not felt, and news may have come meanwhile.
 const COMMAND_FAILED = { text: "agentdoc: its Python or its file is missing; run `install` again.", status: 3 };
@@ -23147,6 +23145,7 @@ async function askOnce($, message, timeoutMs = EVENT_MS) {
 
 // It gives null if there is no worker, or if that dies before it has answered. The order is kept, even if one can wait.
 function askWorker(message, canWait = false) {
+  noteWaiting(); // No event may find a call running that has not started.
   return new Promise((resolve) => {
     if (!worker.isUp) return resolve(null);
     worker.queue.push({ line: JSON.stringify(message) + "\n", resolve, since: Date.now() });
@@ -23219,7 +23218,7 @@ async function dropWorker($) {
 
 const agents = new Map(); // For each agent, the fields that its latest event shared with all others.
 const callers = new Map(); // For each call of a subagent's, that agent.
-const awaited = new Map(); // For each call that waits for approval, its payload.
+const awaited = new Map(); // The calls that may write and have yet to start.
 const unfinished = new Set(); // The main agent's calls since its last step.
 const quietCalls = new Map(); // The calls whose success will be no news for the model.
 const lateReplies = new Map(); // For each agent, the replies that were not waited for and that it has yet to hear.
@@ -23323,7 +23322,7 @@ function withReply(theirs, reply) {
 
 function show($, payload, { systemMessage, awaitsRun, quietBelow, cards, compaction }) {
   for (const line of systemMessage?.split("\n") ?? []) $.ui.log(line.replace(/^agentdoc: /, ""));
-  if (awaitsRun) keepLatest(awaited, payload.tool_use_id, payload);
+  if (awaitsRun) awaitRun(payload);
   if (quietBelow) keepLatest(quietCalls, payload.tool_use_id, { quietBelow, since: Date.now() });
   if (compaction) view.compaction = compaction;
   if (cards) {
@@ -23352,6 +23351,19 @@ async function onBeforeTool($, e, next) {
   return forward($, e, next, { ...(await callerOf($, tool_use_id)), hook_event_name: "PreToolUse", ...call });
 }
 
+// A call that starts at once needs no second checkpoint. One that waits, as for a dialog, gets it when it is approved.
+function awaitRun(payload) {
+  keepLatest(awaited, payload.tool_use_id, { payload, hasWaited: false, timer: setTimeout(noteWaiting, AT_ONCE_MS) });
+}
+
+function noteWaiting() {
+  for (const call of awaited.values()) {
+    if (call.hasWaited) continue;
+    call.hasWaited = true;
+    askWorker({ ...call.payload, hook_event_name: "BridgeToolWait" });
+  }
+}
+
 // A call is about to run. What this gives is its result, or nothing to let it run.
 async function onApproved($, e) {
   const { tool, tool_use_id, agentId, ...tool_input } = e;
@@ -23361,9 +23373,10 @@ async function onApproved($, e) {
     return outcome.result ? { result: outcome.result } : { deny: outcome.error ?? COMMAND_FAILED.text };
   }
   if (tool === "Bash") await consultArchitect($, tool_input.command, cwd);
-  const payload = awaited.get(tool_use_id);
+  const { payload, timer, hasWaited } = awaited.get(tool_use_id) ?? {};
   awaited.delete(tool_use_id);
-  if (!payload) return undefined;
+  clearTimeout(timer);
+  if (!payload || (!hasWaited && JSON.stringify(tool_input) === JSON.stringify(payload.tool_input))) return undefined;
   const run = { ...payload, hook_event_name: "BridgeToolRun", tool_input, run_follows: false };
   show($, run, await ask($, run));
 }
@@ -24923,6 +24936,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("budget", guard_large_files),
         ("context", watch_context),
     ],
+    "wait": [("record", pause_command)],
     "run": [("record", begin_command)],
     "after": [
         ("record", start_queued_turn),

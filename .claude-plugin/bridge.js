@@ -8,6 +8,7 @@ const EVENT_MS = 10000;
 const COMMAND_MS = 600000;
 const HUNG_MS = 7000; // The client gives a hook 10 seconds.
 const TICK_MS = 500;
+const AT_ONCE_MS = 100;
 const LULL_MS = 25; // By then the client has sent its next request, and has time to spare.
 const QUICK_STEP_MS = 1000; // After a longer one a wait is not felt, and news may have come meanwhile.
 const COMMAND_FAILED = { text: "agentdoc: its Python or its file is missing; run `install` again.", status: 3 };
@@ -40,6 +41,7 @@ async function askOnce($, message, timeoutMs = EVENT_MS) {
 
 // It gives null if there is no worker, or if that dies before it has answered. The order is kept, even if one can wait.
 function askWorker(message, canWait = false) {
+  noteWaiting(); // No event may find a call running that has not started.
   return new Promise((resolve) => {
     if (!worker.isUp) return resolve(null);
     worker.queue.push({ line: JSON.stringify(message) + "\n", resolve, since: Date.now() });
@@ -112,7 +114,7 @@ async function dropWorker($) {
 
 const agents = new Map(); // For each agent, the fields that its latest event shared with all others.
 const callers = new Map(); // For each call of a subagent's, that agent.
-const awaited = new Map(); // For each call that waits for approval, its payload.
+const awaited = new Map(); // The calls that may write and have yet to start.
 const unfinished = new Set(); // The main agent's calls since its last step.
 const quietCalls = new Map(); // The calls whose success will be no news for the model.
 const lateReplies = new Map(); // For each agent, the replies that were not waited for and that it has yet to hear.
@@ -216,7 +218,7 @@ function withReply(theirs, reply) {
 
 function show($, payload, { systemMessage, awaitsRun, quietBelow, cards, compaction }) {
   for (const line of systemMessage?.split("\n") ?? []) $.ui.log(line.replace(/^agentdoc: /, ""));
-  if (awaitsRun) keepLatest(awaited, payload.tool_use_id, payload);
+  if (awaitsRun) awaitRun(payload);
   if (quietBelow) keepLatest(quietCalls, payload.tool_use_id, { quietBelow, since: Date.now() });
   if (compaction) view.compaction = compaction;
   if (cards) {
@@ -245,6 +247,19 @@ async function onBeforeTool($, e, next) {
   return forward($, e, next, { ...(await callerOf($, tool_use_id)), hook_event_name: "PreToolUse", ...call });
 }
 
+// A call that starts at once needs no second checkpoint. One that waits, as for a dialog, gets it when it is approved.
+function awaitRun(payload) {
+  keepLatest(awaited, payload.tool_use_id, { payload, hasWaited: false, timer: setTimeout(noteWaiting, AT_ONCE_MS) });
+}
+
+function noteWaiting() {
+  for (const call of awaited.values()) {
+    if (call.hasWaited) continue;
+    call.hasWaited = true;
+    askWorker({ ...call.payload, hook_event_name: "BridgeToolWait" });
+  }
+}
+
 // A call is about to run. What this gives is its result, or nothing to let it run.
 async function onApproved($, e) {
   const { tool, tool_use_id, agentId, ...tool_input } = e;
@@ -254,9 +269,10 @@ async function onApproved($, e) {
     return outcome.result ? { result: outcome.result } : { deny: outcome.error ?? COMMAND_FAILED.text };
   }
   if (tool === "Bash") await consultArchitect($, tool_input.command, cwd);
-  const payload = awaited.get(tool_use_id);
+  const { payload, timer, hasWaited } = awaited.get(tool_use_id) ?? {};
   awaited.delete(tool_use_id);
-  if (!payload) return undefined;
+  clearTimeout(timer);
+  if (!payload || (!hasWaited && JSON.stringify(tool_input) === JSON.stringify(payload.tool_input))) return undefined;
   const run = { ...payload, hook_event_name: "BridgeToolRun", tool_input, run_follows: false };
   show($, run, await ask($, run));
 }

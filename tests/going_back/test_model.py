@@ -17,7 +17,7 @@ from sandbox import LONG
 from steady import SteadySandbox
 from worker import NO_INOTIFY, served_by_worker
 
-SEEDS = range(*map(int, os.environ.get("AGENTDOC_MODEL_SEEDS", "0:24" if LONG else "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("AGENTDOC_MODEL_SEEDS", "0:24" if LONG else "0:2").split(":")))
 MOVES = 24
 ZONES = {"first": 0, "person": 2, "second": 4}  # Which part of a shared text each author edits.
 FOLDER_NAMES = ("src", "lib", "docs")

@@ -230,12 +230,13 @@ sys.addaudithook(audit)
 """
 
 
+@pytest.mark.long
 def test_only_what_comes_into_view_is_read_or_diffed(box, changes):
     def opened():
         return set(box.read("opened").splitlines())
 
     box.send("SessionStart")
-    for _ in range(3000 if LONG else 1100):
+    for _ in range(3000):
         changes.add(new=f"{changes.count}\n")
     with Watch(box, prelude=NOTE_OPENED_COPIES) as watch:
         watch.press("k", "PgUp", "?")

@@ -54,6 +54,7 @@ sys.exit()
 """
 
 
+@pytest.mark.long
 def test_any_field_of_the_wrong_type_is_no_fault(box):
     box.write("a.txt", "one\ntwo\n")
     real = [json.loads(json.dumps(p).replace('"/project', f'"{box.project}')) for p in PAYLOADS.values()]

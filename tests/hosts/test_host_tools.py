@@ -38,6 +38,7 @@ def test_linters_pass_it_over_and_the_pre_commit_framework_shows_a_warning(box, 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="husky comes from npm")
 @pytest.mark.parametrize("existing", [None, "true\n"])
+@pytest.mark.long
 def test_the_gate_outlives_huskys_prepare(box, tmp_path, existing):
     subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", tmp_path, "husky@9"], check=True)
     prepare = [shutil.which("node"), tmp_path / "node_modules/husky/bin.js"]

@@ -28,7 +28,7 @@ def dispatch(payload, context, word="", real=dispatch):
 VITAL = "rm -rf ../home"  # Only a literal path in the sandbox, and it is never run.
 
 
-@pytest.fixture(params=SHELLS)
+@pytest.fixture(params=["dash", pytest.param("bash", marks=pytest.mark.long)])
 def shell(request):
     return [program(request.param), *SHELLS[request.param]]
 
@@ -108,6 +108,7 @@ def test_a_kill_or_a_hang_in_mid_event(box, client, fate, kind):
 
 
 @pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.long
 def test_the_question_is_never_lost(box, client, fate):
     assert box.begin("Bash", {"command": f"{VITAL} # {fate} at before"}).reply["permissionDecision"] == "ask"
 

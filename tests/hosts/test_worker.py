@@ -35,16 +35,18 @@ def test_the_drawn_diff_is_short_and_holds_no_secret_and_no_escape(box):
     assert long["diff"] == "\n".join(["@@ -0,0 +1,6 @@", *["+\\x1b[2J"] * 6]) and long["notes"] == ["… 44 more lines"]
 
 
-def test_a_command_whose_approval_is_never_heard_is_still_recorded(box):
+@pytest.mark.parametrize("has_waited", [False, True])
+def test_a_command_whose_approval_is_never_heard_is_still_recorded(box, has_waited):
     box.commit()
     box.prompt()
-    before, _, after = command_events(box)
+    before, run, after = command_events(box)
     with worker(box) as ask:
         ask(before)
+        if has_waited:
+            ask({**run, "hook_event_name": "BridgeToolWait"})
         box.write("a", "new\n")
         ask(after)
-    assert [(changed_lines(card), card["uncertain"]) for card in box.log()] == [(["+new"], True), ([], False)]
-    assert "unseen" in box.log()[-1]["notes"][0]
+    assert [(changed_lines(card), card["uncertain"]) for card in box.log()] == [(["+new"], False)]
 
 
 def test_an_answer_counts_only_for_the_preview_that_was_shown(box):

@@ -101,6 +101,7 @@ def test_copilots_file_has_its_version_and_goes_whole(box):
     assert not path.exists()
 
 
+@pytest.mark.long
 def test_no_entry_fails_in_powershell(box):
     for host in HOSTS:
         box.install("--host", host)

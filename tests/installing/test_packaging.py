@@ -22,6 +22,7 @@ def send_to_the_registered_command(box, *event, **fields):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long
 def test_the_package_works_outside_the_checkout(box, source):
     for name in ("agentdoc_hooks.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, box.project)

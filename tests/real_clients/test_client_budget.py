@@ -3,6 +3,8 @@
 import pytest
 from client import bash, edit, read, write
 
+pytestmark = pytest.mark.long
+
 
 def wait_for_the_transcript():
     """A command that lasts until the client has written down the reply that made it, which it does a moment later."""

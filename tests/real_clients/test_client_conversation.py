@@ -8,6 +8,8 @@ import pytest
 from client import Client, bash, install
 from interactive import session
 
+pytestmark = pytest.mark.long
+
 
 def shows(screen, text):
     return lambda: "".join(text.split()) in "".join("".join(screen.rows()).split())

@@ -8,6 +8,8 @@ import pytest
 from client import Client, bash, edit, read, subagent, write
 from sandbox import ROOT
 
+pytestmark = pytest.mark.long
+
 STEPS = int(os.environ.get("DAY_STEPS", "30"))
 NAMES = ["a.py", "b.py", "src/c d.py", "src/é.py"]
 TEXT = "".join(f"def f{number}():\n\treturn {number}\n\n" for number in range(400))

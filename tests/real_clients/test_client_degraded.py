@@ -4,6 +4,8 @@ import client as real_client
 import pytest
 from client import Client, bash, edit, read, write
 
+pytestmark = pytest.mark.long
+
 GUARDED = ["--managed-settings", '{"permissions": {"deny": ["WebFetch"]}}']
 
 

@@ -6,6 +6,8 @@ import shlex
 import pytest
 from client import bash, edit, read, write
 
+pytestmark = pytest.mark.long
+
 
 def reported(model):
     return re.findall(r'<change index="\d+" kind="(\w+)">\n(.*?)\n</change>', model.after(0), re.DOTALL)

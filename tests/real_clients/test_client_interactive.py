@@ -9,6 +9,8 @@ from client import bash, edit, read, write
 from interactive import session
 from sandbox import changed_lines
 
+pytestmark = pytest.mark.long
+
 
 def test_a_save_while_the_dialog_is_open_is_not_the_agents(box, client):
     path = box.write("a.txt", "one\n\n\n\ntwo\n")

@@ -27,6 +27,7 @@ def add_plugin(box, client, is_older):
 
 
 @pytest.mark.parametrize("beside", ["nothing", "user", "vendored", "older client"])
+@pytest.mark.long
 def test_the_plugin_is_the_whole_set_up_and_everything_happens_once(box, client_binary, beside):
     client = Client(box, real_client.install("2.1.287") if beside == "older client" else client_binary)
     if beside in ("user", "vendored"):

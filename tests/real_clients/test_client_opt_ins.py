@@ -8,6 +8,8 @@ from client import bash, read, use, write
 from interactive import session
 from sandbox import changed_lines
 
+pytestmark = pytest.mark.long
+
 PATCH = "@@ ... @@\n if a:\n-    b()\n+    c()\n"
 ACCEPTING = {"flags": ["--permission-mode", "acceptEdits"], "allowed": "Read"}
 

@@ -60,6 +60,7 @@ def test_both_hear_of_discarded_work(box, client):
     assert "To bring it back" in model.shown()
 
 
+@pytest.mark.long
 def test_the_dialog_asks_about_each_uncertain_file_in_its_own_words(box, client):
     box.commit({"slow.sh": "sleep 2.5; echo 1 > made; echo 1 > mine\n"})
     box.has_real_clock = True

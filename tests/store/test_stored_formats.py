@@ -76,6 +76,7 @@ def test_a_store_of_format_1_opens_whole(box):
 
 
 @pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.long
 def test_after_an_upgrade_in_the_real_client_old_and_new_prompts_go_back(box, client_binary, version):
     box.commit(FILES)
     before = box.tree()

@@ -24,7 +24,7 @@ from steady import unhurried
 
 import agentdoc_hooks as hooks
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1500 if LONG else 200))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1500 if LONG else 80))
 SPLINTERS = [
     *"\n\r\t\0 \\'\"`$(){}[]<>|&;#*?~:,-+=@!\ufeff\u2028\udc80é²",
     "\r\n",

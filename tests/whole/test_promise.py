@@ -234,8 +234,13 @@ def seeds():
     return range(int(first), int(end))
 
 
-@pytest.mark.parametrize("way", ["launcher", "bridge", "resident"])
-@pytest.mark.parametrize("fault", INSIDE + OUTSIDE)
+def pairs():
+    """Each fault in each way or, in a quick run, in one."""
+    ways = ["launcher", "bridge", "resident"]
+    return list(itertools.product(INSIDE + OUTSIDE, ways) if LONG else zip(INSIDE + OUTSIDE, itertools.cycle(ways)))
+
+
+@pytest.mark.parametrize("fault, way", pairs())
 @pytest.mark.parametrize("number", seeds())
 def test_the_promise_holds_whatever_fails(tmp_path, bytecode, number, fault, way):
     seed = f"{number} {fault} {way}"
