@@ -794,6 +794,10 @@ def glob_matches(pattern: str, path: str) -> bool:
     >>> glob_matches("docs/**/*.md", "docs/a.md"), glob_matches("*.md", "docs/a.md")
     (True, False)
     """
+    if not (pattern + path).isascii():  # A Mac may spell an accent as a character of its own.
+        from unicodedata import normalize
+
+        pattern, path = normalize("NFC", pattern), normalize("NFC", path)
     parts = pattern.removeprefix("./").lstrip("/").split("/")
     if parts[-1] in ("", "**"):
         parts[-1:] = ["**", "*"]

@@ -20,6 +20,8 @@ import agentdoc_hooks as hooks
         ("./a?.[ch]", "ab.c", True),
         ("[!a-c]", "b", False),
         ("a[", "a[", True),
+        ("caf\u00e9/", "cafe\u0301/a", True),
+        ("cafe\u0301.*", "caf\u00e9.txt", True),
         ("*", "line\nbreak", True),
         ("*a" * 40 + "b", "a" * 200, False),
         ("**/" * 40 + "b", "a/" * 200 + "a", False),
