@@ -1415,6 +1415,14 @@ STATUS_LIST = "st_mode st_ino st_dev st_nlink st_uid st_gid st_size"  # A status
 SHELL_NAMES = ("sh", "bash", "dash", "zsh", "ash", "ksh", "fish")
 
 
+def name_of_system() -> str:
+    """On Windows, the module `platform` would ask WMI, which may hang or crash."""
+    if sys.platform == "win32":
+        return "Windows " + ".".join(map(str, sys.getwindowsversion()[:3]))
+    system = os.uname()
+    return f"{system.sysname} {system.release} {system.machine}"
+
+
 def native(path: str) -> str:
     """Return a path of Git Bash's, such as `/c/src`, as Windows spells it. Elsewhere, nothing changes."""
     drive = os.name == "nt" and re.match(r"/(?:cygdrive/)?([a-zA-Z])(?:/|$)", path)
@@ -7158,6 +7166,9 @@ def copy_database(source: Database, target: Database) -> None:
 def set_up(timeline: Timeline) -> None:
     """Fill an empty database from the backup, if there is one, and give it today's format."""
     database = timeline.database
+    path = timeline.context.state_path(DATABASE)
+    if not os.path.getsize(path):  # A worker may still have the index of a deleted database's log open.
+        attempt(remove_file, path + "-shm")
     if not database.format:
         restore_backup(database)
     with suppress(sqlite3.OperationalError):  # If the log cannot be had, the next statement finds that out.
@@ -9820,6 +9831,16 @@ def is_opted_out(difference: Difference) -> bool:
     return may_be_ignored and not is_written_by_name and not difference.folder.settings["record.ignored"]
 
 
+def is_secret_unread(path: str, difference: Difference) -> bool:
+    """Say whether a file is secret by its name or, if it is too large to read at each change, because it was."""
+    settings = difference.folder.settings
+    if is_secret_path(path, settings):
+        return True
+    was_secret = (difference.row or NO_FILE).kind is Kind.SECRET
+    is_large = difference.now.size > MAX_SNAPSHOT_BYTES
+    return was_secret and is_large and not is_listed_in("record.not_secrets", path, settings)
+
+
 def is_to_be_held(path: str, state: FileState, difference: Difference) -> bool:
     """Say whether a call that is about to start must not find a file without a copy."""
     if is_never_stored(path, difference.folder.settings):
@@ -9960,7 +9981,7 @@ class Copier:
         """Return a file's state with the key of its blob, which is stored if it should and can be."""
         if is_opted_out(difference):
             return difference.now._replace(kind=Kind.IGNORED)
-        if state.kind is not Kind.SECRET and is_secret_path(path, difference.folder.settings):
+        if state.kind is not Kind.SECRET and is_secret_unread(path, difference):
             state = difference.now._replace(kind=Kind.SECRET)
         is_held = bool(self.holder) and is_to_be_held(path, state, difference)
         self.held += is_held
@@ -24841,7 +24862,6 @@ def play_accident(trial: Trial, name: str) -> Finding:
 
 def run_trial(context: Context, project: str) -> list[Finding]:
     """Play each accident on the project's own disk. The findings name no path of the person's."""
-    import platform
     import tempfile
 
     sites = [site for setup in SETUPS.values() for site in sites_of(context, project, setup)]
@@ -24867,7 +24887,7 @@ def run_trial(context: Context, project: str) -> list[Finding]:
     finally:
         remove_tree(top)
     git = Job(["git", "--version"], context.env).answer() if find_program(context.env, "git") else "no git"
-    system = f"{platform.platform(terse=True)} {platform.machine()}, SQLite {sqlite3.sqlite_version}, {git}"
+    system = f"{name_of_system()}, SQLite {sqlite3.sqlite_version}, {git}"
     private = {
         top: "<trial>",
         project: "<project>",

@@ -1,6 +1,7 @@
 """A database that is damaged or missing is replaced from its backup, and the person is told what that lacks."""
 
 import pytest
+from worker import served_by_worker
 
 FILES = {"a": "one\n", "b": "bee\n", "notes": "the person's\n"}
 
@@ -78,3 +79,17 @@ def test_a_large_database_is_backed_up_in_the_background(box):
     assert (box.project / "asked").exists() and not backup.exists()
     box.run("hook", "--finish")
     assert backup.exists()
+
+
+def test_a_database_that_is_deleted_under_a_worker(rough_box):
+    box = rough_box
+    box.commit({"a": "one\n"})
+    with served_by_worker(box):
+        box.prompt()
+        box.tool_bash("rm a")
+        box.send("Stop")
+        box.send("PostToolBatch", tool_calls=[])  # The worker has then made the backup.
+        for name in ("timeline.db", "timeline.db-wal"):
+            (box.state / name).unlink()
+        box.restore()
+    assert box.read("a") == "one\n"

@@ -113,6 +113,15 @@ def test_what_format_2_kept_plain_is_sealed_and_still_comes_back(box):
     assert (box.picture(), profile.read_text()) == before
 
 
+def test_a_large_secret_that_grows_and_is_then_moved_stays_one(box):
+    box.write("run.log", f"sent {TOKEN}\n{PADDING}")
+    box.prompt()
+    box.tool_bash("echo more >> run.log")
+    box.tool_script("mv run.log kept")
+    box.prompt()
+    assert_hidden(box)
+
+
 PLANTED = {
     ".env": f"A={MARK}\n",
     "local/settings.json": f'{{"password": "{MARK}"}}\n',
