@@ -206,7 +206,8 @@ def steps_in_other_clients(bench):
     modules = {"no hooks": None, "agentdoc": MODULE, **baselines(bench)}
     for agent in (other_clients.Codex, other_clients.Gemini, other_clients.Copilot):
         print(f"  {agent.name}")
-        race(bench.root / agent.name, {name: {"module": module, "agent": agent} for name, module in modules.items()})
+        ways = {name: {"module": module, "agent": agent} for name, module in modules.items()}
+        race(bench.root / agent.name, ways, rounds_per_turn=7)  # Gemini CLI stalls near a turn's thirtieth step.
 
 
 def baselines(bench):
@@ -215,16 +216,18 @@ def baselines(bench):
     return {name: bench.write(bench.root / hooks.digest(name) / MODULE.name, text) for name, text in sources.items()}
 
 
-def race(root, ways):
+def race(root, ways, rounds_per_turn=15):
     """The first way is the client's own."""
     rivals = {
         (count, name): Contender(root / f"{count}-{number}", count, **way)
         for count in FILES
         for number, (name, way) in enumerate(ways.items())
     }
-    for _ in range(0, ROUNDS, 15):
+    for _ in range(0, ROUNDS, rounds_per_turn):
         for count in FILES:
-            list(itertools.zip_longest(*(rivals[count, name].play(15 + 1) for name in ways)))  # They take turns.
+            list(
+                itertools.zip_longest(*(rivals[count, name].play(rounds_per_turn + 1) for name in ways))
+            )  # They take turns.
     kinds = ("Edit", "Bash that writes", "Bash that reads")
     for count in FILES:
         own, *others = ([statistics.median(rivals[count, name].times[kind]) for kind in kinds] for name in ways)
