@@ -4079,24 +4079,41 @@ def read_copy(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
     operands = arguments.operands
     folders = [] if name == "rsync" else arguments.values("-t --target-directory")
     sources, destinations = (operands, folders) if folders else (operands[:-1], operands[-1:])
-    if sources and not arguments.has("--dry-run -n" if name == "rsync" else "--dry-run"):
-        whole = name == "mv" or arguments.has("-r -R -a --recursive --archive")
-        if name == "mv" or arguments.has("--remove-source-files"):
-            shell.write(sources, below=True, effect=Effect.MOVES)
-            shell.moves_unseen |= any(UNKNOWN in value for values in sources for value in values)
-        effect = Effect.CHANGES if whole else Effect.OVERWRITES
-        effect = Effect.REPLACES if name in ("mv", "ln") and not arguments.has("-n") else effect
-        if not folders and len(sources) == 1:  # The destination may be a file or a folder, so take it as both.
-            shell.write(destinations, effect=effect)
-        is_mirror = name == "rsync" and any(option.startswith("--del") for option in arguments.options)
-        names = [os.path.basename(value if is_mirror else value.rstrip("/")) for values in sources for value in values]
-        shell.spend(len(names) * len(destinations[0]))
-        inside_it = [f"{folder}/{name}" for folder in destinations[0] for name in names]
-        shell.write([inside_it], below=whole, effect=Effect.REPLACES if is_mirror else effect)
-        shell.copies.append((shell.paths(sources), shell.paths(destinations)))
-        if whole and name != "mv" and not arguments.has("-n --no-clobber --ignore-existing"):
-            shell.copy_over([value for values in sources for value in values], destinations[0])
+    if not sources or arguments.has("--dry-run -n" if name == "rsync" else "--dry-run"):
+        return False
+    if name == "mv" or arguments.has("--remove-source-files"):
+        shell.write(sources, below=True, effect=Effect.MOVES)
+        shell.moves_unseen |= any(UNKNOWN in value for values in sources for value in values)
+    if not folders and len(sources) == 1:  # The destination may be a file or a folder, so take it as both.
+        shell.write(destinations, effect=effect_of_copy(name, arguments))
+    copy_into_folder(shell, name, arguments, sources, destinations)
     return False
+
+
+def copies_folders(name: str, arguments: Arguments) -> bool:
+    return name == "mv" or arguments.has("-r -R -a --recursive --archive")
+
+
+def effect_of_copy(name: str, arguments: Arguments) -> Effect:
+    if name in ("mv", "ln") and not arguments.has("-n"):
+        return Effect.REPLACES
+    return Effect.CHANGES if copies_folders(name, arguments) else Effect.OVERWRITES
+
+
+def copy_into_folder(
+    shell: Shell, name: str, arguments: Arguments, sources: Sequence[Field], destinations: Sequence[Field]
+) -> None:
+    """Note what a copy or a move writes if its destination is a folder."""
+    whole = copies_folders(name, arguments)
+    is_mirror = name == "rsync" and any(option.startswith("--del") for option in arguments.options)
+    paths = [value for values in sources for value in values]
+    names = [os.path.basename(path if is_mirror else path.rstrip("/")) for path in paths]
+    shell.spend(len(names) * len(destinations[0]))
+    inside_it = [f"{folder}/{entry}" for folder in destinations[0] for entry in names]
+    shell.write([inside_it], below=whole, effect=Effect.REPLACES if is_mirror else effect_of_copy(name, arguments))
+    shell.copies.append((shell.paths(sources), shell.paths(destinations)))
+    if whole and name != "mv" and not arguments.has("-n --no-clobber --ignore-existing"):
+        shell.copy_over(paths, destinations[0])
 
 
 def read_archiver(shell: Shell, name: str, fields: Sequence[Field]) -> bool:
@@ -12688,13 +12705,18 @@ def end_turn_holds(hook: Hook) -> None:
             context.afterwards(partial(hold_git_folder, hold, top, hook.settings))
 
 
+def catch_up_store(timeline: Timeline, settings: Settings) -> bool:
+    """Import an older release's records, and seal what came in unread. Say whether there was time for both."""
+    if not migrate_format_1(timeline, IMPORT_SECONDS):
+        return False
+    return seal_secrets(timeline, settings, time.monotonic() + IMPORT_SECONDS)
+
+
 def keep_house(hook: Hook) -> None:
     """Import an older release's records and prune the store, here if that is quick and else in the background."""
     timeline = hook.timeline
     kind = hook.event.kind
-    if kind in ("start", "prompt") and not migrate_format_1(timeline, IMPORT_SECONDS):
-        start_finisher(hook.context, ())
-    elif kind in ("start", "prompt") and not seal_secrets(timeline, hook.settings, time.monotonic() + IMPORT_SECONDS):
+    if kind in ("start", "prompt") and not catch_up_store(timeline, hook.settings):
         start_finisher(hook.context, ())
     elif is_pruning_due(timeline, hook.settings) or (kind == "start" and is_pruning_overdue(timeline)):
         if is_pruning_quick(timeline):
@@ -15756,7 +15778,7 @@ class GoingBack:
         elif may_force:
             choices["o"] = Choice("Go back, even over later work", lambda: self.overrule(plan))
         text = f"Restore {files} as shown?" if plan.file_count else "Go back as shown?"
-        if self.conversation and self.conversation.is_rewound:
+        if is_rewound:
             text = f"The rewind has left what those prompts' commands did. {text}"
         question = Question(text, choices, lambda: [*self.summary(plan, unsure), *self.left_lines(plan)], hint)
         return Result([*preview, *self.left_lines(plan)], question=question)
@@ -23569,8 +23591,9 @@ async function runCommand($, command, args, is_rewound = false) {
     const { text, status, question, argv, cut } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
-    const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
-    if (cut) view.cut = { ...cut, outcome: text.split("\n").filter((line) => line && !line.startsWith("```")) };
+    const outcome = text.split("\n").filter((line) => line && !line.startsWith("```"));
+    const last = outcome.slice(-2).join(" ");
+    if (cut) view.cut = { ...cut, outcome };
     if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
     $.ui.invalidate("ui.render");

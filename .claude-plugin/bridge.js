@@ -440,8 +440,9 @@ async function runCommand($, command, args, is_rewound = false) {
     const { text, status, question, argv, cut } = { ...COMMAND_FAILED, ...(await askOnce($, message, COMMAND_MS)) };
     view.isStale = true;
     if (argv && client.hearsApprovals) await $.process.run(argv, { terminal: true });
-    const last = text.split("\n").filter((line) => line && !line.startsWith("```")).slice(-2).join(" ");
-    if (cut) view.cut = { ...cut, outcome: text.split("\n").filter((line) => line && !line.startsWith("```")) };
+    const outcome = text.split("\n").filter((line) => line && !line.startsWith("```"));
+    const last = outcome.slice(-2).join(" ");
+    if (cut) view.cut = { ...cut, outcome };
     if (!question) return { text: text.replace(/^agentdoc: /, ""), last, status }; // The client says whose it is.
     view.preview = question.preview;
     $.ui.invalidate("ui.render");
