@@ -16494,6 +16494,9 @@ def open_in_difftool(review: Review, files: Sequence[Pending]) -> Result:
     import tempfile
 
     history = review.history
+    git = find_program(history.context.env, "git")
+    if not git:
+        raise Problem("cannot run git: it is not on the PATH", "check that it is installed")
     passed = []
     for pending in files:
         base = (pending.source or pending).base
@@ -16504,7 +16507,6 @@ def open_in_difftool(review: Review, files: Sequence[Pending]) -> Result:
             kept = os.path.join(folder, os.path.basename(pending.path))
             write_private(kept, base.data or b"")
             now = pending.path if os.path.lexists(pending.path) else os.devnull
-            git = find_program(history.context.env, "git") or "git"
             argv = [git, "difftool", "--no-prompt", "--no-index", "--", kept, now]
             if subprocess.run(argv, cwd=history.root, env=history.context.env).returncode > 1:
                 raise Problem("git difftool failed", "set diff.tool in git's settings")

@@ -214,3 +214,11 @@ def test_a_new_file_under_the_old_name_stays_when_the_renamed_one_goes(box, comm
     box.tool_write("a", "new\n")
     box.run(*command.split(), "a.bak", "--yes")
     assert (list(box.tree()), box.read("a")) == (["a"], "new\n")
+
+
+def test_without_git_on_the_path_the_tool_is_not_taken_from_the_project(box):
+    box.write("git", "#!/bin/sh\n: > ran\n").chmod(0o755)
+    box.prompt()
+    box.tool_write("a", "new\n")
+    assert "not on the PATH" in box.run("review", "--tool", env={"PATH": "."}, status=3).err
+    assert not (box.project / "ran").exists()
