@@ -100,7 +100,9 @@ COMMANDS = [
 def random_command(chance, number):
     top = chance.choice([".", "../outside"])
     file, other = (f"'{top}/{name}'" for name in chance.sample(FILES, 2))
-    folder, another = (f"{top}/{name}" for name in chance.sample(["sub", "sub/deep", "other"], 2))
+    # Neither lies within the other: what `cp -r` leaves of a copy into itself depends on the order of inodes.
+    apart = [chance.choice(["sub", "sub/deep"]), "other"]
+    folder, another = (f"{top}/{name}" for name in chance.sample(apart, 2))
     names = {"file": file, "other": other, "folder": folder, "another": another, "new": f"{top}/new{number}"}
     return chance.choice(COMMANDS).format(**names, mark="../mark")
 
