@@ -167,12 +167,12 @@ else:
                 setattr(cls, name, property(itemgetter(place)))
 
         def __new__(cls, *values, **named):
-            if named or len(values) != len(cls._fields):
-                rest = tuple(map(named.pop, cls._fields[len(values) :], cls._defaults[len(values) :]))
-                values += rest
-                if named or NotImplemented in rest or len(values) != len(cls._fields):
-                    raise TypeError(f"{cls.__name__} takes the fields {', '.join(cls._fields)}")
-            return tuple.__new__(cls, values)
+            rest = cls._defaults[len(values) :]
+            if named:
+                rest = tuple(map(named.pop, cls._fields[len(values) :], rest))
+            if named or NotImplemented in rest or len(values) > len(cls._fields):
+                raise TypeError(f"{cls.__name__} takes the fields {', '.join(cls._fields)}")
+            return tuple.__new__(cls, values + rest)
 
         def __getnewargs__(self):
             return tuple(self)
@@ -185,7 +185,7 @@ else:
 
         def _replace(self, **named):
             values = tuple(map(named.pop, self._fields, self))
-            return type(self)(*values, **named)
+            return type(self)(*values, **named) if named else tuple.__new__(type(self), values)
 
         @classmethod
         def _make(cls, values):
@@ -238,28 +238,34 @@ class TimeLimit:
     """
 
     end = float("inf")  # When the soonest of the open limits runs out.
+    innermost: TimeLimit | None = None
+    outer_handler: Any = None  # That of the alarm signal, from before the outermost limit.
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.outer_end = float("inf")
-        self.outer_handler: Any = None
+        self.outer: TimeLimit | None = None
 
     def __enter__(self) -> None:
         self.outer_end = TimeLimit.end
+        self.outer = TimeLimit.innermost
         TimeLimit.end = min(self.outer_end, time.monotonic() + self.seconds)
-        with suppress(AttributeError, ValueError):  # There is no alarm off the main thread either.
-            self.outer_handler = signal.signal(signal.SIGALRM, self.expire)
-            self.set_alarm()
+        TimeLimit.innermost = self
+        if not self.outer:
+            with suppress(AttributeError, ValueError):  # There is no alarm off the main thread either.
+                TimeLimit.outer_handler = signal.signal(signal.SIGALRM, self.expire)
+        self.set_alarm()
 
     def __exit__(self, *_: object) -> None:
         TimeLimit.end = self.outer_end
-        if self.outer_handler is not None:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, self.outer_handler)
-            self.set_alarm()
+        TimeLimit.innermost = self.outer
+        self.set_alarm()
+        if not self.outer and TimeLimit.outer_handler is not None:
+            signal.signal(signal.SIGALRM, TimeLimit.outer_handler)
+            TimeLimit.outer_handler = None
 
     def expire(self, *_: object) -> NoReturn:
-        raise OutOfTime(f"gave up after {self.seconds:.2g} s")
+        raise OutOfTime(f"gave up after {(self.innermost or self).seconds:.2g} s")
 
     @classmethod
     def left(cls) -> float | None:
@@ -268,7 +274,8 @@ class TimeLimit:
 
     @classmethod
     def set_alarm(cls) -> None:
-        signal.setitimer(signal.ITIMER_REAL, cls.left() or 0)
+        if cls.outer_handler is not None:
+            signal.setitimer(signal.ITIMER_REAL, cls.left() or 0)
 
     @classmethod
     def check(cls) -> None:
@@ -389,8 +396,7 @@ def split_lines(text: str) -> list[str]:
     >>> split_lines("a\r\nb\fc")
     ['a\r\n', 'b\x0cc']
     """
-    *whole, last = text.split("\n")
-    return [line + "\n" for line in whole] + ([last] if last else [])
+    return StringIO(text, newline="\n").readlines()
 
 
 def lines_of(text: str) -> list[str]:
@@ -632,8 +638,11 @@ def record_as_json(record: Record) -> Json:
     return {name: value for name, value in record._asdict().items() if value != record._field_defaults[name]}
 
 
+JSON_ENCODER = json.JSONEncoder(default=lambda part: part.value if isinstance(part, Enum) else part.data)
+
+
 def to_json(value: object) -> bytes:
-    return json.dumps(value, default=lambda part: part.value if isinstance(part, Enum) else part.data).encode()
+    return JSON_ENCODER.encode(value).encode()
 
 
 # == Paths =============================================================================================================
@@ -822,6 +831,7 @@ class Context:
         self.is_worker = False  # The process lives on after the event.
         self.has_bridge = False  # The reply goes to the bridge, which can do more with it than a client can,
         self.can_draw = False  # and has a terminal to draw on.
+        self.is_unheard = False  # The client has gone on without waiting for the reply.
         self.event_kind = ""  # That of the event which has been dispatched.
         self.announcements: list[Json] = []  # For the host, on lines of their own ahead of the reply.
         self.chores: list[Callable[[], object]] = []  # What a worker does once it has answered.
@@ -5445,12 +5455,16 @@ TOKENS = {
 MAX_TOKEN_BYTES = 1024
 SHELL_PROFILES = "bashrc bash_profile bash_login profile zshrc zprofile zshenv zlogin config.fish gitconfig"
 # In a small file that git ignores, a value under such a key is enough, and so is a password in a URL.
-CREDENTIAL = (  # For a text in lower case, which is searched several times faster than one in any case.
-    rb"""(?:secret|token|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|_auth)"""
-    rb"""["']?[ \t]{0,3}[=:,>][ \t]{0,3}"""
-    rb"""(?:["'][^\s"'$<{]{6,200}["']|[^\s"'$<{(;,]{6,200}[ \t]*(?:\r?\n|\Z|</))|bearer [\w.-]{8}"""
-    rb"""|://[^\s/:@]{0,100}:[^\s/$]{3,200}@"""
+CREDENTIAL_KEYS = "secret token passw(?:or)?d api[_-]?key access[_-]?key private[_-]?key secret[_-]?key _auth"
+CREDENTIAL_VALUE = (
+    r"""["']?[ \t]{0,3}[=:,>][ \t]{0,3}"""
+    r"""(?:["'][^\s"'$<{]{6,200}["']|[^\s"'$<{(;,]{6,200}[ \t]*(?:\r?\n|\Z|</))"""
 )
+CREDENTIALS = {  # As `TOKENS`, for a text in lower case, which is searched several times faster than one in any case.
+    **dict.fromkeys(CREDENTIAL_KEYS.split(), CREDENTIAL_VALUE),
+    "bearer ": r"[\w.-]{8}",
+    "://": r"[^\s/:@]{0,100}:[^\s/$]{3,200}@",
+}
 MAX_CREDENTIALS_FILE_BYTES = 64 * 1024
 
 REDACTED = "[redacted]"
@@ -5528,9 +5542,13 @@ def holds_token(data: bytes, ignoring: Ignoring) -> bool:
     if ignoring is Ignoring.NO or b"\0" in data[:8192]:
         return False
     is_small = len(data) <= MAX_CREDENTIALS_FILE_BYTES
-    if ignoring is not Ignoring.NO_GIT and is_small and re.search(CREDENTIAL, data.lower()):
+    if ignoring is not Ignoring.NO_GIT and is_small and holds_any(data.lower(), CREDENTIALS):
         return True
-    return any(re.search(encode(start + rest), data) for start, rest in TOKENS.items())
+    return holds_any(data, TOKENS)
+
+
+def holds_any(data: bytes, formats: Mapping[str, str]) -> bool:
+    return any(re.search(encode(start + rest), data) for start, rest in formats.items())
 
 
 def is_secret(path: str, data: bytes, settings: Settings, ignoring: Ignoring = Ignoring.NO) -> bool:
@@ -6996,7 +7014,8 @@ class States(Table):
 
     def load(self, scope: str, view: type[StoredType], owner: str = "") -> StoredType:
         sql = "SELECT value FROM state WHERE key = ? AND scope = ? AND owner = ?"
-        return view(parse_object(encode(self.database.value(sql, view.key, scope, owner) or "")))
+        value = self.database.value(sql, view.key, scope, owner)
+        return view(parse_object(encode(value))) if value else view()
 
     def load_all(self, view: type[StoredType]) -> dict[str, StoredType]:
         """Return all of one kind by scope, the last saved last."""
@@ -9192,6 +9211,7 @@ WATCH_IS_GONE = 0x8000
 IS_FOLDER = 0x40000000
 WATCHES_SHARE = 0.25  # Of those that the user is allowed. The rest are for their editor.
 MAX_HEARD = 2000  # With more paths than this, a scan is as quick.
+MIN_POLLED_BY_TWO = 5000  # With fewer files, a second process costs more than it saves.
 DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")
 
 
@@ -9216,6 +9236,10 @@ class Watcher:
     def catch_up(self, root: str, is_needed: bool) -> None:
         """Hear of all that has changed in a project. That is not needed if it is about to be scanned."""
         raise NotImplementedError
+
+    def stamp(self, folder: str) -> str:
+        """Return `stamp_of_subfolders`, if possible without looking."""
+        return stamp_of_subfolders(folder)
 
     def hear(self, path: str) -> None:
         if os.path.basename(path) == ".gitignore":
@@ -9256,18 +9280,38 @@ class Inotify(Watcher):
         self.handle: int = self.system.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self.is_working = self.handle >= 0
         self.most = int(first_bytes("/proc/sys/fs/inotify/max_user_watches") or 0) * WATCHES_SHARE
-        self.folders: dict[int, str] = {}  # By watch.
+        self.folders: dict[int, str] = {}  # By watch: the folders of projects,
+        self.stamped: dict[int, str] = {}  # and the folder in whose stamp a watched one counts.
+        self.stamps: dict[str, tuple[str, str]] = {}  # By folder, until there is news: its signature and its stamp.
+
+    def watch(self, folder: str) -> int | None:
+        """If there are no more watches, it stops working for good."""
+        if not self.is_working:
+            return None
+        number: int = self.system.inotify_add_watch(self.handle, encode(folder), WATCHED_EVENTS | ONLY_A_FOLDER)
+        if number >= 0 and len(self.folders) + len(self.stamped) < self.most:
+            return number
+        if os.access(folder, os.R_OK):
+            os.close(self.handle)
+            self.is_working = False
+        return None
 
     def read(self, folder: str) -> dict[str, os.stat_result]:
-        """If there are no more watches, it stops working for good."""
-        if self.is_working:
-            number = self.system.inotify_add_watch(self.handle, encode(folder), WATCHED_EVENTS | ONLY_A_FOLDER)
-            if number >= 0 and len(self.folders) < self.most:
-                self.folders[number] = folder
-            elif os.access(folder, os.R_OK):
-                os.close(self.handle)
-                self.is_working = False
+        if number := self.watch(folder):
+            self.folders[number] = folder
         return dict(statuses_in(folder))
+
+    def stamp(self, folder: str) -> str:
+        self.catch_up(folder, True)
+        own = signature(folder)
+        if folder in self.stamps and self.stamps[folder][0] == own:
+            return self.stamps[folder][1]
+        numbers = list(map(self.watch, [folder, *subfolders(folder)]))
+        self.stamped.update(dict.fromkeys(filter(None, numbers), folder))
+        stamp = stamp_of_subfolders(folder)
+        if all(numbers) and is_on_local_disk(folder):
+            self.stamps[folder] = own, stamp
+        return stamp
 
     def catch_up(self, root: str, is_needed: bool) -> None:
         import struct
@@ -9279,10 +9323,13 @@ class Inotify(Watcher):
                     number, kind, _, length = struct.unpack_from("iIII", data, end)
                     end += 16 + length
                     name = decode(data[end - length : end].rstrip(b"\0"))
+                    self.stamps.pop(self.stamped.get(number, ""), None)
                     if kind & QUEUE_OVERFLOW:
                         self.scanned.clear()
+                        self.stamps.clear()
                     elif kind & WATCH_IS_GONE:
                         self.folders.pop(number, "")
+                        self.stamped.pop(number, "")
                     elif number in self.folders:
                         path = os.path.join(self.folders[number], name)
                         self.hear(path + "/" if kind & IS_FOLDER and name else path)
@@ -9318,15 +9365,51 @@ class Poller(Watcher):
         return statuses
 
     def catch_up(self, root: str, is_needed: bool) -> None:
-        for folder, old in list(self.listings.items()):
-            if not inside(folder, root) or (is_needed and times_in(folder, old.names) == old.times):
-                continue
-            del self.listings[folder]
+        own = [folder for folder in self.listings if inside(folder, root)]
+        for folder in self.changed_among(own) if is_needed else own:
+            old = self.listings.pop(folder)
             if is_needed and attempt(self.read, folder):
                 for name, _ in self.listings[folder].marks.items() ^ old.marks.items():
                     self.hear(os.path.join(folder, name))
             elif is_needed:
                 self.hear(folder + "/")
+
+    def changed_among(self, folders: Sequence[str]) -> list[str]:
+        def has_changed(folder: str) -> bool:
+            return times_in(folder, self.listings[folder].names) != self.listings[folder].times
+
+        if sum(len(self.listings[folder].names) for folder in folders) < MIN_POLLED_BY_TWO:
+            return list(filter(has_changed, folders))
+        return filter_in_two_processes(has_changed, folders)
+
+
+def filter_in_two_processes(test: Callable[[str], bool], items: Sequence[str]) -> list[str]:
+    """Have a child test every other item. What it leaves untested is tested here. Two threads are slower than one."""
+    reading, writing = os.pipe()
+    child = -1
+    with suppress(OSError):
+        child = os.fork()
+    if child == 0:
+        try:
+            with open(writing, "wb") as pipe:
+                pipe.write(bytes(map(test, items[1::2])))
+        finally:
+            os._exit(0)
+    try:
+        os.close(writing)
+        with open(reading, "rb") as answers:
+            results = {item: test(item) for item in items[::2]}
+            results.update(zip(items[1::2], map(bool, answers.read())))
+    finally:
+        if child > 0:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    return [item for item in items if (results[item] if item in results else test(item))]
+
+
+def stamp_of_subfolders(folder: str) -> str:
+    """Return a text that changes whenever something comes or goes in a folder, or in one that is directly in it."""
+    return digest(repr(times_in(folder, list_folder(folder))))
 
 
 def watcher_of(context: Context) -> Watcher | None:
@@ -9560,7 +9643,8 @@ class Scanner:
         self.wanted = entries_towards([*scope.scanned, *scope.named])
         self.heard = entries_towards(path for paths in scope.heard.values() for path in paths)
         self.starts = {root + "/" for root in scope.scanned if root not in scope.heard}.union(*scope.heard.values())
-        self.rules = lru_cache(None)(IgnoreRules)
+        self.rules: dict[Repo, IgnoreRules] = {}
+        self.listing = lru_cache(1)(list_folder)
         self.waiting: deque[Folder] = deque()
         self.unsorted: dict[str, Difference] = {}  # What git has yet to be asked about.
         self.count = 0  # Of all entries,
@@ -9600,10 +9684,9 @@ class Scanner:
             self.unread[folder.path] = unknown
         if folder.zone is Zone.PLAIN:
             wanted.update(self.heard.get(folder.path, ()))
-        listing = lru_cache(None)(list_folder)
         for name in wanted:
             path = os.path.join(folder.path, name)
-            status = status_of(path) if folder.is_there and spelling(path, listing) == name else None
+            status = status_of(path) if folder.is_there and spelling(path, self.listing) == name else None
             if status or not folder.is_there or os.access(folder.path, os.X_OK):
                 self.visit(folder, path, status, self.files.get(path))
 
@@ -9702,7 +9785,10 @@ class Scanner:
                 groups.setdefault(difference.folder.repo, {})[path] = difference.now
         for repo, states in groups.items():
             caches = {path for path, now in states.items() if now.kind is Kind.FOLDER and looks_regenerable(path)}
-            view = self.git.ask(repo, partial(self.rules(repo).view_of, states, caches)) if repo else None
+            view = None
+            if repo:
+                rules = self.rules.setdefault(repo, IgnoreRules(repo))
+                view = self.git.ask(repo, partial(rules.view_of, states, caches))
             for path in states:
                 self.note_new(path, differences[path], ignoring_of(path, view), cache_zone(path, caches, view))
 
@@ -11041,8 +11127,9 @@ def git_folders_in(timeline: Timeline, roots: Iterable[str]) -> list[str]:
 def git_folder_stamp(context: Context, top: str) -> bytes:
     """Return a text that names a git folder, and changes with its state and whenever an object comes or goes."""
     objects = below(top, "objects")
-    times = times_in(objects, list_folder(objects))
-    return encode(f"{state_stamp(context, top)}-{digest(repr(times))} {top}")
+    watcher = watcher_of(context)
+    stamp = watcher.stamp(objects) if watcher and watcher.is_working else stamp_of_subfolders(objects)
+    return encode(f"{state_stamp(context, top)}-{stamp} {top}")
 
 
 def state_stamp(context: Context, top: str) -> str:
@@ -12163,6 +12250,8 @@ def tell_of_trouble(hook: Hook) -> Reply | None:
         is_lasting = trouble.cause is Cause.STORE and event.kind in ("after", "step", "stop")
         if trouble.cause is Cause.TIME or not (is_missed or is_lasting or event.kind == "prompt"):
             return None  # If time ran out, the call's row says what was not seen.
+        if hook.context.is_unheard:  # The next event that is waited for tells.
+            return None
         told = hook.context.state_path(f"{TEMPORARY}told-{short_hash(f'{event.session} {event.turn}')}")
         is_first = attempt(lambda: os.close(os.open(told, CREATE, 0o600)))
     if not is_first and event.kind != "prompt":
@@ -12444,7 +12533,8 @@ def begin_edit(hook: Hook) -> None:
         projects = projects_of(hook, [os.path.dirname(file.path) for file in hook.call.edited])
         call = add_edit(hook, projects)
         formatted = [edit for edit in recent_edits(hook) if any(map(call.writes, edit.reach.targets))]
-        announce_edit(hook, call, checkpoint_in_hook(hook, Scope(projects), Occasion(call, formatted=formatted)))
+        checkpoint = checkpoint_in_hook(hook, Scope(projects), Occasion(call, formatted=formatted))
+        hook.context.afterwards(partial(announce_edit, hook, call, checkpoint))
     hook.losses = ()
 
 
@@ -12520,7 +12610,7 @@ def record_formatting(hook: Hook) -> None:
     edits = recent_edits(hook)
     paths = [path for edit in edits for path in edit.reach.targets]
     changed = [path for path in paths if not is_as_recorded(hook.timeline, path)]
-    if changed:
+    if changed and not hook.context.is_unheard:  # Else they were unchanged when the client went on.
         projects = projects_of(hook, map(os.path.dirname, changed))
         checkpoint_in_hook(hook, Scope(projects, named=dict.fromkeys(changed, Effect.EDITS)), Occasion(formatted=edits))
     for edit in edits:
@@ -20013,6 +20103,21 @@ def allow_for(budget: Budget, counts: dict[str, int], change: Change, renamed: C
     return b"\0" not in before.data + after.data
 
 
+def keep_estimate_current(hook: Hook) -> None:
+    """Allow for a step's edits while the model thinks, which spares the next call that time."""
+
+    def catch_up() -> None:
+        budget = budget_for(hook, edited[0].path)
+        estimate = hook.state(Estimate)
+        is_current = budget and estimate.basis == estimate_basis(hook, budget)
+        if budget and is_current and not catch_up_estimate(budget, estimate, hook.timeline):
+            estimate.basis = ""
+
+    edited = [file for call in hook.event.calls for file in call.edited]
+    if edited and hook.context.is_worker:
+        hook.context.afterwards(catch_up)
+
+
 def catch_up_estimate(budget: Budget, estimate: Estimate, timeline: Timeline) -> bool:
     """Allow for the changes since an estimate was made, if they are few and all an agent's."""
     changes = timeline.changes.after(estimate.number, most=MAX_FILES_REVERSED)
@@ -20471,7 +20576,7 @@ def watch_context(hook: Hook) -> Reply | None:
     is_before_call = hook.event.kind == "before"
     if is_before_call and not (settings.is_enforced("context") and hook.call.edited):
         return None
-    if hook.event.kind == "after" and hook.context.has_bridge:  # The bridge is sure to send the step's end too.
+    if hook.event.kind == "after" and (hook.context.has_bridge or hook.context.is_unheard):  # The step's end follows.
         return None
     state = hook.agent_state(FillState).context
     fill = context_fill(hook, state)
@@ -23956,11 +24061,22 @@ ask_worker() { #
     done #
     command exec 3<>"$door/event" 4>"$door/event" 3<>"$door/reply" 5<"$door/reply" 3>&- || return #
     [ "${#payload}" -lt 4000 ] || guard #
-    printf '%%s\0' "$payload" >&4 && guard && IFS= read -r reply <&5 || late=--late #
-    kill "$guard"; [ -z "$late" ] #
+    printf '%%s\0' "$payload" >&4 && guard && hear || { kill "$guard"; late=--late; return 1; } #
 } #
-guard() { [ "$guard" ] && return; kill_when_hung </dev/null >/dev/null 4>&- 5<&- & guard=$!; } #
-kill_when_hung() { trap 'kill $!; exit' TERM; sleep %(hung)d & wait; kill -9 "$worker"; } #
+hear() { IFS= read -r reply <&5 && { [ "$reply" = later ] || kill "$guard" || :; }; } #
+guard() { [ "$guard" ] && return; kill_when_hung & guard=$!; } #
+kill_when_hung() { #
+    exec </dev/null >/dev/null 4>&- 5<&-; trap 'kill $!; exit' TERM #
+    LC_ALL=C sleep %(hung)d & wait; kill -9 "$worker" #
+} #
+serve() { printf %%s "$payload" | run hook "$@"; } #
+stand_in() { #
+    exec 4>&- 5<&-; export AGENTDOC_DOOR="$door" #
+    if [ -x "$python" ] || search; then serve "$@" && exit 0; fi #
+    if search; then serve --reset; exit 0; fi #
+    case $payload in *SessionStart*) echo '{"systemMessage": "%(unfit)s"}';; esac #
+    exit 0 #
+} #
 set -Cf; trap '' PIPE; door= late= guard= session=$CLAUDE_CODE_SESSION_ID #
 [ -z "$AGENTDOC_HOST" ] || { session=$(printf %%.300s "$payload"); session=${session#*\"session_id\":*\"}; } #
 session=${session%%%%\"*} #
@@ -23968,16 +24084,12 @@ case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:$session in #
     : | [!:]* | *[!A-Za-z0-9:_-]*) ;; #
     *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0};; #
 esac #
-if [ "$door" ] && ask_worker 2>/dev/null; then #
-    [ "$reply" = '{}' ] || { IFS='%(tab)s'; printf '%%s\n' $reply; } #
-    exit 0 #
-fi #
-exec 4>&- 5<&- #
-export AGENTDOC_DOOR="$door" #
-serve() { printf %%s "$payload" | run hook "$@"; } #
-if [ -x "$python" ] || search; then serve $late && exit 0; fi #
-if search; then serve --reset; exit 0; fi #
-case $payload in *SessionStart*) echo '{"systemMessage": "%(unfit)s"}';; esac #
+[ "$door" ] && ask_worker 2>/dev/null || stand_in $late #
+case $reply in #
+    '{}') ;; #
+    later) { exec </dev/null >/dev/null 2>&1; hear || { kill "$guard"; stand_in --unheard; }; } & ;; #
+    *) IFS='%(tab)s'; printf '%%s\n' $reply;; #
+esac #
 exit 0 #
 """
 import gc
@@ -24935,15 +25047,81 @@ def renamed(text: str, names: Mapping[str, str]) -> str:
 # == Quiet calls =======================================================================================================
 
 
-def foresee_quiet(hook: Hook) -> Reply | None:
-    """Tell the bridge of a call whose end can be no news for the model, so that the client need not wait for that."""
+# The model hears nothing until a step's end, so the client need not wait for a call's. Nor need it wait for the step's
+# if all its calls were *quiet*: their success is no news. The bridge applies that rule itself, and `Pace` without it.
+QUICK_STEP_SECONDS = 1.0  # After a longer one a wait is not felt, and news may have come meanwhile.
+LULL_SECONDS = 0.025  # By then the client has sent its next request, and has time to spare.
+MAX_FORESEEN = 200
+
+
+class Foreseen(Record):
+    """A call of the main agent's that has been announced."""
+
+    since: float
+    window: int  # The size of the context, or 0 if that is not known.
+    quiet_below: float  # It is quiet while the context is under this percentage,
+    edited: Mapping[str, str]  # and while its files have the signatures that they had at its end.
+
+    def is_quiet(self, step: Event) -> bool:
+        window = step.window or self.window
+        fill = 100 * step.usage().tokens / window if window and self.quiet_below else 0
+        return fill < self.quiet_below and all(signature(path) == known for path, known in self.edited.items())
+
+
+class Pace:
+    """Tells a resident worker which events the client need not wait for."""
+
+    def __init__(self) -> None:
+        self.calls: dict[str, Foreseen] = {}  # By id.
+        self.hears_steps = False  # Only then can what a call's end has to say go with the step's.
+
+    def delay_for(self, event: Event) -> float | None:
+        """Return for how long an event may be put off once the client has gone on. None means that it must wait."""
+        self.hears_steps |= event.kind == "step"
+        if event.kind == "after":
+            return self.delay_for_call(event.call)
+        calls = [self.quick_call(call) for call in event.calls]
+        return LULL_SECONDS if calls and all(call and call.is_quiet(event) for call in calls) else None
+
+    def delay_for_call(self, call: ToolCall) -> float | None:
+        """What may have written is looked at before its step can end, so that no later save is taken for its own."""
+        known = self.quick_call(call)
+        if not known or not self.hears_steps:
+            return None
+        self.calls[call.id] = known._replace(edited={path: signature(path) for path in known.edited})
+        return LULL_SECONDS if known.quiet_below and not known.edited else 0
+
+    def quick_call(self, call: ToolCall) -> Foreseen | None:
+        known = self.calls.get(call.id)
+        return known if known and call.error is None and time.monotonic() - known.since < QUICK_STEP_SECONDS else None
+
+
+def is_quiet(hook: Hook) -> bool:
     timeline = hook.timeline
-    if not hook.context.has_bridge or hook.event.agent_id or timeline.state.load(hook.event.session, Notes).model:
-        return None
+    if timeline.state.load(hook.event.session, Notes).model:
+        return False
+    if hook.call.kind == "shell":
+        return hook.read_command().reads_only and not hook.read_command().runs_git
     paths = [file.path for file in hook.call.edited]
     is_stored = all((timeline.files.get(path) or NO_FILE).is_stored or not os.path.lexists(path) for path in paths)
-    only_reads = hook.call.kind == "shell" and hook.read_command().reads_only and not hook.read_command().runs_git
-    return Reply(quiet_below=next_band(hook)) if only_reads or (paths and is_stored) else None
+    return bool(paths) and is_stored
+
+
+def foresee_quiet(hook: Hook) -> Reply | None:
+    """Tell the bridge, or else a resident worker, whether a call is quiet."""
+    context = hook.context
+    pace: Pace | None = context.kept.get("pace")
+    if hook.event.agent_id or not (pace or context.has_bridge):
+        return None
+    percentage = next_band(hook) if is_quiet(hook) else 0
+    if not pace:
+        return Reply(quiet_below=percentage)
+    window = hook.agent_state(FillState).context.size or hook.settings["context.window"]
+    edited = {file.path: "" for file in hook.call.edited}
+    if not hook.trouble:
+        call = Foreseen(context.deadline - EVENT_SECONDS, window, percentage, edited)
+        remember(pace.calls, hook.call.id, call, MAX_FORESEEN)
+    return None
 
 
 # == The handler table =================================================================================================
@@ -25026,6 +25204,7 @@ HANDLERS: dict[str, list[tuple[str, Callable[[Hook], Reply | None]]]] = {
         ("patch", track_files_read),
         ("documents", follow_agents_edits),
         ("patch", hint_at_failures),
+        ("budget", keep_estimate_current),
         ("budget", warn_on_repeated_failure),
         ("context", watch_context),
     ],
@@ -25161,6 +25340,8 @@ def run_event(host: Host, event: Event, timeline: Timeline) -> Reply:
         reply = reply._replace(context="")
     if timeline.is_writable:
         timeline.context.afterwards(partial(finish_event, hook))
+    if timeline.context.is_unheard and (reply.message or reply.context):
+        leave_note(timeline, event.session, person=reply.message, model=reply.context)
     return reply
 
 
@@ -26496,25 +26677,30 @@ def write_reply(reply: Json) -> None:
         output.write(to_json(reply) + b"\n")
 
 
-def serve(first: Context, payloads: Iterable[bytes], respond: Callable[[bytes, Context], object]) -> None:
+def serve(first: Context, jobs: Iterable[Callable[[Context], None]]) -> None:
     """Be a worker. It ends without an answer if this file has been replaced. The launcher then takes that event."""
     gc.freeze()  # The program itself need never be searched for garbage.
     gc.enable()  # The launcher has switched it off.
     module = resolve(__file__)
     version = signature(module)
-    for payload in takewhile(lambda _: signature(module) == version, payloads):
+    for job in takewhile(lambda _: signature(module) == version, jobs):
         context = Context(first.env, first.start)
         context.kept = first.kept
         context.is_worker = True
-        respond(payload, context)
-        for chore in context.chores:
-            try:
-                with context.time_limit():
-                    chore()
-            except Exception as error:
-                log_fault(context, "the worker", error)
+        with TimeLimit(float("inf")):  # The limits within then share one signal handler, which is slow to set.
+            job(context)
+            do_chores(context)
         if context.event_kind == "end" and not context.has_bridge:
             return
+
+
+def do_chores(context: Context) -> None:
+    for chore in context.chores:
+        try:
+            with context.time_limit():
+                chore()
+        except Exception as error:
+            log_fault(context, "the worker", error)
 
 
 def serve_bridge(first: Context) -> None:
@@ -26530,13 +26716,14 @@ def serve_bridge(first: Context) -> None:
 
     with open(0, "rb", closefd=False) as requests:
         lines = iter(partial(requests.readline, MAX_PAYLOAD_BYTES), b"")
-        serve(first, takewhile(methodcaller("endswith", b"\n"), lines), respond)
+        serve(first, (partial(respond, line) for line in takewhile(methodcaller("endswith", b"\n"), lines)))
 
 
 # == The resident worker ===============================================================================================
 
 # Without the bridge, the launcher hands each event to a worker through a *door*: a private folder with two named pipes.
 # Whoever makes the file `busy` there has the turn. Each event gets new pipes, so nothing of one can reach the next.
+# If the reply is "later", the launcher exits. A child of it keeps the payload until a second line says that it is done.
 DOOR = "AGENTDOC_DOOR"
 IDLE_SECONDS = HOUR
 WATCH_SECONDS = 0.5  # How often an idle worker looks whether it is still wanted.
@@ -26546,7 +26733,9 @@ TURN_SECONDS = 3.0  # A launcher that has the turn and is silent for so long has
 class Door:
     """The worker's side of that folder."""
 
-    def __init__(self, folder: str, is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, context: Context, folder: str, is_wanted: Callable[[], bool]) -> None:
+        self.context = context
+        self.pace = context.kept["pace"] = Pace()
         self.folder = folder
         self.is_wanted = is_wanted
         self.busy = below(folder, "busy")
@@ -26566,20 +26755,43 @@ class Door:
         while self.pipes:
             os.close(self.pipes.popitem()[1])
 
-    def payloads(self) -> Iterator[bytes]:
-        """Yield each event, which ends with a NUL. One that is too long or broken off is left to its launcher."""
+    def jobs(self) -> Iterator[Callable[[Context], None]]:
+        """Yield the work for each event, in order. What is put off waits for a lull, or for an event that cannot."""
+        put_off: list[Callable[[Context], None]] = []
+        for payload in self.payloads():
+            delay = self.delay_for(payload)
+            if delay is not None:
+                put_off.append(partial(finish_unheard, payload, os.dup(self.pipes["reply"])))
+                self.reply(b"later\n")
+            if delay and self.has_input(delay):
+                continue
+            while put_off:
+                yield put_off.pop(0)
+            if delay is None:
+                yield partial(self.respond, payload)
+
+    def delay_for(self, payload: bytes) -> float | None:
+        may_be_an_end = len(payload) <= MAX_SNAPSHOT_BYTES and b'"PostTool' in payload  # Others are parsed only once.
+        event = read_claude_event(parse_object(payload) or {}, "", self.context) if may_be_an_end else None
+        return self.pace.delay_for(event) if event else None
+
+    def has_input(self, seconds: float) -> bool:
         from select import select
 
+        return bool(select([self.pipes["event"]], [], [], seconds)[0])
+
+    def payloads(self) -> Iterator[bytes]:
+        """Yield each event, which ends with a NUL. One that is too long or broken off is left to its launcher."""
         chunks: list[bytes] = []
         heard = time.monotonic()
         while True:
-            is_ready = select([self.pipes["event"]], [], [], WATCH_SECONDS)[0]
+            is_ready = self.has_input(WATCH_SECONDS)
             if is_ready:
                 chunks.append(os.read(self.pipes["event"], MB))
                 heard = time.monotonic()
             elif time.monotonic() - heard > IDLE_SECONDS or not self.is_wanted():
                 return
-            is_whole = bool(is_ready) and chunks[-1].endswith(b"\0")
+            is_whole = is_ready and chunks[-1].endswith(b"\0")
             is_silent = time.monotonic() - heard > TURN_SECONDS
             is_stale = is_silent and (chunks or age(self.busy) > TURN_SECONDS)
             if is_whole and os.path.exists(self.busy):  # A sandbox cannot make that file.
@@ -26591,10 +26803,7 @@ class Door:
                 self.reply(b"")
 
     def reply(self, line: bytes) -> None:
-        from select import select
-
-        while line and select([], [self.pipes["reply"]], [], TURN_SECONDS)[1]:
-            line = line[os.write(self.pipes["reply"], line[:512]) :]
+        write_to_pipe(self.pipes["reply"], line)
         self.renew()
 
     def respond(self, payload: bytes, context: Context) -> None:
@@ -26602,6 +26811,20 @@ class Door:
         reply = dispatch(payload, context) if len(payload) <= MAX_PAYLOAD_BYTES else {}
         lines = [to_json(line) for line in (*context.announcements, reply) if line] or [b"{}"]
         self.reply(b"\t".join(lines) + b"\n")
+
+
+def finish_unheard(payload: bytes, pipe: int, context: Context) -> None:
+    context.is_unheard = True
+    dispatch(payload, context)
+    write_to_pipe(pipe, b"done\n")
+    os.close(pipe)
+
+
+def write_to_pipe(pipe: int, line: bytes) -> None:
+    from select import select
+
+    while line and select([], [pipe], [], TURN_SECONDS)[1]:
+        line = line[os.write(pipe, line[:512]) :]
 
 
 def take_door(folder: str) -> BinaryIO | None:
@@ -26638,13 +26861,13 @@ def reside(context: Context) -> None:
         return has_door and is_running(context.client) and signature(resolve(__file__)) == version
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    door = Door(folder, is_wanted)
+    door = Door(context, folder, is_wanted)
     try:
         os.chdir(os.sep)  # It must not keep a disk from being ejected.
         door.renew()
         os.pwrite(0, b"%d\n" % os.getpid(), 0)
         remove_dead_doors(os.path.dirname(folder))
-        serve(context, door.payloads(), door.respond)
+        serve(context, door.jobs())
     except OSError as error:
         if os.path.isdir(folder):
             log_fault(context, "the worker", error)
@@ -26691,6 +26914,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if rest == ["--late"]:  # A worker has had this event, and failed.
             context.deadline = time.monotonic() + LATE_SECONDS
+        context.is_unheard = rest == ["--unheard"]  # It has failed after letting the client go on.
         if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
             reset_launcher_cache(context)
         if context.env.get("AGENTDOC_WORKER"):

@@ -21,11 +21,22 @@ ask_worker() { #
     done #
     command exec 3<>"$door/event" 4>"$door/event" 3<>"$door/reply" 5<"$door/reply" 3>&- || return #
     [ "${#payload}" -lt 4000 ] || guard #
-    printf '%s\0' "$payload" >&4 && guard && IFS= read -r reply <&5 || late=--late #
-    kill "$guard"; [ -z "$late" ] #
+    printf '%s\0' "$payload" >&4 && guard && hear || { kill "$guard"; late=--late; return 1; } #
 } #
-guard() { [ "$guard" ] && return; kill_when_hung </dev/null >/dev/null 4>&- 5<&- & guard=$!; } #
-kill_when_hung() { trap 'kill $!; exit' TERM; sleep 7 & wait; kill -9 "$worker"; } #
+hear() { IFS= read -r reply <&5 && { [ "$reply" = later ] || kill "$guard" || :; }; } #
+guard() { [ "$guard" ] && return; kill_when_hung & guard=$!; } #
+kill_when_hung() { #
+    exec </dev/null >/dev/null 4>&- 5<&-; trap 'kill $!; exit' TERM #
+    LC_ALL=C sleep 7 & wait; kill -9 "$worker" #
+} #
+serve() { printf %s "$payload" | run hook "$@"; } #
+stand_in() { #
+    exec 4>&- 5<&-; export AGENTDOC_DOOR="$door" #
+    if [ -x "$python" ] || search; then serve "$@" && exit 0; fi #
+    if search; then serve --reset; exit 0; fi #
+    case $payload in *SessionStart*) echo '{"systemMessage": "agentdoc: nothing is recorded, since it needs Python 3.9 or later with sqlite3 3.9 or later. Install one."}';; esac #
+    exit 0 #
+} #
 set -Cf; trap '' PIPE; door= late= guard= session=$CLAUDE_CODE_SESSION_ID #
 [ -z "$AGENTDOC_HOST" ] || { session=$(printf %.300s "$payload"); session=${session#*\"session_id\":*\"}; } #
 session=${session%%\"*} #
@@ -33,16 +44,12 @@ case $AGENTDOC_NO_WORKER$AGENTDOC_DISABLE:$session in #
     : | [!:]* | *[!A-Za-z0-9:_-]*) ;; #
     *) door=$cache/agentdoc/.doors/$session-$CLAUDE_PID-${#0};; #
 esac #
-if [ "$door" ] && ask_worker 2>/dev/null; then #
-    [ "$reply" = '{}' ] || { IFS='	'; printf '%s\n' $reply; } #
-    exit 0 #
-fi #
-exec 4>&- 5<&- #
-export AGENTDOC_DOOR="$door" #
-serve() { printf %s "$payload" | run hook "$@"; } #
-if [ -x "$python" ] || search; then serve $late && exit 0; fi #
-if search; then serve --reset; exit 0; fi #
-case $payload in *SessionStart*) echo '{"systemMessage": "agentdoc: nothing is recorded, since it needs Python 3.9 or later with sqlite3 3.9 or later. Install one."}';; esac #
+[ "$door" ] && ask_worker 2>/dev/null || stand_in $late #
+case $reply in #
+    '{}') ;; #
+    later) { exec </dev/null >/dev/null 2>&1; hear || { kill "$guard"; stand_in --unheard; }; } & ;; #
+    *) IFS='	'; printf '%s\n' $reply;; #
+esac #
 exit 0 #
 """
 import gc

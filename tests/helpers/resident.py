@@ -34,6 +34,8 @@ def doors(box):
 class PlainClient:
     """`extra` is source to run after the module's own."""
 
+    waits_for_the_work = True  # Also for that which the worker does after it has let the client go on.
+
     def __init__(self, box, shell=("sh",), extra=""):
         self.box, self.shell = box, shell
         self.process = subprocess.Popen(["sleep", "600"], env={})
@@ -51,9 +53,9 @@ class PlainClient:
     def deliver(self, payload):
         env = {"CLAUDE_CODE_SESSION_ID": payload["session_id"], "CLAUDE_PID": str(self.process.pid)}
         time.sleep(self.box.start_seconds)
-        done = self.box.spawn(
-            [*self.shell, self.box.claude / "hooks/agentdoc_hooks.sh", "hook"], json.dumps(payload), env
-        )
+        entry = '"$@" 9>&2 2>/dev/null' if self.waits_for_the_work else '"$@" 2>/dev/null'
+        launcher = [*self.shell, self.box.claude / "hooks/agentdoc_hooks.sh", "hook"]
+        done = self.box.spawn(["sh", "-c", entry, "sh", *launcher], json.dumps(payload), env)
         assert done.returncode == 0
         return json.loads(done.out or "{}")
 

@@ -23,6 +23,7 @@ UNHURRIED_SECONDS = {
     "MEASURE_SECONDS": 60,
     "NAMING_SECONDS": 60,
     "LAST_WORD_SECONDS": 60,
+    "QUICK_STEP_SECONDS": 60,
 }
 SERVER = f"""
 sys.path.append({str(HELPERS)!r})

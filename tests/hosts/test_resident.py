@@ -1,6 +1,7 @@
 """The resident worker. Whatever happens to it, each event takes effect once, and nothing is left after its client."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -14,12 +15,16 @@ from tools import program, unavailable
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
 SHELLS = {"dash": [], "bash": ["--posix"]}
-# Notes who answers each event. A worker sends itself the signal that a command names, once it has done the work.
+# Notes who answers each event, in capitals if the client has not waited. Such an event stalls while the file `gate` is
+# there. A worker sends itself the signal that a command names, once it has done the work.
 WATCHED = """
 def dispatch(payload, context, word="", real=dispatch):
+    while context.is_unheard and context.is_worker and os.path.exists(context.env["HOME"] + "/gate"):
+        time.sleep(0.01)
     reply = real(payload, context, word)
+    who = "worker" if context.is_worker else "launcher"
     with open(context.env["TMPDIR"] + "/answers", "a") as log:
-        print("worker" if context.is_worker else "launcher", file=log)
+        print(who.upper() if context.is_unheard else who, file=log)
     fate = re.search(rb"# (\\w+) at (\\w+)", payload)
     if fate and context.is_worker and fate[2].decode() == context.event_kind:
         os.kill(os.getpid(), getattr(signal, fate[1].decode()))
@@ -111,6 +116,84 @@ def test_a_kill_or_a_hang_in_mid_event(box, client, fate, kind):
 @pytest.mark.long
 def test_the_question_is_never_lost(box, client, fate):
     assert box.begin("Bash", {"command": f"{VITAL} # {fate} at before"}).reply["permissionDecision"] == "ask"
+
+
+@pytest.fixture
+def paced(box, client):
+    """The client has shown that it reports the end of each step."""
+    box.tool_bash("cat a").batch()
+    assert answers(box) == ["worker", "worker", "WORKER"]
+    return client
+
+
+def test_the_client_waits_only_for_what_may_be_news(box, paced):
+    box.tool_bash("cat a").batch()
+    box.tool_edit("a", "one", "two").batch()
+    assert answers(box) == ["worker", "WORKER", "WORKER"] * 2
+    box.tool_bash("echo three > a").batch()
+    assert answers(box) == ["worker", "WORKER", "worker"]
+    box.begin("Bash", {"command": "cat b"}).fail("Exit code 1").batch("Exit code 1")
+    box.begin("Bash", {"command": "cat a"}, agent_id="helper").end().batch()
+    assert answers(box) == ["worker"] * 6
+    assert summary(box) == [("a", ["-one", "+two"], False), ("a", ["-two", "+three"], False)]
+
+
+def test_what_a_calls_end_has_to_say_comes_with_the_steps(box, paced):
+    box.write("a", "line\n" * 2000)
+    call = box.tool_bash("echo short > a")
+    step = call.batch()
+    assert call.result == {} and answers(box) == ["worker", "WORKER", "worker"]
+    assert step["additionalContext"].count("removes most of a") == step["systemMessage"].count("removes most of a") == 1
+
+
+def test_a_step_that_fills_the_context_is_waited_for(box, paced):
+    call = box.tool_bash("cat a")
+    usage = {"type": "assistant", "message": {"usage": {"input_tokens": 700_000}}}
+    box.write(box.payload("Stop")["transcript_path"], json.dumps(usage) + "\n")
+    assert "% full" in call.batch()["additionalContext"]
+
+
+def test_a_step_whose_file_a_formatter_has_changed_is_waited_for(box, paced):
+    call = box.tool_edit("a", "one", "two")
+    box.write("a", "TWO\n")
+    call.batch()
+    assert answers(box) == ["worker", "WORKER", "worker"]
+    box.restore()
+    assert box.read("a") == "one\n"
+
+
+def test_a_save_just_after_a_quiet_step_is_the_persons(box, paced):
+    box.commit({"b": "1\n2\n3\n4\n5\n"})
+    call = box.tool_edit("b", "1", "agent")
+    gate = box.write(box.home / "gate", "")
+    paced.waits_for_the_work = False
+    call.batch()
+    box.write("b", box.read("b") + "person\n")
+    gate.unlink()
+    box.send("Stop")
+    box.restore()
+    assert box.read("b") == "1\n2\n3\n4\n5\nperson\n" and answers(box) == ["worker", "WORKER", "WORKER", "worker"]
+
+
+@pytest.mark.parametrize("fate", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.long)])
+def test_an_event_is_not_lost_if_the_worker_fails_after_the_client_has_gone_on(box, paced, fate):
+    box.write("a", "line\n" * 2000)
+    box.write(box.home / "gate", "")
+    paced.waits_for_the_work = False
+    call = box.tool_bash("echo short > a")
+    os.kill(paced.worker(), getattr(signal, fate))
+    wait_until(lambda: "LAUNCHER" in (box.root / "tmp/answers").read_text())
+    assert call.batch()["additionalContext"].count("removes most of a") == 1
+    assert [(card["added"], card["uncertain"]) for card in box.log("--all")] == [(1, False)]
+
+
+@pytest.mark.parametrize("kind", ["after", "step"])
+def test_a_kill_at_the_end_of_an_event_that_was_not_waited_for(box, paced, kind):
+    paced.waits_for_the_work = False
+    box.tool_edit("a", "one", f"two # SIGKILL at {kind}").batch()
+    wait_until(lambda: "LAUNCHER" in (box.root / "tmp/answers").read_text())
+    box.tool_bash("echo b > b").batch()
+    assert summary(box) == [("a", ["-one", f"+two # SIGKILL at {kind}"], False), ("b", ["+b"], False)]
 
 
 def test_a_process_that_has_got_its_pid_is_left_alone(box, client):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -177,38 +178,48 @@ HANDLERS[{event!r}].append(("record", hold_up))
 """
 
 
-@pytest.mark.parametrize("event, tool", [("after", "Write"), ("step", "Bash")])
-def test_the_model_does_not_wait_for_a_quiet_step_and_hears_of_it_with_the_next(box, client, event, tool):
-    box.commit({"a": "one\n"})
-    module, bridge = box.claude / "hooks/agentdoc_hooks.py", box.claude / "skills/agentdoc/hooks/bridge.js"
-    module.write_text(module.read_text() + HOLD_UP.format(go=str(box.root / "go"), event=event))
+@pytest.fixture(params=["bridge", pytest.param("resident", marks=pytest.mark.long)])
+def first_step(box, client, request):
+    """A step after which either kind of worker is up, and may let the client go on."""
+    bridge = box.claude / "skills/agentdoc/hooks/bridge.js"
     bridge.write_text(bridge.read_text().replace("QUICK_STEP_MS = 1000", "QUICK_STEP_MS = 60000"))
+    if request.param == "bridge":
+        return bash("true")
+    shutil.rmtree(box.claude / "skills")
+    return bash(f"until [ -s {box.cache}/.doors/*/pid ]; do sleep 0.1; done")
+
+
+@pytest.mark.parametrize("event, tool", [("after", "Bash"), ("step", "Write")])
+def test_the_model_does_not_wait_for_a_quiet_step_and_hears_of_it_with_the_next(box, client, first_step, event, tool):
+    box.commit({"a": "one\n"})
+    module = box.claude / "hooks/agentdoc_hooks.py"
+    module.write_text(module.read_text() + HOLD_UP.format(go=str(box.root / "go"), event=event))
 
     def go():
         box.write(box.root / "go", "")
         return bash("true")
 
-    model = client.play(bash("true"), write(box.project / "b", "x\n") if tool == "Write" else bash("cat a"), go)
+    model = client.play(first_step, write(box.project / "b", "x\n") if tool == "Write" else bash("cat a"), go)
     assert "went on" in model.after(3) and model.everything().count("went on") == 1
     assert len(box.log()) == (tool == "Write")
 
 
-def test_what_a_writing_command_did_is_told_in_its_own_step(box, client):
+def test_what_a_writing_command_did_is_told_in_its_own_step(box, client, first_step):
     box.commit({"big": "line\n" * 300})
-    model = client.play(bash("true"), bash("echo short > big"))
+    model = client.play(first_step, bash("echo short > big"))
     assert model.after(2).count("removes most of big") == 1
 
 
-def test_an_edit_is_recorded_if_the_worker_dies_while_nobody_waits_for_it(box, client):
+def test_an_edit_is_recorded_if_the_worker_dies_while_nobody_waits_for_it(box, client, first_step):
     box.commit({"a": "one\n"})
     module = box.claude / "hooks/agentdoc_hooks.py"
     dying = "lambda hook: os._exit(1) if hook.context.is_worker and hook.call.edited else None"
     module.write_text(module.read_text() + f"\nHANDLERS['after'].insert(0, ('record', {dying}))\n")
-    client.play(*day(box))
+    client.play(first_step, *day(box))
     assert summary(box) == DAY
 
 
-def test_the_last_edit_of_a_run_that_is_cut_off_is_recorded(box, client):
+def test_the_last_edit_of_a_run_that_is_cut_off_is_recorded(box, client, first_step):
     box.commit({"a": "one\n"})
-    client.play(*day(box), flags=["--max-turns", "2"])
+    client.play(first_step, *day(box), flags=["--max-turns", "3"])
     assert summary(box) == DAY[:1]

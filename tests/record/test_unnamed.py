@@ -43,6 +43,20 @@ def test_a_repository_that_a_program_wrecks_comes_back(box, script):
     assert histories(box) == before
 
 
+@pytest.mark.parametrize("script", ["rm -f .git/objects/??/*", "rm -rf .git/objects/??", "mv .git/objects ../away"])
+@pytest.mark.parametrize("earlier", ["echo b > b", "echo b > b; git add b; git commit -qm b"])
+def test_a_worker_hears_that_objects_have_gone(box, earlier, script):
+    before = histories(box)
+    with served_by_worker(box):
+        box.prompt()
+        box.tool_script(earlier)
+        box.tool_script("echo c > c")
+        box.tool_script(script)
+        box.send("Stop")
+    box.restore()
+    assert histories(box) == before
+
+
 def test_rewritten_history_comes_back(box):
     before = histories(box)
     box.prompt()

@@ -100,6 +100,26 @@ def test_with_too_few_watches_it_gives_them_all_back_and_polls(box, project):
         assert "anon_inode:inotify" not in handles
 
 
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "",
+        "def fork(): raise OSError(11, 'no more processes')\nos.fork = fork",
+        "os.register_at_fork(after_in_child=lambda: os._exit(1))",
+    ],
+    ids=["both work", "no second process", "it dies"],
+)
+def test_two_processes_share_the_polling_of_a_large_project(box, trouble):
+    names = [f"folder{number}/file" for number in range(6)]
+    box.commit({**dict.fromkeys(names, "old\n"), "untouched/file": "old\n"})
+    with served_by_worker(box, "\n".join([COUNTING, NO_INOTIFY, "hooks.MIN_POLLED_BY_TWO = 0", trouble])):
+        time.sleep(0.05)
+        box.prompt()
+        folders_read(box)
+        box.tool_script("for file in folder*/file; do echo new > $file; done")
+        assert ("untouched" in folders_read(box), sorted(changed(box))) == (False, names)
+
+
 def test_on_a_fuse_disk_it_walks(box, mount):
     mount(box.project, "plain")
     box.write("a", "one\n")
