@@ -24061,12 +24061,12 @@ ask_worker() { #
     done #
     command exec 3<>"$door/event" 4>"$door/event" 3<>"$door/reply" 5<"$door/reply" 3>&- || return #
     [ "${#payload}" -lt 4000 ] || guard #
-    printf '%%s\0' "$payload" >&4 && guard && hear || { kill "$guard"; late=--late; return 1; } #
+    printf '%%s\0' "$payload" >&4 && guard && IFS= read -r reply <&5 || late=--late #
+    kill "$guard"; [ -z "$late" ] #
 } #
-hear() { IFS= read -r reply <&5 && { [ "$reply" = later ] || kill "$guard" || :; }; } #
 guard() { [ "$guard" ] && return; kill_when_hung & guard=$!; } #
 kill_when_hung() { #
-    exec </dev/null >/dev/null 4>&- 5<&-; trap 'kill $!; exit' TERM #
+    exec </dev/null >/dev/null 4>&- 5<&-; trap 'kill -9 $!; exit' TERM #
     LC_ALL=C sleep %(hung)d & wait; kill -9 "$worker" #
 } #
 serve() { printf %%s "$payload" | run hook "$@"; } #
@@ -24087,7 +24087,7 @@ esac #
 [ "$door" ] && ask_worker 2>/dev/null || stand_in $late #
 case $reply in #
     '{}') ;; #
-    later) { exec </dev/null >/dev/null 2>&1; hear || { kill "$guard"; stand_in --unheard; }; } & ;; #
+    later) { exec </dev/null >/dev/null 2>&1; read -r reply <&5 || stand_in --unheard; } & ;; #
     *) IFS='%(tab)s'; printf '%%s\n' $reply;; #
 esac #
 exit 0 #
@@ -26724,6 +26724,7 @@ def serve_bridge(first: Context) -> None:
 # Without the bridge, the launcher hands each event to a worker through a *door*: a private folder with two named pipes.
 # Whoever makes the file `busy` there has the turn. Each event gets new pipes, so nothing of one can reach the next.
 # If the reply is "later", the launcher exits. A child of it keeps the payload until a second line says that it is done.
+# Should the worker hang meanwhile, the next event's launcher kills it, and that child takes over.
 DOOR = "AGENTDOC_DOOR"
 IDLE_SECONDS = HOUR
 WATCH_SECONDS = 0.5  # How often an idle worker looks whether it is still wanted.

@@ -21,12 +21,12 @@ ask_worker() { #
     done #
     command exec 3<>"$door/event" 4>"$door/event" 3<>"$door/reply" 5<"$door/reply" 3>&- || return #
     [ "${#payload}" -lt 4000 ] || guard #
-    printf '%s\0' "$payload" >&4 && guard && hear || { kill "$guard"; late=--late; return 1; } #
+    printf '%s\0' "$payload" >&4 && guard && IFS= read -r reply <&5 || late=--late #
+    kill "$guard"; [ -z "$late" ] #
 } #
-hear() { IFS= read -r reply <&5 && { [ "$reply" = later ] || kill "$guard" || :; }; } #
 guard() { [ "$guard" ] && return; kill_when_hung & guard=$!; } #
 kill_when_hung() { #
-    exec </dev/null >/dev/null 4>&- 5<&-; trap 'kill $!; exit' TERM #
+    exec </dev/null >/dev/null 4>&- 5<&-; trap 'kill -9 $!; exit' TERM #
     LC_ALL=C sleep 7 & wait; kill -9 "$worker" #
 } #
 serve() { printf %s "$payload" | run hook "$@"; } #
@@ -47,7 +47,7 @@ esac #
 [ "$door" ] && ask_worker 2>/dev/null || stand_in $late #
 case $reply in #
     '{}') ;; #
-    later) { exec </dev/null >/dev/null 2>&1; hear || { kill "$guard"; stand_in --unheard; }; } & ;; #
+    later) { exec </dev/null >/dev/null 2>&1; read -r reply <&5 || stand_in --unheard; } & ;; #
     *) IFS='	'; printf '%s\n' $reply;; #
 esac #
 exit 0 #

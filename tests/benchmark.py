@@ -46,6 +46,7 @@ PEERS = {
     "a shadow git repository": ("git init -q --bare ../shadow", f"{SHADOW_GIT} add -A && {SHADOW_GIT} write-tree"),
     "jj": ("jj git init --colocate", "jj util snapshot"),
 }
+NEVER_QUIET = b"is_quiet = lambda _: False\n"
 BARE_START = [PYTHON, "-I", "-S", "-c", "import json, os"]
 # A child starts with its parent's peak memory, so this small parent stands between us and what is measured.
 PEAK = """
@@ -189,9 +190,11 @@ def wait_for_finisher(box):
 @group
 def steps_in_the_client(bench):
     """A figure is what is added to a step, against the client's own time for that step."""
+    never_quiet = bench.write(bench.root / "waiting" / MODULE.name, MODULE.read_bytes() + NEVER_QUIET)
     ways = {
         "no hooks": {},
         "agentdoc": {"module": MODULE},
+        "waiting for every step": {"module": never_quiet},
         "without the bridge": {"module": MODULE, "has_bridge": False},
         "with no worker": {"module": MODULE, "has_bridge": False, "env": {"AGENTDOC_NO_WORKER": "1"}},
     }

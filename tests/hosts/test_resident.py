@@ -182,8 +182,10 @@ def test_an_event_is_not_lost_if_the_worker_fails_after_the_client_has_gone_on(b
     paced.waits_for_the_work = False
     call = box.tool_bash("echo short > a")
     os.kill(paced.worker(), getattr(signal, fate))
+    step = call.batch()
     wait_until(lambda: "LAUNCHER" in (box.root / "tmp/answers").read_text())
-    assert call.batch()["additionalContext"].count("removes most of a") == 1
+    told = step.get("additionalContext", "") + box.prompt().get("additionalContext", "")
+    assert told.count("removes most of a") == 1
     assert [(card["added"], card["uncertain"]) for card in box.log("--all")] == [(1, False)]
 
 
