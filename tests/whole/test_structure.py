@@ -75,6 +75,7 @@ def test_the_time_limits_that_tests_raise_are_the_promised_ones_and_fit_in_each_
     hung = int(re.search(r"HUNG_MS = (\d+)", hooks.BRIDGE_SCRIPT)[1]) / 1000
     assert hooks.EVENT_SECONDS + hooks.LAST_WORD_SECONDS < hung < hooks.HOOK_TIMEOUT
     assert hooks.CHECKPOINT_SECONDS + hooks.HOLD_SECONDS + hooks.GIT_SECONDS < hooks.EVENT_SECONDS
+    assert int(re.search(r"QUICK_STEP_MS = (\d+)", hooks.BRIDGE_SCRIPT)[1]) / 1000 == hooks.QUICK_STEP_SECONDS
 
 
 def test_nothing_is_defined_twice_or_unused():
