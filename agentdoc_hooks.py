@@ -24087,7 +24087,7 @@ esac #
 [ "$door" ] && ask_worker 2>/dev/null || stand_in $late #
 case $reply in #
     '{}') ;; #
-    later) exec </dev/null >/dev/null 2>&1; read -r reply <&5 || stand_in --unheard & ;; #
+    later-*) exec </dev/null >/dev/null 2>&1; read -r outcome <&5 || stand_in --unheard "$reply" & ;; #
     *) IFS='%(tab)s'; printf '%%s\n' $reply;; #
 esac #
 exit 0 #
@@ -26723,9 +26723,11 @@ def serve_bridge(first: Context) -> None:
 
 # Without the bridge, the launcher hands each event to a worker through a *door*: a private folder with two named pipes.
 # Whoever makes the file `busy` there has the turn. Each event gets new pipes, so nothing of one can reach the next.
-# If the reply is "later", the launcher exits. A child of it keeps the payload until a second line says that it is done.
-# Should the worker hang meanwhile, the next event's launcher kills it, and that child takes over.
+# For an event that is put off, the reply is a *ticket*: the name of an empty file there, which stays until the work is
+# done. The launcher exits, and a child of it keeps the payload until a second line says so. Should the worker hang
+# meanwhile, the next event's launcher kills it. Such children then stand in for it, in the order of their tickets.
 DOOR = "AGENTDOC_DOOR"
+TICKET = "later-"
 IDLE_SECONDS = HOUR
 WATCH_SECONDS = 0.5  # How often an idle worker looks whether it is still wanted.
 TURN_SECONDS = 3.0  # A launcher that has the turn and is silent for so long has been killed.
@@ -26762,14 +26764,21 @@ class Door:
         for payload in self.payloads():
             delay = self.delay_for(payload)
             if delay is not None:
-                put_off.append(partial(finish_unheard, payload, os.dup(self.pipes["reply"])))
-                self.reply(b"later\n")
+                put_off.append(self.put_off(payload))
             if delay and self.has_input(delay):
                 continue
             while put_off:
                 yield put_off.pop(0)
             if delay is None:
                 yield partial(self.respond, payload)
+
+    def put_off(self, payload: bytes) -> Callable[[Context], None]:
+        """Let the client go on, and return the work that is left."""
+        ticket = f"{TICKET}{time.monotonic_ns():020}"
+        open(below(self.folder, ticket), "wb").close()
+        work = partial(finish_unheard, payload, below(self.folder, ticket), os.dup(self.pipes["reply"]))
+        self.reply(encode(ticket + "\n"))
+        return work
 
     def delay_for(self, payload: bytes) -> float | None:
         may_be_an_end = len(payload) <= MAX_SNAPSHOT_BYTES and b'"PostTool' in payload  # Others are parsed only once.
@@ -26814,11 +26823,38 @@ class Door:
         self.reply(b"\t".join(lines) + b"\n")
 
 
-def finish_unheard(payload: bytes, pipe: int, context: Context) -> None:
+def finish_unheard(payload: bytes, ticket: str, pipe: int, context: Context) -> None:
     context.is_unheard = True
     dispatch(payload, context)
+    attempt(remove_file, ticket)
     write_to_pipe(pipe, b"done\n")
     os.close(pipe)
+
+
+def tickets_in(folder: str) -> list[str]:
+    return [name for name in list_folder(folder) if name.startswith(TICKET)]
+
+
+def wait_for_earlier_events(context: Context, folder: str, own_ticket: str = "") -> None:
+    """Let what a worker has put off take effect first. A ticket that nobody redeems is waited for only once."""
+    now = time.monotonic()
+    end = now + min(TURN_SECONDS, (context.deadline - now) / 2)
+    earlier = [below(folder, ticket) for ticket in tickets_in(folder) if not own_ticket or ticket < own_ticket]
+    for path in earlier:
+        while os.path.exists(path) and time.monotonic() < end:
+            time.sleep(0.01)
+        attempt(remove_file, path)
+
+
+def stand_in(context: Context, word: str, ticket: str) -> None:
+    """Handle one event that no worker has handled. It has a ticket if a worker put it off, and then failed."""
+    folder = context.env.get(DOOR, "")
+    context.is_unheard = bool(ticket)
+    wait_for_earlier_events(context, folder, ticket)
+    serve_one_event(context, word)
+    if ticket in tickets_in(folder):
+        attempt(remove_file, below(folder, ticket))
+    start_resident(context)
 
 
 def write_to_pipe(pipe: int, line: bytes) -> None:
@@ -26865,6 +26901,7 @@ def reside(context: Context) -> None:
     door = Door(context, folder, is_wanted)
     try:
         os.chdir(os.sep)  # It must not keep a disk from being ejected.
+        wait_for_earlier_events(context, folder)
         door.renew()
         os.pwrite(0, b"%d\n" % os.getpid(), 0)
         remove_dead_doors(os.path.dirname(folder))
@@ -26874,7 +26911,8 @@ def reside(context: Context) -> None:
             log_fault(context, "the worker", error)
     finally:
         door.close()
-        remove_tree(folder)
+        if not tickets_in(folder):  # Else the stand-ins need it, and they start a worker that takes it over.
+            remove_tree(folder)
 
 
 def remove_dead_doors(doors: str) -> None:
@@ -26915,14 +26953,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if rest == ["--late"]:  # A worker has had this event, and failed.
             context.deadline = time.monotonic() + LATE_SECONDS
-        context.is_unheard = rest == ["--unheard"]  # It has failed after letting the client go on.
         if rest == ["--reset"]:  # The launcher could not load its bytecode, or start its Python.
             reset_launcher_cache(context)
         if context.env.get("AGENTDOC_WORKER"):
             serve_bridge(context)
         else:
-            serve_one_event(context, word)
-            start_resident(context)
+            stand_in(context, word, ticket=rest[-1] if rest[:1] == ["--unheard"] else "")
         return 0
     prepare_text_streams()
     if word in COMMANDS:

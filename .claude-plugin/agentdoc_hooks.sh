@@ -47,7 +47,7 @@ esac #
 [ "$door" ] && ask_worker 2>/dev/null || stand_in $late #
 case $reply in #
     '{}') ;; #
-    later) exec </dev/null >/dev/null 2>&1; read -r reply <&5 || stand_in --unheard & ;; #
+    later-*) exec </dev/null >/dev/null 2>&1; read -r outcome <&5 || stand_in --unheard "$reply" & ;; #
     *) IFS='	'; printf '%s\n' $reply;; #
 esac #
 exit 0 #

@@ -16,11 +16,13 @@ from tools import program, unavailable
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
 SHELLS = {"dash": [], "bash": ["--posix"]}
 # Notes who answers each event, in capitals if the client has not waited. Such an event stalls while the file `gate` is
-# there. A worker sends itself the signal that a command names, once it has done the work.
+# there, and the stand-in for a call's end is slow. A worker sends itself the signal that a command names, once it has
+# done the work.
 WATCHED = """
 def dispatch(payload, context, word="", real=dispatch):
     while context.is_unheard and context.is_worker and os.path.exists(context.env["HOME"] + "/gate"):
         time.sleep(0.01)
+    time.sleep(0.3 if context.is_unheard and not context.is_worker and b'"PostToolUse"' in payload else 0)
     reply = real(payload, context, word)
     who = "worker" if context.is_worker else "launcher"
     with open(context.env["TMPDIR"] + "/answers", "a") as log:
@@ -187,6 +189,26 @@ def test_an_event_is_not_lost_if_the_worker_fails_after_the_client_has_gone_on(b
     told = step.get("additionalContext", "") + box.prompt().get("additionalContext", "")
     assert told.count("removes most of a") == 1
     assert [(card["added"], card["uncertain"]) for card in box.log("--all")] == [(1, False)]
+
+
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGTERM"])
+def test_no_event_overtakes_those_that_a_dead_worker_had_put_off(box, paced, fate):
+    box.write(box.home / "gate", "")
+    paced.waits_for_the_work = False
+    call = box.tool_edit("a", "one", "two")
+    os.kill(paced.worker(), getattr(signal, fate))
+    call.batch()
+    (box.home / "gate").unlink()
+    assert answers(box) == ["worker", "LAUNCHER", "launcher"]
+    assert summary(box) == [("a", ["-one", "+two"], False)]
+
+
+def test_an_event_whose_stand_in_never_comes_holds_up_no_other(box, client):
+    (door,) = doors(box)
+    ticket = box.write(door / "later-1", "")
+    os.kill(client.worker(), signal.SIGKILL)
+    assert box.begin("Bash", {"command": VITAL}).reply["permissionDecision"] == "ask"
+    assert not ticket.exists()
 
 
 @pytest.mark.parametrize("kind", ["after", "step"])
