@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 from sandbox import MODULE, PYTHON
-from tools import program
+from tools import program, unavailable
 
 import agentdoc_hooks as hooks
 
@@ -145,7 +145,8 @@ def old_python(box):
     """A vendored install, and a PATH whose `python3` is 3.8."""
     folder = box.root / "bin"
     folder.mkdir()
-    (folder / "python3").symlink_to(program("python3.8"))
+    found = box.spawn([program("python3.8"), "-c", "import sys; print(sys.executable)"])  # It may be a shim of pyenv's.
+    (folder / "python3").symlink_to(found.out.strip() or unavailable(f"python3.8 does not start: {found.err}"))
     box.install("--project")
     box.prepare_for_client()
     box.env["PATH"] = str(folder)
