@@ -166,8 +166,10 @@ def test_the_worker_outlives_clear_and_dies_with_a_killed_client(box, client):
     assert len({card["session"] for card in box.log("--all")}) == 2
 
 
-# A handler that holds up the second call's event until a file is there, or else for five seconds.
+# A handler that holds up the second call's event until a file is there, or else for five seconds. A resident worker
+# must not start on that before it has heard of the step's end, however busy the machine is.
 HOLD_UP = """
+LULL_SECONDS = 10
 def hold_up(hook, calls=[]):
     calls.append(hook)
     end = time.time() + 5
