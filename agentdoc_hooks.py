@@ -26760,15 +26760,15 @@ class Door:
 
     def jobs(self) -> Iterator[Callable[[Context], None]]:
         """Yield the work for each event, in order. What is put off waits for a lull, or for an event that cannot."""
-        put_off: list[Callable[[Context], None]] = []
+        pending: list[Callable[[Context], None]] = []
         for payload in self.payloads():
             delay = self.delay_for(payload)
             if delay is not None:
-                put_off.append(self.put_off(payload))
+                pending.append(self.put_off(payload))
             if delay and self.has_input(delay):
                 continue
-            while put_off:
-                yield put_off.pop(0)
+            while pending:
+                yield pending.pop(0)
             if delay is None:
                 yield partial(self.respond, payload)
 
@@ -26842,7 +26842,7 @@ def wait_for_earlier_events(context: Context, folder: str, own_ticket: str = "")
     earlier = [below(folder, ticket) for ticket in tickets_in(folder) if not own_ticket or ticket < own_ticket]
     for path in earlier:
         while os.path.exists(path) and time.monotonic() < end:
-            time.sleep(0.01)
+            time.sleep(LONGEST_PAUSE_SECONDS)
         attempt(remove_file, path)
 
 
